@@ -1,0 +1,1 @@
+"""Slang text in, C++ and CUDA text out. Runs no subprocess and imports no torch."""

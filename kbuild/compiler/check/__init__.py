@@ -1,0 +1,1 @@
+"""Name resolution and type checking, which build the IR as they go."""

@@ -1,0 +1,1 @@
+"""From IR to CUDA, CPU and host code."""

@@ -1,0 +1,242 @@
+"""The one way to make ops. It types results, folds constants and reuses equal pure values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.folding import simplify
+from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, OpKind, Region, Value, constant, is_constant
+from kbuild.compiler.ir.numbers import Number
+from kbuild.compiler.ir.types import BOOL, DOUBLE, INT, INT64, Matrix, Scalar, Type, Vector
+from kbuild.diagnostics import Span
+
+Operand = Value | Number
+
+
+class Builder:
+    """Appends to one function. Ops added after a region's terminator could never run, and are dropped."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.region = function.body
+        self.span: Span | None = function.span  # given to each new op
+        self._pure: dict[tuple[Any, ...], Value] = {}
+        self._pure_in_region: list[tuple[Any, ...]] = []
+
+    @property
+    def terminated(self) -> bool:
+        return self.region.terminator is not None
+
+    @contextmanager
+    def inside(self, region: Region) -> Iterator[Region]:
+        """Append to `region`, which will belong to an op that is added to the present region."""
+        outer = self.region, self._pure_in_region
+        self.region, self._pure_in_region = region, []
+        try:
+            yield region
+        finally:
+            for key in self._pure_in_region:
+                del self._pure[key]
+            self.region, self._pure_in_region = outer
+
+    def op(
+        self, kind: OpKind, *operands: Value, attribute: Any = None, regions: tuple[Region, ...] = ()
+    ) -> tuple[Value, ...]:
+        """Add any op, and give its results."""
+        pure = kind.effects is Effect.NONE
+        if pure and (known := self._pure.get((kind, attribute, *operands))):
+            return (known,)
+        result_types = kind.rule(operands, attribute)
+        if pure and (simpler := simplify(kind, operands, result_types[0])):
+            return (simpler,)
+        op = Op(kind, operands, attribute, regions, result_types, self.span)
+        if not self.terminated:
+            self.region.ops.append(op)
+        if pure:
+            self._pure_in_region.append((kind, attribute, *operands))
+            self._pure[self._pure_in_region[-1]] = op.results[0]
+        return op.results
+
+    def value(self, kind: OpKind, *operands: Value, attribute: Any = None) -> Value:
+        """Add an op that has one result."""
+        return self.op(kind, *operands, attribute=attribute)[0]
+
+    def named(self, value: Value, name: str | None) -> Value:
+        if value.name is None and not is_constant(value):
+            value.name = name
+        return value
+
+    # Scalar arithmetic. Operands are promoted to one type; a Python number takes the type of the others.
+
+    def cast(self, value: Operand, type: Type) -> Value:
+        return self.value(ops.CAST, value, attribute=type) if isinstance(value, Value) else constant(type, value)
+
+    def arithmetic(self, kind: OpKind, *operands: Operand) -> Value:
+        known = [
+            operand.type for operand in operands if isinstance(operand, Value) and isinstance(operand.type, Scalar)
+        ]
+        type = reduce(types.promote, known) if known else INT64
+        if not type.is_float and any(isinstance(operand, float) for operand in operands):
+            type = DOUBLE
+        return self.value(kind, *[self.cast(operand, type) for operand in operands])
+
+    def add(self, left: Operand, right: Operand) -> Value:
+        return self.arithmetic(ops.ADD, left, right)
+
+    def sub(self, left: Operand, right: Operand) -> Value:
+        return self.arithmetic(ops.SUB, left, right)
+
+    def mul(self, left: Operand, right: Operand) -> Value:
+        return self.arithmetic(ops.MUL, left, right)
+
+    def div(self, left: Operand, right: Operand) -> Value:
+        return self.arithmetic(ops.DIV, left, right)
+
+    def mod(self, left: Operand, right: Operand) -> Value:
+        return self.arithmetic(ops.MOD, left, right)
+
+    def ceildiv(self, left: Operand, right: Operand) -> Value:
+        """The integer quotient rounded up, for any signs and without overflow."""
+        quotient, remainder = self.div(left, right), self.mod(left, right)
+        rounded_down = self.and_(self.ne(remainder, 0), self.eq(self.lt(remainder, 0), self.lt(right, 0)))
+        return self.add(quotient, self.cast(rounded_down, quotient.type))
+
+    def eq(self, left: Operand, right: Operand) -> Value:
+        return self.arithmetic(ops.EQ, left, right)
+
+    def ne(self, left: Operand, right: Operand) -> Value:
+        return self.arithmetic(ops.NE, left, right)
+
+    def lt(self, left: Operand, right: Operand) -> Value:
+        return self.arithmetic(ops.LT, left, right)
+
+    def and_(self, left: Operand, right: Operand) -> Value:
+        return self.value(ops.AND, self.cast(left, BOOL), self.cast(right, BOOL))
+
+    def or_(self, left: Operand, right: Operand) -> Value:
+        return self.value(ops.OR, self.cast(left, BOOL), self.cast(right, BOOL))
+
+    def not_(self, value: Operand) -> Value:
+        return self.value(ops.NOT, self.cast(value, BOOL))
+
+    def select(self, condition: Value, if_true: Value, if_false: Value) -> Value:
+        return self.value(ops.SELECT, condition, if_true, if_false)
+
+    # Aggregates.
+
+    def make(self, type: Type, members: Sequence[Value]) -> Value:
+        return self.value(ops.MAKE, *members, attribute=type)
+
+    def extract(self, aggregate: Value, index: Value | int) -> Value:
+        return self.value(ops.EXTRACT, aggregate, _index(index))
+
+    def members(self, aggregate: Value) -> list[Value]:
+        return [self.extract(aggregate, index) for index in range(types.member_count(aggregate.type))]
+
+    def lift(self, on_scalars: Callable[..., Value], *operands: Value) -> Value:
+        """Map over vectors or matrices of one shape. An operand with fewer dimensions is used for every member."""
+        for shape in (Matrix, Vector):
+            length = next((operand.type.length for operand in operands if isinstance(operand.type, shape)), None)
+            if length is None:
+                continue
+            columns = [self.members(each) if isinstance(each.type, shape) else [each] * length for each in operands]
+            results = [self.lift(on_scalars, *row) for row in zip(*columns, strict=True)]
+            member = results[0].type
+            if isinstance(member, Vector):
+                return self.make(types.matrix(member.element, length, member.length), results)
+            assert isinstance(member, Scalar)
+            return self.make(types.vector(member, length), results)
+        return on_scalars(*operands)
+
+    # Memory.
+
+    def variable(self, type: Type, name: str | None = None, initial: Value | None = None) -> Value:
+        address = self.named(self.value(ops.VARIABLE, attribute=type), name)
+        if initial is not None:
+            self.store(address, initial)
+        return address
+
+    def member(self, address: Value, index: Value | int) -> Value:
+        return self.value(ops.MEMBER, address, _index(index))
+
+    def load(self, address: Value) -> Value:
+        return self.value(ops.LOAD, address)
+
+    def store(self, address: Value, value: Value) -> None:
+        self.op(ops.STORE, address, value)
+
+    # Control flow. Fill the regions with `inside` first, then add the op that holds them.
+
+    def if_(self, condition: Value, then: Region, otherwise: Region | None = None) -> tuple[Value, ...]:
+        """An arm with no terminator yields nothing. Under a constant condition, only the chosen arm's ops are added."""
+        arms = then, otherwise or Region()
+        yields = [end for end in map(self.close, arms) if end.kind is ops.YIELD]
+        result_types = tuple(value.type for value in yields[0].operands) if yields else ()
+        if isinstance(condition, Constant):
+            return self.splice(arms[not condition.number], result_types)
+        if len(yields) == 2 and all(len(arm.ops) == 1 for arm in arms):
+            return tuple(self.select(condition, *pair) for pair in zip(*(end.operands for end in yields), strict=True))
+        results = self.op(ops.IF, condition, attribute=result_types, regions=arms)
+        if not yields:
+            self.op(ops.UNREACHABLE)
+        return results
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        """An `if` with no `else`, around what the `with` block adds."""
+        with self.inside(Region()) as then:
+            yield
+        self.if_(condition, then)
+
+    def for_(self, body: Region, *operands: Value, hints: ops.Loop | None = None) -> tuple[Value, ...]:
+        """`operands` are the start, stop, step and initial values. A body with no terminator continues."""
+        self.close(body, ops.CONTINUE)
+        return self.op(ops.FOR, *operands, attribute=hints or ops.Loop(), regions=(body,))
+
+    def loop(self, body: Region, *initial: Value, hints: ops.Loop | None = None) -> tuple[Value, ...]:
+        self.close(body, ops.CONTINUE)
+        leave = next((end for end in loop_exits(body) if end.kind is ops.BREAK), None)
+        result_types = tuple(value.type for value in leave.operands) if leave else ()
+        results = self.op(
+            ops.LOOP, *initial, attribute=(hints or ops.Loop())._replace(results=result_types), regions=(body,)
+        )
+        if leave is None:
+            self.op(ops.UNREACHABLE)
+        return results
+
+    def call(self, callee: Function, *arguments: Value) -> tuple[Value, ...]:
+        return self.op(ops.CALL, *arguments, attribute=callee)
+
+    def close(self, region: Region, kind: OpKind = ops.YIELD) -> Op:
+        """End `region` with `kind`, unless it has ended; give its terminator."""
+        if region.terminator is None:
+            region.ops.append(Op(kind, (), None, (), [], self.span))
+        return region.ops[-1]
+
+    def splice(self, arm: Region, result_types: Sequence[Type] = ()) -> tuple[Value, ...]:
+        """Move a finished arm's ops here, and give what it yields: placeholders, if it leaves another way."""
+        end = self.close(arm)
+        if not self.terminated:
+            self.region.ops += arm.ops[:-1] if end.kind is ops.YIELD else arm.ops
+        return end.operands if end.kind is ops.YIELD else tuple(map(Value, result_types))
+
+
+def _index(index: Value | int) -> Value:
+    # One type for constant indices, so that equal accesses are found equal.
+    if isinstance(index, Constant):
+        index = int(index.number)
+    return index if isinstance(index, Value) else constant(INT, index)
+
+
+def loop_exits(body: Region) -> Iterator[Op]:
+    """The `break`s and `continue`s that belong to the loop whose region is `body`."""
+    for op in body.ops:
+        if op.kind is ops.BREAK or op.kind is ops.CONTINUE:
+            yield op
+        elif op.kind is not ops.LOOP and op.kind is not ops.FOR:
+            for region in op.regions:
+                yield from loop_exits(region)

@@ -1,0 +1,205 @@
+"""The IR's nodes. Only `Builder` makes ops; `ops.py` says what each kind means."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, Flag, auto
+from typing import Any
+
+from kbuild.compiler.ir import numbers
+from kbuild.compiler.ir.numbers import Number
+from kbuild.compiler.ir.types import VOID, Scalar, Sequence, Struct, Type
+from kbuild.diagnostics import Span
+
+
+class Value:
+    """Defined once: by `op`, or else as a region's argument. `name` is only a hint for printing."""
+
+    __slots__ = ("name", "op", "type")
+
+    def __init__(self, type: Type, name: str | None = None, op: Op | None = None) -> None:
+        self.type = type
+        self.name = name
+        self.op = op
+
+    def __repr__(self) -> str:
+        return f"%{self.name or '?'}: {self.type}"
+
+
+class Constant(Value):
+    """A scalar known when compiling. Interned: make one with `constant`."""
+
+    __slots__ = ("number",)
+    type: Scalar
+
+    def __init__(self, type: Scalar, number: Number) -> None:
+        super().__init__(type)
+        self.number = number
+
+    def __repr__(self) -> str:
+        return f"{self.number}: {self.type}"
+
+
+class ConstantAggregate(Value):
+    """A vector, matrix, array or struct of constants."""
+
+    __slots__ = ("members",)
+
+    def __init__(self, type: Type, members: tuple[Value, ...]) -> None:
+        super().__init__(type)
+        self.members = members
+
+
+class Zero(Value):
+    """All bits zero, of any type but a scalar: a null pointer, an empty tensor, an aggregate of zeros."""
+
+    __slots__ = ()
+
+
+_constants: dict[tuple[Type, str], Constant] = {}
+_zeros: dict[Type, Zero] = {}
+
+
+def constant(type: Type, number: Number) -> Constant:
+    assert isinstance(type, Scalar), f"{type} is not a scalar"
+    key = type, repr(number)  # repr tells 0.0 from -0.0
+    if key not in _constants:
+        exact = numbers.convert(number, type)
+        _constants[key] = _constants.setdefault((type, repr(exact)), Constant(type, exact))
+    return _constants[key]
+
+
+def zero(type: Type) -> Value:
+    if isinstance(type, Scalar):
+        return constant(type, 0)
+    return _zeros.get(type) or _zeros.setdefault(type, Zero(type))
+
+
+def is_constant(value: Value) -> bool:
+    return isinstance(value, Constant | ConstantAggregate | Zero)
+
+
+def is_aggregate(type: Type) -> bool:
+    return isinstance(type, Sequence | Struct)
+
+
+class Effect(Flag):
+    NONE = 0
+    READS = auto()  # memory
+    WRITES = auto()  # memory, or anything else that can be observed
+    ALLOCATES = auto()  # each execution gives a distinct result; removable if that is unused
+    COOPERATES = auto()  # meets other threads, so it matters which of them reach it
+    TERMINATES = auto()  # ends its region
+    NESTED = auto()  # has the effects of its regions or its callee
+
+
+# Checks the operands and the attribute, and gives the result types. Raises AssertionError on a misfit.
+TypeRule = Callable[[tuple[Value, ...], Any], list[Type]]
+
+
+@dataclass(frozen=True, eq=False)
+class OpKind:
+    name: str
+    rule: TypeRule
+    effects: Effect = Effect.NONE
+    # Python numbers in, one out, which is then converted to the result's type.
+    fold: Callable[..., Number] | None = None
+    # A C++ expression over {0}, {1}..., the same for every target; None where emitters know better.
+    spelling: str | None = None
+    # The C math function that computes it for doubles; with `f` added, for floats.
+    libm: str | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Op:
+    __slots__ = ("attribute", "kind", "operands", "regions", "results", "span")
+
+    def __init__(
+        self,
+        kind: OpKind,
+        operands: tuple[Value, ...],
+        attribute: Any,
+        regions: tuple[Region, ...],
+        result_types: list[Type],
+        span: Span | None,
+    ) -> None:
+        self.kind = kind
+        self.operands = operands
+        self.attribute = attribute
+        self.regions = regions
+        self.results = tuple([Value(type, None, self) for type in result_types])
+        self.span = span
+
+    @property
+    def result(self) -> Value:
+        (only,) = self.results
+        return only
+
+
+class Region:
+    """Ops that run in order. They see the region's arguments and what enclosing regions defined earlier."""
+
+    __slots__ = ("arguments", "ops")
+
+    def __init__(self, *arguments: Value) -> None:
+        self.arguments = arguments
+        self.ops: list[Op] = []
+
+    @property
+    def terminator(self) -> Op | None:
+        return self.ops[-1] if self.ops and Effect.TERMINATES in self.ops[-1].kind.effects else None
+
+    def walk(self) -> Iterator[Op]:
+        """Every op at any depth, each before those that it holds."""
+        pending = self.ops[::-1]
+        while pending:
+            op = pending.pop()
+            yield op
+            for region in reversed(op.regions):
+                pending += reversed(region.ops)
+
+
+class FunctionKind(Enum):
+    HELPER = auto()  # runs wherever its caller runs
+    KERNEL = auto()
+    HOST = auto()  # a [TorchEntryPoint] or a manifest's entry point
+
+
+@dataclass(eq=False, repr=False)
+class Function:
+    """Never recursive. Names may repeat: emitters settle them. `out` and `inout` parameters are pointers."""
+
+    name: str
+    body: Region
+    result: Type = VOID
+    kind: FunctionKind = FunctionKind.HELPER
+    exported: bool = False  # Python calls it by `name`
+    span: Span | None = None
+    doc: str = ""
+    inline: bool | None = None  # True for [ForceInline], False for [noinline]
+    differentiable: bool = False
+
+    @property
+    def parameters(self) -> tuple[Value, ...]:
+        return self.body.arguments
+
+    def __repr__(self) -> str:
+        return f"@{self.name}"
+
+
+@dataclass(eq=False)
+class SharedVariable:
+    """`groupshared` memory: one for each block, with no initial value."""
+
+    name: str
+    type: Type
+    span: Span | None = None
+
+
+@dataclass(eq=False)
+class Module:
+    functions: list[Function] = field(default_factory=list)  # callees before their callers
+    structs: list[Struct] = field(default_factory=list)  # [PyExport]ed, beyond those that signatures mention

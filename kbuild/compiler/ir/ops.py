@@ -1,0 +1,229 @@
+"""The op table: each kind's type rule, effects, constant evaluation and spelling.
+
+Arithmetic is on scalars only, and both operands have one type; `Builder.lift` maps it over vectors and matrices.
+A result narrower than 32 bits is rounded or wrapped after every op. No op traps: see `kb::div` in scalar.h.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from kbuild.compiler.ir import numbers, rules
+from kbuild.compiler.ir.nodes import Effect, OpKind
+from kbuild.compiler.ir.numbers import Number
+from kbuild.compiler.ir.types import BOOL, INT64, UINT, Type
+
+READS, WRITES, COOPERATES = Effect.READS, Effect.WRITES, Effect.COOPERATES
+
+# Slang's name for each op that kernels call as a function of scalars, vectors or matrices.
+BUILT_INS: dict[str, OpKind] = {}
+
+
+def _built_in(kind: OpKind) -> OpKind:
+    BUILT_INS[kind.name] = kind
+    return kind
+
+
+def _math(name: str, fold: Callable[..., Number] | None, arity: int = 1, libm: str | None = None) -> OpKind:
+    return _built_in(OpKind(name, rules.Uniform(rules.FLOATS, arity), fold=fold, libm=libm or name))
+
+
+def _whole(rounding: Callable[[float], int]) -> Callable[[float], float]:
+    return lambda x: math.copysign(rounding(x), x)
+
+
+def _binary(name: str, domain: rules.Domain, fold: Callable[..., Number], spelling: str) -> OpKind:
+    return OpKind(name, rules.Uniform(domain, 2), fold=fold, spelling=spelling)
+
+
+def _comparison(name: str, symbol: str) -> OpKind:
+    return OpKind(
+        name, rules.Uniform(rules.ALL, 2, BOOL), fold=getattr(operator, name), spelling=f"{{0}} {symbol} {{1}}"
+    )
+
+
+# Arithmetic. Integer division and remainder round towards zero; by zero, both give all ones.
+ADD = _binary("add", rules.NUMBERS, operator.add, "{0} + {1}")
+SUB = _binary("sub", rules.NUMBERS, operator.sub, "{0} - {1}")
+MUL = _binary("mul", rules.NUMBERS, operator.mul, "{0} * {1}")
+DIV = _binary("div", rules.NUMBERS, numbers.divide, "kb::div({0}, {1})")
+MOD = _binary("mod", rules.NUMBERS, numbers.remainder, "kb::mod({0}, {1})")
+NEG = OpKind("neg", rules.Uniform(rules.NUMBERS, 1), fold=operator.neg, spelling="-{0}")
+
+# Logic, on bools (both operands are evaluated) and on the bits of integers.
+AND = _binary("and", rules.BITS, operator.and_, "{0} & {1}")
+OR = _binary("or", rules.BITS, operator.or_, "{0} | {1}")
+XOR = _binary("xor", rules.BITS, operator.xor, "{0} ^ {1}")
+NOT = OpKind("not", rules.Uniform(rules.BOOLS, 1), fold=operator.not_, spelling="!{0}")
+INVERT = OpKind("invert", rules.Uniform(rules.INTEGERS, 1), fold=operator.invert, spelling="~{0}")
+# (integer, uint count). A count past the width shifts every bit out, as on the GPU.
+SHL = OpKind("shl", rules.shift, fold=numbers.shift_left, spelling="kb::shl({0}, {1})")
+SHR = OpKind("shr", rules.shift, fold=operator.rshift, spelling="kb::shr({0}, {1})")
+
+EQ, NE = _comparison("eq", "=="), _comparison("ne", "!=")
+LT, LE = _comparison("lt", "<"), _comparison("le", "<=")
+GT, GE = _comparison("gt", ">"), _comparison("ge", ">=")
+
+# (condition, if true, if false), of any one type.
+SELECT = OpKind("select", rules.select, spelling="{0} ? {1} : {2}")
+# Between scalars, to the attribute's type, as `numbers.convert` says.
+CAST = OpKind("cast", rules.cast, fold=lambda number: number)
+# The same bits as the attribute's type: scalars of one width, pointers, or a pointer and a 64-bit integer.
+BITCAST = OpKind("bitcast", rules.bitcast)
+
+MIN = _built_in(_binary("min", rules.NUMBERS, numbers.minimum, "kb::min({0}, {1})"))
+MAX = _built_in(_binary("max", rules.NUMBERS, numbers.maximum, "kb::max({0}, {1})"))
+ABS = _built_in(OpKind("abs", rules.Uniform(rules.NUMBERS, 1), fold=abs, spelling="kb::abs({0})"))
+RSQRT = _built_in(
+    OpKind("rsqrt", rules.Uniform(rules.FLOATS, 1), fold=lambda x: 1 / math.sqrt(x), spelling="kb::rsqrt({0})")
+)
+SQRT = _math("sqrt", math.sqrt)
+EXP = _math("exp", math.exp)
+EXP2 = _math("exp2", lambda x: math.pow(2, x))
+EXPM1 = _math("expm1", math.expm1)
+LOG = _math("log", math.log)
+LOG2 = _math("log2", math.log2)
+LOG10 = _math("log10", math.log10)
+LOG1P = _math("log1p", math.log1p)
+POW = _built_in(_binary("pow", rules.FLOATS, math.pow, "kb::pow({0}, {1})"))  # right for a negative base, always
+SIN = _math("sin", math.sin)
+COS = _math("cos", math.cos)
+TAN = _math("tan", math.tan)
+ASIN = _math("asin", math.asin)
+ACOS = _math("acos", math.acos)
+ATAN = _math("atan", math.atan)
+ATAN2 = _math("atan2", math.atan2, 2)
+SINH = _math("sinh", math.sinh)
+COSH = _math("cosh", math.cosh)
+TANH = _math("tanh", math.tanh)
+ASINH = _math("asinh", math.asinh)
+ACOSH = _math("acosh", math.acosh)
+ATANH = _math("atanh", math.atanh)
+ERF = _math("erf", math.erf)
+FLOOR = _math("floor", _whole(math.floor))
+CEIL = _math("ceil", _whole(math.ceil))
+TRUNC = _math("trunc", _whole(math.trunc))
+RINT = _math("rint", _whole(round))
+ROUND = _math("round", _whole(lambda x: math.trunc(x) + math.trunc(2 * math.fmod(x, 1))))  # halves go away from zero
+COPYSIGN = _math("copysign", math.copysign, 2)
+FMA = _math("fma", None, 3)
+
+# Of a 32- or 64-bit unsigned integer. The first two give a uint.
+POPCOUNT = OpKind("popcount", rules.Uniform(rules.WORDS, 1, UINT), fold=int.bit_count, spelling="kb::popcount({0})")
+BIT_LENGTH = OpKind(
+    "bit_length", rules.Uniform(rules.WORDS, 1, UINT), fold=int.bit_length, spelling="kb::bit_length({0})"
+)
+BIT_REVERSE = OpKind("bit_reverse", rules.Uniform(rules.WORDS, 1), spelling="kb::bit_reverse({0})")
+
+# Aggregates. An index is any integer value, and a constant for a struct.
+MAKE = OpKind("make", rules.make)  # (members...); the attribute is the type
+EXTRACT = OpKind("extract", rules.extract)  # (aggregate, index)
+
+# Memory.
+VARIABLE = OpKind("variable", rules.variable, Effect.ALLOCATES)  # the attribute is its type; unset until stored
+SHARED = OpKind("shared", rules.shared)  # the address of the attribute, a SharedVariable
+MEMBER = OpKind("member", rules.member)  # (pointer to an aggregate, index)
+OFFSET = OpKind("offset", rules.offset)  # (pointer, int64 count of pointees)
+LOAD = OpKind("load", rules.load, READS)
+STORE = OpKind("store", rules.store, WRITES)  # (pointer, value)
+# (pointer to a scalar, value), giving the old value. The attribute is ADD, MIN, MAX, AND, OR, XOR, or None to exchange.
+ATOMIC = OpKind("atomic", rules.atomic, READS | WRITES)
+COMPARE_EXCHANGE = OpKind("compare_exchange", rules.atomic, READS | WRITES)  # (pointer, expected bits, new value)
+
+# Tensors. A dimension past the rank has size 1 and stride 0; the rank counts a vector element's dimension.
+TENSOR_ELEMENT = OpKind("tensor_element", rules.tensor_element)  # (tensor, uint or int64 subscripts...): a pointer
+TENSOR_DATA = OpKind("tensor_data", rules.tensor_element)  # (tensor): a pointer to its first element
+TENSOR_SIZE = OpKind("tensor_size", rules.tensor_query(1, INT64))  # (tensor, integer dimension)
+TENSOR_STRIDE = OpKind("tensor_stride", rules.tensor_query(1, INT64))  # in bytes
+TENSOR_RANK = OpKind("tensor_rank", rules.tensor_query(0, UINT))
+
+# The launch. The attribute is the axis, 0 to 2.
+THREAD_INDEX = OpKind("thread_index", rules.fixed([], UINT))
+BLOCK_INDEX = OpKind("block_index", rules.fixed([], UINT))
+BLOCK_SIZE = OpKind("block_size", rules.fixed([], UINT))
+GRID_SIZE = OpKind("grid_size", rules.fixed([], UINT))
+
+# Cooperation. A warp is 32 threads in x-first order. Wave ops act among the lanes of their first operand, a uint mask.
+BARRIER = OpKind("barrier", rules.fixed([]), READS | WRITES | COOPERATES)  # threads that have returned do not count
+FENCE = OpKind("fence", rules.fixed([]), READS | WRITES)  # the attribute is "block" or "device"
+ACTIVE_MASK = OpKind("active_mask", rules.fixed([], UINT), COOPERATES)  # lanes that took the same path to here
+WAVE_SYNC = OpKind("wave_sync", rules.fixed([UINT]), READS | WRITES | COOPERATES)
+WAVE_BALLOT = OpKind("wave_ballot", rules.fixed([UINT, BOOL], UINT), COOPERATES)
+WAVE_MATCH = OpKind("wave_match", rules.wave(0, UINT), COOPERATES)  # (mask, scalar): the lanes with the same bits
+WAVE_READ = OpKind("wave_read", rules.wave(1), COOPERATES)  # (mask, scalar, uint lane)
+WAVE_REDUCE = OpKind("wave_reduce", rules.wave(0), COOPERATES)  # (mask, scalar), by ADD, MUL, MIN, MAX, AND, OR or XOR
+WAVE_PREFIX = OpKind("wave_prefix", rules.wave(0), COOPERATES)  # the same over the lower lanes only; not MIN or MAX
+
+# Control flow. Every region ends in a terminator, and the verifier matches its operands with where they go.
+IF = OpKind("if", rules.branch, Effect.NESTED)  # (condition); two regions; the attribute lists the result types
+# (start, stop, positive step, initial values...): runs while the counter is below `stop`, and the counter never wraps.
+# Its region takes the counter and the carried values. `continue` and `break` both pass the carried values on.
+FOR = OpKind("for", rules.counted_loop, Effect.NESTED)
+# (initial values...): its region takes the carried values; `continue` passes the next ones, `break` the results.
+LOOP = OpKind("loop", rules.general_loop, Effect.NESTED)
+YIELD = OpKind("yield", rules.terminator, Effect.TERMINATES)  # ends an arm of an `if` or a `target_switch`
+CONTINUE = OpKind("continue", rules.terminator, Effect.TERMINATES)  # of the nearest loop
+BREAK = OpKind("break", rules.terminator, Effect.TERMINATES)
+RETURN = OpKind("return", rules.terminator, Effect.TERMINATES)
+UNREACHABLE = OpKind("unreachable", rules.terminator, Effect.TERMINATES)  # follows an op that control never leaves
+CALL = OpKind("call", rules.call, Effect.NESTED)  # the attribute is the Function
+
+
+class Loop(NamedTuple):
+    """The attribute of `for` and `loop`."""
+
+    results: tuple[Type, ...] = ()  # of a `loop`; a `for` gives its carried values
+    unroll: int | None = None  # 0 for all the way, 1 for not at all
+    max_iterations: int | None = None  # only ever a hint
+
+
+class Text(NamedTuple):
+    """The attribute of `text`: an `__intrinsic_asm`, whose `$0` and `$T0` are an operand and its type."""
+
+    template: str
+    result: Type
+    target: Literal["cuda", "cpu"]
+    preludes: tuple[str, ...] = ()  # from `__requirePrelude`
+    generic_arguments: tuple[Type | int, ...] = ()  # `$G0`...
+
+
+# Escapes.
+TARGET_SWITCH = OpKind("target_switch", rules.fixed([]), Effect.NESTED)  # two regions: for CUDA, then for the CPU
+TEXT = OpKind("text", rules.text, READS | WRITES)
+UNAVAILABLE = OpKind("unavailable", rules.fixed([]), WRITES)  # this target cannot run it; the attribute says why
+PRINT = OpKind("print", rules.scalars, WRITES)  # the attribute is a printf format that fits the promoted operands
+
+
+class Allocation(NamedTuple):
+    """The attribute of `allocate` and `allocate_like`."""
+
+    element: Type
+    zeroed: bool
+
+
+# Host code only.
+ALLOCATE = OpKind("allocate", rules.allocate, WRITES)  # (int64 sizes...); a vector element appends its length
+ALLOCATE_LIKE = OpKind("allocate_like", rules.allocate, WRITES)  # (tensor): its whole shape
+DISPATCH = OpKind("dispatch", rules.dispatch, READS | WRITES)  # (int64 grid x, y, z, block x, y, z, arguments...)
+# (condition, scalars...): if it is false, the call raises the attribute, with each `{}` replaced by a scalar.
+REQUIRE = OpKind("require", rules.scalars, WRITES)
+
+
+def fold(kind: OpKind, operands: list[Number], operand_type: Any, result_type: Any) -> Number | None:
+    """The op's result, or None where Python's differs from the hardware's. Raises ZeroDivisionError for integers."""
+    if kind is BITCAST:
+        number = numbers.from_bits(numbers.to_bits(operands[0], operand_type), result_type)
+        return None if number != number else number  # Python would lose a NaN's payload
+    if kind.fold is None:
+        return None
+    try:
+        return numbers.convert(kind.fold(*operands), result_type)
+    except (ValueError, OverflowError):
+        return None
+    except ZeroDivisionError:
+        if result_type.is_float:
+            return None
+        raise

@@ -1,0 +1,94 @@
+"""Copying IR through the builder: how passes change it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.nodes import Function, Module, Op, Region, Value
+
+
+class Rewriter:
+    """Copies one function. A pass overrides `rewrite` for the ops that it changes.
+
+    `callees` maps the functions that this one calls or dispatches to their own new versions.
+    """
+
+    def __init__(self, function: Function, callees: dict[Function, Function]) -> None:
+        self.original = function
+        self.callees = callees
+        self.values: dict[Value, Value] = {}
+        self.builder = Builder(replace(function, body=self.region_like(function.body)))
+
+    def run(self) -> Function:
+        self.rewrite_all(self.original.body.ops)
+        return self.builder.function
+
+    def get(self, old: Value) -> Value:
+        return self.values.get(old, old)  # constants stand for themselves
+
+    def operands(self, op: Op) -> list[Value]:
+        return [self.values.get(operand, operand) for operand in op.operands]
+
+    def region_like(self, old: Region) -> Region:
+        """An empty region whose arguments stand for `old`'s."""
+        new = Region(*(Value(argument.type, argument.name) for argument in old.arguments))
+        self.values.update(zip(old.arguments, new.arguments, strict=True))
+        return new
+
+    def rewrite_all(self, old_ops: Iterable[Op]) -> None:
+        builder = self.builder
+        for op in old_ops:
+            builder.span = op.span
+            results = self.rewrite(op)
+            if builder.terminated:
+                return
+            for old, new in zip(op.results, results, strict=True):
+                self.values[old] = builder.named(new, old.name)
+
+    def rewrite_region(self, old: Region) -> Region:
+        span = self.builder.span
+        with self.builder.inside(self.region_like(old)) as new:
+            self.rewrite_all(old.ops)
+        self.builder.span = span
+        return new
+
+    def rewrite(self, op: Op) -> tuple[Value, ...]:
+        """Add what stands for `op`, and give what stands for its results."""
+        operands = self.operands(op)
+        regions = tuple([self.rewrite_region(region) for region in op.regions])
+        if op.kind is ops.IF:
+            return self.builder.if_(operands[0], *regions)
+        if op.kind is ops.LOOP:
+            return self.builder.loop(regions[0], *operands, hints=op.attribute)
+        attribute = self.callees.get(op.attribute, op.attribute) if isinstance(op.attribute, Function) else op.attribute
+        return self.builder.op(op.kind, *operands, attribute=attribute, regions=regions)
+
+
+def rewrite_module(module: Module, rewriter: Callable[[Function, dict[Function, Function]], Rewriter]) -> Module:
+    """A new module with every function rewritten; the old one is left as it was."""
+    done: dict[Function, Function] = {}
+    for function in module.functions:
+        done[function] = rewriter(function, done).run()
+    return replace(module, functions=list(done.values()))
+
+
+def callees(function: Function) -> list[Function]:
+    """What it calls or dispatches, each once."""
+    return list(dict.fromkeys(op.attribute for op in function.body.walk() if isinstance(op.attribute, Function)))
+
+
+def reachable(roots: Iterable[Function]) -> list[Function]:
+    """`roots` and all that they call or dispatch, callees first."""
+    ordered: dict[Function, None] = {}
+    entered: set[Function] = set()
+    pending = list(roots)[::-1]
+    while pending:
+        if pending[-1] in entered:
+            ordered[pending.pop()] = None
+        else:
+            entered.add(pending[-1])
+            pending += reversed([callee for callee in callees(pending[-1]) if callee not in entered])
+    return list(ordered)

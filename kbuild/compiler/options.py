@@ -1,0 +1,43 @@
+"""What the compiler is told. Light enough for a no-op build to import."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from kbuild.diagnostics import Span
+
+Backend = Literal["cuda", "cpu"]
+BACKENDS: tuple[Backend, ...] = ("cuda", "cpu")
+
+
+class Options(NamedTuple):
+    defines: tuple[tuple[str, str], ...] = ()
+    include_dirs: tuple[str, ...] = ()
+    backends: tuple[Backend, ...] = BACKENDS
+    checked: bool = False
+    line_info: bool = False  # `#line` directives, which make a moved line recompile
+
+
+class Located(NamedTuple):
+    """A string from the manifest. Where `span.text` equals `text`, an error may point inside it."""
+
+    text: str
+    span: Span
+
+
+class Output(NamedTuple):
+    parameter: Located
+    shape: Located | tuple[Located, ...]  # `x.shape`, or one expression a dimension
+
+
+class EntryPoint(NamedTuple):
+    """A manifest's entry point, its expressions still text. It has `threads` or `grid`; the other is empty."""
+
+    name: Located
+    kernel: Located
+    outputs: tuple[Output, ...] = ()
+    threads: tuple[Located, ...] = ()
+    grid: tuple[Located, ...] = ()
+    block: tuple[Located, ...] = ()
+    bind: tuple[tuple[Located, Located], ...] = ()  # (parameter, expression)
+    require: tuple[Located, ...] = ()

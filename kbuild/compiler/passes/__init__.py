@@ -1,0 +1,1 @@
+"""Functions from valid IR to valid IR."""

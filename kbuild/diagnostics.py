@@ -1,0 +1,97 @@
+"""Places in users' files, and what kbuild has to say about them."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+
+class Source:
+    """One file's text, with `\\n` line ends. `name` is the path as messages show it."""
+
+    def __init__(self, name: str, text: str) -> None:
+        self.name = name
+        self.text = text
+
+    @cached_property
+    def line_starts(self) -> list[int]:
+        return [0, *accumulate(len(line) + 1 for line in self.text.split("\n"))]
+
+    def line_text(self, line: int) -> str:
+        return self.text[self.line_starts[line - 1] : self.line_starts[line] - 1]
+
+
+class Span(NamedTuple):
+    source: Source
+    start: int
+    end: int
+
+    @property
+    def line(self) -> int:
+        return bisect_right(self.source.line_starts, self.start)
+
+    @property
+    def column(self) -> int:
+        return self.start - self.source.line_starts[self.line - 1] + 1
+
+    @property
+    def text(self) -> str:
+        return self.source.text[self.start : self.end]
+
+    def to(self, last: Span) -> Span:
+        """This span stretched to the end of `last`, if that lies further on in the same file."""
+        if last.source is self.source and last.end > self.end:
+            return Span(self.source, self.start, last.end)
+        return self
+
+    def __str__(self) -> str:
+        return f"{self.source.name}:{self.line}:{self.column}"
+
+
+class Note(NamedTuple):
+    message: str
+    span: Span | None = None
+
+
+class Diagnostic(NamedTuple):
+    message: str
+    span: Span | None = None
+    help: str | None = None
+    notes: tuple[Note, ...] = ()
+    severity: Literal["error", "warning"] = "error"
+
+    def __str__(self) -> str:
+        lines = [_located(self.span, self.severity, self.message)]
+        lines += [_located(note.span, "note", note.message) for note in self.notes]
+        return "\n".join([*lines, f"help: {self.help}"] if self.help else lines)
+
+
+def _located(span: Span | None, level: str, message: str) -> str:
+    return f"{span}: {level}: {message}" if span else f"{level}: {message}"
+
+
+class UserError(RuntimeError):
+    """The project or the machine is at fault, not kbuild: shown without a traceback."""
+
+    def __init__(self, *diagnostics: Diagnostic) -> None:
+        super().__init__(*diagnostics)
+        self.diagnostics = diagnostics
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.diagnostics))
+
+
+def error(message: str, span: Span | None = None, help: str | None = None, *notes: Note) -> UserError:
+    return UserError(Diagnostic(message, span, help, notes))
+
+
+def suggest(name: str, known: Iterable[str]) -> str | None:
+    """A help line that names the nearest of `known`, if one is near."""
+    from difflib import get_close_matches
+
+    by_lower_case = {candidate.lower(): candidate for candidate in sorted(known) if candidate != name}
+    near = get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.7)
+    return f"did you mean `{by_lower_case[near[0]]}`?" if near else None

@@ -1,0 +1,117 @@
+"""What a compiled source offers to Python and to the manifest's entry points."""
+
+from __future__ import annotations
+
+import hashlib
+from functools import cache
+from typing import NamedTuple
+
+from kbuild.compiler.analysis.access import Access, AccessAnalysis
+from kbuild.compiler.ir import types
+from kbuild.compiler.ir.nodes import Function, FunctionKind, Module
+from kbuild.compiler.ir.printer import print_function
+from kbuild.compiler.ir.rewriter import callees
+from kbuild.compiler.ir.types import VOID, Field, Role, Sequence, Struct, Tensor, Type
+from kbuild.diagnostics import Diagnostic, UserError
+
+MAX_ARGUMENT_BYTES = 32764  # CUDA's limit on a kernel's parameters
+
+
+class Routine(NamedTuple):
+    """A kernel, or a host function that Python calls."""
+
+    name: str
+    symbol: str  # of its descriptor
+    is_kernel: bool
+    exported: bool
+    parameters: tuple[Field, ...]
+    result: Type
+    access: Access
+    doc: str
+    file: str
+    digest: str  # of its code: equal in each source that imports it
+
+
+class Interface(NamedTuple):
+    symbol: str  # that its link names start with
+    routines: tuple[Routine, ...]
+    structs: tuple[Struct, ...]  # that Python can construct by name
+
+
+def routine_functions(module: Module) -> list[Function]:
+    """The functions that `Interface.routines` describes, in its order."""
+    return [function for function in module.functions if function.kind is FunctionKind.KERNEL or function.exported]
+
+
+def describe(module: Module, symbol: str) -> Interface:
+    functions = routine_functions(module)
+    if problems := [problem for function in functions for problem in _signature_problems(function)]:
+        raise UserError(*problems)
+    analysis = AccessAnalysis(module)
+    digests: dict[Function, str] = {}
+    for function in module.functions:
+        text = print_function(function) + "".join(digests[callee] for callee in callees(function))
+        digests[function] = hashlib.sha256(text.encode()).hexdigest()
+    routines = tuple(
+        Routine(
+            name=function.name,
+            symbol=f"{symbol}_export_{index}",
+            is_kernel=function.kind is FunctionKind.KERNEL,
+            exported=function.exported,
+            parameters=tuple(Field(value.name or f"_{at}", value.type) for at, value in enumerate(function.parameters)),
+            result=function.result,
+            access=analysis.of(function),
+            doc=function.doc,
+            file=function.span.source.name if function.span else "",
+            digest=digests[function],
+        )
+        for index, function in enumerate(functions)
+    )
+    mentioned: dict[Type, None] = {}
+    for type in [*module.structs, *(type for function in functions for type in _signature_types(function))]:
+        _collect(type, mentioned)
+    named = (type for type in mentioned if isinstance(type, Struct) and type.role is Role.PLAIN and type.python_name)
+    return Interface(symbol, routines, tuple(named))
+
+
+def _signature_types(function: Function) -> list[Type]:
+    return [*(parameter.type for parameter in function.parameters), function.result]
+
+
+def _collect(type: Type, found: dict[Type, None]) -> None:
+    if type not in found:
+        found[type] = None
+        for member in _distinct_members(type):
+            _collect(member, found)
+
+
+def _distinct_members(type: Type) -> list[Type]:
+    if isinstance(type, Sequence):
+        return [type.element]
+    return [field.type for field in type.fields] if isinstance(type, Struct) else []
+
+
+@cache
+def _foreign_part(type: Type) -> Type | None:
+    """A part of `type` that no Python value can stand for."""
+    if isinstance(type, Tensor):
+        return None if isinstance(type.element, types.Scalar | types.Vector) else type
+    return next(filter(None, map(_foreign_part, _distinct_members(type))), None)
+
+
+def _signature_problems(function: Function) -> list[Diagnostic]:
+    problems = []
+    parts = [(f"parameter `{parameter.name}`", parameter.type) for parameter in function.parameters]
+    for what, type in [*parts, ("the result", function.result)]:
+        if foreign := _foreign_part(type):
+            message = f"{what} of `{function.name}` holds a `{foreign}`, which no torch tensor can stand for"
+            problems.append(Diagnostic(message, function.span, "a tensor's elements are scalars or vectors"))
+    sizes = {
+        "parameters take": types.record_layout([type for _, type in parts]).size,
+        "result takes": 0 if function.result is VOID else types.layout(function.result).size,
+    }
+    for what, size in sizes.items():
+        if size > MAX_ARGUMENT_BYTES:
+            message = f"`{function.name}`'s {what} {size:,} bytes, and the limit is {MAX_ARGUMENT_BYTES:,}"
+            problems.append(Diagnostic(message, function.span, "pass large arrays as tensors"))
+    return problems

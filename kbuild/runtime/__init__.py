@@ -16,7 +16,7 @@ SOURCE_FLAGS = ("-O1", "-fopenmp", "-fno-strict-aliasing", "-fno-plt")
 
 def sources(abi: str) -> list[Path]:
     """The runtime's C++ files, slowest first. They depend on no module."""
-    return [_HERE / "src" / f"{name}.cpp" for name in (abi, "launch", "objects", "values")]
+    return [_HERE / "src" / f"{name}.cpp" for name in (abi, "objects", "tensors", "values", "launch")]
 
 
 def module_text(extension: str, variants: Sequence[tuple[Mapping[str, object], str]], torch_version: str | None) -> str:

@@ -1,0 +1,148 @@
+// Running a kernel: on torch's CPU threads, or through the CUDA driver.
+#include "runtime.h"
+
+#include <alloca.h>
+
+namespace kb::host {
+namespace {
+
+// CUDA's limits hold on the CPU too, so that what works on one works on the other.
+bool within_limits(Extent grid, Extent block) {
+    return block.x > 0 && block.y > 0 && block.z > 0 && block.x <= 1024 && block.y <= 1024 && block.z <= 64 &&
+           block.x * block.y * block.z <= 1024 && grid.x <= 0x7FFFFFFF && grid.y <= 0xFFFF && grid.z <= 0xFFFF;
+}
+
+bool refuse_extents(const Kernel& kernel, Extent grid, Extent block) {
+    return succeeded(ask_glue("bad_launch", "(s(LLL)(LLL))", kernel.signature.parameters->name, grid.x, grid.y, grid.z,
+                              block.x, block.y, block.z));
+}
+
+Dim3 narrowed(Extent extent) { return {uint(extent.x), uint(extent.y), uint(extent.z)}; }
+
+bool report(const Kernel& kernel, const Target& target, const Fault& fault) {
+    if (fault.kind == Fault::none) return true;
+    return succeeded(ask_glue("fault", "(szN)", kernel.signature.parameters->name, target.fault_sites,
+                              PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&fault), sizeof fault)));
+}
+
+// The CPU.
+
+// This many threads of a kernel with no loop take about as long as waking the pool.
+constexpr int64 threads_worth_sharing = 4096;
+constexpr int64 most_chunks = 256;
+
+// Workers take chunks as they become free, since blocks often differ in cost.
+struct SharedBlocks {
+    CpuKernel* code;
+    const CpuLaunch* launch;
+    int64 count, chunk, next;
+};
+
+void take_blocks(int64_t, int64_t, void* context) {
+    SharedBlocks& blocks = *static_cast<SharedBlocks*>(context);
+    for (int64 first; (first = __atomic_fetch_add(&blocks.next, blocks.chunk, __ATOMIC_RELAXED)) < blocks.count;)
+        blocks.code(*blocks.launch, first, blocks.count - first < blocks.chunk ? blocks.count : first + blocks.chunk);
+}
+
+bool run_on_cpu(const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
+    Fault fault{};
+    CpuLaunch launch{arguments, narrowed(grid), narrowed(block), &fault};
+    int64 count = grid.x * grid.y * grid.z;
+    int64 chunk = kernel.loops ? 1 : threads_worth_sharing / (block.x * block.y * block.z);
+    if (!kernel.loops && count <= chunk) {
+        kernel.cpu_code(launch, 0, count);
+        return report(kernel, kernel.cpu, fault);
+    }
+    SharedBlocks blocks{kernel.cpu_code, &launch, count, count / most_chunks > chunk ? count / most_chunks : chunk, 0};
+    PyThreadState* thread = PyEval_SaveThread();
+    bool ran = parallel_for((count - 1) / blocks.chunk + 1, take_blocks, &blocks);
+    PyEval_RestoreThread(thread);
+    if (!ran) PyErr_Format(PyExc_RuntimeError, "%s: torch's thread pool failed", kernel.signature.parameters->name);
+    return ran && report(kernel, kernel.cpu, fault);
+}
+
+// CUDA. The glue finds the driver and loads kernels.
+
+struct {
+    int (*launch_kernel)(void* function, uint grid_x, uint grid_y, uint grid_z, uint block_x, uint block_y,
+                         uint block_z, uint shared_bytes, void* stream, void** parameters, void** extra);
+    int (*get_context)(void** context);
+    int (*push_context)(void* context);
+    int (*pop_context)(void** context);
+} driver;
+
+// By value, since another thread may reuse the slot whenever Python runs.
+LoadedKernel load(const Kernel& kernel, int device) {
+    LoadedKernel& cached = kernel.loaded[device % loaded_kernel_slots];
+    if (cached.function && cached.device == device) return cached;
+    LoadedKernel loaded{device, nullptr, nullptr};
+    PyObject* found =
+        ask_glue("load_kernel", "(sKsi)", kernel.signature.parameters->name, kernel.fatbin, kernel.cuda_symbol, device);
+    if (found && PyArg_ParseTuple(found, "KKKKKK", &driver.launch_kernel, &driver.get_context, &driver.push_context,
+                                  &driver.pop_context, &loaded.context, &loaded.function))
+        cached = loaded;
+    Py_DecRef(found);
+    return loaded;
+}
+
+bool enqueue(const Kernel& kernel, int device, Dim3 grid, Dim3 block, const void* arguments, void* fault) {
+    LoadedKernel loaded = load(kernel, device);
+    void *stream = nullptr, *context = nullptr;
+    if (!loaded.function || !current_stream(device, &stream)) return false;
+    const Type& record = *kernel.signature.parameters;
+    auto parameters = static_cast<void**>(alloca((record.count + 1) * sizeof(void*)));
+    for (int index = 0; index < record.count; index++)
+        parameters[index] = (char*)arguments + record.fields[index].offset;
+    parameters[record.count] = &fault;  // only a checked kernel reads this far
+    int status = driver.get_context(&context);
+    bool elsewhere = context != loaded.context;
+    if (!status && elsewhere) status = driver.push_context(loaded.context);
+    if (!status) {
+        status = driver.launch_kernel(loaded.function, grid.x, grid.y, grid.z, block.x, block.y, block.z, 0, stream,
+                                      parameters, nullptr);
+        if (elsewhere) driver.pop_context(&context);
+    }
+    return !status || succeeded(ask_glue("launch_failed", "(siKKI)", record.name, status, loaded.context,
+                                         loaded.function, block.x * block.y * block.z));
+}
+
+bool run_on_cuda(const Kernel& kernel, int device, Extent grid, Extent block, const void* arguments) {
+    if (!kernel.cuda.fault_sites) return enqueue(kernel, device, narrowed(grid), narrowed(block), arguments, nullptr);
+    const char* name = kernel.signature.parameters->name;
+    PyObject* buffer = ask_glue("fault_buffer", "(si)", name, device);
+    Strided fault;
+    bool clean = buffer && read_tensor(buffer, fault) &&
+                 enqueue(kernel, device, narrowed(grid), narrowed(block), arguments, fault.data) &&
+                 succeeded(ask_glue("check_fault_buffer", "(ssO)", name, kernel.cuda.fault_sites, buffer));
+    Py_DecRef(buffer);
+    return clean;
+}
+
+bool try_launch(const Call& call, const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
+    const Signature& signature = kernel.signature;
+    bool on_cpu = call.device == cpu_device;
+    if (const char* absence = (on_cpu ? kernel.cpu : kernel.cuda).absence)
+        return succeeded(ask_glue("cannot_run", "(sis)", signature.parameters->name, call.device, absence));
+    if ((grid.x | grid.y | grid.z | block.x | block.y | block.z) < 0) return refuse_extents(kernel, grid, block);
+    if (!grid.x || !grid.y || !grid.z || !has_work(signature, arguments)) return true;
+    if (!within_limits(grid, block)) return refuse_extents(kernel, grid, block);
+    // Versions first: a checked kernel that faults has still written.
+    if (!check_layouts(call, signature, arguments) || !bump_versions(call, signature, arguments)) return false;
+    return on_cpu ? run_on_cpu(kernel, grid, block, arguments)
+                  : run_on_cuda(kernel, call.device, grid, block, arguments);
+}
+
+}  // namespace
+
+bool choose_device(Call& call, const Kernel* kernel) {
+    if (call.device != no_device) return true;
+    PyObject* device = ask_glue("default_device", "(i)", !kernel || !kernel->cuda.absence);
+    if (device) call.device = int(PyLong_AsLong(device));
+    return succeeded(device);
+}
+
+void launch(Call& call, const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
+    call.failed = !try_launch(call, kernel, grid, block, arguments);
+}
+
+}  // namespace kb::host

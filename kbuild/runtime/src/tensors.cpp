@@ -1,0 +1,227 @@
+// The tensor rules, and the tensors that host code allocates.
+#include "runtime.h"
+
+namespace kb::host {
+namespace {
+
+// A tensor with no storage lends its bare offset as an address. No real data lies this low.
+constexpr uint64 lowest_address = 1 << 20;
+constexpr int64 narrow_limit = 0xFFFFFFFF;
+constexpr int accesses = Use::reads | Use::writes;
+
+PyObject *requires_grad_name, *dual_level_name, *forward_ad;
+
+int item_size(DType dtype) { return int(dtype) >> 11; }
+
+const View& view_of(const TensorParameter& parameter, const void* arguments) {
+    return argument<View>(arguments, parameter.offset);
+}
+
+// The first dimension of size 0, or `max_rank`.
+int empty_dimension(const View& view) {
+    for (int dimension = 0; dimension < view.rank; dimension++)
+        if (!view.size[dimension]) return dimension;
+    return max_rank;
+}
+
+bool is_empty(const View& view) { return empty_dimension(view) < max_rank; }
+
+// On failure an exception may be set.
+bool make_view(PyObject* tensor, DType dtype, View& view, int& device) {
+    Strided strided;
+    if (!read_tensor(tensor, strided) || strided.dtype != dtype || strided.negated || strided.rank > max_rank ||
+        strided.device == no_device)
+        return false;
+    int item = item_size(dtype), dimension = 0;
+    for (; dimension < strided.rank; dimension++) {
+        view.size[dimension] = strided.size[dimension];
+        view.stride[dimension] = strided.stride[dimension] * item;
+    }
+    for (; dimension < max_rank; dimension++) {
+        view.size[dimension] = 1;
+        view.stride[dimension] = 0;
+    }
+    view.data = strided.data;
+    view.rank = strided.rank;
+    device = strided.device;
+    return (uint64(view.data) >= lowest_address && !(uint64(view.data) & (item - 1))) || is_empty(view);
+}
+
+bool refuse_tensor(const Call& call, const char* path, PyObject* tensor, DType dtype) {
+    PyErr_Clear();
+    return succeeded(ask_glue("bad_tensor", "(ssOi)", call.signature->parameters->name, path, tensor, int(dtype)));
+}
+
+bool is_contiguous(const View& view, int item) {
+    int64 expected = item;
+    for (int dimension = view.rank - 1; dimension >= 0; dimension--) {
+        if (view.size[dimension] != 1 && view.stride[dimension] != expected) return false;
+        expected *= view.size[dimension];
+    }
+    return true;
+}
+
+// It cannot, if each stride steps over all that the smaller strides reach.
+bool may_overlap_itself(const View& view) {
+    for (int outer = 0; outer < view.rank; outer++) {
+        int64 reach = 0;
+        for (int inner = 0; inner < view.rank; inner++)
+            if (inner != outer && view.stride[inner] <= view.stride[outer])
+                reach += (view.size[inner] - 1) * view.stride[inner];
+        if (view.size[outer] > 1 && view.stride[outer] <= reach) return true;
+    }
+    return false;
+}
+
+bool fits_subscripts(const TensorParameter& parameter, const View& view, int count) {
+    int rank = parameter.lanes ? view.rank - 1 : view.rank ? view.rank : 1;
+    if (rank < count) return false;
+    for (int dimension = count; dimension < rank && !(parameter.use & Use::escapes); dimension++)
+        if (view.size[dimension] != 1) return false;
+    return true;
+}
+
+// The name of the rule that the view breaks, which the glue has words for; or null.
+const char* broken_rule(const TensorParameter& parameter, const View& view) {
+    for (int dimension = 0; dimension < view.rank; dimension++) {
+        if (view.size[dimension] > narrow_limit && parameter.narrowed_sizes >> dimension & 1) return "size";
+        if (view.stride[dimension] > narrow_limit && view.size[dimension] > 1 &&
+            parameter.narrowed_strides >> dimension & 1)
+            return "stride";
+    }
+    if (!(parameter.use & accesses)) return nullptr;
+    if (parameter.use & Use::gradient && memcmp(view.size, (&view)[-1].size, sizeof view.size)) return "gradient";
+    int most = 31 - __builtin_clz(parameter.subscripts | 1), item = item_size(parameter.dtype),
+        empty = empty_dimension(view);
+    if (empty < max_rank && (empty < most || !most || parameter.use & Use::escapes)) return nullptr;
+    if (int last = view.rank - 1; parameter.lanes)
+        if (last < 0 || view.size[last] != parameter.lanes || (parameter.lanes > 1 && view.stride[last] != item))
+            return "vector";
+    bool fits = !most || fits_subscripts(parameter, view, most);
+    for (int count = 1; !fits && count < most && parameter.use & Use::any_rank; count++)
+        fits = parameter.subscripts >> count & 1 && fits_subscripts(parameter, view, count);
+    if (!fits) return "rank";
+    if (parameter.use & Use::contiguous && !is_contiguous(view, item)) return "contiguous";
+    return parameter.use & Use::writes && may_overlap_itself(view) ? "overlap" : nullptr;
+}
+
+}  // namespace
+
+bool connect_tensors() {
+    return (requires_grad_name = PyUnicode_InternFromString("requires_grad")) &&
+           (dual_level_name = PyUnicode_InternFromString("_current_level")) &&
+           (forward_ad = PyImport_ImportModule("torch.autograd.forward_ad"));
+}
+
+PyObject* tensor_in_slot(const Call& call, int slot) {
+    int given = call.signature->tensor_count;
+    if (slot > 0 && slot <= given && call.tensors[slot - 1]) return call.tensors[slot - 1];
+    bool allocated = slot > given && call.allocated && slot - given <= PyList_Size(call.allocated);
+    return allocated ? PyList_GetItem(call.allocated, slot - given - 1) : Py_None;
+}
+
+bool view_tensors(Call& call, char* arguments) {
+    const TensorParameter* parameters = call.signature->tensors;
+    for (int index = 0; index < call.signature->tensor_count; index++) {
+        const TensorParameter& parameter = parameters[index];
+        PyObject* tensor = call.tensors[index];
+        if (!tensor) continue;
+        View& view = *reinterpret_cast<View*>(arguments + parameter.offset);
+        int device;
+        if (!make_view(tensor, parameter.dtype, view, device))
+            return refuse_tensor(call, parameter.path, tensor, parameter.dtype);
+        view.slot = index + 1;
+        if (!index) call.device = device;
+        if (device == call.device) continue;
+        if (parameter.use != Use::gradient)
+            return succeeded(ask_glue("mixed_devices", "(ssOsO)", call.signature->parameters->name, parameter.path,
+                                      tensor, parameters->path, call.tensors[0]));
+        view = {};  // a placeholder for a gradient that nothing touches
+    }
+    return true;
+}
+
+bool has_work(const Signature& user, const void* arguments) {
+    bool any = false, any_filled = false, any_written = false, any_written_filled = false;
+    for (int index = 0; index < user.tensor_count; index++) {
+        const TensorParameter& parameter = user.tensors[index];
+        const View& view = view_of(parameter, arguments);
+        if (parameter.use & Use::gradient && (!view.slot || parameter.use == Use::gradient)) continue;
+        bool filled = view.slot && !is_empty(view), written = parameter.use & Use::writes;
+        any = true;
+        any_filled |= filled;
+        any_written |= written;
+        any_written_filled |= written && filled;
+    }
+    return any_written ? any_written_filled : any_filled || !any;
+}
+
+bool check_layouts(const Call& call, const Signature& user, const void* arguments) {
+    for (int index = 0; index < user.tensor_count; index++) {
+        const TensorParameter& parameter = user.tensors[index];
+        const View& view = view_of(parameter, arguments);
+        const char* rule = view.slot ? broken_rule(parameter, view) : nullptr;
+        if (!rule) continue;
+        const char* given_as =
+            view.slot <= call.signature->tensor_count ? call.signature->tensors[view.slot - 1].path : nullptr;
+        PyObject* primal = parameter.use & Use::gradient ? tensor_in_slot(call, (&view)[-1].slot) : Py_None;
+        return succeeded(ask_glue("bad_layout", "(szsssOOii)", call.signature->parameters->name, given_as,
+                                  user.parameters->name, parameter.path, rule, tensor_in_slot(call, view.slot), primal,
+                                  parameter.lanes, parameter.subscripts));
+    }
+    return true;
+}
+
+bool bump_versions(const Call& call, const Signature& user, const void* arguments) {
+    for (int index = 0; index < user.tensor_count; index++) {
+        if (!(user.tensors[index].use & Use::writes)) continue;
+        // Autograd cannot have seen a tensor that this call allocated.
+        int slot = view_of(user.tensors[index], arguments).slot;
+        if (slot > 0 && slot <= call.signature->tensor_count && !bump_version(call.tensors[slot - 1])) return false;
+    }
+    return true;
+}
+
+bool check_no_gradients(const Call& call) {
+    PyObject* level = PyObject_GetAttr(forward_ad, dual_level_name);
+    bool duals_exist = level && PyLong_AsLong(level) >= 0;
+    if (!succeeded(level)) return false;
+    for (int index = 0; index < call.signature->tensor_count; index++) {
+        PyObject* tensor = call.tensors[index];
+        if (!tensor) continue;
+        PyObject* flag = PyObject_GetAttr(tensor, requires_grad_name);
+        bool suspect = duals_exist || flag == Py_True;
+        if (!succeeded(flag)) return false;
+        if (suspect && !succeeded(ask_glue("check_no_gradient", "(ssO)", call.signature->parameters->name,
+                                           call.signature->tensors[index].path, tensor)))
+            return false;
+    }
+    return true;
+}
+
+View allocate(Call& call, DType dtype, bool zeroed, const Shape& shape) {
+    View view{};
+    call.failed = true;
+    if (!call.allocated && !(call.allocated = PyList_New(0))) return view;
+    PyObject* sizes = PyTuple_New(shape.rank);
+    if (!sizes) return view;
+    for (int dimension = 0; dimension < shape.rank; dimension++)
+        PyTuple_SetItem(sizes, dimension, PyLong_FromLongLong(shape.size[dimension]));
+    PyObject* tensor =
+        ask_glue("allocate", "(sNiii)", call.signature->parameters->name, sizes, int(dtype), call.device, zeroed);
+    if (!tensor) return view;
+    int device;
+    if (!make_view(tensor, dtype, view, device)) refuse_tensor(call, nullptr, tensor, dtype);
+    else call.failed = PyList_Append(call.allocated, tensor);
+    Py_DECREF(tensor);
+    view.slot = call.signature->tensor_count + int(Py_SIZE(call.allocated));
+    return view;
+}
+
+View allocate_like(Call& call, DType dtype, bool zeroed, const View& model) {
+    Shape shape{model.slot ? model.rank : 1, {}};
+    if (model.slot) memcpy(shape.size, model.size, sizeof model.size);
+    return allocate(call, dtype, zeroed, shape);
+}
+
+}  // namespace kb::host

@@ -1,0 +1,207 @@
+// Python's values into a struct of arguments, and a host function's result back.
+#include "runtime.h"
+
+#include <kbuild/half.h>
+
+namespace kb::host {
+namespace {
+
+// Where a value stands among the arguments. Only an error turns it into text.
+struct Path {
+    const Path* parent;
+    const char* field;  // null for a member of a sequence
+    int index;
+};
+
+PyObject* path_text(const Path& path) {
+    if (!path.parent) return PyUnicode_FromString(path.field);
+    PyObject* start = path_text(*path.parent);
+    if (!start) return nullptr;
+    PyObject* text = path.field ? PyUnicode_FromFormat("%U.%s", start, path.field)
+                                : PyUnicode_FromFormat("%U[%d]", start, path.index);
+    Py_DecRef(start);
+    return text;
+}
+
+int bits_of(DType dtype) { return int(dtype) >> 8; }
+bool is_signed_integer(DType dtype) { return (int(dtype) & 0xFF) == 0; }
+bool is_unsigned_integer(DType dtype) { return (int(dtype) & 0xFF) == 1; }
+
+bool read_integer(DType dtype, PyObject* value, char* out) {
+    PyObject* whole = PyNumber_Index(value);
+    if (!whole) return false;
+    bool is_signed = is_signed_integer(dtype);
+    uint64 number = is_signed ? uint64(PyLong_AsLongLong(whole)) : PyLong_AsUnsignedLongLong(whole);
+    Py_DECREF(whole);
+    if (number == ~0ull && PyErr_Occurred()) return false;
+    int spare = 64 - bits_of(dtype);
+    memcpy(out, &number, bits_of(dtype) / 8);
+    return number == (is_signed ? uint64(int64(number << spare) >> spare) : number << spare >> spare);
+}
+
+bool read_scalar(DType dtype, PyObject* value, char* out) {
+    if (is_signed_integer(dtype) || is_unsigned_integer(dtype)) return read_integer(dtype, value, out);
+    if (dtype == DType::boolean) {
+        int is_true = PyNumber_Check(value) ? PyObject_IsTrue(value) : -1;
+        *out = is_true > 0;
+        return is_true >= 0;
+    }
+    double number = PyFloat_AsDouble(value);
+    if (dtype == DType::float32) *reinterpret_cast<float*>(out) = float(number);
+    else if (dtype == DType::float64) *reinterpret_cast<double*>(out) = number;
+    else if (dtype == DType::float16) *reinterpret_cast<half*>(out) = half::from(number);
+    else *reinterpret_cast<bfloat16*>(out) = bfloat16::from(number);
+    return number != -1 || !PyErr_Occurred();
+}
+
+PyObject* scalar_to_python(DType dtype, const char* value) {
+    switch (dtype) {
+        case DType::boolean: return PyBool_FromLong(*value);
+        case DType::float16: return PyFloat_FromDouble(to_float(*reinterpret_cast<const half*>(value)));
+        case DType::bfloat16: return PyFloat_FromDouble(to_float(*reinterpret_cast<const bfloat16*>(value)));
+        case DType::float32: return PyFloat_FromDouble(*reinterpret_cast<const float*>(value));
+        case DType::float64: return PyFloat_FromDouble(*reinterpret_cast<const double*>(value));
+        default: break;
+    }
+    uint64 number = 0;
+    memcpy(&number, value, bits_of(dtype) / 8);
+    int spare = 64 - bits_of(dtype);
+    return is_signed_integer(dtype) ? PyLong_FromLongLong(int64(number << spare) >> spare)
+                                    : PyLong_FromUnsignedLongLong(number);
+}
+
+Field member_of(const Type& type, int index) {
+    if (type.form == Type::record) return type.fields[index];
+    return {nullptr, type.fields->type, index * type.fields->type->size};
+}
+
+// Takes a tuple or a list. Gives a new reference, as reading one member can run code that changes the list.
+PyObject* as_tuple(PyObject* value) {
+    if (PyTuple_Check(value)) return Py_NewRef(value);
+    return PyList_Check(value) ? PyList_AsTuple(value) : nullptr;
+}
+
+PyObject* fields_from_dict(const Type& type, PyObject* dict) {
+    PyObject* members = PyDict_Size(dict) == type.count ? PyTuple_New(type.count) : nullptr;
+    for (int index = 0; members && index < type.count; index++) {
+        PyObject* member = PyDict_GetItemString(dict, type.fields[index].name);
+        if (member) PyTuple_SetItem(members, index, Py_NewRef(member));
+        else Py_CLEAR(members);
+    }
+    return members;
+}
+
+struct Reader {
+    const char* function;
+    PyObject** next_tensor;
+
+    bool read(const Type& type, PyObject* value, char* out, const Path& path) {
+        switch (type.form) {
+            case Type::scalar: return read_scalar(type.dtype, value, out) || refuse("bad_scalar", type, value, path);
+            case Type::tensor: return take_tensor(value, path);
+            case Type::diff_tensor: return take_pair(type, value, path);
+            default: return read_members(type, value, out, path);
+        }
+    }
+
+    bool take_tensor(PyObject* value, const Path& path) {
+        bool plain = Py_TYPE(value) == tensor_type || Py_TYPE(value) == parameter_type;
+        if (!plain && !succeeded(ask_glue("check_tensor_type", "(sNO)", function, path_text(path), value)))
+            return false;
+        *next_tensor++ = Py_NewRef(value);
+        return true;
+    }
+
+    bool take_pair(const Type& type, PyObject* value, const Path& path) {
+        PyObject *primal = value, *gradient = Py_None;
+        if (PyTuple_Check(value)) {
+            Py_ssize_t count = PyTuple_Size(value);
+            if (count != 1 && count != 2) return refuse("bad_pair", type, value, path);
+            primal = PyTuple_GetItem(value, 0);
+            if (count == 2) gradient = PyTuple_GetItem(value, 1);
+        } else if (!PyType_IsSubtype(Py_TYPE(value), tensor_type)) {
+            return refuse("bad_pair", type, value, path);
+        }
+        if (!take_tensor(primal, path)) return false;
+        if (gradient != Py_None) return take_tensor(gradient, {&path, "grad", 0});
+        next_tensor++;
+        return true;
+    }
+
+    bool read_members(const Type& type, PyObject* value, char* out, const Path& path) {
+        bool is_record = type.form == Type::record;
+        PyObject* members = is_record && PyDict_Check(value) ? fields_from_dict(type, value) : as_tuple(value);
+        bool good = (members && PyTuple_Size(members) == type.count) ||
+                    refuse(is_record ? "bad_struct" : "bad_sequence", type, value, path);
+        for (int index = 0; good && index < type.count; index++) {
+            Field member = member_of(type, index);
+            good =
+                read(*member.type, PyTuple_GetItem(members, index), out + member.offset, {&path, member.name, index});
+        }
+        Py_XDECREF(members);
+        return good;
+    }
+
+    bool refuse(const char* problem, const Type& type, PyObject* value, const Path& path) {
+        if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return false;  // an interrupt
+        PyErr_Clear();
+        PyObject* detail =
+            type.form == Type::record ? field_names(type) : PyLong_FromLong(type.count ? type.count : int(type.dtype));
+        return detail && succeeded(ask_glue(problem, "(sNOsN)", function, path_text(path), value, type.name, detail));
+    }
+};
+
+}  // namespace
+
+PyObject* field_names(const Type& record) {
+    PyObject* names = PyTuple_New(record.count);
+    for (int index = 0; names && index < record.count; index++) {
+        PyObject* name = PyUnicode_InternFromString(record.fields[index].name);
+        if (name) PyTuple_SetItem(names, index, name);
+        else Py_CLEAR(names);
+    }
+    return names;
+}
+
+bool read_arguments(const Signature& signature, PyObject* const* values, char* arguments, PyObject** tensors) {
+    const Type& parameters = *signature.parameters;
+    Reader reader{parameters.name, tensors};
+    for (int index = 0; index < parameters.count; index++) {
+        const Field& parameter = parameters.fields[index];
+        if (!reader.read(*parameter.type, values[index], arguments + parameter.offset, {nullptr, parameter.name, 0}))
+            return false;
+    }
+    return true;
+}
+
+PyObject* to_python(const Call& call, const Type& type, const char* value) {
+    const View* views = reinterpret_cast<const View*>(value);
+    if (type.form == Type::scalar) return scalar_to_python(type.dtype, value);
+    if (type.form == Type::tensor) return Py_NewRef(tensor_in_slot(call, views->slot));
+    if (type.form == Type::diff_tensor)
+        return PyTuple_Pack(2, tensor_in_slot(call, views[0].slot), tensor_in_slot(call, views[1].slot));
+    PyObject* members = PyTuple_New(type.count);
+    for (int index = 0; members && index < type.count; index++) {
+        Field member = member_of(type, index);
+        PyObject* converted = to_python(call, *member.type, value + member.offset);
+        if (converted) PyTuple_SetItem(members, index, converted);
+        else Py_CLEAR(members);
+    }
+    return members;
+}
+
+void unmet(Call& call, const char* message, int count, const Number* numbers) {
+    call.failed = true;
+    PyObject* values = PyTuple_New(count);
+    if (!values) return;
+    for (int index = 0; index < count; index++) {
+        const Number& number = numbers[index];
+        PyTuple_SetItem(values, index,
+                        number.kind == real    ? PyFloat_FromDouble(number.as_real)
+                        : number.kind == truth ? PyBool_FromLong(number.as_integer)
+                                               : PyLong_FromLongLong(number.as_integer));
+    }
+    succeeded(ask_glue("unmet", "(ssN)", call.signature->parameters->name, message, values));
+}
+
+}  // namespace kb::host

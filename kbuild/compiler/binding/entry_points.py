@@ -1,0 +1,290 @@
+"""A manifest's entry point as a host function: check, compute, allocate, launch, and return the outputs."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from kbuild.compiler.analysis.access import Use
+from kbuild.compiler.binding.arithmetic import Arithmetic
+from kbuild.compiler.binding.expressions import AXES, Expression, Shape, tensor_in
+from kbuild.compiler.interface import Routine
+from kbuild.compiler.ir import numbers, ops, types
+from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.nodes import Function, FunctionKind, Region, Value, constant, zero
+from kbuild.compiler.ir.types import (
+    BOOL,
+    DOUBLE,
+    INT64,
+    MAX_RANK,
+    VOID,
+    Field,
+    Role,
+    Scalar,
+    Struct,
+    Tensor,
+    Type,
+    Vector,
+)
+from kbuild.compiler.options import EntryPoint, Located, Output
+from kbuild.diagnostics import Diagnostic, Span, UserError, error, suggest
+
+DEFAULT_BLOCKS = {1: (256, 1, 1), 2: (16, 16, 1), 3: (8, 8, 4)}
+MAX_BLOCK = (1024, 1024, 64)
+MAX_BLOCK_THREADS = 1024
+MAX_DEPENDENCY_DEPTH = 12
+
+_LAUNCH_NAMES = ("block", "grid")
+_C_INTEGER = re.compile(r"([-+]?(?:0[xX][0-9a-fA-F]+|0[bB][01]+|\d+))[uUlL]*")
+_C_FLOAT = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)[fFhHlL]*")
+
+
+def build_entry_point(entry_point: EntryPoint, kernel: Routine, callee: Function, defines: dict[str, str]) -> Function:
+    return _EntryPointBuilder(entry_point, kernel, defines).build(callee)
+
+
+class _EntryPointBuilder:
+    """Outputs, bound parameters, the block and the grid may refer to each other, so each is computed on first use."""
+
+    def __init__(self, entry_point: EntryPoint, kernel: Routine, defines: dict[str, str]) -> None:
+        self.entry_point = entry_point
+        self.kernel = kernel
+        self.defines = defines
+        self.types = {parameter.name: parameter.type for parameter in kernel.parameters}
+        self.problems: list[Diagnostic] = []
+        # The block and the grid are under "the block" and "the grid", which no parameter can be named.
+        self.recipes: dict[str, Callable[[], Value]] = {"the block": self.block, "the grid": self.grid}
+        self.pending: list[str] = []
+        self.failed: set[str] = set()
+        for output in entry_point.outputs:
+            self.declare(output.parameter, partial(self.allocate, output))
+        for parameter, expression in entry_point.bind:
+            self.declare(parameter, partial(self.bind, parameter, expression))
+        self.values = {name: Value(type, name) for name, type in self.types.items() if name not in self.recipes}
+        body = Region(*self.values.values())
+        self.builder = Builder(Function(entry_point.name.text, body, kind=FunctionKind.HOST, exported=True))
+        self.arithmetic = Arithmetic(self.builder)
+
+    def build(self, callee: Function) -> Function:
+        builder = self.builder
+        for condition in self.entry_point.require:
+            with self.reporting():
+                self.require(condition)
+        for name in self.recipes:
+            with self.reporting():
+                self.computed(name, self.entry_point.name.span)
+        if self.problems:
+            raise UserError(*self.problems)
+        grid, block = (builder.members(self.values[name]) for name in ("the grid", "the block"))
+        builder.op(ops.DISPATCH, *grid, *block, *(self.values[name] for name in self.types), attribute=callee)
+        names = [output.parameter.text for output in self.entry_point.outputs]
+        results = [tensor_in(builder, self.values[name]) for name in names]
+        if len(results) > 1:
+            fields = tuple(Field(name, result.type) for name, result in zip(names, results, strict=True))
+            results = [builder.make(Struct(f"({', '.join(field.type.name for field in fields)})", fields), results)]
+        builder.function.result = results[0].type if results else VOID
+        builder.op(ops.RETURN, *results)
+        return builder.function
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as problem:
+            self.problems += problem.diagnostics
+
+    def declare(self, parameter: Located, recipe: Callable[[], Value]) -> None:
+        name = parameter.text
+        if name not in self.types:
+            help = suggest(name, self.types) or f"its parameters are {', '.join(self.types) or 'none'}"
+            self.problems.append(
+                Diagnostic(f"kernel `{self.kernel.name}` has no parameter `{name}`", parameter.span, help)
+            )
+        elif name in self.recipes:
+            self.problems.append(Diagnostic(f"`{name}` is both an output and bound", parameter.span))
+        else:
+            self.recipes[name] = recipe
+
+    # What expressions can name.
+
+    def computed(self, name: str, span: Span) -> Value:
+        if name in self.failed:
+            raise UserError()  # already reported
+        if name in self.pending:
+            cycle = " -> ".join([*self.pending[self.pending.index(name) :], name])
+            raise error(f"{name if ' ' in name else f'`{name}`'} depends on itself: {cycle}", span)
+        if name not in self.values:
+            if len(self.pending) >= MAX_DEPENDENCY_DEPTH:
+                raise error(
+                    f"values wait on one another more than {MAX_DEPENDENCY_DEPTH} deep",
+                    span,
+                    "list each after those that it uses",
+                )
+            self.pending.append(name)
+            try:
+                self.values[name] = self.builder.named(self.recipes[name](), name)
+            except UserError:
+                self.failed.add(name)
+                raise
+            finally:
+                self.pending.pop()
+        return self.values[name]
+
+    def lookup(self, name: str, span: Span) -> Value:
+        if name in self.types:
+            return self.computed(name, span)
+        if name in self.defines:
+            return _define_value(name, self.defines[name], span)
+        if name in _LAUNCH_NAMES:
+            raise error(f"`{name}` needs an axis", span, f"write `{name}.x`, `{name}.y` or `{name}.z`")
+        help = suggest(name, [*self.types, *self.defines, *_LAUNCH_NAMES])
+        raise error(f"`{name}` is neither a parameter of kernel `{self.kernel.name}` nor a define", span, help)
+
+    def launch_size(self, name: str, axis: int, span: Span) -> Value | None:
+        shadow = self.types.get(name)
+        has_axes = isinstance(shadow, Vector) or (isinstance(shadow, Struct) and shadow.role is Role.PLAIN)
+        if name not in _LAUNCH_NAMES or has_axes:
+            return None
+        return self.builder.extract(self.computed(f"the {name}", span), axis)
+
+    def expression(self, located: Located) -> Expression:
+        return Expression(located, self.arithmetic, self)
+
+    # The manifest's keys.
+
+    def require(self, condition: Located) -> None:
+        expression = self.expression(condition)
+        holds = self.arithmetic.truth(expression.number())
+        inputs, values = expression.inputs()
+        message = f"{expression.place.quoted} is required, but " + (inputs or "it is false")
+        self.arithmetic.require(holds, condition.span, message, *values)
+
+    def sizes(self, listed: tuple[Located, ...], what: str, lowest: int = 0) -> list[Value]:
+        sizes = []
+        for located in listed:
+            with self.reporting():
+                expression = self.expression(located)
+                size = expression.integer()
+                self.require_at_least(size, lowest, located.span, f"{what} {expression.place.quoted}")
+                sizes.append(size)
+        if len(sizes) < len(listed):
+            raise UserError()
+        return sizes
+
+    def require_at_least(self, size: Value, lowest: int, span: Span, subject: str) -> None:
+        rule = "must be positive" if lowest else "must not be negative"
+        self.arithmetic.require(self.builder.lt(lowest - 1, size), span, f"{subject} {rule}, but is {{}}", size)
+
+    def extent(self, sizes: list[Value]) -> Value:
+        return self.builder.make(types.vector(INT64, 3), sizes + [constant(INT64, 1)] * (3 - len(sizes)))
+
+    def block(self) -> Value:
+        entry_point = self.entry_point
+        if not entry_point.block:
+            default = self.kernel.access.block_size or DEFAULT_BLOCKS[len(entry_point.threads or entry_point.grid)]
+            return self.extent([constant(INT64, size) for size in default])
+        sizes = self.sizes(entry_point.block, "the block size", lowest=1)
+        known = [int(self.arithmetic.evaluator.evaluate(size) or 1) for size in sizes]
+        if (threads := math.prod(known)) > MAX_BLOCK_THREADS:
+            span = entry_point.block[0].span.to(entry_point.block[-1].span)
+            raise error(f"this block has {threads} threads, and the limit is {MAX_BLOCK_THREADS}", span)
+        for size, limit, axis, located in zip(known, MAX_BLOCK, AXES, entry_point.block, strict=False):
+            if size > limit:
+                raise error(f"a block's size in {axis} is limited to {limit}, but this is {size}", located.span)
+        return self.extent(sizes)
+
+    def grid(self) -> Value:
+        entry_point = self.entry_point
+        if entry_point.grid:
+            return self.extent(self.sizes(entry_point.grid, "the grid size"))
+        threads = self.sizes(entry_point.threads, "the thread count")
+        block = self.builder.members(self.computed("the block", entry_point.threads[0].span))
+        return self.extent([self.builder.ceildiv(*pair) for pair in zip(threads, block, strict=False)])
+
+    def bind(self, parameter: Located, located: Located) -> Value:
+        builder, name, type = self.builder, parameter.text, self.types[parameter.text]
+        scalar = type.fields[0].type if isinstance(type, Struct) and type.role is Role.ENUM else type
+        if not isinstance(scalar, Scalar):
+            raise error(f"`{name}` is a {type}, but only a scalar can be bound", parameter.span)
+        expression = self.expression(located)
+        value = expression.integer() if scalar.is_integer else expression.number()
+        if scalar.is_integer:
+            allowed = numbers.integer_range(scalar)
+            fits = self.arithmetic.between(value, allowed[0], min(allowed[-1], 2**63 - 1))
+            message = f"`{name}` is bound to {expression.place.quoted}, which is {{}} and does not fit {scalar}"
+            self.arithmetic.require(fits, located.span, message, value)
+        value = builder.cast(value, scalar)
+        return value if scalar is type else builder.make(type, [value])
+
+    def allocate(self, output: Output) -> Value:
+        builder, name = self.builder, output.parameter.text
+        type = self.types[name]
+        wrapped = isinstance(type, Struct) and type.role in (Role.DIFF_TENSOR, Role.TORCH_TENSOR)
+        tensor_type = types.member_type(type, 0) if wrapped else type
+        if not isinstance(tensor_type, Tensor):
+            raise error(
+                f"`{name}` is a {type}, but an output must be a tensor",
+                output.parameter.span,
+                "to compute a scalar, use `bind`",
+            )
+        scalar = types.scalar_of(tensor_type.element)
+        assert scalar
+        # Zeroed, since the kernel may add to it or leave a part unwritten.
+        allocation = ops.Allocation(tensor_type.element, zeroed=True)
+        shape = self.output_shape(output)
+        if shape.tensor:
+            tensor = builder.value(ops.ALLOCATE_LIKE, shape.tensor, attribute=allocation)
+        else:
+            sizes = self.fitted_sizes(output.parameter, tensor_type.element, list(shape.sizes))
+            tensor = builder.value(ops.ALLOCATE, *sizes, attribute=allocation)
+        return builder.make(type, [tensor, *map(zero, types.member_types(type)[1:])]) if wrapped else tensor
+
+    def output_shape(self, output: Output) -> Shape:
+        what = f"`{output.parameter.text}`'s size"
+        if not isinstance(output.shape, Located):
+            return Shape(constant(INT64, len(output.shape)), tuple(self.sizes(output.shape, what)))
+        expression = self.expression(output.shape)
+        shape = expression.shape()
+        for size in () if shape.tensor else shape.sizes:
+            self.require_at_least(size, 0, output.shape.span, f"{what} in {expression.place.quoted}")
+        return shape
+
+    def fitted_sizes(self, parameter: Located, element: Type, sizes: list[Value]) -> list[Value]:
+        """The sizes but for a vector element's, if the kernel's subscripts can fit them."""
+        name, span, rank = parameter.text, parameter.span, len(sizes)
+        if rank > MAX_RANK:
+            raise error(f"`{name}` has {rank} dimensions, and the limit is {MAX_RANK}", span)
+        if isinstance(element, Vector):
+            last = sizes.pop() if sizes else constant(INT64, 0)
+            message = f"`{name}`'s elements are {element}, so its last size must be {element.length}, but is {{}}"
+            self.arithmetic.require(self.builder.eq(last, element.length), span, message, last)
+        usage = next(tensor.usage for tensor in self.kernel.access.tensors if tensor.name == name)
+        counts = usage.subscript_counts if Use.RANK in usage.use else usage.subscript_counts[-1:]
+        known = [self.arithmetic.evaluator.evaluate(size) for size in sizes] or ([1] if rank == 0 else [])
+
+        def may_fit(count: int) -> bool:
+            return len(known) >= count and (Use.ESCAPE in usage.use or all(size in (1, None) for size in known[count:]))
+
+        if counts and not any(map(may_fit, counts)):
+            wanted = counts[-1] + isinstance(element, Vector)
+            raise error(
+                f"`{name}` is given rank {rank}, but kernel `{self.kernel.name}` uses it with rank {wanted}", span
+            )
+        return sizes
+
+
+def _define_value(name: str, text: str, span: Span) -> Value:
+    literal = text.strip().removeprefix("(").removesuffix(")").strip()
+    if literal in ("true", "false"):
+        return constant(BOOL, literal == "true")
+    with suppress(ValueError):
+        if whole := _C_INTEGER.fullmatch(literal):
+            is_octal = re.fullmatch(r"[-+]?0\d+", whole[1])
+            if (number := int(whole[1], 8 if is_octal else 0)) in numbers.integer_range(INT64):
+                return constant(INT64, number)
+        elif real := _C_FLOAT.fullmatch(literal):
+            return constant(DOUBLE, float(real[1]))
+    raise error(f"the define `{name}` is `{text}`, but an expression can use only a plain number", span)

@@ -1,0 +1,171 @@
+"""Host code: descriptors of kernels, and the functions that allocate and launch. It is the same under both ABIs."""
+
+from __future__ import annotations
+
+import json
+
+from kbuild.compiler.emit.c_printer import Context, CPrinter
+from kbuild.compiler.emit.c_syntax import Expression, call, negation
+from kbuild.compiler.emit.device import DeviceCode, DeviceKernel, Unavailable
+from kbuild.compiler.emit.host_tables import Tables, dtype
+from kbuild.compiler.emit.names import string_literal
+from kbuild.compiler.interface import Interface, Routine, routine_functions
+from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.nodes import Function, FunctionKind, Module, Op, Value
+from kbuild.compiler.ir.rewriter import reachable
+from kbuild.compiler.ir.types import BOOL, DOUBLE, INT64, VOID, Scalar, Struct, Vector
+from kbuild.compiler.passes.targets import pick_target
+from kbuild.diagnostics import error
+
+_MAY_FAIL = (ops.ALLOCATE, ops.ALLOCATE_LIKE, ops.DISPATCH, ops.REQUIRE, ops.UNAVAILABLE)
+
+
+def emit_host(module: Module, interface: Interface, cuda: DeviceCode | None, cpu: DeviceCode | None) -> str:
+    has_functions = not all(routine.is_kernel for routine in interface.routines)
+    for_host = routine_functions(pick_target(module, "cpu") if has_functions else module)
+    printer = HostPrinter(dict(zip(for_host, interface.routines, strict=True)))
+    for original, function, routine in zip(routine_functions(module), for_host, interface.routines, strict=True):
+        if routine.is_kernel:
+            on_cuda = cuda.kernels[original] if cuda else Unavailable("it was built without the cuda back end")
+            on_cpu = cpu.kernels[original] if cpu else Unavailable("it was built without the cpu back end")
+            printer.describe_kernel(routine, f"{interface.symbol}_fatbin", on_cuda, on_cpu)
+        else:
+            printer.describe_function(function, routine)
+    return printer.text()
+
+
+class HostPrinter(CPrinter):
+    """A failure sets a Python exception and `call.failed`, and every function then returns at once."""
+
+    context = Context("kb::host::Call&", "call")
+
+    def __init__(self, routines: dict[Function, Routine]) -> None:
+        super().__init__()
+        self.include("host.h")
+        self._routines = routines
+        self._externs: dict[str, None] = {}
+        self._tables = Tables()
+        self._argument_structs: dict[Function, Struct] = {}
+        self._give_up = ""
+
+    def text(self, *after: str) -> str:
+        return self.file(*self._tables.lines, *after, before=self._externs)
+
+    def descriptor(self, routine: Routine) -> str:
+        """Its name, declared."""
+        self._externs[f"extern const kb::host::{'Kernel' if routine.is_kernel else 'Function'} {routine.symbol};"] = (
+            None
+        )
+        return f"::{routine.symbol}"
+
+    def describe_kernel(
+        self, kernel: Routine, fatbin: str, cuda: DeviceKernel | Unavailable, cpu: DeviceKernel | Unavailable
+    ) -> None:
+        self.descriptor(kernel)
+        cpu_code, cuda_code = "nullptr", "nullptr, nullptr, nullptr"
+        if isinstance(cpu, DeviceKernel):
+            self._externs[f'extern "C" kb::CpuKernel {cpu.symbol};'] = None
+            cpu_code = cpu.symbol
+        if isinstance(cuda, DeviceKernel):
+            self._externs[f'extern "C" const char {fatbin}[];'] = None
+            cache = f"{kernel.symbol}_loaded"
+            self._tables.lines.append(f"static kb::host::LoadedKernel {cache}[kb::host::loaded_kernel_slots];")
+            cuda_code = f"{fatbin}, {string_literal(cuda.symbol)}, {cache}"
+        signature = self._tables.signature(kernel)
+        self._tables.lines += [
+            f"const kb::host::Kernel {kernel.symbol} = {{",
+            f"    {signature}, /* loops */ {str(kernel.access.loops).lower()},",
+            f"    {_target(cpu)}, {cpu_code},",
+            f"    {_target(cuda)}, {cuda_code},",
+            "};",
+            "",
+        ]
+
+    def describe_function(self, function: Function, routine: Routine, refuses_gradients: bool = False) -> None:
+        self.descriptor(routine)
+        parameter_types = [parameter.type for parameter in function.parameters]
+        arguments = [
+            f"kb::host::argument<{self.type(type)}>(arguments, {offset})"
+            for type, offset in zip(parameter_types, types.record_layout(parameter_types).offsets, strict=True)
+        ]
+        destination = "" if function.result is VOID else f"*static_cast<{self.type(function.result)}*>(result) = "
+        result = "nullptr" if function.result is VOID else self._tables.type(function.result)
+        kernels = [self._routines[each] for each in reachable([function]) if each.kind is FunctionKind.KERNEL]
+        kernel = f"&{self.descriptor(kernels[0])}" if kernels else "nullptr"
+        signature = self._tables.signature(routine)
+        self._tables.lines += [
+            f"static void {routine.symbol}_run(kb::host::Call& call, const void* arguments, void* result) {{",
+            f"    {destination}{self.call_expression(function, arguments)};",
+            "}",
+            f"const kb::host::Function {routine.symbol} = {{",
+            f"    {signature}, {result}, {routine.symbol}_run, {kernel}, {str(refuses_gradients).lower()},",
+            "};",
+            "",
+        ]
+
+    def uses_context(self, op: Op) -> bool:
+        return op.kind in _MAY_FAIL
+
+    def finish(self, function: Function, head: str, parameters: list[str]) -> list[str]:
+        self._give_up = "return;" if function.result is VOID else "return {};"
+        return super().finish(function, head, parameters)
+
+    def statement(self, op: Op) -> None:
+        if op.kind is ops.REQUIRE:
+            with self.block(f"if ({negation(self.value(op.operands[0]))})"):
+                self._fail(op.attribute, op.operands[1:])
+        elif op.kind is ops.UNAVAILABLE:
+            self._fail(as_message(op.attribute), ())
+        else:
+            if op.kind is ops.DISPATCH:
+                self._dispatch(op)
+            else:
+                super().statement(op)
+            if op.kind in _MAY_FAIL or (op.kind is ops.CALL and self.needs_context(op.attribute)):
+                self.line(f"if (call.failed) {self._give_up}")
+
+    def expression(self, op: Op) -> Expression:
+        if op.kind is ops.TEXT:
+            raise error("a [TorchEntryPoint] function cannot use `__intrinsic_asm`", op.span, "use it in a kernel")
+        if op.kind is not ops.ALLOCATE and op.kind is not ops.ALLOCATE_LIKE:
+            return super().expression(op)
+        element, zeroed = op.attribute
+        operands = [operand.text for operand in self.operands(op)]
+        if op.kind is ops.ALLOCATE:
+            sizes = [*operands, str(element.length)] if isinstance(element, Vector) else operands
+            operands = [f"{{{len(sizes)}, {{{', '.join(sizes)}}}}}"]
+        return call(f"kb::host::{op.kind.name}", ["call", dtype(element), str(zeroed).lower(), *operands])
+
+    def _dispatch(self, op: Op) -> None:
+        kernel = self._routines[op.attribute]
+        struct = self._argument_structs.setdefault(op.attribute, Struct(f"{kernel.name}_arguments", kernel.parameters))
+        operands = [operand.text for operand in self.operands(op)]
+        grid, block, arguments = (f"{{{', '.join(part)}}}" for part in (operands[:3], operands[3:6], operands[6:]))
+        name = self.names.claim("arguments")
+        self.line(f"const {self.type(struct)} {name}{arguments};")
+        self.line(f"kb::host::launch(call, {self.descriptor(kernel)}, {grid}, {block}, &{name});")
+
+    def _fail(self, message: str, numbers: tuple[Value, ...]) -> None:
+        name = self.names.claim("shown") if numbers else "nullptr"
+        if numbers:
+            self.line(f"const kb::host::Number {name}[] = {{{', '.join(map(self._number, numbers))}}};")
+        self.line(f"kb::host::unmet(call, {string_literal(message)}, {len(numbers)}, {name});")
+        self.line(self._give_up)
+
+    def _number(self, value: Value) -> str:
+        assert isinstance(value.type, Scalar)
+        if value.type.is_float:
+            return f"{{kb::host::real, 0, {self.cast(self.value(value), value.type, DOUBLE)}}}"
+        kind = "truth" if value.type is BOOL else "integer"
+        return f"{{kb::host::{kind}, {self.cast(self.value(value), value.type, INT64)}}}"
+
+
+def as_message(text: str) -> str:
+    """`text` as part of a `require`'s message, in which braces mark where values go."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def _target(code: DeviceKernel | Unavailable) -> str:
+    if isinstance(code, Unavailable):
+        return f"{{{string_literal(code.reason)}}}"
+    return f"{{nullptr, {string_literal(json.dumps(code.fault_sites))}}}" if code.fault_sites else "{}"

@@ -9,6 +9,8 @@ from __future__ import annotations
 import re
 from collections import Counter
 
+from kbuild.diagnostics import Span
+
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class compl
     concept const consteval constexpr constinit const_cast continue co_await co_return co_yield decltype default delete
@@ -68,3 +70,7 @@ def string_literal(text: str) -> str:
     """Plain ASCII that C++ reads as `text` in UTF-8."""
     encoded = text.encode(errors="surrogateescape")
     return '"' + "".join(_ESCAPES.get(b) or (chr(b) if 32 <= b < 127 else f"\\{b:03o}") for b in encoded) + '"'
+
+
+def line_directive(span: Span) -> str:
+    return f"#line {span.line} {string_literal(span.source.name)}"

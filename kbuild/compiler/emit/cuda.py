@@ -1,0 +1,113 @@
+"""Kernels as CUDA."""
+
+from __future__ import annotations
+
+from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.emit.c_expressions import combiner
+from kbuild.compiler.emit.c_printer import Context
+from kbuild.compiler.emit.c_syntax import Expression, call
+from kbuild.compiler.emit.device import DeviceCode, FaultSite
+from kbuild.compiler.emit.device_printer import DevicePrinter, verify_functions
+from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.nodes import Function, Module, Op, SharedVariable
+from kbuild.compiler.ir.types import Array
+from kbuild.compiler.options import Options
+from kbuild.compiler.passes.lane_masks import add_lane_masks, is_wave_op
+from kbuild.diagnostics import Note, error
+
+MAX_SHARED_BYTES = 48 << 10
+MAX_PARAMETER_BYTES = 32764  # from CUDA 12.1 on
+
+_LAUNCH = {
+    ops.THREAD_INDEX: "threadIdx",
+    ops.BLOCK_INDEX: "blockIdx",
+    ops.BLOCK_SIZE: "blockDim",
+    ops.GRID_SIZE: "gridDim",
+}
+_INTRINSICS = {ops.BARRIER: "__syncthreads", ops.WAVE_SYNC: "__syncwarp", ops.WAVE_BALLOT: "__ballot_sync"}
+
+
+def emit_cuda(module: Module, options: Options, symbol: str) -> DeviceCode:
+    return _CudaPrinter(options, symbol).emit(module)
+
+
+def _alignment(variable: SharedVariable) -> int:
+    """Arrays get enough for wide loads, and for the matrix fragments that CUDA text may load from them."""
+    size, natural, _ = types.layout(variable.type)
+    return max(natural, min(size & -size, 32)) if isinstance(variable.type, Array) else natural
+
+
+def _check_shared_memory(kernel: Function, variables: list[SharedVariable]) -> None:
+    # ptxas picks their order, so allow for padding after each.
+    alignment = max(map(_alignment, variables), default=1)
+    sizes = [types.layout(variable.type).size for variable in variables]
+    if (needed := sum(size + -size % alignment for size in sizes)) > MAX_SHARED_BYTES:
+        raise error(
+            f"`{kernel.name}` uses {needed:,} bytes of groupshared memory, and CUDA allows {MAX_SHARED_BYTES:,}",
+            kernel.span,
+            None,
+            *(Note(f"`{each.name}` takes {size:,}", each.span) for each, size in zip(variables, sizes, strict=True)),
+        )
+
+
+def _check_parameters(kernel: Function, has_faults: bool) -> None:
+    needed = types.record_layout([*(each.type for each in kernel.parameters), *[types.UINT64] * has_faults]).size
+    if needed > MAX_PARAMETER_BYTES:
+        raise error(
+            f"the parameters of `{kernel.name}` take {needed:,} bytes, and CUDA allows {MAX_PARAMETER_BYTES:,}",
+            kernel.span,
+            "pass large arrays as tensors",
+        )
+
+
+class _CudaPrinter(DevicePrinter):
+    target = "cuda"
+    context = Context("kb::Fault*", "fault")
+    # Nothing else is linked with a fatbin, and nvcc would name an unnamed namespace after the file's path.
+    namespace = ("namespace slang {", "}  // namespace slang")
+    math_prefix = "::"
+    signed_overflow_wraps = False
+    table_qualifier = "__device__ const"
+
+    def __init__(self, options: Options, symbol: str) -> None:
+        super().__init__(options, symbol)
+        self._waves = Holding(is_wave_op)
+        self._shared: dict[SharedVariable, Expression] = {}
+
+    def needs_inlining(self, op: Op) -> bool:
+        return is_wave_op(op)
+
+    def unroll_pragma(self, count: int) -> str:
+        return f"#pragma unroll {count}" if count else "#pragma unroll"
+
+    def kernel(self, kernel: Function, symbol: str, sites: tuple[FaultSite, ...]) -> list[str]:
+        _check_shared_memory(kernel, list(self.shared_variables(kernel)))
+        _check_parameters(kernel, bool(sites))
+        if self._waves(kernel):
+            kernel = add_lane_masks(kernel)
+            verify_functions([kernel])
+        self.define_callees(kernel)
+        # Without __grid_constant__, a reference to a parameter makes each thread copy it.
+        parameters = self.begin(kernel, large="const __grid_constant__ {}")
+        hidden = [" ".join(self.context)] if sites else []
+        return self.finish(kernel, f'extern "C" __global__ void {symbol}', parameters + hidden)
+
+    def shared_place(self, variable: SharedVariable) -> Expression:
+        if variable not in self._shared:
+            type, name = self.type(variable.type), self.declarations.names.claim(variable.name)
+            self.declarations.lines += [f"__shared__ __align__({_alignment(variable)}) {type} {name};", ""]
+            self._shared[variable] = Expression(f"slang::{name}")
+        return self._shared[variable]
+
+    def expression(self, op: Op) -> Expression:
+        if op.kind in _LAUNCH:
+            return Expression(f"{_LAUNCH[op.kind]}.{'xyz'[op.attribute]}")
+        if op.kind in _INTRINSICS:
+            return call(_INTRINSICS[op.kind], self.operands(op))
+        if op.kind is ops.FENCE:
+            return call("__threadfence_block" if op.attribute == "block" else "__threadfence", [])
+        if is_wave_op(op):
+            self.include("cuda_waves.h")
+            arguments = f"<{combiner(op.attribute)}>" if op.attribute else ""
+            return call(f"kb::{op.kind.name}{arguments}", self.operands(op))
+        return super().expression(op)

@@ -1,0 +1,244 @@
+"""Cuts a cooperating kernel into stretches, so that one CPU thread can run a whole block.
+
+    %v = load %p                     stretch 1:  spills.v[rank] = load %p;  return 2
+    loop {                           stretch 2:  if !%c { return 4 };  return 3
+      if !%c { break }        =>     stretch 3:  store %q, spills.v[rank];  return 2
+      barrier                        stretch 4:  return 0
+      store %q, %v
+    }                                schedule:   1, repeat while a thread waits for 2: [2, barrier, 3], 4
+
+A stretch is a function that takes one thread to the next place where threads meet, and returns the number of the
+stretch that it then waits for, or 0 when it is done. The schedule goes through the stretches in program order, and
+runs each for the threads that wait for it. So threads that part are together again where their paths join, any exit
+is just another number, and nothing ever waits for a thread that will not come.
+"""
+
+from __future__ import annotations
+
+from itertools import count
+from typing import NamedTuple
+
+from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.pointers import base_of
+from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.builder import Builder, loop_exits
+from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value, constant, is_constant
+from kbuild.compiler.ir.rewriter import Rewriter
+from kbuild.compiler.ir.types import UINT, Field, Pointer, Struct, Type
+from kbuild.compiler.passes.device_ops import THREAD_RANK
+from kbuild.compiler.passes.exits import Exits, open_counted_loops
+
+# The most threads in a block, and some more so that a thread's spills do not all fall into one cache set.
+_SPILL_LENGTH = 1024 + 16
+_MAX_RECOMPUTED_OPS = 12
+_DONE = 0
+WAITING_FOR = 0  # the field of the spills that holds each thread's next stretch
+
+
+class Stretch(NamedTuple):
+    number: int
+    everyone: bool  # every thread of the block is known to wait for it
+
+
+class Meeting(NamedTuple):
+    """A barrier or a wave op, among the threads that wait for stretch `number`. The rest are fields of the spills."""
+
+    op: Op
+    number: int
+    mask: int | None  # None for all of those threads
+    operands: tuple[int, ...]
+    results: tuple[int, ...]
+
+
+class Repeat(NamedTuple):
+    """Its steps run until no thread waits for stretch `number`."""
+
+    number: int
+    steps: list[Step]
+
+
+Step = Stretch | Meeting | Repeat
+
+
+class Schedule(NamedTuple):
+    steps: list[Step]
+    stretches: dict[int, Function]  # each takes a pointer to the spills, and then the kernel's parameters
+    spills: Struct  # an array for each value that outlives a stretch
+
+
+def cooperates(op: Op) -> bool:
+    return Effect.COOPERATES in op.kind.effects
+
+
+def fission(kernel: Function) -> Schedule:
+    """Its barriers and wave ops must all be in its own body."""
+    plan = _Plan(open_counted_loops(kernel, Holding(cooperates)))
+    # Last first: by the time that a value is defined, it is known whether a later stretch wants it.
+    stretches = {number: _StretchWriter(plan, number).write(start) for number, start in reversed(plan.starts.items())}
+    return Schedule(plan.steps, dict(reversed(stretches.items())), plan.spills)
+
+
+class _Jump(NamedTuple):
+    number: int
+    destinations: tuple[int, ...] = ()  # the fields that its operands go to
+
+
+def _is_active_mask(value: Value) -> bool:
+    return value.op is not None and value.op.kind is ops.ACTIVE_MASK
+
+
+def _passed_values(op: Op) -> tuple[Value, ...]:
+    """The threads at a wave op are all in an earlier `active_mask`, so that mask need not be worked out for it."""
+    return op.operands[1:] if cooperates(op) and op.operands and _is_active_mask(op.operands[0]) else op.operands
+
+
+class _Plan:
+    def __init__(self, kernel: Function) -> None:
+        self.kernel = kernel
+        self.spills = Struct(f"{kernel.name}_spills")
+        self.new_field("waiting_for", UINT)
+        self.homes: dict[Value, int] = {}
+        self.jumps: dict[Op, _Jump] = {}  # the ops that end a stretch, but for `if` and `return`
+        self.starts: dict[int, list[Op]] = {}  # in program order
+        self.costs = dict.fromkeys(kernel.parameters, 0)  # of the values that are cheaper to recompute than to spill
+        self._used: set[Value] = set()
+        self._escaped: set[Value] = set()
+        for op in kernel.body.walk():
+            self._survey(op)
+        self._meets = Holding(lambda op: cooperates(op) and not self.is_idle(op))
+        self._exits = Exits()
+        self._numbers = count(_DONE + 1)
+        self.steps = self._plan_from(next(self._numbers), kernel.body, everyone=True)
+
+    def is_idle(self, op: Op) -> bool:
+        return op.kind is ops.ACTIVE_MASK and op.result not in self._used
+
+    def new_field(self, name: str | None, type: Type) -> int:
+        self.spills.fields += (Field(name or "value", types.array(type, _SPILL_LENGTH)),)
+        return len(self.spills.fields) - 1
+
+    def home(self, value: Value) -> int:
+        """The field that holds `value`, or that is the memory of a variable."""
+        if value not in self.homes:
+            is_variable = value.op is not None and value.op.kind is ops.VARIABLE
+            type = value.type.pointee if is_variable and isinstance(value.type, Pointer) else value.type
+            self.homes[value] = self.new_field(value.name, type)
+        return self.homes[value]
+
+    def _survey(self, op: Op) -> None:
+        self._used.update(_passed_values(op))
+        only_accesses_first = op.kind in (ops.LOAD, ops.STORE, ops.MEMBER)
+        self._escaped.update(
+            base_of(each) for each in op.operands[only_accesses_first:] if isinstance(each.type, Pointer)
+        )
+        if op.kind.effects is Effect.NONE and not op.kind.libm:
+            cost = sum(
+                0 if is_constant(each) else self.costs.get(each, _MAX_RECOMPUTED_OPS + 1) for each in op.operands
+            )
+            cost += op.kind is not ops.EXTRACT
+            if cost <= _MAX_RECOMPUTED_OPS:
+                self.costs[op.result] = cost
+
+    def _plan_from(self, number: int, region: Region, everyone: bool = False) -> list[Step]:
+        self.starts[number] = self._first_stretch(region, 0)
+        return [Stretch(number, everyone), *self._plan(region, everyone)]
+
+    def _first_stretch(self, region: Region, start: int) -> list[Op]:
+        end = next(
+            (index for index in range(start, len(region.ops)) if self._meets(region.ops[index])), len(region.ops)
+        )
+        return region.ops[start : end + 1]
+
+    def _plan(self, region: Region, everyone: bool = False) -> list[Step]:
+        """The steps that follow the stretch in which `region` begins."""
+        steps: list[Step] = []
+        for index, op in enumerate(region.ops):
+            everyone = everyone and not self._exits.of(op)
+            if op.kind is ops.VARIABLE and op.result in self._escaped and self._meets(region):
+                self.home(op.result)
+            if self._meets(op):
+                after = next(self._numbers)
+                steps += self._plan_op(op, after)
+                if region.ops[index + 1].kind is not ops.UNREACHABLE:
+                    self.starts[after] = self._first_stretch(region, index + 1)
+                    steps.append(Stretch(after, everyone))
+        return steps
+
+    def _plan_op(self, op: Op, after: int) -> list[Step]:
+        leave = _Jump(after, tuple(map(self.home, op.results)))
+        if op.kind is ops.IF:
+            self.jumps.update({arm.ops[-1]: leave for arm in op.regions if arm.ops[-1].kind is ops.YIELD})
+            return [step for arm in op.regions for step in self._plan(arm)]
+        if op.kind is ops.LOOP:
+            (body,) = op.regions
+            enter = self.jumps[op] = _Jump(next(self._numbers), tuple(map(self.home, body.arguments)))
+            self.jumps.update({end: leave if end.kind is ops.BREAK else enter for end in loop_exits(body)})
+            return [Repeat(enter.number, self._plan_from(enter.number, body))]
+        fields = tuple(self.new_field(value.name, value.type) for value in _passed_values(op))
+        self.jumps[op] = _Jump(after, fields)
+        has_mask = bool(fields) and len(fields) == len(op.operands)
+        return [Meeting(op, after, fields[0] if has_mask else None, fields[has_mask:], leave.destinations)]
+
+
+class _StretchWriter(Rewriter):
+    def __init__(self, plan: _Plan, number: int) -> None:
+        super().__init__(plan.kernel, {})
+        self.plan = plan
+        self.spills = Value(types.pointer(plan.spills), "spills")
+        self.builder = Builder(
+            Function(
+                f"{plan.kernel.name}_stretch_{number}",
+                Region(self.spills, *self.builder.function.parameters),
+                UINT,
+                span=plan.kernel.span,
+                inline=True,
+            )
+        )
+
+    def write(self, old_ops: list[Op]) -> Function:
+        self.rewrite_all(old_ops)
+        return self.builder.function
+
+    def operands(self, op: Op) -> list[Value]:
+        return [self.get(operand) for operand in op.operands]
+
+    def get(self, old: Value) -> Value:
+        if old in self.values or is_constant(old):
+            return super().get(old)
+        maker = old.op
+        if maker and (old in self.plan.costs or maker.kind is ops.MEMBER):
+            return self.builder.named(
+                self.builder.value(maker.kind, *self.operands(maker), attribute=maker.attribute), old.name
+            )
+        home = self._address(self.plan.home(old))
+        return home if maker and maker.kind is ops.VARIABLE else self.builder.load(home)
+
+    def _address(self, field: int) -> Value:
+        return self.builder.member(self.builder.member(self.spills, field), self.builder.value(THREAD_RANK))
+
+    def rewrite(self, op: Op) -> tuple[Value, ...]:
+        plan = self.plan
+        if op in plan.jumps:
+            return self._jump(plan.jumps[op], _passed_values(op))
+        if op.kind is ops.RETURN:
+            return self._jump(_Jump(_DONE), ())
+        if plan.is_idle(op):
+            return (constant(UINT, 0),)
+        if op.kind is ops.VARIABLE and op.result in plan.homes:
+            return (self._address(plan.homes[op.result]),)
+        results = super().rewrite(op)
+        for old, new in zip(op.results, results, strict=False):
+            if old in plan.homes:
+                self.builder.store(self._address(plan.homes[old]), new)
+        return results
+
+    def _jump(self, jump: _Jump, passed: tuple[Value, ...]) -> tuple[Value, ...]:
+        # All are read before any is written, since carried values may trade places.
+        moves = [
+            (field, self.get(value))
+            for field, value in zip(jump.destinations, passed, strict=True)
+            if self.plan.homes.get(value) != field
+        ]
+        for field, value in moves:
+            self.builder.store(self._address(field), value)
+        return self.builder.op(ops.RETURN, constant(UINT, jump.number))

@@ -1,0 +1,62 @@
+"""Copies the bodies of chosen callees into their callers.
+
+helper @twice(%x) { return (add %x, %x) }
+%y = call @twice %a                             =>     %y = add %a, %a
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import Function, Op, Value
+from kbuild.compiler.ir.rewriter import Rewriter
+from kbuild.compiler.passes.exits import remove_returns
+from kbuild.diagnostics import error
+
+MAX_INLINED_OPS = 200_000
+
+# Given the callee and the arguments of one call.
+Choice = Callable[[Function, Sequence[Value]], bool]
+
+
+class Inliner:
+    """Calls in the copied code are offered to `chosen` too, with the arguments that they now have."""
+
+    def __init__(self, chosen: Choice) -> None:
+        self.chosen = chosen
+        self.without_returns = cache(remove_returns)
+
+    def inline(self, function: Function, callees: dict[Function, Function] | None = None) -> Function:
+        """`callees` has the new versions of functions that stay calls."""
+        return _Copier(function, callees or {}, self).run()
+
+
+class _Copier(Rewriter):
+    def __init__(self, function: Function, callees: dict[Function, Function], inliner: Inliner) -> None:
+        super().__init__(function, callees)
+        self.inliner = inliner
+        self.depth = 0
+        self.copied = 0
+
+    def rewrite(self, op: Op) -> tuple[Value, ...]:
+        self.copied += self.depth > 0
+        if self.copied > MAX_INLINED_OPS:
+            raise error(
+                f"`{self.original.name}` passes the limit of {MAX_INLINED_OPS:,} operations once calls are inlined",
+                self.original.span,
+                "functions with barriers, wave operations, `__intrinsic_asm` or checked subscripts are copied at each "
+                "call; call them from a loop rather than from many places",
+            )
+        if op.kind is not ops.CALL or not self.inliner.chosen(op.attribute, self.operands(op)):
+            return super().rewrite(op)
+        callee = self.inliner.without_returns(op.attribute)
+        self.values.update(zip(callee.parameters, self.operands(op), strict=True))
+        *body, end = callee.body.ops
+        self.depth += 1
+        self.rewrite_all(body)
+        self.depth -= 1
+        if end.kind is ops.UNREACHABLE:
+            return self.builder.op(ops.UNREACHABLE)
+        return tuple(self.operands(end))

@@ -1,0 +1,69 @@
+// Running a kernel's blocks on the CPU.
+#pragma once
+
+#include "scalar.h"
+
+namespace kb {
+
+constexpr uint max_block_threads = 1024;
+
+struct Races;
+
+struct Thread {
+    Dim3 index, block_index, block_size, grid_size;
+    uint rank;  // in its block, x first
+    Fault* fault;
+    void* shared;
+    Races* races;  // in a checked build
+};
+
+KB_INLINE Thread first_thread(const CpuLaunch& launch, int64 block) {
+    Dim3 grid = launch.grid;
+    Dim3 index = {uint(block % grid.x), uint(block / grid.x % grid.y), uint(block / grid.x / grid.y)};
+    return {{}, index, launch.block, grid, 0, launch.fault, nullptr, nullptr};
+}
+
+KB_INLINE void next_block(Thread& thread) {
+    Dim3& index = thread.block_index;
+    if (++index.x < thread.grid_size.x) return;
+    index.x = 0;
+    if (++index.y < thread.grid_size.y) return;
+    index.y = 0;
+    index.z++;
+}
+
+template <class Body>
+KB_INLINE void each_thread(Thread& thread, Body body) {
+    const Dim3 size = thread.block_size;
+    // Tells the vectoriser that ranks do not wrap. A launch refuses larger blocks.
+    if (size.x > max_block_threads) __builtin_unreachable();
+    uint16 row = 0;
+    for (uint z = 0; z < size.z; z++) {
+        for (uint y = 0; y < size.y; y++, row += size.x) {
+            for (uint x = 0; x < size.x; x++) {
+                thread.index = {x, y, z};
+                thread.rank = row + x;
+                body();
+            }
+        }
+    }
+}
+
+template <class T> KB_INLINE T& shared(const Thread& thread) { return *static_cast<T*>(thread.shared); }
+
+// A block's state may be larger than a worker's stack.
+template <class T> KB_INLINE T* allocate() { return static_cast<T*>(__builtin_malloc(sizeof(T))); }
+template <class T> KB_INLINE T* allocate_zeroed() { return static_cast<T*>(__builtin_calloc(1, sizeof(T))); }
+
+// Whether the caller is the first to find a fault, and so should describe it.
+inline bool claim(Fault* fault, Fault::Kind kind) {
+    int none = Fault::none;
+    return __atomic_compare_exchange_n(&fault->kind, &none, kind, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+}
+
+KB_INLINE bool got_memory(const CpuLaunch& launch, bool allocated) {
+    if (!allocated) claim(launch.fault, Fault::out_of_memory);
+    return allocated;
+}
+
+}  // namespace kb

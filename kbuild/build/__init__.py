@@ -1,0 +1,1 @@
+"""From sources to extension libraries: the toolchain, the plan, staleness, ninja and the cache."""

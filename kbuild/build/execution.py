@@ -1,0 +1,147 @@
+"""Runs stale steps, and records what each success was made from."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from kbuild.build import cache, ninja
+from kbuild.build.digests import digest_of
+from kbuild.build.failures import explain_failure
+from kbuild.build.machine import job_count
+from kbuild.build.steps import Ran, Report, Step, depfile, flags_file
+from kbuild.build.workspace import UNSETTLED, Record, Workspace
+from kbuild.build.writing import write_atomically, write_if_changed
+from kbuild.diagnostics import Diagnostic, UserError
+
+_LONG_AGO = (10**9, 10**9)
+
+
+def execute(
+    workspace: Workspace, steps: Sequence[Step], stale: Mapping[str, str], jobs: int | None, memory_per_job: int
+) -> None:
+    """`stale` gives the reasons by stem. Actions run first, so they must not read what these commands write."""
+    execution = _Execution(workspace, stale)
+    rewritten: set[str] = set()
+    commands = []
+    for step in steps:
+        if step.stem not in stale and rewritten.isdisjoint(step.inputs):
+            continue
+        if step.action:
+            execution.succeeded(step, Report(), step.action())
+            continue
+        rewritten.update(step.outputs)
+        if not (step.shared and execution.fetch(step)):
+            commands.append(step)
+    if commands:
+        execution.run(commands, jobs or job_count(memory_per_job))
+
+
+class _Execution:
+    def __init__(self, workspace: Workspace, stale: Mapping[str, str]) -> None:
+        self.workspace = workspace
+        self.folder = workspace.folder
+        self.stale = stale
+        self.warned: set[str] = set()
+        os.utime(workspace.lock)
+        self.began = os.fstat(workspace.lock).st_ctime_ns  # by the file system's clock, which may not be ours
+
+    def fetch(self, step: Step) -> bool:
+        data = cache.fetch_object(self._cache_key(step))
+        if data is None:
+            return False
+        write_if_changed(self.folder / step.outputs[0], data)
+        self.succeeded(step, Report(), cached=True)
+        return True
+
+    def _cache_key(self, step: Step) -> str:
+        return digest_of(step.settings, step.command, [self.workspace.digests.file(path) for path in step.inputs])
+
+    def run(self, steps: Sequence[Step], jobs: int) -> None:
+        must_run = {step.stem for step in steps if self._reason(step)}
+        for step in steps:
+            self._prepare(step, step.stem in must_run)
+        self.workspace.observer.starting(len(steps))
+        errors: dict[str, list[Diagnostic]] = {step.stem: [] for step in steps}
+        for step, status in ninja.run(self.folder, steps, jobs, self.workspace.lock):
+            report = self._report(step)
+            for warning in report.diagnostics:
+                if warning.severity == "warning" and str(warning) not in self.warned:
+                    self.warned.add(str(warning))
+                    self.workspace.observer.warning(warning)
+            if status:
+                errors[step.stem] = [found for found in report.diagnostics if found.severity == "error"]
+                errors[step.stem] = errors[step.stem] or [explain_failure(self.workspace, step, status)]
+                continue
+            self.succeeded(step, report)
+            if step.shared:
+                cache.store_object(self._cache_key(step), (self.folder / step.outputs[0]).read_bytes())
+        # Variants, and sources with an import in common, find the same faults.
+        if distinct := {str(found): found for of_step in errors.values() for found in of_step}:
+            raise UserError(*distinct.values())
+
+    def _prepare(self, step: Step, must_run: bool) -> None:
+        """Leaves ninja's mtimes saying what we know: a step runs if its log is missing or an input is rewritten."""
+        for name, data in step.files().items():
+            write_atomically(self.folder / name, data)
+        log = self.folder / step.log
+        log.parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / step.report).unlink(missing_ok=True)
+        if must_run:
+            log.unlink(missing_ok=True)
+        else:
+            log.touch()
+        for output in (log, *map(self.folder.joinpath, step.outputs)):
+            if output.exists():
+                os.utime(output, _LONG_AGO)
+
+    def _reason(self, step: Step) -> str | None:
+        return self.stale.get(step.stem) or self.workspace.why_stale(step)
+
+    def _report(self, step: Step) -> Report:
+        if step.source:
+            return _headers(self.folder, step.source)
+        if (self.folder / step.report).exists():
+            report: Report = pickle.loads((self.folder / step.report).read_bytes())
+            return report
+        return Report()
+
+    def succeeded(self, step: Step, report: Report, outputs: Iterable[str] = (), cached: bool = False) -> None:
+        reason = self._reason(step) or "its inputs were written again"
+        inputs: dict[str, str | None] = dict.fromkeys(report.absent)
+        inputs |= {path: self._digest_as_read(path) for path in step.inputs if Path(path).is_absolute()}
+        inputs |= {path: self._digest_as_read(path) for path in report.read}
+        # The rest are ours, and no step writes a file after another has read it.
+        inputs |= {path: self.workspace.digests.file(path) for path in step.inputs if not Path(path).is_absolute()}
+        made = {path: self.workspace.digests.file(path) or UNSETTLED for path in (*step.outputs, *outputs)}
+        self.workspace.records[step.stem] = Record(step.settings, step.command, inputs, made)
+        if not step.source or (self.folder / step.source).stat().st_size:
+            self.workspace.announce(Ran(step.name, reason, cached))
+
+    def _digest_as_read(self, path: str) -> str:
+        """The digest of what a step read from a user's file, if the file cannot have changed since."""
+        found = self.workspace.digests.file(path)
+        status = self.workspace.digests.status(path)
+        # Where the clock is fine, its tick is over before a step gets to read anything.
+        if found and status and status.st_ctime_ns < self.began + (self.began % 10**9 != 0):
+            return found
+        return UNSETTLED
+
+
+def _headers(folder: Path, source: str) -> Report:
+    """The headers in a compiler's depfile, and the places where a new file would hide one of them."""
+    searched = [flag[2:] for flag in (folder / flags_file(source)).read_text().split() if flag.startswith("-I")]
+    if not searched or not (folder / depfile(source)).exists():
+        return Report()
+    words = re.findall(r"(?:\\[ #]|\S)+", os.fsdecode((folder / depfile(source)).read_bytes()).partition(":")[2])
+    paths = [re.sub(r"\\([ #])", r"\1", word).replace("$$", "$").removeprefix("./") for word in words]
+    read = [path for path in paths if path not in ("\\", source, os.devnull)]
+    absent = []
+    for path in read:
+        home = next((each for each in searched if path.startswith(f"{each}/")), None)
+        if home:
+            absent += [earlier + path.removeprefix(home) for earlier in searched[: searched.index(home)]]
+    return Report(read=tuple(read), absent=tuple(path for path in absent if not (folder / path).exists()))

@@ -1,0 +1,127 @@
+"""`kbuild.load`: one Slang file, built in the cache and imported."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+
+from kbuild.build.archs import parse_archs, visible_gpus
+from kbuild.build.cache import private_folder
+from kbuild.build.defines import DefineValue, define_text, require_define_name
+from kbuild.build.digests import digest_of
+from kbuild.build.lock import locked
+from kbuild.build.plan import ABIS, Abi, Config, Extension, Plan, require_slang
+from kbuild.build.steps import Observer, Ran
+from kbuild.build.workspace import Workspace, open_workspace
+from kbuild.build.writing import write_if_changed
+from kbuild.compiler.options import BACKENDS, Backend
+from kbuild.diagnostics import Diagnostic
+from kbuild.runtime.glue import open_module
+
+StrPath = str | os.PathLike[str]
+
+_modules: dict[Path, ModuleType] = {}
+
+
+class _Messages(Observer):
+    def __init__(self, verbose: bool) -> None:
+        self.verbose = verbose
+        self.warnings: list[Diagnostic] = []
+
+    def waiting(self, folder: str) -> None:
+        print(f"kbuild: waiting for another build in {folder}", file=sys.stderr)
+
+    def finished(self, ran: Ran) -> None:
+        if self.verbose:
+            print(f"kbuild: {ran.name} ({'from the cache' if ran.cached else ran.reason})", file=sys.stderr)
+
+    def warning(self, diagnostic: Diagnostic) -> None:
+        self.warnings.append(diagnostic)
+
+
+def load(
+    path: StrPath,
+    *,
+    defines: Mapping[str, DefineValue] | None = None,
+    include_dirs: Iterable[StrPath] | None = None,
+    fast_math: bool = False,
+    abi: Abi = "stable",
+    checked: bool = False,
+    line_info: bool = False,
+    backends: Sequence[Backend] | None = None,
+    cuda_archs: Sequence[str] | None = None,
+    nvcc_flags: Sequence[str] = (),
+    verbose: bool = False,
+) -> ModuleType:
+    """Builds a Slang file, unless the cache has it as it now stands, and gives its module.
+
+    By default it is built for the CPU and for this machine's GPUs. A fault in the file or the toolchain raises
+    `kbuild.UserError`, which is a RuntimeError.
+    """
+    lists = {"include_dirs": include_dirs, "backends": backends, "cuda_archs": cuda_archs, "nvcc_flags": nvcc_flags}
+    for name, value in lists.items():
+        if isinstance(value, str | os.PathLike):
+            raise TypeError(f"{name} must be a list, such as [{value!r}]")
+    if abi not in ABIS:
+        raise ValueError(f"abi must be one of {ABIS}, not {abi!r}")
+    if backends is not None and (not backends or not set(backends) <= set(BACKENDS)):
+        raise ValueError(f"backends must be chosen from {BACKENDS}, not {backends!r}")
+
+    source = Path(path).absolute()
+    require_slang(source)
+    for name in defines or {}:
+        require_define_name(name)
+    extension = Extension(
+        source.stem,
+        source.stem,
+        (source,),
+        tuple(sorted((name, define_text(value)) for name, value in (defines or {}).items())),
+        tuple(str(Path(folder).absolute()) for folder in include_dirs or ()),
+        abi,
+    )
+    gpus = tuple(visible_gpus()) if backends is None or "cuda" in backends else ()
+    config = Config(
+        backends=tuple(each for each in BACKENDS if each in (backends or (BACKENDS if gpus else ["cpu"]))),
+        cuda_archs=tuple(parse_archs(" ".join(cuda_archs or ()))),
+        gpus=gpus,
+        fast_math=bool(fast_math),
+        checked=bool(checked),
+        line_info=bool(line_info),
+        nvcc_flags=tuple(nvcc_flags),
+    )
+
+    folder = private_folder("load") / digest_of(extension, config, sys.executable)
+    messages = _Messages(verbose)
+    with open_workspace(folder, source.parent, messages) as workspace:
+        Plan(workspace, config, 'backends=["cpu"]').build([extension], None)
+        module = _import(workspace, extension)
+    for diagnostic in messages.warnings:
+        warnings.warn(str(diagnostic), stacklevel=2)
+    return module
+
+
+def _import(workspace: Workspace, extension: Extension) -> ModuleType:
+    """The dynamic linker knows a library by its path, so each build gets a path of its own."""
+    path = workspace.folder / "loaded" / f"{workspace.digests.file(extension.library)}.so"
+    if path not in _modules:
+        write_if_changed(path, (workspace.folder / extension.library).read_bytes())
+        for older in path.parent.iterdir():
+            if older != path:
+                older.unlink()
+        _modules[path] = open_module(extension.name, str(path))
+    return _modules[path]
+
+
+def forget_modules() -> None:
+    _modules.clear()
+
+
+def clear_cache() -> None:
+    for folder in private_folder("load").iterdir():
+        with locked(folder, _Messages(verbose=False)):
+            shutil.rmtree(folder)

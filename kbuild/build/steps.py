@@ -1,0 +1,72 @@
+"""What a build is made of, and what it tells whoever watches it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from kbuild.diagnostics import Diagnostic
+
+
+class Step(NamedTuple):
+    """Paths are absolute, or relative to the workspace. Those of a command's outputs need no quoting."""
+
+    name: str  # as people see it
+    stem: str  # unique: the step's log, depfile and report are named after it
+    outputs: tuple[str, ...]
+    inputs: tuple[str, ...]
+    settings: Mapping[str, str]  # whatever else decides the outputs, under the name that `--explain` gives it
+    command: tuple[str, ...] = ()  # run by ninja, in the workspace
+    action: Callable[[], Sequence[str]] | None = None  # or run in this process; returns any further outputs
+    files: Callable[[], Mapping[str, bytes]] = dict  # written before the command runs
+    launcher: tuple[str, ...] = ()
+    source: str | None = None  # a generated file: empty if there is nothing to compile; see `flags_file`
+    parts: int = 1  # how many threads nvcc could use
+    shared: bool = False  # its one output depends on no project, so the cache keeps it for all
+
+    @property
+    def log(self) -> str:
+        return f"{self.stem}.log"
+
+    @property
+    def report(self) -> str:
+        return f"{self.stem}.report"
+
+
+def flags_file(source: str) -> str:
+    """Holds the flags for a generated file that only the front end can know."""
+    return f"{source}.flags"
+
+
+def depfile(source: str) -> str:
+    return f"{source}.d"
+
+
+class Report(NamedTuple):
+    """What only running a step tells."""
+
+    diagnostics: tuple[Diagnostic, ...] = ()
+    read: tuple[str, ...] = ()
+    absent: tuple[str, ...] = ()  # looked for in vain
+
+
+class Ran(NamedTuple):
+    name: str
+    reason: str
+    cached: bool = False
+
+
+class Observer:
+    """Hears how a build goes. This one says nothing."""
+
+    def waiting(self, folder: str) -> None:
+        pass
+
+    def starting(self, most_steps: int) -> None:
+        pass
+
+    def finished(self, ran: Ran) -> None:
+        pass
+
+    def warning(self, diagnostic: Diagnostic) -> None:
+        pass

@@ -1,0 +1,132 @@
+"""The host's side of the toolchain: the C++ compiler, Python's headers, and a launcher."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import sys
+import sysconfig
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kbuild.build.digests import digest_of
+from kbuild.build.workspace import Probe
+from kbuild.diagnostics import error
+
+Remember = Callable[[str, Callable[[], Probe]], dict[str, Any]]
+
+_WRAPPERS = ("ccache", "sccache", "distcc")
+
+
+class Compiler(NamedTuple):
+    command: tuple[str, ...]
+    version: str
+    gcc_major: int | None  # None for clang
+    identity: str  # differs between installations of one version
+    reason: str
+
+    @property
+    def program(self) -> str:
+        """Without the launcher that CXX may start with."""
+        return next((word for word in self.command if Path(word).name not in _WRAPPERS), self.command[0])
+
+
+def probe_afresh(key: str, probe: Callable[[], Probe]) -> dict[str, Any]:
+    return probe().facts
+
+
+def is_plain(path: str) -> bool:
+    """Whether nvcc can take the path: it pastes paths into shell commands, and splits options at commas."""
+    return re.fullmatch(r"[\w/.+@-]+", path, re.ASCII) is not None
+
+
+def link_name(folder: str) -> str:
+    """A plain name, in the workspace, for a link to the folder."""
+    return f"links/{digest_of(folder)[:12]}"
+
+
+def which(program: str) -> str | None:
+    found = shutil.which(program)
+    return str(Path(found).absolute()) if found else None
+
+
+def ask(*command: str) -> str:
+    """What a tool prints, in English."""
+    import subprocess
+
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, env=os.environ | {"LC_ALL": "C"}, check=False
+        )
+    except OSError as problem:
+        raise error(f"cannot run {command[0]}: {problem.strerror}") from None
+    if done.returncode:
+        said = (done.stderr or done.stdout).decode(errors="replace").strip()
+        raise error(f"`{shlex.join(command)}` failed with status {done.returncode}: {said[-500:]}")
+    return os.fsdecode(done.stdout + done.stderr)
+
+
+def installation(paths: Sequence[str]) -> str:
+    """Tells installations apart without reading their hundreds of megabytes."""
+    found = [(path, status.st_size, status.st_mtime_ns) for path in paths for status in [Path(path).stat()]]
+    return digest_of(found)[:8]
+
+
+def words_of(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as problem:
+        raise error(f"cannot read {variable}: {problem}") from None
+
+
+def find_cxx(remember: Remember) -> Compiler:
+    if words := words_of("CXX"):
+        if program := which(words[0]):
+            return inspect_cxx((program, *words[1:]), "CXX names it", remember)
+        raise error(f"CXX names `{words[0]}`, which is not a program")
+    for name in ("g++", "c++", "clang++"):
+        if program := which(name):
+            return inspect_cxx((program,), "it is on PATH", remember)
+    raise error("no C++ compiler was found", help="install g++ (`apt install g++`), or name a compiler in CXX")
+
+
+def inspect_cxx(command: tuple[str, ...], reason: str, remember: Remember) -> Compiler:
+    facts = remember(shlex.join(command), partial(_probe_cxx, command))
+    return Compiler(command, facts["version"], facts["gcc_major"], facts["identity"], reason)
+
+
+def _probe_cxx(command: tuple[str, ...]) -> Probe:
+    said = ask(*command, "-v", "-dM", "-E", "-x", "c++", os.devnull)
+    macros = dict(re.findall(r"^#define (\w+) (.*)$", said, re.M))
+    if "__GNUC__" not in macros:
+        raise error(f"{command[0]} is neither gcc nor clang")
+    if "__clang__" in macros:
+        version, gcc_major = f"clang {macros['__clang_major__']}.{macros['__clang_minor__']}", None
+    else:
+        version, gcc_major = f"gcc {macros['__GNUC__']}.{macros['__GNUC_MINOR__']}", int(macros["__GNUC__"])
+    # The program that does the work, which a wrapper script hides.
+    behind = re.findall(r'^ "?(/.*?)"? (?:-E|-cc1) ', said, re.M)
+    watched = [command[0], *filter(os.path.isfile, behind)]
+    return Probe({"version": version, "gcc_major": gcc_major, "identity": installation(watched)}, watched)
+
+
+def find_launcher(words: Sequence[str]) -> tuple[str, ...]:
+    if not words:
+        return ()
+    if program := which(words[0]):
+        return (program, *words[1:])
+    raise error(f"the launcher `{words[0]}` is not on PATH", help="install it, or remove `launcher` from [build]")
+
+
+def python_headers() -> Path:
+    if "t" in sys.abiflags:
+        raise error("free-threaded Python is not supported", help="build with a Python that has the GIL")
+    folder = Path(sysconfig.get_path("include"))
+    if not (folder / "Python.h").is_file():
+        package = f"python{sysconfig.get_python_version()}-dev"
+        raise error(f"Python's headers are not in {folder}", help=f"install them: `apt install {package}`")
+    return folder

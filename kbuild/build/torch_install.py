@@ -1,0 +1,59 @@
+"""What the torch ABI needs to know about the installed torch, read from its files: importing it takes seconds."""
+
+from __future__ import annotations
+
+import re
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from kbuild.build.toolchain import Remember, installation
+from kbuild.build.workspace import Probe
+from kbuild.diagnostics import error
+
+LIBRARIES = ("c10", "torch", "torch_cpu", "torch_python")
+
+
+class Torch(NamedTuple):
+    folder: Path
+    version: str
+    standard: int  # of C++
+    cxx11_abi: bool
+    identity: str
+
+    @property
+    def include_dirs(self) -> list[Path]:
+        """torch's own pybind11 is the one that its libraries were built with."""
+        include = self.folder / "include"
+        folders = [include, include / "torch/csrc/api/include"]
+        if not (include / "pybind11").is_dir():
+            import pybind11
+
+            folders.append(Path(pybind11.get_include()))
+        return folders
+
+
+def find_torch(remember: Remember) -> Torch:
+    spec = find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise error("building for the torch ABI needs torch", help="install torch, or use the stable ABI")
+    folder = Path(spec.origin).parent
+    return Torch(folder, **remember(str(folder), partial(_probe, folder)))
+
+
+def _probe(folder: Path) -> Probe:
+    watched = [folder / "version.py", *(folder / "lib" / f"lib{name}.so" for name in LIBRARIES)]
+    version = re.search(r"^__version__ = ['\"](.+)['\"]", watched[0].read_text(), re.M)
+    if version is None:
+        raise error(f"cannot tell torch's version from {watched[0]}")
+    config = folder / "share/cmake/Torch/TorchConfig.cmake"
+    standard = re.search(r"CXX_STANDARD (\d+)", config.read_text()) if config.exists() else None
+    paths = list(map(str, watched))
+    facts = {
+        "version": version[1],
+        "standard": int(standard[1]) if standard else 20,
+        "cxx11_abi": b"NSt7__cxx1112basic_string" in (folder / "lib/libc10.so").read_bytes(),
+        "identity": installation(paths),
+    }
+    return Probe(facts, paths)

@@ -1,0 +1,134 @@
+"""A build folder, and what is known about the files in it.
+
+Staleness is decided here, by contents. ninja only schedules the stale steps, and skips their dependants when a
+step turns out to change nothing.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import kbuild
+from kbuild.build.digests import Digests, signature
+from kbuild.build.lock import locked
+from kbuild.build.steps import Observer, Ran, Step
+from kbuild.build.writing import write_if_changed
+
+KBUILD_FOLDER = Path(kbuild.__file__).absolute().parent
+UNSETTLED = "unsettled"  # in place of a digest: the file changed while the step ran
+
+_STATE_FORMAT = 1
+
+
+class Record(NamedTuple):
+    """A step's last success. Files map to their digests, or to None where they must be absent."""
+
+    settings: Mapping[str, str]
+    command: Sequence[str]
+    inputs: Mapping[str, str | None]
+    outputs: Mapping[str, str | None]
+
+
+class Probe(NamedTuple):
+    """What running a tool told, good for as long as the watched files stay as they are."""
+
+    facts: dict[str, Any]
+    watched: Sequence[str]
+
+
+class Workspace:
+    def __init__(self, folder: Path, root: Path, lock: int, observer: Observer) -> None:
+        self.folder = folder
+        self.root = root  # messages name files relative to it
+        self.lock = lock
+        self.observer = observer
+        self.ran: list[Ran] = []
+        known, self.records, self._probes = self._read_state()
+        self.digests = Digests(folder, known)
+
+    def _read_state(self) -> tuple[dict[str, list[str]], dict[str, Record], dict[str, Any]]:
+        """State that is absent, damaged or of another format only costs a rebuild."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            state = json.loads((self.folder / "state.json").read_bytes())
+            if state["format"] == _STATE_FORMAT:
+                return state["files"], {stem: Record(*fields) for stem, fields in state["steps"]}, state["probes"]
+        return {}, {}, {}
+
+    def save(self) -> None:
+        steps = list(self.records.items())
+        state = {"format": _STATE_FORMAT, "files": self.digests.known, "steps": steps, "probes": self._probes}
+        write_if_changed(self.folder / "state.json", json.dumps(state).encode())
+
+    @cached_property
+    def kbuild_version(self) -> str:
+        """With a digest of its files, so that editing kbuild itself rebuilds too."""
+        return f"{kbuild.__version__} {self.digests.tree(KBUILD_FOLDER)[:12]}"
+
+    def remember(self, key: str, probe: Callable[[], Probe]) -> dict[str, Any]:
+        known = self._probes.get(key)
+        if known is None or known["watched"] != self._signatures(list(known["watched"])):
+            facts, watched = probe()
+            known = self._probes[key] = {"facts": facts, "watched": self._signatures(watched)}
+        return dict(known["facts"])
+
+    def _signatures(self, paths: Sequence[str]) -> dict[str, str | None]:
+        return {path: signature(status) if (status := self.digests.status(path)) else None for path in paths}
+
+    def update(self, steps: Sequence[Step], jobs: int | None = None, memory_per_job: int = 0) -> None:
+        """Brings the outputs up to date. Each step comes after those whose outputs it reads."""
+        stale = {step.stem: reason for step in steps if (reason := self.why_stale(step))}
+        if stale:
+            from kbuild.build.execution import execute  # a no-op needs no means of running things
+
+            execute(self, steps, stale, jobs, memory_per_job)
+
+    def why_stale(self, step: Step) -> str | None:
+        record = self.records.get(step.stem)
+        if record is None:
+            return "it has not been built yet"
+        for name in {**step.settings, **record.settings}:
+            before, now = record.settings.get(name), step.settings.get(name)
+            if before != now:
+                brief = len(f"{before}{now}") < 100
+                return f"{name} changed" + f" from {before or 'nothing'} to {now or 'nothing'}" * brief
+        if list(step.command) != list(record.command):
+            added = [f"+{word}" for word in step.command if word not in record.command]
+            removed = [f"-{word}" for word in record.command if word not in step.command]
+            return " ".join(["its command changed", *added, *removed])
+        for path in step.inputs:
+            if path not in record.inputs:
+                return f"{self.shown(path)} is a new input"
+        for path, before in record.inputs.items():
+            if before != (now := self.digests.file(path)):
+                if before == UNSETTLED:
+                    return f"{self.shown(path)} changed during the last build"
+                return f"{self.shown(path)} " + ("is gone" if now is None else "changed" if before else "is new")
+        for path, before in record.outputs.items():
+            if before != (now := self.digests.file(path)):
+                return f"its output {self.shown(path)} " + ("was altered" if now else "is missing")
+        return None
+
+    def shown(self, path: str) -> str:
+        # Compilers reach users' headers through links to their folders.
+        full = Path(path) if Path(path).is_absolute() else Path(os.path.realpath(self.folder / path))
+        return str(full.relative_to(self.root) if full.is_relative_to(self.root) else full)
+
+    def announce(self, ran: Ran) -> None:
+        self.ran.append(ran)
+        self.observer.finished(ran)
+
+
+@contextmanager
+def open_workspace(folder: Path, root: Path, observer: Observer) -> Iterator[Workspace]:
+    with locked(folder, observer) as lock:
+        workspace = Workspace(folder, root, lock, observer)
+        try:
+            yield workspace
+        finally:
+            workspace.save()

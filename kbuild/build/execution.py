@@ -37,7 +37,10 @@ def execute(
         if not (step.shared and execution.fetch(step)):
             commands.append(step)
     if commands:
-        execution.run(commands, jobs or job_count(memory_per_job))
+        try:
+            execution.run(commands, jobs or job_count(memory_per_job))
+        finally:
+            workspace.observer.ended()
 
 
 class _Execution:

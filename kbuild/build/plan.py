@@ -110,10 +110,10 @@ class Plan:
     def torch(self) -> Torch:
         return find_torch(self.workspace.remember)
 
-    def build(self, extensions: Sequence[Extension], jobs: int | None) -> None:
+    def build(self, extensions: Sequence[Extension], jobs: int | None, *actions: Step) -> None:
         abis = sorted({extension.abi for extension in extensions})
         runtimes = {abi: self._runtime_steps(abi) for abi in abis}
-        steps = [step for abi in abis for step in runtimes[abi]]
+        steps = [*actions, *(step for abi in abis for step in runtimes[abi])]
         for extension in extensions:
             steps += self._extension_steps(extension, [step.outputs[0] for step in runtimes[extension.abi]])
         self.workspace.update(steps, jobs, max(MEMORY_PER_JOB[abi] for abi in abis))

@@ -68,5 +68,8 @@ class Observer:
     def finished(self, ran: Ran) -> None:
         pass
 
+    def ended(self) -> None:
+        pass
+
     def warning(self, diagnostic: Diagnostic) -> None:
         pass

@@ -95,7 +95,7 @@ class Workspace:
         for name in {**step.settings, **record.settings}:
             before, now = record.settings.get(name), step.settings.get(name)
             if before != now:
-                brief = len(f"{before}{now}") < 100
+                brief = len(f"{before}{now}") < 60
                 return f"{name} changed" + f" from {before or 'nothing'} to {now or 'nothing'}" * brief
         if list(step.command) != list(record.command):
             added = [f"+{word}" for word in step.command if word not in record.command]

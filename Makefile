@@ -1,0 +1,35 @@
+# Each target first makes .venv and installs what it needs there.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# The CUDA toolkit comes from pip unless the machine has one.
+COMMA := ,
+CUDA_EXTRA := $(if $(shell command -v nvcc),,$(COMMA)cuda)
+
+.PHONY: demo test lint benchmark clean
+
+demo: $(VENV)/installed-test
+	$(BIN)/kbuild build sample_project
+	$(BIN)/pip install --quiet --force-reinstall --no-deps sample_project/dist/*.whl
+	$(BIN)/python -m galaxy
+
+test: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -n auto --dist loadfile
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+benchmark: $(VENV)/installed-peers
+	$(BIN)/python benchmarks/builds.py
+	$(BIN)/python benchmarks/calls.py
+
+clean:
+	rm -rf .venv sample_project/.kbuild sample_project/dist
+
+$(VENV)/installed-%: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --editable ".[$*$(CUDA_EXTRA)]"
+	touch $@

@@ -1,0 +1,90 @@
+"""`kbuild doctor`: what a build would use, and why."""
+
+from __future__ import annotations
+
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kbuild.build.archs import choose_archs
+from kbuild.build.cache import cache_folder
+from kbuild.build.cuda import candidates, find_nvcc
+from kbuild.build.machine import available_memory, job_count
+from kbuild.build.ninja import find_ninja
+from kbuild.build.plan import MEMORY_PER_JOB, Config
+from kbuild.build.toolchain import ask, find_cxx, find_launcher, probe_afresh, python_headers, which
+from kbuild.build.torch_install import find_torch
+from kbuild.diagnostics import UserError
+
+
+class Finding(NamedTuple):
+    subject: str
+    lines: list[str]
+    blocking: bool = False  # a build would fail
+
+
+def examine(config: Config, needs_torch: bool) -> Iterator[Finding]:
+    checks = [
+        ("Python", _python, True),
+        ("C++", _cxx, True),
+        ("nvcc", lambda: _nvcc(config), "cuda" in config.backends),
+        ("ninja", _ninja, True),
+        ("launcher", lambda: [" ".join(find_launcher(config.launcher)) or "none"], True),
+        ("torch", _torch, needs_torch),
+        ("GPUs", _gpus, False),
+        ("jobs", _jobs, False),
+        ("cache", lambda: [str(cache_folder())], False),
+    ]
+    for subject, check, needed in checks:
+        try:
+            yield Finding(subject, check())
+        except UserError as problem:
+            lines = str(problem).splitlines()
+            yield Finding(subject, lines if needed else [f"not needed: {problem.diagnostics[0].message}"], needed)
+
+
+def _python() -> list[str]:
+    return [f"{platform.python_version()} at {sys.executable}", f"headers in {python_headers()}"]
+
+
+def _cxx() -> list[str]:
+    cxx = find_cxx(probe_afresh)
+    return [f"{cxx.version} at {cxx.program}, because {cxx.reason}"]
+
+
+def _nvcc(config: Config) -> list[str]:
+    nvcc = find_nvcc(find_cxx(probe_afresh), probe_afresh, "--backend cpu")
+    origin = "TORCH_CUDA_ARCH_LIST" if os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip() else "the default"
+    archs = ", ".join(map(str, choose_archs(config.cuda_archs, nvcc)))
+    chosen = (nvcc.program, f"{nvcc.toolkit}/bin/nvcc")
+    others = [each for each in candidates() if os.path.realpath(each.program) not in map(os.path.realpath, chosen)]
+    return [
+        f"{nvcc.version} at {nvcc.program}, because {nvcc.reason}",
+        f"toolkit in {nvcc.toolkit}",
+        f"host compiler {nvcc.host.version} at {nvcc.host.program}, because {nvcc.host.reason}",
+        f"architectures {archs}, from {'the manifest' if config.cuda_archs else origin}",
+        *(f"passed over {each.program}, though {each.reason}" for each in others),
+    ]
+
+
+def _ninja() -> list[str]:
+    program = find_ninja()
+    return [f"{ask(program, '--version').strip()} at {program}"]
+
+
+def _torch() -> list[str]:
+    torch = find_torch(probe_afresh)
+    return [f"{torch.version} in {torch.folder}"]
+
+
+def _gpus() -> list[str]:
+    if not which("nvidia-smi"):
+        return ["none found; a build needs none"]
+    return ask("nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader").splitlines()
+
+
+def _jobs() -> list[str]:
+    jobs, cores = job_count(MEMORY_PER_JOB["stable"]), len(os.sched_getaffinity(0))
+    return [f"{jobs}, with {cores} cores and {available_memory() / (1 << 30):.1f} GiB of memory available"]

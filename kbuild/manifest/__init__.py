@@ -1,0 +1,1 @@
+"""kbuild.toml: finding it, reading it, and saying where it is wrong."""

@@ -1,0 +1,49 @@
+"""`[modules.NAME.entry-points.NAME]`. The compiler reads the expressions."""
+
+from __future__ import annotations
+
+from kbuild.compiler.options import EntryPoint, Located, Output
+from kbuild.manifest.document import Node
+
+_KEYS = ("kernel", "outputs", "threads", "grid", "block", "bind", "require")
+
+
+def read_entry_point(table: Node) -> EntryPoint:
+    table.allow(_KEYS)
+    kernel, threads, grid = table.child("kernel"), table.child("threads"), table.child("grid")
+    if threads.value is not None and grid.value is not None:
+        table.fault("an entry point takes `threads` or `grid`, not both", span=grid.key.span)
+    elif grid.value is None:
+        table.require("threads", "say how many threads to launch, or give `grid` to count blocks")
+    return EntryPoint(
+        name=table.key,
+        kernel=_expression(kernel) if kernel.has(str) else table.key,
+        outputs=tuple(_output(entry) for entry in table.child("outputs").entries() if entry.has(str, list)),
+        threads=_dimensions(threads),
+        grid=_dimensions(grid),
+        block=_dimensions(table.child("block")),
+        bind=tuple(
+            (entry.key, _expression(entry))
+            for entry in table.child("bind").entries()
+            if entry.has(str, int, float, bool)
+        ),
+        require=tuple(map(_expression, table.child("require").strings())),
+    )
+
+
+def _expression(node: Node) -> Located:
+    return Located(str(node.value), node.span)
+
+
+def _sizes(node: Node) -> tuple[Located, ...]:
+    return tuple(_expression(item) for item in node.one_or_more() if item.has(str, int))
+
+
+def _output(entry: Node) -> Output:
+    return Output(entry.key, _expression(entry) if isinstance(entry.value, str) else _sizes(entry))
+
+
+def _dimensions(node: Node) -> tuple[Located, ...]:
+    if isinstance(node.value, list) and not 1 <= len(node.value) <= 3:
+        node.fault(f"`{node.name}` takes one to three expressions, not {len(node.value)}")
+    return _sizes(node)

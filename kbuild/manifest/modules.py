@@ -1,0 +1,140 @@
+"""`[modules.NAME]`: sources, defines and variants."""
+
+from __future__ import annotations
+
+import glob
+import itertools
+import keyword
+import math
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from kbuild.build.defines import DefineValue, define_text, require_define_name
+from kbuild.build.plan import ABIS, Extension, require_slang
+from kbuild.compiler.options import Located
+from kbuild.diagnostics import suggest
+from kbuild.manifest.document import Node
+from kbuild.manifest.entry_points import read_entry_point
+
+MAX_VARIANTS = 256
+
+_KEYS = ("sources", "include-dirs", "defines", "abi", "entry-points", "variants")
+_DEFINE_KINDS = (str, int, float, bool)
+_OUTPUT_FOLDERS = (".kbuild", "dist")
+
+
+class Variant(NamedTuple):
+    values: dict[str, DefineValue]  # of the defines that vary
+    extension: Extension
+
+
+class Module(NamedTuple):
+    name: Located
+    variants: tuple[Variant, ...]  # the default first; a module that declares none has just that one
+
+
+def is_importable(name: str) -> bool:
+    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+
+
+def read_module(table: Node, package: str, root: Path) -> Module:
+    name = table.key
+    if not is_importable(name.text) or name.text.startswith("__") or name.text == "_kbuild" or len(name.text) > 100:
+        table.fault(f"`{name.text}` cannot be the name of a module", "use a name that Python can import", name.span)
+    table.allow(_KEYS)
+    defines = {entry.key.text: entry.value for entry in _define_entries(table.child("defines")) if _is_value(entry)}
+    common = Extension(
+        name=f"{package}.{name.text}",
+        label=name.text,
+        sources=_sources(table.require("sources", 'such as sources = ["kernels/*.slang"]'), root),
+        include_dirs=tuple(_folder(item, root) for item in _paths(table.child("include-dirs"))),
+        abi=table.child("abi").choice(ABIS),
+        entry_points=tuple(read_entry_point(entry) for entry in table.child("entry-points").entries()),
+    )
+    variants = []
+    for values in _combinations(table.child("variants"), table.child("defines")):
+        chosen = ", ".join(f"{define}={define_text(value)}" for define, value in values.items())
+        texts = tuple(sorted((define, define_text(value)) for define, value in (defines | values).items()))
+        label = f"{name.text}[{chosen}]" if values else name.text
+        variants.append(Variant(values, common._replace(label=label, defines=texts)))
+    return Module(name, tuple(variants))
+
+
+def _define_entries(table: Node) -> list[Node]:
+    entries = table.entries()
+    for entry in entries:
+        with entry.noting_faults():
+            require_define_name(*entry.key)
+    return entries
+
+
+def _is_value(node: Node) -> bool:
+    if isinstance(node.value, float) and not math.isfinite(node.value):
+        node.fault(f"`{node.name}` must be finite")
+    return node.has(*_DEFINE_KINDS)
+
+
+def _combinations(table: Node, defines: Node) -> list[dict[str, DefineValue]]:
+    axes: dict[str, list[DefineValue]] = {}
+    for entry in _define_entries(table):
+        values: dict[str, DefineValue] = {}
+        for item in filter(_is_value, entry.items()):
+            if define_text(item.value) in values:
+                item.fault(f"`{entry.name}` lists {define_text(item.value)} twice")
+            values[define_text(item.value)] = item.value
+        if entry.value == []:
+            entry.fault(f"`{entry.name}` needs at least one value")
+        default = defines.child(entry.name)
+        if values and type(default.value) in _DEFINE_KINDS:
+            if (text := define_text(default.value)) in values:
+                values = {text: values[text]} | values
+            else:
+                default.fault(f"`{entry.name}` is {text}, which is not among its variants: {', '.join(values)}")
+        axes[entry.name] = list(values.values())
+    if (count := math.prod(map(len, axes.values()))) > MAX_VARIANTS:
+        table.fault(f"these variants make {count} combinations, and the limit is {MAX_VARIANTS}")
+        return []
+    return [dict(zip(axes, chosen, strict=True)) for chosen in itertools.product(*axes.values())]
+
+
+def _paths(node: Node) -> list[Node]:
+    for item in (items := node.strings()):
+        if "\0" in item.value:
+            item.fault("a path cannot hold a null character")
+    return [item for item in items if "\0" not in item.value]
+
+
+def _folder(item: Node, root: Path) -> str:
+    folder = str(root / item.value)
+    if not os.path.isdir(folder):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
+        item.fault(f"there is no folder `{item.value}`", _near_path(root, item.value))
+    return folder
+
+
+def _sources(node: Node, root: Path) -> tuple[Path, ...]:
+    if node.value == []:
+        node.fault("`sources` needs at least one file")
+    sources: dict[str, Path] = {}
+    for item in _paths(node):
+        # Path.glob takes no absolute pattern, and enters hidden folders.
+        names = sorted(glob.glob(item.value, root_dir=root, recursive=True))  # noqa: PTH207
+        names = [name for name in names if name.partition("/")[0] not in _OUTPUT_FOLDERS]
+        paths = [root / name for name in names or [item.value] if os.path.isfile(root / name)]  # noqa: PTH113
+        if not paths:
+            item.fault(f"no file matches `{item.value}`", _near_path(root, item.value))
+        with item.noting_faults():
+            for path in paths:
+                require_slang(path, item.span)
+                sources.setdefault(os.path.realpath(path), path)
+    return tuple(sources.values())
+
+
+def _near_path(root: Path, text: str) -> str | None:
+    """Mends the first part of the path that does not exist."""
+    parts = Path(text).parts
+    for index, part in enumerate(parts):
+        names = glob.glob("*", root_dir=root.joinpath(*parts[:index]))  # noqa: PTH207 - it hides unreadable folders
+        if part not in names and (near := suggest(part, names)):
+            return near
+    return None

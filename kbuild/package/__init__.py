@@ -1,0 +1,1 @@
+"""Projects: checking one, building its wheel, testing that, and starting a new one."""

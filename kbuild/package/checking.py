@@ -1,0 +1,106 @@
+"""`kbuild check` and `kbuild emit`: the front end alone, with no toolchain."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kbuild.build.plan import Config, Extension, require_slang
+from kbuild.compiler.files import Files
+from kbuild.compiler.pipeline import check_source, emit_stage
+from kbuild.diagnostics import Diagnostic, UserError
+from kbuild.manifest.project import find_root, read_project
+
+
+class Additions(NamedTuple):
+    """-D and -I."""
+
+    defines: Sequence[tuple[str, str]] = ()
+    include_dirs: Sequence[Path] = ()
+
+    def applied_to(self, extension: Extension) -> Extension:
+        return extension._replace(
+            defines=tuple((dict(extension.defines) | dict(self.defines)).items()),
+            include_dirs=(*(str(folder.absolute()) for folder in self.include_dirs), *extension.include_dirs),
+        )
+
+
+def check_project(root: Path, additions: Additions) -> list[Diagnostic]:
+    """Every source under every variant, the entry points, and what the wheel would hold."""
+    from kbuild.compiler.binding import bind_module
+    from kbuild.package.contents import wheel_contents
+    from kbuild.package.metadata import read_metadata
+
+    project, files = read_project(root), Files(root)
+    found = _Findings()
+    with found:
+        read_metadata(project)
+    with found:
+        wheel_contents(project, None)
+    for extension in map(additions.applied_to, project.extensions):
+        interfaces = []
+        for source in extension.sources:
+            with found:
+                checked = check_source(source, extension.options(project.config), files)
+                found.add(checked.warnings)
+                interfaces.append(checked.interface)
+        if len(interfaces) == len(extension.sources):
+            with found:
+                bind_module(extension.name, interfaces, extension.entry_points, extension.defines)
+    return found.diagnostics
+
+
+def check_file(path: Path, additions: Additions) -> list[Diagnostic]:
+    found = _Findings()
+    with found:
+        config, extensions = _uses(path, additions)
+        for extension in extensions:
+            with found:
+                found.add(check_source(path.absolute(), extension.options(config), Files()).warnings)
+    return found.diagnostics
+
+
+def emit_file(path: Path, stage: str, additions: Additions, checked: bool) -> str:
+    config, extensions = _uses(path, additions)
+    options = extensions[0].options(Config(checked=checked, line_info=config.line_info))
+    return emit_stage(path.absolute(), stage, options, Files())
+
+
+def _uses(path: Path, additions: Additions) -> tuple[Config, list[Extension]]:
+    """The extensions that a file is a source of; failing that, those that could import it."""
+    require_slang(path)
+    config, extensions = Config(), []
+    if root := find_root(path.absolute().parent):
+        project, real = read_project(root), path.resolve()
+        config = project.config
+        extensions = [each for each in project.extensions if real in map(Path.resolve, each.sources)]
+        extensions = extensions or [each for each in project.extensions if _is_in_reach(real, each)]
+    return config, [additions.applied_to(each) for each in extensions or [Extension(path.stem, path.stem, (path,))]]
+
+
+def _is_in_reach(path: Path, extension: Extension) -> bool:
+    folders = [*map(Path, extension.include_dirs), *(source.parent for source in extension.sources)]
+    return any(path.is_relative_to(folder.resolve()) for folder in folders)
+
+
+class _Findings:
+    """Each diagnostic once. As a context, it takes those of a UserError and lets the work go on."""
+
+    def __init__(self) -> None:
+        self._by_text: dict[str, Diagnostic] = {}
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        return list(self._by_text.values())
+
+    def add(self, diagnostics: Sequence[Diagnostic]) -> None:
+        self._by_text |= {str(diagnostic): diagnostic for diagnostic in diagnostics}
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, problem: BaseException | None, traceback: object) -> bool:
+        if isinstance(problem, UserError):
+            self.add(problem.diagnostics)
+        return isinstance(problem, UserError)

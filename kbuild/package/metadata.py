@@ -1,0 +1,85 @@
+"""A wheel's metadata, from PEP 621's table."""
+
+from __future__ import annotations
+
+import re
+import sys
+import sysconfig
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+from pyproject_metadata import ConfigurationError, StandardMetadata
+from pyproject_metadata.errors import ExceptionGroup
+
+from kbuild.diagnostics import Diagnostic, UserError, error
+from kbuild.manifest.document import Node
+from kbuild.manifest.project import Project
+
+_STABLE_PYTHON, _STABLE_TORCH = "3.10", "2.10"
+
+
+class Metadata(NamedTuple):
+    stem: str  # name-version, as file names spell it
+    python_tag: str  # with the ABI's tag
+    files: dict[str, bytes]  # of the dist-info folder
+
+
+def read_metadata(project: Project) -> StandardMetadata:
+    table = project.package
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            metadata = StandardMetadata.from_pyproject({"project": table.value}, project.root, all_errors=True)
+    except ExceptionGroup as group:
+        raise UserError(*(_located(table, problem) for problem in group.exceptions)) from None
+    except (ConfigurationError, ValueError) as problem:
+        raise UserError(_located(table, problem)) from None
+    for path in metadata.license_files or ():
+        if path.is_absolute() or ".." in path.parts:
+            raise error("license files must lie inside the project", table.child("license-files").span)
+    return metadata
+
+
+def _located(table: Node, problem: Exception) -> Diagnostic:
+    named = re.search(r"project((?:[.\[][\w\]-]+)*)", f"{getattr(problem, 'key', None) or ''} {problem}")
+    parts = re.findall(r"[\w-]+", named[1]) if named else []
+    span = table.locator.value((*table.path, *(int(part) if part.isdecimal() else part for part in parts)))
+    return Diagnostic(str(problem).replace('"project.', '"').partition("\n")[0], span)
+
+
+def wheel_metadata(project: Project, torch_version: str | None, checked: bool) -> Metadata:
+    """`torch_version` is None under the stable ABI."""
+    metadata = read_metadata(project)
+    assert metadata.version
+    local = [metadata.version.local] if metadata.version.local else []
+    if torch_version:
+        public = Version(torch_version).public
+        python, torch = f"=={sysconfig.get_python_version()}.*", f"torch=={public}"
+        interpreter = f"cp{sys.version_info.major}{sys.version_info.minor}"
+        python_tag = f"{interpreter}-{interpreter}{sys.abiflags}"
+        local.append(f"torch{public}")
+    else:
+        python, torch = f">={_STABLE_PYTHON}", f"torch>={_STABLE_TORCH}"
+        python_tag = f"cp{_STABLE_PYTHON.replace('.', '')}-abi3"
+    local += ["checked"] * checked
+    metadata.version = Version(metadata.version.public + (f"+{'.'.join(local)}" if local else ""))
+    metadata.requires_python = (metadata.requires_python or SpecifierSet()) & python
+    if Requirement(torch) not in metadata.dependencies:
+        metadata.dependencies.append(Requirement(torch))
+
+    files = {"METADATA": bytes(metadata.as_rfc822())}
+    groups = {"console_scripts": metadata.scripts, "gui_scripts": metadata.gui_scripts, **metadata.entrypoints}
+    sections = [
+        "\n".join([f"[{group}]", *(f"{name} = {target}" for name, target in entries.items()), ""])
+        for group, entries in groups.items()
+        if entries
+    ]
+    if sections:
+        files["entry_points.txt"] = "\n".join(sections).encode()
+    for path in metadata.license_files or ():
+        files[f"licenses/{path.as_posix()}"] = Path(project.root, path).read_bytes()
+    return Metadata(f"{metadata.canonical_name.replace('-', '_')}-{metadata.version}", python_tag, files)

@@ -1,0 +1,45 @@
+"""`kbuild test`: the project's pytest suite, against the contents of its wheel."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from kbuild.build.steps import Observer
+from kbuild.diagnostics import error
+from kbuild.package.building import WORKSPACE, Overrides, built_project
+
+_PLUGIN = "_kbuild_wheel_first"
+_PYTEST_USAGE_ERROR = 4
+
+
+def run_tests(root: Path, overrides: Overrides, observer: Observer, pytest_arguments: Sequence[str]) -> int:
+    """Gives the exit status."""
+    for package in ("pytest", "torch"):
+        if find_spec(package) is None:
+            raise error(f"`kbuild test` needs {package}", help=f"run `pip install {package}`")
+    (root / WORKSPACE).mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="test-", dir=root / WORKSPACE, ignore_cleanup_errors=True) as site:
+        with built_project(root, overrides, observer) as built, zipfile.ZipFile(built.wheel) as wheel:
+            for member in wheel.infolist():
+                Path(wheel.extract(member, site)).chmod(member.external_attr >> 16 & 0o777)
+        shutil.copy(Path(__file__).with_name("wheel_first.py"), Path(site, f"{_PLUGIN}.py"))
+        # PYTHONPATH cannot hold a colon, but pytest starts in the project.
+        entry = os.path.relpath(site, root) if os.pathsep in site else site
+        inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        paths = [entry, *(str(Path(path).absolute()) for path in inherited)]
+        # Unlike `-m`, this keeps the project's folder, and so its source package, off the path.
+        command = [sys.executable, "-c", "import sys; del sys.path[0]; import pytest; sys.exit(pytest.console_main())"]
+        status = subprocess.call(
+            [*command, "-p", _PLUGIN, *pytest_arguments],
+            cwd=root,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+        )
+    return 2 if status == _PYTEST_USAGE_ERROR else int(status != 0)

@@ -1,0 +1,125 @@
+"""What the command line shows. rich is imported only when there is something to draw."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from kbuild.build.steps import Observer, Ran
+from kbuild.diagnostics import Diagnostic, Span
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.progress import Progress
+    from rich.text import Text
+
+MAX_LINE = 160
+_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold green"}
+_GUTTER = "bold blue"
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def _console() -> Console:
+    from rich.console import Console
+
+    return Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+
+def _printable(text: str) -> str:
+    """A file's contents must not steer the terminal."""
+    return _CONTROLS.sub("\ufffd", text).replace("\t", "    ")
+
+
+def render(diagnostic: Diagnostic) -> Text:
+    """
+    error: unknown name `widht`
+     --> blur.slang:5:12
+      |
+    5 |     y[0] = widht;
+      |            ^^^^^
+      = help: did you mean `width`?
+    """
+    from rich.text import Text
+
+    spans = [span for span in (diagnostic.span, *(note.span for note in diagnostic.notes)) if span]
+    margin = " " * max((len(str(span.line)) for span in spans), default=1)
+    style = _STYLES[diagnostic.severity]
+    lines = [Text.assemble((diagnostic.severity, style), (f": {_printable(diagnostic.message)}", "bold"))]
+    if diagnostic.span:
+        lines += _excerpt(diagnostic.span, margin, style)
+    remarks = [("note", note.message, note.span) for note in diagnostic.notes]
+    for label, message, span in remarks + ([("help", diagnostic.help, None)] if diagnostic.help else []):
+        if span:
+            lines += [Text.assemble((label, _STYLES["note"]), f": {_printable(message)}")]
+            lines += _excerpt(span, margin, _STYLES["note"])
+        else:
+            lines += [Text.assemble((f"{margin} = ", _GUTTER), (label, "bold"), f": {_printable(message)}")]
+    return Text("\n").join(lines)
+
+
+def _excerpt(span: Span, margin: str, style: str) -> Iterator[Text]:
+    from rich.cells import cell_len
+    from rich.text import Text
+
+    line, start = span.source.line_text(span.line), span.column - 1
+    end = start + span.end - span.start
+    first = max(0, min(start - MAX_LINE // 2, len(line) - MAX_LINE))
+    last = first + MAX_LINE
+    before = "..." * (first > 0) + _printable(line[first:start])
+    marked = _printable(line[start : min(end, last)])
+    after = _printable(line[end:last]) + "..." * (last < len(line))
+    yield Text.assemble((f"{margin}--> ", _GUTTER), _printable(str(span)))
+    yield Text.assemble((f"{margin} |", _GUTTER))
+    yield Text.assemble((f"{span.line:>{len(margin)}} | ", _GUTTER), before + marked + after)
+    yield Text.assemble((f"{margin} | ", _GUTTER), " " * cell_len(before), ("^" * max(1, cell_len(marked)), style))
+
+
+def show(diagnostics: Sequence[Diagnostic]) -> None:
+    if diagnostics:
+        console = _console()
+        for diagnostic in diagnostics:
+            console.print(render(diagnostic), end="\n\n")
+        if (errors := sum(diagnostic.severity == "error" for diagnostic in diagnostics)) > 1:
+            console.print(f"{errors} errors", style=_STYLES["error"])
+
+
+class BuildReport(Observer):
+    """A progress bar on a terminal; a line for each step in a log, or when reasons are wanted."""
+
+    def __init__(self, explain: bool = False) -> None:
+        self.names: list[str] = []  # of the steps that ran
+        self._explain = explain
+        self._on_terminal = sys.stderr.isatty()
+        self._progress: Progress | None = None
+
+    def _say(self, line: str) -> None:
+        print(_printable(line), file=sys.stderr, flush=True)  # a running bar redirects it above itself
+
+    def waiting(self, folder: str) -> None:
+        self._say(f"waiting for another build in {folder}")
+
+    def starting(self, most_steps: int) -> None:
+        if self._on_terminal:
+            from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+
+            columns = SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+            self._progress = Progress(*columns, console=_console(), transient=True, redirect_stdout=False)
+            self._progress.add_task("building", total=most_steps)
+            self._progress.start()
+
+    def finished(self, ran: Ran) -> None:
+        self.names.append(ran.name)
+        if self._explain or not self._on_terminal:
+            self._say(ran.name + " (from the cache)" * ran.cached + f", because {ran.reason}" * self._explain)
+        if self._progress:
+            self._progress.update(self._progress.task_ids[0], advance=1, description=_printable(ran.name))
+
+    def ended(self) -> None:
+        if self._progress:
+            self._progress.stop()
+            self._progress = None
+
+    def warning(self, diagnostic: Diagnostic) -> None:
+        (self._progress.console if self._progress else _console()).print(render(diagnostic), end="\n\n")

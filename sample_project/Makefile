@@ -1,0 +1,12 @@
+.PHONY: build test clean
+
+KBUILD ?= kbuild
+
+build:
+	$(KBUILD) build
+
+test:
+	$(KBUILD) test
+
+clean:
+	$(KBUILD) clean

@@ -79,10 +79,8 @@ def arithmetic_kernel(type):
     a, b = (from_word(builder, builder.load(element(builder, x, row, column)), type) for column in (0, 1))
     for column, (kind, arity, extra) in enumerate(cases(type)):
         second = builder.cast(b, UINT) if kind in (ops.SHL, ops.SHR) else b
-        if kind is ops.CAST:
-            result = builder.cast(a, extra)
-        else:
-            result = builder.value(kind, *[a, extra or second, a][:arity])
+        operands = [a, extra or second, a][:arity]
+        result = builder.value(kind, *operands, attribute=extra if kind is ops.CAST else None)
         builder.store(element(builder, y, row, column), to_word(builder, result))
     return builder
 

@@ -120,8 +120,14 @@ def _describe(callable: Any, module: str, entry: dict[str, Any]) -> None:
     callable.__module__ = module
     callable.__doc__ = f"{entry['name']}({listed}) -> {entry['result']}\n\n{entry['doc']}".strip()
     callable._entry = entry
-    type(callable).__repr__ = _callable_repr  # type: ignore[assignment]
-    type(callable).__signature__ = property(_callable_signature)
+    callable_type: Any = type(callable)
+    callable_type.__repr__ = _callable_repr
+    callable_type.__reduce__ = _callable_name  # so it is copied and pickled by name, as functions are
+    callable_type.__signature__ = property(_callable_signature)
+
+
+def _callable_name(self: Any) -> str:
+    return str(self.__name__)
 
 
 def _callable_repr(self: Any) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from functools import cache
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.access import Access, AccessAnalysis
@@ -11,7 +11,7 @@ from kbuild.compiler.ir import types
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module
 from kbuild.compiler.ir.printer import print_function
 from kbuild.compiler.ir.rewriter import callees
-from kbuild.compiler.ir.types import VOID, Field, Role, Sequence, Struct, Tensor, Type
+from kbuild.compiler.ir.types import VOID, Field, Role, Sequence, Struct, Type
 from kbuild.diagnostics import Diagnostic, UserError
 
 MAX_ARGUMENT_BYTES = 32764  # CUDA's limit on a kernel's parameters
@@ -45,7 +45,7 @@ def routine_functions(module: Module) -> list[Function]:
 
 def describe(module: Module, symbol: str) -> Interface:
     functions = routine_functions(module)
-    if problems := [problem for function in functions for problem in _signature_problems(function)]:
+    if problems := [problem for function in functions for problem in _size_problems(function)]:
         raise UserError(*problems)
     analysis = AccessAnalysis(module)
     digests: dict[Function, str] = {}
@@ -91,27 +91,12 @@ def _distinct_members(type: Type) -> list[Type]:
     return [field.type for field in type.fields] if isinstance(type, Struct) else []
 
 
-@cache
-def _foreign_part(type: Type) -> Type | None:
-    """A part of `type` that no Python value can stand for."""
-    if isinstance(type, Tensor):
-        return None if isinstance(type.element, types.Scalar | types.Vector) else type
-    return next(filter(None, map(_foreign_part, _distinct_members(type))), None)
-
-
-def _signature_problems(function: Function) -> list[Diagnostic]:
-    problems = []
-    parts = [(f"parameter `{parameter.name}`", parameter.type) for parameter in function.parameters]
-    for what, type in [*parts, ("the result", function.result)]:
-        if foreign := _foreign_part(type):
-            message = f"{what} of `{function.name}` holds a `{foreign}`, which no torch tensor can stand for"
-            problems.append(Diagnostic(message, function.span, "a tensor's elements are scalars or vectors"))
+def _size_problems(function: Function) -> Iterator[Diagnostic]:
     sizes = {
-        "parameters take": types.record_layout([type for _, type in parts]).size,
+        "parameters take": types.record_layout([parameter.type for parameter in function.parameters]).size,
         "result takes": 0 if function.result is VOID else types.layout(function.result).size,
     }
     for what, size in sizes.items():
         if size > MAX_ARGUMENT_BYTES:
             message = f"`{function.name}`'s {what} {size:,} bytes, and the limit is {MAX_ARGUMENT_BYTES:,}"
-            problems.append(Diagnostic(message, function.span, "pass large arrays as tensors"))
-    return problems
+            yield Diagnostic(message, function.span, "pass large arrays as tensors")

@@ -1,0 +1,19 @@
+from pathlib import Path
+
+import pytest
+
+import kbuild
+
+
+@pytest.fixture(scope="session", params=["stable", "torch"])
+def ops(request):
+    """kernels.slang, under each ABI."""
+    return kbuild.load(Path(__file__).with_name("kernels.slang"), abi=request.param)
+
+
+@pytest.fixture(scope="session")
+def run():
+    def launch(kernel, threads=32, **arguments):
+        kernel(**arguments).launchRaw(blockSize=(threads, 1, 1), gridSize=(1, 1, 1))
+
+    return launch

@@ -238,20 +238,21 @@ def test_long_chains_print_in_bounded_lines():
     assert max(map(len, body_of(builder))) < 200
 
 
-def test_output_is_the_same_under_any_hash_seed():
+def test_output_is_the_same_under_any_hash_seed(kernels):
     script = """
-import hashlib
-from backends.harness import module_of
-from backends.random_programs import random_kernel
-from kbuild.compiler.emit.cpu import emit_cpu
-from kbuild.compiler.emit.cuda import emit_cuda
+from pathlib import Path
+from kbuild.compiler.files import Files
 from kbuild.compiler.options import Options
-module = module_of(*map(random_kernel, range(3)))
-texts = [emit(module, Options(checked=True), "test").text for emit in (emit_cpu, emit_cuda)]
-print(hashlib.sha256("".join(texts).encode()).hexdigest())
+from kbuild.compiler.pipeline import compile_source
+for path in sorted(Path.cwd().glob("*.slang")):
+    print(compile_source(path, Options(checked=True), Files(), "test")[:2])
 """
-    environments = [{**os.environ, "PYTHONHASHSEED": seed, "PYTHONPATH": os.pathsep.join(sys.path)} for seed in "12"]
-    assert len({subprocess.check_output([sys.executable, "-c", script], env=each) for each in environments}) == 1
+    environments = [{**os.environ, "PYTHONHASHSEED": seed} for seed in "12"]
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", script], env=each, cwd=kernels) for each in environments
+    )
+    assert b"__global__" in first
+    assert first == second
 
 
 def test_exponential_inlining_is_refused():

@@ -49,6 +49,7 @@ class Declarations:
         self._table_qualifier = table_qualifier
         self._types: dict[Type, str] = {}
         self._fields: dict[Struct, list[str]] = {}
+        self._declared: set[Struct] = set()
         self._undefined: list[Struct] = []
         self._literals: dict[Constant, Expression] = {}
         self._tables: dict[Value, str] = {}
@@ -76,6 +77,7 @@ class Declarations:
             self.lines.append(f"struct {self._spell(type).removeprefix('slang::')} {{")
             self.lines += [f"    {member} {name};" for member, name in zip(members, self._fields[type], strict=True)]
             self.lines += ["};", ""]
+            self._declared.add(type)
         return spelling
 
     def _spell(self, type: Type) -> str:
@@ -95,7 +97,8 @@ class Declarations:
             target = type.pointee
             while isinstance(target, Sequence):
                 target = target.element
-            if isinstance(target, Struct):
+            if isinstance(target, Struct) and target not in self._declared:
+                self._declared.add(target)
                 self.lines.append(f"struct {self._spell(target).removeprefix('slang::')};")
             return f"{self._spell(type.pointee)}*"
         if is_small_float(type):

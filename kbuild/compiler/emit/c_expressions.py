@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kbuild.compiler.emit import c_syntax
 from kbuild.compiler.emit.c_declarations import Declarations, braced, is_small_float
-from kbuild.compiler.emit.c_syntax import ATOM, Expression, address_of, binary, call, dereference, unary
+from kbuild.compiler.emit.c_syntax import ATOM, Expression, address_of, binary, call, dereference, field_of, unary
 from kbuild.compiler.emit.names import string_literal
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Constant, ConstantAggregate, Op, OpKind, Value
@@ -101,8 +101,8 @@ class ExpressionPrinter:
     def _member(self, whole: Expression, type: Type, index: Value) -> Expression:
         if isinstance(type, Struct):
             assert isinstance(index, Constant)
-            return Expression(f"{whole.within(ATOM)}.{self.declarations.fields(type)[int(index.number)]}")
-        return Expression(f"{whole.within(ATOM)}.at[{self.value(index)}]")
+            return field_of(whole, self.declarations.fields(type)[int(index.number)])
+        return field_of(whole, f"at[{self.value(index)}]")
 
     def _arithmetic(self, op: Op, operands: list[Expression]) -> Expression:
         type, result = op.operands[0].type, op.result.type
@@ -140,14 +140,14 @@ class ExpressionPrinter:
         if op.kind is ops.TENSOR_ELEMENT or op.kind is ops.TENSOR_DATA:
             assert isinstance(op.result.type, Pointer)
             if op.kind is ops.TENSOR_DATA:
-                return call(f"reinterpret_cast<{self.type(op.result.type)}>", [f"{operands[0].within(ATOM)}.data"])
+                return call(f"reinterpret_cast<{self.type(op.result.type)}>", [field_of(operands[0], "data")])
             return address_of(call(f"kb::at<{self.type(op.result.type.pointee)}>", operands))
         if op.kind is ops.TENSOR_RANK:
-            return call("unsigned", [f"{operands[0].within(ATOM)}.rank"])
+            return call("unsigned", [field_of(operands[0], "rank")])
         assert op.kind is ops.TENSOR_SIZE or op.kind is ops.TENSOR_STRIDE, f"this target cannot print `{op.kind}`"
         field, dimension = op.kind.name.removeprefix("tensor_"), op.operands[1]
         if isinstance(dimension, Constant) and 0 <= dimension.number < types.MAX_RANK:
-            return Expression(f"{operands[0].within(ATOM)}.{field}[{dimension.number}]")
+            return field_of(operands[0], f"{field}[{dimension.number}]")
         return call(f"kb::{field}_of", operands)
 
 

@@ -173,6 +173,8 @@ class CPrinter(ExpressionPrinter):
                 self._for(op)
             case ops.LOOP:
                 self._loop(op)
+            case ops.TEXT if not op.attribute.template and not op.results:
+                self._texts.require(op)
             case _ if op.results and self._placement.is_used(op.result):
                 self.declare(op.result, self.expression(op))
             case _:

@@ -60,6 +60,11 @@ def dereference(pointer: Expression) -> Expression:
     return pointer.undone or unary("*", pointer)
 
 
+def field_of(whole: Expression, field: str) -> Expression:
+    is_pointee = whole.precedence == UNARY and whole.text[0] == "*"
+    return Expression(f"{whole.text[1:]}->{field}" if is_pointee else f"{whole.within(ATOM)}.{field}")
+
+
 def conditional(condition: Expression, if_true: Expression, if_false: Expression) -> Expression:
     return Expression(f"{condition.within(OR)} ? {if_true.within(OR)} : {if_false}", CONDITIONAL)
 

@@ -14,7 +14,7 @@ from kbuild.compiler.ir.nodes import Constant, Op, Value
 from kbuild.compiler.ir.types import VOID, Pointer, Tensor, Type, Vector
 from kbuild.diagnostics import error
 
-_PLACEHOLDER = re.compile(r"\$(?:(?P<form>[TSNG*]?)(?P<index>\d{1,6})|\[(?P<listed>\d{1,6})\]|TR|\$|\w*)")
+_PLACEHOLDER = re.compile(r"\$(?:(?P<form>[TSNG*]?)(?P<index>\d+)|TR|\$|\w*)")
 _VECTOR_STEMS: dict[Type, str] = {
     types.INT8: "char",
     types.UINT8: "uchar",
@@ -53,7 +53,8 @@ class TextFunctions:
     def preludes(self) -> list[str]:
         return [*(f"#include <{header}>" for header in sorted(self._cuda_headers)), *self._preludes.values()]
 
-    def call(self, op: Op, operands: list[Expression]) -> Expression:
+    def require(self, op: Op) -> None:
+        """Add the op's preludes, and the headers that they or its text need."""
         text: ops.Text = op.attribute
         self.declarations.headers.add("text.h")
         for prelude in text.preludes:
@@ -61,8 +62,11 @@ class TextFunctions:
         if text.target == "cuda":
             written = " ".join([text.template, *text.preludes])
             self._cuda_headers |= {each.header for each in _CUDA_SMALL_FLOATS.values() if each.word in written}
+
+    def call(self, op: Op, operands: list[Expression]) -> Expression:
+        self.require(op)
         writer = _Writer(op, self.declarations, self._cuda_headers)
-        result, parameters, body = self.declarations.type(text.result), writer.parameters(), writer.body()
+        result, parameters, body = self.declarations.type(op.attribute.result), writer.parameters(), writer.body()
         key = (result, parameters, *body)
         if key not in self._names:
             self._names[key] = f"kb_text_{len(self._names) + 1}"
@@ -138,18 +142,13 @@ class _Writer:
     def _substitute(self, match: re.Match[str]) -> str:
         if match[0] in ("$$", "$TR"):
             return "$" if match[0] == "$$" else self._type(self.text.result)
-        if match["index"] is None and match["listed"] is None:
+        if match["index"] is None:
             known = "use $0, $*0, $T0, $TR, $S0, $N0, $G0, $[0] or $$"
             raise error(f"`{match[0]}` is not supported in `__intrinsic_asm`", self.op.span, known)
-        form, index, operands = match["form"], int(match["index"] or match["listed"]), self.op.operands
+        form, index, operands = match["form"], int(match["index"]), self.op.operands
         if form == "*":
             return ", ".join(map(self._operand, range(index, len(operands))))
-        generic = form == "G" or match["listed"] is not None
-        available = len(self.text.generic_arguments if generic else operands)
-        if index >= available:
-            what = "generic arguments" if generic else "operands"
-            raise error(f"`{match[0]}` is out of range: this `__intrinsic_asm` has {available} {what}", self.op.span)
-        if generic:
+        if form == "G":
             argument = self.text.generic_arguments[index]
             return self._type(argument) if isinstance(argument, Type) else str(int(argument))
         type = operands[index].type

@@ -29,6 +29,7 @@ class Placement:
         self.unused: set[Op] = set()
         self._effects = effects
         self._uses: dict[Value, _Uses] = {}
+        self._assigned: set[Value] = set()
         self._epoch = 0
         self._order: list[tuple[Op, Effect, _Uses]] = []
         self._number(function.body, 0)
@@ -57,11 +58,15 @@ class Placement:
             if uses is None:
                 self.unused.add(op)
                 return
-            if _may_fold(op, effect, here, uses):
+            # A value that is only assigned to a variable has that variable to name it.
+            named = op.results[0].name is not None and op.results[0] not in self._assigned
+            if _may_fold(op, effect, here, uses, named):
                 self.folded.add(op)
                 for operand in op.operands:
                     self._use(operand, _Uses(uses.times, uses.epoch, uses.loops, uses.nesting + 1))
                 return
+        if op.kind in (ops.YIELD, ops.CONTINUE, ops.BREAK):
+            self._assigned.update(op.operands)
         for index, operand in enumerate(op.operands):
             if op.kind is ops.FOR and index in (1, 2):  # evaluated on every iteration
                 self._use(operand, _Uses(1, here.epoch + 1, here.loops + 1))
@@ -75,12 +80,12 @@ class Placement:
         self._uses[value] = _Uses(old.times + new.times, *map(max, old[1:], new[1:])) if old else new
 
 
-def _may_fold(op: Op, effect: Effect, here: _Uses, uses: _Uses) -> bool:
+def _may_fold(op: Op, effect: Effect, here: _Uses, uses: _Uses, named: bool) -> bool:
     if op.kind is ops.VARIABLE or (Effect.READS in effect and uses.epoch != here.epoch):
         return False
     if _only_names_a_place(op):
         return True
-    return op.results[0].name is None and uses.times == 1 and uses.loops == here.loops and uses.nesting < MAX_NESTING
+    return not named and uses.times == 1 and uses.loops == here.loops and uses.nesting < MAX_NESTING
 
 
 def _only_names_a_place(op: Op) -> bool:

@@ -15,7 +15,7 @@ from kbuild.compiler.emit.device import FaultSite
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import INT, INT64, Pointer, Role, Sequence, Struct, Type
+from kbuild.compiler.ir.types import INT, INT8, INT16, INT64, Pointer, Role, Sequence, Struct, Type
 from kbuild.compiler.passes.device_ops import CHECK_INDEX, CHECK_RACE, SPARE, Access, Bound
 
 _ACCESSES = {
@@ -110,6 +110,8 @@ class _Guards(Rewriter):
         return super().rewrite(op)
 
     def _check(self, op: Op, index: Value, size: Value, dimension: int) -> Value:
+        if index.op and index.op.kind is ops.CAST and index.op.operands[0].type in (INT8, INT16, INT):
+            index = index.op.operands[0]  # so that -1 shows as -1, and not as the uint that it became
         bound = Bound(self._site(op), dimension)
         return self.builder.value(CHECK_INDEX, self.builder.cast(index, INT64), size, attribute=bound)
 

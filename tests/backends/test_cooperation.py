@@ -1,0 +1,146 @@
+"""Groupshared memory, barriers and waves."""
+
+import operator
+
+import pytest
+import torch
+from backends.harness import nvcc
+
+import kbuild
+
+
+@pytest.fixture(scope="module")
+def module(kernels):
+    return kbuild.load(kernels / "cooperation.slang")
+
+
+def launch(call, block, grid=(1, 1, 1)):
+    call.launchRaw(blockSize=block, gridSize=grid)
+
+
+@pytest.mark.parametrize("block", [(256, 1, 1), (7, 5, 1), (3, 4, 5), (1, 1, 1)])
+def test_barriers_in_loops_in_helpers(module, device, block):
+    count = block[0] * block[1] * block[2]
+    x = torch.randint(100, (60, count), generator=torch.Generator().manual_seed(0)).float().to(device)
+    y = torch.zeros_like(x)
+    launch(module.centre(x=x, y=y), block, (3, 4, 5))
+    assert torch.equal(y, x * count - x.sum(1, keepdim=True))
+
+
+def test_threads_that_returned_do_not_count_at_a_barrier(module, device):
+    y = torch.arange(41.0, device=device)
+    launch(module.reverse(y=y), (128, 1, 1))
+    assert y.tolist() == list(range(40, -1, -1))
+
+
+def test_threads_may_return_from_a_loop_of_barriers_and_waves(module, device):
+    y = torch.full((70, 4), -1, dtype=torch.int32, device=device)
+    launch(module.dropOut(y=y), (70, 1, 1))
+    assert y.tolist() == [[56 - 14 * round if round < t % 5 else 0 for round in range(4)] for t in range(70)]
+
+
+def test_a_barrier_that_only_some_threads_reach_does_not_hang_the_cpu(module):
+    y = torch.zeros(40, dtype=torch.int32)
+    launch(module.divergentBarriers(y=y), (40, 1, 1))
+    assert y.tolist() == [10, 11, 11, 12] * 10
+
+
+def test_pointers_to_locals_outlive_a_barrier(module, device):
+    y = torch.arange(50.0, device=device)
+    launch(module.pointerAcrossBarriers(y=y), (50, 1, 1))
+    assert y.tolist() == [2 * t + (t + 1) % 50 for t in range(50)]
+
+
+def tree(combine, lanes):
+    """Combines the lanes that are not None, in the order that both back ends promise."""
+    if len(lanes) == 1:
+        return lanes[0]
+    low, high = tree(combine, lanes[: len(lanes) // 2]), tree(combine, lanes[len(lanes) // 2 :])
+    return high if low is None else low if high is None else combine(low, high)
+
+
+def prefix_sum(lanes, own):
+    total = torch.zeros_like(lanes[own])
+    for width in (1, 2, 4, 8, 16):
+        start = own & -2 * width
+        below = tree(operator.add, lanes[start : start + width]) if own & width else None
+        total = total if below is None else below + total
+    return total
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int8", "int32", "int64"])
+def test_wave_results_are_fixed_to_the_bit(module, device, dtype):
+    generator = torch.Generator().manual_seed(1)
+    x = (torch.randn(110, generator=generator, dtype=torch.float64) * (40 if "int" in dtype else 1.3)).to(
+        getattr(torch, dtype)
+    )
+    # A full warp, a dense one, a sparse one, and one that the block cuts short.
+    present = torch.rand(110, generator=generator) < torch.tensor([1, 0.7, 0.15, 1]).repeat_interleave(32)[:110]
+    y = torch.zeros(5, 110, dtype=x.dtype, device=device)
+    launch(getattr(module, f"sums_{dtype}")(x=x.to(device), present=present.to(device), y=y), (11, 10, 1))
+    wanted = torch.zeros(5, 110, dtype=x.dtype)
+    for t in present.nonzero().flatten().tolist():
+        lanes = [x[each] if each < 110 and present[each] else None for each in range(t & -32, (t & -32) + 32)]
+        wanted[0, t] = tree(operator.add, [None if each is None else each * each for each in lanes])
+        wanted[1, t] = prefix_sum(lanes, t % 32)
+        wanted[2, t] = tree(torch.minimum, lanes)
+        wanted[3, t] = tree(operator.mul, lanes)
+        wanted[4, t] = tree(lambda first, _: first, lanes)
+    assert torch.equal(y.cpu(), wanted)
+
+
+def test_wave_masks_and_waves_in_divergent_loops(module, device):
+    y = torch.zeros(6, 40, dtype=torch.int32, device=device)
+    launch(module.masks(y=y), (40, 1, 1))
+    for t, found in enumerate(y.T.tolist()):
+        warp = range(32) if t < 32 else range(32, 40)
+        alike = [each for each in warp if each % 3 == t % 3]
+        lanes = 0
+        for i in range(t % 4 if t % 8 >= 4 else 0):
+            lanes = lanes * 100 + sum(each % 8 >= 4 and each % 4 > i for each in warp)
+        assert found == [sum(alike), alike.index(t), len(warp), t ^ 1, lanes, len(warp)]
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
+def test_cuda_text_compiles(emit, kernels, tmp_path, arch):
+    text = emit(kernels / "cooperation.slang")
+    assert "__activemask" not in text
+    assert nvcc(text, tmp_path, arch=arch)
+
+
+BIG_SHARED = """
+groupshared float tile[COUNT];
+[AutoPyBindCUDA][CUDAKernel]
+void stage(TensorView<float> y)
+{
+    tile[COUNT - 1 - cudaThreadIdx().x] = y[cudaThreadIdx().x];
+    GroupMemoryBarrierWithGroupSync();
+    y[cudaThreadIdx().x] = tile[COUNT - 2 + cudaThreadIdx().x];
+}
+"""
+
+
+def test_cuda_takes_48_kb_of_groupshared_memory_and_no_more(emit, tmp_path):
+    assert nvcc(emit(BIG_SHARED, defines=(("COUNT", "12288"),)), tmp_path)
+    with pytest.raises(kbuild.UserError, match=r"source.slang:4:\d+: error: `stage` uses 49,156 bytes(.|\n)*`tile`"):
+        emit(BIG_SHARED, defines=(("COUNT", "12289"),))
+
+
+def test_groupshared_memory_is_not_on_the_cpus_stack(load_text):
+    y = torch.tensor([1.0, 2.0])
+    launch(load_text(BIG_SHARED, defines={"COUNT": 4 << 20}, backends=["cpu"]).stage(y=y), (2, 1, 1))
+    assert y.tolist() == [2, 1]
+
+
+def test_parameters_past_cudas_limit_are_refused(emit):
+    source = "[AutoPyBindCUDA][CUDAKernel]\nvoid wide(float weights[9000], TensorView<float> y) { y[0] = weights[1]; }"
+    with pytest.raises(kbuild.UserError, match=r"source.slang:2:\d+: error: the parameters of `wide` take 36,112"):
+        emit(source)
+
+
+@pytest.mark.parametrize("target", ["cuda", "cpu"])
+def test_locals_that_would_overflow_a_stack_are_refused(emit, target):
+    source = """[AutoPyBindCUDA][CUDAKernel]
+    void deep(TensorView<int> y) { int big[200000]; big[y[0]] = 1; y[1] = big[y[2]]; }"""
+    with pytest.raises(kbuild.UserError, match=r"source.slang:2:\d+: error: `deep` has 800,0\d\d bytes of local"):
+        emit(source, target)

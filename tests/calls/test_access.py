@@ -75,6 +75,12 @@ def test_kinds_of_use_and_views(analyse):
     assert (b.subscript_counts, b.dimensions, b.flat_dimension) == ([1, 3], ("N", "H", "W"), "NHW")
 
 
+def test_target_text_may_do_anything_but_is_not_taken_to_follow_strides(analyse):
+    usage = analyse("in_text(a);").tensors[0].usage
+    assert Use.ESCAPE in usage.use
+    assert Use.STRIDE not in usage.use
+
+
 def test_the_block_size_is_known_where_all_dispatches_agree(analyse):
     def block_size(*blocks):
         dispatches = "".join(f"__dispatch_kernel(k, uint3(n, 1, 1), uint3({block}, 2, 1))();" for block in blocks)

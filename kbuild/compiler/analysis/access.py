@@ -334,8 +334,8 @@ class _Summary:
     def hand_over(self, op: Op) -> None:
         for operand in op.operands:
             if op.kind is ops.TEXT:
-                if _holds_tensor(operand.type):  # the text has its sizes and strides too
-                    self.use(self.held(operand), Usage(Use.SIZE | Use.STRIDE))
+                if _holds_tensor(operand.type) and "stride" in op.attribute.template:
+                    self.use(self.held(operand), Usage(Use.STRIDE))
                 self.lose(self.held(operand))
             else:
                 self.lose({(place, source) for place, source in self.held(operand) if source.adrift})

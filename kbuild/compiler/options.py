@@ -8,6 +8,7 @@ from kbuild.diagnostics import Span
 
 Backend = Literal["cuda", "cpu"]
 BACKENDS: tuple[Backend, ...] = ("cuda", "cpu")
+STAGES = ("ast", "ir", "cuda", "cpu", "torch")
 
 
 class Options(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, Flag, auto
+from functools import cached_property
 from typing import Any
 
 from kbuild.compiler.ir import numbers
@@ -110,6 +111,10 @@ class OpKind:
     # The C math function that computes it for doubles; with `f` added, for floats.
     libm: str | None = None
 
+    @cached_property
+    def terminates(self) -> bool:
+        return Effect.TERMINATES in self.effects
+
     def __repr__(self) -> str:
         return self.name
 
@@ -150,7 +155,7 @@ class Region:
 
     @property
     def terminator(self) -> Op | None:
-        return self.ops[-1] if self.ops and Effect.TERMINATES in self.ops[-1].kind.effects else None
+        return self.ops[-1] if self.ops and self.ops[-1].kind.terminates else None
 
     def walk(self) -> Iterator[Op]:
         """Every op at any depth, each before those that it holds."""
@@ -197,6 +202,15 @@ class SharedVariable:
     name: str
     type: Type
     span: Span | None = None
+
+
+@dataclass(eq=False)
+class StaticVariable:
+    """A `static` variable that is not constant: one for each thread, set by `initial` when the kernel starts."""
+
+    name: str
+    type: Type
+    initial: Function
 
 
 @dataclass(eq=False)

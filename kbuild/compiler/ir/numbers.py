@@ -76,3 +76,7 @@ def minimum(left: Number, right: Number) -> Number:
 
 def maximum(left: Number, right: Number) -> Number:
     return right if right > left or left != left else left
+
+
+def clamp(number: Number, low: Number, high: Number) -> Number:
+    return minimum(maximum(number, low), high)

@@ -67,6 +67,10 @@ EQ, NE = _comparison("eq", "=="), _comparison("ne", "!=")
 LT, LE = _comparison("lt", "<"), _comparison("le", "<=")
 GT, GE = _comparison("gt", ">"), _comparison("ge", ">=")
 
+# By their symbols in the source.
+OPERATORS = {"+": ADD, "-": SUB, "*": MUL, "/": DIV, "%": MOD, "&": AND, "|": OR, "^": XOR, "<<": SHL, ">>": SHR}
+OPERATORS |= {"==": EQ, "!=": NE, "<": LT, "<=": LE, ">": GT, ">=": GE}
+
 # (condition, if true, if false), of any one type.
 SELECT = OpKind("select", rules.select, spelling="{0} ? {1} : {2}")
 # Between scalars, to the attribute's type, as `numbers.convert` says.
@@ -77,6 +81,9 @@ BITCAST = OpKind("bitcast", rules.bitcast)
 MIN = _built_in(_binary("min", rules.NUMBERS, numbers.minimum, "kb::min({0}, {1})"))
 MAX = _built_in(_binary("max", rules.NUMBERS, numbers.maximum, "kb::max({0}, {1})"))
 ABS = _built_in(OpKind("abs", rules.Uniform(rules.NUMBERS, 1), fold=abs, spelling="kb::abs({0})"))
+CLAMP = _built_in(
+    OpKind("clamp", rules.Uniform(rules.NUMBERS, 3), fold=numbers.clamp, spelling="kb::min(kb::max({0}, {1}), {2})")
+)
 RSQRT = _built_in(
     OpKind("rsqrt", rules.Uniform(rules.FLOATS, 1), fold=lambda x: 1 / math.sqrt(x), spelling="kb::rsqrt({0})")
 )
@@ -139,6 +146,13 @@ TENSOR_DATA = OpKind("tensor_data", rules.tensor_element)  # (tensor): a pointer
 TENSOR_SIZE = OpKind("tensor_size", rules.tensor_query(1, INT64))  # (tensor, integer dimension)
 TENSOR_STRIDE = OpKind("tensor_stride", rules.tensor_query(1, INT64))  # in bytes
 TENSOR_RANK = OpKind("tensor_rank", rules.tensor_query(0, UINT))
+
+# These mean something only to differentiation, and are gone before code is emitted.
+DETACH = OpKind("detach", rules.identity)  # the same value, with no derivative
+# (DiffTensorView, subscripts...) and (DiffTensorView, value, subscripts...). The attribute is True for the `Once` forms.
+DIFF_LOAD = OpKind("diff_load", rules.diff_load, READS)
+DIFF_STORE = OpKind("diff_store", rules.diff_store, WRITES)
+STATIC = OpKind("static", rules.shared)  # the address of the attribute, a StaticVariable
 
 # The launch. The attribute is the axis, 0 to 2.
 THREAD_INDEX = OpKind("thread_index", rules.fixed([], UINT))

@@ -144,6 +144,21 @@ def tensor_element(operands: Operands, attribute: None) -> list[Type]:
     return [types.pointer(_tensor(operands[0]).element)]
 
 
+def identity(operands: Operands, attribute: None) -> list[Type]:
+    return [operands[0].type]
+
+
+def diff_load(operands: Operands, once: bool) -> list[Type]:
+    primal = Value(types.member_type(operands[0].type, 0))
+    tensor_element((primal, *operands[1:]), None)
+    return [_tensor(primal).element]
+
+
+def diff_store(operands: Operands, once: bool) -> list[Type]:
+    expect(operands[1:2], diff_load((operands[0], *operands[2:]), once))
+    return []
+
+
 def tensor_query(dimensions: int, result: Type) -> TypeRule:
     def rule(operands: Operands, attribute: None) -> list[Type]:
         _tensor(operands[0])

@@ -155,10 +155,18 @@ class Role(Enum):
     DIFF_TENSOR = auto()  # `primal`, a Tensor, and `diff`, a struct of one Tensor; a tensor or a pair in Python
 
 
+class Derivative(Enum):
+    """What becomes of a derivative that is put into a field."""
+
+    CARRIED = auto()
+    DROPPED = auto()  # as the user asked, with `no_diff`
+    LOST = auto()  # so it is an error
+
+
 class Field(NamedTuple):
     name: str
     type: Type
-    differentiable: bool = False
+    derivative: Derivative = Derivative.LOST
 
 
 class Struct(Type):

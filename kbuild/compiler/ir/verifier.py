@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import NamedTuple
 
 from kbuild.compiler.ir import ops
@@ -33,6 +34,13 @@ def verify(module: Module) -> None:
         except AssertionError as problem:
             raise InvalidIR(f"{problem}\n{print_function(function)}") from problem
         earlier.add(function)
+
+
+def verified(module: Module) -> Module:
+    """For use after each pass. Costs nothing unless KBUILD_VERIFY_IR is set, as it is in kbuild's tests."""
+    if os.environ.get("KBUILD_VERIFY_IR"):
+        verify(module)
+    return module
 
 
 def _types(values: tuple[Value, ...]) -> list[Type]:

@@ -1,0 +1,193 @@
+"""Calls: of functions, methods, constructors and intrinsics."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+from kbuild.compiler.check import (
+    construction,
+    conversions,
+    expressions,
+    functions,
+    members,
+    names,
+    operators,
+    overloads,
+)
+from kbuild.compiler.check.context import Context
+from kbuild.compiler.check.meanings import (
+    NO_VALUE,
+    Address,
+    Argument,
+    Computed,
+    Interface,
+    Intrinsic,
+    Invocation,
+    Meaning,
+    Overloads,
+    Place,
+    Template,
+    Unknown,
+    Unsized,
+    argument,
+    describe,
+)
+from kbuild.compiler.check.scopes import Symbol
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import FunctionKind, Value
+from kbuild.compiler.ir.types import Type
+from kbuild.compiler.syntax import tree
+from kbuild.diagnostics import Span, UserError, error
+
+
+def call(cx: Context, node: tree.Call) -> Meaning:
+    try:
+        if isinstance(node.callee, tree.Name):
+            callee = names.lookup(cx, node.callee.name, node.callee.span, skips_values=True)
+        else:
+            callee = expressions.evaluate(cx, node.callee)
+    except UserError:
+        with cx.recovering():
+            expressions.operands(cx, node.arguments)
+        raise
+    if cx.checking_generic:
+        cx.program.opaque_arguments[node] = [index for index, each in enumerate(node.arguments) if _is_opaque(cx, each)]
+    arguments = expressions.operands(cx, node.arguments)
+    cx.at(node.span)
+    if isinstance(callee, Overloads) and (opaque := cx.program.opaque_arguments.get(node)):
+        callee = _for_opaque(callee, opaque)
+    return apply(cx, callee, arguments, node.span)
+
+
+def _is_opaque(cx: Context, node: tree.Expression) -> bool:
+    """Whether it names a variable whose type is a generic parameter."""
+    entry = cx.scope.nearest(node.name) if isinstance(node, tree.Name) else None
+    return isinstance(entry, Unknown) and entry.bounds is not None
+
+
+def _for_opaque(callee: Overloads, opaque: list[int]) -> Overloads:
+    """Slang chooses an overload once, knowing only `T`: `g<U>(U)` beats `g(float)` even where T turns out to be float."""
+
+    def takes_any(symbol: Symbol) -> bool:
+        declaration = symbol.declaration
+        assert isinstance(declaration, tree.Function)
+        generic_names = [each.name for each in declaration.prefix.generics]
+        written = [each.type for index, each in enumerate(declaration.parameters) if index in opaque]
+        return len(written) == len(opaque) and all(
+            isinstance(each, tree.Name) and each.name in generic_names for each in written
+        )
+
+    levels = [[symbol for symbol in level if takes_any(symbol)] for level in callee.levels]
+    return callee._replace(levels=levels) if any(levels) else callee
+
+
+def apply(cx: Context, callee: Meaning, arguments: list[Argument], span: Span) -> Meaning:
+    if isinstance(callee, Overloads):
+        match = overloads.best(cx, callee, arguments, span, required=callee.built_in is None)
+        if match and callee.built_in and match.cost >= overloads.CLOSE_FIT:
+            fallback = callee.built_in
+            match = None if cx.succeeds(lambda: apply(cx, fallback, arguments, span)) else match
+        if match:
+            return invoke(cx, callee, match, arguments, span)
+        assert callee.built_in
+        callee = callee.built_in._replace(generic_arguments=callee.generic_arguments)
+    if isinstance(callee, Intrinsic):
+        return callee.apply(cx, Invocation(callee.name, arguments, span, callee.generic_arguments))
+    if isinstance(callee, Type):
+        return construction.construct(cx, callee, arguments, span)
+    if isinstance(callee, Template):
+        return construction.construct_inferred(cx, callee, Invocation(callee.name, arguments, span))
+    if isinstance(callee, Value | Place) and (functors := members.find(cx, callee.type, "operator()")):
+        return apply(cx, Overloads("operator()", [functors], callee), arguments, span)
+    raise error(f"{describe(callee)} cannot be called", span)
+
+
+def invoke(cx: Context, callee: Overloads, match: overloads.Match, arguments: list[Argument], span: Span) -> Value:
+    signature = match.signature
+    if match.lifted:
+        scalar_match = match._replace(lifted=False)
+        return cx.builder.lift(
+            lambda *scalars: invoke(cx, callee, scalar_match, [argument(each, span) for each in scalars], span),
+            *(expressions.loaded(cx, each) for each in arguments),
+        )
+    if functions.kind_of(signature.declaration) is FunctionKind.KERNEL:
+        raise error(f"the kernel `{callee.name}` cannot be called", span, "launch it with `__dispatch_kernel`")
+    signature = specialised(signature, arguments)
+    with ExitStack() as copies_back:
+        passed = pass_arguments(cx, signature, callee.this, arguments, span, copies_back)
+        if functions.is_inlined(signature):
+            return functions.inline(cx, signature, passed)
+        if cx.unreachable:
+            return Value(signature.returned)  # so that a generic may stop its own recursion
+        function = functions.instantiate(cx, signature, span)
+        results = cx.builder.op(ops.CALL, *passed, attribute=function)
+        if cx.detached:
+            cx.program.detached_calls.add(cx.builder.region.ops[-1])
+        return results[0] if results else NO_VALUE
+
+
+def specialised(signature: functions.Signature, arguments: list[Argument]) -> functions.Signature:
+    """A parameter of an interface's type, or an array of no stated length, takes the type of its argument."""
+    parameters = list(signature.parameters)
+    for index, given in enumerate(arguments):
+        if isinstance(parameters[index].type, Interface | Unsized) and given.type:
+            parameters[index] = parameters[index]._replace(type=given.type)
+    return signature._replace(parameters=tuple(parameters))
+
+
+def pass_arguments(
+    cx: Context,
+    signature: functions.Signature,
+    this: Value | Place | None,
+    arguments: list[Argument],
+    span: Span,
+    copies_back: ExitStack,
+) -> list[Value]:
+    """`this` first, then the arguments and the defaults; pointers for those that may be changed."""
+    passed = [pass_this(cx, signature, this, span, copies_back)] if signature.this_mode else []
+    for index, parameter in enumerate(signature.parameters):
+        given = arguments[index] if index < len(arguments) else default_argument(cx, signature, parameter)
+        if parameter.mode == "in":
+            passed.append(conversions.convert(cx, given, parameter.type))
+        else:
+            passed.append(
+                copies_back.enter_context(
+                    changeable(cx, given, parameter).addressed(cx.builder, parameter.mode != "out")
+                )
+            )
+    return passed
+
+
+def default_argument(cx: Context, signature: functions.Signature, parameter: functions.Parameter) -> Argument:
+    assert parameter.declaration.initial
+    span = cx.builder.span
+    given = expressions.operand(cx.within(signature.scope), parameter.declaration.initial)
+    cx.builder.span = span
+    return given
+
+
+def pass_this(
+    cx: Context, signature: functions.Signature, this: Value | Place | None, span: Span, copies_back: ExitStack
+) -> Value:
+    if this is None or this.type is not signature.symbol.scope.owner:
+        raise error(f"`{signature.declaration.name}` is a method, so it needs an object", span, "or make it `static`")
+    if signature.this_mode == "in":
+        return members.loaded(cx, this)
+    if isinstance(this, Value) or this.read_only:
+        help = this.read_only if isinstance(this, Place) else "it is a constant or a temporary, not a variable"
+        raise error(f"`{signature.declaration.name}` changes its object, and this one cannot be changed", span, help)
+    return copies_back.enter_context(this.addressed(cx.builder))
+
+
+def changeable(cx: Context, given: Argument, parameter: functions.Parameter) -> Place:
+    """The argument, as a place of the parameter's type."""
+    place = operators.writable(given.meaning, given.span)
+    if parameter.mode == "ref" and not isinstance(place, Address):
+        raise error("this has no address", given.span, "use a `groupshared` variable or an element of a `TensorView`")
+    if place.type is parameter.type:
+        return place
+    return Computed(
+        parameter.type,
+        lambda: conversions.convert(cx, given, parameter.type),
+        lambda value: place.store(cx.builder, conversions.convert(cx, argument(value, given.span), place.type)),
+    )

@@ -1,0 +1,197 @@
+"""The checker's state: for the whole program, and for the function at hand."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+
+from kbuild.compiler.check.meanings import GenericArgument, Place, Silent
+from kbuild.compiler.check.scopes import Scope, Symbol
+from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.nodes import Function, Op, Region, Value
+from kbuild.compiler.ir.types import VOID, Struct, Type
+from kbuild.compiler.syntax import tree
+from kbuild.compiler.syntax.cursor import LimitExceeded
+from kbuild.diagnostics import Diagnostic, Note, Span, UserError, error
+
+if TYPE_CHECKING:
+    from kbuild.compiler.check.functions import Signature
+    from kbuild.compiler.check.library import Library
+    from kbuild.compiler.check.statements import Breakable
+
+MAX_ERRORS = 100
+MAX_DEPENDENCY_DEPTH = 200
+
+_T = TypeVar("_T")
+_IN_PROGRESS, _FAILED = object(), object()
+
+
+@dataclass
+class StructInfo:
+    """`symbol` is None for a struct that the checker made up."""
+
+    symbol: Symbol | None
+    arguments: tuple[GenericArgument, ...]
+    scope: Scope
+    complete: bool = True  # False if a field's type is unknown
+
+
+class Origin(NamedTuple):
+    """Why a function or struct is being checked: the generic instances that led to it, nearest first."""
+
+    notes: tuple[Note, ...] = ()
+    depth: int = 0
+
+
+class Program:
+    def __init__(self, library: Library) -> None:
+        self.library = library
+        self.diagnostics: dict[tuple[Span | None, str], Diagnostic] = {}
+        self.errors = 0
+        self.extensions: list[Symbol] = []
+        self.operators: set[str] = set()  # the names of those that users overload
+        self.derivatives_of: list[Symbol] = []  # functions that name the one whose derivative they are
+        self.structs: dict[Type, StructInfo] = {}
+        self.member_scopes: dict[Type, list[Scope]] = {}
+        self.default_scopes: dict[tuple[Type, Type], Scope] = {}  # by type and interface
+        self.functions: list[Function] = []  # every one, in no useful order
+        self.instances: dict[Hashable, Function] = {}
+        self.generic_instances = 0
+        self.generic_signatures: dict[Hashable, Signature] = {}
+        self.differentials: dict[Struct, Struct] = {}
+        self.exported_structs: list[Struct] = []
+        self.detached_calls: set[Op] = set()
+        self.opaque_arguments: dict[tree.Call, list[int]] = {}  # those whose type is a generic parameter
+        self.pending: deque[Callable[[], object]] = deque()  # put off, so that long call chains need no deep stack
+        self._meanings: dict[Hashable, Any] = {}
+        self._depth = 0
+
+    def report(self, diagnostic: Diagnostic) -> None:
+        key = diagnostic.span, diagnostic.message
+        if key not in self.diagnostics:
+            self.diagnostics[key] = diagnostic
+            self.errors += diagnostic.severity == "error"
+        if self.errors >= MAX_ERRORS:
+            raise LimitExceeded(Diagnostic(f"stopping after {MAX_ERRORS} errors"))
+
+    def recover(self, problem: UserError, origin: Origin | None = None) -> None:
+        if isinstance(problem, LimitExceeded):
+            raise problem
+        for diagnostic in problem.diagnostics:
+            self.report(diagnostic._replace(notes=diagnostic.notes + origin.notes) if origin else diagnostic)
+
+    def once(self, key: Hashable, declaration: tree.Declaration, compute: Callable[[], _T]) -> _T:
+        """Work out a declaration's meaning at most once, and report its errors at most once."""
+        if key not in self._meanings:
+            if self._depth > MAX_DEPENDENCY_DEPTH:
+                message = f"declarations depend on each other more than {MAX_DEPENDENCY_DEPTH} deep"
+                raise LimitExceeded(Diagnostic(message, declaration.span))
+            self._meanings[key] = _IN_PROGRESS
+            self._depth += 1
+            try:
+                self._meanings[key] = compute()
+            except UserError as problem:
+                self._meanings[key] = _FAILED
+                if declaration.span.source in self.library.sources:
+                    del self._meanings[key]  # the fault is in the user's arguments, wherever they stand
+                    raise
+                self.recover(problem)
+            finally:
+                self._depth -= 1
+        found: _T = self._meanings[key]
+        if found is _IN_PROGRESS:
+            raise error(f"`{declaration.name}` is defined in terms of itself", declaration.span)
+        if found is _FAILED:
+            raise Silent
+        return found
+
+    def settle(self, key: Hashable, meaning: object) -> None:
+        """From within `compute`, for a meaning that may refer to itself."""
+        self._meanings[key] = meaning
+
+
+@dataclass
+class Context:
+    program: Program
+    scope: Scope
+    builder: Builder = field(default_factory=lambda: Builder(Function("", Region())))
+    origin: Origin = field(default_factory=Origin)
+    result: Type = VOID
+    this: Value | Place | None = None
+    parameters: list[Value | Place] = field(default_factory=list)
+    generic_arguments: tuple[GenericArgument, ...] = ()
+    returns_address: bool = False  # in a `ref` accessor
+    initialises: bool = False  # in an `__init`, where `return` gives `this`
+    breakables: list[Breakable] = field(default_factory=list)
+    target: Literal["cuda", "cpu"] = "cuda"  # of `__intrinsic_asm` text
+    unreachable: bool = False  # under a condition that is constant and false
+    detached: bool = False  # under `no_diff`
+    checking_generic: bool = False  # for errors only, with its parameters unknown
+    failed: bool = False
+    unrolled: int = 0
+
+    def at(self, span: Span) -> None:
+        """Ops from the standard library keep the span of the user's call."""
+        if not self.scope.module.is_library:
+            self.builder.span = span
+
+    def within(self, scope: Scope) -> Context:
+        """For an expression that was written elsewhere, and is evaluated here."""
+        return Context(self.program, scope, self.builder, self.origin)
+
+    @contextmanager
+    def nested(self) -> Iterator[Scope]:
+        outer, self.scope = self.scope, Scope(self.scope, builder=self.builder)
+        try:
+            yield self.scope
+        finally:
+            self.scope = outer
+
+    @contextmanager
+    def arm(self, unreachable: bool) -> Iterator[Region]:
+        """One way of a branch."""
+        outer = self.unreachable
+        self.unreachable |= unreachable
+        try:
+            with self.builder.inside(Region()) as region:
+                yield region
+        finally:
+            self.unreachable = outer
+
+    @contextmanager
+    def detaching(self) -> Iterator[None]:
+        outer, self.detached = self.detached, True
+        try:
+            yield
+        finally:
+            self.detached = outer
+
+    @contextmanager
+    def recovering(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as problem:
+            self.failed = True
+            self.program.recover(problem, self.origin)
+
+    def succeeds(self, action: Callable[[], object]) -> bool:
+        """Try it out, keeping neither its ops nor its errors."""
+        try:
+            with self.builder.inside(Region()):
+                action()
+        except (Silent, LimitExceeded):
+            raise
+        except UserError:
+            return False
+        return True
+
+    def warn(self, message: str, span: Span, help: str | None = None) -> None:
+        self.program.report(Diagnostic(message, span, help, severity="warning"))
+
+    def is_instance(self, type: Type | None, library_struct: str) -> bool:
+        info = self.program.structs.get(type) if isinstance(type, Struct) else None
+        symbol = info.symbol if info else None
+        return symbol is not None and symbol.scope.module.is_library and symbol.declaration.name == library_struct

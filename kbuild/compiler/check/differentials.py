@@ -1,0 +1,102 @@
+"""`T.Differential`, and what `IDifferentiable` gives a type."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from kbuild.compiler.check import conversions, expressions, interfaces, members, structs
+from kbuild.compiler.check.built_in_types import DIFFERENTIABLE, Tuple, tuple_of
+from kbuild.compiler.check.context import Context, StructInfo
+from kbuild.compiler.check.meanings import Intrinsic, Invocation, Meaning, Silent
+from kbuild.compiler.check.scopes import Scope
+from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.nodes import OpKind, Value, is_aggregate, zero
+from kbuild.compiler.ir.types import Array, Derivative, Struct, Type
+from kbuild.diagnostics import Span, error
+
+
+MEMBERS = ("Differential", "dzero", "dadd", "dmul")
+
+
+def is_differentiable(cx: Context, type: Type) -> bool:
+    return interfaces.conforms(cx, type, DIFFERENTIABLE)
+
+
+def mark_fields(cx: Context, struct: Struct) -> None:
+    """Says of each field what becomes of a derivative that is put into it."""
+    carries = is_differentiable(cx, struct)
+    declared = {variable.name: variable for variable in structs.fields(cx.program.structs[struct].scope)}
+
+    def fate(field: types.Field) -> Derivative:
+        if "no_diff" in declared[field.name].prefix.modifiers:
+            return Derivative.DROPPED
+        return Derivative.CARRIED if carries and is_differentiable(cx, field.type) else Derivative.LOST
+
+    struct.fields = tuple(field._replace(derivative=fate(field)) for field in struct.fields)
+
+
+def differential(cx: Context, type: Type, span: Span) -> Type:
+    if not is_differentiable(cx, type):
+        raise error(f"`{type}` is not differentiable", span, "a struct must conform to `IDifferentiable`")
+    if isinstance(type, Array):
+        return types.array(differential(cx, type.element, span), type.length)
+    if isinstance(type, Tuple):
+        return tuple_of(*(differential(cx, field.type, span) for field in type.fields))
+    if not isinstance(type, Struct):
+        return type
+    if members.find(cx, type, "Differential"):
+        return expressions.as_type(cx, members.select(cx, type, "Differential", span), span)
+    if type not in cx.program.differentials:
+        cx.program.differentials[type] = _synthesised(cx, type, span)
+    return cx.program.differentials[type]
+
+
+def _synthesised(cx: Context, struct: Struct, span: Span) -> Struct:
+    """The struct itself, if all of its fields are their own differentials."""
+    info = cx.program.structs[struct]
+    if not info.complete:
+        raise Silent
+    carried = [field for field in struct.fields if field.derivative is Derivative.CARRIED]
+    fields = tuple(field._replace(type=differential(cx, field.type, span)) for field in carried)
+    if fields == struct.fields:
+        return struct
+    made = Struct(f"{struct}.Differential", fields)
+    cx.program.structs[made] = StructInfo(None, (), Scope(info.scope, made))
+    return made
+
+
+def member(cx: Context, type: Type, name: str, span: Span) -> Meaning | None:
+    if name not in MEMBERS or not is_differentiable(cx, type):
+        return None
+    tangent = differential(cx, type, span)
+    if name == "Differential":
+        return tangent
+    return Intrinsic(name, partial({"dzero": _zero, "dadd": _sum, "dmul": _scaled}[name], tangent))
+
+
+def _zero(tangent: Type, cx: Context, call: Invocation) -> Value:
+    call.exactly(0)
+    return zero(tangent)
+
+
+def _sum(tangent: Type, cx: Context, call: Invocation) -> Value:
+    return _leafwise(cx.builder, ops.ADD, *(conversions.convert(cx, each, tangent) for each in call.exactly(2)))
+
+
+def _scaled(tangent: Type, cx: Context, call: Invocation) -> Value:
+    factor, given = call.exactly(2)
+    scalar = factor.type if isinstance(factor.type, types.Scalar) else types.FLOAT
+    return _leafwise(
+        cx.builder, ops.MUL, conversions.convert(cx, given, tangent), conversions.convert(cx, factor, scalar)
+    )
+
+
+def _leafwise(builder: Builder, kind: OpKind, left: Value, right: Value) -> Value:
+    if not is_aggregate(left.type):
+        floating = isinstance(left.type, types.Scalar) and left.type.is_float
+        return builder.value(kind, left, builder.cast(right, left.type)) if floating else left
+    rights = builder.members(right) if is_aggregate(right.type) else [right] * types.member_count(left.type)
+    return builder.make(
+        left.type, [_leafwise(builder, kind, *pair) for pair in zip(builder.members(left), rights, strict=True)]
+    )

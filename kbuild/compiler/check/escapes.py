@@ -1,0 +1,137 @@
+"""The ways out of Slang: `__target_switch`, `__intrinsic_asm`, `__requirePrelude` and `printf`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+from kbuild.compiler.check import conversions, expressions, members, statements, switches
+from kbuild.compiler.check.context import Context
+from kbuild.compiler.check.meanings import NO_VALUE, Address, Argument, Invocation, Silent, Unknown, describe
+from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.nodes import Region, Value
+from kbuild.compiler.ir.types import DOUBLE, INT, INT64, UINT, UINT64, VOID, Pointer, Scalar, Type
+from kbuild.compiler.syntax import tree
+from kbuild.diagnostics import error
+
+_TARGET_LABELS: dict[Literal["cuda", "cpu"], str] = {"cuda": "cuda", "cpu": "cpp"}
+_PLACEHOLDER = re.compile(r"\$(?:\[(\d+)]|([TSN*]?)(\d+)|G(\d+))")
+_CONVERSION = re.compile(r"%(?:([-+ #0]*\d{0,3}(?:\.\d{0,3})?)(?:hh|h|ll|l|z)?([diuoxXcfFeEgGaAs])|(%))?")
+
+
+def target_switch(cx: Context, node: tree.Switch) -> None:
+    """Only the cases for CUDA and the CPU are checked: the others may use what kbuild lacks."""
+    cases = {label.name if isinstance(label, tree.Name) else None: case for case in node.cases for label in case.labels}
+    arms = []
+    outer = cx.target
+    for target, label in _TARGET_LABELS.items():
+        case = cases.get(label) or cases.get(None)
+        cx.target = target if label in cases else outer
+        with cx.builder.inside(Region()) as arm:
+            if case:
+                statements.execute_all(cx, switches.without_last_break(case.statements))
+            else:
+                cx.at(node.span)
+                cx.builder.op(ops.UNAVAILABLE, attribute=f"this `__target_switch` has no `{label}` or `default` case")
+                cx.builder.op(ops.UNREACHABLE)
+        arms.append(arm)
+    cx.target = outer
+    cx.at(node.span)
+    ends = [cx.builder.close(arm) for arm in arms]
+    cx.builder.op(ops.TARGET_SWITCH, regions=tuple(arms))
+    if all(end.kind is not ops.YIELD for end in ends):
+        cx.builder.op(ops.UNREACHABLE)
+
+
+def asm(cx: Context, node: tree.Asm) -> None:
+    """It stands for the rest of its function: `$0` is the first parameter, and its value is the result."""
+    if cx.checking_generic or isinstance(cx.result, Unknown):
+        raise Silent
+    originals = cx.builder.function.parameters
+    operands = [
+        original
+        if isinstance(original.type, Pointer) and isinstance(now, Address) and now.pointer is original
+        else members.loaded(cx, now)
+        for original, now in zip(originals, cx.parameters, strict=True)
+    ]
+    generic_arguments = [each if isinstance(each, Type) else int(each.number) for each in cx.generic_arguments]
+    counts = len(operands), len(generic_arguments)
+    extras = []
+    for given in expressions.operands(cx, node.arguments):
+        if given.value is None:
+            generic_arguments.append(expressions.as_type(cx, given.meaning, given.span))
+            extras.append(f"$G{len(generic_arguments) - 1}")
+        else:
+            operands.append(given.value)
+            extras.append(f"${len(operands) - 1}")
+
+    def checked(match: re.Match[str]) -> str:
+        extra, _, parameter, generic = match.groups()
+        limit = len(extras) if extra else counts[0] if parameter else counts[1]
+        if len(match[0]) > 8 or int(extra or parameter or generic) >= limit:
+            raise error(f"`{match[0]}` refers to nothing here", node.span)
+        return extras[int(extra)] if extra else match[0]
+
+    result = VOID if cx.initialises else cx.result
+    text = ops.Text(_PLACEHOLDER.sub(checked, node.text), result, cx.target, (), tuple(generic_arguments))
+    results = cx.builder.op(ops.TEXT, *operands, attribute=text)
+    if results:
+        cx.builder.op(ops.RETURN, *results)
+    else:
+        statements.leave(cx)
+
+
+def require_prelude(cx: Context, call: Invocation) -> Value:
+    cx.builder.op(ops.TEXT, attribute=ops.Text("", VOID, cx.target, (_string(call.exactly(1)[0]),)))
+    return NO_VALUE
+
+
+def _string(given: Argument) -> str:
+    if not isinstance(given.meaning, str):
+        raise error(f"expected a string literal, found {describe(given.meaning)}", given.span)
+    return given.meaning
+
+
+def printf(cx: Context, call: Invocation) -> Value:
+    """Each argument is converted to what its conversion needs, so that a mismatch cannot read garbage."""
+    format = call.arguments[0] if call.arguments else call.exactly(1)[0]
+    rest = iter(call.arguments[1:])
+    operands: list[Value] = []
+
+    def rewritten(match: re.Match[str]) -> str:
+        flags, letter, percent = match.groups()
+        if percent:
+            return "%%"
+        if letter is None:
+            raise error("kbuild does not understand a `%` in this format", format.span, "write `%%` for a percent sign")
+        given = _next_argument(rest, format)
+        if letter == "s":
+            return _string(given).replace("%", "%%")
+        wide = isinstance(given.type, Scalar) and given.type.bits == 64 and letter != "c"
+        type = (
+            DOUBLE
+            if letter in "fFeEgGaA"
+            else (INT64 if wide else INT)
+            if letter in "dic"
+            else UINT64
+            if wide
+            else UINT
+        )
+        if given.type and types.scalar_of(given.type) and not isinstance(given.type, Scalar):
+            raise error(f"`printf` takes scalars, not `{given.type}`", given.span, "pass its components one by one")
+        operands.append(conversions.cast(cx, given, type))
+        return f"%{flags}{'ll' * (wide and type is not DOUBLE)}{letter}"
+
+    text = _CONVERSION.sub(rewritten, _string(format))
+    if extra := next(rest, None):
+        raise error("the format has no `%` for this argument", extra.span)
+    cx.builder.op(ops.PRINT, *operands, attribute=text)
+    return NO_VALUE
+
+
+def _next_argument(rest: Iterator[Argument], format: Argument) -> Argument:
+    given = next(rest, None)
+    if given is None:
+        raise error("this format needs more arguments", format.span)
+    return given

@@ -1,0 +1,215 @@
+"""Functions that Slang cannot express. Those that start with `__` are for the standard library to build on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial, reduce
+
+from kbuild.compiler.check import calls, conversions, derivatives, escapes, expressions, functions, overloads
+from kbuild.compiler.check.built_in_types import storable, tuple_of
+from kbuild.compiler.check.context import Context
+from kbuild.compiler.check.meanings import (
+    NO_VALUE,
+    Address,
+    Intrinsic,
+    Invocation,
+    Keyword,
+    Meaning,
+    Overloads,
+    describe,
+)
+from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.nodes import FunctionKind, OpKind, Value, constant, is_aggregate
+from kbuild.compiler.ir.types import BOOL, INT, INT64, UINT, Scalar, Tensor, Type
+from kbuild.diagnostics import error
+
+_UNSIGNED = {scalar.bits: scalar for scalar in types.SCALARS if scalar.kind == "uint"}
+
+
+def _op_named(call: Invocation) -> tuple[OpKind, object]:
+    """`"sin"`, or with an attribute, `"wave_reduce.add"`, `"thread_index.0"` or `"fence.block"`."""
+    assert isinstance(call.arguments[0].meaning, str)
+    kind, _, attribute = call.arguments[0].meaning.partition(".")
+    table = vars(ops)
+    return table[kind.upper()], int(attribute) if attribute.isdigit() else table.get(
+        attribute.upper(), attribute or None
+    )
+
+
+def _op(cx: Context, call: Invocation) -> Value:
+    """The op, mapped over vectors and matrices."""
+    kind, attribute = _op_named(call)
+
+    def on_scalars(*operands: Value) -> Value:
+        return (*cx.builder.op(kind, *operands, attribute=attribute), NO_VALUE)[0]
+
+    return cx.builder.lift(on_scalars, *(expressions.loaded(cx, each) for each in call.arguments[1:]))
+
+
+def _fold(cx: Context, call: Invocation) -> Value:
+    """The op between all the components, from the left."""
+    scalars = conversions.scalars_in(cx.builder, expressions.loaded(cx, call.arguments[1]))
+    return reduce(partial(cx.builder.value, _op_named(call)[0]), scalars)
+
+
+def _atomic(cx: Context, call: Invocation) -> Value:
+    kind, combiner = _op_named(call)
+    place, *operands = call.arguments[1:]
+    assert isinstance(place.meaning, Address)
+    root = place.meaning.pointer.op
+    while root and root.kind is ops.MEMBER:
+        root = root.operands[0].op
+    if root and root.kind in (ops.VARIABLE, ops.STATIC):
+        raise error("an atomic operation needs `groupshared` memory or a tensor's element", cx.builder.span)
+    return cx.builder.value(
+        kind, place.meaning.pointer, *(expressions.loaded(cx, each) for each in operands), attribute=combiner
+    )
+
+
+def _bits(builder: Builder, scalar: Value) -> Value:
+    if scalar.type is BOOL:
+        return builder.cast(scalar, types.UINT8)
+    return builder.value(ops.BITCAST, scalar, attribute=_UNSIGNED[8 * types.layout(scalar.type).size])
+
+
+def _word(cx: Context, call: Invocation) -> Value:
+    """An integer's bits, zero-extended to 32 or 64."""
+    bits = _bits(cx.builder, expressions.loaded(cx, call.arguments[0]))
+    assert isinstance(bits.type, Scalar)
+    return cx.builder.cast(bits, types.promote(bits.type, UINT))
+
+
+def _leaves(type: Type, start: int = 0) -> list[tuple[int, Type]]:
+    """Each scalar or pointer in it, with its offset."""
+    if not is_aggregate(type):
+        return [(start, type)]
+    members = types.member_types(type)
+    offsets = types.record_layout(members).offsets
+    return [leaf for member, offset in zip(members, offsets, strict=True) for leaf in _leaves(member, start + offset)]
+
+
+def _reinterpret(same_size: bool, cx: Context, call: Invocation) -> Value:
+    """The same bytes as another type. `reinterpret` pads with zeros or cuts; `bit_cast` needs equal sizes."""
+    (given,) = call.exactly(1)
+    if not call.generic_arguments:
+        raise error(f"`{call.name}` needs the new type", call.span, f"write `{call.name}<T>(value)`")
+    target, *stated = (storable(each, call.span) for each in call.generic_arguments)
+    value = conversions.convert(cx, given, stated[0]) if stated else expressions.loaded(cx, given)
+    if value.type is target:
+        return value
+    sizes = [types.layout(type).size for type in (value.type, target)]
+    if same_size and sizes[0] != sizes[1]:
+        raise error(
+            f"`{value.type}` has {sizes[0]} bytes and `{target}` has {sizes[1]}", call.span, "use `reinterpret`"
+        )
+    if any(isinstance(part, Tensor) for type in (value.type, target) for part in types.contained_types(type)):
+        raise error("a tensor cannot be reinterpreted", call.span, "cast its `data_ptr()`")
+    builder = cx.builder
+    offsets = [offset for offset, _ in _leaves(value.type)]
+    pieces = dict(zip(offsets, [_bits(builder, each) for each in conversions.scalars_in(builder, value)], strict=True))
+    rebuilt = iter([_gather(builder, pieces, offset, leaf) for offset, leaf in _leaves(target)])
+
+    def assemble(type: Type) -> Value:
+        return (
+            builder.make(type, [assemble(each) for each in types.member_types(type)])
+            if is_aggregate(type)
+            else next(rebuilt)
+        )
+
+    return assemble(target)
+
+
+def _gather(builder: Builder, pieces: dict[int, Value], start: int, type: Type) -> Value:
+    size = types.layout(type).size
+    word = _UNSIGNED[8 * size]
+    bits: Value = constant(word, 0)
+    for offset in range(start - 7, start + size):
+        piece = pieces.get(offset)
+        if piece and offset + types.layout(piece.type).size > start:
+            low = builder.value(ops.SHR, piece, constant(UINT, 8 * max(start - offset, 0)))
+            placed = builder.value(ops.SHL, builder.cast(low, word), constant(UINT, 8 * max(offset - start, 0)))
+            bits = builder.value(ops.OR, bits, placed)
+    return builder.cast(bits, BOOL) if type is BOOL else builder.value(ops.BITCAST, bits, attribute=type)
+
+
+def _measure(measure: Callable[[Type], int], cx: Context, call: Invocation) -> Value:
+    if call.generic_arguments and not call.arguments:
+        return constant(INT, measure(storable(call.generic_arguments[0], call.span)))
+    (given,) = call.exactly(1)
+    return constant(
+        INT, measure(storable(given.type or expressions.as_type(cx, given.meaning, given.span), given.span))
+    )
+
+
+def _count(type: Type) -> int:
+    return types.member_count(type) if is_aggregate(type) else 1
+
+
+def _make_tuple(cx: Context, call: Invocation) -> Value:
+    values = [expressions.loaded(cx, each) for each in call.arguments]
+    return cx.builder.make(tuple_of(*(value.type for value in values)), values)
+
+
+def _static_assert(cx: Context, call: Invocation) -> Value:
+    condition, message = call.exactly(2)
+    if not cx.unreachable and not expressions.constant_of(cx, condition.meaning, condition.span).number:
+        raise error(f"static assertion failed: {message.meaning}", call.span)
+    return NO_VALUE
+
+
+def _allocate(kind: OpKind, cx: Context, call: Invocation) -> Value:
+    """Always zeroed, so that a kernel that writes only part of it never shows stale memory."""
+    (element,) = call.generic_arguments
+    assert isinstance(element, Type)
+    given = [expressions.loaded(cx, each) for each in call.arguments]
+    operands = given if kind is ops.ALLOCATE_LIKE else [cx.builder.cast(size, INT64) for size in given]
+    return cx.builder.value(kind, *operands, attribute=ops.Allocation(element, zeroed=True))
+
+
+def _dispatch_kernel(cx: Context, call: Invocation) -> Intrinsic:
+    kernel, *dimensions = call.exactly(3)
+    callee = kernel.meaning
+    if not isinstance(callee, Overloads):
+        raise error(f"expected a kernel, found {describe(callee)}", kernel.span)
+    triples = [conversions.convert(cx, each, types.vector(UINT, 3)) for each in dimensions]
+
+    def launch(cx: Context, call: Invocation) -> Value:
+        match = overloads.best(cx, callee, call.arguments, call.span)
+        assert match
+        if functions.kind_of(match.signature.declaration) is not FunctionKind.KERNEL:
+            raise error(f"`{callee.name}` is not a kernel", kernel.span, "mark it `[CUDAKernel]`")
+        signature = calls.specialised(match.signature, call.arguments)
+        function = derivatives.kernel(cx, callee, functions.instantiate(cx, signature, call.span), kernel.span)
+        with ExitStack() as unused:
+            passed = calls.pass_arguments(cx, signature, None, call.arguments, call.span, unused)
+        sizes = [cx.builder.cast(size, INT64) for triple in triples for size in cx.builder.members(triple)]
+        cx.builder.op(ops.DISPATCH, *sizes, *passed, attribute=function)
+        return NO_VALUE
+
+    return Intrinsic(callee.name, launch)
+
+
+def names() -> dict[str, Meaning]:
+    table: dict[str, Callable[[Context, Invocation], Meaning]] = {
+        "__op": _op,
+        "__fold": _fold,
+        "__atomic": _atomic,
+        "__word": _word,
+        "__allocate": partial(_allocate, ops.ALLOCATE),
+        "__allocate_like": partial(_allocate, ops.ALLOCATE_LIKE),
+        "__dispatch_kernel": _dispatch_kernel,
+        "__requirePrelude": escapes.require_prelude,
+        "printf": escapes.printf,
+        "bit_cast": partial(_reinterpret, True),
+        "reinterpret": partial(_reinterpret, False),
+        "sizeof": partial(_measure, lambda type: types.layout(type).size),
+        "alignof": partial(_measure, lambda type: types.layout(type).alignment),
+        "countof": partial(_measure, _count),
+        "makeTuple": _make_tuple,
+        "static_assert": _static_assert,
+        **derivatives.INTRINSICS,
+    }
+    keywords: dict[str, Meaning] = {name: Keyword(name) for name in ("none", "nullptr")}
+    return keywords | {name: Intrinsic(name, apply) for name, apply in table.items()}

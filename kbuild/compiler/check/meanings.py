@@ -1,0 +1,219 @@
+"""What a name or an expression can stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.nodes import Constant, Value
+from kbuild.compiler.ir.types import VOID, Pointer, Type
+from kbuild.diagnostics import Span, UserError, error
+
+if TYPE_CHECKING:
+    from kbuild.compiler.check.context import Context
+    from kbuild.compiler.check.scopes import Scope, Symbol
+
+GenericArgument = Type | Constant
+
+NO_VALUE = Value(VOID)
+
+
+class Silent(UserError):
+    """Gives up on a statement without a word: the cause was reported already, or is a generic parameter."""
+
+
+class Place:
+    """Something that holds a value. `read_only` is the help line that says why it cannot be assigned."""
+
+    type: Type
+    read_only: str | None = None
+
+    def load(self, builder: Builder) -> Value:
+        raise NotImplementedError
+
+    def store(self, builder: Builder, value: Value) -> None:
+        raise NotImplementedError
+
+    @contextmanager
+    def addressed(self, builder: Builder, read: bool = True) -> Iterator[Value]:
+        """A pointer through which the `with` block may change it."""
+        temporary = builder.variable(self.type, None, self.load(builder) if read else None)
+        yield temporary
+        self.store(builder, builder.load(temporary))
+
+
+class Address(Place):
+    def __init__(self, pointer: Value, read_only: str | None = None) -> None:
+        assert isinstance(pointer.type, Pointer)
+        self.type = pointer.type.pointee
+        self.pointer = pointer
+        self.read_only = read_only
+
+    def load(self, builder: Builder) -> Value:
+        return builder.load(self.pointer)
+
+    def store(self, builder: Builder, value: Value) -> None:
+        builder.store(self.pointer, value)
+
+    @contextmanager
+    def addressed(self, builder: Builder, read: bool = True) -> Iterator[Value]:
+        yield self.pointer
+
+
+class Computed(Place):
+    """A swizzle, a property, an element of a DiffTensorView, or a part of one of those."""
+
+    def __init__(
+        self, type: Type, load: Callable[[], Value], store: Callable[[Value], object], read_only: str | None = None
+    ) -> None:
+        self.type = type
+        self._load = load
+        self._store = store
+        self.read_only = read_only
+
+    def load(self, builder: Builder) -> Value:
+        return self._load()
+
+    def store(self, builder: Builder, value: Value) -> None:
+        self._store(value)
+
+
+class Argument(NamedTuple):
+    """An evaluated operand. `value` is what a variable held at that moment, since later operands may change it."""
+
+    meaning: Meaning
+    span: Span
+    value: Value | None = None
+
+    @property
+    def type(self) -> Type | None:
+        return self.meaning.type if isinstance(self.meaning, Value | Place) else None
+
+
+def argument(value: Value, span: Span) -> Argument:
+    return Argument(value, span, value)
+
+
+class Braces(NamedTuple):
+    """An initialiser list, which has no type until it is converted."""
+
+    items: list[Argument]
+
+
+class Keyword(NamedTuple):
+    """`none` or `nullptr`."""
+
+    name: str
+
+
+class Intrinsic(NamedTuple):
+    """A function that the checker itself implements."""
+
+    name: str
+    apply: Callable[[Context, Invocation], Meaning]
+    generic_arguments: tuple[GenericArgument, ...] = ()
+
+
+class Invocation(NamedTuple):
+    name: str
+    arguments: list[Argument]
+    span: Span
+    generic_arguments: tuple[GenericArgument, ...] = ()
+
+    def exactly(self, count: int) -> list[Argument]:
+        if len(self.arguments) != count:
+            raise error(
+                f"`{self.name}` takes {counted(count, 'argument')}, but was given {len(self.arguments)}", self.span
+            )
+        return self.arguments
+
+
+class Overloads(NamedTuple):
+    """The functions of one name, nearest scope first, and the object that methods among them would act on."""
+
+    name: str
+    levels: list[list[Symbol]]
+    this: Value | Place | None = None
+    generic_arguments: tuple[GenericArgument, ...] = ()
+    built_in: Intrinsic | None = None
+
+
+class Template(NamedTuple):
+    """A generic type that lacks its arguments."""
+
+    name: str
+    apply: Callable[[Context, tuple[GenericArgument, ...], Span], Type]
+    arguments_of: Callable[[Type], tuple[GenericArgument, ...] | None]
+    symbol: Symbol | None = None
+
+
+class Namespace(NamedTuple):
+    name: str
+    scope: Scope
+    others: tuple[Scope, ...] = ()  # its parts in further modules
+
+
+class Interface(Type):
+    """`scope` holds a user's interface's members; a built-in one has `admits` instead."""
+
+    def __init__(
+        self,
+        name: str,
+        bases: tuple[Interface, ...] = (),
+        scope: Scope | None = None,
+        admits: Callable[[Type], bool] | None = None,
+    ) -> None:
+        self.name = name
+        self.bases = bases
+        self.scope = scope
+        self.admits = admits
+
+    def with_bases(self) -> list[Interface]:
+        found = [self]
+        for interface in found:
+            found += [base for base in interface.bases if base not in found]
+        return found
+
+
+class Unsized(Type):
+    """`T[]`, which takes its length from an initialiser or an argument."""
+
+    def __init__(self, element: Type) -> None:
+        self.name = f"{element}[]"
+        self.element = element
+
+
+class Unknown(Type):
+    """Stands for what failed to check, or for a generic parameter and its values while their owner is checked."""
+
+    def __init__(self, name: str = "?", bounds: list[Interface] | None = None) -> None:
+        self.name = name
+        self.bounds = bounds  # None unless it is a type parameter
+
+
+Meaning: TypeAlias = Value | Place | Type | Braces | Keyword | Intrinsic | Overloads | Template | Namespace | str
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def describe(meaning: Meaning) -> str:
+    if isinstance(meaning, Value | Place):
+        return f"`{meaning.type}`"
+    if isinstance(meaning, Type | Template):
+        return f"the type `{meaning.name}`"
+    if isinstance(meaning, Overloads | Intrinsic):
+        return f"the function `{meaning.name}`"
+    if isinstance(meaning, Namespace):
+        return f"the namespace `{meaning.name}`"
+    if isinstance(meaning, Keyword):
+        return f"`{meaning.name}`"
+    return "a string" if isinstance(meaning, str) else "an initialiser list"
+
+
+def spell_generic(name: str, arguments: tuple[GenericArgument, ...]) -> str:
+    spelled = [str(each.number).lower() if isinstance(each, Constant) else each.name for each in arguments]
+    return f"{name}<{', '.join(spelled)}>" if arguments else name

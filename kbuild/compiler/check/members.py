@@ -1,0 +1,217 @@
+"""`base.name`: fields, swizzles, methods, properties and a type's own members."""
+
+from __future__ import annotations
+
+import re
+
+from kbuild.compiler.check import calls, differentials, interfaces, names, overloads, tensors
+from kbuild.compiler.check.built_in_types import Tuple, tuple_of
+from kbuild.compiler.check.context import Context
+from kbuild.compiler.check.meanings import (
+    Address,
+    Argument,
+    Computed,
+    Interface,
+    Meaning,
+    Overloads,
+    Place,
+    Silent,
+    Unknown,
+    argument,
+)
+from kbuild.compiler.check.scopes import Symbol
+from kbuild.compiler.ir import types
+from kbuild.compiler.ir.nodes import Value
+from kbuild.compiler.ir.types import Matrix, Pointer, Scalar, Struct, Type, Vector
+from kbuild.compiler.syntax import tree
+from kbuild.diagnostics import Note, Span, UserError, error, suggest
+
+_VECTOR_SWIZZLE = re.compile(r"[xyzw]{1,4}|[rgba]{1,4}")
+_MATRIX_SWIZZLE = re.compile(r"(_m[0-3]{2}){1,4}|(_[1-4]{2}){1,4}")
+_TUPLE_SWIZZLE = re.compile(r"(_\d{1,3}){2,}")
+
+
+def find(cx: Context, type: Type, name: str) -> list[Symbol]:
+    """The type's own members hide its interfaces' defaults, and those the standard library's extensions."""
+    scopes = interfaces.member_scopes(cx, type)
+    found = [entry for scope in scopes for entry in scope.find(name) if isinstance(entry, Symbol)]
+    if not found and scopes:
+        defaults = [interfaces.default_members(cx, type, each) for each in interfaces.declared_interfaces(cx, type)]
+        inherited = [entry for scope in defaults if scope for entry in scope.find(name) if isinstance(entry, Symbol)]
+        found = [symbol for symbol in inherited if interfaces.is_default(symbol.declaration)]
+    if not found:
+        extended = [interfaces.extend(cx, extension, type) for extension in cx.program.library.extensions(name)]
+        found = [entry for scope in extended if scope for entry in scope.find(name) if isinstance(entry, Symbol)]
+    return found
+
+
+def accessors(cx: Context, type: Type, name: str) -> list[Symbol]:
+    return [symbol for kind in ("get", "ref", "set") for symbol in find(cx, type, f"{kind} {name}")]
+
+
+def loaded(cx: Context, base: Value | Place) -> Value:
+    return base.load(cx.builder) if isinstance(base, Place) else base
+
+
+def part(cx: Context, base: Value | Place, index: Value | int) -> Value | Place:
+    """A field, an element or a row."""
+    builder = cx.builder
+    if isinstance(base, Value):
+        return builder.extract(base, index)
+    if isinstance(base, Address):
+        return Address(builder.member(base.pointer, index), base.read_only)
+
+    def store(value: Value) -> None:
+        with base.addressed(builder) as whole:
+            builder.store(builder.member(whole, index), value)
+
+    type = types.member_type(base.type, index if isinstance(index, int) else 0)
+    return Computed(type, lambda: builder.extract(base.load(builder), index), store, base.read_only)
+
+
+def select(cx: Context, base: Value | Place | Type, name: str, span: Span) -> Meaning:
+    type = base if isinstance(base, Type) else base.type
+    this = None if isinstance(base, Type) else base
+    if isinstance(type, Pointer) and this:
+        return select(cx, Address(loaded(cx, this)), name, span)
+    if this and (swizzled := _swizzle(cx, this, name, span)):
+        return swizzled
+    found = find(cx, type, name)
+    for symbol in found:
+        if not symbol.visible_from(cx.scope):
+            note = Note("it is declared here", symbol.declaration.span)
+            raise error(f"`{name}` of `{type}` is not visible here", span, "mark it `public`", note)
+    index = _field_index(type, name)
+    if index is not None:
+        if this is None:
+            raise error(f"`{name}` is a field, so it needs an object", span)
+        return part(cx, this, index)
+    built_in = tensors.method(this, name) if this else None
+    if built_in or (found and names.is_function(found[0])):
+        return Overloads(name, [names.functions_among(found)], this, built_in=built_in)
+    if found and not _is_lost_field(found[0]):
+        return names.meaning_of(cx, [found[0]], span)
+    if accessors(cx, type, name):
+        return accessed(cx, base, name, [], span)
+    if derived := differentials.member(cx, type, name, span):
+        return derived
+    raise _no_member(cx, type, name, span)
+
+
+def _field_index(type: Type, name: str) -> int | None:
+    fields = type.fields if isinstance(type, Struct) else ()
+    return next((index for index, field in enumerate(fields) if field.name == name), None)
+
+
+def _is_lost_field(symbol: Symbol) -> bool:
+    """One that is not in the struct's type, because its own type is unknown or is still being worked out."""
+    declaration = symbol.declaration
+    return isinstance(declaration, tree.Variable) and "static" not in declaration.prefix.modifiers
+
+
+def _no_member(cx: Context, type: Type, name: str, span: Span) -> UserError:
+    info = cx.program.structs.get(type)
+    if info and not info.complete:
+        return Silent()
+    known = [known.rpartition(" ")[2] for scope in interfaces.member_scopes(cx, type) for known in scope.names]
+    if name in known:
+        return error(f"`{name}` cannot be used here", span, "an extension cannot add a field, nor a type use one")
+    return error(f"`{type}` has no member `{name}`", span, suggest(name, [*known, *tensors.method_names(type)]))
+
+
+def check_against_bounds(cx: Context, node: tree.Member) -> None:
+    """For a value or type of a generic parameter: only its interfaces say which members it has."""
+    unknown = cx.scope.nearest(node.base.name) if isinstance(node.base, tree.Name) else None
+    if not isinstance(unknown, Unknown) or not unknown.bounds or not all(each.scope for each in unknown.bounds):
+        return
+    known = [name.rpartition(" ")[2] for each in unknown.bounds if each.scope for name in each.scope.names]
+    known += [member.name.rpartition(" ")[2] for each in cx.program.extensions for member in _members_of(each)]
+    if node.name not in known:
+        bounds = " and ".join(f"`{each}`" for each in unknown.bounds if isinstance(each, Interface))
+        message = f"`{unknown}` is only known to be {bounds}, which has no member `{node.name}`"
+        raise error(message, node.name_span, suggest(node.name, known))
+
+
+def _members_of(extension: Symbol) -> list[tree.Declaration]:
+    assert isinstance(extension.declaration, tree.Extension)
+    return extension.declaration.members
+
+
+def _swizzle(cx: Context, base: Value | Place, name: str, span: Span) -> Value | Place | None:
+    type = base.type
+    paths: list[tuple[int, ...]]
+    if isinstance(type, Scalar | Vector) and _VECTOR_SWIZZLE.fullmatch(name):
+        paths = [("xyzwrgba".index(letter) % 4,) for letter in name]
+    elif isinstance(type, Matrix) and _MATRIX_SWIZZLE.fullmatch(name):
+        origin = int(name[1] != "m")
+        paths = [(int(cell[-2]) - origin, int(cell[-1]) - origin) for cell in name.split("_")[1:]]
+    elif isinstance(type, Tuple) and _TUPLE_SWIZZLE.fullmatch(name):
+        paths = [(int(index),) for index in name.split("_")[1:]]
+    else:
+        return None
+    limits = (
+        (type.length, type.element.length)
+        if isinstance(type, Matrix)
+        else (1 if isinstance(type, Scalar) else types.member_count(type),)
+    )
+    if any(index >= limit for path in paths for index, limit in zip(path, limits, strict=True)):
+        help = f"its components are {', '.join('xyzw'[: limits[0]])}" if isinstance(type, Scalar | Vector) else None
+        raise error(f"`{type}` has no component `{name}`", span, help)
+    if isinstance(type, Scalar):
+        paths = [()] * len(paths)
+    if len(paths) == 1:
+        return _at(cx, base, paths[0])
+    scalar = types.scalar_of(type)
+    result = (
+        types.vector(scalar, len(paths)) if scalar else tuple_of(*(types.member_type(type, path[0]) for path in paths))
+    )
+
+    def load() -> Value:
+        whole = loaded(cx, base)
+        return cx.builder.make(result, [loaded(cx, _at(cx, whole, path)) for path in paths])
+
+    if isinstance(base, Value):
+        return load()
+
+    def store(value: Value) -> None:
+        with base.addressed(cx.builder) as whole:
+            for path, component in zip(paths, cx.builder.members(value), strict=True):
+                place = _at(cx, Address(whole), path)
+                assert isinstance(place, Place)
+                place.store(cx.builder, component)
+
+    repeats = "this swizzle names a component twice" if len(set(paths)) < len(paths) else None
+    return Computed(result, load, store, base.read_only or repeats)
+
+
+def _at(cx: Context, base: Value | Place, path: tuple[int, ...]) -> Value | Place:
+    for index in path:
+        base = part(cx, base, index)
+    return base
+
+
+def accessed(cx: Context, base: Value | Place | Type, name: str, indices: list[Argument], span: Span) -> Value | Place:
+    """A property, or with `name` as `[]`, a subscript."""
+    type, this = (base, None) if isinstance(base, Type) else (base.type, base)
+    getters, references, setters = (
+        Overloads(name, [find(cx, type, f"{kind} {name}")], this) for kind in ("get", "ref", "set")
+    )
+    changeable = isinstance(this, Place) and this.read_only is None
+
+    def through(functions: Overloads, arguments: list[Argument]) -> Value:
+        match = overloads.best(cx, functions, arguments, span)
+        assert match
+        return calls.invoke(cx, functions, match, arguments, span)
+
+    if references.levels[0] and not setters.levels[0] and (changeable or not getters.levels[0]):
+        return Address(through(references, indices))
+    if not getters.levels[0]:
+        raise error(f"`{name}` of `{type}` has no `get` accessor", span)
+    match = overloads.best(cx, getters, indices, span)
+    assert match
+    return Computed(
+        match.signature.result,
+        lambda: calls.invoke(cx, getters, match, indices, span),
+        lambda value: through(setters, [*indices, argument(value, span)]),
+        None if setters.levels[0] else "it has no `set` accessor",
+    )

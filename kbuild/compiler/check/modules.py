@@ -1,0 +1,66 @@
+"""Finds and parses a file's imports, and gives each module its scope."""
+
+from __future__ import annotations
+
+from collections import deque
+from pathlib import Path
+
+from kbuild.compiler.check.context import Program
+from kbuild.compiler.check.scopes import ModuleScope
+from kbuild.compiler.files import Files
+from kbuild.compiler.options import Options
+from kbuild.compiler.syntax import tree
+from kbuild.compiler.syntax.parser import parse_file
+from kbuild.compiler.syntax.preprocessor import search
+from kbuild.diagnostics import Diagnostic, Span, suggest
+
+
+def load_modules(program: Program, path: Path, options: Options, files: Files) -> list[ModuleScope] | None:
+    """The file's module first. None if some text is missing, so that checking would only mislead."""
+    first = ModuleScope(program.library)
+    modules = {path.resolve(): first}
+    pending: deque[tuple[Path, Span | None, ModuleScope]] = deque([(path, None, first)])
+    included = {(path.resolve(), first)}
+    complete = True
+    while pending:
+        path, named_at, module = pending.popleft()
+        parsed = parse_file(path, options, files, named_at)
+        complete &= parsed.complete
+        for diagnostic in parsed.diagnostics:
+            program.report(diagnostic)
+        module.declare_all(parsed.declarations)
+        for declaration in parsed.declarations:
+            if not isinstance(declaration, tree.Import) or declaration.keyword == "implementing":
+                continue
+            if declaration.keyword == "module":
+                module.hides_by_default = True
+                continue
+            importer = parsed.paths[declaration.span.source]
+            found = search(_file_names(declaration.name), importer, options, files)
+            if found is None:
+                program.report(_not_found(declaration, importer))
+                complete = False
+                continue
+            target = module
+            if declaration.keyword == "import":
+                target = modules.setdefault(found.resolve(), ModuleScope(program.library))
+                module.imports.append(target)
+                module.exports += [target] * ("__exported" in declaration.prefix.modifiers)
+            if (found.resolve(), target) not in included:
+                included.add((found.resolve(), target))
+                pending.append((found, declaration.span, target))
+    return list(modules.values()) if complete else None
+
+
+def _file_names(name: str) -> list[str]:
+    return (
+        [name] if name.endswith(".slang") else list(dict.fromkeys([f"{name}.slang", f"{name.replace('_', '-')}.slang"]))
+    )
+
+
+def _not_found(declaration: tree.Import, importer: Path) -> Diagnostic:
+    neighbours = [path.stem.replace("-", "_") for path in importer.parent.glob("*.slang")]
+    where = f"kbuild looks for {_file_names(declaration.name)[0]} beside this file, then in the include folders"
+    return Diagnostic(
+        f"cannot find module `{declaration.name}`", declaration.span, suggest(declaration.name, neighbours) or where
+    )

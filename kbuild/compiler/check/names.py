@@ -1,0 +1,180 @@
+"""Looks names up, and gives declarations their meanings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from kbuild.compiler.check import built_in_types, differentials, expressions, members, structs, tensors, variables
+from kbuild.compiler.check.context import Context
+from kbuild.compiler.check.meanings import Meaning, Namespace, Overloads, Place, Silent, Unknown, describe
+from kbuild.compiler.check.scopes import Entry, Scope, Symbol
+from kbuild.compiler.ir.nodes import Value, is_constant
+from kbuild.compiler.syntax import tree
+from kbuild.compiler.syntax.cursor import unsupported
+from kbuild.diagnostics import Note, Span, UserError, error, suggest
+
+
+def is_function(entry: Entry) -> bool:
+    return isinstance(entry, Symbol) and isinstance(entry.declaration, tree.Function)
+
+
+def lookup(cx: Context, name: str, span: Span, skips_values: bool = False, start: Scope | None = None) -> Meaning:
+    """The nearest declaration, or all the functions of this name.
+
+    Where a function or a type must stand, `skips_values` looks past variables, as in `float frac = frac(x) + frac(y)`.
+    """
+    levels: list[list[Symbol]] = []
+    passed_over = None
+    for scope, entries in _levels(cx, name, start or cx.scope):
+        first = entries[0]
+        if isinstance(first, Symbol) and is_function(first) and first.declaration.name == name:  # not an accessor
+            levels.append(functions_among(entries))
+            continue
+        if levels:
+            break
+        if scope.owner and name == "This":
+            return scope.owner
+        if scope.owner:
+            if (
+                skips_values
+                and isinstance(first, Symbol)
+                and isinstance(first.declaration, tree.Variable)
+                and not cx.this
+            ):
+                continue
+            this = cx.this if cx.this and cx.this.type is scope.owner else None
+            meaning = members.select(cx, this or scope.owner, name, span)
+        else:
+            meaning = meaning_of(cx, entries, span)
+        if skips_values and isinstance(meaning, Value | Place) and not members.find(cx, meaning.type, "operator()"):
+            passed_over = passed_over or meaning
+            continue
+        if isinstance(meaning, Value | Place) and scope.builder and scope.builder is not cx.builder:
+            if isinstance(meaning, Place) or not is_constant(meaning):
+                raise error(f"`{name}` is a local variable, so it cannot be used here", span)
+        return meaning
+    if levels:
+        return Overloads(name, levels, cx.this)
+    if passed_over:
+        return passed_over
+    raise _not_found(cx, name, span)
+
+
+def functions(cx: Context, name: str) -> list[list[Symbol]]:
+    """Those that are not members, nearest first."""
+    return [functions_among(entries) for scope, entries in _levels(cx, name, cx.scope) if not scope.owner]
+
+
+def _levels(cx: Context, name: str, start: Scope) -> Iterator[tuple[Scope, list[Entry]]]:
+    scope: Scope | None = start
+    while scope:
+        if scope.owner:
+            if name == "This" or name in tensors.method_names(scope.owner):
+                yield scope, [scope.owner]
+            elif entries := members.find(cx, scope.owner, name) or members.accessors(cx, scope.owner, name):
+                yield scope, list(entries)
+            elif name in differentials.MEMBERS and differentials.is_differentiable(cx, scope.owner):
+                yield scope, [scope.owner]
+        elif scope.builder and not scope.symbols:  # the common case: a block of local variables
+            if name in scope.names:
+                yield scope, scope.names[name]
+        else:
+            for found in in_namespace(cx, scope, name):
+                yield scope, found
+        scope = scope.parent
+
+
+def in_namespace(cx: Context, scope: Scope, name: str, follow_usings: bool = True) -> Iterator[list[Entry]]:
+    """What `scope` declares itself, and then what it imports or uses."""
+    if own := scope.find(name):
+        yield own
+    others = [entry for peer in scope.peers() for entry in peer.find(name) if _visible(entry, cx.scope)]
+    for using in scope.usings if follow_usings else ():
+        if used := used_namespace(cx, using):
+            others += [entry for found in in_namespace(cx, used, name, False) for entry in found]
+    others += _unscoped_cases(cx, [scope, *scope.peers()], name)
+    if others:
+        yield others
+
+
+def _visible(entry: Entry, scope: Scope) -> bool:
+    return not isinstance(entry, Symbol) or entry.visible_from(scope)
+
+
+def used_namespace(cx: Context, using: Symbol) -> Scope | None:
+    declaration = using.declaration
+    assert isinstance(declaration, tree.Using)
+
+    def resolve() -> Scope:
+        cx.program.settle(using, None)  # the namespace's own name is not looked up through it
+        meaning = expressions.evaluate(Context(cx.program, using.scope), declaration.namespace)
+        if not isinstance(meaning, Namespace):
+            raise error(f"expected a namespace, found {describe(meaning)}", declaration.namespace.span)
+        return meaning.scope
+
+    return cx.program.once(using, declaration, resolve)
+
+
+def _unscoped_cases(cx: Context, scopes: list[Scope], name: str) -> list[Entry]:
+    enums = [enum for scope in scopes for enum in scope.unscoped_enums.get(name, ())]
+    return [
+        case for enum in enums for case in members.find(cx, structs.instance(cx, enum, (), enum.declaration.span), name)
+    ]
+
+
+def functions_among(entries: Sequence[Entry]) -> list[Symbol]:
+    symbols = [entry for entry in entries if isinstance(entry, Symbol)]
+    if any(isinstance(symbol.declaration, tree.Broken) for symbol in symbols):
+        raise Silent
+    return [symbol for symbol in symbols if is_function(symbol)]
+
+
+def qualified(cx: Context, namespace: Namespace, name: str, span: Span) -> Meaning:
+    found = list(in_namespace(cx, namespace.scope, name))
+    # The importing module's own part of a namespace hides no other module's.
+    found += [
+        entries for entry in namespace.others for entries in in_namespace(cx, entry, name) if entries not in found
+    ]
+    visible = [[entry for entry in entries if _visible(entry, cx.scope)] for entries in found]
+    levels = [entries for entries in visible if entries]
+    if not levels:
+        raise error(f"`{namespace.name}` has no `{name}`", span, suggest(name, namespace.scope.known_names()))
+    if is_function(levels[0][0]):
+        return Overloads(name, [functions_among(entries) for entries in levels])
+    return meaning_of(cx, levels[0], span)
+
+
+def meaning_of(cx: Context, entries: list[Entry], span: Span) -> Meaning:
+    """Of entries that are not functions or fields."""
+    entry = entries[0]
+    if isinstance(entry, Unknown):
+        raise Silent
+    if isinstance(entry, Namespace):
+        return entry._replace(others=tuple(other.scope for other in entries[1:] if isinstance(other, Namespace)))
+    if not isinstance(entry, Symbol):
+        return entry
+    declaration = entry.declaration
+    if rival := next(
+        (other for other in entries if isinstance(other, Symbol) and other.scope is not entry.scope), None
+    ):
+        notes = [Note("it is declared here", each.declaration.span) for each in (entry, rival)]
+        raise error(f"`{declaration.name}` is ambiguous", span, None, *notes)
+    if isinstance(declaration, tree.Variable):
+        return variables.global_variable(cx, entry)
+    if isinstance(declaration, tree.Container | tree.Alias):
+        return structs.template(cx, entry) if declaration.prefix.generics else structs.instance(cx, entry, (), span)
+    raise Silent
+
+
+def _not_found(cx: Context, name: str, span: Span) -> UserError:
+    if built_in_types.SHADER_TYPES.fullmatch(name):
+        return unsupported(f"`{name}`", span, "kernels take `TensorView`s and plain values")
+    for module in cx.scope.module.peers():
+        for entry in module.find(name):
+            if isinstance(entry, Symbol):
+                note = Note("it is declared here", entry.declaration.span)
+                return error(f"`{name}` is not visible outside its module", span, "mark it `public`", note)
+    scopes = [each for scope in cx.scope.chain() for each in (scope, *scope.peers())]
+    known = [known for scope in scopes for known in scope.known_names() if not known.startswith("__")]
+    as_define = "if it is meant to be a define, pass it in `defines`" if name.isupper() else None
+    return error(f"cannot find `{name}`", span, suggest(name, known) or as_define)

@@ -1,0 +1,97 @@
+"""What each kernel and host function reaches: no recursion, and nothing that cannot run there."""
+
+from __future__ import annotations
+
+from kbuild.compiler.check.context import Program
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import Effect, Function, FunctionKind, Module, Op
+from kbuild.compiler.ir.rewriter import callees, reachable
+from kbuild.compiler.ir.types import Role, Struct, contained_types
+from kbuild.compiler.syntax import tree
+from kbuild.diagnostics import Diagnostic, Note
+
+_HOST_ONLY = {
+    ops.ALLOCATE: "allocating a tensor",
+    ops.ALLOCATE_LIKE: "allocating a tensor",
+    ops.DISPATCH: "launching a kernel",
+}
+_DEVICE_ONLY = {
+    **dict.fromkeys([ops.THREAD_INDEX, ops.BLOCK_INDEX, ops.BLOCK_SIZE, ops.GRID_SIZE], "asking about the launch"),
+    **dict.fromkeys(
+        [ops.TENSOR_ELEMENT, ops.TENSOR_DATA, ops.DIFF_LOAD, ops.DIFF_STORE], "reaching a tensor's elements"
+    ),
+    **dict.fromkeys([ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.FENCE, ops.SHARED], "sharing memory between threads"),
+    **dict.fromkeys([ops.TEXT, ops.TARGET_SWITCH], "code for one target"),
+}
+
+
+def link(program: Program, entry_points: list[tuple[tree.Function, Function]]) -> Module:
+    _refuse_recursion(program)
+    if program.errors:
+        return Module()
+    dispatched = {
+        callee for _, function in entry_points for each in reachable([function]) for callee in _dispatched(each)
+    }
+    exported: dict[str, Function] = {}
+    for declaration, function in entry_points:
+        # A kernel that nothing launches can only be meant for a manifest's entry point.
+        asked = declaration.prefix.attributes.keys() & {"autopybindcuda", "torchentrypoint"}
+        if asked or (function not in dispatched and declaration.name not in exported):
+            if first := exported.get(declaration.name):
+                note = Note("the first is here", first.span)
+                program.report(
+                    Diagnostic(f"Python would see two functions named `{first.name}`", function.span, None, (note,))
+                )
+            function.name, function.exported = declaration.name, True
+            exported[function.name] = function
+    functions = reachable(exported.values())
+    for kind in (FunctionKind.KERNEL, FunctionKind.HOST):
+        _refuse_misplaced(program, [function for function in functions if function.kind is kind], kind)
+    return Module(functions, program.exported_structs)
+
+
+def _dispatched(function: Function) -> list[Function]:
+    return [callee for callee in callees(function) if callee.kind is FunctionKind.KERNEL]
+
+
+def _refuse_recursion(program: Program) -> None:
+    """In an order with callees first, a call that points forward closes a cycle."""
+    done: set[Function] = set()
+    for function in reachable(program.functions):
+        for op in function.body.walk():
+            if isinstance(op.attribute, Function) and op.attribute not in done:
+                message = f"kbuild does not support recursion, and this calls `{op.attribute.name}` again"
+                program.report(Diagnostic(message, op.span, "use a loop, with an array for a stack"))
+        done.add(function)
+
+
+def _misplaced(op: Op, kind: FunctionKind) -> str | None:
+    if kind is FunctionKind.KERNEL:
+        return (
+            "calling a `[TorchEntryPoint]`"
+            if op.kind is ops.CALL and op.attribute.kind is FunctionKind.HOST
+            else _HOST_ONLY.get(op.kind)
+        )
+    return "cooperating with other threads" if Effect.COOPERATES in op.kind.effects else _DEVICE_ONLY.get(op.kind)
+
+
+def _refuse_misplaced(program: Program, roots: list[Function], kind: FunctionKind) -> None:
+    place = "a kernel" if kind is FunctionKind.KERNEL else "host code"
+    pending = dict(zip(roots, roots, strict=True))
+    seen = set(roots)
+    while pending:
+        function, root = pending.popitem()
+        for op in function.body.walk():
+            if what := _misplaced(op, kind):
+                notes = (Note(f"reached from `{root.name}`", root.span),) if function is not root else ()
+                program.report(Diagnostic(f"{what} is not possible in {place}", op.span, None, notes))
+            elif op.kind is ops.CALL and op.attribute not in seen:
+                seen.add(op.attribute)
+                pending[op.attribute] = root
+    for root in roots if kind is FunctionKind.KERNEL else ():
+        for parameter in root.parameters:
+            if any(
+                isinstance(type, Struct) and type.role is Role.TORCH_TENSOR for type in contained_types(parameter.type)
+            ):
+                message = f"`{parameter.name}` holds a `TorchTensor`, which is for host code"
+                program.report(Diagnostic(message, root.span, "a kernel takes a `TensorView`"))

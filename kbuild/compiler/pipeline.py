@@ -1,0 +1,68 @@
+"""The compiler from top to bottom. Every function here raises UserError for faults in the user's files."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from kbuild.compiler.check.program import check_program
+from kbuild.compiler.emit.cpu import emit_cpu
+from kbuild.compiler.emit.cuda import emit_cuda
+from kbuild.compiler.emit.host import emit_host
+from kbuild.compiler.files import Files
+from kbuild.compiler.interface import Interface, describe
+from kbuild.compiler.ir.nodes import Module
+from kbuild.compiler.ir.printer import print_module
+from kbuild.compiler.options import Options
+from kbuild.compiler.passes.simplify import simplify
+from kbuild.compiler.syntax.dump import dump
+from kbuild.compiler.syntax.parser import parse_file
+from kbuild.diagnostics import Diagnostic, UserError
+
+
+class Checked(NamedTuple):
+    interface: Interface
+    warnings: tuple[Diagnostic, ...]
+
+
+class Unit(NamedTuple):
+    """What one source becomes. A back end that was not asked for, or that has no kernels, is None."""
+
+    cuda: str | None
+    cpu: str | None
+    host: str
+    interface: Interface
+    warnings: tuple[Diagnostic, ...]
+
+
+def check_source(path: Path, options: Options, files: Files) -> Checked:
+    module, warnings = check_program(path, options, files)
+    return Checked(describe(module, "kb"), warnings)
+
+
+def compile_source(path: Path, options: Options, files: Files, symbol: str) -> Unit:
+    """`symbol` is a C identifier that no other source of the module has; the unit's link names start with it."""
+    module, warnings = _lower(path, options, files)
+    cuda = emit_cuda(module, options, symbol) if "cuda" in options.backends else None
+    cpu = emit_cpu(module, options, symbol) if "cpu" in options.backends else None
+    interface = describe(module, symbol)
+    host = emit_host(module, interface, cuda, cpu)
+    return Unit(cuda.text if cuda else None, cpu.text if cpu else None, host, interface, warnings)
+
+
+def emit_stage(path: Path, stage: str, options: Options, files: Files) -> str:
+    """`stage` is one of `options.STAGES`."""
+    if stage == "ast":
+        parsed = parse_file(path, options, files)
+        if any(diagnostic.severity == "error" for diagnostic in parsed.diagnostics):
+            raise UserError(*parsed.diagnostics)
+        return dump(parsed.declarations)
+    if stage == "ir":
+        return print_module(_lower(path, options, files)[0])
+    unit = compile_source(path, options, files, "kb")
+    return {"cuda": unit.cuda, "cpu": unit.cpu, "torch": unit.host}[stage] or ""
+
+
+def _lower(path: Path, options: Options, files: Files) -> tuple[Module, tuple[Diagnostic, ...]]:
+    module, warnings = check_program(path, options, files)
+    return simplify(module), warnings

@@ -1,0 +1,251 @@
+"""Parses expressions and types."""
+
+from __future__ import annotations
+
+import re
+
+from kbuild.compiler.ir.types import BOOL
+from kbuild.compiler.syntax import literals, tree
+from kbuild.compiler.syntax.cursor import RESERVED, Cursor, unsupported
+from kbuild.compiler.syntax.lexer import Token
+from kbuild.diagnostics import Span
+
+_LEVELS = ["||", "&&", "|", "^", "&", "== !=", "< <= > >= is as", "<< >>", "+ -", "* / %"]
+_PRECEDENCE = {operator: level for level, operators in enumerate(_LEVELS) for operator in operators.split()}
+_ASSIGNMENTS = frozenset(["=", "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "<<=", ">>="])
+_PREFIXES = frozenset(["-", "+", "!", "~", "++", "--", "*", "&", "no_diff"])
+_POSTFIXES = frozenset(["(", "[", ".", "::", "->", "++", "--", "<"])
+_AFTER_GENERIC_ARGUMENTS = frozenset(["(", ")", ".", "::", ",", ";", "[", "]", "}", "?", ":", "==", "!=", ""])
+_BUILT_IN_TYPE = re.compile(r"(bool|half|float|double|u?int)(\d+_t)?([1-4](x[1-4])?)?")
+_C_INTEGERS = {"char": "int8_t", "short": "int16_t", "int": "int", "long": "int64_t"}
+
+
+class ExpressionParser(Cursor):
+    def __init__(self, tokens: list[Token], end: Span, type_names: set[str] | None = None) -> None:
+        super().__init__(tokens, end)
+        # Only to settle `(a) - b` and `f(a < b, c > (d))`.
+        self.type_names = set() if type_names is None else type_names
+        self.variable_names: set[str] = set()
+        self._not_generic: set[int] = set()  # keeps trial parsing linear
+
+    def expression(self) -> tree.Expression:
+        """assignment ("," assignment)*"""
+        left = self.assignment()
+        while self.accept(","):
+            right = self.assignment()
+            left = tree.Binary(self.since(left.span), ",", left, right)
+        return left
+
+    def assignment(self) -> tree.Expression:
+        """binary ("?" expression ":" assignment | assignment-operator assignment)?"""
+        depth = self.depth
+        self.descend()
+        result = self.binary(0)
+        if self.accept("?"):
+            if_true = self.expression()
+            self.expect(":")
+            if_false = self.assignment()
+            result = tree.Conditional(self.since(result.span), result, if_true, if_false)
+        elif (operator := self.operator()) in _ASSIGNMENTS:
+            self.skip_operator(operator)
+            value = self.assignment()
+            result = tree.Assign(self.since(result.span), operator[:-1], result, value)
+        elif operator == "=>":
+            raise unsupported("lambda expressions", self.token.span)
+        self.depth = depth
+        return result
+
+    def operator(self) -> str:
+        text = self.token.text
+        if text == ">":
+            for part in (">", "="):
+                following = self.peek(len(text))
+                if following.text == part and not following.spaced:
+                    text += part
+        return text
+
+    def skip_operator(self, operator: str) -> None:
+        self.seek(self.position + (len(operator) if operator[0] == ">" else 1))
+
+    def binary(self, lowest: int, in_generic: bool = False) -> tree.Expression:
+        """unary (binary-operator unary)*"""
+        left = self.unary()
+        while _PRECEDENCE.get(operator := self.operator(), -1) >= lowest and not (in_generic and operator[0] == ">"):
+            self.skip_operator(operator)
+            right = self.type() if operator in ("is", "as") else self.binary(_PRECEDENCE[operator] + 1, in_generic)
+            left = tree.Binary(self.since(left.span), operator, left, right)
+        return left
+
+    def unary(self) -> tree.Expression:
+        """prefix-operator unary | "(" type ")" unary | postfix"""
+        token, depth = self.token, self.depth
+        result: tree.Expression
+        if token.text in _PREFIXES:
+            self.descend()
+            self.advance()
+            operand = self.unary()
+            result = tree.Unary(self.since(token.span), token.text, operand)
+        elif token.text == "(" and self.peek().kind == "name" and (type := self.attempt(self._cast_prefix)):
+            self.descend()
+            operand = self.unary()
+            result = tree.Cast(self.since(token.span), type, operand)
+        else:
+            result = self.primary()
+            if self.token.text in _POSTFIXES:
+                result = self._postfix(result)
+        self.depth = depth
+        return result
+
+    def _cast_prefix(self) -> tree.Expression:
+        self.advance()
+        type = self.type(arrays=self.is_type_name(self.token.text))
+        self.expect(")")
+        following = self.token
+        starts_operand = following.kind in ("name", "number", "char") or following.text in ("(", "!", "~", "{")
+        certain = isinstance(type, tree.PointerTo | tree.Generic) or (
+            isinstance(type, tree.Name | tree.Member) and self.is_type_name(type.name)
+        )
+        if following.text in ("is", "as") or not (starts_operand or (certain and following.text in _PREFIXES)):
+            raise self.unexpected("an operand")
+        return type
+
+    def is_type_name(self, name: str) -> bool:
+        return name not in self.variable_names and (name in self.type_names or bool(_BUILT_IN_TYPE.fullmatch(name)))
+
+    def _postfix(self, base: tree.Expression) -> tree.Expression:
+        """primary ("(" arguments ")" | "[" arguments "]" | ("." | "::" | "->") name | "++" | "--" | generic-arguments)*"""
+        while (text := self.token.text) in _POSTFIXES:
+            self.descend()
+            if text == "<":
+                arguments = self._generic_arguments_of(base)
+                if arguments is None:
+                    break
+                base = tree.Generic(self.since(base.span), base, arguments)
+                continue
+            self.advance()
+            if text == "(":
+                arguments = self.separated(self.assignment, ")")
+                base = tree.Call(self.since(base.span), base, arguments)
+            elif text == "[":
+                arguments = self.separated(self.assignment, "]")
+                base = tree.Index(self.since(base.span), base, arguments)
+            elif text in ("++", "--"):
+                base = tree.Unary(self.since(base.span), text, base, postfix=True)
+            else:
+                base = self._member(tree.Unary(base.span, "*", base) if text == "->" else base)
+        return base
+
+    def _member(self, base: tree.Expression) -> tree.Member:
+        name = self.name()
+        return tree.Member(self.since(base.span), base, name.text, name.span)
+
+    def _generic_arguments_of(self, base: tree.Expression) -> list[tree.Expression] | None:
+        position = self.position
+        named = isinstance(base, tree.Member) or (isinstance(base, tree.Name) and base.name not in self.variable_names)
+        if not named or position in self._not_generic:
+            return None
+        arguments = self.attempt(self.generic_arguments)
+        if arguments is None or self.token.text not in _AFTER_GENERIC_ARGUMENTS:
+            self._not_generic.add(position)
+            self.seek(position)
+            return None
+        return arguments
+
+    def generic_arguments(self) -> list[tree.Expression]:
+        """ "<" (type | shift-expression),* ">" """
+        depth = self.depth
+        self.descend()
+        self.expect("<")
+        arguments = self.separated(self.generic_argument, ">")
+        self.depth = depth
+        return arguments
+
+    def generic_argument(self) -> tree.Expression:
+        position = self.position
+        if self.token.kind == "name" and -position not in self._not_generic:
+            type = self.attempt(self.type)
+            if type is not None and self.token.text in (",", ">"):
+                return type
+            self._not_generic.add(-position)
+            self.seek(position)
+        return self.binary(_PRECEDENCE["<<"], in_generic=True)
+
+    def primary(self) -> tree.Expression:
+        """name | "::" name | literal | "(" expression ")" | "{" assignment,* "}" """
+        token = self.token
+        if token.kind == "name" and token.text not in RESERVED:
+            if token.text in ("try", "new", "expand", "each", "spirv_asm") and self.peek().kind == "name":
+                raise unsupported(f"`{token.text}`", token.span)
+            self.advance()
+            if token.text in ("true", "false"):
+                return tree.Literal(token.span, token.text == "true", BOOL)
+            return tree.Name(token.span, token.text)
+        if token.kind in ("number", "char"):
+            return tree.Literal(token.span, *literals.number(self.advance()))
+        if token.kind == "string":
+            text = self.string()
+            return tree.String(self.since(token.span), text)
+        if self.accept("("):
+            if self.token.kind == "name" and self.is_type_name(self.token.text) and self.peek().kind == "name":
+                raise unsupported("lambda expressions", token.span)
+            inner = self.expression()
+            self.expect(")")
+            inner.span = inner.span if isinstance(inner, tree.Name) else self.since(token.span)
+            return inner
+        if self.accept("{"):
+            items = self.separated(self.assignment, "}")
+            return tree.Braces(self.since(token.span), items)
+        if self.accept("::"):
+            name = self.name()
+            return tree.Member(self.since(token.span), None, name.text, name.span)
+        raise self.unexpected("an expression")
+
+    def string(self) -> str:
+        """string+"""
+        if self.token.kind != "string":
+            raise self.unexpected("a string")
+        parts = []
+        while self.token.kind == "string":
+            parts.append(literals.string(self.advance()))
+        return "".join(parts)
+
+    def type(self, arrays: bool = True) -> tree.Expression:
+        """name (generic-arguments | ("." | "::") name)* ("*" | "[" expression? "]")*"""
+        depth = self.depth
+        while self.token.text in ("const", "no_diff", "row_major", "column_major"):
+            self.advance()
+        type = self._type_name()
+        while True:
+            self.descend()
+            if self.token.text == "<" and not isinstance(type, tree.Generic):
+                arguments = self.generic_arguments()
+                type = tree.Generic(self.since(type.span), type, arguments)
+            elif self.accept(".") or self.accept("::"):
+                type = self._member(type)
+            elif self.accept("*"):
+                type = tree.PointerTo(self.since(type.span), type)
+            elif arrays and self.token.text == "[":
+                type = self.array_suffixes(type)
+            else:
+                self.depth = depth
+                return type
+
+    def _type_name(self) -> tree.Expression:
+        if not self.at_name() or self.token.text in ("true", "false"):
+            raise self.unexpected("a type")
+        name = self.advance()
+        if name.text == "unsigned":
+            signed = _C_INTEGERS[self.advance().text] if self.token.text in _C_INTEGERS else "int"
+            return tree.Name(self.since(name.span), f"u{signed}")
+        return tree.Name(name.span, name.text)
+
+    def array_suffixes(self, element: tree.Expression) -> tree.Expression:
+        """("[" expression? "]")*, where the first is the outermost."""
+        depth, lengths = self.depth, []
+        while self.accept("["):
+            self.descend()
+            lengths.append(self.separated(self.assignment, "]"))
+        for length in reversed(lengths):
+            element = tree.Index(self.since(element.span), element, length)
+        self.depth = depth
+        return element

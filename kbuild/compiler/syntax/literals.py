@@ -1,0 +1,62 @@
+"""What number, character and string tokens mean."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from kbuild.compiler.ir import types
+from kbuild.compiler.ir.numbers import Number, integer_range
+from kbuild.compiler.ir.types import INT, INT64, UINT, UINT64, Scalar
+from kbuild.compiler.syntax.lexer import Token
+from kbuild.diagnostics import error
+
+_INTEGER = re.compile(r"(0x[\da-f]+|0b[01]+|0[0-7]*|[1-9]\d*)(u?(?:l{0,2}|z)|(?:l{1,2}|z)u)", re.ASCII)
+_FLOAT = re.compile(r"(0x.*p[+-]?\d+|1\.#inf|(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)(|f|h|hf|fh|l|lf|fl)", re.ASCII)
+_ESCAPE = re.compile(r"\\(x[\da-fA-F]{1,2}|[0-7]{1,3}|[\s\S])")
+_ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "a": "\a", "b": "\b", "f": "\f", "v": "\v", "\n": ""}
+
+
+def number(token: Token) -> tuple[Number, Scalar]:
+    if token.kind == "char":
+        return ord(string(token)[0]), INT
+    text = token.text.lower().replace("_", "")
+    if match := _INTEGER.fullmatch(text):
+        return _integer(match[1], match[2], token)
+    if (match := _FLOAT.fullmatch(text)) and (match[2] or not match[1].isdigit()):
+        digits, suffix = match.groups()
+        type = types.HALF if "h" in suffix else types.DOUBLE if "l" in suffix else types.FLOAT
+        try:
+            return (float.fromhex(digits) if "x" in digits else float(digits.replace("1.#", ""))), type
+        except OverflowError:
+            return math.inf, type
+        except ValueError:
+            pass
+    raise error(f"`{token.text}` is not a valid number", token.span)
+
+
+def _integer(digits: str, suffix: str, token: Token) -> tuple[int, Scalar]:
+    base = {"0x": 16, "0b": 2}.get(digits[:2], 8 if digits[0] == "0" else 10)
+    value = int(digits, base) if len(digits) < 100 else 1 << 64
+    fitting = [INT, INT64, UINT64] if base == 10 else [INT, UINT, INT64, UINT64]
+    if "u" in suffix:
+        fitting = [UINT, UINT64]
+    if "l" in suffix or "z" in suffix:
+        fitting = [type for type in fitting if type.bits == 64]
+    for type in fitting:
+        if value in integer_range(type):
+            return value, type
+    raise error("this number does not fit in 64 bits", token.span)
+
+
+def string(token: Token) -> str:
+    if token.text[0] == "R":
+        return token.text[token.text.index("(") + 1 : token.text.rindex(")")]
+    return _ESCAPE.sub(_unescape, token.text[1:-1])
+
+
+def _unescape(match: re.Match[str]) -> str:
+    code = match[1]
+    if code[0] in "01234567":
+        return chr(int(code, 8))
+    return chr(int(code[1:], 16)) if len(code) > 1 else _ESCAPED.get(code, code)

@@ -1,0 +1,293 @@
+"""The syntax tree. Types are expressions, since only names can tell `a<b>` or `a[3]` apart."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeVar
+
+from kbuild.compiler.ir.numbers import Number
+from kbuild.compiler.ir.types import Scalar
+from kbuild.diagnostics import Span
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+
+    _T = TypeVar("_T")
+
+    @dataclass_transform()
+    def node(cls: type[_T]) -> type[_T]: ...
+
+else:
+    node = dataclass(eq=False, repr=False, match_args=False)
+
+
+@node
+class Node:
+    span: Span
+
+
+class Expression(Node):
+    pass
+
+
+class Statement(Node):
+    pass
+
+
+@node
+class Name(Expression):
+    name: str
+
+
+@node
+class Literal(Expression):
+    number: Number
+    type: Scalar
+
+
+@node
+class String(Expression):
+    text: str
+
+
+@node
+class Member(Expression):
+    """`base.name` or `base::name`; with no base, `::name`."""
+
+    base: Expression | None
+    name: str
+    name_span: Span
+
+
+@node
+class Index(Expression):
+    base: Expression
+    indices: list[Expression]
+
+
+@node
+class Call(Expression):
+    callee: Expression
+    arguments: list[Expression]
+
+
+@node
+class Generic(Expression):
+    base: Expression
+    arguments: list[Expression]
+
+
+@node
+class PointerTo(Expression):
+    pointee: Expression
+
+
+@node
+class Cast(Expression):
+    type: Expression
+    operand: Expression
+
+
+@node
+class Unary(Expression):
+    operator: str
+    operand: Expression
+    postfix: bool = False
+
+
+@node
+class Binary(Expression):
+    """Also `,`, `is` and `as`."""
+
+    operator: str
+    left: Expression
+    right: Expression
+
+
+@node
+class Assign(Expression):
+    operator: str  # "" for plain `=`, "+" for `+=`
+    target: Expression
+    value: Expression
+
+
+@node
+class Conditional(Expression):
+    condition: Expression
+    if_true: Expression
+    if_false: Expression
+
+
+@node
+class Braces(Expression):
+    items: list[Expression]
+
+
+@node
+class Attribute(Node):
+    name: str  # in lower case, since Slang has several spellings of many
+    arguments: list[Expression]
+
+
+@node
+class GenericParameter(Node):
+    name: str
+    value_type: Expression | None  # None for a type parameter
+    default: Expression | None
+
+
+@node
+class Constraint(Node):
+    subject: Expression
+    bound: Expression
+    equal: bool  # `==` rather than `:`
+
+
+@node
+class Prefix:
+    """What may stand around a declaration's name."""
+
+    modifiers: set[str] = field(default_factory=set)
+    attributes: dict[str, Attribute] = field(default_factory=dict)
+    generics: list[GenericParameter] = field(default_factory=list)
+    constraints: list[Constraint] = field(default_factory=list)
+    start: Span | None = None
+
+
+@node
+class Declaration(Statement):
+    """`span` is that of the name."""
+
+    name: str
+    prefix: Prefix
+
+
+@node
+class Variable(Declaration):
+    """Also a field or a parameter. `let` is the modifier `const`."""
+
+    type: Expression | None
+    initial: Expression | None
+
+
+@node
+class Function(Declaration):
+    """Also `__init`, `operator+`, and accessors, which are named as in `get area` and `set []`."""
+
+    parameters: list[Variable]
+    result: Expression | None
+    body: Block | None
+
+
+@node
+class Container(Declaration):
+    bases: list[Expression]
+    members: list[Declaration]
+
+
+class Struct(Container):
+    pass
+
+
+class Interface(Container):
+    pass
+
+
+class Enum(Container):
+    """Its members are Variables with no type."""
+
+
+class Namespace(Container):
+    pass
+
+
+@node
+class Extension(Container):
+    target: Expression
+
+
+@node
+class Alias(Declaration):
+    type: Expression | None  # None for an `associatedtype`
+
+
+@node
+class Using(Declaration):
+    namespace: Expression
+
+
+@node
+class Import(Declaration):
+    """`name` is a path with no ending, or a file name."""
+
+    keyword: str  # import, __include, module or implementing
+
+
+class Broken(Declaration):
+    """Stands for a declaration with a syntax error, so that its uses are not reported too."""
+
+
+@node
+class Block(Statement):
+    statements: list[Statement]
+
+
+@node
+class Evaluate(Statement):
+    expression: Expression
+
+
+@node
+class If(Statement):
+    condition: Expression | Variable  # `if (let x = optional)`
+    then: Statement
+    otherwise: Statement | None
+
+
+@node
+class Loop(Statement):
+    initial: list[Statement]
+    condition: Expression | None
+    step: Expression | None
+    body: Statement
+    tests_first: bool
+    attributes: dict[str, Attribute]
+    label: str | None = None
+
+
+@node
+class Unrolled(Statement):
+    """`$for (name in Range(start, stop))`."""
+
+    name: str
+    bounds: list[Expression]
+    body: Statement
+
+
+@node
+class Case(Node):
+    labels: list[Expression | None]  # None for `default`
+    statements: list[Statement]
+
+
+@node
+class Switch(Statement):
+    subject: Expression | None  # None for `__target_switch`
+    cases: list[Case]
+
+
+@node
+class Jump(Statement):
+    keyword: str  # break or continue
+    label: str | None
+
+
+@node
+class Return(Statement):
+    value: Expression | None
+
+
+@node
+class Asm(Statement):
+    text: str
+    arguments: list[Expression]

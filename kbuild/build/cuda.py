@@ -14,6 +14,8 @@ from kbuild.build.toolchain import Compiler, Remember, ask, inspect_cxx, install
 from kbuild.build.workspace import Probe
 from kbuild.diagnostics import Note, error
 
+USUAL_HOME = Path("/usr/local/cuda")
+
 _OLDEST_GCC = 7  # the first with C++17
 _INSTALL = "install a CUDA toolkit (kbuild's `cuda` extra brings one from pip) or point CUDA_HOME at one"
 
@@ -35,17 +37,15 @@ class Nvcc(NamedTuple):
 
 def candidates() -> Iterator[Candidate]:
     """Every nvcc in sight, the preferred one first."""
-    places = [(Path(os.environ[name]), f"{name} names it") for name in _homes()]
+    yield from _installed([(Path(os.environ[name]), f"{name} names it") for name in _homes()])
     if on_path := which("nvcc"):
-        yield from _installed(places)
         yield Candidate(on_path, "it is on PATH")
-        places = []
-    places += [(Path(sys.prefix), "it is in this conda environment")]
+    places = [(Path(sys.prefix), "it is in this conda environment")]
     for folder in filter(None, sys.path):
         places += [(home, "pip installed it here") for home in sorted(Path(folder).glob("nvidia/cu[0-9]*"))[::-1]]
     if conda := os.environ.get("CONDA_PREFIX"):
         places += [(Path(conda), "it is in the active conda environment")]
-    yield from _installed([*places, (Path("/usr/local/cuda"), "it is in the usual place")])
+    yield from _installed([*places, (USUAL_HOME, "it is in the usual place")])
 
 
 def _homes() -> list[str]:

@@ -32,12 +32,12 @@ class Locator:
         self._document()
 
     def key(self, path: KeyPath) -> Span:
-        """Of the nearest enclosing key, where the path itself is absent."""
-        while path and path not in self.keys:
-            path = path[:-1]
         return self.keys.get(path) or Span(self.source, 0, 0)
 
     def value(self, path: KeyPath) -> Span:
+        """Of the nearest enclosing value or table, where the path itself is absent."""
+        while path and path not in self.values and path not in self.keys:
+            path = path[:-1]
         return self.values.get(path) or self.key(path)
 
     def _peek(self) -> str:

@@ -1,0 +1,154 @@
+"""Check and time the workloads through slangtorch's calling convention.
+
+    python measure.py check kbuild [--device cpu] [--only gelu,blur]
+    python measure.py time kbuild slangtorch torch.compile [--device cuda] [--size 16777216]
+
+Both compilers get fast math, which is slangtorch's default. `time` prints medians in
+microseconds, then for each later column the geometric mean of its time over the first's.
+"""
+
+import argparse
+import importlib
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+Step = tuple[Callable[[], object], Callable[[], object]]  # (untimed set-up, timed work)
+
+
+def load(tool: str, source: Path):
+    if tool == "kbuild":
+        return importlib.import_module("kbuild").load(source, fast_math=True)
+    return importlib.import_module(tool).loadModule(str(source))
+
+
+def make(factory, size: int, device: str):
+    with torch.device(device):
+        return factory(size)
+
+
+def launch(kernel, case, **replaced) -> None:
+    kernel(**case.args | replaced).launchRaw(blockSize=case.block, gridSize=case.grid)
+
+
+def error(got: torch.Tensor, want: torch.Tensor) -> float:
+    return ((got.double() - want).norm() / want.norm()).nan_to_num(nan=float("inf")).item()
+
+
+def worst_error(kernel, case) -> float:
+    """The largest relative error of any output or gradient, against float64."""
+    exact = {
+        name: value.double().requires_grad_(name in case.gradients)
+        if torch.is_tensor(value) and value.is_floating_point()
+        else value
+        for name, value in case.args.items()
+    }
+    want = case.reference(**exact)
+    launch(kernel, case)
+    errors = [error(case.args[name], value.detach()) for name, value in want.items()]
+    if case.gradients:
+        seed = torch.randn_like(case.args["result"])
+        want["result"].backward(seed.double())
+        pairs = {name: (case.args[name], torch.zeros_like(case.args[name])) for name in case.gradients}
+        launch(kernel.bwd, case, **pairs, result=(case.args["result"], seed))
+        errors += [error(pairs[name][1], exact[name].grad) for name in case.gradients]
+    return max(errors)
+
+
+def kernel_steps(kernel, case) -> dict[str, Step]:
+    steps: dict[str, Step] = {"": (lambda: None, lambda: launch(kernel, case))}
+    if case.gradients:
+        pairs = {name: (case.args[name], torch.zeros_like(case.args[name])) for name in (*case.gradients, "result")}
+        seed = torch.randn_like(case.args["result"])
+        steps[".bwd"] = (lambda: pairs["result"][1].copy_(seed), lambda: launch(kernel.bwd, case, **pairs))
+    return steps
+
+
+def torch_steps(function, case) -> dict[str, Step]:
+    steps: dict[str, Step] = {"": (lambda: None, lambda: function(**case.args))}
+    if case.gradients:
+        leaves = {name: case.args[name].detach().requires_grad_() for name in case.gradients}
+        seed, results = torch.randn_like(case.args["result"]), []
+        steps[".bwd"] = (
+            lambda: results.append(function(**case.args | leaves)["result"]),
+            lambda: torch.autograd.grad(results.pop(), list(leaves.values()), seed),
+        )
+    return steps
+
+
+def median_us(step: Step, device: str, repeats: int = 9) -> float:
+    prepare, work = step
+    times = []
+    for _ in range(repeats + 2):
+        prepare()
+        if device == "cuda":
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            torch.empty(1 << 31, dtype=torch.uint8, device=device).sum()  # evicts L2 and hides the launch
+            start.record()
+            work()
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end) * 1e3)
+        else:
+            began = time.perf_counter()
+            work()
+            times.append((time.perf_counter() - began) * 1e6)
+    return statistics.median(times[2:])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("job", choices=["check", "time"])
+    parser.add_argument("tools", nargs="+", choices=["kbuild", "slangtorch", "torch", "torch.compile"])
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--folder", type=Path, default=Path(__file__).parent, help="holds cases.py and the kernels")
+    parser.add_argument("--only", help="comma-separated workload names")
+    parser.add_argument("--size", type=int)
+    options = parser.parse_args()
+    folder = options.folder.resolve()
+    sys.path.insert(0, str(folder))
+    cases = importlib.import_module("cases").CASES
+    names = options.only.split(",") if options.only else list(cases)
+
+    def kernel(tool: str, name: str):
+        return getattr(load(tool, folder / f"{name}.slang"), name)
+
+    if options.job == "check":
+        wrong = []
+        for tool in options.tools:
+            for name in names:
+                case = make(cases[name], options.size or 30011, options.device)
+                half = any(torch.is_tensor(v) and v.dtype == torch.half for v in case.args.values())
+                found = worst_error(kernel(tool, name), case)
+                print(f"{tool:12}{name:12}{found:.1e}", flush=True)
+                if found > (2e-3 if half else 2e-4):
+                    wrong.append(f"{tool}:{name}")
+        print(f"wrong: {', '.join(wrong)}" if wrong else f"all {len(names)} workloads right")
+        return bool(wrong)
+
+    size = options.size or (1 << 24 if options.device == "cuda" else 1 << 20)
+    rows: dict[str, list[float]] = {}
+    print(" " * 16 + "".join(f"{tool:>15}" for tool in options.tools))
+    for name in names:
+        case, found = make(cases[name], size, options.device), {}
+        for tool in options.tools:
+            if tool.startswith("torch"):
+                steps = torch_steps(torch.compile(case.reference) if "." in tool else case.reference, case)
+            else:
+                steps = kernel_steps(kernel(tool, name), case)
+            for suffix, step in steps.items():
+                found.setdefault(name + suffix, []).append(median_us(step, options.device))
+        for label, times in found.items():
+            print(f"{label:16}" + "".join(f"{t:15.1f}" for t in times), flush=True)
+        rows |= found
+    means = [statistics.geometric_mean(r[i] / r[0] for r in rows.values()) for i in range(len(options.tools))]
+    print(f"{'over the first':16}" + "".join(f"{m:15.2f}" for m in means))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from kbuild.compiler.check import (
     construction,
     conversions,
+    derivatives,
     expressions,
     functions,
     members,
@@ -33,7 +34,6 @@ from kbuild.compiler.check.meanings import (
     describe,
 )
 from kbuild.compiler.check.scopes import Symbol
-from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import FunctionKind, Value
 from kbuild.compiler.ir.types import Type
 from kbuild.compiler.syntax import tree
@@ -66,7 +66,7 @@ def _is_opaque(cx: Context, node: tree.Expression) -> bool:
 
 
 def _for_opaque(callee: Overloads, opaque: list[int]) -> Overloads:
-    """Slang chooses an overload once, knowing only `T`: `g<U>(U)` beats `g(float)` even where T turns out to be float."""
+    """Slang chooses an overload knowing only `T`, so `g<U>(U)` beats `g(float)` even where T is float."""
 
     def takes_any(symbol: Symbol) -> bool:
         declaration = symbol.declaration
@@ -115,14 +115,12 @@ def invoke(cx: Context, callee: Overloads, match: overloads.Match, arguments: li
     signature = specialised(signature, arguments)
     with ExitStack() as copies_back:
         passed = pass_arguments(cx, signature, callee.this, arguments, span, copies_back)
-        if functions.is_inlined(signature):
+        if functions.is_inlined(cx, signature):
             return functions.inline(cx, signature, passed)
         if cx.unreachable:
             return Value(signature.returned)  # so that a generic may stop its own recursion
         function = functions.instantiate(cx, signature, span)
-        results = cx.builder.op(ops.CALL, *passed, attribute=function)
-        if cx.detached:
-            cx.program.detached_calls.add(cx.builder.region.ops[-1])
+        results = cx.builder.call(derivatives.detached(cx, function) if cx.detached else function, *passed)
         return results[0] if results else NO_VALUE
 
 
@@ -185,7 +183,7 @@ def changeable(cx: Context, given: Argument, parameter: functions.Parameter) -> 
     if parameter.mode == "ref" and not isinstance(place, Address):
         raise error("this has no address", given.span, "use a `groupshared` variable or an element of a `TensorView`")
     if place.type is parameter.type:
-        return place
+        return Address(place.pointer) if parameter.mode == "ref" and isinstance(place, Address) else place
     return Computed(
         parameter.type,
         lambda: conversions.convert(cx, given, parameter.type),

@@ -9,9 +9,9 @@ from kbuild.compiler.check.built_in_types import is_enum, storable
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.meanings import Argument, Braces, Invocation, Overloads, Silent, Template, counted
 from kbuild.compiler.check.scopes import Scope
-from kbuild.compiler.ir import types
+from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Value, zero
-from kbuild.compiler.ir.types import Array, Matrix, Sequence, Struct, Type, Vector
+from kbuild.compiler.ir.types import Array, Derivative, Matrix, Sequence, Struct, Type, Vector
 from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import Span, error
 
@@ -94,6 +94,13 @@ def _memberwise(cx: Context, struct: Struct, arguments: list[Argument], span: Sp
 
 
 def _padded(cx: Context, type: Type, given: list[Value], span: Span) -> Value:
+    if cx.differentiable and isinstance(type, Struct):
+        given = [
+            cx.builder.value(ops.UNTRACKED, value, attribute=type.name)
+            if field.derivative is Derivative.LOST
+            else value
+            for value, field in zip(given, type.fields, strict=False)
+        ]
     missing = range(len(given), types.member_count(type))
     if isinstance(type, Sequence) and missing:
         filler = initial_value(cx, type.element, span) or zero(type.element)

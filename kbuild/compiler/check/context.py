@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 from kbuild.compiler.check.meanings import GenericArgument, Place, Silent
 from kbuild.compiler.check.scopes import Scope, Symbol
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import Function, Op, Region, Value
+from kbuild.compiler.ir.nodes import Function, Region, Value
 from kbuild.compiler.ir.types import VOID, Struct, Type
 from kbuild.compiler.syntax import tree
 from kbuild.compiler.syntax.cursor import LimitExceeded
@@ -63,7 +63,10 @@ class Program:
         self.generic_signatures: dict[Hashable, Signature] = {}
         self.differentials: dict[Struct, Struct] = {}
         self.exported_structs: list[Struct] = []
-        self.detached_calls: set[Op] = set()
+        self.detached: dict[Function, Function] = {}
+        # By the primal and by the attribute that it would have had, the functions that name it in a `...Of`.
+        self.named_primals: dict[tree.Declaration, dict[str, list[Symbol]]] = {}
+        self.unclaimed: dict[Symbol, Span] = {}  # those of them that no primal has taken up
         self.opaque_arguments: dict[tree.Call, list[int]] = {}  # those whose type is a generic parameter
         self.pending: deque[Callable[[], object]] = deque()  # put off, so that long call chains need no deep stack
         self._meanings: dict[Hashable, Any] = {}
@@ -132,6 +135,11 @@ class Context:
     checking_generic: bool = False  # for errors only, with its parameters unknown
     failed: bool = False
     unrolled: int = 0
+
+    @property
+    def differentiable(self) -> bool:
+        calculus = self.builder.function.calculus
+        return calculus is not None and calculus.automatic
 
     def at(self, span: Span) -> None:
         """Ops from the standard library keep the span of the user's call."""

@@ -42,6 +42,10 @@ def _survey(program: Program, symbol: Symbol) -> None:
         program.extensions.append(symbol)
     if symbol.declaration.prefix.attributes.keys() & derivatives.NAMING_THEIR_PRIMAL:
         program.derivatives_of.append(symbol)
+    if isinstance(symbol.declaration, tree.Struct | tree.Extension):
+        for member in symbol.declaration.members:
+            for name in member.prefix.attributes.keys() & derivatives.NAMING_THEIR_PRIMAL:
+                derivatives.register_member(program, Symbol(member, symbol.scope), symbol.declaration, name)
     pending = [symbol.declaration]
     for declaration in pending:
         if declaration.name.startswith("operator"):

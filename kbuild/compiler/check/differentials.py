@@ -13,8 +13,8 @@ from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import OpKind, Value, is_aggregate, zero
 from kbuild.compiler.ir.types import Array, Derivative, Struct, Type
+from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import Span, error
-
 
 MEMBERS = ("Differential", "dzero", "dadd", "dmul")
 
@@ -100,3 +100,57 @@ def _leafwise(builder: Builder, kind: OpKind, left: Value, right: Value) -> Valu
     return builder.make(
         left.type, [_leafwise(builder, kind, *pair) for pair in zip(builder.members(left), rights, strict=True)]
     )
+
+
+def _counterparts(cx: Context, struct: Struct, tangent: Type, span: Span) -> dict[int, int]:
+    """For each field that carries a derivative, the field of the struct's `Differential` that holds it."""
+    declared = (
+        {each.name: each for each in structs.fields(cx.program.structs[struct].scope)}
+        if struct in cx.program.structs
+        else {}
+    )
+    names = [field.name for field in tangent.fields] if isinstance(tangent, Struct) else []
+    found = {}
+    for index, field in enumerate(struct.fields):
+        if field.derivative is not Derivative.CARRIED:
+            continue
+        stated = declared[field.name].prefix.attributes.get("derivativemember") if field.name in declared else None
+        name = (
+            stated.arguments[0].name
+            if stated and stated.arguments and isinstance(stated.arguments[0], tree.Member)
+            else field.name
+        )
+        if name not in names or types.member_type(tangent, names.index(name)) is not differential(cx, field.type, span):
+            help = "give it a field of the same name, or mark the field with `[DerivativeMember(...)]` or `no_diff`"
+            raise error(f"`{tangent}` has no field for the derivative of `{struct}.{field.name}`", span, help)
+        found[index] = names.index(name)
+    return found
+
+
+def to_tangent(cx: Context, value: Value, primal: Type, span: Span) -> Value:
+    """From a `T.Differential` to the IR's form of a derivative, which is a `T`."""
+    if value.type is primal:
+        return value
+    parts = cx.builder.members(value)
+    sources = (
+        _counterparts(cx, primal, value.type, span)
+        if isinstance(primal, Struct)
+        else dict(enumerate(range(len(parts))))
+    )
+    members = enumerate(types.member_types(primal))
+    return cx.builder.make(
+        primal,
+        [to_tangent(cx, parts[sources[at]], type, span) if at in sources else zero(type) for at, type in members],
+    )
+
+
+def from_tangent(cx: Context, tangent: Value, span: Span) -> Value:
+    primal, result = tangent.type, differential(cx, tangent.type, span)
+    if result is primal:
+        return tangent
+    parts = cx.builder.members(tangent)
+    targets = (
+        _counterparts(cx, primal, result, span) if isinstance(primal, Struct) else dict(enumerate(range(len(parts))))
+    )
+    found = {target: from_tangent(cx, parts[source], span) for source, target in targets.items()}
+    return cx.builder.make(result, [found.get(at) or zero(type) for at, type in enumerate(types.member_types(result))])

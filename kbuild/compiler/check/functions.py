@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Hashable
 from typing import Literal, NamedTuple
 
 from kbuild.compiler.check import construction, conversions, derivatives, expressions, generics, statements, variables
@@ -10,9 +11,9 @@ from kbuild.compiler.check.built_in_types import storable
 from kbuild.compiler.check.context import Context, Origin
 from kbuild.compiler.check.meanings import NO_VALUE, Address, Interface, Meaning, Unknown, Unsized, spell_generic
 from kbuild.compiler.check.scopes import Scope, Symbol
-from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir import calculus, ops, types
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import Function, FunctionKind, Region, Value, zero
+from kbuild.compiler.ir.nodes import Direction, Function, FunctionKind, Region, Value, zero
 from kbuild.compiler.ir.types import VOID, Type
 from kbuild.compiler.syntax import tree
 from kbuild.compiler.syntax.cursor import LimitExceeded
@@ -40,6 +41,7 @@ class Signature(NamedTuple):
     this_mode: Mode | None
     parameters: tuple[Parameter, ...]
     result: Type
+    derived: tuple[Signature, Direction] | None = None  # what it is the `fwd_diff` or `bwd_diff` of
 
     @property
     def returned(self) -> Type:
@@ -68,7 +70,7 @@ def kind_of(declaration: tree.Function) -> FunctionKind:
     return FunctionKind.HOST if "torchentrypoint" in attributes else FunctionKind.HELPER
 
 
-def _this_mode(symbol: Symbol) -> Mode | None:
+def this_mode(symbol: Symbol) -> Mode | None:
     declaration = symbol.declaration
     if symbol.scope.owner is None or "static" in declaration.prefix.modifiers or declaration.name == "__init":
         return None
@@ -91,7 +93,7 @@ def signature(cx: Context, symbol: Symbol, arguments: generics.Arguments) -> Sig
             Parameter(each, _parameter_type(inner, each), mode_of(each)) for each in declaration.parameters
         )
         return Signature(
-            symbol, declaration, arguments, inner.scope, _this_mode(symbol), parameters, _result_type(inner, symbol)
+            symbol, declaration, arguments, inner.scope, this_mode(symbol), parameters, _result_type(inner, symbol)
         )
 
     if not arguments:
@@ -123,13 +125,16 @@ def same_parameters(first: Signature, second: Signature) -> bool:
     return [each.type for each in first.parameters] == [each.type for each in second.parameters]
 
 
-def is_inlined(signature: Signature) -> bool:
+def is_one_line(declaration: tree.Function) -> bool:
+    body = declaration.body.statements if declaration.body else []
+    return len(body) == 1 and isinstance(body[0], tree.Return | tree.Evaluate) and declaration.name != "__init"
+
+
+def is_inlined(cx: Context, signature: Signature) -> bool:
     """The standard library's one-line functions are, so that they fold and cost nothing to emit."""
-    body = signature.declaration.body
-    one_line = (
-        body is not None and len(body.statements) == 1 and isinstance(body.statements[0], tree.Return | tree.Evaluate)
-    )
-    return one_line and signature.symbol.scope.module.is_library and signature.declaration.name != "__init"
+    if signature.derived or not signature.symbol.scope.module.is_library:
+        return False
+    return is_one_line(signature.declaration) and signature.declaration not in cx.program.named_primals
 
 
 def inline(cx: Context, signature: Signature, passed: list[Value]) -> Value:
@@ -152,15 +157,29 @@ def _bind(cx: Context, name: str, meaning: Meaning) -> None:
         cx.this = meaning
 
 
+def _key(signature: Signature) -> Hashable:
+    if signature.derived:
+        return _key(signature.derived[0]), signature.derived[1], signature.this_mode
+    return signature.symbol, signature.generic_arguments, tuple(each.type for each in signature.parameters)
+
+
+def _name(signature: Signature) -> str:
+    if signature.derived:
+        return f"{signature.derived[1]}_diff({_name(signature.derived[0])})"
+    return spell_generic(signature.symbol.qualified_name, signature.generic_arguments)
+
+
 def instantiate(cx: Context, signature: Signature, span: Span) -> Function:
     """Its body is filled in later."""
-    key = signature.symbol, signature.generic_arguments, tuple(each.type for each in signature.parameters)
+    key = _key(signature)
+    if signature.derived and kind_of(signature.declaration) is FunctionKind.KERNEL:
+        return calculus.derivative(instantiate(cx, signature.derived[0], span), signature.derived[1])
     if key in cx.program.instances:
         return cx.program.instances[key]
     declaration, in_library = signature.declaration, signature.symbol.scope.module.is_library
     if declaration.body is None:
         raise error(f"`{declaration.name}` has no body", span, None, Note("it is declared here", declaration.span))
-    name = spell_generic(signature.symbol.qualified_name, signature.generic_arguments)
+    name = _name(signature)
     origin = Origin()
     if "<" in name or in_library:
         origin = Origin((Note(f"`{name}` is used here", span), *cx.origin.notes[:3]), cx.origin.depth + 1)
@@ -180,7 +199,8 @@ def instantiate(cx: Context, signature: Signature, span: Span) -> Function:
         Region(*parameters),
         signature.returned,
         kind_of(declaration),
-        span=cx.builder.span if in_library else declaration.span,
+        span=cx.builder.span if in_library or signature.derived else declaration.span,
+        calculus=derivatives.calculus_for(cx, signature),
         inline=True
         if attributes.keys() & {"forceinline", "__unsafeforceinlineearly"}
         else False
@@ -213,7 +233,12 @@ def _define(cx: Context, signature: Signature) -> None:
     cx.result, cx.returns_address = signature.result, signature.returned is not signature.result
     cx.generic_arguments = signature.generic_arguments
     with cx.recovering():
-        derivatives.describe(cx, signature, function)
+        if signature.derived:
+            derivatives.define_derived(cx, signature, function.span or signature.declaration.span)
+        elif derivatives.is_differentiable(cx, signature.declaration):
+            derivatives.attach_hand_written(cx, signature, function)
+    if signature.derived:
+        return
     for parameter, value in zip(signature.with_this(), function.parameters, strict=True):
         _declare_parameter(cx, parameter, value)
     _body(cx, signature.symbol)
@@ -226,10 +251,9 @@ def _declare_parameter(cx: Context, parameter: Parameter, value: Value) -> None:
         cx.program.report(Diagnostic(f"there are two parameters named `{declaration.name}`", declaration.span))
     if parameter.mode != "in":
         meaning = Address(value)
-    elif declaration.name == "this":
-        meaning = Address(cx.builder.variable(value.type, "this", value), "mark the method `[mutating]`")
     elif not declaration.prefix.modifiers & {"const", "constexpr", "__constref"}:
-        meaning = Address(cx.builder.variable(value.type, declaration.name, value))
+        read_only = "mark the method `[mutating]`" if declaration.name == "this" else None
+        meaning = variables.local(cx, declaration, cx.builder.variable(value.type, declaration.name, value), read_only)
     _bind(cx, declaration.name, meaning)
     cx.parameters.append(meaning)
 
@@ -264,7 +288,7 @@ def check_unused(cx: Context, symbol: Symbol) -> None:
     cx.result, cx.returns_address = Unknown(), declaration.name.startswith("ref ")
     with cx.recovering():
         cx.result = cx.builder.function.result = _result_type(cx, symbol)
-    if symbol.scope.owner and (mode := _this_mode(symbol)):
+    if symbol.scope.owner and (mode := this_mode(symbol)):
         this = cx.builder.variable(symbol.scope.owner)
         _bind(cx, "this", Address(this, "mark the method `[mutating]`" if mode == "in" else None))
     meanings: list[Meaning] = []

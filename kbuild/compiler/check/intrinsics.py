@@ -181,7 +181,7 @@ def _dispatch_kernel(cx: Context, call: Invocation) -> Intrinsic:
         if functions.kind_of(match.signature.declaration) is not FunctionKind.KERNEL:
             raise error(f"`{callee.name}` is not a kernel", kernel.span, "mark it `[CUDAKernel]`")
         signature = calls.specialised(match.signature, call.arguments)
-        function = derivatives.kernel(cx, callee, functions.instantiate(cx, signature, call.span), kernel.span)
+        function = functions.instantiate(cx, signature, call.span)
         with ExitStack() as unused:
             passed = calls.pass_arguments(cx, signature, None, call.arguments, call.span, unused)
         sizes = [cx.builder.cast(size, INT64) for triple in triples for size in cx.builder.members(triple)]

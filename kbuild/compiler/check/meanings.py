@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import Constant, Value
+from kbuild.compiler.ir.nodes import Constant, Direction, Value
 from kbuild.compiler.ir.types import VOID, Pointer, Type
 from kbuild.diagnostics import Span, UserError, error
 
@@ -60,6 +61,25 @@ class Address(Place):
     @contextmanager
     def addressed(self, builder: Builder, read: bool = True) -> Iterator[Value]:
         yield self.pointer
+
+
+class Underived(Address):
+    """In a differentiable function, memory that holds no derivative: `no_diff`, or else a plain struct's field."""
+
+    def __init__(self, pointer: Value, read_only: str | None, plain_struct: str | None) -> None:
+        super().__init__(pointer, read_only)
+        self.plain_struct = plain_struct
+
+    def load(self, builder: Builder) -> Value:
+        value = builder.load(self.pointer)
+        return value if self.plain_struct else builder.value(ops.DETACH, value)
+
+    def store(self, builder: Builder, value: Value) -> None:
+        if self.plain_struct:
+            value = builder.value(ops.UNTRACKED, value, attribute=self.plain_struct)
+        builder.store(self.pointer, value)
+
+    addressed = Place.addressed
 
 
 class Computed(Place):
@@ -138,6 +158,7 @@ class Overloads(NamedTuple):
     this: Value | Place | None = None
     generic_arguments: tuple[GenericArgument, ...] = ()
     built_in: Intrinsic | None = None
+    derivation: tuple[Direction, ...] = ()  # from `fwd_diff` and `bwd_diff`, innermost first
 
 
 class Template(NamedTuple):

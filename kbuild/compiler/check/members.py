@@ -16,13 +16,14 @@ from kbuild.compiler.check.meanings import (
     Overloads,
     Place,
     Silent,
+    Underived,
     Unknown,
     argument,
 )
 from kbuild.compiler.check.scopes import Symbol
-from kbuild.compiler.ir import types
+from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Value
-from kbuild.compiler.ir.types import Matrix, Pointer, Scalar, Struct, Type, Vector
+from kbuild.compiler.ir.types import Derivative, Matrix, Pointer, Scalar, Struct, Type, Vector
 from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import Note, Span, UserError, error, suggest
 
@@ -56,17 +57,31 @@ def loaded(cx: Context, base: Value | Place) -> Value:
 def part(cx: Context, base: Value | Place, index: Value | int) -> Value | Place:
     """A field, an element or a row."""
     builder = cx.builder
+    fate = Derivative.CARRIED
+    if cx.differentiable and isinstance(base.type, Struct) and isinstance(index, int):
+        field = base.type.fields[index]
+        fate = field.derivative if types.has_floats(field.type) else fate
+
+    def read(whole: Value) -> Value:
+        value = builder.extract(whole, index)
+        return builder.value(ops.DETACH, value) if fate is Derivative.DROPPED else value
+
     if isinstance(base, Value):
-        return builder.extract(base, index)
+        return read(base)
     if isinstance(base, Address):
-        return Address(builder.member(base.pointer, index), base.read_only)
+        pointer = builder.member(base.pointer, index)
+        if isinstance(base, Underived):
+            return Underived(pointer, base.read_only, base.plain_struct)
+        if fate is Derivative.CARRIED:
+            return Address(pointer, base.read_only)
+        return Underived(pointer, base.read_only, base.type.name if fate is Derivative.LOST else None)
 
     def store(value: Value) -> None:
         with base.addressed(builder) as whole:
             builder.store(builder.member(whole, index), value)
 
     type = types.member_type(base.type, index if isinstance(index, int) else 0)
-    return Computed(type, lambda: builder.extract(base.load(builder), index), store, base.read_only)
+    return Computed(type, lambda: read(base.load(builder)), store, base.read_only)
 
 
 def select(cx: Context, base: Value | Place | Type, name: str, span: Span) -> Meaning:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import reduce
 from typing import NamedTuple
 
-from kbuild.compiler.check import conversions, functions, generics
+from kbuild.compiler.check import conversions, derivatives, functions, generics
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.meanings import Argument, Overloads, Silent, argument, counted, describe
 from kbuild.compiler.check.scopes import Symbol
@@ -76,10 +76,9 @@ def _match(cx: Context, symbol: Symbol, overloads: Overloads, arguments: list[Ar
     declaration = symbol.declaration
     assert isinstance(declaration, tree.Function)
     parameters = declaration.parameters
-    if len(arguments) > len(parameters) or any(each.initial is None for each in parameters[len(arguments) :]):
-        least = sum(each.initial is None for each in parameters)
-        wanted = f"{least} to " * (least < len(parameters)) + counted(len(parameters), "argument")
-        raise error(f"`{overloads.name}` takes {wanted}, but was given {len(arguments)}", span)
+    depth = len(overloads.derivation)
+    if not depth:
+        _check_count(overloads.name, sum(each.initial is None for each in parameters), len(parameters), arguments, span)
     cost, lifted = 0, False
     if "__elementwise" in declaration.prefix.attributes and any(
         isinstance(each.type, Vector | Matrix) for each in arguments
@@ -89,7 +88,7 @@ def _match(cx: Context, symbol: Symbol, overloads: Overloads, arguments: list[Ar
     generic_arguments: generics.Arguments = ()
     if declaration.prefix.generics or overloads.generic_arguments:
         evidence = [
-            (parameter.type, given.type, functions.mode_of(parameter) != "in")
+            (parameter.type, derivatives.unpaired(cx, given.type, depth), functions.mode_of(parameter) != "in")
             for parameter, given in zip(parameters, arguments, strict=False)
             if parameter.type and given.type
         ]
@@ -98,9 +97,19 @@ def _match(cx: Context, symbol: Symbol, overloads: Overloads, arguments: list[Ar
             not declaration.prefix.constraints and any(not each.value_type for each in declaration.prefix.generics)
         )
     signature = functions.signature(cx, symbol, generic_arguments)
+    if depth:
+        signature = derivatives.call_signature(cx, signature, overloads, len(arguments), span)
+        name = f"{overloads.derivation[-1]}_diff({overloads.name})"
+        _check_count(name, len(signature.parameters), len(signature.parameters), arguments, span)
     for parameter, given in zip(signature.parameters, arguments, strict=False):
         cost += _argument_cost(cx, parameter, given)
     return Match(signature, cost, lifted)
+
+
+def _check_count(name: str, least: int, most: int, arguments: list[Argument], span: Span) -> None:
+    if not least <= len(arguments) <= most:
+        wanted = f"{least} to " * (least < most) + counted(most, "argument")
+        raise error(f"`{name}` takes {wanted}, but was given {len(arguments)}", span)
 
 
 def _broadcast_cost(arguments: list[Argument], span: Span) -> int:

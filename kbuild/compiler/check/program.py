@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from kbuild.compiler.check import built_in_types, declarations, intrinsics, reach
-from kbuild.compiler.check.context import Program
+from kbuild.compiler.check import built_in_types, declarations, derivatives, intrinsics, reach
+from kbuild.compiler.check.context import Context, Program
 from kbuild.compiler.check.library import Library
 from kbuild.compiler.check.modules import load_modules
+from kbuild.compiler.check.scopes import Symbol
 from kbuild.compiler.files import Files
 from kbuild.compiler.ir.nodes import Function, Module
 from kbuild.compiler.options import Options
@@ -38,9 +39,24 @@ def _check(program: Program, path: Path, options: Options, files: Files) -> Modu
     scopes = load_modules(program, path, options, files) or []
     for scope in scopes:
         declarations.survey(program, scope)
+    for symbol in program.derivatives_of:
+        with (cx := Context(program, symbol.scope)).recovering():
+            derivatives.register(cx, symbol)
     entry_points: list[tuple[tree.Function, Function]] = []
     for scope in scopes:
         declarations.check_scope(program, scope, entry_points)
     while program.pending:
         program.pending.popleft()()
+    for symbol, span in program.unclaimed.items() if not program.errors else ():
+        if not symbol.declaration.prefix.generics and not _names_generic(program, symbol):
+            message = f"the signature of `{symbol.declaration.name}` fits no function that this attribute names"
+            program.report(Diagnostic(message, span))
     return Module() if program.errors else reach.link(program, entry_points)
+
+
+def _names_generic(program: Program, symbol: Symbol) -> bool:
+    """Then no instance may have needed it."""
+    primals = [
+        primal for primal, named in program.named_primals.items() if any(symbol in each for each in named.values())
+    ]
+    return any(primal.prefix.generics for primal in primals)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from kbuild.compiler.check import construction, conversions, expressions
 from kbuild.compiler.check.built_in_types import array_of, storable
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.meanings import Address, Braces, Interface, Meaning, Unknown, Unsized
+from kbuild.compiler.check.meanings import Address, Braces, Interface, Meaning, Underived, Unknown, Unsized
 from kbuild.compiler.check.scopes import Symbol
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
@@ -49,13 +49,23 @@ def declare_local(cx: Context, variable: tree.Variable) -> None:
         type, initial = typed_initial(cx, variable)
         cx.at(variable.span)
         if "const" not in modifiers and "constexpr" not in modifiers:
-            meaning = Address(cx.builder.variable(type, variable.name, initial))
+            meaning = local(cx, variable, cx.builder.variable(type, variable.name, initial))
         elif initial is None:
             raise error(f"the constant `{variable.name}` needs a value", variable.span)
         else:
-            meaning = cx.builder.named(initial, variable.name)
+            meaning = cx.builder.named(unchanging(cx, variable, initial), variable.name)
     finally:
         cx.scope.names[variable.name] = [meaning]
+
+
+def local(cx: Context, variable: tree.Variable, pointer: Value, read_only: str | None = None) -> Address:
+    if cx.differentiable and "no_diff" in variable.prefix.modifiers:
+        return Underived(pointer, read_only, None)
+    return Address(pointer, read_only)
+
+
+def unchanging(cx: Context, variable: tree.Variable, value: Value) -> Value:
+    return cx.builder.value(ops.DETACH, value) if "no_diff" in variable.prefix.modifiers else value
 
 
 def opaque(cx: Context, type: tree.Expression | None) -> Unknown:

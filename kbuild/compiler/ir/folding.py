@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Constant, ConstantAggregate, OpKind, Value, Zero, constant, is_constant, zero
-from kbuild.compiler.ir.types import BOOL, Scalar, Type
+from kbuild.compiler.ir.types import BOOL, Scalar, Type, has_floats
 
 
 def simplify(kind: OpKind, operands: tuple[Value, ...], result: Type) -> Value | None:
@@ -15,6 +15,8 @@ def simplify(kind: OpKind, operands: tuple[Value, ...], result: Type) -> Value |
         return _known_aggregate(operands, result)
     if kind is ops.SELECT:
         return _known_choice(*operands)
+    if kind is ops.DETACH or kind is ops.UNTRACKED:
+        return operands[0] if is_constant(operands[0]) or not has_floats(result) else None
     if (kind is ops.CAST or kind is ops.BITCAST) and operands[0].type is result:
         return operands[0]
     if not operands or not isinstance(result, Scalar):

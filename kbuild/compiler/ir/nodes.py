@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, Flag, auto
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from kbuild.compiler.ir import numbers
 from kbuild.compiler.ir.numbers import Number
-from kbuild.compiler.ir.types import VOID, Scalar, Sequence, Struct, Type
+from kbuild.compiler.ir.types import VOID, Derivative, Scalar, Sequence, Struct, Type
 from kbuild.diagnostics import Span
 
 
@@ -173,6 +173,28 @@ class FunctionKind(Enum):
     HOST = auto()  # a [TorchEntryPoint] or a manifest's entry point
 
 
+Direction = Literal["fwd", "bwd"]
+
+
+@dataclass(eq=False)
+class Calculus:
+    """What differentiation needs to know about a function; calculus.py has the convention."""
+
+    modes: tuple[str, ...]  # "in", "out" or "inout"
+    parameters: tuple[Derivative, ...]
+    result: Derivative
+    automatic: bool = False  # its body may be differentiated
+    constant: bool = False  # its derivative is zero, because the user says so
+    recompute: bool | None = None  # True for [PreferRecompute], False for [PreferCheckpoint]
+    custom: dict[Direction, Function] = field(default_factory=dict)
+    substitute: Function | None = None  # stands for it in derivatives
+    derivatives: dict[Direction, Function] = field(default_factory=dict)
+
+    @property
+    def differentiable(self) -> bool:
+        return self.automatic or self.constant or bool(self.custom or self.substitute)
+
+
 @dataclass(eq=False, repr=False)
 class Function:
     """Never recursive. Names may repeat: emitters settle them. `out` and `inout` parameters are pointers."""
@@ -185,7 +207,8 @@ class Function:
     span: Span | None = None
     doc: str = ""
     inline: bool | None = None  # True for [ForceInline], False for [noinline]
-    differentiable: bool = False
+    calculus: Calculus | None = None  # gone once derivatives are made
+    derived_from: tuple[Function, Direction] | None = None
 
     @property
     def parameters(self) -> tuple[Value, ...]:

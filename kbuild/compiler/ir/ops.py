@@ -149,7 +149,10 @@ TENSOR_RANK = OpKind("tensor_rank", rules.tensor_query(0, UINT))
 
 # These mean something only to differentiation, and are gone before code is emitted.
 DETACH = OpKind("detach", rules.identity)  # the same value, with no derivative
-# (DiffTensorView, subscripts...) and (DiffTensorView, value, subscripts...). The attribute is True for the `Once` forms.
+UNTRACKED = OpKind(
+    "untracked", rules.identity
+)  # the same, but losing a derivative is an error; the attribute says where
+# (DiffTensorView, subscripts...) and (DiffTensorView, value, subscripts...). The attribute is True for `...Once`.
 DIFF_LOAD = OpKind("diff_load", rules.diff_load, READS)
 DIFF_STORE = OpKind("diff_store", rules.diff_store, WRITES)
 STATIC = OpKind("static", rules.shared)  # the address of the attribute, a StaticVariable

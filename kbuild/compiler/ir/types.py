@@ -219,6 +219,15 @@ def contained_types(type: Type) -> Iterator[Type]:
             yield from contained_types(field_type)
 
 
+@cache
+def has_floats(type: Type) -> bool:
+    if isinstance(type, Sequence):
+        return has_floats(type.element)
+    if isinstance(type, Struct):
+        return any(has_floats(field.type) for field in type.fields)
+    return isinstance(type, Scalar) and type.is_float
+
+
 class Layout(NamedTuple):
     size: int
     alignment: int

@@ -18,7 +18,7 @@ def primal_element(builder: Builder, view: Value, subscripts: list[Value]) -> Va
 
 class KeepPrimal(Rewriter):
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        if op.kind is ops.DETACH:
+        if op.kind is ops.DETACH or op.kind is ops.UNTRACKED:
             return tuple(self.operands(op))
         if op.kind is ops.DIFF_LOAD:
             view, *subscripts = self.operands(op)

@@ -5,7 +5,7 @@
     if %c { store %x, 2 }
     return load %x
 
-A variable stays in memory if its address is passed on, or if it is changed in parts and is large or indexed at run time.
+A variable stays in memory if its address is passed on, or if it changes and is large or indexed at run time.
 """
 
 from __future__ import annotations

@@ -215,7 +215,9 @@ class DeclarationParser(StatementParser):
         return tree.Namespace(name.span, name.text, tree.Prefix({"public"}), [], members)
 
     def _alias(self, prefix: tree.Prefix) -> tree.Alias:
-        """("typedef" type name array-suffixes | "typealias" name generic-parameters "=" type | "associatedtype" name bases) ";" """
+        """("typedef" type name array-suffixes | "typealias" name generic-parameters "=" type
+        | "associatedtype" name bases) ";"
+        """
         keyword = self.advance().text
         type = self.type() if keyword == "typedef" else None
         name = self._type_name_token()

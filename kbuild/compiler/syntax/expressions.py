@@ -113,7 +113,7 @@ class ExpressionParser(Cursor):
         return name not in self.variable_names and (name in self.type_names or bool(_BUILT_IN_TYPE.fullmatch(name)))
 
     def _postfix(self, base: tree.Expression) -> tree.Expression:
-        """primary ("(" arguments ")" | "[" arguments "]" | ("." | "::" | "->") name | "++" | "--" | generic-arguments)*"""
+        """primary ("(" arguments ")" | "[" arguments "]" | ("." | "::" | "->") name | "++" | "--" | generics)*"""
         while (text := self.token.text) in _POSTFIXES:
             self.descend()
             if text == "<":

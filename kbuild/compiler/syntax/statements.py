@@ -226,7 +226,7 @@ class StatementParser(ExpressionParser):
         return tree.Unrolled(start.span, name.text, bounds, self.statement())
 
     def _switch(self) -> tree.Switch:
-        """("switch" "(" expression ")" | "__target_switch") "{" ((("case" expression | "default") ":")+ statement*)* "}" """
+        """("switch" "(" expression ")" | "__target_switch") "{" (label+ statement*)* "}" """
         keyword = self.advance()
         subject = self._parenthesised() if keyword.text == "switch" else None
         opener = self.expect("{")
@@ -241,6 +241,7 @@ class StatementParser(ExpressionParser):
         return tree.Switch(keyword.span, subject, cases)
 
     def _label(self) -> tree.Expression | None:
+        """("case" expression | "default") ":" """
         label = None
         if not self.accept("default"):
             self.expect("case")

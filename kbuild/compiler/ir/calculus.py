@@ -1,0 +1,114 @@
+"""The calling convention of derivatives, which the checker and the differentiator share.
+
+A function's inputs are its `in` and `inout` parameters; its outputs are its result, then its `out` and `inout` ones.
+All pass by value, and a derivative has the type of its primal:
+
+    forward(inputs..., tangents of the active inputs...)   ->  outputs..., tangents of the active outputs...
+    backward(inputs..., adjoints of the active outputs...) ->  adjoints of the active inputs...
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.nodes import Calculus, Direction, Function, Region, Value
+from kbuild.compiler.ir.types import VOID, Derivative, Field, Pointer, Struct, Type
+
+
+class Port(NamedTuple):
+    name: str | None
+    type: Type
+    derivative: Derivative
+    parameter: int | None  # None for the result
+
+    @property
+    def active(self) -> bool:
+        return self.derivative is Derivative.CARRIED
+
+
+def calculus_of(function: Function) -> Calculus:
+    """One that the compiler made up takes everything by value, and has no derivative."""
+    count = len(function.parameters)
+    return function.calculus or Calculus(("in",) * count, (Derivative.LOST,) * count, Derivative.LOST)
+
+
+def _ports(function: Function, *modes: str) -> list[Port]:
+    calculus, found = calculus_of(function), []
+    for index, (parameter, mode) in enumerate(zip(function.parameters, calculus.modes, strict=True)):
+        if mode in modes:
+            type = parameter.type.pointee if mode != "in" and isinstance(parameter.type, Pointer) else parameter.type
+            found.append(Port(parameter.name, type, calculus.parameters[index], index))
+    return found
+
+
+def inputs(function: Function) -> list[Port]:
+    return _ports(function, "in", "inout")
+
+
+def outputs(function: Function) -> list[Port]:
+    result = Port("result", function.result, calculus_of(function).result, None)
+    return [result] * (function.result is not VOID) + _ports(function, "out", "inout")
+
+
+def active(ports: list[Port]) -> list[Port]:
+    return [port for port in ports if port.active]
+
+
+@cache
+def bundle(*members: Type) -> Type:
+    """How a function returns several values."""
+    if len(members) < 2:
+        return members[0] if members else VOID
+    return Struct("Results", tuple(Field(f"_{index}", type, Derivative.CARRIED) for index, type in enumerate(members)))
+
+
+def pack(builder: Builder, values: Sequence[Value]) -> Sequence[Value]:
+    """The operands of the `return`."""
+    return [builder.make(bundle(*(value.type for value in values)), values)] if len(values) > 1 else values
+
+
+def unpack(builder: Builder, results: Sequence[Value], count: int) -> list[Value]:
+    return builder.members(results[0]) if count > 1 else list(results)
+
+
+def call_derivative(
+    builder: Builder, function: Function, direction: Direction, arguments: Sequence[Value]
+) -> list[Value]:
+    results = builder.call(derivative(function, direction), *arguments)
+    return unpack(builder, results, len(_signature(function, direction)[1]))
+
+
+def _signature(function: Function, direction: Direction) -> tuple[list[Port], list[Port]]:
+    def derivatives(ports: list[Port]) -> list[Port]:
+        return [port._replace(name=f"d_{port.name}") for port in active(ports)]
+
+    given, made = inputs(function), outputs(function)
+    if direction == "fwd":
+        return given + derivatives(given), made + derivatives(made)
+    return given + derivatives(made), derivatives(given)
+
+
+def blank_derivative(function: Function, direction: Direction) -> Function:
+    """With an empty body."""
+    given, made = _signature(function, direction)
+    calculus = Calculus(("in",) * len(given), tuple(port.derivative for port in given), Derivative.CARRIED, True)
+    return Function(
+        f"{function.name}.{direction}",
+        Region(*(Value(port.type, port.name) for port in given)),
+        bundle(*(port.type for port in made)),
+        function.kind,
+        span=function.span,
+        calculus=calculus,
+        derived_from=(function, direction),
+    )
+
+
+def derivative(function: Function, direction: Direction) -> Function:
+    """The one function that stands for this derivative. The differentiator fills in its body."""
+    assert function.calculus
+    if direction not in function.calculus.derivatives:
+        function.calculus.derivatives[direction] = blank_derivative(function, direction)
+    return function.calculus.derivatives[direction]

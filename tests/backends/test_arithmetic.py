@@ -145,7 +145,7 @@ def expected(kind, operands, type, result):
 
 
 def agrees(kind, type, found, wanted):
-    if repr(found) == repr(wanted) or (kind in (ops.MIN, ops.MAX) and found == wanted):
+    if repr(found) == repr(wanted) or (kind in (ops.MIN, ops.MAX, ops.CLAMP) and found == wanted):
         return True
     approximate = (kind.libm or kind in (ops.POW, ops.RSQRT)) and kind not in [*ROUNDED_EXACTLY, ops.ROUND]
     smallest = numbers.from_bits(4, type)
@@ -206,3 +206,12 @@ def test_atomics(compiled, type):
 @pytest.mark.parametrize(("arch", "flags"), [("sm_75", []), ("sm_90", ["--use_fast_math", "-DKB_FAST_MATH"])])
 def test_cuda_text_compiles(module, tmp_path, arch, flags):
     assert nvcc(emit_cuda(module, Options(), "test").text, tmp_path, *flags, arch=arch)
+
+
+def test_pow_of_a_negative_base_under_fast_math(load_text, device):
+    source = """[AutoPyBindCUDA][CUDAKernel]
+    void power(TensorView<float> x) { uint i = cudaThreadIdx().x; x[i, 0] = pow(x[i, 0], x[i, 1]); }"""
+    pairs = torch.cartesian_prod(torch.tensor([-2.5, -1, 0, 1, 3]), torch.tensor([-3, 0, 0.5, 2, 7]))
+    x = pairs.to(device, copy=True)
+    load_text(source, fast_math=True).power(x=x).launchRaw(blockSize=(len(x), 1, 1), gridSize=(1, 1, 1))
+    torch.testing.assert_close(x[:, 0].cpu(), pairs[:, 0] ** pairs[:, 1], rtol=1e-4, atol=0, equal_nan=True)

@@ -1,6 +1,8 @@
 """Checked builds name the access that went wrong, and do no harm on the way."""
 
 import re
+import resource
+from pathlib import Path
 
 import pytest
 import torch
@@ -101,3 +103,17 @@ def test_cuda_text_compiles_and_profilers_see_the_users_lines(emit, kernels, tmp
 
 def test_an_ordinary_build_has_neither_checks_nor_lines(emit, kernels):
     assert not re.search("check_|#line", emit(kernels / "checked.slang") + emit(kernels / "checked.slang", "cpu"))
+
+
+def test_running_out_of_memory_for_a_block_raises(load_text):
+    source = """groupshared float big[4000000];
+    [AutoPyBindCUDA][CUDAKernel] void k(TensorView<float> y) { big[cudaThreadIdx().x] = 1; y[0] = big[0]; }"""
+    call = load_text(source, backends=["cpu"], checked=True).k(y=torch.zeros(1))
+    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + (500 << 20), limits[1]))  # watching for races takes 1.5 GB
+    try:
+        with pytest.raises(MemoryError, match="k: no memory"):
+            call.launchRaw(blockSize=(1, 1, 1), gridSize=(1, 1, 1))
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)

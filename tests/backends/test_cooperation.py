@@ -144,3 +144,11 @@ def test_locals_that_would_overflow_a_stack_are_refused(emit, target):
     void deep(TensorView<int> y) { int big[200000]; big[y[0]] = 1; y[1] = big[y[2]]; }"""
     with pytest.raises(kbuild.UserError, match=r"source.slang:2:\d+: error: `deep` has 800,0\d\d bytes of local"):
         emit(source, target)
+
+
+@pytest.mark.parametrize("target", ["cuda", "cpu"])
+def test_many_exits_around_wave_ops_do_not_nest(emit, target):
+    returns = "".join(f"if (x > {limit}) return x; x = WaveActiveSum(x);\n" for limit in range(300))
+    source = f"""float grow(float x) {{ {returns} return x; }}
+    [AutoPyBindCUDA][CUDAKernel] void k(TensorView<float> y) {{ y[0] = grow(y[0]); }}"""
+    assert " " * 24 not in emit(source, target)

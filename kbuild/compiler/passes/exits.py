@@ -68,6 +68,11 @@ def _types(values: Sequence[Value]) -> list[Type]:
     return [value.type for value in values]
 
 
+def _used_in(run: list[Op]) -> list[Value]:
+    nested = [inner for op in run for region in op.regions for inner in region.walk()]
+    return [operand for op in run + nested for operand in op.operands]
+
+
 class _Flags(NamedTuple):
     """The variables that stand for the exits from one function or loop."""
 
@@ -107,29 +112,48 @@ class _Flagging(Rewriter):
             self.builder.op(op.kind, regions=arms)
 
     def flagged(self, old_ops: Sequence[Op], yields: list[Type], flags: _Flags) -> Region:
-        """An arm that runs `old_ops` until one of them leaves. It then yields zeros, which nothing reads."""
-        builder, zeros = self.builder, [zero(type) for type in yields]
+        """An arm that runs `old_ops` until one of them leaves. It then yields zeros, which nothing reads.
+
+        The guards stand side by side, so that a thousand exits do not nest a thousand deep.
+        """
+        builder, end = self.builder, old_ops[-1]
+        falls_through = end.kind is ops.YIELD or end.kind is ops.UNREACHABLE
+        runs: list[list[Op]] = [[]]  # only the last op of each may leave
+        variables: list[Op] = []  # declared before the guards, which they may outlive
+        for op in old_ops[:-1] if falls_through else old_ops:
+            (variables if op.kind is ops.VARIABLE else runs[-1]).append(op)
+            if self.leaves(op, flags):
+                runs.append([])
+        last_use = {value: index for index, run in enumerate([*runs, [end]]) for value in _used_in(run)}
         with builder.inside(Region()) as arm:
-            first = next((index for index, op in enumerate(old_ops) if self.leaves(op, flags)), len(old_ops))
-            self.rewrite_all(old_ops[:first])
-            if builder.terminated:
-                return arm
-            leaver, *rest = old_ops[first:]
-            builder.span = leaver.span
-            if rest:
-                self.flag_inside(leaver, flags)
-            else:
-                self.record(leaver, flags)
-            if not rest or rest[0].kind is ops.UNREACHABLE:
-                builder.op(ops.YIELD, *zeros)
-            elif rest[0].kind is ops.YIELD:
-                self.rewrite_all(rest)
-            else:
-                left = builder.load(flags.left)
-                with builder.inside(Region()) as skipped:
-                    builder.op(ops.YIELD, *zeros)
-                builder.op(ops.YIELD, *builder.if_(left, skipped, self.flagged(rest, yields, flags)))
+            self.rewrite_all(variables)
+            self._copy_run(runs[0], flags)
+            for index, run in enumerate(runs[1:], 1):
+                if run and not builder.terminated:
+                    outliving = [result for op in run for result in op.results if last_use.get(result, 0) > index]
+                    self._copy_guarded(run, outliving, flags)
+            builder.op(ops.YIELD, *(self.operands(end) if end.kind is ops.YIELD else map(zero, yields)))
         return arm
+
+    def _copy_run(self, run: list[Op], flags: _Flags) -> None:
+        if not run or not self.leaves(run[-1], flags):
+            self.rewrite_all(run)
+            return
+        self.rewrite_all(run[:-1])
+        if not self.builder.terminated:
+            self.builder.span = run[-1].span
+            (self.flag_inside if run[-1].regions else self.record)(run[-1], flags)
+
+    def _copy_guarded(self, run: list[Op], outliving: list[Value], flags: _Flags) -> None:
+        builder = self.builder
+        left = builder.load(flags.left)
+        with builder.inside(Region()) as skipped:
+            builder.op(ops.YIELD, *map(zero, _types(outliving)))
+        with builder.inside(Region()) as taken:
+            self._copy_run(run, flags)
+            builder.op(ops.YIELD, *map(self.get, outliving))
+        for old, new in zip(outliving, builder.if_(left, skipped, taken), strict=True):
+            self.values[old] = builder.named(new, old.name)
 
 
 class _Returns(_Flagging):

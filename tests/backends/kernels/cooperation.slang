@@ -39,6 +39,8 @@ void reverse(TensorView<float> y)
     uint t = rank();
     if (t >= y.size(0)) return;
     cells[t] = y[t];
+    GroupMemoryBarrier();
+    DeviceMemoryBarrier();
     GroupMemoryBarrierWithGroupSync();
     y[t] = cells[y.size(0) - 1 - t];
 }

@@ -75,7 +75,8 @@ constexpr bool is_bitwise = is_same<Combiner, And> || is_same<Combiner, Or> || i
 template <class Combiner, class T>
 KB_INLINE T combine(T a, T b) {
     if constexpr (is_same<Combiner, Exchange>) return b;
-    else if constexpr (is_bitwise<Combiner>) return bit_cast<T>(Combiner::of(bit_cast<Bits<T>>(a), bit_cast<Bits<T>>(b)));
+    else if constexpr (is_bitwise<Combiner>)
+        return bit_cast<T>(Combiner::of(bit_cast<Bits<T>>(a), bit_cast<Bits<T>>(b)));
     else if constexpr (is_small_float<T>) return T::from(Combiner::of(to_float(a), to_float(b)));
     else return Combiner::of(a, b);
 }

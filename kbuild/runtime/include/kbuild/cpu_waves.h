@@ -66,7 +66,9 @@ void wave_match(Waiting threads, const uint* masks, uint* results, const T* valu
         each_lane(group, [&](uint lane) {
             Bits<T> own = bit_cast<Bits<T>>(values[warp + lane]);
             uint same = 0;
-            each_lane(group, [&](uint other) { same |= uint(bit_cast<Bits<T>>(values[warp + other]) == own) << other; });
+            each_lane(group, [&](uint other) {
+                same |= uint(bit_cast<Bits<T>>(values[warp + other]) == own) << other;
+            });
             results[warp + lane] = same;
         });
     });

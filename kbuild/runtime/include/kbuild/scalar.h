@@ -133,7 +133,8 @@ KB_INLINE float pow(float base, float exponent) {
 // The hardware saturates, but only the conversions from float to 32 bits give 0 for NaN.
 template <class T, class Float>
 KB_INLINE T to_integer(Float x) {
-    if constexpr (sizeof(Float) == 4 && sizeof(T) <= 4) return is_signed<T> ? T(__float2int_rz(x)) : T(__float2uint_rz(x));
+    if constexpr (sizeof(Float) == 4 && sizeof(T) <= 4)
+        return is_signed<T> ? T(__float2int_rz(x)) : T(__float2uint_rz(x));
     else if (x != x) return 0;
     else if constexpr (sizeof(Float) == 4) return is_signed<T> ? T(__float2ll_rz(x)) : T(__float2ull_rz(x));
     else if constexpr (sizeof(T) <= 4) return is_signed<T> ? T(__double2int_rz(x)) : T(__double2uint_rz(x));

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import time
@@ -118,6 +119,7 @@ def _relative(path: Path) -> str:
 @click.version_option(kbuild.__version__)
 def main() -> None:
     """Build PyTorch kernels into wheels."""
+    gc.set_threshold(200_000)  # the compiler makes many objects and frees few
 
 
 @main.command()

@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from kbuild.build.toolchain import Compiler, Remember, ask, inspect_cxx, installation, is_plain, which, words_of
+from kbuild.build.plain_paths import is_plain
+from kbuild.build.toolchain import Compiler, Remember, ask, inspect_cxx, installation, which, words_of
 from kbuild.build.workspace import Probe
 from kbuild.diagnostics import Note, error
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import os
 import re
-from pathlib import Path
 
 from kbuild.build.steps import Step
 from kbuild.build.workspace import Workspace
@@ -36,10 +36,12 @@ def explain_failure(workspace: Workspace, step: Step, status: int) -> Diagnostic
 
 
 def _line(workspace: Workspace, file: str, number: int) -> Span | None:
-    path = Path(workspace.folder, file)
+    path = workspace.folder / file
+    if not path.is_file():
+        path = workspace.root / file  # as a `#line` directive names it
     if not path.is_file():
         return None
-    source = Source(workspace.shown(file), path.read_text(encoding="utf-8-sig", errors="replace"))
+    source = Source(workspace.shown(os.path.realpath(path)), path.read_text(encoding="utf-8-sig", errors="replace"))
     if not 0 < number < len(source.line_starts):
         return None
     start, text = source.line_starts[number - 1], source.line_text(number)

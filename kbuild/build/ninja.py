@@ -10,8 +10,8 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from kbuild.build.plain_paths import is_plain
 from kbuild.build.steps import Step, flags_file
-from kbuild.build.toolchain import is_plain
 from kbuild.build.writing import write_atomically
 from kbuild.diagnostics import error
 

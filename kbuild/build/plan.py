@@ -5,7 +5,7 @@
                           +-> a.interface -> bind -> c++ -----+
     the runtime's sources -> c++ -----------------------------+
 
-Commands run in the workspace and name files relative to it, so no build path reaches an output.
+Commands run in the workspace and name its files relative to it, so no build path reaches an output.
 """
 
 from __future__ import annotations
@@ -22,12 +22,12 @@ from kbuild import runtime
 from kbuild.build.archs import Arch, archs_for_gpus, choose_archs, gencode_flags
 from kbuild.build.cuda import Nvcc, find_nvcc
 from kbuild.build.digests import digest_of
+from kbuild.build.plain_paths import is_plain, plain_folder
 from kbuild.build.requests import Bind, Translate
 from kbuild.build.steps import Step, flags_file
-from kbuild.build.toolchain import find_cxx, find_launcher, is_plain, link_name, python_headers
+from kbuild.build.toolchain import find_cxx, find_launcher, python_headers
 from kbuild.build.torch_install import LIBRARIES, Torch, find_torch
 from kbuild.build.workspace import KBUILD_FOLDER, Workspace
-from kbuild.build.writing import link_atomically
 from kbuild.compiler.options import BACKENDS, Backend, EntryPoint, Located, Options
 from kbuild.diagnostics import Span, error
 
@@ -35,7 +35,10 @@ Abi = Literal["stable", "torch"]
 ABIS: tuple[Abi, ...] = ("stable", "torch")
 MEMORY_PER_JOB: dict[Abi, int] = {"stable": 1 << 30, "torch": 3 << 30}
 
-_CXX_FLAGS = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-pipe")
+_CXX_FLAGS = (
+    *("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-pipe"),
+    *(f"-I{runtime.INCLUDE_DIR}", f"-ffile-prefix-map={KBUILD_FOLDER}=kbuild"),
+)
 _GENERATED_FLAGS = ("-std=c++17", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-exceptions", "-fno-rtti")
 _CXX_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
 _NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
@@ -97,8 +100,6 @@ class Plan:
         if "cuda" in config.backends:
             self.nvcc = find_nvcc(self.cxx, workspace.remember, without_cuda)
             self.archs = choose_archs(config.cuda_archs or archs_for_gpus(config.gpus, self.nvcc), self.nvcc)
-        self._runtime = self._link("runtime-source", runtime.INCLUDE_DIR.parent)
-        self._include = f"-I{self._runtime}/{runtime.INCLUDE_DIR.name}"
         self._math_flags = ("-DKB_FAST_MATH",) * config.fast_math
         self._cxx_settings = {
             "the C++ compiler": f"{self.cxx.version} ({self.cxx.identity})",
@@ -113,31 +114,32 @@ class Plan:
     def build(self, extensions: Sequence[Extension], jobs: int | None, *actions: Step) -> None:
         abis = sorted({extension.abi for extension in extensions})
         runtimes = {abi: self._runtime_steps(abi) for abi in abis}
-        steps = [*actions, *(step for abi in abis for step in runtimes[abi])]
+        compiles, links = [], []
         for extension in extensions:
-            steps += self._extension_steps(extension, [step.outputs[0] for step in runtimes[extension.abi]])
+            *own, link = self._extension_steps(extension, [step.outputs[0] for step in runtimes[extension.abi]])
+            compiles += own
+            links.append(link)
+        # Among steps that are ready, ninja starts the earlier ones first, so the quick ones go last to fill gaps.
+        slow, quick = [runtimes[abi][0] for abi in abis], [step for abi in abis for step in runtimes[abi][1:]]
+        steps = [*actions, *slow, *compiles, *quick, *links]
         self.workspace.update(steps, jobs, max(MEMORY_PER_JOB[abi] for abi in abis))
 
-    def _link(self, name: str, target: Path | str) -> str:
-        link_atomically(self.workspace.folder / name, str(target))
-        return name
-
     def _runtime_steps(self, abi: Abi) -> list[Step]:
-        flags = [*runtime.SOURCE_FLAGS, *_CXX_FLAGS, self._include, "-DNDEBUG"]
-        flags += ["-isystem", self._link("python-include", python_headers())]
+        flags = [*runtime.SOURCE_FLAGS, *_CXX_FLAGS, "-DNDEBUG"]
+        headers = [python_headers()]
         settings = {**self._cxx_settings, "Python": f"{sys.version} in {sys.base_prefix}"}
         if abi == "stable":
             flags += ["-std=c++17", "-DPy_LIMITED_API=0x030A0000", "-fno-exceptions", "-fno-rtti"]
         else:
             flags += [f"-std=c++{self.torch.standard}", f"-D_GLIBCXX_USE_CXX11_ABI={self.torch.cxx11_abi:d}"]
-            for index, folder in enumerate(self.torch.include_dirs):
-                flags += ["-isystem", self._link(f"torch-include-{index}", folder)]
+            headers += self.torch.include_dirs
             settings |= self._torch_setting()
+        for folder in headers:
+            flags += ["-isystem", str(folder), f"-ffile-prefix-map={folder}=include"]
         steps = []
         for path in runtime.sources(abi):
-            source = f"{self._runtime}/{path.relative_to(runtime.INCLUDE_DIR.parent)}"
-            step = self._cxx(f"{abi} runtime: compile {path.name}", f"runtime/{abi}/{path.stem}", source, flags)
-            steps.append(step._replace(inputs=(), settings=settings, shared=True))
+            step = self._cxx(f"{abi} runtime: compile {path.name}", f"runtime/{abi}/{path.stem}", str(path), flags)
+            steps.append(step._replace(settings=settings, shared=True))
         return steps
 
     def _torch_setting(self) -> dict[str, str]:
@@ -148,7 +150,7 @@ class Plan:
         return Step(name, stem, (f"{stem}.o",), (source,), self._cxx_settings, command, launcher=self.launcher)
 
     def _generated_cxx(self, name: str, source: str, *flags: str) -> Step:
-        return self._cxx(name, source, source, (*flags, *_GENERATED_FLAGS, *_CXX_FLAGS, self._include))
+        return self._cxx(name, source, source, (*flags, *_GENERATED_FLAGS, *_CXX_FLAGS))
 
     def _extension_steps(self, extension: Extension, objects: list[str]) -> list[Step]:
         steps, interfaces, fatbins = [], [], {}
@@ -215,14 +217,15 @@ class Plan:
         if not is_plain(self.nvcc.toolkit) or Path(program).resolve() == Path(self.nvcc.toolkit, "bin/nvcc"):
             # nvcc finds its toolkit beside the path that it was called by.
             program = f"{self._reach(self.nvcc.toolkit)}/bin/nvcc"
-        flags = ["-fatbin", "-std=c++17", *gencode_flags(self.archs), self._include, *self._math_flags]
+        flags = ["-fatbin", "-std=c++17", *gencode_flags(self.archs), *self._math_flags]
+        flags += [f"-I{self._reach(str(runtime.INCLUDE_DIR))}"]
         flags += ["--use_fast_math"] * self.config.fast_math
         flags += ["-lineinfo"] * (self.config.line_info or self.config.checked)
         ccbin = f"{self._reach(str(host.parent))}/{host.name}" if host.is_absolute() else str(host)
         return (program, "-ccbin", ccbin, *flags, *self.config.nvcc_flags)
 
     def _reach(self, folder: str) -> str:
-        return folder if is_plain(folder) else self._link(link_name(folder), folder)
+        return plain_folder(folder, self.workspace.folder)
 
     def _fatbin(self, name: str, source: str, nvcc: Nvcc) -> Step:
         # nvcc hashes its main file's absolute path into symbols, and pastes it into a shell command. An empty main
@@ -247,7 +250,7 @@ class Plan:
         if extension.abi == "stable":
             libraries = ["-nodefaultlibs", "-lm", "-ldl", "-lc", "-lgcc"]
         else:
-            libraries = [f"-L{self._link('torch-lib', self.torch.folder / 'lib')}", *(f"-l{n}" for n in LIBRARIES)]
+            libraries = [f"-L{self.torch.folder}/lib", *(f"-l{n}" for n in LIBRARIES)]
             settings |= self._torch_setting()
         flags = ("-shared", "-s", "-Wl,--as-needed,--gc-sections,-z,noexecstack")
         command = (*self.cxx.command, *flags, *objects, *embedded, *libraries, "-o", extension.library)

@@ -39,16 +39,6 @@ def probe_afresh(key: str, probe: Callable[[], Probe]) -> dict[str, Any]:
     return probe().facts
 
 
-def is_plain(path: str) -> bool:
-    """Whether nvcc can take the path: it pastes paths into shell commands, and splits options at commas."""
-    return re.fullmatch(r"[\w/.+@-]+", path, re.ASCII) is not None
-
-
-def link_name(folder: str) -> str:
-    """A plain name, in the workspace, for a link to the folder."""
-    return f"links/{digest_of(folder)[:12]}"
-
-
 def which(program: str) -> str | None:
     found = shutil.which(program)
     return str(Path(found).absolute()) if found else None

@@ -9,9 +9,10 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from kbuild.build.plain_paths import plain_folder
 from kbuild.build.requests import Bind, Translate
 from kbuild.build.steps import Report, depfile, flags_file
-from kbuild.build.writing import link_atomically, write_if_changed
+from kbuild.build.writing import write_if_changed
 from kbuild.diagnostics import Diagnostic, UserError
 
 _FOREIGN_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include\b(?![ \t]*[<"]kbuild/)', re.M)
@@ -47,11 +48,7 @@ def _translate(request: Translate) -> Report:
 
 
 def _header_flags(source: str, folders: list[str]) -> list[str]:
-    from kbuild.build.toolchain import link_name
-
-    for folder in folders:
-        link_atomically(Path(link_name(folder)), folder)
-    return [*(f"-I{link_name(folder)}" for folder in folders), "-MD", "-MF", depfile(source)]
+    return [*(f"-I{plain_folder(folder, Path())}" for folder in folders), "-MD", "-MF", depfile(source)]
 
 
 def _bind(request: Bind) -> Report:

@@ -19,7 +19,7 @@ from kbuild.build.lock import locked
 from kbuild.build.plan import Config, Plan
 from kbuild.build.steps import Observer, Ran, Step
 from kbuild.build.workspace import Workspace, open_workspace
-from kbuild.build.writing import write_atomically, write_if_changed
+from kbuild.build.writing import PARTIAL, write_atomically, write_if_changed
 from kbuild.compiler.options import BACKENDS
 from kbuild.diagnostics import UserError
 from kbuild.manifest.project import Project, read_project
@@ -180,7 +180,7 @@ def clean(root: Path, observer: Observer) -> list[Path]:
     project = None
     with suppress(UserError):
         project = read_project(root)
-    removed = _wheels(root, project, any_version=True)
+    removed = [*_wheels(root, project, any_version=True), *(root / DIST).glob(f".*{PARTIAL}")]
     _remove(removed)
     if removed:
         with suppress(OSError):  # it holds the user's own files

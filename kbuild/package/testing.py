@@ -35,11 +35,8 @@ def run_tests(root: Path, overrides: Overrides, observer: Observer, pytest_argum
         entry = os.path.relpath(site, root) if os.pathsep in site else site
         inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         paths = [entry, *(str(Path(path).absolute()) for path in inherited)]
-        # Unlike `-m`, this keeps the project's folder, and so its source package, off the path.
-        command = [sys.executable, "-c", "import sys; del sys.path[0]; import pytest; sys.exit(pytest.console_main())"]
-        status = subprocess.call(
-            [*command, "-p", _PLUGIN, *pytest_arguments],
-            cwd=root,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
-        )
+        # Tests that lie inside the package are imported from the wheel too, which pytest would take for a mistake.
+        variables = {"PYTHONPATH": os.pathsep.join(paths), "PY_IGNORE_IMPORTMISMATCH": "1"}
+        command = [sys.executable, "-m", "pytest", "-p", _PLUGIN, *pytest_arguments]
+        status = subprocess.call(command, cwd=root, env=os.environ | variables)
     return 2 if status == _PYTEST_USAGE_ERROR else int(status != 0)

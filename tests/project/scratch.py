@@ -1,0 +1,101 @@
+"""A project in a temporary folder, driven through the command line."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+import zipfile
+from pathlib import Path
+
+import torch
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+KBUILD = [sys.executable, "-m", "kbuild"]
+TOOLCHAIN_VARIABLES = ("TORCH_CUDA_ARCH_LIST", "MAX_JOBS", "FORCE_COLOR")
+
+PACKAGE = '[package]\nname = "my-kernels"\nversion = "1.0"\n'
+CPU_ONLY = PACKAGE + '[build]\nbackends = ["cpu"]\n'
+OPS = '[modules.ops]\nsources = ["kernels/*.slang"]\n'
+
+
+def kernel(name="fill", value="1.0", before=""):
+    return f"{before}\n[AutoPyBindCUDA][CUDAKernel]\nvoid {name}(TensorView<float> y)\n{{\n    y[0] = {value};\n}}\n"
+
+
+def value_of(raw_kernel, device="cpu"):
+    y = torch.zeros(1, device=device)
+    raw_kernel(y=y).launchRaw(blockSize=(1, 1, 1), gridSize=(1, 1, 1))
+    return y.item()
+
+
+def environment(**changes):
+    """A change to None removes the variable."""
+    inherited = [str(Path(path).absolute()) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    merged = os.environ | dict.fromkeys(TOOLCHAIN_VARIABLES) | {"PYTHONPATH": ":".join([str(CHECKOUT), *inherited])}
+    return {name: str(value) for name, value in (merged | changes).items() if value is not None}
+
+
+class Scratch:
+    def __init__(self, root):
+        self.root = root
+        root.mkdir(parents=True, exist_ok=True)
+
+    def write(self, files):
+        for name, text in files.items():
+            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.root / name).write_text(textwrap.dedent(text), encoding="utf-8")
+        return self
+
+    def script(self, name, body):
+        self.write({name: f"#!/bin/sh\n{textwrap.dedent(body)}\n"})
+        (self.root / name).chmod(0o755)
+        return self.root / name
+
+    def start(self, *arguments, cwd=".", **variables):
+        return subprocess.Popen(
+            [*KBUILD, *map(str, arguments)],
+            cwd=self.root / cwd,
+            env=environment(**variables),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            start_new_session=True,
+        )
+
+    def run(self, *arguments, status=0, **options):
+        process = self.start(*arguments, **options)
+        stdout, stderr = process.communicate(timeout=600)
+        assert "Traceback" not in stderr, stderr
+        assert process.returncode == status, stdout + stderr
+        return subprocess.CompletedProcess(process.args, status, stdout, stderr)
+
+    def fail(self, *arguments, **options):
+        return self.run(*arguments, status=1, **options).stderr
+
+    def build(self, *arguments, **options):
+        """The steps that ran, with the reason for each."""
+        result = json.loads(self.run("build", "--json", *arguments, **options).stdout)
+        assert self.wheels == [Path(result["wheel"])]
+        return {name: result["reasons"][name] for name in result["ran"]}
+
+    @property
+    def wheels(self):
+        return sorted(self.root.glob("dist/*.whl"))
+
+    @property
+    def wheel(self):
+        (only,) = self.wheels
+        return only
+
+    def import_wheel(self, package="my_kernels", module="ops"):
+        """Under a name of its own, so that one process can import many builds."""
+        site = Path(tempfile.mkdtemp(dir=self.root.parent, prefix="site_"))
+        with zipfile.ZipFile(self.wheel) as wheel:
+            wheel.extractall(site)
+        spec = importlib.util.spec_from_file_location(site.name, site / package / "__init__.py")
+        sys.modules[site.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[site.name])
+        return importlib.import_module(f"{site.name}.{module}")

@@ -1,0 +1,113 @@
+import inspect
+import os
+import stat
+import subprocess
+import sys
+
+import pytest
+import torch
+from project.scratch import environment, kernel, value_of
+
+import kbuild
+import kbuild.slangtorch as slangtorch
+from kbuild.build import loading
+from kbuild.build.archs import Arch
+from kbuild.build.cache import cache_folder
+
+
+@pytest.fixture
+def source(empty):
+    empty.write({"fill.slang": kernel(value="V + base()", before="import lib;")})
+    return empty.write({"in/lib.slang": "float base() { return 10; }"}).root / "fill.slang"
+
+
+def test_an_edit_gives_a_fresh_module_and_leaves_the_old_one_working(source, device, capsys):
+    options = {"defines": {"V": 1}, "include_dirs": [source.parent / "in"], "verbose": True}
+    first = kbuild.load(source, **options)
+    assert "link" in capsys.readouterr().err
+    assert kbuild.load(source, **options) is first
+    assert capsys.readouterr().err == ""
+    (source.parent / "in/lib.slang").write_text("float base() { return 20; }")
+    second = kbuild.load(source, **options)
+    assert (value_of(first.fill, device), value_of(second.fill, device)) == (11, 21)
+    assert sorted(path.name for path in source.parent.iterdir()) == ["fill.slang", "in"]
+
+
+def test_modules_share_the_runtime_through_a_private_cache(source, capsys):
+    for value in (1, 2):
+        capsys.readouterr()
+        kbuild.load(source, defines={"V": value}, include_dirs=[source.parent / "in"], verbose=True)
+    runtime = [line for line in capsys.readouterr().err.splitlines() if "runtime" in line]
+    assert runtime
+    assert all("from the cache" in line for line in runtime)
+    assert {stat.S_IMODE(folder.stat().st_mode) for folder in cache_folder().iterdir()} == {0o700}
+
+
+def test_faults_are_clear(source):
+    with pytest.raises(kbuild.UserError, match=r"fill\.slang:1:\d+: error: .*lib"):
+        kbuild.load(source)
+    with pytest.raises(kbuild.UserError, match=r"cannot read absent\.slang"):
+        kbuild.load(source.with_name("absent.slang"))
+    with pytest.raises(kbuild.UserError, match="not supported"):
+        kbuild.load("scale.cu")
+    with pytest.raises(ValueError, match="abi"):
+        kbuild.load(source, abi="new")
+    with pytest.raises(TypeError, match="include_dirs must be a list"):
+        kbuild.load(source, include_dirs="in")
+
+
+def test_a_gpu_without_nvcc_names_the_way_out(source, monkeypatch):
+    monkeypatch.setattr(loading, "visible_gpus", lambda: [Arch(9, 0)])
+    monkeypatch.setenv("CUDA_HOME", str(source.parent))
+    with pytest.raises(kbuild.UserError, match=r'backends=\["cpu"\]'):
+        kbuild.load(source)
+
+
+def test_processes_that_load_at_once_compile_once(project):
+    script = "import kbuild; kbuild.load('kernels/fill.slang', backends=['cpu'], verbose=True).fill"
+    options = {"cwd": project.root, "env": environment(), "stderr": subprocess.PIPE, "text": True}
+    processes = [subprocess.Popen([sys.executable, "-c", script], **options) for _ in range(2)]
+    said = "".join(process.communicate()[1] for process in processes)
+    assert [process.returncode for process in processes] == [0, 0]
+    assert said.count("fill: link") == 1
+
+
+def test_load_module_has_slangtorchs_arguments():
+    found = {name: each.default for name, each in inspect.signature(slangtorch.loadModule).parameters.items()}
+    assert list(found.items()) == [
+        *{"fileName": inspect.Parameter.empty, "skipSlang": None, "verbose": False, "defines": {}}.items(),
+        *{"includePaths": [], "skipNinjaCheck": False, "slangGenLineInfo": True, "cudaFastMath": True}.items(),
+        *{"cudaGenLineInfo": True, "extraSlangFlags": [], "extraCudaFlags": []}.items(),
+    ]
+
+
+def test_load_module_honours_or_refuses_flags(source, device, monkeypatch):
+    monkeypatch.chdir(source.parent)
+    module = slangtorch.loadModule("fill.slang", extraSlangFlags=["-D", "V=2", "-Iin", "-O3"], extraCudaFlags=["-O3"])
+    assert value_of(module.fill, device) == 12
+    with pytest.raises(RuntimeError, match="-matrix-layout-column-major"):
+        slangtorch.loadModule("fill.slang", extraSlangFlags=["-matrix-layout-column-major"])
+    with pytest.raises(RuntimeError, match="`V`"):
+        slangtorch.loadModule("fill.slang", includePaths=["in"])
+
+
+def test_extra_cuda_flags_reach_nvcc(source, monkeypatch, nvcc):
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(loading, "visible_gpus", lambda: [Arch(9, 0)])
+    with pytest.raises(RuntimeError, match="Unknown option '--no-such-flag'"):
+        slangtorch.loadModule(
+            source, defines={"V": 1}, includePaths=[source.parent / "in"], extraCudaFlags=["--no-such-flag"]
+        )
+
+
+def test_clearing_the_caches(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("KBUILD_CACHE_DIR", str(tmp_path / "cache"))
+    source = project.root / "kernels/fill.slang"
+    first = slangtorch.loadModule(source)
+    slangtorch.clearSessionShaderCache()
+    assert slangtorch.loadModule(source) is not first
+    for path in (tmp_path / "cache/objects").iterdir():
+        os.truncate(path, 100)
+    slangtorch.clearShaderCaches()
+    assert list((tmp_path / "cache/load").iterdir()) == []
+    assert value_of(first.fill) == value_of(slangtorch.loadModule(source).fill) == 1

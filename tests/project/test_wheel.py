@@ -1,0 +1,169 @@
+import base64
+import csv
+import email
+import hashlib
+import importlib.util
+import re
+import site
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from packaging.tags import sys_tags
+from packaging.utils import parse_wheel_filename
+from project.scratch import CHECKOUT, CPU_ONLY, OPS, Scratch, environment, kernel, value_of
+
+ARCH = ".".join(map(str, torch.cuda.get_device_capability())) if torch.cuda.is_available() else "8.0"
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    parent = Scratch(tmp_path_factory.mktemp("wheel"))
+    parent.run("init", "demo")
+    demo = Scratch(parent.root / "demo")
+    demo.build("--arch", ARCH)
+    return demo
+
+
+@pytest.fixture(scope="module")
+def clean_python(demo):
+    """A venv with the wheel, and with links to this environment's packages other than kbuild."""
+    folder = demo.root.parent / "venv"
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    homes = [Path(torch.__file__).parents[1], *map(Path, site.getsitepackages())]
+    for path in (path for home in homes for path in home.glob("*")):
+        if "kbuild" not in path.name and path.suffix != ".pth" and not (packages / path.name).is_symlink():
+            (packages / path.name).symlink_to(path)
+    python = folder / "bin/python"
+    if importlib.util.find_spec("pip"):
+        subprocess.run([python, "-I", "-m", "pip", "install", "-q", "--no-index", "--no-deps", demo.wheel], check=True)
+    else:
+        with zipfile.ZipFile(demo.wheel) as wheel:
+            wheel.extractall(packages)
+    return python
+
+
+def test_the_wheel_runs_without_kbuild_or_a_compiler(clean_python, device):
+    script = f"""if True:
+        import importlib.util, shutil
+        assert importlib.util.find_spec("kbuild") is None
+        assert not any(map(shutil.which, ("nvcc", "g++", "ninja")))
+        from demo import ops
+        import torch
+        x = torch.randn(1000, device="{device}")
+        torch.testing.assert_close(ops.gelu(x), torch.nn.functional.gelu(x, approximate="tanh"))
+    """
+    variables = environment(PATH=clean_python.parent, PYTHONPATH=None)
+    subprocess.run([clean_python, "-c", script], cwd=clean_python.parent, env=variables, check=True)
+
+
+def test_the_template_passes_its_tests(demo):
+    said = demo.run("test", "--arch", ARCH).stdout
+    assert f"{6 if torch.cuda.is_available() else 3} passed" in said
+
+
+def test_the_wheel_is_small_and_its_record_is_right(demo):
+    assert demo.wheel.stat().st_size < 200_000
+    assert parse_wheel_filename(demo.wheel.name)[3] <= set(sys_tags())
+    with zipfile.ZipFile(demo.wheel) as wheel:
+        *rows, own = csv.reader(wheel.read("demo-0.1.0.dist-info/RECORD").decode().splitlines())
+        assert [row[0] for row in (*rows, own)] == wheel.namelist()
+        for name, digest, size in rows:
+            data = wheel.read(name)
+            assert base64.urlsafe_b64decode(digest.removeprefix("sha256=") + "=") == hashlib.sha256(data).digest()
+            assert int(size) == len(data)
+
+
+def test_the_library_needs_only_glibc_and_python(demo):
+    (library,) = demo.root.glob(".kbuild/modules/*/library.so")
+    said = subprocess.check_output(["objdump", "-pT", library], text=True)
+    assert set(re.findall(r"NEEDED\s+(\w+)", said)) <= {"libc", "libm", "libdl", "ld"}
+    unversioned = [line.split()[-1] for line in said.splitlines() if re.match(r"0+ {6}D. \*UND\*(?!.*GLIBC)", line)]
+    assert unversioned
+    assert [name for name in unversioned if not name.startswith(("Py", "_Py"))] == []
+    newest = max(17, *map(int, re.findall(r"GLIBC_2\.(\d+)", said)))
+    assert f"-cp310-abi3-manylinux_2_{newest}_" in demo.wheel.name
+
+
+def test_the_users_package_and_metadata_go_in(project):
+    manifest = """
+        [package]
+        name = "My.Kernels"
+        version = "1.0-RC1"
+        description = "Déjà vu"
+        readme = "README.md"
+        license = "MIT"
+        license-files = ["LICEN*"]
+        dependencies = ["numpy>=1"]
+        scripts = { hello = "My_Kernels:main" }
+    """
+    package = dict.fromkeys(("__init__.py", "sub/données.txt", ".env", "__pycache__/a.pyc", ".git/config"), "")
+    project.write({"kbuild.toml": manifest + OPS, "README.md": "One", "LICENSE": "terms"})
+    project.write({f"src/My_Kernels/{name}": text for name, text in package.items()}).build("--backend", "cpu")
+    assert list(project.write({"README.md": "Two"}).build("--backend", "cpu")) == [
+        "write the metadata",
+        "package the wheel",
+    ]
+    assert list(project.write({"src/My_Kernels/new.py": ""}).build("--backend", "cpu")) == ["package the wheel"]
+    with zipfile.ZipFile(project.wheel) as wheel:
+        names = {name.partition("/")[2] for name in wheel.namelist()}
+        metadata = email.message_from_string(wheel.read("my_kernels-1.0rc1.dist-info/METADATA").decode())
+    assert names == {
+        *("__init__.py", "new.py", "sub/données.txt", "ops.py", "lib-ops.abi3.so", "_kbuild.py"),
+        *("METADATA", "WHEEL", "RECORD", "entry_points.txt", "licenses/LICENSE"),
+    }
+    assert (metadata["Summary"], metadata.get_payload()) == ("Déjà vu", "Two")
+    assert metadata.get_all("Requires-Dist") == ["numpy>=1", "torch>=2.10"]
+    assert metadata["Requires-Python"] == ">=3.10"
+
+
+@pytest.mark.parametrize("name", ["ops.py", "ops/__init__.py", "_kbuild.py"])
+def test_a_clash_with_a_generated_file_is_an_error(project, name):
+    assert f"my_kernels/{name}" in project.write({f"my_kernels/{name}": ""}).fail("build")
+
+
+def test_a_link_out_of_the_project_is_not_shipped(project, tools):
+    project.write({"my_kernels/__init__.py": ""})
+    (project.root / "my_kernels/data").symlink_to(tools.write({"private": ""}).root)
+    assert "my_kernels/data is a link" in project.fail("build")
+
+
+def test_variants_are_chosen_at_run_time(project):
+    tables = 'defines = { A = 2 }\n[modules.ops.variants]\nA = [1, 2]\nB = ["10.0", 20]\n'
+    project.write({"kbuild.toml": CPU_ONLY + OPS + tables, "kernels/fill.slang": kernel(value="A + B")}).build()
+    ops = project.import_wheel()
+    modules = [ops, ops.variant(A=1), ops.variant(B=20), ops.variant(A=1, B=20)]
+    assert [value_of(module.fill) for module in modules] == [12, 11, 22, 21]
+
+
+def test_a_checked_wheel_raises_and_is_marked(project):
+    project.write({"kernels/fill.slang": kernel(value="y[5]")}).build("--checked")
+    assert project.wheel.name.startswith("my_kernels-1.0+checked-")
+    with pytest.raises(IndexError, match=r"fill\.slang:5"):
+        value_of(project.import_wheel().fill)
+    project.build()
+    assert project.wheel.name.startswith("my_kernels-1.0-")
+
+
+def test_the_sample_passes_its_tests(tmp_path):
+    subprocess.run(["cp", "-r", CHECKOUT / "sample_project", tmp_path], check=True)
+    assert " passed" in Scratch(tmp_path / "sample_project").run("test", "--arch", ARCH).stdout
+
+
+def test_kbuilds_own_wheel_holds_its_templates_and_runtime(tmp_path):
+    pytest.importorskip("hatchling")
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=CHECKOUT, check=True
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    elsewhere = Scratch(tmp_path / "elsewhere")
+    elsewhere.run("init", ".", PYTHONPATH=tmp_path / "site")
+    elsewhere.build("--backend", "cpu", PYTHONPATH=tmp_path / "site")
+    assert str(CHECKOUT / "kbuild") not in (elsewhere.root / ".kbuild/build.ninja").read_text()

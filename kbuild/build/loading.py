@@ -95,7 +95,7 @@ def load(
         nvcc_flags=tuple(nvcc_flags),
     )
 
-    folder = private_folder("load") / digest_of(extension, config, sys.executable)
+    folder = private_folder("load") / digest_of(extension, config, sys.prefix)
     messages = _Messages(verbose)
     with open_workspace(folder, source.parent, messages) as workspace:
         Plan(workspace, config, 'backends=["cpu"]').build([extension], None)

@@ -174,7 +174,7 @@ class Plan:
 
     def _worker(self, step: Step, request: Translate | Bind) -> Step:
         request_file = f"{step.stem}.request"
-        python = (sys.executable, "-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}")
+        python = (os.path.realpath(sys.executable), "-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}")
         return step._replace(
             settings={"kbuild": self.workspace.kbuild_version, **step.settings},
             command=(*python, "-c", _WORKER, str(KBUILD_FOLDER.parent), request_file, step.report),

@@ -3,6 +3,7 @@ import os
 import pty
 import resource
 import subprocess
+from contextlib import suppress
 
 import pytest
 from project.scratch import CPU_ONLY, KBUILD, OPS, environment, kernel
@@ -69,9 +70,9 @@ def test_a_terminal_gets_a_progress_bar(project):
     with subprocess.Popen([*KBUILD, "build"], cwd=project.root, env=variables, stdout=theirs, stderr=theirs) as process:
         os.close(theirs)
         seen = b""
-        with pytest.raises(OSError, match="Input/output"):  # how a terminal says that the program has ended
-            while True:
-                seen += os.read(ours, 4096)
+        with suppress(OSError):  # how a terminal says that the program has ended
+            while more := os.read(ours, 4096):
+                seen += more
     os.close(ours)
     assert process.returncode == 0
     assert "━".encode() in seen

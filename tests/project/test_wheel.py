@@ -7,7 +7,6 @@ import re
 import site
 import subprocess
 import sys
-import sysconfig
 import venv
 import zipfile
 from pathlib import Path
@@ -35,7 +34,7 @@ def clean_python(demo):
     """A venv with the wheel, and with links to this environment's packages other than kbuild."""
     folder = demo.root.parent / "venv"
     venv.create(folder, symlinks=True)
-    packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    (packages,) = folder.glob("lib/python*/site-packages")
     homes = [Path(torch.__file__).parents[1], *map(Path, site.getsitepackages())]
     for path in (path for home in homes for path in home.glob("*")):
         if "kbuild" not in path.name and path.suffix != ".pth" and not (packages / path.name).is_symlink():
@@ -164,6 +163,7 @@ def test_kbuilds_own_wheel_holds_its_templates_and_runtime(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
     elsewhere = Scratch(tmp_path / "elsewhere")
-    elsewhere.run("init", ".", PYTHONPATH=tmp_path / "site")
-    elsewhere.build("--backend", "cpu", PYTHONPATH=tmp_path / "site")
+    installed_first = f"{tmp_path}/site:{environment()['PYTHONPATH']}"
+    elsewhere.run("init", ".", PYTHONPATH=installed_first)
+    elsewhere.build("--backend", "cpu", PYTHONPATH=installed_first)
     assert str(CHECKOUT / "kbuild") not in (elsewhere.root / ".kbuild/build.ninja").read_text()

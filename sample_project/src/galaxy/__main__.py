@@ -5,7 +5,7 @@ import torch
 from . import Stars, colliding_discs, ops
 
 SHADES = " .:+*#@"
-STARS_EACH, STEPS, DURATION = 600, 400, 0.0125
+STARS_EACH, STEPS, DURATION = 500, 1000, 0.005
 
 
 def draw(stars: Stars) -> str:

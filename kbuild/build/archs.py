@@ -12,6 +12,7 @@ from kbuild.diagnostics import Span, error, suggest
 
 # One for each family from Turing on: code for 8.0 runs on 8.6 and 8.9. The last that nvcc knows also gets PTX.
 _DEFAULT = "7.5 8.0 9.0 10.0 12.0"
+_OLDEST_MAJOR = 7  # generated kernels use __grid_constant__
 _NAMED = {
     "Maxwell": "5.0 5.2+PTX",
     "Maxwell+Tegra": "5.3",
@@ -72,6 +73,8 @@ def choose_archs(asked: Sequence[Arch], nvcc: Nvcc) -> list[Arch]:
         if arch.code not in nvcc.architectures:
             known = ", ".join(map(str, known_archs(nvcc)))
             raise error(f"nvcc {nvcc.version} cannot build for architecture {arch}", arch.span, f"it knows {known}")
+        if arch.major < _OLDEST_MAJOR:
+            raise error(f"architecture {arch} is too old: kernels need {_OLDEST_MAJOR}.0 or later", arch.span)
         if arch.ptx or arch.code not in chosen:
             chosen[arch.code] = arch._replace(span=None)
     return sorted(chosen.values())

@@ -11,6 +11,9 @@ import zipfile
 import pytest
 from project.scratch import CPU_ONLY, OPS, PACKAGE, Scratch, environment, kernel, value_of
 
+from kbuild.build.steps import Observer, Step
+from kbuild.build.workspace import open_workspace
+
 FILL = "kernels/fill.slang"
 TRANSLATE, FOR_CPU = f"ops: translate {FILL}", f"ops: compile {FILL} for the CPU"
 AFTER_AN_EDIT = {TRANSLATE, FOR_CPU, "ops: bind", "ops: link", "package the wheel"}
@@ -171,6 +174,17 @@ def test_an_edit_during_a_build_is_seen_by_the_next(project, tools):
     project.build(CXX=compiler)
     assert set(project.build(CXX=compiler)) == AFTER_AN_EDIT
     assert built_value(project) == 2
+
+
+def test_an_edit_just_after_a_step_read_the_file_is_seen(empty):
+    source = str(empty.write({"input": "old"}).root / "input")
+    command = ("sh", "-c", 'cp "$0" output; sleep 0.05; grep -q new "$0" || printf new >"$0"', source)
+    seen = []
+    for _ in range(3):
+        with open_workspace(empty.root / "build", empty.root, Observer()) as workspace:
+            workspace.update([Step("copy", "copy", ("output",), (source,), {}, command)], jobs=1)
+        seen.append(((workspace.folder / "output").read_text(), [ran.reason for ran in workspace.ran]))
+    assert seen[1:] == [("new", ["input changed during the last build"]), ("new", [])]
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])

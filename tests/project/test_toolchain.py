@@ -84,7 +84,7 @@ def test_cuda_without_nvcc_fails_and_names_the_way_out(project, tools):
 
 
 def test_architectures(nvcc, monkeypatch):
-    nvcc = nvcc._replace(architectures=("100", "120", "75", "80", "86", "90", "90a"))
+    nvcc = nvcc._replace(architectures=("100", "120", "61", "75", "80", "86", "90", "90a"))
 
     def chosen(archs):
         return " ".join(map(str, choose_archs(archs, nvcc)))
@@ -93,6 +93,8 @@ def test_architectures(nvcc, monkeypatch):
     assert chosen([]) == "7.5 8.0 9.0 10.0 12.0+PTX"
     assert chosen(parse_archs("12.0+PTX;9.0a Ampere 8.6")) == "8.0 8.6+PTX 9.0a 12.0+PTX"
     assert chosen(archs_for_gpus([Arch(8, 6), Arch(13, 0)], nvcc)) == "8.6 12.0+PTX"
+    with pytest.raises(UserError, match="too old"):
+        chosen(parse_archs("6.1"))
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0;9.0")
     assert chosen([]) == "8.0 9.0"
     assert gencode_flags(parse_archs("9.0a+PTX")) == [

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kbuild.compiler.check.program import check_program
+from kbuild.compiler.deep_stack import on_deep_stack
 from kbuild.compiler.emit.cpu import emit_cpu
 from kbuild.compiler.emit.cuda import emit_cuda
 from kbuild.compiler.emit.host import emit_host
@@ -35,14 +36,17 @@ class Unit(NamedTuple):
     warnings: tuple[Diagnostic, ...]
 
 
+@on_deep_stack
 def check_source(path: Path, options: Options, files: Files) -> Checked:
-    module, warnings = check_program(path, options, files)
+    module, warnings = _lower(path, options, files)
     return Checked(describe(module, "kb"), warnings)
 
 
+@on_deep_stack
 def compile_source(path: Path, options: Options, files: Files, symbol: str) -> Unit:
     """`symbol` is a C identifier that no other source of the module has; the unit's link names start with it."""
     module, warnings = _lower(path, options, files)
+    module = simplify(module)
     cuda = emit_cuda(module, options, symbol) if "cuda" in options.backends else None
     cpu = emit_cpu(module, options, symbol) if "cpu" in options.backends else None
     interface = describe(module, symbol)
@@ -50,6 +54,7 @@ def compile_source(path: Path, options: Options, files: Files, symbol: str) -> U
     return Unit(cuda.text if cuda else None, cpu.text if cpu else None, host, interface, warnings)
 
 
+@on_deep_stack
 def emit_stage(path: Path, stage: str, options: Options, files: Files) -> str:
     """`stage` is one of `options.STAGES`."""
     if stage == "ast":
@@ -58,11 +63,16 @@ def emit_stage(path: Path, stage: str, options: Options, files: Files) -> str:
             raise UserError(*parsed.diagnostics)
         return dump(parsed.declarations)
     if stage == "ir":
-        return print_module(_lower(path, options, files)[0])
+        return print_module(simplify(_lower(path, options, files)[0]))
     unit = compile_source(path, options, files, "kb")
     return {"cuda": unit.cuda, "cpu": unit.cpu, "torch": unit.host}[stage] or ""
 
 
 def _lower(path: Path, options: Options, files: Files) -> tuple[Module, tuple[Diagnostic, ...]]:
     module, warnings = check_program(path, options, files)
-    return simplify(module), warnings
+    if module.differentiable or any(function.derived_from for function in module.functions):
+        from kbuild.compiler.autodiff.differentiate import differentiate  # other sources need not import it
+
+        module, more = differentiate(module)
+        warnings += tuple(more)
+    return module, warnings

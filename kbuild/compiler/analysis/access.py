@@ -121,7 +121,13 @@ class AccessAnalysis:
     def __init__(self, module: Module) -> None:
         self._summaries: dict[Function, _Summary] = {}
         self._blocks: dict[Function, set[tuple[int, ...] | None]] = {}
-        for function in module.functions:
+        self.add(module.functions)
+
+    def add(self, functions: Iterable[Function]) -> None:
+        """Callees first."""
+        for function in functions:
+            if function in self._summaries:
+                continue
             self._summaries[function] = summary = _Summary(function, self._summaries)
             for dispatch in summary.dispatches:
                 known = tuple(int(size.number) for size in dispatch.operands[3:6] if isinstance(size, Constant))
@@ -284,7 +290,7 @@ class _Summary:
         elif kind is ops.STORE:
             self.use(first, Usage(Use.STORE))
             self.store(first, self.held(op.operands[1]))
-        elif kind is ops.ATOMIC or kind is ops.COMPARE_EXCHANGE:
+        elif kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.ACCUMULATE):
             self.use(first, Usage(Use.ATOMIC))
             self.lose(self.held(op.operands[-1]))
         elif kind is ops.TEXT or kind is ops.DISPATCH:
@@ -309,7 +315,7 @@ class _Summary:
             return {((), _moved(source, (step,))) for _, source in first}
         if kind is ops.TENSOR_DATA or kind is ops.OFFSET:
             return _adrift(first)
-        if kind is ops.DETACH or (kind is ops.BITCAST and _is_scalar_pun(op.operands[0].type, result)):
+        if kind in (ops.DETACH, ops.UNTRACKED, ops.UNREPEATABLE) or (kind is ops.BITCAST and _is_scalar_pun(op.operands[0].type, result)):
             return first
         # Arithmetic on what may be an address.
         held = set().union(*map(self.held, op.operands))

@@ -84,6 +84,7 @@ def calculus_for(cx: Context, signature: functions.Signature) -> Calculus:
         ),
         _fate(cx, signature.returned, set() if signature.derived else prefix.modifiers),
         automatic=bool(signature.derived or library_one_liner or prefix.attributes.keys() & _AUTOMATIC),
+        generated=signature.derived is not None,
         constant=not signature.derived and "treatasdifferentiable" in prefix.attributes,
         recompute=True
         if "preferrecompute" in prefix.attributes

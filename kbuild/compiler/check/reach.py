@@ -47,7 +47,8 @@ def link(program: Program, entry_points: list[tuple[tree.Function, Function]]) -
     functions = reachable(exported.values())
     for kind in (FunctionKind.KERNEL, FunctionKind.HOST):
         _refuse_misplaced(program, [function for function in functions if function.kind is kind], kind)
-    return Module(functions, program.exported_structs)
+    differentiable = [each for each in program.functions if each.calculus and each.calculus.differentiable]
+    return Module(functions, program.exported_structs, differentiable)
 
 
 def _dispatched(function: Function) -> list[Function]:

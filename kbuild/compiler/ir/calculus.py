@@ -94,7 +94,7 @@ def _signature(function: Function, direction: Direction) -> tuple[list[Port], li
 def blank_derivative(function: Function, direction: Direction) -> Function:
     """With an empty body."""
     given, made = _signature(function, direction)
-    calculus = Calculus(("in",) * len(given), tuple(port.derivative for port in given), Derivative.CARRIED, True)
+    calculus = Calculus(("in",) * len(given), tuple(port.derivative for port in given), Derivative.CARRIED, True, True)
     return Function(
         f"{function.name}.{direction}",
         Region(*(Value(port.type, port.name) for port in given)),

@@ -21,6 +21,10 @@ def simplify(kind: OpKind, operands: tuple[Value, ...], result: Type) -> Value |
         return operands[0]
     if not operands or not isinstance(result, Scalar):
         return None
+    if kind is ops.SUM or kind is ops.SCALE:
+        nothing = [operand for operand in operands if isinstance(operand, Constant) and operand.number == 0]
+        if nothing:
+            return zero(result) if kind is ops.SCALE else operands[operands[0] is nothing[0]]
     known = [operand.number for operand in operands if isinstance(operand, Constant)]
     if len(known) == len(operands):
         try:
@@ -71,11 +75,11 @@ def _known_choice(condition: Value, if_true: Value, if_false: Value) -> Value | 
 
 
 def _identity(kind: OpKind, left: Value, right: Value, type: Scalar) -> Value | None:
-    if isinstance(left, Constant) and kind in (ops.ADD, ops.MUL, ops.AND, ops.OR, ops.XOR):
+    if isinstance(left, Constant) and kind in (ops.ADD, ops.MUL, ops.SCALE, ops.AND, ops.OR, ops.XOR):
         left, right = right, left
     if not isinstance(right, Constant):
         return None
-    if right.number == 1 and kind in (ops.MUL, ops.DIV):
+    if right.number == 1 and kind in (ops.MUL, ops.SCALE, ops.DIV):
         return left
     if type.is_float:
         return None

@@ -110,6 +110,8 @@ class OpKind:
     spelling: str | None = None
     # The C math function that computes it for doubles; with `f` added, for floats.
     libm: str | None = None
+    # Its derivative by each operand, in Python, over the operands x, y, z and the result r. Finite where none exists.
+    partials: tuple[str, ...] = ()
 
     @cached_property
     def terminates(self) -> bool:
@@ -184,6 +186,7 @@ class Calculus:
     parameters: tuple[Derivative, ...]
     result: Derivative
     automatic: bool = False  # its body may be differentiated
+    generated: bool = False  # a derivative itself: only an error in its own derivative is worth reporting
     constant: bool = False  # its derivative is zero, because the user says so
     recompute: bool | None = None  # True for [PreferRecompute], False for [PreferCheckpoint]
     custom: dict[Direction, Function] = field(default_factory=dict)
@@ -240,3 +243,4 @@ class StaticVariable:
 class Module:
     functions: list[Function] = field(default_factory=list)  # callees before their callers
     structs: list[Struct] = field(default_factory=list)  # [PyExport]ed, beyond those that signatures mention
+    differentiable: list[Function] = field(default_factory=list)  # to be checked for lost derivatives, used or not

@@ -27,16 +27,17 @@ def _built_in(kind: OpKind) -> OpKind:
     return kind
 
 
-def _math(name: str, fold: Callable[..., Number] | None, arity: int = 1, libm: str | None = None) -> OpKind:
-    return _built_in(OpKind(name, rules.Uniform(rules.FLOATS, arity), fold=fold, libm=libm or name))
+def _math(name: str, fold: Callable[..., Number] | None, *partials: str) -> OpKind:
+    """A function of C's math library."""
+    return _built_in(OpKind(name, rules.Uniform(rules.FLOATS, len(partials)), fold=fold, libm=name, partials=partials))
 
 
 def _whole(rounding: Callable[[float], int]) -> Callable[[float], float]:
     return lambda x: math.copysign(rounding(x), x)
 
 
-def _binary(name: str, domain: rules.Domain, fold: Callable[..., Number], spelling: str) -> OpKind:
-    return OpKind(name, rules.Uniform(domain, 2), fold=fold, spelling=spelling)
+def _spelled(name: str, domain: rules.Domain, fold: Callable[..., Number], spelling: str, *partials: str) -> OpKind:
+    return OpKind(name, rules.Uniform(domain, spelling.count("{")), fold=fold, spelling=spelling, partials=partials)
 
 
 def _comparison(name: str, symbol: str) -> OpKind:
@@ -46,17 +47,17 @@ def _comparison(name: str, symbol: str) -> OpKind:
 
 
 # Arithmetic. Integer division and remainder round towards zero; by zero, both give all ones.
-ADD = _binary("add", rules.NUMBERS, operator.add, "{0} + {1}")
-SUB = _binary("sub", rules.NUMBERS, operator.sub, "{0} - {1}")
-MUL = _binary("mul", rules.NUMBERS, operator.mul, "{0} * {1}")
-DIV = _binary("div", rules.NUMBERS, numbers.divide, "kb::div({0}, {1})")
-MOD = _binary("mod", rules.NUMBERS, numbers.remainder, "kb::mod({0}, {1})")
-NEG = OpKind("neg", rules.Uniform(rules.NUMBERS, 1), fold=operator.neg, spelling="-{0}")
+ADD = _spelled("add", rules.NUMBERS, operator.add, "{0} + {1}", "1", "1")
+SUB = _spelled("sub", rules.NUMBERS, operator.sub, "{0} - {1}", "1", "-1")
+MUL = _spelled("mul", rules.NUMBERS, operator.mul, "{0} * {1}", "y", "x")
+DIV = _spelled("div", rules.NUMBERS, numbers.divide, "kb::div({0}, {1})", "1 / y", "-r * (1 / y)")
+MOD = _spelled("mod", rules.NUMBERS, numbers.remainder, "kb::mod({0}, {1})", "1", "-trunc(x / y)")
+NEG = _spelled("neg", rules.NUMBERS, operator.neg, "-{0}", "-1")
 
 # Logic, on bools (both operands are evaluated) and on the bits of integers.
-AND = _binary("and", rules.BITS, operator.and_, "{0} & {1}")
-OR = _binary("or", rules.BITS, operator.or_, "{0} | {1}")
-XOR = _binary("xor", rules.BITS, operator.xor, "{0} ^ {1}")
+AND = _spelled("and", rules.BITS, operator.and_, "{0} & {1}")
+OR = _spelled("or", rules.BITS, operator.or_, "{0} | {1}")
+XOR = _spelled("xor", rules.BITS, operator.xor, "{0} ^ {1}")
 NOT = OpKind("not", rules.Uniform(rules.BOOLS, 1), fold=operator.not_, spelling="!{0}")
 INVERT = OpKind("invert", rules.Uniform(rules.INTEGERS, 1), fold=operator.invert, spelling="~{0}")
 # (integer, uint count). A count past the width shifts every bit out, as on the GPU.
@@ -78,45 +79,45 @@ CAST = OpKind("cast", rules.cast, fold=lambda number: number)
 # The same bits as the attribute's type: scalars of one width, pointers, or a pointer and a 64-bit integer.
 BITCAST = OpKind("bitcast", rules.bitcast)
 
-MIN = _built_in(_binary("min", rules.NUMBERS, numbers.minimum, "kb::min({0}, {1})"))
-MAX = _built_in(_binary("max", rules.NUMBERS, numbers.maximum, "kb::max({0}, {1})"))
-ABS = _built_in(OpKind("abs", rules.Uniform(rules.NUMBERS, 1), fold=abs, spelling="kb::abs({0})"))
-CLAMP = _built_in(
-    OpKind("clamp", rules.Uniform(rules.NUMBERS, 3), fold=numbers.clamp, spelling="kb::min(kb::max({0}, {1}), {2})")
-)
-RSQRT = _built_in(
-    OpKind("rsqrt", rules.Uniform(rules.FLOATS, 1), fold=lambda x: 1 / math.sqrt(x), spelling="kb::rsqrt({0})")
-)
-SQRT = _math("sqrt", math.sqrt)
-EXP = _math("exp", math.exp)
-EXP2 = _math("exp2", lambda x: math.pow(2, x))
-EXPM1 = _math("expm1", math.expm1)
-LOG = _math("log", math.log)
-LOG2 = _math("log2", math.log2)
-LOG10 = _math("log10", math.log10)
-LOG1P = _math("log1p", math.log1p)
-POW = _built_in(_binary("pow", rules.FLOATS, math.pow, "kb::pow({0}, {1})"))  # right for a negative base, always
-SIN = _math("sin", math.sin)
-COS = _math("cos", math.cos)
-TAN = _math("tan", math.tan)
-ASIN = _math("asin", math.asin)
-ACOS = _math("acos", math.acos)
-ATAN = _math("atan", math.atan)
-ATAN2 = _math("atan2", math.atan2, 2)
-SINH = _math("sinh", math.sinh)
-COSH = _math("cosh", math.cosh)
-TANH = _math("tanh", math.tanh)
-ASINH = _math("asinh", math.asinh)
-ACOSH = _math("acosh", math.acosh)
-ATANH = _math("atanh", math.atanh)
-ERF = _math("erf", math.erf)
-FLOOR = _math("floor", _whole(math.floor))
-CEIL = _math("ceil", _whole(math.ceil))
-TRUNC = _math("trunc", _whole(math.trunc))
-RINT = _math("rint", _whole(round))
-ROUND = _math("round", _whole(lambda x: math.trunc(x) + math.trunc(2 * math.fmod(x, 1))))  # halves go away from zero
-COPYSIGN = _math("copysign", math.copysign, 2)
-FMA = _math("fma", None, 3)
+_CHOSEN = "0.5 if x == y else 1 if r == x else 0", "0.5 if x == y else 1 if r == y else 0"
+MIN = _built_in(_spelled("min", rules.NUMBERS, numbers.minimum, "kb::min({0}, {1})", *_CHOSEN))
+MAX = _built_in(_spelled("max", rules.NUMBERS, numbers.maximum, "kb::max({0}, {1})", *_CHOSEN))
+_CLAMPED = "1 if y <= x and x <= z else 0", "1 if x < y and y <= z else 0", "1 if max(x, y) > z else 0"
+CLAMP = _built_in(_spelled("clamp", rules.NUMBERS, numbers.clamp, "kb::min(kb::max({0}, {1}), {2})", *_CLAMPED))
+ABS = _built_in(_spelled("abs", rules.NUMBERS, abs, "kb::abs({0})", "1 if x > 0 else -1 if x < 0 else 0"))
+RSQRT = _built_in(_spelled("rsqrt", rules.FLOATS, lambda x: 1 / math.sqrt(x), "kb::rsqrt({0})", "-0.5 * r * r * r"))
+_POWER = "0 if y == 0 or x == 0 and y < 1 else y * pow(x, y - 1)", "r * log(x) if x > 0 else 0"
+POW = _built_in(_spelled("pow", rules.FLOATS, math.pow, "kb::pow({0}, {1})", *_POWER))  # a negative base always works
+SQRT = _math("sqrt", math.sqrt, "0 if x == 0 else 0.5 / r")
+EXP = _math("exp", math.exp, "r")
+EXP2 = _math("exp2", lambda x: math.pow(2, x), f"r * {math.log(2)}")
+EXPM1 = _math("expm1", math.expm1, "exp(x)")
+LOG = _math("log", math.log, "1 / x")
+LOG2 = _math("log2", math.log2, f"{1 / math.log(2)} / x")
+LOG10 = _math("log10", math.log10, f"{1 / math.log(10)} / x")
+LOG1P = _math("log1p", math.log1p, "1 / (1 + x)")
+SIN = _math("sin", math.sin, "cos(x)")
+COS = _math("cos", math.cos, "-sin(x)")
+TAN = _math("tan", math.tan, "1 + r * r")
+ASIN = _math("asin", math.asin, "0 if abs(x) == 1 else rsqrt((1 - x) * (1 + x))")
+ACOS = _math("acos", math.acos, "0 if abs(x) == 1 else -rsqrt((1 - x) * (1 + x))")
+ATAN = _math("atan", math.atan, "1 / (1 + x * x)")
+_OFF_ORIGIN = "0 if x * x + y * y == 0 else {} / (x * x + y * y)"
+ATAN2 = _math("atan2", math.atan2, _OFF_ORIGIN.format("y"), _OFF_ORIGIN.format("-x"))
+SINH = _math("sinh", math.sinh, "cosh(x)")
+COSH = _math("cosh", math.cosh, "sinh(x)")
+TANH = _math("tanh", math.tanh, "1 - r * r")
+ASINH = _math("asinh", math.asinh, "rsqrt(x * x + 1)")
+ACOSH = _math("acosh", math.acosh, "0 if x == 1 else rsqrt((x - 1) * (x + 1))")
+ATANH = _math("atanh", math.atanh, "1 / ((1 - x) * (1 + x))")
+ERF = _math("erf", math.erf, f"{2 / math.sqrt(math.pi)} * exp(-x * x)")
+FLOOR = _math("floor", _whole(math.floor), "0")
+CEIL = _math("ceil", _whole(math.ceil), "0")
+TRUNC = _math("trunc", _whole(math.trunc), "0")
+RINT = _math("rint", _whole(round), "0")
+ROUND = _math("round", _whole(lambda x: math.trunc(x) + math.trunc(2 * math.fmod(x, 1))), "0")  # halves go outwards
+COPYSIGN = _math("copysign", math.copysign, "0 if x == 0 else copysign(1, x) * copysign(1, y)", "0")
+FMA = _math("fma", None, "y", "x", "1")
 
 # Of a 32- or 64-bit unsigned integer. The first two give a uint.
 POPCOUNT = OpKind("popcount", rules.Uniform(rules.WORDS, 1, UINT), fold=int.bit_count, spelling="kb::popcount({0})")
@@ -155,6 +156,14 @@ UNTRACKED = OpKind(
 # (DiffTensorView, subscripts...) and (DiffTensorView, value, subscripts...). The attribute is True for `...Once`.
 DIFF_LOAD = OpKind("diff_load", rules.diff_load, READS)
 DIFF_STORE = OpKind("diff_store", rules.diff_store, WRITES)
+# (derivative, derivative) and (derivative, partial): `add` and `mul`, but a zero derivative is nothing, even times NaN.
+SUM = OpKind("sum", rules.Uniform(rules.FLOATS, 2), fold=operator.add, partials=ADD.partials)
+SCALE = OpKind("scale", rules.Uniform(rules.FLOATS, 2), fold=operator.mul, partials=MUL.partials)
+ACCUMULATE = OpKind("accumulate", rules.store, READS | WRITES)  # (pointer, term) that other threads may add to as well
+# Their attribute is a Diagnostic, which is raised if they survive the removal of dead code.
+UNREPEATABLE = OpKind("unrepeatable", rules.identity)  # a value that the backward pass cannot recover
+UNDERIVABLE = OpKind("underivable", rules.fixed([]), WRITES)
+
 STATIC = OpKind("static", rules.shared)  # the address of the attribute, a StaticVariable
 
 # The launch. The attribute is the axis, 0 to 2.

@@ -27,6 +27,16 @@ def remove_dead_code(function: Function, effects: Effects) -> Function:
     return function
 
 
+def live_variables(region: Region, variables: list[Value], wanted: list[Value], effects: Effects) -> list[Value]:
+    """Which of these variables from outside `region` it reads to any purpose, if only `wanted` are read afterwards."""
+    liveness = _Liveness(effects)
+    liveness.variables = {variable: variable for variable in variables}
+    liveness.roots += wanted
+    liveness.survey(region, None, None)
+    liveness.propagate()
+    return [variable for variable in variables if variable in liveness.live]
+
+
 class _Liveness:
     def __init__(self, effects: Effects) -> None:
         self.effects = effects

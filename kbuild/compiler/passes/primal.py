@@ -1,30 +1,81 @@
-"""Drops what only differentiation cares about.
+"""Lowers the ops that only differentiation cares about.
 
 %x = diff_load %view, %i      ->      %x = load (tensor_element (extract %view, 0), %i)
 %y = detach %x                        (%y is %x)
+%d = scale %a, %p                     %d = mul %a, %p
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import Op, Value
+from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 
 
-def primal_element(builder: Builder, view: Value, subscripts: list[Value]) -> Value:
-    return builder.value(ops.TENSOR_ELEMENT, builder.extract(view, 0), *subscripts)
+def rewrite_access(builder: Builder, op: Op, operands: Sequence[Value]) -> tuple[Value, ...] | None:
+    """A `diff_load` or `diff_store` as a plain one; None for any other op."""
+    if op.kind is not ops.DIFF_LOAD and op.kind is not ops.DIFF_STORE:
+        return None
+    stored = operands[1:2] if op.kind is ops.DIFF_STORE else ()
+    element = builder.value(ops.TENSOR_ELEMENT, builder.extract(operands[0], 0), *operands[1 + len(stored) :])
+    return builder.op(ops.STORE if stored else ops.LOAD, element, *stored)
 
 
 class KeepPrimal(Rewriter):
+    def __init__(self, function: Function, callees: dict[Function, Function]) -> None:
+        super().__init__(replace(function, calculus=None, derived_from=None), callees)
+        # Derivatives that are exactly zero along some paths. There, an infinite partial must not make them NaN.
+        self.gated: set[Value] = set()
+
+    def _may_be_zero(self, value: Value) -> bool:
+        return value in self.gated or value is zero(value.type)
+
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        if op.kind is ops.DETACH or op.kind is ops.UNTRACKED:
+        builder, kind = self.builder, op.kind
+        if kind is ops.DETACH or kind is ops.UNTRACKED:
             return tuple(self.operands(op))
-        if op.kind is ops.DIFF_LOAD:
-            view, *subscripts = self.operands(op)
-            return (self.builder.load(primal_element(self.builder, view, subscripts)),)
-        if op.kind is ops.DIFF_STORE:
-            view, value, *subscripts = self.operands(op)
-            self.builder.store(primal_element(self.builder, view, subscripts), value)
+        if kind is ops.SCALE:
+            return (self._scale(op),)
+        if kind is ops.SUM:
+            self.gated.update(op.results if all(map(self._may_be_zero, op.operands)) else ())
+            return (builder.add(*self.operands(op)),)
+        if kind is ops.ACCUMULATE:
+            address, term = self.operands(op)
+            if term is not zero(term.type):
+                builder.op(ops.ATOMIC, address, term, attribute=ops.ADD)
             return ()
-        return super().rewrite(op)
+        results = (
+            rewrite_access(builder, op, self.operands(op))
+            if kind in (ops.DIFF_LOAD, ops.DIFF_STORE)
+            else super().rewrite(op)
+        )
+        if kind is ops.SELECT or kind is ops.CAST:
+            self.gated.update(op.results if any(map(self._may_be_zero, op.operands)) else ())
+        elif kind is ops.IF or kind is ops.FOR:
+            ends = [arm.ops[-1].operands for arm in op.regions] if kind is ops.IF else [op.operands[3:]]
+            self.gated.update(
+                result
+                for end in ends
+                for result, value in zip(op.results, end, strict=False)
+                if self._may_be_zero(value)
+            )
+        assert results is not None
+        return results
+
+    def _scale(self, op: Op) -> Value:
+        builder, (derivative, partial) = self.builder, self.operands(op)
+        product = builder.mul(derivative, partial)
+        self.gated.update(op.results if any(map(self._may_be_zero, op.operands)) else ())
+        if op.operands[0] not in self.gated or _is_finite(partial):
+            return product
+        return builder.select(builder.eq(derivative, 0), zero(product.type), product)
+
+
+def _is_finite(value: Value) -> bool:
+    if value.op and value.op.kind is ops.SELECT:
+        return all(map(_is_finite, value.op.operands[1:]))
+    return isinstance(value, Constant)

@@ -20,7 +20,7 @@ from kbuild.compiler.ir.nodes import Constant, Function, Op, Region, Value, is_a
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import Struct, Type, Vector
 
-_MAX_PARTS = 64
+MAX_PARTS = 64
 
 Path = tuple[int, ...]
 
@@ -37,7 +37,7 @@ class _Variable:
     @property
     def promoted(self) -> bool:
         return not self.escapes and (
-            self.whole or (not self.indexed_at_run_time and _part_count(self.type) <= _MAX_PARTS)
+            self.whole or (not self.indexed_at_run_time and part_count(self.type) <= MAX_PARTS)
         )
 
 
@@ -64,10 +64,10 @@ class _Slot(NamedTuple):
 
 
 @cache
-def _part_count(type: Type) -> int:
+def part_count(type: Type) -> int:
     if isinstance(type, types.Sequence):
-        return type.length * _part_count(type.element)
-    return sum(_part_count(field.type) for field in type.fields) if isinstance(type, Struct) else 1
+        return type.length * part_count(type.element)
+    return sum(part_count(field.type) for field in type.fields) if isinstance(type, Struct) else 1
 
 
 def _slots(variable: _Variable, path: Path, type: Type) -> Iterator[_Slot]:

@@ -13,9 +13,11 @@ from kbuild.compiler.passes.counted_loops import FindCountedLoops
 from kbuild.compiler.passes.dead_code import remove_dead_code
 from kbuild.compiler.passes.primal import KeepPrimal
 from kbuild.compiler.passes.promote import Promote
+from kbuild.compiler.passes.statics import localise_statics
 
 
 def simplify(module: Module) -> Module:
+    module = localise_statics(module)
     for rewriter in (KeepPrimal, Promote, FindCountedLoops):
         module = run(rewriter, module)
     return module

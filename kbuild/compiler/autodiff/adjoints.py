@@ -1,0 +1,80 @@
+"""Where reverse mode keeps the adjoint of each value while it is being summed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.nodes import Region, Value, constant, is_aggregate, zero
+from kbuild.compiler.ir.types import INT, Array, Pointer, Type
+from kbuild.compiler.passes.promote import MAX_PARTS, part_count
+
+
+class Adjoints:
+    """A scalar's terms are summed as SSA values within its own region. All else goes into a shadow variable.
+
+    `declare` makes a variable that is zero each time the value's region runs. `primal` gives a value's primal.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        varied: set[Value],
+        homes: dict[Value, Region],
+        declare: Callable[[Value, Type], Value],
+        primal: Callable[[Value], Value],
+    ) -> None:
+        self.builder = builder
+        self.varied = varied
+        self.homes = homes
+        self.declare = declare
+        self.primal = primal
+        self.region: Region | None = None  # of the primal, being reversed
+        self._sums: dict[Value, Value] = {}
+        self._shadows: dict[Value, Value] = {}
+
+    def shadow(self, value: Value) -> Value:
+        """A part of an aggregate shares the whole's shadow, and a variable's is that of its contents."""
+        if value.op and value.op.kind is ops.EXTRACT and is_aggregate(value.type):
+            return self.member(*value.op.operands)
+        if value not in self._shadows:
+            self._shadows[value] = self.declare(
+                value, value.type.pointee if isinstance(value.type, Pointer) else value.type
+            )
+        return self._shadows[value]
+
+    def member(self, aggregate: Value, index: Value) -> Value:
+        return self.builder.member(self.shadow(aggregate), self.primal(index))
+
+    def add(self, value: Value, term: Value) -> None:
+        if value not in self.varied or term is zero(term.type):
+            return
+        if self.homes[value] is self.region and not is_aggregate(value.type):
+            self._sums[value] = self.builder.value(ops.SUM, self._sums.get(value, zero(value.type)), term)
+        else:
+            self.add_at(self.shadow(value), term)
+
+    def add_at(self, address: Value, term: Value) -> None:
+        builder, type = self.builder, term.type
+        if term is zero(type) or not types.has_floats(type):
+            return
+        if not is_aggregate(type):
+            builder.store(address, builder.value(ops.SUM, builder.load(address), term))
+        elif isinstance(type, Array) and part_count(type) > MAX_PARTS:
+            index = Value(INT, "index")
+            with builder.inside(Region(index)) as body:
+                self.add_at(builder.member(address, index), builder.extract(term, index))
+            builder.for_(body, constant(INT, 0), constant(INT, type.length), constant(INT, 1))
+        else:
+            for position, member in enumerate(builder.members(term)):
+                self.add_at(builder.member(address, position), member)
+
+    def total(self, value: Value) -> Value:
+        """Once all of its uses have been reversed."""
+        summed = self._sums.pop(value, zero(value.type))
+        if value not in self._shadows:
+            return summed
+        held = self.builder.load(self._shadows[value])
+        total = held if is_aggregate(value.type) else self.builder.value(ops.SUM, summed, held)
+        return self.builder.named(total, value.name and f"d_{value.name}")

@@ -1,0 +1,121 @@
+"""Forward mode: each value gets a tangent beside it.
+
+    %y = sin %x      ->      %y = sin %x;  %dy = scale %dx, (cos %x)
+
+Tangents cross branches and loops in variables, which are promoted afterwards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial, reduce
+
+from kbuild.compiler.autodiff import partials
+from kbuild.compiler.autodiff.derivation import Derivation, only_active, spread
+from kbuild.compiler.ir import calculus, ops
+from kbuild.compiler.ir.builder import loop_exits
+from kbuild.compiler.ir.nodes import Function, Op, Region, Value, zero
+from kbuild.compiler.ir.types import FLOAT
+from kbuild.compiler.passes.primal import rewrite_access
+
+
+class Forward(Derivation):
+    direction = "fwd"
+
+    def run(self) -> Function:
+        self.tangents: dict[Value, Value] = dict(zip(self.active_inputs, self.seeds, strict=True))
+        self.channels: dict[Value, Value] = {}  # for a region's argument or an op's result, its tangent's variable
+        self.receivers: dict[Op, Sequence[Value]] = {}
+        return super().run()
+
+    def tangent(self, value: Value) -> Value:
+        return self.tangents.get(value) or zero(value.type)
+
+    def rewrite(self, op: Op) -> tuple[Value, ...]:
+        builder = self.builder
+        if op.kind is ops.RETURN:
+            ports = calculus.outputs(self.primal)
+            values = calculus.unpack(builder, self.operands(op), len(ports))
+            tangents = calculus.unpack(builder, [self.tangent(each) for each in op.operands], len(ports))
+            return builder.op(ops.RETURN, *calculus.pack(builder, values + only_active(ports, tangents)))
+        if op.regions:
+            return self._compound(op)
+        if self.is_differentiated(op):
+            return self._call(op)
+        if op in self.receivers:
+            self._send(op.operands, self.receivers[op])
+        results = rewrite_access(builder, op, self.operands(op))
+        if results is None:
+            results = super().rewrite(op)
+        if op.kind is ops.STORE and self.in_varied_memory(op.operands[0]):
+            builder.store(self.mirrored(op.operands[0], self.tangents.__getitem__), self.tangent(op.operands[1]))
+        elif op.kind is ops.DIFF_STORE:
+            view, _, *subscripts = self.operands(op)
+            with self.gradient_element(view, subscripts) as element:
+                builder.store(element, builder.cast(self.tangent(op.operands[1]), FLOAT))
+        elif results and op.result in self.varied:
+            self.values[op.result] = results[0]
+            self.tangents[op.result] = builder.named(self._derive(op), op.result.name and f"d_{op.result.name}")
+        return results
+
+    def _derive(self, op: Op) -> Value:
+        builder, kind = self.builder, op.kind
+        if kind is ops.VARIABLE:
+            return builder.variable(op.attribute, None, zero(op.attribute))
+        if kind is ops.LOAD:
+            return builder.load(self.mirrored(op.operands[0], self.tangents.__getitem__))
+        if kind is ops.DIFF_LOAD:
+            view, *subscripts = self.operands(op)
+            return builder.cast(self.read_gradient(view, subscripts, clear=False), op.result.type)
+        if kind.partials:
+            terms = [
+                builder.value(ops.SCALE, self.tangent(operand), partials.partial(builder, op, formula, self.get))
+                for operand, formula in partials.dependencies(op)
+                if operand in self.varied
+            ]
+            return reduce(partial(builder.value, ops.SUM), terms)
+        # The rest only move values about, and move tangents the same way.
+        selector = {ops.SELECT: 0, ops.EXTRACT: 1}.get(kind)
+        operands = [self.get(each) if at == selector else self.tangent(each) for at, each in enumerate(op.operands)]
+        return builder.value(kind, *operands, attribute=op.attribute)
+
+    def _call(self, op: Op) -> tuple[Value, ...]:
+        builder, callee = self.builder, self.activity.callee_of(op)
+        ports = calculus.outputs(callee)
+        tangents = [self.tangent(each) for each in self.active_operands(op)]
+        results = calculus.call_derivative(builder, callee, "fwd", self.operands(op) + tangents)
+        self.tangents.update(zip(op.results, calculus.pack(builder, spread(ports, results[len(ports) :])), strict=True))
+        return tuple(calculus.pack(builder, results[: len(ports)]))
+
+    def _compound(self, op: Op) -> tuple[Value, ...]:
+        carried = op.regions[0].arguments[op.kind is ops.FOR :]
+        for value in (*carried, *op.results):
+            if value in self.varied:
+                self.channels[value] = self.builder.variable(value.type, value.name and f"d_{value.name}")
+        if op.kind is ops.IF:
+            self.receivers |= {arm.ops[-1]: op.results for arm in op.regions if arm.ops[-1].kind is ops.YIELD}
+        elif op.kind is not ops.TARGET_SWITCH:
+            self.receivers |= {
+                end: carried if end.kind is ops.CONTINUE else op.results for end in loop_exits(op.regions[0])
+            }
+            self._send(op.operands[len(op.operands) - len(carried) :], carried)
+        results = super().rewrite(op)
+        for result, source in zip(op.results, carried if op.kind is ops.FOR else op.results, strict=True):
+            if source in self.channels:
+                self.tangents[result] = self.builder.load(self.channels[source])
+        return results
+
+    def _send(self, values: Sequence[Value], receivers: Sequence[Value]) -> None:
+        for value, receiver in zip(values, receivers, strict=True):
+            if receiver in self.channels:
+                self.builder.store(self.channels[receiver], self.tangent(value))
+
+    def rewrite_region(self, old: Region) -> Region:
+        span = self.builder.span
+        with self.builder.inside(self.region_like(old)) as new:
+            self.tangents |= {
+                each: self.builder.load(self.channels[each]) for each in old.arguments if each in self.channels
+            }
+            self.rewrite_all(old.ops)
+        self.builder.span = span
+        return new

@@ -1,0 +1,253 @@
+"""Reverse mode: run a region forwards, then its ops' derivatives in the opposite order.
+
+    %y = sin %x      ->      %y = sin %x;  ...;  %dx += scale %dy, (cos %x)
+
+Values from the arms of an `if` are kept for the way back. A call is recomputed by its callee's derivative, and a loop
+one turn at a time, as `checkpoints.py` arranges. What no adjoint needs is removed afterwards as dead code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+
+from kbuild.compiler.analysis.effects import Effects
+from kbuild.compiler.autodiff import checkpoints, partials
+from kbuild.compiler.autodiff.activity import Activity
+from kbuild.compiler.autodiff.adjoints import Adjoints
+from kbuild.compiler.autodiff.derivation import Derivation, only_active, spread
+from kbuild.compiler.autodiff.replay import replay
+from kbuild.compiler.ir import calculus, ops
+from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value, is_aggregate, zero
+from kbuild.compiler.ir.types import FLOAT, Scalar, Type
+
+
+class Reverse(Derivation):
+    direction = "bwd"
+
+    def __init__(
+        self,
+        primal: Function,
+        prepared: Function,
+        activity: Activity,
+        quiet: Callable[[Function], Function],
+        effects: Effects,
+        replayed_from_start: set[Op],
+    ) -> None:
+        super().__init__(primal, prepared, activity)
+        self.quiet = quiet
+        self.effects = effects
+        self.replayed_from_start = replayed_from_start
+        regions = [prepared.body, *(region for op in prepared.body.walk() for region in op.regions)]
+        self.homes = {value: region for region in regions for value in region.arguments}
+        self.homes |= {result: region for region in regions for op in region.ops for result in op.results}
+        self.adjoints = Adjoints(self.builder, self.varied, self.homes, self._declare_shadow, self.get)
+        # A function's body and a loop's each have a prologue, for the variables of all the arms in them.
+        self.prologues: dict[Region, Region] = {}
+        self.prologue = Region()
+        self.finished_arms: dict[Region, Region] = {}  # the forward copy of each arm that we are now outside of
+        self.kept: dict[Value, Value] = {}
+        self.loops: dict[Op, checkpoints.LoopReverser] = {}
+        self.is_active = cache(self._is_active)
+
+    def run(self) -> Function:
+        builder, body = self.builder, self.original.body
+        returned = calculus.pack(builder, spread(calculus.outputs(self.primal), self.seeds))
+        with self.scope(body):
+            self.sweep(body, body.ops[:-1], list(zip(body.ops[-1].operands, returned, strict=False)))
+            totals = [self.adjoints.total(each) for each in self.active_inputs]
+        builder.op(ops.RETURN, *calculus.pack(builder, totals))
+        return builder.function
+
+    # Variables that outlive the arms that set them.
+
+    @contextmanager
+    def scope(self, old: Region) -> Iterator[None]:
+        outer = self.prologue, dict(self.finished_arms)
+        self.prologue = self.prologues[old] = Region()
+        with self.builder.inside(Region()) as body:
+            yield
+        self.builder.splice(self.prologue)
+        self.builder.splice(body)
+        self.prologue, self.finished_arms = outer
+
+    def declare(
+        self, type: Type, name: str | None, initial: Value | None = None, prologue: Region | None = None
+    ) -> Value:
+        with self.builder.inside(prologue or self.prologue):
+            return self.builder.variable(type, name, initial)
+
+    def _declare_shadow(self, value: Value, type: Type) -> Value:
+        return self.declare(type, value.name and f"d_{value.name}", zero(type), self.prologues[self.homes[value]])
+
+    def keep(self, value: Value) -> Value:
+        """A variable that holds it from now on."""
+        variable = self.declare(value.type, value.name)
+        self.builder.store(variable, value)
+        return variable
+
+    def get(self, old: Value) -> Value:
+        home, op = self.homes.get(old), old.op
+        if home not in self.finished_arms or op is None or op.kind is ops.VARIABLE:
+            return self.values.get(old, old)
+        cheap = not isinstance(old.type, Scalar) or op.kind in (ops.EXTRACT, ops.TENSOR_SIZE) or not op.operands
+        if op.kind.effects is Effect.NONE and cheap:
+            return self.builder.value(op.kind, *self.operands(op), attribute=op.attribute)
+        if old not in self.kept:
+            self.kept[old] = self.declare(old.type, old.name, None, self.prologues[home])
+            with self.builder.inside(Region()) as saving:
+                self.builder.store(self.kept[old], self.values[old])
+            self.finished_arms[home].ops[-1:-1] = saving.ops
+        return self.builder.load(self.kept[old])
+
+    def operands(self, op: Op) -> list[Value]:
+        return [self.get(operand) for operand in op.operands]
+
+    # Forwards.
+
+    def rewrite(self, op: Op) -> tuple[Value, ...]:
+        """A plain replay, of which nothing is kept."""
+        results = None if op.regions else replay(self.builder, op, self.operands(op), self.quiet)
+        return super().rewrite(op) if results is None else results
+
+    def _record(self, old_ops: Sequence[Op]) -> None:
+        for op in old_ops:
+            self.builder.span = op.span
+            if op.kind is ops.VARIABLE:
+                results: Sequence[Value] = [self.declare(op.attribute, op.result.name)]
+            elif op.kind in (ops.IF, ops.TARGET_SWITCH) and self.is_active(op):
+                results = self._record_branch(op)
+            elif op.regions and self.is_active(op):
+                self.loops[op] = checkpoints.LoopReverser(self, op)
+                results = self.loops[op].forwards()
+            else:
+                results = self.rewrite(op)
+            for old, new in zip(op.results, results, strict=False):
+                self.values[old] = self.builder.named(new, old.name)
+
+    def _record_branch(self, op: Op) -> Sequence[Value]:
+        arms = []
+        for old in op.regions:
+            self.prologues[old] = self.prologue
+            with self.builder.inside(Region()) as arm:
+                self._record(old.ops)
+            arms.append(arm)
+        self.builder.span = op.span
+        results = self.builder.op(op.kind, *self.operands(op), attribute=op.attribute, regions=tuple(arms))
+        self.finished_arms.update(zip(op.regions, arms, strict=True))
+        return results
+
+    # Backwards.
+
+    def _is_active(self, op: Op) -> bool:
+        if op.regions:
+            inside = any(self.is_active(inner) for region in op.regions for inner in region.ops)
+            return inside or not self.varied.isdisjoint(op.results)
+        if op.kind is ops.STORE:
+            return self.in_varied_memory(op.operands[0])
+        if op.kind is ops.CALL:
+            return self.is_differentiated(op)
+        return op.kind is ops.DIFF_STORE or not self.varied.isdisjoint(op.results)
+
+    def sweep(self, old: Region, old_ops: Sequence[Op], seeds: Sequence[tuple[Value, Value]]) -> None:
+        """Forwards and back. A last `if` with no results turns round within its arms, and so keeps nothing."""
+        turn = old_ops[-1] if old_ops and old_ops[-1].kind is ops.IF and not old_ops[-1].results else None
+        rest = old_ops[:-1] if turn else old_ops
+        self._record(rest)
+        if turn and self.is_active(turn):
+            arms = []
+            for arm in turn.regions:
+                self.prologues[arm] = self.prologue
+                with self.builder.inside(Region()) as new:
+                    self.sweep(arm, arm.ops[:-1], [])
+                arms.append(new)
+            self.builder.span = turn.span
+            self.builder.if_(self.get(turn.operands[0]), *arms)
+        elif turn:
+            self._record([turn])
+        self._reverse_all(old, rest, seeds)
+
+    def _reverse_all(self, old: Region, old_ops: Sequence[Op], seeds: Sequence[tuple[Value, Value]]) -> None:
+        self.adjoints.region = old
+        for value, seed in seeds:
+            self.adjoints.add(value, seed)
+        for op in reversed(old_ops):
+            self.builder.span = op.span
+            if op.kind is ops.BARRIER:  # what threads passed each other through a tensor goes back the same way
+                self.builder.op(ops.BARRIER)
+            elif self.is_active(op):
+                self._reverse(op)
+                self.adjoints.region = old
+
+    def _reverse(self, op: Op) -> None:
+        builder, kind, adjoints = self.builder, op.kind, self.adjoints
+        if op in self.loops:
+            self.loops[op].backwards()
+        elif op.regions:
+            self._reverse_branch(op)
+        elif kind is ops.CALL:
+            self._reverse_call(op)
+        elif kind is ops.STORE:
+            shadow = self.mirrored(op.operands[0], adjoints.shadow)
+            adjoints.add(op.operands[1], builder.load(shadow))
+            builder.store(shadow, zero(op.operands[1].type))
+        elif kind is ops.DIFF_STORE:
+            view, value, *subscripts = op.operands
+            gradient = self.read_gradient(self.get(view), [*map(self.get, subscripts)], clear=not op.attribute)
+            adjoints.add(value, builder.cast(gradient, value.type))
+        elif kind is not ops.VARIABLE and not (kind is ops.EXTRACT and is_aggregate(op.result.type)):
+            adjoint = adjoints.total(op.result)
+            if adjoint is not zero(adjoint.type) or (kind is ops.DIFF_LOAD and op.attribute):
+                self._distribute(op, adjoint)
+
+    def _distribute(self, op: Op, adjoint: Value) -> None:
+        builder, kind, adjoints = self.builder, op.kind, self.adjoints
+        if kind is ops.LOAD:
+            adjoints.add_at(self.mirrored(op.operands[0], adjoints.shadow), adjoint)
+        elif kind is ops.DIFF_LOAD:
+            view, *subscripts = self.operands(op)
+            with self.gradient_element(view, subscripts) as element:
+                builder.op(ops.STORE if op.attribute else ops.ACCUMULATE, element, builder.cast(adjoint, FLOAT))
+        elif kind is ops.EXTRACT:
+            adjoints.add_at(adjoints.member(*op.operands), adjoint)
+        elif kind is ops.MAKE:
+            for index, member in enumerate(op.operands):
+                if member in self.varied:
+                    adjoints.add(member, builder.extract(adjoint, index))
+        elif kind is ops.SELECT:
+            condition, nothing = self.get(op.operands[0]), zero(adjoint.type)
+            adjoints.add(op.operands[1], builder.select(condition, adjoint, nothing))
+            adjoints.add(op.operands[2], builder.select(condition, nothing, adjoint))
+        elif kind is ops.CAST:
+            adjoints.add(op.operands[0], builder.cast(adjoint, op.operands[0].type))
+        else:
+            for operand, formula in partials.dependencies(op):
+                if operand in self.varied:
+                    adjoints.add(
+                        operand, builder.value(ops.SCALE, adjoint, partials.partial(builder, op, formula, self.get))
+                    )
+
+    def _reverse_branch(self, op: Op) -> None:
+        totals = [self.adjoints.total(result) for result in op.results]
+        arms = []
+        for old in op.regions:
+            with self.builder.inside(Region()) as arm:
+                self._reverse_all(old, old.ops[:-1], list(zip(old.ops[-1].operands, totals, strict=False)))
+            self.builder.close(arm)
+            arms.append(arm)
+        self.builder.span = op.span
+        if op.kind is ops.IF:
+            self.builder.if_(self.get(op.operands[0]), *arms)
+        else:
+            self.builder.op(op.kind, regions=tuple(arms))
+
+    def _reverse_call(self, op: Op) -> None:
+        builder, callee = self.builder, self.activity.callee_of(op)
+        ports = calculus.outputs(callee)
+        seeds = only_active(
+            ports, calculus.unpack(builder, [self.adjoints.total(each) for each in op.results], len(ports))
+        )
+        results = calculus.call_derivative(builder, callee, "bwd", self.operands(op) + seeds)
+        for operand, adjoint in zip(self.active_operands(op), results, strict=True):
+            self.adjoints.add(operand, adjoint)

@@ -1,0 +1,59 @@
+"""Unrolls loops whose length is known, so that their subscripts become constants.
+
+    for 0, 2, 1 (%i, %s = %a) { continue %s * %v[%i] }      ->      %a * %v[0] * %v[1]
+
+Loops must have been through `remove_exits`.
+"""
+
+from __future__ import annotations
+
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.builder import loop_exits
+from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, constant
+from kbuild.compiler.ir.rewriter import Rewriter
+
+# In ops after unrolling. Past them the loop stays, which changes no result.
+_UNASKED = 400
+_ASKED = 20_000
+_PER_FUNCTION = 50_000
+
+
+class SingleTurn(ops.Loop):
+    """The attribute of a `loop` that never continues, such as a `switch`."""
+
+
+class Unroll(Rewriter):
+    def __init__(self, function: Function, callees: dict[Function, Function]) -> None:
+        super().__init__(function, callees)
+        self.budget = _PER_FUNCTION
+
+    def rewrite(self, op: Op) -> tuple[Value, ...]:
+        if op.kind is ops.LOOP and (isinstance(op.attribute, SingleTurn) or op.regions[0].ops[-1].kind is ops.BREAK):
+            return self._single_turn(op)
+        counters = self._counters(op) if op.kind is ops.FOR else None
+        if counters is None:
+            return super().rewrite(op)
+        (body,), carried = op.regions, self.operands(op)[3:]
+        for counter in counters:
+            self.values.update(zip(body.arguments, [constant(body.arguments[0].type, counter), *carried], strict=True))
+            self.rewrite_all(body.ops[:-1])
+            carried = self.operands(body.ops[-1])
+        return tuple(carried)
+
+    def _counters(self, loop: Op) -> range | None:
+        bounds = [int(bound.number) for bound in self.operands(loop)[:3] if isinstance(bound, Constant)]
+        (body,) = loop.regions
+        if len(bounds) < 3 or loop.attribute.unroll == 1 or list(loop_exits(body)) != body.ops[-1:]:
+            return None
+        size = -(min(bounds[0] - bounds[1], 0) // bounds[2]) * sum(1 for _ in body.walk())
+        if size > min(self.budget, _ASKED if loop.attribute.unroll == 0 else _UNASKED):
+            return None
+        self.budget -= size
+        return range(*bounds)
+
+    def _single_turn(self, loop: Op) -> tuple[Value, ...]:
+        (body,) = loop.regions
+        self.values.update(zip(body.arguments, self.operands(loop), strict=True))
+        leave = next(end for end in loop_exits(body) if end.kind is ops.BREAK)
+        self.rewrite_all(body.ops[: -1 if leave is body.ops[-1] else -2])
+        return tuple(self.operands(leave))

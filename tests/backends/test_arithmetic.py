@@ -14,6 +14,7 @@ from kbuild.compiler.ir.types import BFLOAT16, BOOL, DOUBLE, FLOAT, HALF, INT64,
 from kbuild.compiler.options import Options
 
 KINDS = [kind for kind in vars(ops).values() if isinstance(kind, OpKind) and isinstance(kind.rule, rules.Uniform)]
+KINDS = [kind for kind in KINDS if kind.spelling or kind.libm]  # the rest are gone before code is emitted
 ROUNDED_EXACTLY = [ops.FLOOR, ops.CEIL, ops.TRUNC, ops.RINT, ops.COPYSIGN, ops.SQRT]
 TOLERANCES = {HALF: 2e-3, BFLOAT16: 2e-2, FLOAT: 2e-6, DOUBLE: 1e-14}
 BITS = {scalar.bits: scalar for scalar in SCALARS if scalar.kind == "uint"}

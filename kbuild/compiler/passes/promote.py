@@ -56,7 +56,7 @@ class _Slot(NamedTuple):
                 type.fields[index].name
                 if isinstance(type, Struct)
                 else "xyzw"[index]
-                if isinstance(type, Vector)
+                if isinstance(type, Vector) and type.length <= 4
                 else index
             )
             name, type = f"{name}_{part}", types.member_type(type, index)

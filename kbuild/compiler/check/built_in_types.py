@@ -28,6 +28,7 @@ from kbuild.compiler.ir.types import (
 from kbuild.diagnostics import Span, error
 
 MAX_VALUE_BYTES = 16 << 20
+MAX_LENGTH = 64  # of a vector, and of each side of a matrix
 MAX_TYPE_NAME = 2000  # stops generics that grow without end
 
 _SCALARS = {scalar.name: scalar for scalar in types.SCALARS}
@@ -80,11 +81,10 @@ def array_of(element: GenericArgument, length: int, span: Span) -> Array:
 def _shape(name: str, arguments: Arguments, dimensions: int, span: Span) -> tuple[Scalar, list[int]]:
     defaults: Arguments = (types.FLOAT, *[constant(INT, 4)] * dimensions)
     scalar, *sizes = arguments + defaults[len(arguments) :]
-    lengths = [int(size.number) for size in sizes if isinstance(size, Constant) and 1 <= size.number <= 4]
+    lengths = [int(size.number) for size in sizes if isinstance(size, Constant) and 1 <= size.number <= MAX_LENGTH]
     if not isinstance(scalar, Scalar) or len(lengths) != dimensions or len(sizes) != dimensions:
-        raise error(
-            f"`{spell_generic(name, arguments)}` is not a type", span, "it takes a scalar type, and lengths from 1 to 4"
-        )
+        help = f"it takes a scalar type, and lengths from 1 to {MAX_LENGTH}"
+        raise error(f"`{spell_generic(name, arguments)}` is not a type", span, help)
     return scalar, lengths
 
 
@@ -105,7 +105,8 @@ def _array(cx: Context, arguments: Arguments, span: Span) -> Type:
 
 
 def _pointer(cx: Context, arguments: Arguments, span: Span) -> Type:
-    if len(arguments) != 1:
+    """An `Access` and an `AddressSpace` may follow the type; all pointers are alike here."""
+    if not arguments or not all(isinstance(each, Constant) for each in arguments[1:]):
         raise error("`Ptr` takes one type", span)
     return pointer_to(arguments[0], span)
 
@@ -133,7 +134,7 @@ def tuple_of(*members: Type) -> Tuple:
 
 
 def _tuple(cx: Context, arguments: Arguments, span: Span) -> Type:
-    return tuple_of(*(storable(argument, span) for argument in arguments))
+    return storable(tuple_of(*(storable(argument, span) for argument in arguments)), span)
 
 
 def _template(name: str, apply: Callable[[Context, Arguments, Span], Type], kind: type[Type]) -> Template:
@@ -157,6 +158,7 @@ _TEMPLATES = [
     MATRIX,
     _template("Array", _array, Array),
     _template("Ptr", _pointer, Pointer),
+    _template("ImmutablePtr", _pointer, Pointer),
     _template("TensorView", _tensor, Tensor),
     _template("Tuple", _tuple, Tuple),
 ]
@@ -179,24 +181,25 @@ DIFFERENTIABLE = _numeric("IDifferentiable", "float")
 _COMPARABLE = Interface("IComparable", admits=lambda type: types.scalar_of(type) is not None or is_enum(type))
 _ARITHMETIC = _numeric("IArithmetic", "int uint float", _COMPARABLE)
 _LOGICAL = _numeric("ILogical", "bool int uint", _COMPARABLE)
-_SEQUENCE = Interface("IArray", admits=lambda type: isinstance(type, types.Sequence))
+SEQUENCE = Interface("IArray", admits=lambda type: isinstance(type, types.Sequence))
+FUNCTORS = [Interface(f"I{kind}Func") for kind in ("", "Mutating", "Differentiable", "DifferentiableMutating")]
 _INTERFACES = [
     DIFFERENTIABLE,
     _COMPARABLE,
     _ARITHMETIC,
     _LOGICAL,
-    _SEQUENCE,
-    Interface("IRWArray", (_SEQUENCE,), admits=_SEQUENCE.admits),
+    SEQUENCE,
+    Interface("IRWArray", (SEQUENCE,), admits=SEQUENCE.admits),
     Interface("IDefaultInitializable", admits=lambda type: True),
-    Interface("IFunc"),
-    Interface("IMutatingFunc"),
-    Interface("IDifferentiableFunc"),
+    *FUNCTORS,
+    Interface("__StructType", admits=lambda type: isinstance(type, Struct)),
     Interface("__EnumType", admits=is_enum),
     Interface("__BuiltinBoolType", admits=lambda type: type is BOOL),
     _numeric("IInteger", "int uint", _ARITHMETIC, _LOGICAL),
     _numeric("IFloat", "float", _ARITHMETIC, DIFFERENTIABLE),
     _numeric("IDifferentiableArithmetic", "float", _ARITHMETIC, DIFFERENTIABLE),
     _numeric("__NumericType", "bool int uint float"),
+    _numeric("IAtomicable", "int uint float", scalar_only=True),
     _numeric("IRangedValue", "int uint float", scalar_only=True),
     _numeric("__BuiltinType", "bool int uint float", scalar_only=True),
     _numeric("__BuiltinLogicalType", "bool int uint", scalar_only=True),
@@ -212,8 +215,9 @@ _INTERFACES = [
 NAMES: dict[str, Meaning] = {each.name: each for each in (VOID, *_INTERFACES)}
 NAMES |= {template.name: template for template in _TEMPLATES}
 
-# Slang has these, for shaders. Naming them beats "cannot find".
-SHADER_TYPES = re.compile(
+# Slang has these, mostly for shaders. Naming them beats "cannot find".
+SHADER_NAMES = re.compile(
     r"(RW|Append|Consume)?(Structured|ByteAddress|Constant)?Buffer|(RW)?Texture\w+|Sampler\w*|ParameterBlock"
-    r"|Atomic|CoopVec|CoopMat|String|Conditional|RayDesc|RayQuery"
+    r"|CoopVec|CoopMat|(Native)?String|Conditional|Ray(Desc|Query|tracingAccelerationStructure)|FloatE4M3|FloatE5M2"
+    r"|DifferentialPtrPair|IDifferentiablePtrType|spirv_asm|dd[xy](_coarse|_fine)?|fwidth"
 )

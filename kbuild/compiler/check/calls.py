@@ -126,11 +126,15 @@ def invoke(cx: Context, callee: Overloads, match: overloads.Match, arguments: li
 
 def specialised(signature: functions.Signature, arguments: list[Argument]) -> functions.Signature:
     """A parameter of an interface's type, or an array of no stated length, takes the type of its argument."""
-    parameters = list(signature.parameters)
-    for index, given in enumerate(arguments):
-        if isinstance(parameters[index].type, Interface | Unsized) and given.type:
-            parameters[index] = parameters[index]._replace(type=given.type)
-    return signature._replace(parameters=tuple(parameters))
+    pairs = zip(signature.parameters, arguments, strict=False)
+    actual = {each.declaration: given.type for each, given in pairs if isinstance(each.type, Interface | Unsized)}
+    return _with_types(signature, actual) if actual else signature
+
+
+def _with_types(signature: functions.Signature, actual: dict[tree.Variable, Type | None]) -> functions.Signature:
+    parameters = tuple(each._replace(type=actual.get(each.declaration) or each.type) for each in signature.parameters)
+    derived = signature.derived and (_with_types(signature.derived[0], actual), signature.derived[1])
+    return signature._replace(parameters=parameters, derived=derived)
 
 
 def pass_arguments(
@@ -159,7 +163,8 @@ def pass_arguments(
 def default_argument(cx: Context, signature: functions.Signature, parameter: functions.Parameter) -> Argument:
     assert parameter.declaration.initial
     span = cx.builder.span
-    given = expressions.operand(cx.within(signature.scope), parameter.declaration.initial)
+    with cx.program.expanding(parameter.declaration):
+        given = expressions.operand(cx.within(signature.scope), parameter.declaration.initial)
     cx.builder.span = span
     return given
 

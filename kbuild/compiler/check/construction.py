@@ -44,7 +44,7 @@ def construct_inferred(cx: Context, template: Template, invocation: Invocation) 
         return construct(cx, template.apply(cx, (), invocation.span), given, invocation.span)
     declared = symbol.declaration.members
     forms = [each.parameters for each in declared if isinstance(each, tree.Function) and each.name == "__init"]
-    fields = structs.fields(Scope(symbol.scope).declare_all(declared))
+    fields = Scope(symbol.scope).declare_all(declared).fields()
     form = next((parameters for parameters in forms if len(parameters) == len(given)), fields)
     evidence = [
         (each.type, item.type, False) for each, item in zip(form, given, strict=False) if each.type and item.type
@@ -115,11 +115,14 @@ def _padded(cx: Context, type: Type, given: list[Value], span: Span) -> Value:
 
 def _field_default(cx: Context, struct: Type, index: int, span: Span) -> Value | None:
     info, type = cx.program.structs.get(struct), types.member_type(struct, index)
-    initial = structs.fields(info.scope)[index].initial if info and info.symbol else None
-    if info is None or initial is None:
+    if info and not info.complete:
+        raise Silent
+    declared = info.fields[index] if info and info.symbol else None
+    if info is None or declared is None or declared.initial is None:
         return initial_value(cx, type, span)
     inner = cx.within(info.scope)
-    return conversions.convert(inner, expressions.operand(inner, initial), type)
+    with cx.program.expanding(declared):
+        return conversions.convert(inner, expressions.operand(inner, declared.initial), type)
 
 
 def field_defaults(cx: Context, type: Type, span: Span) -> Value | None:
@@ -138,13 +141,18 @@ def initial_value(cx: Context, type: Type, span: Span) -> Value | None:
     """Of a variable that is declared without one; None if it is left unset."""
     if isinstance(type, Array):
         element = initial_value(cx, type.element, span)
+        if element is zero(type.element):
+            return zero(type)
         return element and cx.builder.make(type, [element] * type.length)
-    if not isinstance(type, Struct):
+    if not isinstance(type, Struct) or type in cx.program.unset_types:
         return None
     constructors = _constructors(cx, type)
     if constructors and (match := overloads.best(cx, constructors, [], span, required=False)):
         return calls.invoke(cx, constructors, match, [], span)
-    return field_defaults(cx, type, span)
+    defaults = field_defaults(cx, type, span)
+    if defaults is None and type.fields:
+        cx.program.unset_types.add(type)
+    return defaults
 
 
 def from_braces(cx: Context, type: Type, items: list[Argument], span: Span) -> Value:
@@ -156,7 +164,7 @@ def from_braces(cx: Context, type: Type, items: list[Argument], span: Span) -> V
         return conversions.convert(cx, items[0], type)
     if isinstance(type, Vector | Matrix) and len(items) > 1 and cx.succeeds(lambda: _numeric(cx, type, items, span)):
         return _numeric(cx, type, items, span)
-    if isinstance(type, Struct) and len(items) <= len(type.fields):
+    if isinstance(type, Struct) and not is_enum(type) and len(items) <= len(type.fields):
         pairs = zip(items, type.fields, strict=False)
         if all(
             _is_whole(cx, item, field.type, broadcasts=True) or isinstance(item.meaning, Braces)

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from kbuild.compiler.check.meanings import GenericArgument, Place, Silent
@@ -37,6 +38,26 @@ class StructInfo:
     arguments: tuple[GenericArgument, ...]
     scope: Scope
     complete: bool = True  # False if a field's type is unknown
+    depth: int = 0  # of the structs that it holds
+    named_early: bool = False  # it was asked for before its fields were known
+
+    @cached_property
+    def fields(self) -> list[tree.Variable]:
+        return self.scope.fields()
+
+
+@dataclass
+class Members:
+    """What a type has from its own declaration and from users' extensions."""
+
+    by_name: dict[str, list[Symbol]] = field(default_factory=dict)
+    conforming: list[tuple[Scope, tree.Container]] = field(default_factory=list)  # those that name interfaces
+
+    def add(self, scope: Scope, declaration: tree.Declaration | None) -> None:
+        for symbol in scope.symbols:
+            self.by_name.setdefault(symbol.declaration.name, []).append(symbol)
+        if isinstance(declaration, tree.Struct | tree.Extension) and declaration.bases:
+            self.conforming.append((scope, declaration))
 
 
 class Origin(NamedTuple):
@@ -51,11 +72,16 @@ class Program:
         self.library = library
         self.diagnostics: dict[tuple[Span | None, str], Diagnostic] = {}
         self.errors = 0
-        self.extensions: list[Symbol] = []
+        # By the one type or struct declaration that they name; under None, those that may apply to any type.
+        self.extensions: dict[Type | tree.Declaration | None, list[Symbol]] = {}
+        self.extension_members: set[str] = set()
+        self.used_namespaces: set[Symbol] = set()  # the `using`s that are resolved
         self.operators: set[str] = set()  # the names of those that users overload
         self.derivatives_of: list[Symbol] = []  # functions that name the one whose derivative they are
         self.structs: dict[Type, StructInfo] = {}
-        self.member_scopes: dict[Type, list[Scope]] = {}
+        self.members: dict[Type, Members] = {}
+        self.unset_types: set[Type] = set()  # those known to have no initial value
+        self.definitions: dict[Hashable, Symbol] = {}  # the first of each name and parameter list in each scope
         self.default_scopes: dict[tuple[Type, Type], Scope] = {}  # by type and interface
         self.functions: list[Function] = []  # every one, in no useful order
         self.instances: dict[Hashable, Function] = {}
@@ -71,6 +97,7 @@ class Program:
         self.pending: deque[Callable[[], object]] = deque()  # put off, so that long call chains need no deep stack
         self._meanings: dict[Hashable, Any] = {}
         self._depth = 0
+        self._expanding: set[tree.Variable] = set()
 
     def report(self, diagnostic: Diagnostic) -> None:
         key = diagnostic.span, diagnostic.message
@@ -114,6 +141,17 @@ class Program:
     def settle(self, key: Hashable, meaning: object) -> None:
         """From within `compute`, for a meaning that may refer to itself."""
         self._meanings[key] = meaning
+
+    @contextmanager
+    def expanding(self, variable: tree.Variable) -> Iterator[None]:
+        """While a parameter's or a field's default is worked out, which happens afresh at each use."""
+        if variable in self._expanding or len(self._expanding) > MAX_DEPENDENCY_DEPTH:
+            raise error(f"the default of `{variable.name}` needs itself, or too long a chain of others", variable.span)
+        self._expanding.add(variable)
+        try:
+            yield
+        finally:
+            self._expanding.remove(variable)
 
 
 @dataclass
@@ -197,7 +235,8 @@ class Context:
         return True
 
     def warn(self, message: str, span: Span, help: str | None = None) -> None:
-        self.program.report(Diagnostic(message, span, help, severity="warning"))
+        if not self.unreachable and not self.scope.module.is_library:
+            self.program.report(Diagnostic(message, span, help, severity="warning"))
 
     def is_instance(self, type: Type | None, library_struct: str) -> bool:
         info = self.program.structs.get(type) if isinstance(type, Struct) else None

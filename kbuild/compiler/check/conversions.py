@@ -13,7 +13,7 @@ from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Constant, Value, constant, zero
 from kbuild.compiler.ir.numbers import integer_range
 from kbuild.compiler.ir.types import BOOL, INT, UINT64, Array, Matrix, Pointer, Role, Scalar, Struct, Type, Vector
-from kbuild.diagnostics import error
+from kbuild.diagnostics import Span, error
 
 TO_INTERFACE = 50
 THROUGH_COPY = 800  # an `out` or `inout` argument of another type
@@ -82,16 +82,15 @@ def cost(cx: Context, given: Argument, target: Type) -> int | None:
         return 10
     if isinstance(source, Pointer) and target is BOOL:
         return 400
-    if is_enum(source) and isinstance(target, Scalar) and _is_unscoped(cx, source):
-        return _LOSSY
-    if cx.is_instance(target, "Optional") and (inner := cost(cx, given, types.member_type(target, 0))) is not None:
-        return _WRAPPING + inner
+    if is_enum(source) and isinstance(target, Scalar):
+        return _LOSSY + (numeric_cost(types.member_type(source, 0), target) or 0)
+    if cx.is_instance(target, "Optional"):
+        held = (
+            argument(Value(types.member_type(source, 0)), given.span) if cx.is_instance(source, "Optional") else given
+        )
+        inner = cost(cx, held, types.member_type(target, 0))
+        return None if inner is None else _WRAPPING + inner
     return None
-
-
-def _is_unscoped(cx: Context, enum: Type) -> bool:
-    symbol = cx.program.structs[enum].symbol
-    return symbol is not None and "unscopedenum" in symbol.declaration.prefix.attributes
 
 
 def convert(cx: Context, given: Argument, target: Type) -> Value:
@@ -105,13 +104,24 @@ def convert(cx: Context, given: Argument, target: Type) -> Value:
     if isinstance(given.meaning, Keyword):
         return zero(target)
     if cx.is_instance(target, "Optional"):
-        return cx.builder.make(target, [convert(cx, given, types.member_type(target, 0)), constant(BOOL, True)])
+        present: Value = constant(BOOL, True)
+        if cx.is_instance(given.type, "Optional"):
+            held, present = cx.builder.members(expressions.loaded(cx, given))
+            given = argument(held, given.span)
+        return cx.builder.make(target, [convert(cx, given, types.member_type(target, 0)), present])
     return _forced(cx, given, target)
 
 
 def cast(cx: Context, given: Argument, target: Type) -> Value:
     """An explicit conversion."""
-    return _forced(cx, given, target) if cost(cx, given, target) is None else convert(cx, given, target)
+    if cost(cx, given, target) is not None:
+        return convert(cx, given, target)
+    if isinstance(target, Struct | Array) and not is_enum(target) and not isinstance(given.meaning, Braces):
+        if given.meaning is constant(INT, 0):
+            return construction.from_braces(cx, target, [], given.span)
+        if isinstance(target, Struct):
+            return construction.construct(cx, target, [given], given.span)
+    return _forced(cx, given, target)
 
 
 def _forced(cx: Context, given: Argument, target: Type) -> Value:
@@ -119,6 +129,7 @@ def _forced(cx: Context, given: Argument, target: Type) -> Value:
         return convert(cx, given, target)
     builder, value = cx.builder, expressions.loaded(cx, given)
     source = value.type
+    warn_if_wrapped(cx, value, target, given.span)
     if isinstance(source, Struct) and source.role in (Role.ENUM, Role.TORCH_TENSOR):
         return cast(cx, argument(builder.extract(value, 0), given.span), target)
     if is_enum(target) and isinstance(source, Scalar):
@@ -129,11 +140,18 @@ def _forced(cx: Context, given: Argument, target: Type) -> Value:
         return builder.cast(builder.value(ops.BITCAST, value, attribute=UINT64), target)
     if isinstance(target, Pointer) and isinstance(source, Scalar) and source.is_integer:
         return builder.value(ops.BITCAST, builder.cast(value, UINT64), attribute=target)
-    if isinstance(target, Struct | Array) and value is constant(INT, 0):
-        return zero(target)
     if reshaped := _reshaped(builder, value, target):
         return reshaped
     raise error(f"cannot convert `{source}` to `{target}`", given.span)
+
+
+def warn_if_wrapped(cx: Context, value: Value, target: Type, span: Span) -> None:
+    """Slang wraps narrow results, but the CUDA that slangc prints often does not, and code may rely on that."""
+    source = value.type
+    if isinstance(source, Scalar) and source.is_integer and source.bits < 32 and isinstance(target, Scalar):
+        computed = value.name is None and value.op and value.op.kind in (ops.ADD, ops.SUB, ops.MUL, ops.SHL)
+        if computed and target.bits > source.bits:
+            cx.warn(f"this wraps as a `{source}` before it becomes a `{target}`", span, "convert an operand first")
 
 
 def _reshaped(builder: Builder, value: Value, target: Type) -> Value | None:
@@ -172,5 +190,7 @@ def from_scalars(builder: Builder, type: Type, scalars: list[Value]) -> Value:
     if not isinstance(type, Vector | Matrix):
         return builder.cast(scalars[0], type)
     step = scalar_count(type.element)
-    parts = [from_scalars(builder, type.element, scalars[index * step :]) for index in range(type.length)]
+    parts = [
+        from_scalars(builder, type.element, scalars[index * step : (index + 1) * step]) for index in range(type.length)
+    ]
     return builder.make(type, parts)

@@ -18,7 +18,7 @@ _ATTRIBUTES = """
     BackwardDerivativeOf PrimalSubstitute PrimalSubstituteOf TreatAsDifferentiable PreferRecompute PreferCheckpoint
     NoDiffThis DerivativeMember MaxIters ForceUnroll unroll loop fastopt allow_uav_condition branch flatten
     ForceInline __unsafeForceInlineEarly noinline __readNone __NoSideEffect constref __ref UnscopedEnum Flags
-    anyValueSize sealed open deprecated allow numthreads __AttributeUsage OverloadRank
+    anyValueSize sealed open deprecated allow numthreads __AttributeUsage OverloadRank NonCopyable NoDiscard
 """
 _KNOWN_ATTRIBUTES = {name.lower(): name for name in _ATTRIBUTES.split()}
 
@@ -39,7 +39,7 @@ def survey(program: Program, scope: Scope) -> None:
 
 def _survey(program: Program, symbol: Symbol) -> None:
     if isinstance(symbol.declaration, tree.Extension):
-        program.extensions.append(symbol)
+        interfaces.add_extension(program, symbol)
     if symbol.declaration.prefix.attributes.keys() & derivatives.NAMING_THEIR_PRIMAL:
         program.derivatives_of.append(symbol)
     if isinstance(symbol.declaration, tree.Struct | tree.Extension):
@@ -81,14 +81,16 @@ def check_scope(program: Program, scope: Scope, entry_points: list[tuple[tree.Fu
 def _check(cx: Context, symbol: Symbol, entry_points: list[tuple[tree.Function, Function]]) -> None:
     declaration = symbol.declaration
     check_attributes(cx, declaration.prefix.attributes)
-    _check_unique(cx, symbol)
+    with cx.recovering():
+        _check_unique(cx, symbol)
     if isinstance(declaration, tree.Function):
         _check_function(cx, symbol, declaration, entry_points)
     elif isinstance(declaration, tree.Variable):
         if symbol.scope.owner is None or "static" in declaration.prefix.modifiers:
             variables.global_variable(cx, symbol)
         elif declaration.initial:
-            variables.typed_initial(cx, declaration)
+            with cx.program.expanding(declaration):
+                variables.typed_initial(cx, declaration)
     elif isinstance(declaration, tree.Extension):
         _check_extension(cx, symbol, declaration)
     elif isinstance(declaration, tree.Using):
@@ -103,25 +105,17 @@ def _check(cx: Context, symbol: Symbol, entry_points: list[tuple[tree.Function, 
 
 def _check_unique(cx: Context, symbol: Symbol) -> None:
     declaration = symbol.declaration
-    if isinstance(declaration, tree.Broken | tree.Namespace | tree.Import):
+    if isinstance(declaration, tree.Broken | tree.Namespace | tree.Import) or not declaration.name:
         return
-    for earlier in symbol.scope.names.get(declaration.name, []):
-        if earlier is symbol:
+    first = symbol.scope.names[declaration.name][0]
+    if isinstance(declaration, tree.Function) and names.is_function(first):
+        if declaration.prefix.generics or declaration.body is None or len(symbol.scope.names[declaration.name]) == 1:
             return
-        if isinstance(earlier, Symbol) and _clash(cx, earlier, symbol):
-            note = Note("the first is here", earlier.declaration.span)
-            raise error(f"`{declaration.name}` is defined twice", declaration.span, None, note)
-
-
-def _clash(cx: Context, first: Symbol, second: Symbol) -> bool:
-    one, other = first.declaration, second.declaration
-    if not isinstance(one, tree.Function) or not isinstance(other, tree.Function):
-        return not isinstance(one, tree.Broken)
-    if one.prefix.generics or other.prefix.generics or not (one.body and other.body):
-        return False
-    if len(one.parameters) != len(other.parameters):
-        return False
-    return functions.same_parameters(functions.signature(cx, first, ()), functions.signature(cx, second, ()))
+        types = tuple(each.type for each in functions.signature(cx, symbol, ()).parameters)
+        first = cx.program.definitions.setdefault((symbol.scope, declaration.name, types), symbol)
+    if first is not symbol and isinstance(first, Symbol) and not isinstance(first.declaration, tree.Broken):
+        note = Note("the first is here", first.declaration.span)
+        raise error(f"`{declaration.name}` is defined twice", declaration.span, None, note)
 
 
 def _check_extension(cx: Context, symbol: Symbol, declaration: tree.Extension) -> None:

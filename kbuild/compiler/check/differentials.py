@@ -26,7 +26,7 @@ def is_differentiable(cx: Context, type: Type) -> bool:
 def mark_fields(cx: Context, struct: Struct) -> None:
     """Says of each field what becomes of a derivative that is put into it."""
     carries = is_differentiable(cx, struct)
-    declared = {variable.name: variable for variable in structs.fields(cx.program.structs[struct].scope)}
+    declared = {variable.name: variable for variable in cx.program.structs[struct].fields}
 
     def fate(field: types.Field) -> Derivative:
         if "no_diff" in declared[field.name].prefix.modifiers:
@@ -105,7 +105,7 @@ def _leafwise(builder: Builder, kind: OpKind, left: Value, right: Value) -> Valu
 def _counterparts(cx: Context, struct: Struct, tangent: Type, span: Span) -> dict[int, int]:
     """For each field that carries a derivative, the field of the struct's `Differential` that holds it."""
     declared = (
-        {each.name: each for each in structs.fields(cx.program.structs[struct].scope)}
+        {each.name: each for each in cx.program.structs[struct].fields}
         if struct in cx.program.structs
         else {}
     )

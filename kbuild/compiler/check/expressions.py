@@ -8,6 +8,7 @@ from typing import Any
 from kbuild.compiler.check import built_in_types, calls, conversions, members, names, operators, subscripts
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.meanings import (
+    NO_VALUE,
     Argument,
     Braces,
     GenericArgument,
@@ -76,11 +77,7 @@ def condition(cx: Context, node: tree.Expression) -> Value:
 def as_condition(cx: Context, given: Argument) -> Value:
     if given.type and conversions.scalar_count(given.type) > 1:
         raise error(f"a condition must be one `bool`, not `{given.type}`", given.span, "use `any(...)` or `all(...)`")
-    return (
-        conversions.cast(cx, given, BOOL)
-        if built_in_types.is_enum(given.type)
-        else conversions.convert(cx, given, BOOL)
-    )
+    return conversions.convert(cx, given, BOOL)
 
 
 def as_type(cx: Context, meaning: Meaning, span: Span) -> Type:
@@ -168,6 +165,8 @@ def _cast(cx: Context, node: tree.Cast) -> Meaning:
     cx.at(node.span)
     if isinstance(target, Overloads | Intrinsic):  # `(f)(x)`
         return calls.apply(cx, target, [given], node.span)
+    if target is VOID:
+        return NO_VALUE
     return conversions.cast(cx, given, built_in_types.storable(as_type(cx, target, node.type.span), node.type.span))
 
 

@@ -6,7 +6,16 @@ import re
 from collections.abc import Hashable
 from typing import Literal, NamedTuple
 
-from kbuild.compiler.check import construction, conversions, derivatives, expressions, generics, statements, variables
+from kbuild.compiler.check import (
+    construction,
+    conversions,
+    derivatives,
+    expressions,
+    generics,
+    names,
+    statements,
+    variables,
+)
 from kbuild.compiler.check.built_in_types import storable
 from kbuild.compiler.check.context import Context, Origin
 from kbuild.compiler.check.meanings import NO_VALUE, Address, Interface, Meaning, Unknown, Unsized, spell_generic
@@ -24,6 +33,7 @@ MAX_GENERIC_INSTANCES = 20_000
 
 Mode = Literal["in", "out", "inout", "ref"]
 
+_INLINE_HINTS = {"forceinline": True, "__unsafeforceinlineearly": True, "noinline": False}
 _DOC_COMMENT = re.compile(r"[ \t]*///[ ]?(.*)")
 
 
@@ -178,7 +188,7 @@ def instantiate(cx: Context, signature: Signature, span: Span) -> Function:
         return cx.program.instances[key]
     declaration, in_library = signature.declaration, signature.symbol.scope.module.is_library
     if declaration.body is None:
-        raise error(f"`{declaration.name}` has no body", span, None, Note("it is declared here", declaration.span))
+        return instantiate(cx, _definition(cx, signature, span), span)
     name = _name(signature)
     origin = Origin()
     if "<" in name or in_library:
@@ -193,7 +203,6 @@ def instantiate(cx: Context, signature: Signature, span: Span) -> Function:
         Value(each.type if each.mode == "in" else types.pointer(each.type), each.declaration.name)
         for each in signature.with_this()
     ]
-    attributes = declaration.prefix.attributes
     function = cx.program.instances[key] = Function(
         name,
         Region(*parameters),
@@ -201,11 +210,7 @@ def instantiate(cx: Context, signature: Signature, span: Span) -> Function:
         kind_of(declaration),
         span=cx.builder.span if in_library or signature.derived else declaration.span,
         calculus=derivatives.calculus_for(cx, signature),
-        inline=True
-        if attributes.keys() & {"forceinline", "__unsafeforceinlineearly"}
-        else False
-        if "noinline" in attributes
-        else None,
+        inline=next((hint for name, hint in _INLINE_HINTS.items() if name in declaration.prefix.attributes), None),
     )
     if function.kind is not FunctionKind.HELPER:
         function.doc = _doc_comment(declaration)
@@ -214,6 +219,21 @@ def instantiate(cx: Context, signature: Signature, span: Span) -> Function:
         lambda: _define(Context(cx.program, signature.scope, Builder(function), origin), signature)
     )
     return function
+
+
+def _definition(cx: Context, prototype: Signature, span: Span) -> Signature:
+    name = prototype.declaration.name
+    for symbol in names.functions_among(prototype.symbol.scope.find(name)):
+        declaration = symbol.declaration
+        if isinstance(declaration, tree.Function) and declaration.body and not declaration.prefix.generics:
+            found = signature(cx, symbol, ())
+            if _shape(found) == _shape(prototype) and not prototype.derived:
+                return found
+    raise error(f"`{name}` has no body", span, None, Note("it is declared here", prototype.declaration.span))
+
+
+def _shape(signature: Signature) -> Hashable:
+    return signature.returned, *((each.type, each.mode) for each in signature.with_this())
 
 
 def _doc_comment(declaration: tree.Function) -> str:

@@ -18,6 +18,8 @@ Arguments = tuple[GenericArgument, ...]
 # A parameter's type as written, the argument's type, and whether they must be equal, as for `inout`.
 Evidence = tuple[tree.Expression, Type, bool]
 
+_NARROWER_THAN_ANY_INTERFACE = 100  # an exact type, or a family such as `__BuiltinFloatingPointType`
+
 
 def bind(cx: Context, symbol: Symbol, arguments: Sequence[GenericArgument]) -> Scope:
     """The scope in which the declaration's own text is read."""
@@ -29,7 +31,8 @@ def bind(cx: Context, symbol: Symbol, arguments: Sequence[GenericArgument]) -> S
         meaning: Value | Type = argument
         if parameter.value_type and isinstance(argument, Constant):
             type = expressions.type_of(cx.within(scope), parameter.value_type)
-            meaning = cx.builder.make(type, [argument]) if built_in_types.is_enum(type) else argument
+            if built_in_types.is_enum(type):
+                meaning = cx.builder.make(type, [cx.builder.cast(argument, types.member_type(type, 0))])
         scope.names[parameter.name] = [meaning]
     return scope
 
@@ -66,6 +69,11 @@ def infer(cx: Context, symbol: Symbol, given: Arguments, evidence: list[Evidence
     solver = _Solver(Context(cx.program, symbol.scope, cx.builder), [each.name for each in parameters[len(given) :]])
     for pattern, type, exact in evidence:
         solver.match(pattern, type, exact)
+    known = dict(zip([each.name for each in parameters], given, strict=False))
+    for constraint in reversed(declaration.prefix.constraints):  # `S : ISized<N>` tells N, once S is known
+        if isinstance(constraint.subject, tree.Name) and isinstance(constraint.bound, tree.Generic):
+            if subject := (known | solver.found).get(constraint.subject.name):
+                solver.match(constraint.bound, subject, True)
     arguments: list[GenericArgument] = []
     for index, parameter in enumerate(parameters):
         inner = cx.within(bind(cx, symbol, arguments))
@@ -128,6 +136,18 @@ def check_constraints(cx: Context, declaration: tree.Declaration, span: Span) ->
             raise error(f"`{declaration.name}` requires `{bound}`, not `{subject}`", span)
 
 
+def strictness(cx: Context, declaration: tree.Declaration) -> int:
+    """How much its constraints ask for, so that `T : IDerived` beats `T : IBase`."""
+    bounds = [expressions.type_of(cx, constraint.bound) for constraint in declaration.prefix.constraints]
+    return sum(_strictness(bound) for bound in bounds)
+
+
+def _strictness(bound: Type) -> int:
+    if isinstance(bound, Interface) and not bound.name.startswith("__"):
+        return len(bound.with_bases())
+    return _NARROWER_THAN_ANY_INTERFACE
+
+
 def join(first: Type, second: Type) -> Type | None:
     """The type that both convert to, as the operands of `+` do."""
     if first is second:
@@ -167,11 +187,14 @@ class _Solver:
                 self.match(length, constant(INT, actual.length), True)
         elif isinstance(pattern, tree.PointerTo) and isinstance(actual, Pointer):
             self.match(pattern.pointee, actual.pointee, True)
-        elif isinstance(pattern, tree.Generic) and isinstance(actual, Type) and self.unknown:
+        elif isinstance(pattern, tree.Generic) and pattern.arguments and isinstance(actual, Type) and self.unknown:
             self._match_generic(pattern, actual, exact)
 
     def _match_generic(self, pattern: tree.Generic, actual: Type, exact: bool) -> None:
         template = expressions.evaluate(self.cx, pattern.base)
+        if isinstance(template, Interface) and built_in_types.SEQUENCE in template.with_bases():
+            if isinstance(actual, types.Sequence):
+                self.match(pattern.arguments[0], actual.element, True)
         if not isinstance(template, Template):
             return
         numeric = template is built_in_types.VECTOR or template is built_in_types.MATRIX

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from kbuild.compiler.check import expressions, functions, generics, members
-from kbuild.compiler.check.built_in_types import DIFFERENTIABLE, Tuple, is_enum
-from kbuild.compiler.check.context import Context
+from kbuild.compiler.check.built_in_types import DIFFERENTIABLE, FUNCTORS, Tuple
+from kbuild.compiler.check.context import Context, Members, Program
 from kbuild.compiler.check.meanings import Interface, Silent, describe
 from kbuild.compiler.check.scopes import Scope, Symbol
 from kbuild.compiler.ir.types import Array, Type, member_types
@@ -19,32 +19,45 @@ def named(cx: Context, node: tree.Expression) -> Interface:
     return meaning
 
 
-def member_scopes(cx: Context, type: Type) -> list[Scope]:
-    """Those of its own declaration and of users' extensions."""
-    scopes = cx.program.member_scopes.get(type)
-    if scopes is None:
-        info = cx.program.structs.get(type)
+def add_extension(program: Program, extension: Symbol) -> None:
+    """Filed by name alone, since evaluating its target would ask what extensions that has."""
+    declaration = extension.declaration
+    assert isinstance(declaration, tree.Extension)
+    head = declaration.target.base if isinstance(declaration.target, tree.Generic) else declaration.target
+    key: Type | tree.Declaration | None = None
+    if isinstance(head, tree.Name) and all(head.name != each.name for each in declaration.prefix.generics):
+        scopes = [each for scope in extension.scope.chain() for each in (scope, *scope.peers())]
+        entries = [entry for scope in scopes for entry in scope.find(head.name)]
+        entry = entries[0] if len(entries) == 1 and not any(scope.usings for scope in scopes) else None
+        if isinstance(entry, Symbol) and isinstance(entry.declaration, tree.Struct | tree.Enum):
+            key = entry.declaration
+        elif isinstance(entry, Type) and not isinstance(entry, Interface):
+            key = entry
+    program.extensions.setdefault(key, []).append(extension)
+    program.extension_members.update(member.name.rpartition(" ")[2] for member in declaration.members)
+
+
+def members_of(cx: Context, type: Type) -> Members:
+    if type not in cx.program.members:
         # Published before it is full, since an extension's constraints may ask about this very type.
-        scopes = cx.program.member_scopes[type] = [info.scope] if info else []
-        for extension in sorted(cx.program.extensions, key=lambda each: bool(each.declaration.prefix.constraints)):
+        found = cx.program.members[type] = Members()
+        info = cx.program.structs.get(type)
+        declaration = info.symbol.declaration if info and info.symbol else None
+        if info:
+            found.add(info.scope, declaration)
+        extensions = [each for key in (declaration or type, None) for each in cx.program.extensions.get(key, ())]
+        for extension in sorted(extensions, key=lambda each: bool(each.declaration.prefix.constraints)):
             if scope := extend(cx, extension, type):
-                scopes.append(scope)
-    return scopes
+                found.add(scope, extension.declaration)
+    return cx.program.members[type]
 
 
-class ExtensionScope(Scope):
-    def __init__(self, parent: Scope, owner: Type, declaration: tree.Extension) -> None:
-        super().__init__(parent, owner)
-        self.declaration = declaration
-        self.declare_all(declaration.members)
-
-
-def extend(cx: Context, extension: Symbol, type: Type) -> ExtensionScope | None:
+def extend(cx: Context, extension: Symbol, type: Type) -> Scope | None:
     """The extension's members for `type`, if it applies."""
     declaration = extension.declaration
     assert isinstance(declaration, tree.Extension)
 
-    def apply() -> ExtensionScope | None:
+    def apply() -> Scope | None:
         cx.program.settle((extension, type), None)
         try:
             arguments = generics.infer(cx, extension, (), [(declaration.target, type, True)], declaration.span)
@@ -52,22 +65,26 @@ def extend(cx: Context, extension: Symbol, type: Type) -> ExtensionScope | None:
             target = expressions.type_of(Context(cx.program, scope), declaration.target)
         except UserError:
             return None  # a fault in the extension itself is reported where it is checked
-        applies = target is type or (isinstance(target, Interface) and conforms(cx, type, target))
-        return ExtensionScope(scope, type, declaration) if applies else None
+        if target is not type and not (isinstance(target, Interface) and conforms(cx, type, target)):
+            return None
+        added = Scope(scope, type).declare_all(declaration.members)
+        vague = target is not type or (bool(arguments) and isinstance(declaration.target, tree.Name))
+        added.remoteness = 1, vague, bool(arguments), -generics.strictness(cx.within(scope), declaration)
+        return added
 
     return cx.program.once((extension, type), declaration, apply)
 
 
 def declared_interfaces(cx: Context, type: Type) -> list[Interface]:
-    found: dict[Interface, None] = {}
-    info = cx.program.structs.get(type)
-    for scope in list(member_scopes(cx, type)):
-        declaration = (
-            scope.declaration if isinstance(scope, ExtensionScope) else info and info.symbol and info.symbol.declaration
-        )
-        if isinstance(declaration, tree.Struct | tree.Extension):
-            found |= dict.fromkeys(_bases(cx, scope, declaration))
-    return list(found)
+    conforming = list(members_of(cx, type).conforming)
+    return list(dict.fromkeys(base for scope, declaration in conforming for base in _bases(cx, scope, declaration)))
+
+
+def requires(cx: Context, type: Type, name: str) -> bool:
+    """Whether one of the type's interfaces declares a member of this name."""
+    spellings = name, f"get {name}", f"set {name}"
+    scopes = [each.scope for each in declared_interfaces(cx, type) if each.scope]
+    return any(spelling in scope.names for scope in scopes for spelling in spellings)
 
 
 def _bases(cx: Context, scope: Scope, declaration: tree.Container) -> list[Interface]:
@@ -89,6 +106,8 @@ def _bases(cx: Context, scope: Scope, declaration: tree.Container) -> list[Inter
 def conforms(cx: Context, type: Type, interface: Interface) -> bool:
     if interface.admits and interface.admits(type):
         return True
+    if interface in FUNCTORS:
+        return bool(members.find(cx, type, "operator()"))
     if interface is DIFFERENTIABLE:
         if isinstance(type, Array):
             return conforms(cx, type.element, interface)
@@ -98,7 +117,7 @@ def conforms(cx: Context, type: Type, interface: Interface) -> bool:
             return conforms(cx, member_types(type)[0], interface)
         if (info := cx.program.structs.get(type)) and info.symbol is None:
             return True
-    return not is_enum(type) and interface in declared_interfaces(cx, type)
+    return interface in declared_interfaces(cx, type)
 
 
 def default_members(cx: Context, type: Type, interface: Interface) -> Scope | None:
@@ -107,13 +126,14 @@ def default_members(cx: Context, type: Type, interface: Interface) -> Scope | No
     if declared is None:
         return None
     if (type, interface) not in cx.program.default_scopes:
-        members = (symbol.declaration for symbol in declared.symbols)
-        cx.program.default_scopes[type, interface] = Scope(declared.parent, type).declare_all(members)
+        scope = cx.program.default_scopes[type, interface] = Scope(declared.parent, type)
+        scope.declare_all(symbol.declaration for symbol in declared.symbols)
+        scope.remoteness = 2, -len(interface.with_bases())
     return cx.program.default_scopes[type, interface]
 
 
 def check_conformances(cx: Context, type: Type, declaration: tree.Container) -> None:
-    for interface in declared_interfaces(cx, type):
+    for interface in declared_interfaces(cx, type) if declaration.bases else ():
         required = default_members(cx, type, interface)
         for requirement in required.symbols if required else ():
             with cx.recovering():
@@ -156,6 +176,10 @@ def _same_signature(cx: Context, provided: Symbol, required: Symbol) -> bool:
     if own.prefix.generics or wanted.prefix.generics:
         return len(own.parameters) == len(wanted.parameters)
     found, expected = (functions.signature(cx, symbol, ()) for symbol in (provided, required))
-    return found.result is expected.result and [each.type for each in found.parameters] == [
-        each.type for each in expected.parameters
-    ]
+    needed = [each.type for each in expected.parameters]
+    extra = found.parameters[len(needed) :]
+    return (
+        found.result is expected.result
+        and [each.type for each in found.parameters[: len(needed)]] == needed
+        and all(each.declaration.initial for each in extra)
+    )

@@ -1,4 +1,4 @@
-"""Functions that Slang cannot express. Those that start with `__` are for the standard library to build on."""
+"""Functions that Slang cannot express."""
 
 from __future__ import annotations
 
@@ -6,8 +6,18 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial, reduce
 
-from kbuild.compiler.check import calls, conversions, derivatives, escapes, expressions, functions, overloads
-from kbuild.compiler.check.built_in_types import storable, tuple_of
+from kbuild.compiler.check import (
+    calls,
+    conversions,
+    derivatives,
+    escapes,
+    expressions,
+    functions,
+    operators,
+    overloads,
+    tensors,
+)
+from kbuild.compiler.check.built_in_types import Tuple, storable, tuple_of
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.meanings import (
     NO_VALUE,
@@ -24,6 +34,8 @@ from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import FunctionKind, OpKind, Value, constant, is_aggregate
 from kbuild.compiler.ir.types import BOOL, INT, INT64, UINT, Scalar, Tensor, Type
 from kbuild.diagnostics import error
+
+_Apply = Callable[[Context, Invocation], Meaning]
 
 _UNSIGNED = {scalar.bits: scalar for scalar in types.SCALARS if scalar.kind == "uint"}
 
@@ -63,9 +75,8 @@ def _atomic(cx: Context, call: Invocation) -> Value:
         root = root.operands[0].op
     if root and root.kind in (ops.VARIABLE, ops.STATIC):
         raise error("an atomic operation needs `groupshared` memory or a tensor's element", cx.builder.span)
-    return cx.builder.value(
-        kind, place.meaning.pointer, *(expressions.loaded(cx, each) for each in operands), attribute=combiner
-    )
+    values = [expressions.loaded(cx, each) for each in operands]
+    return tensors.update_atomically(cx.builder, kind, combiner, place.meaning.pointer, values)
 
 
 def _bits(builder: Builder, scalar: Value) -> Value:
@@ -148,8 +159,24 @@ def _count(type: Type) -> int:
 
 
 def _make_tuple(cx: Context, call: Invocation) -> Value:
-    values = [expressions.loaded(cx, each) for each in call.arguments]
-    return cx.builder.make(tuple_of(*(value.type for value in values)), values)
+    return _tuple(cx, [expressions.loaded(cx, each) for each in call.arguments], call)
+
+
+def _concat(cx: Context, call: Invocation) -> Value:
+    if not all(isinstance(each.type, Tuple) for each in call.exactly(2)):
+        raise error("`concat` takes two tuples", call.span)
+    return _tuple(
+        cx, [member for each in call.arguments for member in cx.builder.members(expressions.loaded(cx, each))], call
+    )
+
+
+def _tuple(cx: Context, values: list[Value], call: Invocation) -> Value:
+    return cx.builder.make(storable(tuple_of(*(value.type for value in values)), call.span), values)
+
+
+def _address(cx: Context, call: Invocation) -> Value:
+    (given,) = call.exactly(1)
+    return operators.address_of(given.meaning, given.span)
 
 
 def _static_assert(cx: Context, call: Invocation) -> Value:
@@ -191,25 +218,39 @@ def _dispatch_kernel(cx: Context, call: Invocation) -> Intrinsic:
     return Intrinsic(callee.name, launch)
 
 
+def library_names() -> dict[str, Meaning]:
+    """These trust their arguments, so users' code does not see them."""
+    return _intrinsics(
+        {
+            "__op": _op,
+            "__fold": _fold,
+            "__atomic": _atomic,
+            "__word": _word,
+            "__allocate": partial(_allocate, ops.ALLOCATE),
+            "__allocate_like": partial(_allocate, ops.ALLOCATE_LIKE),
+        }
+    )
+
+
 def names() -> dict[str, Meaning]:
-    table: dict[str, Callable[[Context, Invocation], Meaning]] = {
-        "__op": _op,
-        "__fold": _fold,
-        "__atomic": _atomic,
-        "__word": _word,
-        "__allocate": partial(_allocate, ops.ALLOCATE),
-        "__allocate_like": partial(_allocate, ops.ALLOCATE_LIKE),
+    table: dict[str, _Apply] = {
         "__dispatch_kernel": _dispatch_kernel,
         "__requirePrelude": escapes.require_prelude,
+        "__getAddress": _address,
         "printf": escapes.printf,
         "bit_cast": partial(_reinterpret, True),
         "reinterpret": partial(_reinterpret, False),
-        "sizeof": partial(_measure, lambda type: types.layout(type).size),
-        "alignof": partial(_measure, lambda type: types.layout(type).alignment),
+        **dict.fromkeys(["sizeof", "__sizeOf"], partial(_measure, lambda type: types.layout(type).size)),
+        **dict.fromkeys(["alignof", "__alignOf"], partial(_measure, lambda type: types.layout(type).alignment)),
         "countof": partial(_measure, _count),
         "makeTuple": _make_tuple,
+        "concat": _concat,
         "static_assert": _static_assert,
         **derivatives.INTRINSICS,
     }
     keywords: dict[str, Meaning] = {name: Keyword(name) for name in ("none", "nullptr")}
-    return keywords | {name: Intrinsic(name, apply) for name, apply in table.items()}
+    return keywords | _intrinsics(table)
+
+
+def _intrinsics(table: dict[str, _Apply]) -> dict[str, Meaning]:
+    return {name: Intrinsic(name, apply) for name, apply in table.items()}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
+from kbuild.compiler.check.built_in_types import numeric_type
 from kbuild.compiler.check.meanings import Meaning
 from kbuild.compiler.check.scopes import Entry, ModuleScope, Symbol
 from kbuild.compiler.ir import ops, rules
@@ -16,8 +17,16 @@ from kbuild.diagnostics import Source, Span
 _FOLDER = Path(__file__).parent.parent / "stdlib"
 # A declaration starts in the first column, and goes on through indented lines and lone braces.
 _DECLARATION = re.compile(r"^[\w\[].*\n(?:[ {}].*\n|\n(?= ))*", re.MULTILINE)
-_NAME = re.compile(r"\b(?:struct|interface|typealias) (\w+)|(\w+)(?:<[^<>]*>)?\(|(\w+) =")
+_NAME = re.compile(r"\b(?:struct|enum|interface|typealias) (\w+)|(\w+)(?:<[^<>]*>)?\(|(\w+) =")
 _ATTRIBUTES = re.compile(r"(?:\[[^]]*] ?)*")
+_MEMBER = re.compile(r"^    (?=[\w\[])", re.MULTILINE)
+
+
+def _name_after(source: Source, start: int) -> str:
+    attributes = _ATTRIBUTES.match(source.text, start)
+    name = _NAME.search(source.text, attributes.end() if attributes else start)
+    assert name and name.lastindex
+    return name[name.lastindex]
 
 
 def _op_declarations() -> str:
@@ -34,12 +43,12 @@ def _op_declarations() -> str:
 
 
 class Library(ModuleScope):
-    def __init__(self, built_ins: dict[str, Meaning], numeric_type: Callable[[str], Meaning | None]) -> None:
+    def __init__(self, built_ins: dict[str, Meaning], internals: dict[str, Meaning]) -> None:
         super().__init__(None)
         self.names = {name: [meaning] for name, meaning in built_ins.items()}
-        self._numeric_type = numeric_type
+        self.internals = internals  # found only from its own text
         self._unparsed: dict[str, list[Span]] = {}
-        self._unparsed_extensions: list[Span] = []
+        self._extensions_declaring: dict[str, list[Span]] = {}
         self._extensions: dict[Span, Symbol] = {}
         texts = {path.name: path.read_text(encoding="utf-8") for path in sorted(_FOLDER.glob("*.slang"))}
         self.sources = [
@@ -51,12 +60,10 @@ class Library(ModuleScope):
 
     def _index(self, span: Span) -> None:
         if span.source.text.startswith("extension", span.start):
-            self._unparsed_extensions.append(span)
-            return
-        attributes = _ATTRIBUTES.match(span.source.text, span.start)
-        name = _NAME.search(span.source.text, attributes.end() if attributes else span.start)
-        assert name and name.lastindex
-        self._unparsed.setdefault(name[name.lastindex], []).append(span)
+            for member in _MEMBER.finditer(span.source.text, span.start, span.end):
+                self._extensions_declaring.setdefault(_name_after(span.source, member.end()), []).append(span)
+        else:
+            self._unparsed.setdefault(_name_after(span.source, span.start), []).append(span)
 
     def _parse(self, span: Span) -> Symbol:
         parser = DeclarationParser(tokenize(span.source, span.start, span.end), span)
@@ -68,14 +75,13 @@ class Library(ModuleScope):
         for span in self._unparsed.pop(name, ()):
             self._parse(span)
         if name not in self.names:
-            type = self._numeric_type(name)
+            type = numeric_type(name)
             self.names[name] = [type] if type else []
         return self.names[name]
 
     def extensions(self, member: str) -> list[Symbol]:
-        """Those that may declare `member`."""
-        word = member.rpartition(" ")[2]
-        spans = [span for span in self._unparsed_extensions if f" {word}" in span.text]
+        """Those that declare `member`."""
+        spans = dict.fromkeys(self._extensions_declaring.get(member, ()))
         self._extensions |= {span: self._parse(span) for span in spans if span not in self._extensions}
         return [self._extensions[span] for span in spans]
 

@@ -185,11 +185,15 @@ class Interface(Type):
         bases: tuple[Interface, ...] = (),
         scope: Scope | None = None,
         admits: Callable[[Type], bool] | None = None,
+        symbol: Symbol | None = None,
+        arguments: tuple[GenericArgument, ...] = (),
     ) -> None:
         self.name = name
         self.bases = bases
         self.scope = scope
         self.admits = admits
+        self.symbol = symbol
+        self.arguments = arguments
 
     def with_bases(self) -> list[Interface]:
         found = [self]

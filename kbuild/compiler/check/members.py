@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 
 from kbuild.compiler.check import calls, differentials, interfaces, names, overloads, tensors
-from kbuild.compiler.check.built_in_types import Tuple, tuple_of
+from kbuild.compiler.check.built_in_types import Tuple, is_enum, tuple_of
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.meanings import (
     Address,
@@ -20,7 +21,7 @@ from kbuild.compiler.check.meanings import (
     Unknown,
     argument,
 )
-from kbuild.compiler.check.scopes import Symbol
+from kbuild.compiler.check.scopes import Scope, Symbol
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Value
 from kbuild.compiler.ir.types import Derivative, Matrix, Pointer, Scalar, Struct, Type, Vector
@@ -33,17 +34,31 @@ _TUPLE_SWIZZLE = re.compile(r"(_\d{1,3}){2,}")
 
 
 def find(cx: Context, type: Type, name: str) -> list[Symbol]:
-    """The type's own members hide its interfaces' defaults, and those the standard library's extensions."""
-    scopes = interfaces.member_scopes(cx, type)
-    found = [entry for scope in scopes for entry in scope.find(name) if isinstance(entry, Symbol)]
-    if not found and scopes:
-        defaults = [interfaces.default_members(cx, type, each) for each in interfaces.declared_interfaces(cx, type)]
-        inherited = [entry for scope in defaults if scope for entry in scope.find(name) if isinstance(entry, Symbol)]
-        found = [symbol for symbol in inherited if interfaces.is_default(symbol.declaration)]
-    if not found:
-        extended = [interfaces.extend(cx, extension, type) for extension in cx.program.library.extensions(name)]
-        found = [entry for scope in extended if scope for entry in scope.find(name) if isinstance(entry, Symbol)]
-    return found
+    """The type's own members, then its interfaces' defaults. Those hide the standard library's extensions."""
+    own = interfaces.members_of(cx, type)
+    found = own.by_name.get(name, [])
+    for interface in interfaces.declared_interfaces(cx, type) if own.conforming else ():
+        if interface.scope and name in interface.scope.names:
+            inherited = _symbols(interfaces.default_members(cx, type, interface), name)
+            found = found + [symbol for symbol in inherited if interfaces.is_default(symbol.declaration)]
+    if found:
+        return found
+    extended = [interfaces.extend(cx, extension, type) for extension in cx.program.library.extensions(name)]
+    return [symbol for scope in extended for symbol in _symbols(scope, name)]
+
+
+def _symbols(scope: Scope | None, name: str) -> list[Symbol]:
+    return [entry for entry in scope.find(name) if isinstance(entry, Symbol)] if scope else []
+
+
+def _visible(cx: Context, type: Type, name: str, span: Span) -> list[Symbol]:
+    """What an interface requires is seen wherever the interface is."""
+    found = find(cx, type, name)
+    visible = [symbol for symbol in found if symbol.visible_from(cx.scope)]
+    if found and not visible and not interfaces.requires(cx, type, name):
+        note = Note("it is declared here", found[0].declaration.span)
+        raise error(f"`{name}` of `{type}` is not visible here", span, "mark it `public`", note)
+    return found if len(visible) < len(found) and interfaces.requires(cx, type, name) else visible
 
 
 def accessors(cx: Context, type: Type, name: str) -> list[Symbol]:
@@ -87,16 +102,12 @@ def part(cx: Context, base: Value | Place, index: Value | int) -> Value | Place:
 def select(cx: Context, base: Value | Place | Type, name: str, span: Span) -> Meaning:
     type = base if isinstance(base, Type) else base.type
     this = None if isinstance(base, Type) else base
-    if isinstance(type, Pointer) and this:
+    if isinstance(type, Pointer) and this and name not in interfaces.members_of(cx, type).by_name:
         return select(cx, Address(loaded(cx, this)), name, span)
     if this and (swizzled := _swizzle(cx, this, name, span)):
         return swizzled
-    found = find(cx, type, name)
-    for symbol in found:
-        if not symbol.visible_from(cx.scope):
-            note = Note("it is declared here", symbol.declaration.span)
-            raise error(f"`{name}` of `{type}` is not visible here", span, "mark it `public`", note)
-    index = _field_index(type, name)
+    found = _visible(cx, type, name, span)
+    index = _field_indices(type).get(name) if isinstance(type, Struct) and type.fields and not is_enum(type) else None
     if index is not None:
         if this is None:
             raise error(f"`{name}` is a field, so it needs an object", span)
@@ -113,9 +124,9 @@ def select(cx: Context, base: Value | Place | Type, name: str, span: Span) -> Me
     raise _no_member(cx, type, name, span)
 
 
-def _field_index(type: Type, name: str) -> int | None:
-    fields = type.fields if isinstance(type, Struct) else ()
-    return next((index for index, field in enumerate(fields) if field.name == name), None)
+@lru_cache(maxsize=1024)
+def _field_indices(struct: Struct) -> dict[str, int]:
+    return {field.name: index for index, field in enumerate(struct.fields)}
 
 
 def _is_lost_field(symbol: Symbol) -> bool:
@@ -128,7 +139,7 @@ def _no_member(cx: Context, type: Type, name: str, span: Span) -> UserError:
     info = cx.program.structs.get(type)
     if info and not info.complete:
         return Silent()
-    known = [known.rpartition(" ")[2] for scope in interfaces.member_scopes(cx, type) for known in scope.names]
+    known = [known.rpartition(" ")[2] for known in interfaces.members_of(cx, type).by_name]
     if name in known:
         return error(f"`{name}` cannot be used here", span, "an extension cannot add a field, nor a type use one")
     return error(f"`{type}` has no member `{name}`", span, suggest(name, [*known, *tensors.method_names(type)]))
@@ -140,16 +151,10 @@ def check_against_bounds(cx: Context, node: tree.Member) -> None:
     if not isinstance(unknown, Unknown) or not unknown.bounds or not all(each.scope for each in unknown.bounds):
         return
     known = [name.rpartition(" ")[2] for each in unknown.bounds if each.scope for name in each.scope.names]
-    known += [member.name.rpartition(" ")[2] for each in cx.program.extensions for member in _members_of(each)]
-    if node.name not in known:
+    if node.name not in known and node.name not in cx.program.extension_members:
         bounds = " and ".join(f"`{each}`" for each in unknown.bounds if isinstance(each, Interface))
         message = f"`{unknown}` is only known to be {bounds}, which has no member `{node.name}`"
         raise error(message, node.name_span, suggest(node.name, known))
-
-
-def _members_of(extension: Symbol) -> list[tree.Declaration]:
-    assert isinstance(extension.declaration, tree.Extension)
-    return extension.declaration.members
 
 
 def _swizzle(cx: Context, base: Value | Place, name: str, span: Span) -> Value | Place | None:

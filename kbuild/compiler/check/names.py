@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from kbuild.compiler.check import built_in_types, differentials, expressions, members, structs, tensors, variables
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.meanings import Meaning, Namespace, Overloads, Place, Silent, Unknown, describe
-from kbuild.compiler.check.scopes import Entry, Scope, Symbol
+from kbuild.compiler.check.scopes import Entry, GlobalScope, OverloadSet, Scope, Symbol
 from kbuild.compiler.ir.nodes import Value, is_constant
 from kbuild.compiler.syntax import tree
 from kbuild.compiler.syntax.cursor import unsupported
@@ -23,6 +23,8 @@ def lookup(cx: Context, name: str, span: Span, skips_values: bool = False, start
 
     Where a function or a type must stand, `skips_values` looks past variables, as in `float frac = frac(x) + frac(y)`.
     """
+    if cx.scope.module.is_library and name in cx.program.library.internals:
+        return cx.program.library.internals[name]
     levels: list[list[Symbol]] = []
     passed_over = None
     for scope, entries in _levels(cx, name, start or cx.scope):
@@ -65,23 +67,34 @@ def functions(cx: Context, name: str) -> list[list[Symbol]]:
     return [functions_among(entries) for scope, entries in _levels(cx, name, cx.scope) if not scope.owner]
 
 
-def _levels(cx: Context, name: str, start: Scope) -> Iterator[tuple[Scope, list[Entry]]]:
+def _levels(cx: Context, name: str, start: Scope) -> Iterator[tuple[Scope, Sequence[Entry]]]:
     scope: Scope | None = start
     while scope:
         if scope.owner:
             if name == "This" or name in tensors.method_names(scope.owner):
                 yield scope, [scope.owner]
             elif entries := members.find(cx, scope.owner, name) or members.accessors(cx, scope.owner, name):
-                yield scope, list(entries)
+                yield scope, entries
             elif name in differentials.MEMBERS and differentials.is_differentiable(cx, scope.owner):
                 yield scope, [scope.owner]
         elif scope.builder and not scope.symbols:  # the common case: a block of local variables
             if name in scope.names:
                 yield scope, scope.names[name]
         else:
-            for found in in_namespace(cx, scope, name):
+            for found in _kept(cx, scope, name) if isinstance(scope, GlobalScope) else in_namespace(cx, scope, name):
                 yield scope, found
         scope = scope.parent
+
+
+def _kept(cx: Context, scope: GlobalScope, name: str) -> Iterable[Sequence[Entry]]:
+    if name not in scope.found:
+        if any(using not in cx.program.used_namespaces for using in scope.usings):
+            return in_namespace(cx, scope, name)
+        scope.found[name] = [
+            OverloadSet(functions_among(entries)) if all(map(is_function, entries)) else entries
+            for entries in in_namespace(cx, scope, name)
+        ]
+    return scope.found[name]
 
 
 def in_namespace(cx: Context, scope: Scope, name: str, follow_usings: bool = True) -> Iterator[list[Entry]]:
@@ -91,26 +104,28 @@ def in_namespace(cx: Context, scope: Scope, name: str, follow_usings: bool = Tru
     others = [entry for peer in scope.peers() for entry in peer.find(name) if _visible(entry, cx.scope)]
     for using in scope.usings if follow_usings else ():
         if used := used_namespace(cx, using):
-            others += [entry for found in in_namespace(cx, used, name, False) for entry in found]
+            for part in (used.scope, *used.others):
+                others += [entry for found in in_namespace(cx, part, name, False) for entry in found]
     others += _unscoped_cases(cx, [scope, *scope.peers()], name)
     if others:
-        yield others
+        yield list({id(entry): entry for entry in others}.values())
 
 
 def _visible(entry: Entry, scope: Scope) -> bool:
     return not isinstance(entry, Symbol) or entry.visible_from(scope)
 
 
-def used_namespace(cx: Context, using: Symbol) -> Scope | None:
+def used_namespace(cx: Context, using: Symbol) -> Namespace | None:
     declaration = using.declaration
     assert isinstance(declaration, tree.Using)
 
-    def resolve() -> Scope:
+    def resolve() -> Namespace:
         cx.program.settle(using, None)  # the namespace's own name is not looked up through it
         meaning = expressions.evaluate(Context(cx.program, using.scope), declaration.namespace)
         if not isinstance(meaning, Namespace):
             raise error(f"expected a namespace, found {describe(meaning)}", declaration.namespace.span)
-        return meaning.scope
+        cx.program.used_namespaces.add(using)
+        return meaning
 
     return cx.program.once(using, declaration, resolve)
 
@@ -123,6 +138,8 @@ def _unscoped_cases(cx: Context, scopes: list[Scope], name: str) -> list[Entry]:
 
 
 def functions_among(entries: Sequence[Entry]) -> list[Symbol]:
+    if isinstance(entries, OverloadSet):
+        return entries
     symbols = [entry for entry in entries if isinstance(entry, Symbol)]
     if any(isinstance(symbol.declaration, tree.Broken) for symbol in symbols):
         raise Silent
@@ -144,7 +161,7 @@ def qualified(cx: Context, namespace: Namespace, name: str, span: Span) -> Meani
     return meaning_of(cx, levels[0], span)
 
 
-def meaning_of(cx: Context, entries: list[Entry], span: Span) -> Meaning:
+def meaning_of(cx: Context, entries: Sequence[Entry], span: Span) -> Meaning:
     """Of entries that are not functions or fields."""
     entry = entries[0]
     if isinstance(entry, Unknown):
@@ -167,8 +184,10 @@ def meaning_of(cx: Context, entries: list[Entry], span: Span) -> Meaning:
 
 
 def _not_found(cx: Context, name: str, span: Span) -> UserError:
-    if built_in_types.SHADER_TYPES.fullmatch(name):
-        return unsupported(f"`{name}`", span, "kernels take `TensorView`s and plain values")
+    if built_in_types.SHADER_NAMES.fullmatch(name):
+        return unsupported(
+            f"`{name}`", span, "kernels take `TensorView`s and plain values" if name[0].isupper() else None
+        )
     for module in cx.scope.module.peers():
         for entry in module.find(name):
             if isinstance(entry, Symbol):

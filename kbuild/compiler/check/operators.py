@@ -15,7 +15,7 @@ from kbuild.compiler.check import (
     overloads,
     structs,
 )
-from kbuild.compiler.check.built_in_types import is_enum
+from kbuild.compiler.check.built_in_types import Tuple, is_enum
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.meanings import (
     NO_VALUE,
@@ -30,7 +30,7 @@ from kbuild.compiler.check.meanings import (
     describe,
 )
 from kbuild.compiler.ir import ops, rules, types
-from kbuild.compiler.ir.nodes import Region, Value, constant, zero
+from kbuild.compiler.ir.nodes import Constant, Region, Value, constant, zero
 from kbuild.compiler.ir.types import BOOL, INT, INT64, UINT, UINT64, VOID, Matrix, Pointer, Scalar, Type, Vector
 from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import Span, UserError, error
@@ -43,18 +43,15 @@ _METHODS |= {"<": "lessThan", ">": "lessThan", "<=": "lessThanOrEquals", ">=": "
 
 
 def binary(cx: Context, node: tree.Binary) -> Meaning:
-    # Not recursion down the left, since generated code has sums of thousands of terms.
-    chain = [node]
-    while isinstance(chain[-1].left, tree.Binary):
-        chain.append(chain[-1].left)
+    chain = node.chain()
     try:
-        left = expressions.operand(cx, chain[-1].left)
+        left = expressions.operand(cx, chain[0].left)
     except UserError:
         with cx.recovering():
-            expressions.operands(cx, [link.right for link in reversed(chain)])
+            expressions.operands(cx, [link.right for link in chain])
         raise
     result: Meaning
-    for link in reversed(chain):
+    for link in chain:
         if link.operator in _SPECIAL:
             result = _logical(cx, link, left) if link.operator in ("&&", "||") else _type_test(cx, link, left)
         else:
@@ -89,7 +86,7 @@ def combine(cx: Context, symbol: str, left: Argument, right: Argument, span: Spa
         return result
     if left.type and right.type and types.scalar_of(left.type) and types.scalar_of(right.type):
         return _numeric(cx, symbol, expressions.loaded(cx, left), expressions.loaded(cx, right), span)
-    for special in (_on_enums, _on_pointers, _on_optionals, _by_method):
+    for special in (_on_enums, _on_pointers, _on_optionals, _on_tuples, _by_method):
         if result := special(cx, symbol, left, right, span):
             return result
     help = "write a conversion as `T(-x)`" if isinstance(left.meaning, Type) else None
@@ -115,6 +112,10 @@ def _numeric(cx: Context, symbol: str, left: Value, right: Value, span: Span) ->
         raise error(f"`{symbol}` needs integers, not `{common}`", span)
     if scalar.is_integer and kind in (ops.DIV, ops.MOD) and right is zero(right.type) and not cx.unreachable:
         raise error("division by zero", span)
+    if kind is ops.SHL and isinstance(right, Constant) and right.number >= scalar.bits:
+        cx.warn(f"this shifts every bit out of a `{scalar}`", span, "convert it to a wider type first")
+    for operand in (left,) if shifts else (left, right):
+        conversions.warn_if_wrapped(cx, operand, scalar, span)
 
     def on_scalars(first: Value, second: Value) -> Value:
         return builder.value(kind, builder.cast(first, scalar), builder.cast(second, UINT if shifts else scalar))
@@ -171,6 +172,22 @@ def _on_optionals(cx: Context, symbol: str, left: Argument, right: Argument, spa
         return None
     present = cx.builder.extract(expressions.loaded(cx, optional), 1)
     return present if symbol == "!=" else cx.builder.not_(present)
+
+
+def _on_tuples(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | None:
+    """The first members that differ decide."""
+    if symbol not in _COMPARISONS or not isinstance(left.type, Tuple) or left.type is not right.type:
+        return None
+    result: Value = constant(BOOL, symbol in ("==", "<=", ">="))
+    pairs = zip(*(cx.builder.members(expressions.loaded(cx, each)) for each in (left, right)), strict=True)
+    for pair in reversed(list(pairs)):
+        first, second = (argument(member, span) for member in pair)
+        equal, decided = (
+            expressions.as_condition(cx, argument(combine(cx, each, first, second, span), span))
+            for each in ("==", symbol)
+        )
+        result = cx.builder.select(equal, result, decided)
+    return result
 
 
 def _by_method(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | None:
@@ -271,6 +288,12 @@ def writable(meaning: Meaning, span: Span) -> Place:
     raise error(f"cannot assign to {describe(meaning)}", span)
 
 
+def address_of(meaning: Meaning, span: Span) -> Value:
+    if not isinstance(meaning, Address):
+        raise error("this has no address", span, "only variables and their parts do")
+    return meaning.pointer
+
+
 def assign(cx: Context, node: tree.Assign) -> Meaning:
     try:
         target = expressions.evaluate(cx, node.target)
@@ -286,14 +309,9 @@ def assign(cx: Context, node: tree.Assign) -> Meaning:
             return result
         # As in Slang, `i *= 0.5` converts 0.5 to an int first.
         scalar = types.scalar_of(current.type or VOID)
-        if (
-            scalar
-            and scalar is not BOOL
-            and given.type
-            and types.scalar_of(given.type)
-            and node.operator not in ("<<", ">>")
-        ):
-            given = argument(conversions.convert(cx, given, types.with_scalar(given.type, scalar)), given.span)
+        if scalar and scalar is not BOOL and node.operator not in ("<<", ">>"):
+            if given.type and types.scalar_of(given.type):
+                given = argument(conversions.convert(cx, given, types.with_scalar(given.type, scalar)), given.span)
         given = argument(combine(cx, node.operator, current, given, node.span), given.span)
     place = writable(target, node.target.span)
     value = conversions.convert(cx, given, place.type)
@@ -304,10 +322,7 @@ def assign(cx: Context, node: tree.Assign) -> Meaning:
 def unary(cx: Context, node: tree.Unary) -> Meaning:
     builder, symbol = cx.builder, node.operator
     if symbol == "&":
-        place = expressions.evaluate(cx, node.operand)
-        if not isinstance(place, Address):
-            raise error("this has no address", node.operand.span, "only variables and their parts do")
-        return place.pointer
+        return address_of(expressions.evaluate(cx, node.operand), node.operand.span)
     if symbol == "no_diff":
         with cx.detaching():
             given = expressions.operand(cx, node.operand)
@@ -328,7 +343,8 @@ def unary(cx: Context, node: tree.Unary) -> Meaning:
     if symbol == "!":
         return builder.lift(builder.not_, _truth(cx, given))
     if symbol == "~" and is_enum(value.type):
-        return builder.make(value.type, [builder.value(ops.INVERT, builder.extract(value, 0))])
+        tag = builder.extract(value, 0)
+        return builder.make(value.type, [builder.value(ops.NOT if tag.type is BOOL else ops.INVERT, tag)])
     if symbol == "-" and value.type in cx.program.structs and members.find(cx, value.type, "neg"):
         return calls.apply(cx, members.select(cx, value, "neg", node.span), [], node.span)
     scalar = types.scalar_of(value.type)
@@ -337,8 +353,7 @@ def unary(cx: Context, node: tree.Unary) -> Meaning:
     if symbol == "-" and isinstance(node.operand, tree.Literal) and value is constant(INT64, 1 << 31):
         return constant(INT, -(1 << 31))
     value = conversions.convert(cx, given, types.with_scalar(value.type, INT if scalar is BOOL else scalar))
-    return (
-        value
-        if symbol == "+"
-        else builder.lift(partial(builder.value, ops.NEG if symbol == "-" else ops.INVERT), value)
-    )
+    kind = ops.NEG if symbol == "-" else ops.INVERT
+    if symbol == "+":
+        return value
+    return builder.lift(partial(builder.value, kind), value)

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kbuild.compiler.check import conversions, derivatives, functions, generics
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.meanings import Argument, Overloads, Silent, argument, counted, describe
-from kbuild.compiler.check.scopes import Symbol
+from kbuild.compiler.check.scopes import OverloadSet, Symbol
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.nodes import Value
-from kbuild.compiler.ir.types import BOOL, Matrix, Type, Vector
+from kbuild.compiler.ir.types import BOOL, Matrix, Struct, Type, Vector
 from kbuild.compiler.syntax import tree
 from kbuild.compiler.syntax.cursor import LimitExceeded
 from kbuild.diagnostics import Note, Span, UserError, error
 
 CLOSE_FIT = 100  # below the cost of any conversion that changes a value's scalar type
 _UNCONSTRAINED = 20
+_MISFITS_SHOWN = 8
 
 
 class Match(NamedTuple):
@@ -29,10 +30,11 @@ class Match(NamedTuple):
 def best(
     cx: Context, overloads: Overloads, arguments: list[Argument], span: Span, required: bool = True
 ) -> Match | None:
-    ranked: list[tuple[tuple[int, ...], Match]] = []
+    fitting: list[tuple[Match, int]] = []
     misfits: list[tuple[Symbol, UserError]] = []
     for distance, level in enumerate(overloads.levels):
-        for symbol in level:
+        plausible = level if overloads.derivation else _plausible(cx, level, arguments)
+        for symbol in plausible or level[: _MISFITS_SHOWN * required]:
             try:
                 match = _match(cx, symbol, overloads, arguments, span)
             except (Silent, LimitExceeded):
@@ -40,11 +42,14 @@ def best(
             except UserError as misfit:
                 misfits.append((symbol, misfit))
             else:
-                ranked.append((_rank(match, distance, len(arguments)), match))
-    if not ranked:
+                fitting.append((match, distance))
+    if len(fitting) == 1:
+        return fitting[0][0]
+    if not fitting:
         if required:
             raise _none_fits(overloads.name, arguments, misfits, span)
         return None
+    ranked = [(_rank(cx, match, distance, len(arguments)), match) for match, distance in fitting]
     ranked.sort(key=lambda entry: entry[0])
     tied = [match.signature for rank, match in ranked if rank == ranked[0][0]]
     if len(tied) > 1 and not tied[0].symbol.scope.module.is_library:
@@ -55,17 +60,43 @@ def best(
     return ranked[0][1]
 
 
-def _rank(match: Match, distance: int, given: int) -> tuple[int, ...]:
-    declaration = match.signature.declaration
+def _plausible(cx: Context, level: list[Symbol], arguments: list[Argument]) -> list[Symbol]:
+    """Nothing converts to a plain struct, so a name with an overload for each of many structs is still quick."""
+    if not isinstance(level, OverloadSet) or len(level) == 1 or not all(each.type for each in arguments):
+        return level
+    if level.by_struct is None:
+        index: dict[tuple[int, Type] | None, list[Symbol]] = {}
+        for symbol in level:
+            index.setdefault(_first_struct(cx, symbol), []).append(symbol)
+        level.by_struct = index
+    keys = [(position, each.type) for position, each in enumerate(arguments) if each.type]
+    return [symbol for key in (*keys, None) for symbol in level.by_struct.get(key, ())]
+
+
+def _first_struct(cx: Context, symbol: Symbol) -> tuple[int, Type] | None:
+    declaration = symbol.declaration
+    if declaration.prefix.generics:
+        return None
+    for position, parameter in enumerate(functions.signature(cx, symbol, ()).parameters):
+        if isinstance(parameter.type, Struct) and not parameter.declaration.initial:
+            return None if cx.is_instance(parameter.type, "Optional") else (position, parameter.type)
+    return None
+
+
+def _rank(cx: Context, match: Match, distance: int, given: int) -> tuple[Any, ...]:
+    declaration, scope = match.signature.declaration, match.signature.symbol.scope
     generic_names = {parameter.name for parameter in declaration.prefix.generics}
     bare = sum(isinstance(each.type, tree.Name) and each.type.name in generic_names for each in declaration.parameters)
+    in_library = scope.module.is_library
     return (
         match.cost,
         bool(generic_names),
-        bool(generic_names) and match.signature.symbol.scope.module.is_library,
+        bool(generic_names) and in_library,
         bare,
-        -len(declaration.prefix.constraints),
+        0 if in_library else -generics.strictness(cx.within(match.signature.scope), declaration),
         distance,
+        scope.remoteness,
+        bool(scope.owner) and scope.module is not cx.scope.module,
         len(declaration.parameters) - given,
         declaration.body is None,
     )
@@ -147,5 +178,5 @@ def _none_fits(name: str, arguments: list[Argument], misfits: list[tuple[Symbol,
         where = reason.span if reason.span and not reason.span.source.name.startswith("<kbuild>") else span
         return UserError(reason._replace(span=where, notes=(declared(symbol, "the function that is called"),)))
     given = ", ".join(str(each.type or describe(each.meaning)) for each in arguments)
-    notes = [declared(symbol, misfit.diagnostics[0].message) for symbol, misfit in misfits[:8]]
+    notes = [declared(symbol, misfit.diagnostics[0].message) for symbol, misfit in misfits[:_MISFITS_SHOWN]]
     return error(f"no form of `{name}` takes ({given})", span, None, *notes)

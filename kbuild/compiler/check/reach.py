@@ -29,9 +29,8 @@ def link(program: Program, entry_points: list[tuple[tree.Function, Function]]) -
     _refuse_recursion(program)
     if program.errors:
         return Module()
-    dispatched = {
-        callee for _, function in entry_points for each in reachable([function]) for callee in _dispatched(each)
-    }
+    reached = reachable(function for _, function in entry_points)
+    dispatched = {callee for function in reached for callee in _dispatched(function)}
     exported: dict[str, Function] = {}
     for declaration, function in entry_points:
         # A kernel that nothing launches can only be meant for a manifest's entry point.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from kbuild.compiler.check.meanings import Meaning, Namespace, Unknown
@@ -36,11 +36,18 @@ class Symbol:
         return not (self.scope.module.hides_by_default or "internal" in modifiers or "private" in modifiers)
 
 
+class OverloadSet(list[Symbol]):
+    """Functions of one name that are looked up often enough to be worth an index."""
+
+    by_struct: dict[tuple[int, Type] | None, list[Symbol]] | None = None  # a parameter's position and type
+
+
 class Scope:
     """`owner` is the type whose members it holds, and `builder` the function whose locals it holds."""
 
     module: ModuleScope
     binds_generics = False
+    remoteness: tuple[int, ...] = (0,)  # among a type's members, those with the least win a tie
 
     def __init__(self, parent: Scope | None, owner: Type | None = None, builder: Builder | None = None) -> None:
         self.parent = parent
@@ -70,6 +77,10 @@ class Scope:
     def is_placeholder(self) -> bool:
         """Whether it binds generic parameters to stand-ins."""
         return self.binds_generics and any(isinstance(entries[0], Unknown) for entries in self.names.values())
+
+    def fields(self) -> list[tree.Variable]:
+        variables = [symbol.declaration for symbol in self.symbols if isinstance(symbol.declaration, tree.Variable)]
+        return [variable for variable in variables if "static" not in variable.prefix.modifiers]
 
     def known_names(self) -> Iterable[str]:
         return self.names
@@ -105,7 +116,15 @@ class Scope:
         return next((entry.scope for entry in self.names.get(name, []) if isinstance(entry, Namespace)), None)
 
 
-class NamespaceScope(Scope):
+class GlobalScope(Scope):
+    """Complete before anything is checked, so that what a name finds in it can be kept."""
+
+    def __init__(self, parent: Scope | None) -> None:
+        super().__init__(parent)
+        self.found: dict[str, list[Sequence[Entry]]] = {}
+
+
+class NamespaceScope(GlobalScope):
     def __init__(self, parent: Scope, name: str) -> None:
         super().__init__(parent)
         self.name = name
@@ -115,7 +134,7 @@ class NamespaceScope(Scope):
         return [inner for outer in self.parent.peers() if (inner := outer.namespace(self.name))]
 
 
-class ModuleScope(Scope):
+class ModuleScope(GlobalScope):
     def __init__(self, library: Scope | None) -> None:
         super().__init__(library)
         self.module = self

@@ -17,15 +17,17 @@ from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import error
 
 MAX_UNROLLED = 10_000
+LONGEST_NESTED_CHAIN = 64  # in the IR, a chain of `else if` is as deep as it is long
 
 
 @dataclass(eq=False)
 class Breakable:
-    """A loop, or a switch that runs as a loop of one turn."""
+    """A loop, or a switch or a long `else if` chain that runs as a loop of one turn."""
 
     outside: Region
     label: str | None = None
-    next_turn: Callable[[], None] | None = None  # None for a switch
+    next_turn: Callable[[], None] | None = None  # None if it has one turn
+    takes_break: bool = True
     # Jumps that pass through it: each sets its flag, breaks, and goes on from outside.
     passing: dict[tuple[Breakable, str], Value] = field(default_factory=dict)
 
@@ -41,7 +43,7 @@ def execute(cx: Context, statement: tree.Statement) -> None:
             case tree.Block():
                 execute_all(cx, statement.statements)
             case tree.If():
-                _if(cx, statement)
+                _if(cx, statement.branches, [statement.otherwise] if statement.otherwise else [])
             case tree.Return():
                 _return(cx, statement)
             case tree.Loop():
@@ -74,18 +76,36 @@ def recovered_condition(cx: Context, node: tree.Expression) -> Value:
     return Value(BOOL)
 
 
-def _if(cx: Context, node: tree.If) -> None:
-    with cx.nested() as scope:
-        if isinstance(node.condition, tree.Variable):
-            condition = _unwrap(cx, node.condition, scope)
+def _if(cx: Context, branches: list[tree.Branch], otherwise: list[tree.Statement]) -> None:
+    if len(branches) > LONGEST_NESTED_CHAIN:
+        with breakable(cx) as frame:
+            frame.takes_break = False
+            for branch in branches:
+                condition, then = _branch(cx, branch)
+                cx.builder.close(then, ops.BREAK)
+                cx.builder.if_(condition, then)
+            execute_all(cx, otherwise)
+            cx.builder.op(ops.BREAK)
+        return
+    condition, then = _branch(cx, branches[0])
+    with cx.arm(unreachable=condition is constant(BOOL, True)) as rest:
+        if len(branches) > 1:
+            _if(cx, branches[1:], otherwise)
         else:
-            condition = recovered_condition(cx, node.condition)
+            execute_all(cx, otherwise)
+    cx.at(branches[0].span)
+    cx.builder.if_(condition, then, rest)
+
+
+def _branch(cx: Context, branch: tree.Branch) -> tuple[Value, Region]:
+    with cx.nested() as scope:
+        if isinstance(branch.condition, tree.Variable):
+            condition = _unwrap(cx, branch.condition, scope)
+        else:
+            condition = recovered_condition(cx, branch.condition)
         with cx.arm(unreachable=condition is constant(BOOL, False)) as then:
-            execute_all(cx, [node.then])
-    with cx.arm(unreachable=condition is constant(BOOL, True)) as otherwise:
-        execute_all(cx, [node.otherwise] if node.otherwise else [])
-    cx.at(node.span)
-    cx.builder.if_(condition, then, otherwise)
+            execute_all(cx, [branch.body])
+    return condition, then
 
 
 def _unwrap(cx: Context, variable: tree.Variable, scope: Scope) -> Value:
@@ -119,7 +139,7 @@ def _return(cx: Context, node: tree.Return) -> None:
         raise Silent
     if returns_nothing and given.type is VOID:
         leave(cx)
-    elif returns_nothing:
+    elif cx.result is VOID:
         raise error("this function returns nothing", node.value.span)
     elif not cx.returns_address:
         cx.builder.op(ops.RETURN, conversions.convert(cx, given, cx.result))
@@ -149,12 +169,12 @@ def breakable(cx: Context, label: str | None = None, hints: ops.Loop | None = No
 
 def _jump_statement(cx: Context, node: tree.Jump) -> None:
     for target in reversed(cx.breakables):
-        if target.label == node.label if node.label else node.keyword == "break" or target.next_turn:
+        takes_it = target.takes_break if node.keyword == "break" else target.next_turn
+        if takes_it and node.label in (None, target.label):
             _jump(cx, target, node.keyword)
             return
-    raise error(
-        f"no loop here is labelled `{node.label}`" if node.label else f"`{node.keyword}` is not in a loop", node.span
-    )
+    message = f"no loop here is labelled `{node.label}`" if node.label else f"`{node.keyword}` is not in a loop"
+    raise error(message, node.span)
 
 
 def _jump(cx: Context, target: Breakable, keyword: str) -> None:

@@ -13,6 +13,8 @@ from kbuild.compiler.syntax import tree
 from kbuild.compiler.syntax.cursor import unsupported
 from kbuild.diagnostics import Span, UserError, error
 
+MAX_STRUCT_DEPTH = 100
+
 _ROLES = {"TorchTensor": Role.TORCH_TENSOR, "DiffTensorView": Role.DIFF_TENSOR}
 
 
@@ -22,6 +24,9 @@ def template(cx: Context, symbol: Symbol) -> Template:
 
     def arguments_of(type: Type) -> tuple[GenericArgument, ...] | None:
         info = cx.program.structs.get(type)
+        if isinstance(symbol.declaration, tree.Interface):
+            declared = interfaces.declared_interfaces(cx, type)
+            return next((each.arguments for each in declared if each.symbol is symbol), None)
         return info.arguments if info and info.symbol is symbol else None
 
     return Template(symbol.declaration.name, apply, arguments_of, symbol)
@@ -48,7 +53,8 @@ def instance(cx: Context, symbol: Symbol, arguments: tuple[GenericArgument, ...]
         storable(Struct(name), span)
         if isinstance(declaration, tree.Interface):
             bases = tuple(interfaces.named(inner, base) for base in declaration.bases)
-            return Interface(name, bases, Scope(inner.scope).declare_all(declaration.members))
+            scope = Scope(inner.scope).declare_all(declaration.members)
+            return Interface(name, bases, scope, symbol=symbol, arguments=arguments)
         struct = Struct(name, python_name=_python_name(declaration))
         scope = Scope(inner.scope, struct).declare_all(declaration.members)
         cx.program.structs[struct] = StructInfo(symbol, arguments, scope)
@@ -57,11 +63,14 @@ def instance(cx: Context, symbol: Symbol, arguments: tuple[GenericArgument, ...]
         return struct
 
     try:
-        return cx.program.once((symbol, arguments), symbol.declaration, define)
+        type = cx.program.once((symbol, arguments), symbol.declaration, define)
     except UserError as problem:
         if symbol.scope.module.is_library:
             problem.diagnostics = tuple(each._replace(span=span) for each in problem.diagnostics)
         raise
+    if isinstance(type, Struct) and not type.fields and type in cx.program.structs:
+        cx.program.structs[type].named_early = True
+    return type
 
 
 def _python_name(declaration: tree.Container) -> str:
@@ -72,14 +81,9 @@ def _python_name(declaration: tree.Container) -> str:
 
 def _define_enum(cx: Context, declaration: tree.Container, enum: Struct) -> None:
     tag = expressions.type_of(cx, declaration.bases[0]) if declaration.bases else types.INT
-    if not isinstance(tag, Scalar) or not tag.is_integer:
+    if not isinstance(tag, Scalar) or tag.is_float:
         raise error("an enum's underlying type must be an integer", declaration.bases[0].span)
     enum.role, enum.fields, enum.python_name = Role.ENUM, (Field("value", tag),), None
-
-
-def fields(scope: Scope) -> list[tree.Variable]:
-    variables = [symbol.declaration for symbol in scope.symbols if isinstance(symbol.declaration, tree.Variable)]
-    return [variable for variable in variables if "static" not in variable.prefix.modifiers]
 
 
 def _define_struct(cx: Context, declaration: tree.Container, struct: Struct) -> None:
@@ -93,7 +97,7 @@ def _define_struct(cx: Context, declaration: tree.Container, struct: Struct) -> 
                 raise unsupported("inheritance from a struct", base.span, "make it a field")
     cx.scope = info.scope
     found = []
-    for variable in fields(info.scope):
+    for variable in info.fields:
         try:
             if variable.type is None:
                 raise error("a field needs a type", variable.span)
@@ -102,11 +106,19 @@ def _define_struct(cx: Context, declaration: tree.Container, struct: Struct) -> 
             if in_library:
                 raise
             cx.program.recover(problem)
-    info.complete = len(found) == len(fields(info.scope))
+    info.complete = len(found) == len(info.fields)
     info.complete &= not any(isinstance(member, tree.Broken) for member in declaration.members)
-    if any(_holds(field.type, struct, set()) for field in found):
+    seen: set[Type] = set()
+    if any(_holds(field.type, struct, seen) for field in found):
         info.complete = False
         raise error(f"`{struct}` contains itself", declaration.span)
+    if info.named_early:
+        types.layout.cache_clear()  # of what was measured while it had no fields
+        types.has_floats.cache_clear()
+    held = (cx.program.structs.get(_innermost(field.type)) for field in found)
+    info.depth = max((inner.depth + 1 for inner in held if inner), default=0)
+    if info.depth > MAX_STRUCT_DEPTH:
+        raise error(f"structs hold each other more than {MAX_STRUCT_DEPTH} deep", declaration.span)
     struct.fields = tuple(found)
     if types.record_layout([field.type for field in found]).size > MAX_VALUE_BYTES:
         raise error(f"`{struct}` is larger than the limit of {MAX_VALUE_BYTES >> 20} MiB", declaration.span)
@@ -115,9 +127,14 @@ def _define_struct(cx: Context, declaration: tree.Container, struct: Struct) -> 
         cx.program.pending.append(lambda: interfaces.check_conformances(cx, struct, declaration))
 
 
-def _holds(type: Type, struct: Struct, seen: set[Type]) -> bool:
+def _innermost(type: Type) -> Type:
     while isinstance(type, Array):
         type = type.element
+    return type
+
+
+def _holds(type: Type, struct: Struct, seen: set[Type]) -> bool:
+    type = _innermost(type)
     if type is struct or type in seen or not isinstance(type, Struct):
         return type is struct
     seen.add(type)

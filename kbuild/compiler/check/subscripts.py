@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 from kbuild.compiler.check import calls, conversions, expressions, members, overloads, tensors
-from kbuild.compiler.check.built_in_types import array_of, is_enum, storable
+from kbuild.compiler.check.built_in_types import array_of, storable
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.meanings import Address, Argument, Meaning, Overloads, Place, Template, Unsized, describe
+from kbuild.compiler.check.meanings import (
+    Address,
+    Argument,
+    Meaning,
+    Overloads,
+    Place,
+    Template,
+    Unsized,
+    describe,
+)
 from kbuild.compiler.ir import ops, rules
 from kbuild.compiler.ir.nodes import Constant, Value
 from kbuild.compiler.ir.types import INT, INT64, Pointer, Sequence, Type
@@ -66,4 +75,4 @@ def _has_own_subscript(cx: Context, base: Value | Place, indices: list[Argument]
 def _integer(cx: Context, given: Argument) -> Value:
     if given.type in rules.INTEGERS:
         return expressions.loaded(cx, given)
-    return conversions.cast(cx, given, INT) if is_enum(given.type) else conversions.convert(cx, given, INT)
+    return conversions.convert(cx, given, INT)

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from functools import reduce
 
-from kbuild.compiler.check import expressions, statements
+from kbuild.compiler.check import expressions, members, statements
 from kbuild.compiler.check.built_in_types import is_enum
 from kbuild.compiler.check.context import Context
+from kbuild.compiler.check.meanings import Address, Place
 from kbuild.compiler.ir import ops, rules
-from kbuild.compiler.ir.nodes import Region, Value, constant
+from kbuild.compiler.ir.nodes import Region, Value, constant, is_constant
 from kbuild.compiler.ir.types import BOOL, INT, Type
 from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import Note, Span, error
-
-_MAX_CHAIN = 64  # an `else if` chain is as deep as it is long
 
 
 def switch(cx: Context, node: tree.Switch) -> None:
@@ -23,12 +22,27 @@ def switch(cx: Context, node: tree.Switch) -> None:
         matches = _matches(cx, node)
     bodies = {case: without_last_break(case.statements) for case in node.cases}
     falls_through = any(not _ends_in_jump(case.statements) for case in node.cases[:-1])
+    too_long = len(node.cases) > statements.LONGEST_NESTED_CHAIN
     with cx.nested():
-        if falls_through or len(node.cases) > _MAX_CHAIN or any(map(_breaks, bodies.values())):
-            _as_loop(cx, node.cases, matches, default)
+        if falls_through or too_long or node.label or any(map(_breaks, bodies.values())):
+            _as_loop(cx, node, matches, default)
         else:
-            tests = [(matches[case], body) for case, body in bodies.items() if case is not default]
-            _as_chain(cx, tests, bodies[default] if default else [])
+            _as_chain(cx, matches, bodies, default)
+
+
+def _case_body(cx: Context, body: list[tree.Statement], outside: Region) -> None:
+    """Its variables stay in scope for the later cases, so each is handed on to one that is declared `outside`."""
+    builder, shared = cx.builder, cx.scope.names
+    with cx.nested() as own:
+        for statement in body:
+            statements.execute(cx, statement)
+    for name, (entry, *_) in own.names.items():
+        if isinstance(entry, Place) or (isinstance(entry, Value) and not is_constant(entry)):
+            with builder.inside(outside):
+                kept = builder.variable(entry.type, name)
+            builder.store(kept, members.loaded(cx, entry))
+            entry = Address(kept)
+        shared[name] = [entry]
 
 
 def _matches(cx: Context, node: tree.Switch) -> dict[tree.Case, Value]:
@@ -61,37 +75,51 @@ def _label(cx: Context, label: tree.Expression, enum: Type | None) -> int:
     return expressions.constant_integer(cx, label)
 
 
-def _as_chain(cx: Context, tests: list[tuple[Value, list[tree.Statement]]], default: list[tree.Statement]) -> None:
-    if not tests:
-        statements.execute_all(cx, default)
-        return
-    condition, body = tests[0]
-    with cx.arm(unreachable=condition is constant(BOOL, False)) as then:
-        statements.execute_all(cx, body)
-    with cx.arm(unreachable=condition is constant(BOOL, True)) as otherwise:
-        _as_chain(cx, tests[1:], default)
-    cx.builder.if_(condition, then, otherwise)
+def _as_chain(
+    cx: Context,
+    matches: dict[tree.Case, Value],
+    bodies: dict[tree.Case, list[tree.Statement]],
+    default: tree.Case | None,
+) -> None:
+    builder, outside = cx.builder, cx.builder.region
+    settled = any(match is constant(BOOL, True) for match in matches.values())
+    arms: dict[tree.Case | None, Region] = {None: Region()}
+    for case, body in bodies.items():
+        never = matches[case] is constant(BOOL, False) and (settled or case is not default)
+        with cx.arm(unreachable=never) as arms[case]:
+            _case_body(cx, body, outside)
+    rest = arms[default]
+    for case in reversed(bodies):
+        if case is not default:
+            with builder.inside(Region()) as chain:
+                builder.if_(matches[case], arms[case], rest)
+            rest = chain
+    builder.splice(rest)
 
 
-def _as_loop(cx: Context, cases: list[tree.Case], matches: dict[tree.Case, Value], default: tree.Case | None) -> None:
+def _as_loop(cx: Context, node: tree.Switch, matches: dict[tree.Case, Value], default: tree.Case | None) -> None:
     """Every case from the one that matches on runs, until a `break` leaves the loop."""
-    builder = cx.builder
+    builder, cases = cx.builder, node.cases
     first: Value = constant(INT, cases.index(default) if default else len(cases))
     for position, case in enumerate(cases):
         first = builder.select(matches[case], constant(INT, position), first)
-    with statements.breakable(cx):
+    with statements.breakable(cx, node.label) as frame:
         for position, case in enumerate(cases):
             always = default is not None and case is cases[-1]
             with builder.inside(Region()) as body:
-                statements.execute_all(cx, case.statements)
+                _case_body(cx, case.statements, frame.outside)
             builder.if_(constant(BOOL, True) if always else builder.lt(first, position + 1), body)
         builder.op(ops.BREAK)
+
+
+def _arms(statement: tree.If) -> list[tree.Statement]:
+    return [*(branch.body for branch in statement.branches), *filter(None, [statement.otherwise])]
 
 
 def _ends_in_jump(body: list[tree.Statement]) -> bool:
     last = body[-1] if body else None
     if isinstance(last, tree.If):
-        return last.otherwise is not None and _ends_in_jump([last.then]) and _ends_in_jump([last.otherwise])
+        return last.otherwise is not None and all(_ends_in_jump([arm]) for arm in _arms(last))
     return _ends_in_jump(last.statements) if isinstance(last, tree.Block) else isinstance(last, tree.Jump | tree.Return)
 
 
@@ -110,7 +138,7 @@ def _breaks(body: list[tree.Statement]) -> bool:
     """Whether a `break` in it belongs to the switch."""
     for statement in body:
         if isinstance(statement, tree.If):
-            inner = [statement.then, *filter(None, [statement.otherwise])]
+            inner = _arms(statement)
         elif isinstance(statement, tree.Unrolled):
             inner = [statement.body]
         else:

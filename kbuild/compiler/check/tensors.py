@@ -9,8 +9,9 @@ from kbuild.compiler.check import conversions, members, operators
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.meanings import NO_VALUE, Address, Argument, Computed, Intrinsic, Invocation, Place, argument
 from kbuild.compiler.ir import ops, rules, types
+from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Constant, OpKind, Value
-from kbuild.compiler.ir.types import INT64, MAX_RANK, UINT, Role, Struct, Tensor, Type, Vector
+from kbuild.compiler.ir.types import INT64, MAX_RANK, UINT, Role, Sequence, Struct, Tensor, Type, Vector
 from kbuild.diagnostics import Span, error
 
 _Method = Callable[[Context, Value, Invocation], Value]
@@ -73,6 +74,16 @@ def _address(cx: Context, view: Value, call: Invocation) -> Value:
     return cx.builder.value(ops.TENSOR_ELEMENT, view, *_subscripts(cx, call.arguments, call.span))
 
 
+def update_atomically(builder: Builder, kind: OpKind, combiner: object, address: Value, operands: list[Value]) -> Value:
+    """Each component of a vector is atomic on its own."""
+    type = operands[0].type
+    if not isinstance(type, Sequence):
+        return builder.value(kind, address, *operands, attribute=combiner)
+    components = enumerate(zip(*map(builder.members, operands), strict=True))
+    olds = [update_atomically(builder, kind, combiner, builder.member(address, at), [*each]) for at, each in components]
+    return builder.make(type, olds)
+
+
 def _atomic(kind: OpKind, combiner: OpKind | None, cx: Context, view: Value, call: Invocation) -> Value:
     """(index, value, out old?), with the expected value before `value` for a comparison."""
     assert isinstance(view.type, Tensor)
@@ -84,12 +95,7 @@ def _atomic(kind: OpKind, combiner: OpKind | None, cx: Context, view: Value, cal
         raise error(f"`{call.name}` does not apply to `{view.type}`", call.span)
     address = builder.value(ops.TENSOR_ELEMENT, view, *_subscripts(cx, [index], call.span))
     operands = [conversions.convert(cx, each, type) for each in given]
-    if isinstance(type, Vector):  # each component is atomic on its own
-        components = enumerate(zip(*map(builder.members, operands), strict=True))
-        olds = [builder.value(kind, builder.member(address, at), *each, attribute=combiner) for at, each in components]
-        old = builder.make(type, olds)
-    else:
-        old = builder.value(kind, address, *operands, attribute=combiner)
+    old = update_atomically(builder, kind, combiner, address, operands)
     for out in call.arguments[count:]:
         place = operators.writable(out.meaning, out.span)
         place.store(builder, conversions.convert(cx, argument(old, out.span), place.type))

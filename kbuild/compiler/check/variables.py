@@ -48,7 +48,7 @@ def declare_local(cx: Context, variable: tree.Variable) -> None:
     try:
         type, initial = typed_initial(cx, variable)
         cx.at(variable.span)
-        if "const" not in modifiers and "constexpr" not in modifiers:
+        if "const" not in modifiers:
             meaning = local(cx, variable, cx.builder.variable(type, variable.name, initial))
         elif initial is None:
             raise error(f"the constant `{variable.name}` needs a value", variable.span)
@@ -88,7 +88,7 @@ def _storage(cx: Context, symbol: Symbol) -> Value | Function | SharedVariable |
     variable, owner = symbol.declaration, symbol.scope.owner
     assert isinstance(variable, tree.Variable)
     modifiers = variable.prefix.modifiers
-    if isinstance(owner, Struct) and owner.role is Role.ENUM and variable.type is None:
+    if isinstance(owner, Struct) and owner.role is Role.ENUM and symbol.scope is cx.program.structs[owner].scope:
         return _enum_case(cx, symbol, owner)
     if "groupshared" in modifiers:
         if variable.initial or variable.type is None:
@@ -116,25 +116,25 @@ def _storage(cx: Context, symbol: Symbol) -> Value | Function | SharedVariable |
 
 def _enum_case(cx: Context, symbol: Symbol, enum: Struct) -> Value:
     """Counts on from the nearest earlier case that has a value, so that a long enum needs no deep stack."""
-    declaration, tag = symbol.declaration, enum.fields[0].type
-    assert isinstance(declaration, tree.Variable)
+    declaration, info = symbol.declaration, cx.program.structs[enum]
+    assert isinstance(declaration, tree.Variable) and info.symbol
     if declaration.initial:
         number = expressions.constant_integer(cx, declaration.initial)
     else:
-        position = symbol.scope.symbols.index(symbol)
-        cases = symbol.scope.symbols[:position]
-        anchor = next((index for index in reversed(range(position)) if _has_initial(cases[index])), None)
-        number = position
-        info = cx.program.structs[enum]
-        assert info.symbol
-        if anchor is not None:
-            number = expressions.integer_of(cx, global_variable(cx, cases[anchor]), declaration.span)
-        if "flags" in info.symbol.declaration.prefix.attributes:
-            number = 1 << min(position, 64) if anchor is None else number << min(position - anchor, 64)
-        elif anchor is not None:
-            number += position - anchor
-    return cx.builder.make(enum, [cx.builder.cast(number, tag)])
+        anchor, steps = cx.program.once((enum, "anchors"), declaration, lambda: _anchors(info.scope.symbols))[symbol]
+        flags = "flags" in info.symbol.declaration.prefix.attributes
+        start = expressions.integer_of(cx, global_variable(cx, anchor), declaration.span) if anchor else int(flags)
+        number = start << min(steps, 64) if flags else start + steps
+    return cx.builder.make(enum, [cx.builder.cast(number, enum.fields[0].type)])
 
 
-def _has_initial(case: Symbol) -> bool:
-    return isinstance(case.declaration, tree.Variable) and case.declaration.initial is not None
+def _anchors(cases: list[Symbol]) -> dict[Symbol, tuple[Symbol | None, int]]:
+    """For each case, the last one up to it that has a value, and how far back that is."""
+    found: dict[Symbol, tuple[Symbol | None, int]] = {}
+    anchor, steps = None, 0
+    for case in cases:
+        if isinstance(case.declaration, tree.Variable) and case.declaration.initial:
+            anchor, steps = case, 0
+        found[case] = anchor, steps
+        steps += 1
+    return found

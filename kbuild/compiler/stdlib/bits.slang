@@ -46,3 +46,28 @@ float2 unpackSnorm2x16ToFloat(uint x) { return max(float2(bit_cast<int16_t2>(x))
 uint dot4add_u8packed(uint x, uint y, uint sum) { return sum + dot(uint4(bit_cast<uint8_t4>(x)), uint4(bit_cast<uint8_t4>(y))); }
 int dot4add_i8packed(uint x, uint y, int sum) { return sum + dot(int4(bit_cast<int8_t4>(x)), int4(bit_cast<int8_t4>(y))); }
 float dot2add(half2 x, half2 y, float sum) { return sum + dot(float2(x), float2(y)); }
+
+half4 unpackUnorm4x8ToHalf(uint x) { return unpackUnorm4x8ToFloat(x); }
+half4 unpackSnorm4x8ToHalf(uint x) { return unpackSnorm4x8ToFloat(x); }
+half2 unpackUnorm2x16ToHalf(uint x) { return unpackUnorm2x16ToFloat(x); }
+half2 unpackSnorm2x16ToHalf(uint x) { return unpackSnorm2x16ToFloat(x); }
+uint packUint4x8(uint4 x) { return bit_cast<uint>(uint8_t4(x)); }
+uint packInt4x8(int4 x) { return bit_cast<uint>(int8_t4(x)); }
+uint packUint4x8Clamp(int4 x) { return packUint4x8(clamp(x, 0, 255)); }
+uint packInt4x8Clamp(int4 x) { return packInt4x8(clamp(x, -128, 127)); }
+uint4 unpackUint4x8ToUint32(uint x) { return bit_cast<uint8_t4>(x); }
+int4 unpackInt4x8ToInt32(uint x) { return bit_cast<int8_t4>(x); }
+uint16_t4 unpackUint4x8ToUint16(uint x) { return bit_cast<uint8_t4>(x); }
+int16_t4 unpackInt4x8ToInt16(uint x) { return bit_cast<int8_t4>(x); }
+
+// HLSL's names for the same.
+typealias uint8_t4_packed = uint;
+typealias int8_t4_packed = uint;
+uint pack_u8(uint4 x) { return packUint4x8(x); }
+uint pack_s8(int4 x) { return packInt4x8(x); }
+uint pack_clamp_u8(int4 x) { return packUint4x8Clamp(x); }
+uint pack_clamp_s8(int4 x) { return packInt4x8Clamp(x); }
+uint4 unpack_u8u32(uint x) { return unpackUint4x8ToUint32(x); }
+int4 unpack_s8s32(uint x) { return unpackInt4x8ToInt32(x); }
+uint16_t4 unpack_u8u16(uint x) { return unpackUint4x8ToUint16(x); }
+int16_t4 unpack_s8s16(uint x) { return unpackInt4x8ToInt16(x); }

@@ -25,9 +25,38 @@ void updateDiff<T : IDifferentiable>(inout DifferentialPair<T> pair, T.Different
 void updatePair<T : IDifferentiable>(inout DifferentialPair<T> pair, T primal, T.Differential derivative) { pair = { primal, derivative }; }
 T detach<T>(T value) { return no_diff value; }
 
+enum Access : uint64_t { ReadWrite, Read, Immutable }
+enum AddressSpace : uint64_t { Device, GroupShared }
+T loadAligned<let Alignment : int, T>(T* pointer) { return *pointer; }
+void storeAligned<let Alignment : int, T>(T* pointer, T value) { *pointer = value; }
+
+void unused<T>(T value) { (void)value; }
+void unmodified<T>(inout T value) { (void)value; }
+T __realCast<T : __BuiltinRealType, U : __BuiltinRealType>(U value) { return T(value); }
+T __intCast<T : __BuiltinType, U : __BuiltinType>(U value) { return T(value); }
+T floatCast<T : IFloat, U : IFloat>(U value) { return T(value); }
+T __slang_noop_cast<T, U>(U value) { return bit_cast<T>(value); }
+
+[Differentiable] Array<T, N> makeArrayFromElement<T, let N : int>(const T element)
+{
+    Array<T, N> filled;
+    for (int i = 0; i < N; i++)
+        filled[i] = element;
+    return filled;
+}
+
+// A gradient, for hand-written derivatives.
 struct AtomicAdd
 {
     TensorView<float> diff;
+    T load_forward<T : __BuiltinFloatingPointType, let N : int>(vector<uint, N> index) { return diff[index]; }
+    void load_backward<T : __BuiltinFloatingPointType, let N : int>(vector<uint, N> index, T value) { diff.InterlockedAdd(index, value); }
+    void store_forward<T : __BuiltinFloatingPointType, let N : int>(vector<uint, N> index, T value) { diff[index] = value; }
+    T store_backward<T : __BuiltinFloatingPointType, let N : int>(vector<uint, N> index) { return diff.InterlockedExchange(index, 0); }
+    T loadOnce_forward<T : __BuiltinFloatingPointType, let N : int>(vector<uint, N> index) { return diff[index]; }
+    void loadOnce_backward<T : __BuiltinFloatingPointType, let N : int>(vector<uint, N> index, T value) { diff[index] = value; }
+    void storeOnce_forward<T : __BuiltinFloatingPointType, let N : int>(vector<uint, N> index, T value) { diff[index] = value; }
+    T storeOnce_backward<T : __BuiltinFloatingPointType, let N : int>(vector<uint, N> index) { return diff[index]; }
 }
 
 struct DiffTensorView<T : __BuiltinFloatingPointType = float, A = AtomicAdd> where A == AtomicAdd
@@ -50,6 +79,26 @@ struct TorchTensor<T>
     static This alloc(uint a, uint b, uint c, uint d, uint e) { return { __allocate<T>(a, b, c, d, e) }; }
     static This emptyLike<U>(TorchTensor<U> other) { return { __allocate_like<T>(other.view) }; }
     static This zerosLike<U>(TorchTensor<U> other) { return { __allocate_like<T>(other.view) }; }
+    void fillValue(T value) { __dispatch_kernel(__fill<T>, uint3(256, 1, 1), uint3(256, 1, 1))(view, value); }
+    void fillZero() { fillValue(T(0)); }
+}
+
+[CUDAKernel] void __fill<T>(TensorView<T> tensor, T value)
+{
+    let rank = tensor.dims() - (T is __BuiltinType ? 0 : 1);
+    int64_t count = 1;
+    for (uint axis = 0; axis < rank; axis++)
+        count *= __op("tensor_size", tensor, axis);
+    for (int64_t flat = 256 * cudaBlockIdx().x + cudaThreadIdx().x; flat < count; flat += 256 * 256)
+    {
+        int64_t rest = flat, offset = 0;
+        for (int axis = rank - 1; axis >= 0; axis--)
+        {
+            offset += rest % __op("tensor_size", tensor, axis) * __op("tensor_stride", tensor, axis);
+            rest /= __op("tensor_size", tensor, axis);
+        }
+        *(T*)((uint8_t*)tensor.data_ptr() + offset) = value;
+    }
 }
 
 extension<T, let N : int> T[N]
@@ -86,6 +135,12 @@ extension float
     static const float minValue = -maxValue;
 }
 
+extension BFloat16
+{
+    static const BFloat16 maxValue = 0x1.fep127;
+    static const BFloat16 minValue = -maxValue;
+}
+
 extension double
 {
     static const double maxValue = 0x1.fffffffffffffp1023L;
@@ -96,6 +151,10 @@ extension<T : __BuiltinFloatingPointType> T
 {
     static T getPi() { return 3.14159265358979323846L; }
     float toFloat() { return this; }
+}
+
+extension<T : IFloat & __NumericType> T
+{
     T scale<U : __BuiltinFloatingPointType>(U factor) { return this * T(factor); }
 }
 
@@ -105,6 +164,12 @@ extension<T : __BuiltinIntegerType> T
     uint toUInt() { return this; }
     int64_t toInt64() { return this; }
     uint64_t toUInt64() { return this; }
+    T shl(int count) { return this << count; }
+    T shr(int count) { return this >> count; }
+    T bitAnd(T other) { return this & other; }
+    T bitOr(T other) { return this | other; }
+    T bitXor(T other) { return this ^ other; }
+    T bitNot() { return ~this; }
 }
 
 extension<T : IArithmetic> T where T : __NumericType

@@ -9,6 +9,8 @@
 [__elementwise] T min3<T : __BuiltinArithmeticType>(T x, T y, T z) { return min(x, min(y, z)); }
 [__elementwise] T max3<T : __BuiltinArithmeticType>(T x, T y, T z) { return max(x, max(y, z)); }
 [__elementwise] T median3<T : __BuiltinArithmeticType>(T x, T y, T z) { return max(min(x, y), min(max(x, y), z)); }
+T min<T : IComparable & __StructType>(T x, T y) { return x < y ? x : y; }
+T max<T : IComparable & __StructType>(T x, T y) { return x > y ? x : y; }
 
 [__elementwise] bool isnan<T : __BuiltinFloatingPointType>(T x) { return x != x; }
 [__elementwise] bool isinf<T : __BuiltinFloatingPointType>(T x) { return abs(x) == T(1.#INF); }

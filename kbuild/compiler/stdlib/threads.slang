@@ -1,4 +1,4 @@
-// The launch, barriers, atomics and waves. A wave is a warp of 32 threads on every back end.
+// The launch, barriers and waves. A wave is a warp of 32 threads on every back end.
 
 uint3 cudaThreadIdx() { return { __op("thread_index.0"), __op("thread_index.1"), __op("thread_index.2") }; }
 uint3 cudaBlockIdx() { return { __op("block_index.0"), __op("block_index.1"), __op("block_index.2") }; }
@@ -11,25 +11,6 @@ void DeviceMemoryBarrierWithGroupSync() { __op("barrier"); }
 void GroupMemoryBarrier() { __op("fence.block"); }
 void AllMemoryBarrier() { __op("fence.device"); }
 void DeviceMemoryBarrier() { __op("fence.device"); }
-
-void InterlockedAdd<T : __BuiltinArithmeticType>(__ref T place, T value) { __atomic("atomic.add", place, value); }
-void InterlockedAdd<T : __BuiltinArithmeticType>(__ref T place, T value, out T old) { old = __atomic("atomic.add", place, value); }
-void InterlockedMin<T : __BuiltinArithmeticType>(__ref T place, T value) { __atomic("atomic.min", place, value); }
-void InterlockedMin<T : __BuiltinArithmeticType>(__ref T place, T value, out T old) { old = __atomic("atomic.min", place, value); }
-void InterlockedMax<T : __BuiltinArithmeticType>(__ref T place, T value) { __atomic("atomic.max", place, value); }
-void InterlockedMax<T : __BuiltinArithmeticType>(__ref T place, T value, out T old) { old = __atomic("atomic.max", place, value); }
-void InterlockedAnd<T : __BuiltinIntegerType>(__ref T place, T value) { __atomic("atomic.and", place, value); }
-void InterlockedAnd<T : __BuiltinIntegerType>(__ref T place, T value, out T old) { old = __atomic("atomic.and", place, value); }
-void InterlockedOr<T : __BuiltinIntegerType>(__ref T place, T value) { __atomic("atomic.or", place, value); }
-void InterlockedOr<T : __BuiltinIntegerType>(__ref T place, T value, out T old) { old = __atomic("atomic.or", place, value); }
-void InterlockedXor<T : __BuiltinIntegerType>(__ref T place, T value) { __atomic("atomic.xor", place, value); }
-void InterlockedXor<T : __BuiltinIntegerType>(__ref T place, T value, out T old) { old = __atomic("atomic.xor", place, value); }
-void InterlockedExchange<T : __BuiltinArithmeticType>(__ref T place, T value) { __atomic("atomic", place, value); }
-void InterlockedExchange<T : __BuiltinArithmeticType>(__ref T place, T value, out T old) { old = __atomic("atomic", place, value); }
-void InterlockedCompareStore<T : __BuiltinArithmeticType>(__ref T place, T expected, T value) { __atomic("compare_exchange", place, expected, value); }
-void InterlockedCompareExchange<T : __BuiltinArithmeticType>(__ref T place, T expected, T value, out T old) { old = __atomic("compare_exchange", place, expected, value); }
-void InterlockedCompareStoreFloatBitwise(__ref float place, float expected, float value) { InterlockedCompareStore(place, expected, value); }
-void InterlockedCompareExchangeFloatBitwise(__ref float place, float expected, float value, out float old) { InterlockedCompareExchange(place, expected, value, old); }
 
 typealias WaveMask = uint;
 uint WaveGetLaneCount() { return 32; }
@@ -113,3 +94,48 @@ T WaveMultiPrefixProduct<T : IArithmetic & __NumericType>(T value, uint4 mask) {
 T WaveMultiPrefixBitAnd<T : IInteger & __NumericType>(T value, uint4 mask) { return WaveMaskPrefixBitAnd(mask.x, value); }
 T WaveMultiPrefixBitOr<T : IInteger & __NumericType>(T value, uint4 mask) { return WaveMaskPrefixBitOr(mask.x, value); }
 T WaveMultiPrefixBitXor<T : IInteger & __NumericType>(T value, uint4 mask) { return WaveMaskPrefixBitXor(mask.x, value); }
+
+uint4 WaveGetLaneEqMask() { return { 1u << WaveGetLaneIndex(), 0, 0, 0 }; }
+uint4 WaveGetLaneLtMask() { return { __lowerLanes(), 0, 0, 0 }; }
+uint4 WaveGetLaneLeMask() { return { __lowerLanes() << 1 | 1, 0, 0, 0 }; }
+uint4 WaveGetLaneGeMask() { return { ~__lowerLanes(), 0, 0, 0 }; }
+uint4 WaveGetLaneGtMask() { return { ~__lowerLanes() << 1, 0, 0, 0 }; }
+
+T QuadReadLaneAt<T : __NumericType>(T value, uint lane) { return WaveReadLaneAt(value, WaveGetLaneIndex() & ~3u | lane & 3); }
+T QuadReadAcrossX<T : __NumericType>(T value) { return WaveReadLaneAt(value, WaveGetLaneIndex() ^ 1); }
+T QuadReadAcrossY<T : __NumericType>(T value) { return WaveReadLaneAt(value, WaveGetLaneIndex() ^ 2); }
+T QuadReadAcrossDiagonal<T : __NumericType>(T value) { return WaveReadLaneAt(value, WaveGetLaneIndex() ^ 3); }
+bool QuadAny(bool condition) { return (WaveActiveBallot(condition).x >> (WaveGetLaneIndex() & ~3u) & 15) != 0; }
+bool QuadAll(bool condition) { return !QuadAny(!condition); }
+
+// The lowest lane, which has none before it, gets the type's largest or smallest value.
+[__elementwise] T __prefixExtreme<T : __BuiltinArithmeticType>(const bool largest, const WaveMask mask, const T value)
+{
+    T extreme = largest ? T.minValue : T.maxValue;
+    for (uint rest = mask; rest != 0; rest &= rest - 1)
+    {
+        let other = WaveMaskReadLaneAt(mask, value, firstbitlow(rest));
+        if (firstbitlow(rest) < WaveGetLaneIndex())
+            extreme = largest ? max(extreme, other) : min(extreme, other);
+    }
+    return extreme;
+}
+
+T WaveMaskPrefixMin<T : IArithmetic & __NumericType>(WaveMask mask, T value) { return __prefixExtreme(false, mask, value); }
+T WavePrefixMin<T : IArithmetic & __NumericType>(T value) { return WaveMaskPrefixMin(WaveGetActiveMask(), value); }
+T WaveMultiPrefixExclusiveMin<T : IArithmetic & __NumericType>(T value, uint4 mask) { return WaveMaskPrefixMin(mask.x, value); }
+T WaveMultiPrefixInclusiveMin<T : IArithmetic & __NumericType>(T value, uint4 mask) { return min(WaveMaskPrefixMin(mask.x, value), value); }
+T WaveMaskPrefixMax<T : IArithmetic & __NumericType>(WaveMask mask, T value) { return __prefixExtreme(true, mask, value); }
+T WavePrefixMax<T : IArithmetic & __NumericType>(T value) { return WaveMaskPrefixMax(WaveGetActiveMask(), value); }
+T WaveMultiPrefixExclusiveMax<T : IArithmetic & __NumericType>(T value, uint4 mask) { return WaveMaskPrefixMax(mask.x, value); }
+T WaveMultiPrefixInclusiveMax<T : IArithmetic & __NumericType>(T value, uint4 mask) { return max(WaveMaskPrefixMax(mask.x, value), value); }
+T WaveMultiPrefixExclusiveSum<T : IArithmetic & __NumericType>(T value, uint4 mask) { return WaveMaskPrefixSum(mask.x, value); }
+T WaveMultiPrefixInclusiveSum<T : IArithmetic & __NumericType>(T value, uint4 mask) { return WaveMaskPrefixSum(mask.x, value) + value; }
+T WaveMultiPrefixExclusiveProduct<T : IArithmetic & __NumericType>(T value, uint4 mask) { return WaveMaskPrefixProduct(mask.x, value); }
+T WaveMultiPrefixInclusiveProduct<T : IArithmetic & __NumericType>(T value, uint4 mask) { return WaveMaskPrefixProduct(mask.x, value) * value; }
+T WaveMultiPrefixExclusiveBitAnd<T : IInteger & __NumericType>(T value, uint4 mask) { return WaveMaskPrefixBitAnd(mask.x, value); }
+T WaveMultiPrefixInclusiveBitAnd<T : IInteger & __NumericType>(T value, uint4 mask) { return WaveMaskPrefixBitAnd(mask.x, value) & value; }
+T WaveMultiPrefixExclusiveBitOr<T : IInteger & __NumericType>(T value, uint4 mask) { return WaveMaskPrefixBitOr(mask.x, value); }
+T WaveMultiPrefixInclusiveBitOr<T : IInteger & __NumericType>(T value, uint4 mask) { return WaveMaskPrefixBitOr(mask.x, value) | value; }
+T WaveMultiPrefixExclusiveBitXor<T : IInteger & __NumericType>(T value, uint4 mask) { return WaveMaskPrefixBitXor(mask.x, value); }
+T WaveMultiPrefixInclusiveBitXor<T : IInteger & __NumericType>(T value, uint4 mask) { return WaveMaskPrefixBitXor(mask.x, value) ^ value; }

@@ -51,7 +51,7 @@ class Cursor:
 
     def expect(self, text: str) -> Token:
         if self.token.text != text:
-            raise self.unexpected(f"`{text}`", after_previous=text in ";)]")
+            raise self.unexpected(f"`{text}`", after_previous=text in (";", ")", "]"))
         return self.advance()
 
     def at_name(self) -> bool:

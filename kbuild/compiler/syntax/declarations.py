@@ -14,6 +14,11 @@ _MODIFIERS = frozenset(
     {"public", "internal", "private", "static", "const", "constexpr", "groupshared", "in", "out", "inout", "no_diff"}
     | {"__ref", "__constref", "uniform", "extern", "export", "__exported", "__extern_cpp", "inline", "override"}
     | {"precise", "volatile", "row_major", "column_major", "__prefix", "__postfix", "__global", "shared"}
+    | {"dyn", "some", "globallycoherent"}
+)
+_INTERNALS = frozenset(
+    {"__target_intrinsic", "__intrinsic_op", "__intrinsic_type", "__magic_type", "__implicit_conversion"}
+    | {"__func_extension", "__constraint"}
 )
 _CONTAINERS = {"struct": tree.Struct, "interface": tree.Interface}
 
@@ -27,6 +32,8 @@ class DeclarationParser(StatementParser):
         if self.accept(";"):
             return []
         prefix = self._prefix(attributes)
+        if "constexpr" in prefix.modifiers:
+            prefix.modifiers.add("const")
         token, following = self.token, self.peek()
         named = following.kind == "name"
         match token.text:
@@ -53,7 +60,7 @@ class DeclarationParser(StatementParser):
                 return self._inferred_variable(prefix)
             case "func" if named:
                 self.advance()
-                return [self._function(self._function_name(), prefix, None)]
+                return [self._function(self.function_name(), prefix, None)]
             case "__init":
                 return [self._function(self.advance(), prefix, None)]
             case "__subscript":
@@ -64,7 +71,7 @@ class DeclarationParser(StatementParser):
                 raise unsupported(f"`{token.text}`", token.span)
         type = self.type()
         if self.token.text == "operator" or self.peek().text in ("(", "<"):
-            return [self._function(self._function_name(), prefix, type)]
+            return [self._function(self.function_name(), prefix, type)]
         return self._variables(prefix, type)
 
     def _prefix(self, attributes: dict[str, tree.Attribute] | None = None) -> tree.Prefix:
@@ -73,21 +80,22 @@ class DeclarationParser(StatementParser):
         while True:
             if self.token.text == "[":
                 prefix.attributes |= self.attributes()
-            elif self.token.text in _MODIFIERS and (self.peek().kind == "name" or self.peek().text == "["):
+            elif self.token.text in _MODIFIERS and (self.peek().kind == "name" or self.peek().text in ("[", "::")):
                 prefix.modifiers.add(self.advance().text)
             elif self.accept("__generic"):
                 self._generic_parameters(prefix)
-            elif self.token.text in ("__target_intrinsic", "__intrinsic_op", "__magic_type"):
-                raise unsupported(
-                    f"`{self.token.text}`", self.token.span, "use `__target_switch` and `__intrinsic_asm`"
-                )
+            elif self.token.text in _INTERNALS:
+                help = "use `__target_switch` and `__intrinsic_asm`" if "intrinsic" in self.token.text else None
+                raise unsupported(f"`{self.token.text}`", self.token.span, help)
             else:
                 return prefix
 
-    def _generic_parameters(self, prefix: tree.Prefix) -> None:
+    def _generic_parameters(self, prefix: tree.Prefix, name: Token | None = None) -> None:
         """("<" generic-parameter,* ">")?"""
         if self.accept("<"):
             prefix.generics += self.separated(lambda: self._generic_parameter(prefix), ">")
+        if name and any(parameter.value_type for parameter in prefix.generics):
+            self.generic_names.add(name.text)
 
     def _generic_parameter(self, prefix: tree.Prefix) -> tree.GenericParameter:
         """("let" name (":" type)? | type name | "typename"? name (":" bounds)?) ("=" generic-argument)?"""
@@ -150,9 +158,9 @@ class DeclarationParser(StatementParser):
         return name
 
     def _bases(self) -> list[tree.Expression]:
-        """(":" type ("," type)*)?"""
+        """(":" type (("," | "&") type)*)?"""
         bases = [self.type()] if self.accept(":") else []
-        while bases and self.accept(","):
+        while bases and (self.accept(",") or self.accept("&")):
             bases.append(self.type())
         return bases
 
@@ -171,7 +179,7 @@ class DeclarationParser(StatementParser):
         kind = _CONTAINERS[self.advance().text]
         prefix.attributes |= self.attributes()
         name = self._type_name_token()
-        self._generic_parameters(prefix)
+        self._generic_parameters(prefix, name)
         bases = self._bases()
         self._where_clauses(prefix)
         if self.accept(";"):
@@ -224,7 +232,7 @@ class DeclarationParser(StatementParser):
         if type:
             type = self.array_suffixes(type)
         elif keyword == "typealias":
-            self._generic_parameters(prefix)
+            self._generic_parameters(prefix, name)
             self.expect("=")
             type = self.type()
         else:
@@ -266,24 +274,11 @@ class DeclarationParser(StatementParser):
             lambda: self._variable(self.name(), prefix, self.type() if self.accept(":") else None), ";"
         )
 
-    def _function_name(self) -> Token:
-        """name | "operator" (operator | "(" ")" | "[" "]")"""
-        name = self.name()
-        if name.text != "operator":
-            return name
-        symbol = self.operator()
-        if self.token.kind != "symbol":
-            raise self.unexpected("an operator")
-        self.skip_operator(symbol)
-        if symbol in ("(", "["):
-            symbol += self.expect(")" if symbol == "(" else "]").text
-        return Token("name", f"operator{symbol}", self.since(name.span))
-
     def _function(self, name: Token, prefix: tree.Prefix, result: tree.Expression | None) -> tree.Function:
         """generic-parameters "(" parameter,* ")" ("->" type)? where-clauses (block | ";")"""
         outer_variables, self.variable_names = self.variable_names, set()
         try:
-            self._generic_parameters(prefix)
+            self._generic_parameters(prefix, name)
             parameters = self._parameters()
             if self.accept("->"):
                 result = self.type()
@@ -315,7 +310,9 @@ class DeclarationParser(StatementParser):
         type = self.type()
         if self.token.text == "&":
             raise error("Slang has no reference parameters", self.token.span, "use `inout`")
-        return self._variable(Token("name", "", type.span) if self.token.text in ",)" else self.name(), prefix, type)
+        return self._variable(
+            Token("name", "", type.span) if self.token.text in (",", ")") else self.name(), prefix, type
+        )
 
     def _subscript(self, prefix: tree.Prefix) -> list[tree.Declaration]:
         """ "__subscript" generic-parameters "(" parameter,* ")" "->" type where-clauses accessors"""
@@ -350,7 +347,7 @@ class DeclarationParser(StatementParser):
         return accessors
 
     def _accessor(self, getter: tree.Function) -> tree.Function:
-        """prefix ("get" | "set" ("(" parameter ")")? | "ref") (block | ";")"""
+        """prefix ("get" | "set" new-value | "ref") (block | ";")"""
         own = self._prefix()
         if self.token.text not in ("get", "set", "ref"):
             raise self.unexpected("`get`, `set` or `ref`")
@@ -360,8 +357,15 @@ class DeclarationParser(StatementParser):
         if keyword.text != "get" and "nonmutating" not in prefix.attributes:
             prefix.attributes["mutating"] = tree.Attribute(keyword.span, "mutating", [])
         if keyword.text == "set":
-            new_value = tree.Variable(keyword.span, "newValue", tree.Prefix(), getter.result, None)
-            accessor.parameters = [*getter.parameters, *(self._parameters() if self.token.text == "(" else [new_value])]
+            accessor.parameters = [*getter.parameters, self._new_value(keyword, getter.result)]
             accessor.result = None
         accessor.body = self._body()
         return accessor
+
+    def _new_value(self, keyword: Token, type: tree.Expression | None) -> tree.Variable:
+        """("(" (name | parameter) ")")?"""
+        if not self.accept("("):
+            return tree.Variable(keyword.span, "newValue", tree.Prefix(), type, None)
+        parameter = self._variable(self.name(), tree.Prefix(), type) if self.peek().text == ")" else self._parameter()
+        self.expect(")")
+        return parameter

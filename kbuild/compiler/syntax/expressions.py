@@ -21,10 +21,13 @@ _C_INTEGERS = {"char": "int8_t", "short": "int16_t", "int": "int", "long": "int6
 
 
 class ExpressionParser(Cursor):
-    def __init__(self, tokens: list[Token], end: Span, type_names: set[str] | None = None) -> None:
+    def __init__(self, tokens: list[Token], end: Span, language: int = 0) -> None:
+        """`language` is the version that a `#language` directive asked for."""
         super().__init__(tokens, end)
-        # Only to settle `(a) - b` and `f(a < b, c > (d))`.
-        self.type_names = set() if type_names is None else type_names
+        self.language = language
+        # Only to settle `(a) - b`, `f(a < b, c > (d))` and `a < b && c > (d)`.
+        self.type_names: set[str] = set()
+        self.generic_names: set[str] = set()
         self.variable_names: set[str] = set()
         self._not_generic: set[int] = set()  # keeps trial parsing linear
 
@@ -135,32 +138,46 @@ class ExpressionParser(Cursor):
                 base = self._member(tree.Unary(base.span, "*", base) if text == "->" else base)
         return base
 
-    def _member(self, base: tree.Expression) -> tree.Member:
+    def _member(self, base: tree.Expression | None) -> tree.Member:
+        name = self.function_name() if self.peek().text == "(" and self.peek(2).text == ")" else self.name()
+        return tree.Member(self.since((base or name).span), base, name.text, name.span)
+
+    def function_name(self) -> Token:
+        """name | "operator" (operator | "(" ")" | "[" "]")"""
         name = self.name()
-        return tree.Member(self.since(base.span), base, name.text, name.span)
+        if name.text != "operator":
+            return name
+        symbol = self.operator()
+        if self.token.kind != "symbol":
+            raise self.unexpected("an operator")
+        self.skip_operator(symbol)
+        if symbol in ("(", "["):
+            symbol += self.expect(")" if symbol == "(" else "]").text
+        return Token("name", f"operator{symbol}", self.since(name.span))
 
     def _generic_arguments_of(self, base: tree.Expression) -> list[tree.Expression] | None:
         position = self.position
         named = isinstance(base, tree.Member) or (isinstance(base, tree.Name) and base.name not in self.variable_names)
         if not named or position in self._not_generic:
             return None
-        arguments = self.attempt(self.generic_arguments)
+        arguments = self.attempt(lambda: self.generic_arguments(base))
         if arguments is None or self.token.text not in _AFTER_GENERIC_ARGUMENTS:
             self._not_generic.add(position)
             self.seek(position)
             return None
         return arguments
 
-    def generic_arguments(self) -> list[tree.Expression]:
-        """ "<" (type | shift-expression),* ">" """
+    def generic_arguments(self, base: tree.Expression) -> list[tree.Expression]:
+        """ "<" (type | binary),* ">"; unless `base` is known to be generic, no operator looser than a shift."""
+        known = isinstance(base, tree.Name | tree.Member) and base.name in self.generic_names
         depth = self.depth
         self.descend()
         self.expect("<")
-        arguments = self.separated(self.generic_argument, ">")
+        arguments = self.separated(lambda: self.generic_argument("||" if known else "<<"), ">")
         self.depth = depth
         return arguments
 
-    def generic_argument(self) -> tree.Expression:
+    def generic_argument(self, loosest: str = "<<") -> tree.Expression:
         position = self.position
         if self.token.kind == "name" and -position not in self._not_generic:
             type = self.attempt(self.type)
@@ -168,15 +185,17 @@ class ExpressionParser(Cursor):
                 return type
             self._not_generic.add(-position)
             self.seek(position)
-        return self.binary(_PRECEDENCE["<<"], in_generic=True)
+        return self.binary(_PRECEDENCE[loosest], in_generic=True)
 
     def primary(self) -> tree.Expression:
         """name | "::" name | literal | "(" expression ")" | "{" assignment,* "}" """
         token = self.token
         if token.kind == "name" and token.text not in RESERVED:
-            if token.text in ("try", "new", "expand", "each", "spirv_asm") and self.peek().kind == "name":
+            if token.text in ("try", "new", "expand", "each") and self.peek().kind == "name":
                 raise unsupported(f"`{token.text}`", token.span)
             self.advance()
+            if token.text == "spirv_asm" and self.token.text == "{":
+                self._skip_braces()  # it stands in another target's case, which is never checked
             if token.text in ("true", "false"):
                 return tree.Literal(token.span, token.text == "true", BOOL)
             return tree.Name(token.span, token.text)
@@ -186,8 +205,10 @@ class ExpressionParser(Cursor):
             text = self.string()
             return tree.String(self.since(token.span), text)
         if self.accept("("):
-            if self.token.kind == "name" and self.is_type_name(self.token.text) and self.peek().kind == "name":
+            if self.peek().text == "=>" or (self.peek().kind == "name" and self.is_type_name(self.token.text)):
                 raise unsupported("lambda expressions", token.span)
+            if self.language >= 2026:
+                return self._tuple(token.span)
             inner = self.expression()
             self.expect(")")
             inner.span = inner.span if isinstance(inner, tree.Name) else self.since(token.span)
@@ -196,9 +217,19 @@ class ExpressionParser(Cursor):
             items = self.separated(self.assignment, "}")
             return tree.Braces(self.since(token.span), items)
         if self.accept("::"):
-            name = self.name()
-            return tree.Member(self.since(token.span), None, name.text, name.span)
+            return self._member(None)
         raise self.unexpected("an expression")
+
+    def _tuple(self, start: Span) -> tree.Expression:
+        """Since Slang 2026, a comma between parentheses is no operator."""
+        items = self.separated(self.assignment, ")")
+        return items[0] if len(items) == 1 else tree.Call(self.since(start), tree.Name(start, "makeTuple"), items)
+
+    def _skip_braces(self) -> None:
+        self.expect("{")
+        depth = 1
+        while depth and self.token.kind != "end":
+            depth += {"{": 1, "}": -1}.get(self.advance().text, 0)
 
     def string(self) -> str:
         """string+"""
@@ -212,25 +243,32 @@ class ExpressionParser(Cursor):
     def type(self, arrays: bool = True) -> tree.Expression:
         """name (generic-arguments | ("." | "::") name)* ("*" | "[" expression? "]")*"""
         depth = self.depth
-        while self.token.text in ("const", "no_diff", "row_major", "column_major"):
+        while self.token.text in ("const", "volatile", "no_diff", "row_major", "column_major"):
             self.advance()
         type = self._type_name()
         while True:
             self.descend()
             if self.token.text == "<" and not isinstance(type, tree.Generic):
-                arguments = self.generic_arguments()
+                arguments = self.generic_arguments(type)
                 type = tree.Generic(self.since(type.span), type, arguments)
             elif self.accept(".") or self.accept("::"):
                 type = self._member(type)
             elif self.accept("*"):
                 type = tree.PointerTo(self.since(type.span), type)
-            elif arrays and self.token.text == "[":
-                type = self.array_suffixes(type)
+            elif arrays and self.accept("["):  # unlike after a name, the last is the outermost
+                lengths = self.separated(self.assignment, "]")
+                type = tree.Index(self.since(type.span), type, lengths)
             else:
                 self.depth = depth
                 return type
 
     def _type_name(self) -> tree.Expression:
+        if self.accept("::"):
+            return self._member(None)
+        if self.token.text == "functype":
+            raise unsupported("function types", self.token.span, "take a struct that has an `operator()`")
+        if self.token.text == "struct" and self.peek().text == "{":
+            raise unsupported("anonymous structs", self.token.span)
         if not self.at_name() or self.token.text in ("true", "false"):
             raise self.unexpected("a type")
         name = self.advance()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import sys
 
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.numbers import Number, integer_range
@@ -12,14 +13,16 @@ from kbuild.compiler.syntax.lexer import Token
 from kbuild.diagnostics import error
 
 _INTEGER = re.compile(r"(0x[\da-f]+|0b[01]+|0[0-7]*|[1-9]\d*)(u?(?:l{0,2}|z)|(?:l{1,2}|z)u)", re.ASCII)
-_FLOAT = re.compile(r"(0x.*p[+-]?\d+|1\.#inf|(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)(|f|h|hf|fh|l|lf|fl)", re.ASCII)
-_ESCAPE = re.compile(r"\\(x[\da-fA-F]{1,2}|[0-7]{1,3}|[\s\S])")
+_FLOAT = re.compile(r"(0x.*p[+-]?\d+|(?:\d+(?:\.\d*)?|\.\d+)(?:#inf|e[+-]?\d+)?)(|f|h|hf|fh|l|lf|fl)", re.ASCII)
+_ESCAPE = re.compile(r"\\([xu]\{[\da-fA-F]{1,8}}|x[\da-fA-F]{1,2}|u[\da-fA-F]{4}|U[\da-fA-F]{8}|[0-7]{1,3}|[\s\S])")
 _ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "a": "\a", "b": "\b", "f": "\f", "v": "\v", "\n": ""}
 
 
 def number(token: Token) -> tuple[Number, Scalar]:
     if token.kind == "char":
-        return ord(string(token)[0]), INT
+        if len(character := string(token)) != 1:
+            raise error("a character literal holds one character", token.span)
+        return ord(character), INT
     text = token.text.lower().replace("_", "")
     if match := _INTEGER.fullmatch(text):
         return _integer(match[1], match[2], token)
@@ -27,7 +30,7 @@ def number(token: Token) -> tuple[Number, Scalar]:
         digits, suffix = match.groups()
         type = types.HALF if "h" in suffix else types.DOUBLE if "l" in suffix else types.FLOAT
         try:
-            return (float.fromhex(digits) if "x" in digits else float(digits.replace("1.#", ""))), type
+            return (float.fromhex(digits) if "x" in digits else float(digits.rpartition("#")[2])), type
         except OverflowError:
             return math.inf, type
         except ValueError:
@@ -41,7 +44,7 @@ def _integer(digits: str, suffix: str, token: Token) -> tuple[int, Scalar]:
     fitting = [INT, INT64, UINT64] if base == 10 else [INT, UINT, INT64, UINT64]
     if "u" in suffix:
         fitting = [UINT, UINT64]
-    if "l" in suffix or "z" in suffix:
+    if "ll" in suffix or "z" in suffix:  # in Slang, one `l` changes nothing
         fitting = [type for type in fitting if type.bits == 64]
     for type in fitting:
         if value in integer_range(type):
@@ -59,4 +62,7 @@ def _unescape(match: re.Match[str]) -> str:
     code = match[1]
     if code[0] in "01234567":
         return chr(int(code, 8))
-    return chr(int(code[1:], 16)) if len(code) > 1 else _ESCAPED.get(code, code)
+    if len(code) == 1:
+        return _ESCAPED.get(code, code)
+    point = int(code[1:].strip("{}"), 16)
+    return chr(point) if point < 0xD800 or 0xE000 <= point <= sys.maxunicode else "\ufffd"

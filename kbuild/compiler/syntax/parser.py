@@ -25,6 +25,7 @@ def parse_file(path: Path, options: Options, files: Files, named_at: Span | None
     tokens = preprocessor.run(path, named_at)
     complete = all(diagnostic.severity != "error" for diagnostic in preprocessor.diagnostics)
     source = files.source(path)
-    parser = DeclarationParser(tokens if complete else [], Span(source, len(source.text), len(source.text)))
+    end = Span(source, len(source.text), len(source.text))
+    parser = DeclarationParser(tokens if complete else [], end, preprocessor.language)
     declarations = parser.declarations()
     return ParsedFile(declarations, preprocessor.diagnostics + parser.errors, preprocessor.paths, complete)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 
 from kbuild.compiler.files import Files
@@ -23,6 +25,7 @@ MAX_INCLUDED_TOKENS = 5_000_000
 _PREDEFINED = (("__SLANG__", "1"), ("__SLANG_COMPILER__", "1"), ("__HLSL__", "0"), ("__KBUILD__", "1"))
 _OTHER_DIRECTIVES = ("define", "undef", "include", "pragma", "error", "warning", "line", "language", "lang", "version")
 _CONDITIONALS = ("if", "ifdef", "ifndef", "elif", "else", "endif")
+_NOT_AN_INTEGER = "a preprocessor condition must be an integer expression"
 
 
 @dataclass
@@ -47,6 +50,7 @@ class Preprocessor:
         self.files = files
         self.diagnostics: list[Diagnostic] = []
         self.paths: dict[Source, Path] = {}
+        self.language = 0  # 2026 if `#language` asks for that version or a later one
         self._output: list[Token] = []
         self._expander = Expander()
         self._once: set[Path] = set()
@@ -105,6 +109,8 @@ class Preprocessor:
             self._include(name, rest, path, depth)
         elif name.text == "pragma" and spell(rest) == "once":
             self._once.add(path.resolve())
+        elif name.text in ("language", "lang"):
+            self.language = 2026 if re.search(r"202[6-9a-z]|latest", spell(rest)) else 0
         elif name.text in ("error", "warning"):
             said = Diagnostic(f"#{name.text} {spell(rest)}", name.span.to(line[-1].span))
             self.diagnostics.append(said if name.text == "error" else said._replace(severity="warning"))
@@ -177,14 +183,21 @@ def _evaluate(node: tree.Expression) -> int:
     if isinstance(node, tree.Unary) and node.operator in ("+", "-", "!", "~"):
         operand = _evaluate(node.operand)
         return {"+": operand, "-": -operand, "!": int(not operand), "~": ~operand}[node.operator]
-    if isinstance(node, tree.Binary) and node.operator in ("&&", "||"):
-        left = bool(_evaluate(node.left))
-        return int(left if left == (node.operator == "||") else bool(_evaluate(node.right)))
-    if isinstance(node, tree.Binary) and node.operator in ops.OPERATORS:
-        try:
-            result = ops.fold(ops.OPERATORS[node.operator], [_evaluate(node.left), _evaluate(node.right)], INT64, INT64)
-        except ZeroDivisionError:
-            raise error("division by zero", node.span) from None
-        if result is not None:
-            return int(result)
-    raise error("a preprocessor condition must be an integer expression", node.span)
+    if isinstance(node, tree.Binary):
+        chain = node.chain()
+        return reduce(_combine, chain, _evaluate(chain[0].left))
+    raise error(_NOT_AN_INTEGER, node.span)
+
+
+def _combine(left: int, node: tree.Binary) -> int:
+    if node.operator in ("&&", "||"):
+        settled = bool(left) == (node.operator == "||")
+        return int(bool(left if settled else _evaluate(node.right)))
+    kind = ops.OPERATORS.get(node.operator)
+    try:
+        result = ops.fold(kind, [left, _evaluate(node.right)], INT64, INT64) if kind else None
+    except ZeroDivisionError:
+        raise error("division by zero", node.span) from None
+    if result is None:
+        raise error(_NOT_AN_INTEGER, node.span)
+    return int(result)

@@ -14,13 +14,14 @@ from kbuild.diagnostics import Diagnostic, Span, UserError, error
 _S = TypeVar("_S", bound=tree.Statement)
 
 _DECLARATION_WORDS = frozenset(
-    ["let", "var", "const", "static", "groupshared", "struct", "enum", "typedef", "typealias", "using", "precise"]
+    {"let", "var", "const", "constexpr", "static", "groupshared", "precise", "volatile", "dyn", "some"}
+    | {"struct", "enum", "typedef", "typealias", "using"}
 )
 
 
 class StatementParser(ExpressionParser):
-    def __init__(self, tokens: list[Token], end: Span, type_names: set[str] | None = None) -> None:
-        super().__init__(tokens, end, type_names)
+    def __init__(self, tokens: list[Token], end: Span, language: int = 0) -> None:
+        super().__init__(tokens, end, language)
         self.errors: list[Diagnostic] = []
 
     def declaration(self, attributes: dict[str, tree.Attribute] | None = None) -> list[tree.Declaration]:
@@ -48,7 +49,7 @@ class StatementParser(ExpressionParser):
         while self.token.kind != "end" and (braces or self.token.text != "}" or self.position == start):
             token = self.advance()
             braces += (token.text == "{") - (token.text == "}" and braces > 0)
-            if not braces and (token.kind == "name" or token.text in ">*") and self.at_name():
+            if not braces and (token.kind == "name" or token.text in (">", "*")) and self.at_name():
                 names.append(tree.Broken(self.token.span, self.token.text, tree.Prefix()))
             if not braces and self.position > failed and token.text in (";", "}"):
                 break
@@ -131,15 +132,15 @@ class StatementParser(ExpressionParser):
                 text = self.string()
                 self.accept(",")
                 return tree.Asm(token.span, text, self.separated(self.assignment, ";"))
-            case "defer" | "throw" | "discard" | "goto" if self.peek().kind == "name" or self.peek().text in "{;":
+            case "defer" | "throw" | "discard" | "goto" if self.peek().kind == "name" or self.peek().text in ("{", ";"):
                 raise unsupported(f"`{token.text}`", token.span)
         if self.at_name() and self.peek().text == ":":
             self.seek(self.position + 2)
-            loop = self.statement()
-            if not isinstance(loop, tree.Loop):
-                raise unsupported("a label on anything but a loop", token.span)
-            loop.label = token.text
-            return loop
+            labelled = self.statement()
+            if not isinstance(labelled, tree.Loop | tree.Switch):
+                raise unsupported("a label on anything but a loop or a `switch`", token.span)
+            labelled.label = token.text
+            return labelled
         return None
 
     def _simple_statement(self, attributes: dict[str, tree.Attribute] | None = None) -> list[tree.Statement]:
@@ -171,7 +172,15 @@ class StatementParser(ExpressionParser):
         return found
 
     def _if(self) -> tree.If:
-        """ "if" "(" (expression | "let" name "=" expression) ")" statement ("else" statement)?"""
+        """branch ("else" branch)* ("else" statement)?"""
+        branches = [self._branch()]
+        while self.token.text == "else" and self.peek().text == "if":
+            self.advance()
+            branches.append(self._branch())
+        return tree.If(branches[0].span, branches, self.statement() if self.accept("else") else None)
+
+    def _branch(self) -> tree.Branch:
+        """ "if" "(" (expression | "let" name "=" expression) ")" statement"""
         keyword = self.advance()
         self.expect("(")
         condition: tree.Expression | tree.Variable
@@ -183,8 +192,7 @@ class StatementParser(ExpressionParser):
         else:
             condition = self.expression()
         self.expect(")")
-        then = self.statement()
-        return tree.If(keyword.span, condition, then, self.statement() if self.accept("else") else None)
+        return tree.Branch(keyword.span, condition, self.statement())
 
     def _loop(self, attributes: dict[str, tree.Attribute]) -> tree.Loop:
         """ "for" "(" simple-statement expression? ";" expression? ")" statement

@@ -103,6 +103,13 @@ class Binary(Expression):
     left: Expression
     right: Expression
 
+    def chain(self) -> list[Binary]:
+        """Those down its left, innermost first: generated code has sums of thousands of terms, too deep to recurse."""
+        links = [self]
+        while isinstance(links[-1].left, Binary):
+            links.append(links[-1].left)
+        return links[::-1]
+
 
 @node
 class Assign(Expression):
@@ -238,9 +245,16 @@ class Evaluate(Statement):
 
 
 @node
-class If(Statement):
+class Branch(Node):
     condition: Expression | Variable  # `if (let x = optional)`
-    then: Statement
+    body: Statement
+
+
+@node
+class If(Statement):
+    """A whole `else if` chain, which may be far longer than anything may be deep."""
+
+    branches: list[Branch]
     otherwise: Statement | None
 
 
@@ -274,6 +288,7 @@ class Case(Node):
 class Switch(Statement):
     subject: Expression | None  # None for `__target_switch`
     cases: list[Case]
+    label: str | None = None
 
 
 @node

@@ -171,6 +171,9 @@ THREAD_INDEX = OpKind("thread_index", rules.fixed([], UINT))
 BLOCK_INDEX = OpKind("block_index", rules.fixed([], UINT))
 BLOCK_SIZE = OpKind("block_size", rules.fixed([], UINT))
 GRID_SIZE = OpKind("grid_size", rules.fixed([], UINT))
+# The optimiser's own: block_index * block_size + thread_index; and whether a bool holds in all 32 lanes, all present.
+GLOBAL_INDEX = OpKind("global_index", rules.fixed([], UINT))
+WHOLE_WARP = OpKind("whole_warp", rules.fixed([BOOL], BOOL), WRITES)
 
 # Cooperation. A warp is 32 threads in x-first order. Wave ops act among the lanes of their first operand, a uint mask.
 BARRIER = OpKind("barrier", rules.fixed([]), READS | WRITES | COOPERATES)  # threads that have returned do not count

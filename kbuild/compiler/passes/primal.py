@@ -14,6 +14,7 @@ from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
+from kbuild.compiler.ir.types import Role, Struct
 
 
 def rewrite_access(builder: Builder, op: Op, operands: Sequence[Value]) -> tuple[Value, ...] | None:
@@ -55,7 +56,7 @@ class KeepPrimal(Rewriter):
         )
         if kind is ops.SELECT or kind is ops.CAST:
             self.gated.update(op.results if any(map(self._may_be_zero, op.operands)) else ())
-        elif kind is ops.IF or kind is ops.FOR:
+        elif kind is ops.FOR or (kind is ops.IF and not _reads_gradient(op)):
             ends = [arm.ops[-1].operands for arm in op.regions] if kind is ops.IF else [op.operands[3:]]
             self.gated.update(
                 result
@@ -73,6 +74,17 @@ class KeepPrimal(Rewriter):
         if op.operands[0] not in self.gated or _is_finite(partial):
             return product
         return builder.select(builder.eq(derivative, 0), zero(product.type), product)
+
+
+def _reads_gradient(branch: Op) -> bool:
+    """An absent gradient is data like any other: zeros."""
+    return any(op.kind is ops.TENSOR_ELEMENT and _is_gradient(op.operands[0]) for op in branch.regions[0].ops)
+
+
+def _is_gradient(tensor: Value) -> bool:
+    holder = tensor.op.operands[0].op if tensor.op and tensor.op.kind is ops.EXTRACT else None
+    view = holder.operands[0].type if holder and holder.kind is ops.EXTRACT else None
+    return isinstance(view, Struct) and view.role is Role.DIFF_TENSOR
 
 
 def _is_finite(value: Value) -> bool:

@@ -1,0 +1,133 @@
+"""What each value of a flattened kernel may differ by: between threads, between blocks, or over time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from enum import IntFlag
+from functools import reduce
+from operator import or_
+from typing import TypeVar
+
+from kbuild.compiler.analysis.pointers import base_of, origin_of
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value
+
+_Key = TypeVar("_Key")
+
+
+class Varies(IntFlag):
+    NEVER = 0  # the same throughout the launch, and so computable at the kernel's start
+    X = 1  # between threads of one block, along each axis
+    Y = 2
+    Z = 4
+    BLOCK = 8
+    TIME = 16  # in one thread; or it comes from memory or a branch
+    THREAD = X | Y | Z
+    ALWAYS = THREAD | BLOCK | TIME
+
+
+def axis(number: int) -> Varies:
+    return Varies(1 << number)
+
+
+class Threads:
+    """`steady` tells whether a reading op gives the same to all threads that give it the same operands."""
+
+    def __init__(self, function: Function, steady: Callable[[Op], bool]) -> None:
+        self._steady = steady
+        self._values: dict[Value, int] = {}  # a variable's address stands for its contents
+        self._reached: dict[Op, int] = {}
+        self._paths: dict[Op, int] = {}
+        self._returned = 0
+        self._changed = True
+        while self._changed:
+            self._changed = False
+            self._visit(function.body, 0, None, 0)
+
+    def of(self, *values: Value) -> Varies:
+        return Varies(self._of(values))
+
+    def reached(self, op: Op) -> Varies:
+        """What it depends on whether, and how often, the op runs."""
+        return Varies(self._reached[op])
+
+    def paths(self, op: Op) -> Varies:
+        """What an `if`'s choice, or a loop's number of turns and early exits, depend on."""
+        return Varies(self._paths.get(op, 0))
+
+    def _of(self, values: Iterable[Value]) -> int:
+        return reduce(or_, [self._values.get(value, 0) for value in values], 0)
+
+    def _raise(self, table: dict[_Key, int], key: _Key, varies: int) -> None:
+        old = table.get(key, 0)
+        if varies & ~old:
+            table[key] = old | varies
+            self._changed = True
+
+    def _flow(self, sources: Iterable[Value], targets: Iterable[Value], extra: int) -> None:
+        for source, target in zip(sources, targets, strict=False):
+            self._raise(self._values, target, self._values.get(source, 0) | extra | _TIME)
+
+    def _visit(self, region: Region, reached: int, loop: Op | None, within_loop: int) -> None:
+        """`within_loop` is the part of `reached` that comes from branches inside `loop`."""
+        for op in region.ops:
+            kind = op.kind
+            self._reached[op] = reached | self._returned
+            if kind is ops.IF:
+                choice = self._paths[op] = self._of(op.operands)
+                for arm in op.regions:
+                    self._visit(arm, reached | choice, loop, within_loop | choice)
+                    self._flow(arm.ops[-1].operands if arm.ops[-1].kind is ops.YIELD else (), op.results, choice)
+            elif kind is ops.FOR or kind is ops.LOOP:
+                self._visit_loop(op, reached)
+            elif kind is ops.RETURN:
+                self._changed |= bool(reached & ~self._returned)
+                self._returned |= reached
+            if kind.terminates:
+                if loop and kind is not ops.YIELD:
+                    self._visit_exit(op, loop, within_loop)
+            elif kind is ops.STORE:
+                if origin_of(op.operands[0]) is ops.VARIABLE:
+                    self._raise(self._values, base_of(op.operands[0]), self._of(op.operands) | reached)
+            elif not op.regions:
+                self._visit_simple(op)
+
+    def _visit_simple(self, op: Op) -> None:
+        kind, varies = op.kind, self._of(op.operands)
+        if kind in (ops.THREAD_INDEX, ops.GLOBAL_INDEX):
+            varies = axis(op.attribute) | (Varies.BLOCK if kind is ops.GLOBAL_INDEX else 0)
+        elif kind is ops.BLOCK_INDEX:
+            varies = Varies.BLOCK
+        elif kind is ops.WHOLE_WARP:
+            varies = varies & ~Varies.X | _TIME
+        elif kind.effects is not Effect.NONE:
+            own = kind is ops.VARIABLE or (kind is ops.LOAD and origin_of(op.operands[0]) is ops.VARIABLE)
+            varies = varies | _TIME if own or self._steady(op) else _ALWAYS
+        for result in op.results:
+            self._raise(self._values, result, int(varies))
+        if kind not in (ops.LOAD, ops.MEMBER, ops.OFFSET):
+            for operand in op.operands:
+                if origin_of(operand) is ops.VARIABLE:  # its address goes where we cannot follow
+                    self._raise(self._values, base_of(operand), _ALWAYS)
+
+    def _visit_loop(self, op: Op, reached: int) -> None:
+        (body,) = op.regions
+        counted = op.kind is ops.FOR
+        if counted:
+            self._raise(self._paths, op, self._of(op.operands[:3]))
+            self._raise(self._values, body.arguments[0], self._of(op.operands[:3:2]) | _TIME)
+        self._flow(op.operands[3 * counted :], body.arguments[counted:], 0)
+        paths = self._paths.get(op, 0)
+        self._visit(body, reached | paths | _TIME, op, 0)
+        if counted:
+            self._flow(body.arguments[1:], op.results, paths)
+
+    def _visit_exit(self, op: Op, loop: Op, within_loop: int) -> None:
+        self._raise(self._paths, loop, within_loop)
+        if op.kind is ops.CONTINUE:
+            self._flow(op.operands, loop.regions[0].arguments[loop.kind is ops.FOR :], within_loop)
+        elif op.kind is ops.BREAK:
+            self._flow(op.operands, loop.results, self._paths.get(loop, 0))
+
+
+_TIME, _ALWAYS = int(Varies.TIME), int(Varies.ALWAYS)

@@ -1,0 +1,1 @@
+"""Faster variants of kernels, for launches that meet their conditions."""

@@ -1,0 +1,132 @@
+"""A kernel as one function in a regular form, which the analyses can read. It computes exactly what the kernel does.
+
+Calls are inlined, variables promoted and short loops unrolled. Small branches become `select`s. Integer sums are
+in a canonical form, in which `block_index * block_size + thread_index` is `global_index`. Unless its threads
+cooperate, the kernel returns only at its end.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+
+from kbuild.compiler.analysis.affine import Affine, Affines, is_linear, materialise
+from kbuild.compiler.analysis.effects import Effects
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, OpKind, Value
+from kbuild.compiler.ir.rewriter import Rewriter
+from kbuild.compiler.ir.types import BOOL
+from kbuild.compiler.passes.counted_loops import FindCountedLoops
+from kbuild.compiler.passes.dead_code import remove_dead_code
+from kbuild.compiler.passes.exits import remove_returns
+from kbuild.compiler.passes.inline import Inliner
+from kbuild.compiler.passes.promote import Promote
+from kbuild.compiler.passes.unroll import Unroll
+
+MAX_OPS = 6000  # past this, a second copy of the kernel costs more build time than it is likely to be worth
+_MAX_SPECULATED = 24
+
+
+def size(function: Function) -> int:
+    return sum(1 for _ in function.body.walk())
+
+
+def cooperates(function: Function) -> bool:
+    """Of a flattened kernel: whether it matters which of its threads run together."""
+    tied = (ops.SHARED, ops.TEXT, ops.FENCE)
+    return any(Effect.COOPERATES in op.kind.effects or op.kind in tied for op in function.body.walk())
+
+
+def tidy(function: Function) -> Function:
+    return remove_dead_code(Promote(function, {}).run(), Effects())
+
+
+def flatten(kernel: Function) -> Function | None:
+    """None if it is too large."""
+
+    @cache
+    def inlined_size(function: Function) -> int:
+        return sum(inlined_size(op.attribute) if op.kind is ops.CALL else 1 for op in function.body.walk())
+
+    def has(*kinds: OpKind) -> bool:
+        return any(op.kind in kinds for op in kernel.body.walk())
+
+    if inlined_size(kernel) > MAX_OPS:
+        return None
+    if has(ops.CALL):
+        kernel = tidy(Inliner(lambda callee, arguments: True).inline(kernel))
+        kernel = FindCountedLoops(kernel, {}).run() if has(ops.LOOP) else kernel
+    if has(ops.FOR):
+        kernel = tidy(_UnrollCounted(kernel, {}).run())
+    if not cooperates(kernel) and (straight := remove_returns(kernel)) is not kernel:
+        kernel = tidy(straight)
+    return remove_dead_code(_Regularise(kernel, {}).run(), Effects()) if size(kernel) <= MAX_OPS else None
+
+
+class _UnrollCounted(Unroll):
+    def rewrite(self, op: Op) -> tuple[Value, ...]:
+        return Rewriter.rewrite(self, op) if op.kind is ops.LOOP else super().rewrite(op)
+
+
+class CanonicalSums(Rewriter):
+    def __init__(self, function: Function, callees: dict[Function, Function]) -> None:
+        super().__init__(function, callees)
+        self.affines = Affines()
+
+    def rewrite(self, op: Op) -> tuple[Value, ...]:
+        results = super().rewrite(op)
+        return (materialise(self.builder, self.form(results[0]), op.result.type),) if is_linear(op) else results
+
+    def form(self, value: Value) -> Affine:
+        return self.affines.of(value)
+
+
+class _Regularise(CanonicalSums):
+    def form(self, value: Value) -> Affine:
+        form = self.affines.of(value)
+        for atom, coefficient in form.terms:
+            axis = self._block_start(atom)
+            if axis is None:
+                continue
+            thread, whole = (self.builder.value(kind, attribute=axis) for kind in (ops.THREAD_INDEX, ops.GLOBAL_INDEX))
+            if form.coefficient(thread) == coefficient:
+                parts = (atom, -coefficient), (thread, -coefficient), (whole, coefficient)
+                form = self.affines.sum((form, 1), *((self.affines.of(part), factor) for part, factor in parts))
+        return form
+
+    def _block_start(self, atom: Value) -> int | None:
+        """The axis, if it is `block_index * block_size`."""
+        if atom.op is None or atom.op.kind is not ops.MUL:
+            return None
+        makers = [plain.op for factor in atom.op.operands if (plain := self.affines.of(factor).atom)]
+        found = {(maker.kind, maker.attribute) for maker in makers if maker and not maker.operands}
+        return next((axis for axis in range(3) if found == {(ops.BLOCK_INDEX, axis), (ops.BLOCK_SIZE, axis)}), None)
+
+    def rewrite(self, op: Op) -> tuple[Value, ...]:
+        if op.kind is ops.SELECT:
+            return (self._choose(*self.operands(op)),)
+        if op.kind is not ops.IF:
+            return super().rewrite(op)
+        arms = [self.rewrite_region(arm) for arm in op.regions]
+        inner = [each for arm in arms for each in arm.ops[:-1]]
+        cheap = len(inner) <= _MAX_SPECULATED and all(map(_is_cheap, inner))
+        if not cheap or any(arm.ops[-1].kind is not ops.YIELD for arm in arms):
+            return self.builder.if_(self.get(op.operands[0]), *arms)
+        self.rewrite_all(inner)  # again, so that the arms share equal values with what follows
+        pairs = zip(*(self.operands(arm.ops[-1]) for arm in arms), strict=True)
+        return tuple(self._choose(self.get(op.operands[0]), *pair) for pair in pairs)
+
+    def _choose(self, condition: Value, if_true: Value, if_false: Value) -> Value:
+        builder = self.builder
+        if if_false.type is BOOL and isinstance(if_false, Constant):
+            condition, if_true, if_false = builder.not_(condition), if_false, if_true
+        if if_true.type is BOOL and isinstance(if_true, Constant):
+            return (
+                builder.or_(condition, if_false) if if_true.number else builder.and_(builder.not_(condition), if_false)
+            )
+        return builder.select(condition, if_true, if_false)
+
+
+def _is_cheap(op: Op) -> bool:
+    """And safe to run when it was not asked for, as a subscript at run time is not."""
+    indexes = op.kind is ops.EXTRACT and not isinstance(op.operands[1], Constant)
+    return op.kind.effects is Effect.NONE and not (op.kind.libm or indexes or op.kind in (ops.DIV, ops.MOD, ops.POW))

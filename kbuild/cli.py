@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 import kbuild
-from kbuild.compiler.options import BACKENDS, STAGES
+from kbuild.compiler.options import BACKENDS, STAGES, BlockOptions
 from kbuild.diagnostics import Diagnostic, UserError, error
 
 if TYPE_CHECKING:
@@ -203,12 +203,27 @@ def check(paths: tuple[Path, ...], **choices: Any) -> None:
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--target", required=True, type=click.Choice(STAGES), help="The stage to print.")
 @click.option("--checked", is_flag=True, help="As a checked build would.")
+@click.option("--kernel", metavar="NAME", help="For Block: print only this kernel.")
+@click.option("--block-size", type=click.IntRange(min=1), help="For Block: the elements in a tile.")
+@click.option("--dim", multiple=True, type=click.IntRange(min=0), help="For Block: each dimension's size, in turn.")
 @_source_options
-def emit(file: Path, target: str, checked: bool, **choices: Any) -> None:
+def emit(
+    file: Path,
+    target: str,
+    checked: bool,
+    kernel: str | None,
+    block_size: int | None,
+    dim: tuple[int, ...],
+    **choices: Any,
+) -> None:
     """Print one stage of a file's compilation. Needs no toolchain."""
     from kbuild.package.checking import emit_file
 
-    click.echo(emit_file(file, target, _additions(**choices), checked).encode(errors="surrogateescape"), nl=False)
+    block = BlockOptions(kernel, block_size, dim)
+    if target != "block" and block != BlockOptions():
+        raise click.UsageError("--kernel, --block-size and --dim need --target block")
+    text = emit_file(file, target, _additions(**choices), checked, block)
+    click.echo(text.encode(errors="surrogateescape"), nl=False)
 
 
 @main.command()

@@ -8,7 +8,7 @@ from kbuild.diagnostics import Span
 
 Backend = Literal["cuda", "cpu"]
 BACKENDS: tuple[Backend, ...] = ("cuda", "cpu")
-STAGES = ("ast", "ir", "cuda", "cpu", "torch")
+STAGES = ("ast", "ir", "cuda", "cpu", "torch", "block")
 
 
 class Options(NamedTuple):
@@ -17,6 +17,12 @@ class Options(NamedTuple):
     backends: tuple[Backend, ...] = BACKENDS
     checked: bool = False
     line_info: bool = False  # `#line` directives, which make a moved line recompile
+
+
+class BlockOptions(NamedTuple):
+    kernel: str | None = None  # the only one to print
+    size: int | None = None
+    shape: tuple[int, ...] = ()  # of every tensor
 
 
 class Located(NamedTuple):

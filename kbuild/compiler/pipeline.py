@@ -14,7 +14,7 @@ from kbuild.compiler.files import Files
 from kbuild.compiler.interface import Interface, describe
 from kbuild.compiler.ir.nodes import Module
 from kbuild.compiler.ir.printer import print_module
-from kbuild.compiler.options import Options
+from kbuild.compiler.options import BlockOptions, Options
 from kbuild.compiler.passes.simplify import simplify
 from kbuild.compiler.syntax.dump import dump
 from kbuild.compiler.syntax.parser import parse_file
@@ -55,7 +55,7 @@ def compile_source(path: Path, options: Options, files: Files, symbol: str) -> U
 
 
 @on_deep_stack
-def emit_stage(path: Path, stage: str, options: Options, files: Files) -> str:
+def emit_stage(path: Path, stage: str, options: Options, files: Files, block: BlockOptions | None = None) -> str:
     """`stage` is one of `options.STAGES`."""
     if stage == "ast":
         parsed = parse_file(path, options, files)
@@ -64,6 +64,10 @@ def emit_stage(path: Path, stage: str, options: Options, files: Files) -> str:
         return dump(parsed.declarations)
     if stage == "ir":
         return print_module(simplify(_lower(path, options, files)[0]))
+    if stage == "block":
+        from kbuild.compiler.emit.block import emit_block  # builds need not import it
+
+        return emit_block(_lower(path, options, files)[0], block or BlockOptions())
     unit = compile_source(path, options, files, "kb")
     return {"cuda": unit.cuda, "cpu": unit.cpu, "torch": unit.host}[stage] or ""
 

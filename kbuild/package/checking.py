@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kbuild.build.plan import Config, Extension, require_slang
 from kbuild.compiler.files import Files
+from kbuild.compiler.options import BlockOptions
 from kbuild.compiler.pipeline import check_source, emit_stage
 from kbuild.diagnostics import Diagnostic, UserError
 from kbuild.manifest.project import find_root, read_project
@@ -61,10 +62,10 @@ def check_file(path: Path, additions: Additions) -> list[Diagnostic]:
     return found.diagnostics
 
 
-def emit_file(path: Path, stage: str, additions: Additions, checked: bool) -> str:
+def emit_file(path: Path, stage: str, additions: Additions, checked: bool, block: BlockOptions) -> str:
     config, extensions = _uses(path, additions)
     options = extensions[0].options(Config(checked=checked, line_info=config.line_info))
-    return emit_stage(path.absolute(), stage, options, Files())
+    return emit_stage(path.absolute(), stage, options, Files(), block)
 
 
 def _uses(path: Path, additions: Additions) -> tuple[Config, list[Extension]]:

@@ -64,6 +64,13 @@ T modf<T : IFloat>(T x, out T whole) { return copysign(select(isinf(x), T(0), x 
     return x;
 }
 
+[Differentiable] matrix<T, R, C> frexp<T : __BuiltinFloatingPointType, let R : int, let C : int>(matrix<T, R, C> x, out matrix<int, R, C> exponent)
+{
+    $for (row in Range(R))
+        x[row] = frexp(x[row], exponent[row]);
+    return x;
+}
+
 [__elementwise] T nextafter<T : __BuiltinFloatingPointType>(T x, T y)
 {
     if (isnan(x) || isnan(y) || x == y)

@@ -205,7 +205,8 @@ class ExpressionParser(Cursor):
             text = self.string()
             return tree.String(self.since(token.span), text)
         if self.accept("("):
-            if self.peek().text == "=>" or (self.peek().kind == "name" and self.is_type_name(self.token.text)):
+            declares = self.peek().kind == "name" and self.is_type_name(self.token.text)
+            if self.peek().text == "=>" or (declares and self.peek().text not in ("is", "as")):
                 raise unsupported("lambda expressions", token.span)
             if self.language >= 2026:
                 return self._tuple(token.span)

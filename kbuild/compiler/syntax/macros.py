@@ -8,7 +8,7 @@ from kbuild.compiler.syntax.cursor import MAX_NESTING, Cursor, LimitExceeded
 from kbuild.compiler.syntax.lexer import Token, spell, tokenize
 from kbuild.diagnostics import Source, Span, error
 
-MAX_EXPANDED_TOKENS = 2_000_000
+MAX_EXPANDED_TOKENS = 1_000_000
 
 
 class Macro(NamedTuple):
@@ -39,6 +39,11 @@ def parse_definition(cursor: Cursor) -> tuple[str, Macro]:
 
 def _quoted(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def _hiding(token: Token, hidden: frozenset[str]) -> Token:
+    hidden = token.hidden | hidden if token.hidden else hidden
+    return Token(token.kind, token.text, token.span, token.spaced, False, hidden)
 
 
 class Expander:
@@ -110,6 +115,8 @@ class Expander:
     ) -> list[Token]:
         hidden |= {use.text}
         self._spend(len(macro.body), use.span, depth + len(hidden))
+        if macro.parameters is None and all(token.text != "##" for token in macro.body):
+            return [Token(token.kind, token.text, use.span, token.spaced, False, hidden) for token in macro.body]
         body, expanded = macro.body, {}
         result: list[Token] = []
         index, pasting, left_is_empty = 0, False, False
@@ -132,7 +139,7 @@ class Expander:
                     expanded[token.text] = self.expand(arguments[token.text], depth + 1)
                 part = expanded[token.text]
             self._spend(len(part) - 1, use.span, depth)
-            part = [Token(each.kind, each.text, each.span, each.spaced, False, each.hidden | hidden) for each in part]
+            part = [_hiding(each, hidden) for each in part]
             if part:
                 part[0].spaced = token.spaced or not result
             if pasting and not left_is_empty:

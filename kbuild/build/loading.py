@@ -53,6 +53,7 @@ def load(
     abi: Abi = "stable",
     checked: bool = False,
     line_info: bool = False,
+    optimise: bool = True,
     backends: Sequence[Backend] | None = None,
     cuda_archs: Sequence[str] | None = None,
     nvcc_flags: Sequence[str] = (),
@@ -92,6 +93,7 @@ def load(
         fast_math=bool(fast_math),
         checked=bool(checked),
         line_info=bool(line_info),
+        optimise=bool(optimise),
         nvcc_flags=tuple(nvcc_flags),
     )
 

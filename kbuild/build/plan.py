@@ -55,6 +55,7 @@ class Config(NamedTuple):
     fast_math: bool = False
     checked: bool = False
     line_info: bool = False
+    optimise: bool = True
     launcher: tuple[str, ...] = ()
     nvcc_flags: tuple[str, ...] = ()
 
@@ -80,7 +81,7 @@ class Extension(NamedTuple):
 
     def options(self, config: Config) -> Options:
         line_info = config.line_info or config.checked
-        return Options(self.defines, self.include_dirs, config.backends, config.checked, line_info)
+        return Options(self.defines, self.include_dirs, config.backends, config.checked, line_info, config.optimise)
 
 
 def require_slang(source: Path, span: Span | None = None) -> None:
@@ -193,6 +194,7 @@ class Plan:
             "backends": " ".join(options.backends),
             "checked": str(options.checked).lower(),
             "line-info": str(options.line_info).lower(),
+            "optimise": str(options.optimise).lower(),
         }
         texts = (request.cuda, request.cpu, request.host)
         outputs = (*texts, *map(flags_file, texts), request.interface)

@@ -8,7 +8,7 @@ from kbuild.diagnostics import Span
 
 Backend = Literal["cuda", "cpu"]
 BACKENDS: tuple[Backend, ...] = ("cuda", "cpu")
-STAGES = ("ast", "ir", "cuda", "cpu", "torch", "block")
+STAGES = ("ast", "ir", "cuda", "cpu", "torch", "header", "block")
 
 
 class Options(NamedTuple):
@@ -17,6 +17,7 @@ class Options(NamedTuple):
     backends: tuple[Backend, ...] = BACKENDS
     checked: bool = False
     line_info: bool = False  # `#line` directives, which make a moved line recompile
+    optimise: bool = True  # whether kernels get faster variants
 
 
 class BlockOptions(NamedTuple):

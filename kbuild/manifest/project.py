@@ -17,7 +17,7 @@ MANIFEST = "kbuild.toml"
 FORMAT = 1
 
 _KEYS = ("manifest-version", "package", "build", "modules")
-_BUILD_KEYS = ("backends", "cuda-archs", "fast-math", "line-info", "launcher")
+_BUILD_KEYS = ("backends", "cuda-archs", "fast-math", "line-info", "optimise", "launcher")
 _PACKAGE_KEYS = (
     *("name", "version", "description", "readme", "requires-python", "license", "license-files", "authors"),
     *("maintainers", "keywords", "classifiers", "urls", "scripts", "gui-scripts", "entry-points", "dependencies"),
@@ -131,5 +131,6 @@ def _config(table: Node) -> Config:
         cuda_archs=tuple(archs),
         fast_math=table.child("fast-math").get(False),
         line_info=table.child("line-info").get(False),
+        optimise=table.child("optimise").get(True),
         launcher=tuple(item.value for item in launcher.strings() if item.value),
     )

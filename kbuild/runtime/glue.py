@@ -265,14 +265,17 @@ def _cuda_module(fatbin: int, device: int) -> Any:
     return _cuda_result(ctypes.c_void_p, "cuModuleLoadData", ctypes.c_void_p(fatbin))
 
 
-def load_kernel(kernel: str, fatbin: int, symbol: str, device: int) -> tuple[int, ...]:
-    """The driver's functions that a launch needs, then the device's context and the kernel's handle."""
+def load_kernel(kernel: str, fatbin: int, symbol: str, device: int, shared_bytes: int) -> tuple[int, ...]:
+    """The driver's functions that a launch needs, the device's context, and the kernel's handle and limits."""
     try:
         context = _primary_context(device)
         with _inside(context):
             function = _cuda_result(
                 ctypes.c_void_p, "cuModuleGetFunction", _cuda_module(fatbin, device), symbol.encode()
             )
+            most = _cuda_result(ctypes.c_int, "cuFuncGetAttribute", _MAX_THREADS_PER_BLOCK, function).value
+            occupancy = "cuOccupancyMaxActiveBlocksPerMultiprocessor", function, 128, ctypes.c_size_t(shared_bytes)
+            blocks = max(_cuda_result(ctypes.c_int, *occupancy).value, 1)
     except _DriverError as problem:
         major, minor = torch.cuda.get_device_capability(device)
         advice = f'add "{major}.{minor}" to cuda-archs' if problem.status == _NO_BINARY_FOR_GPU else problem
@@ -281,7 +284,8 @@ def load_kernel(kernel: str, fatbin: int, symbol: str, device: int) -> tuple[int
             f"cuda:{device} is {torch.cuda.get_device_name(device)}, of architecture {major}.{minor}: {advice}"
         ) from None
     needed = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
-    return *(_address(getattr(_driver(), name)) for name in needed), context.value, function.value
+    resident = 128 * blocks * torch.cuda.get_device_properties(device).multi_processor_count
+    return *(_address(getattr(_driver(), name)) for name in needed), context.value, function.value, resident, most
 
 
 def architectures(fatbin: int) -> list[str]:

@@ -6,11 +6,15 @@ from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.emit.c_expressions import combiner
 from kbuild.compiler.emit.c_printer import Context
 from kbuild.compiler.emit.c_syntax import Expression, call
-from kbuild.compiler.emit.device import DeviceCode, FaultSite
+from kbuild.compiler.emit.device import DeviceCode, DeviceVariant, FaultSite
 from kbuild.compiler.emit.device_printer import DevicePrinter, verify_functions
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Function, Module, Op, SharedVariable
-from kbuild.compiler.ir.types import Array
+from kbuild.compiler.ir.types import Array, Type
+from kbuild.compiler.optimise.cuda.conditions import describe_variant
+from kbuild.compiler.optimise.cuda.geometry import WARPS
+from kbuild.compiler.optimise.cuda.gpu_ops import WARP, Helper
+from kbuild.compiler.optimise.cuda.variants import make_variants
 from kbuild.compiler.options import Options
 from kbuild.compiler.passes.lane_masks import add_lane_masks, is_wave_op
 from kbuild.diagnostics import Note, error
@@ -28,7 +32,7 @@ _INTRINSICS = {ops.BARRIER: "__syncthreads", ops.WAVE_SYNC: "__syncwarp", ops.WA
 
 
 def emit_cuda(module: Module, options: Options, symbol: str) -> DeviceCode:
-    return _CudaPrinter(options, symbol).emit(module)
+    return CudaPrinter(options, symbol).emit(module)
 
 
 def _alignment(variable: SharedVariable) -> int:
@@ -60,7 +64,7 @@ def _check_parameters(kernel: Function, has_faults: bool) -> None:
         )
 
 
-class _CudaPrinter(DevicePrinter):
+class CudaPrinter(DevicePrinter):
     target = "cuda"
     context = Context("kb::Fault*", "fault")
     # Nothing else is linked with a fatbin, and nvcc would name an unnamed namespace after the file's path.
@@ -83,6 +87,22 @@ class _CudaPrinter(DevicePrinter):
     def kernel(self, kernel: Function, symbol: str, sites: tuple[FaultSite, ...]) -> list[str]:
         _check_shared_memory(kernel, list(self.shared_variables(kernel)))
         _check_parameters(kernel, bool(sites))
+        return self._global_function(kernel, symbol, sites)
+
+    def variants(self, kernel: Function, symbol: str, lines: list[str]) -> tuple[DeviceVariant, ...]:
+        if not self.optimises:
+            return ()
+        variants, remarks = make_variants(kernel)
+        self.remarks += [remark._replace(message=f"`{kernel.name}` on CUDA: {remark.message}") for remark in remarks]
+        described = []
+        for variant in variants:
+            verify_functions([variant.kernel])
+            described.append(describe_variant(variant, f"{'tiled' if variant.tiling else 'loose'}_{symbol}"))
+            bounds = f"__launch_bounds__({WARP * WARPS}) " * bool(variant.tiling)
+            lines += self._global_function(variant.kernel, bounds + described[-1].symbol, ())
+        return tuple(described)
+
+    def _global_function(self, kernel: Function, symbol: str, sites: tuple[FaultSite, ...]) -> list[str]:
         if self._waves(kernel):
             kernel = add_lane_masks(kernel)
             verify_functions([kernel])
@@ -104,6 +124,14 @@ class _CudaPrinter(DevicePrinter):
             return Expression(f"{_LAUNCH[op.kind]}.{'xyz'[op.attribute]}")
         if op.kind in _INTRINSICS:
             return call(_INTRINSICS[op.kind], self.operands(op))
+        if op.kind is ops.WHOLE_WARP:
+            return call("__all_sync", ["~0u", *self.operands(op)])
+        if isinstance(op.attribute, Helper):
+            self.include("cuda_spans.h")
+            listed = ", ".join(
+                self.type(each) if isinstance(each, Type) else str(each) for each in op.attribute.arguments
+            )
+            return call(f"kb::{op.attribute.name}{f'<{listed}>' * bool(listed)}", self.operands(op))
         if op.kind is ops.FENCE:
             return call("__threadfence_block" if op.attribute == "block" else "__threadfence", [])
         if is_wave_op(op):

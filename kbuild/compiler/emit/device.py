@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from kbuild.compiler.ir.nodes import Function
+from kbuild.diagnostics import Note
 
 
 class FaultSite(NamedTuple):
@@ -12,6 +13,30 @@ class FaultSite(NamedTuple):
 
     subject: str  # the tensor, array or groupshared variable, as the user named it
     location: str  # file:line:column
+
+
+class TensorLayout(NamedTuple):
+    """As in the runtime's variants.h."""
+
+    offset: int
+    element_size: int
+    written: bool
+    alignment: int
+    pitch_alignment: int
+    strides: tuple[int, ...]
+
+
+class DeviceVariant(NamedTuple):
+    """As in the runtime's variants.h."""
+
+    symbol: str
+    tensors: tuple[TensorLayout, ...]
+    tile: tuple[int, ...]
+    least: tuple[int, ...]
+    most: tuple[int, ...]
+    fewest_threads: int
+    persistent: bool
+    staging_bytes: int
 
 
 class DeviceKernel(NamedTuple):
@@ -22,6 +47,7 @@ class DeviceKernel(NamedTuple):
 
     symbol: str
     fault_sites: tuple[FaultSite, ...] = ()
+    variants: tuple[DeviceVariant, ...] = ()  # on CUDA; the CPU's code chooses for itself
 
 
 class Unavailable(NamedTuple):
@@ -31,3 +57,4 @@ class Unavailable(NamedTuple):
 class DeviceCode(NamedTuple):
     text: str | None  # None if no kernel is available
     kernels: dict[Function, DeviceKernel | Unavailable]  # by the kernels of the module that was given
+    remarks: tuple[Note, ...] = ()  # what the optimiser did, or why not

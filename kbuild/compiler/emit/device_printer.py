@@ -10,7 +10,7 @@ from functools import cache
 from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.emit.c_printer import CPrinter
 from kbuild.compiler.emit.c_syntax import Expression, address_of, call
-from kbuild.compiler.emit.device import DeviceCode, DeviceKernel, FaultSite, Unavailable
+from kbuild.compiler.emit.device import DeviceCode, DeviceKernel, DeviceVariant, FaultSite, Unavailable
 from kbuild.compiler.emit.names import Names
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Constant, Function, FunctionKind, Module, Op, SharedVariable, Value
@@ -22,7 +22,7 @@ from kbuild.compiler.passes.checks import add_checks, is_watched
 from kbuild.compiler.passes.device_ops import CHECK_INDEX, SPARE
 from kbuild.compiler.passes.inline import Inliner
 from kbuild.compiler.passes.targets import Obstacles, pick_target
-from kbuild.diagnostics import error
+from kbuild.diagnostics import Note, error
 
 # CUDA's limit, which also fits the stack of any CPU thread.
 MAX_LOCAL_BYTES = 512 << 10
@@ -58,7 +58,9 @@ class DevicePrinter(CPrinter, ABC):
     def __init__(self, options: Options, symbol: str) -> None:
         super().__init__(options.line_info or options.checked)
         self.checked = options.checked
+        self.optimises = options.optimise and not options.checked
         self.symbol = symbol
+        self.remarks: list[Note] = []
         self.shared_variables = cache(self._shared_variables)
         self._local_bytes = cache(self._count_local_bytes)
 
@@ -72,6 +74,10 @@ class DevicePrinter(CPrinter, ABC):
 
     @abstractmethod
     def shared_place(self, variable: SharedVariable) -> Expression: ...
+
+    def variants(self, kernel: Function, symbol: str, lines: list[str]) -> tuple[DeviceVariant, ...]:
+        """Add to `lines` the versions of the kernel that the host may launch in its place."""
+        return ()
 
     def prepare(self, kernels: list[Function]) -> None:
         """Called with all of the kernels before any is printed."""
@@ -95,9 +101,9 @@ class DevicePrinter(CPrinter, ABC):
             kernel, sites = self._guarded(ready[original])
             self._check_local_memory(kernel)
             symbol = f"{self.symbol}_{self.target}_{symbols.claim(kernel.name)}"
-            results[original] = DeviceKernel(symbol, sites)
             lines += self.kernel(kernel, symbol, sites)
-        return DeviceCode(self.file(*lines) if ready else None, results)
+            results[original] = DeviceKernel(symbol, sites, self.variants(kernel, symbol, lines))
+        return DeviceCode(self.file(*lines) if ready else None, results, tuple(self.remarks))
 
     def _inlined(self, module: Module) -> Module:
         wanted = Holding(lambda op: self.needs_inlining(op) or (self.checked and is_watched(op)))

@@ -8,6 +8,7 @@ from kbuild.compiler.emit.c_printer import Context, CPrinter
 from kbuild.compiler.emit.c_syntax import Expression, call, negation
 from kbuild.compiler.emit.device import DeviceCode, DeviceKernel, Unavailable
 from kbuild.compiler.emit.host_tables import Tables, dtype
+from kbuild.compiler.emit.host_variants import variant_tables
 from kbuild.compiler.emit.names import string_literal
 from kbuild.compiler.interface import Interface, Routine, routine_functions
 from kbuild.compiler.ir import ops, types
@@ -62,7 +63,7 @@ class HostPrinter(CPrinter):
         self, kernel: Routine, fatbin: str, cuda: DeviceKernel | Unavailable, cpu: DeviceKernel | Unavailable
     ) -> None:
         self.descriptor(kernel)
-        cpu_code, cuda_code = "nullptr", "nullptr, nullptr, nullptr"
+        cpu_code, cuda_code = "nullptr", "nullptr, nullptr, nullptr, nullptr"
         if isinstance(cpu, DeviceKernel):
             self._externs[f'extern "C" kb::CpuKernel {cpu.symbol};'] = None
             cpu_code = cpu.symbol
@@ -70,7 +71,11 @@ class HostPrinter(CPrinter):
             self._externs[f'extern "C" const char {fatbin}[];'] = None
             cache = f"{kernel.symbol}_loaded"
             self._tables.lines.append(f"static kb::host::LoadedKernel {cache}[kb::host::loaded_kernel_slots];")
-            cuda_code = f"{fatbin}, {string_literal(cuda.symbol)}, {cache}"
+            variants = f"{kernel.symbol}_variants" if cuda.variants else "nullptr"
+            if cuda.variants:
+                self.include("variants.h")
+                self._tables.lines += variant_tables(variants, cuda.variants)
+            cuda_code = f"{fatbin}, {string_literal(cuda.symbol)}, {cache}, {variants}"
         signature = self._tables.signature(kernel)
         self._tables.lines += [
             f"const kb::host::Kernel {kernel.symbol} = {{",

@@ -15,7 +15,7 @@ from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, OpKind, Value
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL
-from kbuild.compiler.passes.counted_loops import FindCountedLoops
+from kbuild.compiler.passes.counted_loops import FindCountedLoops, FindStridedLoops
 from kbuild.compiler.passes.dead_code import remove_dead_code
 from kbuild.compiler.passes.exits import remove_returns
 from kbuild.compiler.passes.inline import Inliner
@@ -40,8 +40,8 @@ def tidy(function: Function) -> Function:
     return remove_dead_code(Promote(function, {}).run(), Effects())
 
 
-def flatten(kernel: Function) -> Function | None:
-    """None if it is too large."""
+def flatten(kernel: Function, small: bool = False) -> Function | None:
+    """None if it is too large. `small` promises that tensors' sizes and the launch's extents are below 2^31."""
 
     @cache
     def inlined_size(function: Function) -> int:
@@ -54,7 +54,8 @@ def flatten(kernel: Function) -> Function | None:
         return None
     if has(ops.CALL):
         kernel = tidy(Inliner(lambda callee, arguments: True).inline(kernel))
-        kernel = FindCountedLoops(kernel, {}).run() if has(ops.LOOP) else kernel
+    if has(ops.LOOP):
+        kernel = (FindStridedLoops if small else FindCountedLoops)(kernel, {}).run()
     if has(ops.FOR):
         kernel = tidy(_UnrollCounted(kernel, {}).run())
     if not cooperates(kernel) and (straight := remove_returns(kernel)) is not kernel:

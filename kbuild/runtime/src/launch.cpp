@@ -1,6 +1,8 @@
 // Running a kernel: on torch's CPU threads, or through the CUDA driver.
 #include "runtime.h"
 
+#include "choose.h"
+
 #include <alloca.h>
 
 namespace kb::host {
@@ -72,34 +74,44 @@ struct {
 } driver;
 
 // By value, since another thread may reuse the slot whenever Python runs.
-LoadedKernel load(const Kernel& kernel, int device) {
-    LoadedKernel& cached = kernel.loaded[device % loaded_kernel_slots];
+LoadedKernel load(const Kernel& kernel, const Variant* variant, int device) {
+    LoadedKernel& cached = (variant ? variant->loaded : kernel.loaded)[device % loaded_kernel_slots];
     if (cached.function && cached.device == device) return cached;
-    LoadedKernel loaded{device, nullptr, nullptr};
-    PyObject* found =
-        ask_glue("load_kernel", "(sKsi)", kernel.signature.parameters->name, kernel.fatbin, kernel.cuda_symbol, device);
-    if (found && PyArg_ParseTuple(found, "KKKKKK", &driver.launch_kernel, &driver.get_context, &driver.push_context,
-                                  &driver.pop_context, &loaded.context, &loaded.function))
+    LoadedKernel loaded{device, nullptr, nullptr, 0, 0};
+    PyObject* found = ask_glue("load_kernel", "(sKsii)", kernel.signature.parameters->name, kernel.fatbin,
+                               variant ? variant->symbol : kernel.cuda_symbol, device, variant ? variant->staging_bytes : 0);
+    if (found && PyArg_ParseTuple(found, "KKKKKKii", &driver.launch_kernel, &driver.get_context, &driver.push_context,
+                                  &driver.pop_context, &loaded.context, &loaded.function, &loaded.resident_threads,
+                                  &loaded.most_threads))
         cached = loaded;
     Py_DecRef(found);
     return loaded;
 }
 
 bool enqueue(const Kernel& kernel, int device, Dim3 grid, Dim3 block, const void* arguments, void* fault) {
-    LoadedKernel loaded = load(kernel, device);
+    Choice choice = choose(kernel.variants, grid, block, arguments);
+    LoadedKernel loaded = load(kernel, choice.variant, device);
+    uint threads = choice.block.x * choice.block.y * choice.block.z;
+    if (choice.variant && loaded.function && int(threads) > loaded.most_threads) {  // it needs more registers
+        choice = {nullptr, grid, block, {}};
+        loaded = load(kernel, nullptr, device);
+    }
+    grid = choice.grid, block = choice.block;
+    if (choice.variant && choice.variant->persistent && grid.x > loaded.resident_threads / threads + 1)
+        grid.x = (loaded.resident_threads + threads - 1) / threads;
     void *stream = nullptr, *context = nullptr;
     if (!loaded.function || !current_stream(device, &stream)) return false;
     const Type& record = *kernel.signature.parameters;
     auto parameters = static_cast<void**>(alloca((record.count + 1) * sizeof(void*)));
     for (int index = 0; index < record.count; index++)
         parameters[index] = (char*)arguments + record.fields[index].offset;
-    parameters[record.count] = &fault;  // only a checked kernel reads this far
+    parameters[record.count] = choice.variant ? (void*)&choice.extent : &fault;  // only a checked kernel has a fault
     int status = driver.get_context(&context);
     bool elsewhere = context != loaded.context;
     if (!status && elsewhere) status = driver.push_context(loaded.context);
     if (!status) {
-        status = driver.launch_kernel(loaded.function, grid.x, grid.y, grid.z, block.x, block.y, block.z, 0, stream,
-                                      parameters, nullptr);
+        status = driver.launch_kernel(loaded.function, grid.x, grid.y, grid.z, block.x, block.y, block.z,
+                                      choice.variant ? choice.variant->staging_bytes : 0, stream, parameters, nullptr);
         if (elsewhere) driver.pop_context(&context);
     }
     return !status || succeeded(ask_glue("launch_failed", "(siKKI)", record.name, status, loaded.context,

@@ -44,7 +44,7 @@ KB_INLINE T combine_lanes(uint mask, T total, Joined joined) {
         }
         return total;
     }
-#pragma unroll 1
+#pragma unroll
     for (uint width = 1; width < 32; width *= 2) {
         // Each lane of the neighbouring run holds that run's total, so any that is present will do.
         uint neighbours = mask & ((1u << width) - 1) << ((lane ^ width) & ~(width - 1));

@@ -75,9 +75,13 @@ struct Target {
 struct LoadedKernel {
     int device;
     void *context, *function;
+    int resident_threads;  // on the whole device at once
+    int most_threads;  // in a block
 };
 
 constexpr int loaded_kernel_slots = 8;
+
+struct Variant;
 
 struct Kernel {
     Signature signature;
@@ -88,6 +92,7 @@ struct Kernel {
     const char* fatbin;
     const char* cuda_symbol;
     LoadedKernel* loaded;  // a cache of `loaded_kernel_slots`, by device
+    const Variant* variants;  // or null
 };
 
 constexpr int cpu_device = -1, no_device = -2;  // others are CUDA's ordinals

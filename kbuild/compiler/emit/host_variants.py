@@ -1,0 +1,33 @@
+"""The tables of variants.h, by which the host chooses among a CUDA kernel's variants."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from kbuild.compiler.emit.device import DeviceVariant
+from kbuild.compiler.emit.names import string_literal
+
+
+def _braced(fields: Iterable[object]) -> str:
+    spelled = (
+        _braced(field) if isinstance(field, tuple) else str(field).lower() if isinstance(field, bool) else str(field)
+        for field in fields
+    )
+    return f"{{{', '.join(spelled)}}}"
+
+
+def variant_tables(name: str, variants: tuple[DeviceVariant, ...]) -> list[str]:
+    """Lines that define the list `name`."""
+    lines = [f"static kb::host::LoadedKernel {name}_loaded[{len(variants)}][kb::host::loaded_kernel_slots];"]
+    rows = []
+    for index, (symbol, tensors, *launch) in enumerate(variants):
+        table = f"{name}_tensors_{index}"
+        lines += [
+            f"static const kb::host::TensorLayout {table}[] = {{",
+            *(f"    {_braced(each)}," for each in tensors),
+            "};",
+        ]
+        rows.append(
+            f"    {_braced([string_literal(symbol), f'{name}_loaded[{index}]', len(tensors), table, *launch])},"
+        )
+    return [*lines, f"static const kb::host::Variant {name}[] = {{", *rows, "    {},", "};"]

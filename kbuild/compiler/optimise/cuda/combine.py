@@ -1,0 +1,222 @@
+"""Does each group of accesses in the best way that its layout and its threads allow.
+
+    read %t, 16 * %i;  read %t, 16 * %i + 4; ...      ->      one 16-byte load
+
+Rows longer than that pass through shared memory, so that a warp still moves one contiguous stretch at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
+from math import gcd
+from typing import NamedTuple
+
+from kbuild.compiler.analysis.affine import Affine, Affines, materialise
+from kbuild.compiler.analysis.pointers import origin_of
+from kbuild.compiler.analysis.threads import Threads, Varies
+from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.nodes import Function, Op, Region, Value, zero
+from kbuild.compiler.ir.rewriter import Rewriter
+from kbuild.compiler.ir.types import FLOAT, VOID
+from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, CHANGE, READ, READING, WARP, address, helper
+from kbuild.compiler.optimise.cuda.grouping import Group, groups
+from kbuild.compiler.optimise.cuda.layouts import WIDEST, Layout
+from kbuild.compiler.optimise.cuda.sums import Sums
+from kbuild.compiler.optimise.tensors import TensorPath
+from kbuild.diagnostics import Note
+
+_MAX_STAGED_ROW = 256
+_UNSTAGED_READS = 32  # bytes for each thread, up to which the cache serves as well as staging
+
+
+class _Piece(NamedTuple):
+    """Scalars that move together."""
+
+    constants: Sequence[int]
+    verb: str  # a tag of cuda_spans.h
+    aligned: bool | None  # False if only the address can tell; None if they are staged
+
+
+class Combine(Rewriter):
+    """`tiled` promises blocks of whole warps along x."""
+
+    def __init__(
+        self,
+        kernel: Function,
+        layouts: dict[TensorPath, Layout],
+        owned: set[TensorPath],
+        tables: list[TensorPath],
+        tiled: bool,
+    ) -> None:
+        super().__init__(kernel, {})
+        self.layouts = layouts
+        self.owned = owned
+        self.tiled = tiled
+        self.affines = Affines()
+        self.threads = Threads(kernel, lambda op: steady(op, layouts))
+        self.sums = Sums(self, layouts, tables, tiled)
+        self.read: dict[Op, Value] = {}
+        self.places: dict[Op, Group] = {}
+        self.longest_row = 0  # that is staged
+        self.remarks: dict[Note, None] = {}
+
+    def rewrite_all(self, old_ops: Iterable[Op]) -> None:
+        old_ops = list(old_ops)
+        self.places |= {group.place: group for group in groups(old_ops, self.affines)}
+        super().rewrite_all(old_ops)
+
+    def rewrite(self, op: Op) -> tuple[Value, ...]:
+        if op.kind is ops.RETURN and self.builder.region is self.builder.function.body:
+            self.sums.flush()
+        if op.kind is not READ and op.kind is not CHANGE:
+            return super().rewrite(op)
+        if group := self.places.get(op):
+            (self._read if op.kind is READ else self._change)(group, op)
+        return (self.read[op],) if op.kind is READ else ()
+
+    def _remark(self, group: Group, what: str) -> None:
+        self.remarks[Note(f"`{self.layouts[group.access.tensor].use.name}` {what}", next(iter(group.members)).span)] = (
+            None
+        )
+
+    def _base(self, base: Affine, get: Callable[[Value], Value]) -> Value:
+        return materialise(self.builder, base._replace(terms=tuple((get(atom), factor) for atom, factor in base.terms)))
+
+    def _read(self, group: Group, op: Op) -> None:
+        builder, constants = self.builder, sorted(set(group.members.values()))
+        with builder.inside(Region()) as done:
+            found: dict[int, Value] = {}
+            for piece in self._pieces(group, op, constants):
+                found |= dict(zip(piece.constants, builder.members(*self._move(group, op, piece)), strict=True))
+            builder.op(ops.YIELD, *(found[constant] for constant in constants))
+        with builder.inside(Region()) as skipped:
+            builder.op(ops.YIELD, *[zero(group.access.type)] * len(constants))
+        found = dict(zip(constants, builder.if_(self.get(group.enabled), done, skipped), strict=True))
+        self.read |= {member: found[constant] for member, constant in group.members.items()}
+
+    def _change(self, group: Group, op: Op) -> None:
+        builder, values = self.builder, dict[int, Value]()
+        for member, constant in group.members.items():
+            value = self.get(member.operands[3])
+            values[constant] = (
+                builder.add(values[constant], value) if group.access.kind == "add" and constant in values else value
+            )
+        atoms = [atom for atom, _ in group.base.terms]
+        shared = group.access.kind == "add" and group.access.tensor not in self.owned and _size(group) >= 4
+        if shared and self.sums.keeps_tallies and not self.threads.of(*atoms, group.enabled):
+            self._remark(group, "is summed in registers, then over the block")
+            self.sums.tally(group, op.operands[1], values, lambda get: self._base(group.base, get))
+            return
+        with builder.when(self.get(group.enabled)):
+            if shared and not self.threads.of(*atoms) & (Varies.X if self.tiled else Varies.THREAD):
+                self._remark(group, "is summed over the warp before it is added")
+                self.sums.over_warp(
+                    group.access,
+                    self.get(op.operands[1]),
+                    self._base(group.base, self.get),
+                    values,
+                    self._converged(op),
+                )
+                return
+            if shared:
+                self._pass_halo(group, op, values)
+            with self.sums.unless_in_table(group.access, lambda: self._base(group.base, self.get), values):
+                for piece in self._pieces(group, op, sorted(values)):
+                    self._move(group, op, piece, values)
+
+    def _converged(self, op: Op) -> bool:
+        return self.tiled and Varies.X not in self.threads.reached(op)
+
+    def _row(self, group: Group, op: Op) -> int:
+        """The bytes between one lane's offset and the next one's, if the whole warp is here and that is constant."""
+        varying = [(atom, factor) for atom, factor in group.base.terms if Varies.X in self.threads.of(atom)]
+        lane = len(varying) == 1 and varying[0][0].op is not None and varying[0][0].op.kind is ops.THREAD_INDEX
+        return max(varying[0][1], 0) if lane and self._converged(op) else 0
+
+    def _pass_halo(self, group: Group, op: Op, values: dict[int, Value]) -> None:
+        """A stencil's terms for a neighbouring lane's elements go to that lane, to join its own."""
+        builder, row = self.builder, self._row(group, op)
+        lane = builder.value(ops.THREAD_INDEX, attribute=0)
+        for constant in list(values) if row else ():
+            distance = constant // row
+            if abs(distance) == 1 and constant % row in values:
+                self._remark(group, "gathers its neighbours' terms before it is added")
+                term = values.pop(constant)
+                (passed,) = helper(builder, ACTING, "from_lane", (-distance,), term.type, term)
+                values[constant % row] = builder.add(values[constant % row], passed)
+                with builder.when(builder.eq(lane, 0 if distance < 0 else WARP - 1)):
+                    place = address(
+                        builder, self.get(op.operands[1]), self._base(group.base, self.get), constant, term.type
+                    )
+                    builder.op(ops.ATOMIC, place, term, attribute=ops.ADD)
+
+    def _alignment(self, group: Group) -> tuple[int, bool]:
+        """What the base address is a multiple of; and False if that holds only where the strides are kind."""
+        layout = self.layouts[group.access.tensor]
+        pitches = [factor for atom, factor in group.base.terms if _is_pitch(atom)]
+        others = [factor for atom, factor in group.base.terms if not _is_pitch(atom)]
+        hoped = reduce(gcd, [group.base.constant, *others], layout.alignment)
+        return hoped, all(factor * layout.pitch_alignment % hoped == 0 for factor in pitches)
+
+    def _pieces(self, group: Group, op: Op, constants: list[int]) -> Iterator[_Piece]:
+        size, layout = _size(group), self.layouts[group.access.tensor]
+        verb = {"read": "Read" if layout.use.written else "ReadOnly", "write": "Write", "add": "Add"}[group.access.kind]
+        wide_verb = "AddOwned" if verb == "Add" and group.access.tensor in self.owned else verb
+        row, direct = self._row(group, op), _UNSTAGED_READS if op.kind is READ else WIDEST
+        whole_row = constants == list(range(constants[0], constants[0] + row, size)) and row % 4 == 0
+        if whole_row and (row > direct or row & row - 1) and row <= _MAX_STAGED_ROW and layout.row:
+            self._remark(group, f"is staged through shared memory, {row} bytes for each thread")
+            self.longest_row = max(self.longest_row, row)
+            yield _Piece(constants, wide_verb, None)
+            return
+        alignment, certain = self._alignment(group)
+        widest = alignment if wide_verb != "Add" or group.access.type is FLOAT else size
+        remaining = set(constants)
+        for constant in filter(remaining.__contains__, constants):
+            runs = [
+                range(constant, constant + width, size)
+                for width in (16, 8, 4, 2)
+                if size < width <= widest and constant % width == 0
+            ]
+            run = next(filter(remaining.issuperset, runs), None)
+            if run:
+                self._remark(group, f"moves {len(run) * size} bytes at a time")
+                remaining.difference_update(run)
+            yield _Piece(run, wide_verb, certain) if run else _Piece([constant], verb, True)
+
+    def _move(self, group: Group, op: Op, piece: _Piece, values: dict[int, Value] | None = None) -> tuple[Value, ...]:
+        builder, span = self.builder, types.array(group.access.type, len(piece.constants))
+        base = self._base(group.base, self.get)
+        operands = [address(builder, self.get(op.operands[1]), base, piece.constants[0], group.access.type)]
+        operands += [builder.make(span, [values[constant] for constant in piece.constants])] if values else []
+        arguments, result = (f"kb::{piece.verb}", span.length), VOID if values else span
+        if piece.aligned is None:
+            return helper(builder, ACTING, "stage", arguments, result, *operands)
+        return helper(
+            builder, ACTING if values else READING, "move", (*arguments, str(piece.aligned).lower()), result, *operands
+        )
+
+
+def steady(op: Op, layouts: dict[TensorPath, Layout]) -> bool:
+    """Shared memory counts, since a kernel that has any makes nothing but guesses from the answer."""
+    if op.kind is READ:
+        return not layouts[op.attribute.tensor].use.written
+    return op.kind is ops.LOAD and origin_of(op.operands[0]) is ops.SHARED
+
+
+def _size(group: Group) -> int:
+    return types.layout(group.access.type).size
+
+
+def _is_pitch(atom: Value) -> bool:
+    """A stride that is known only at run time, or a multiple of one."""
+    op = atom.op
+    if op and op.kind is ops.MUL:
+        return any(map(_is_pitch, op.operands))
+    return (
+        op is not None
+        and op.kind is ops.CAST
+        and (source := op.operands[0].op) is not None
+        and source.kind is ops.TENSOR_STRIDE
+    )

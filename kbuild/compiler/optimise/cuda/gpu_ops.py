@@ -1,0 +1,57 @@
+"""Ops that exist only in a variant, between its passes and the CUDA printer."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+from kbuild.compiler.ir import types
+from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.nodes import Effect, OpKind, Value
+from kbuild.compiler.ir.types import VOID, Scalar, Type
+from kbuild.compiler.optimise.tensors import TensorPath
+
+WARP = 32
+
+
+class Scalars(NamedTuple):
+    """The attribute of an access to one scalar of a tensor."""
+
+    kind: Literal["read", "write", "add"]
+    tensor: TensorPath
+    type: Scalar
+
+
+class Helper(NamedTuple):
+    """A call to `kb::name<arguments>` of the runtime's cuda_spans.h."""
+
+    name: str
+    arguments: tuple[Type | int | str, ...]
+    result: Type
+
+
+def _access(operands: tuple[Value, ...], access: Scalars) -> list[Type]:
+    return [access.type] if access.kind == "read" else []
+
+
+def _helper(operands: tuple[Value, ...], helper: Any) -> list[Type]:
+    return [] if helper.result is VOID else [helper.result]
+
+
+# (whether to do it, tensor, uint offset in bytes[, value]). A read that is not done gives zero.
+READ = OpKind("read", _access, Effect.READS)
+CHANGE = OpKind("change", _access, Effect.READS | Effect.WRITES)
+
+PURE = OpKind("pure_helper", _helper)
+READING = OpKind("reading_helper", _helper, Effect.READS)
+ACTING = OpKind("acting_helper", _helper, Effect.READS | Effect.WRITES)
+
+
+def helper(
+    builder: Builder, kind: OpKind, name: str, arguments: tuple[Type | int | str, ...], result: Type, *operands: Value
+) -> tuple[Value, ...]:
+    return builder.op(kind, *operands, attribute=Helper(name, arguments, result))
+
+
+def address(builder: Builder, tensor: Value, base: Value, constant: int, type: Type) -> Value:
+    """The constant stays apart, so that it becomes part of the instruction."""
+    return helper(builder, PURE, "byte_at", (type, constant), types.pointer(type), tensor, base)[0]

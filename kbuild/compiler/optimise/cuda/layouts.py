@@ -1,0 +1,76 @@
+"""What a variant assumes about each tensor, which the host then checks at launch."""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import accumulate
+from math import prod
+from operator import mul
+from typing import NamedTuple
+
+from kbuild.compiler.analysis.affine import Affine
+from kbuild.compiler.ir import types
+from kbuild.compiler.optimise.tensors import TensorPath, TensorUse, global_axis
+
+WIDEST = 16  # bytes that one instruction moves
+_MAX_ROW = 1 << 12
+
+
+class Layout(NamedTuple):
+    """Besides these: it spans less than 2 GB, and if it is written, it overlaps no other."""
+
+    use: TensorUse
+    strides: dict[int, int]  # in bytes, by dimension
+    alignment: int = 1  # of its data
+    pitch_alignment: int = 1  # of its other strides
+    row: int = 0  # the bytes that neighbouring threads are apart, if they cover them densely
+
+
+def step_along(subscript: Affine, axis: int) -> int:
+    return sum(coefficient for atom, coefficient in subscript.terms if global_axis(atom) == axis)
+
+
+def _leading_dimension(use: TensorUse) -> int | None:
+    """The last whose subscript is not always constant."""
+    if len({len(touch.subscripts) for touch in use.touches}) != 1 or use.escapes:
+        return None
+    varying = [index for touch in use.touches for index, subscript in enumerate(touch.subscripts) if subscript.terms]
+    return max(varying, default=None)
+
+
+def fastest_axis(uses: dict[TensorPath, TensorUse], axes: set[int]) -> int:
+    """The one that a warp should lie along: x, unless the kernel's last subscripts follow another."""
+    votes: Counter[int] = Counter()
+    for use in uses.values():
+        if (leading := _leading_dimension(use)) is not None:
+            votes.update(axis for touch in use.touches for axis in axes if step_along(touch.subscripts[leading], axis))
+    return max(sorted(axes), key=votes.__getitem__)
+
+
+def loose_layout(use: TensorUse) -> Layout:
+    """Any strides; but a vector element is aligned, so that it moves whole."""
+    size = types.layout(use.type.element).size
+    alignment = min(size, WIDEST) if isinstance(use.type.element, types.Vector) and size & size - 1 == 0 else 1
+    return Layout(use, {}, alignment, alignment) if not use.escapes else Layout(use, {})
+
+
+def dense_layout(use: TensorUse, axis: int) -> Layout:
+    """Contiguous, as far as the subscripts tell the shape and something is gained by it."""
+    leading, size = _leading_dimension(use), types.layout(use.type.element).size
+    if leading is None:
+        return loose_layout(use)
+    count = len(use.touches[0].subscripts)
+    trailing = {tuple(each.constant for each in touch.subscripts[leading + 1 :]) for touch in use.touches}
+    lengths = [max(column) + 1 for column in zip(*trailing, strict=True)]
+    step = max(step_along(touch.subscripts[leading], axis) for touch in use.touches)
+    covered = prod(lengths) == len(trailing) and min(map(min, filter(None, trailing)), default=0) == 0
+    if step > 0 and covered and step * size * len(trailing) <= _MAX_ROW:
+        strides = list(accumulate([size, *reversed(lengths)], mul))[::-1]
+        return Layout(use, dict(zip(range(leading, count), strides, strict=True)), WIDEST, row=step * strides[0])
+    neighbours = Counter(
+        (*touch.subscripts[:-1], touch.subscripts[-1].terms)
+        for touch in {each.subscripts: each for each in use.touches}.values()
+    )
+    if max(neighbours.values()) * size in (8, *range(WIDEST, _MAX_ROW, WIDEST)) and max(neighbours.values()) > 1:
+        return Layout(use, {count - 1: size}, WIDEST)
+    return loose_layout(use)

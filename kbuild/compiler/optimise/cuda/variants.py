@@ -1,0 +1,160 @@
+"""Chooses and makes a kernel's variants. The host launches the first whose conditions hold, or else the kernel itself.
+
+- The tiled one is for dense tensors. It lays warps along the last subscript, and runs several threads in each.
+- The loose one keeps the user's blocks and takes any strides. It is made only where it has something to gain.
+
+Both need tensors under 2 GB, none of them overlapping one that is written.
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from kbuild.compiler.analysis.affine import Affines
+from kbuild.compiler.analysis.threads import Threads, axis
+from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.nodes import Function, Op
+from kbuild.compiler.optimise.cuda.accesses import LowerAccesses
+from kbuild.compiler.optimise.cuda.combine import Combine, steady
+from kbuild.compiler.optimise.cuda.geometry import WARPS, Tiling, in_blocks, tiled
+from kbuild.compiler.optimise.cuda.gpu_ops import READ, WARP
+from kbuild.compiler.optimise.cuda.layouts import WIDEST, Layout, dense_layout, fastest_axis, loose_layout, step_along
+from kbuild.compiler.optimise.flatten import MAX_OPS, cooperates, flatten, size, tidy
+from kbuild.compiler.optimise.tensors import TensorPath, TensorUse, global_axis, launch_axes, tensor_uses
+from kbuild.diagnostics import Note
+
+_MAX_JAMMED_OPS = 3000
+_MAX_BYTES_A_THREAD = 48  # of one tensor
+_LANES_TO_SHARE_WORK = 4
+_STENCIL_ROWS = 4
+_MAX_TABLES = 3
+_THREADS_TO_FILL_A_GPU = 1 << 18  # with fewer, a kernel that loops needs them all to hide latency
+_OWN_PLACE = (ops.THREAD_INDEX, ops.BLOCK_INDEX, ops.BLOCK_SIZE, ops.GRID_SIZE)
+
+Uses = dict[TensorPath, TensorUse]
+
+
+class Variant(NamedTuple):
+    kernel: Function
+    layouts: list[Layout]
+    flat_axes: set[int]  # along which the launch must have one thread
+    persistent: bool  # launch only as many blocks as can run at once
+    tiling: Tiling | None = None
+    fewest_threads: int = 0
+    staging_bytes: int = 0  # of shared memory
+
+
+def make_variants(kernel: Function) -> tuple[list[Variant], list[Note]]:
+    """And what was done, or why not, for `--explain`."""
+    flat = flatten(kernel, small=True)
+    if flat is None:
+        return [], [Note(f"not optimised: it has more than {MAX_OPS:,} operations", kernel.span)]
+    uses = tensor_uses(flat, Affines())
+    if not uses:
+        why = "not optimised: it reaches memory through pointers or CUDA text, or chooses among tensors at run time"
+        return [], [Note(why, kernel.span)] if uses is None else []
+    maker = _Maker(flat, uses)
+    variants = [variant for make in (maker.tiled, maker.loose) if (variant := make())]
+    return variants, list(maker.remarks)
+
+
+class _Maker:
+    def __init__(self, kernel: Function, uses: Uses) -> None:
+        self.kernel = kernel
+        self.uses = uses
+        self.body = list(kernel.body.walk())
+        self.axes = launch_axes(kernel)
+        self.owned = {path for path, use in uses.items() if use.written and use.owned(self.axes)}
+        self.loops = [op for op in self.body if op.kind is ops.FOR or op.kind is ops.LOOP]
+        self.remarks: dict[Note, None] = {}
+        summed = [path for path, use in uses.items() if use.only_added and path not in self.owned]
+        self.contended = [path for path in summed if not _follows_threads(uses[path]) and _scalar_size(uses[path]) >= 4]
+        self.tables = [] if cooperates(kernel) else self.contended[:_MAX_TABLES]
+
+    def _lowered(self, layouts: dict[TensorPath, Layout]) -> Function:
+        return tidy(LowerAccesses(self.kernel, layouts, self.axes).run())
+
+    def _finish(self, kernel: Function, layouts: dict[TensorPath, Layout], tiling: Tiling | None) -> Variant:
+        combine = Combine(kernel, layouts, self.owned, self.tables, tiling is not None)
+        kernel = tidy(combine.run())
+        self.remarks |= combine.remarks
+        for loop in kernel.body.walk():
+            if loop.kind is ops.FOR and loop.attribute.unroll is None and (turns := _turns_to_unroll(loop)):
+                loop.attribute = loop.attribute._replace(unroll=turns)
+        flat_axes = {0, 1, 2} - self.axes if tiling or self.owned else set()
+        return Variant(
+            kernel, list(layouts.values()), flat_axes, bool(self.tables), tiling, 0, WARPS * WARP * combine.longest_row
+        )
+
+    def tiled(self) -> Variant | None:
+        obstacle = next((op for op in self.body if op.kind in _OWN_PLACE or op.kind is ops.PRINT), None)
+        if cooperates(self.kernel) or obstacle or not self.axes:
+            why = (
+                "its threads cooperate"
+                if cooperates(self.kernel)
+                else "it uses more than the thread's index in the whole launch"
+            )
+            self.remarks[Note(f"threads are not merged: {why}", obstacle.span if obstacle else self.kernel.span)] = None
+            return None
+        along = fastest_axis(self.uses, self.axes)
+        layouts = {path: dense_layout(use, along) for path, use in self.uses.items()}
+        if not any(layout.strides for layout in layouts.values()):
+            self.remarks[
+                Note("threads are not merged: no tensor's last subscripts follow the thread's index", self.kernel.span)
+            ] = None
+            return None
+        lowered = self._lowered(layouts)
+        threads = Threads(lowered, lambda op: steady(op, layouts))
+        order = (along, *sorted(self.axes - {along}))
+        tiling = Tiling(order, self._lanes(lowered, threads, layouts, order))
+        if prod(tiling.lanes) > 1:
+            self.remarks[Note(f"each thread does the work of {prod(tiling.lanes)}", self.kernel.span)] = None
+        variant = self._finish(tiled(lowered, tiling, threads, bool(self.tables)), layouts, tiling)
+        return variant._replace(fewest_threads=_THREADS_TO_FILL_A_GPU * (bool(self.loops) and prod(tiling.lanes) > 1))
+
+    def _lanes(
+        self, kernel: Function, threads: Threads, layouts: dict[TensorPath, Layout], axes: tuple[int, ...]
+    ) -> tuple[int, int]:
+        loops = [op for op in kernel.body.walk() if op.kind is ops.FOR or op.kind is ops.LOOP]
+        if any(threads.paths(loop) & axis(axes[0]) for loop in loops):
+            return 1, 1  # nothing in such a loop could be shared
+        rows = [layout.row for layout in layouts.values() if layout.row] or [WIDEST]
+        shares = bool(self.contended) or any(
+            op.kind is READ and not threads.of(op.result) & axis(axes[0]) for op in kernel.body.walk()
+        )
+        wanted = max(WIDEST // min(rows), _LANES_TO_SHARE_WORK if shares or loops else 1)
+        most = min(wanted, _MAX_BYTES_A_THREAD * (2 if loops else 1) // max(rows), _MAX_JAMMED_OPS // size(kernel))
+        along = 1 << max(most, 1).bit_length() - 1
+        stencil = len(axes) > 1 and not loops and any(_is_stencil(use, axes[1]) for use in self.uses.values())
+        across = min(_STENCIL_ROWS, _MAX_JAMMED_OPS // size(kernel) // along) if stencil else 1
+        return along, max(across, 1)
+
+    def loose(self) -> Variant | None:
+        reads_in_loop = any(op.kind is ops.LOAD for loop in self.loops for op in loop.regions[0].walk())
+        if not (reads_in_loop or self.contended):
+            return None
+        layouts = {path: loose_layout(use) for path, use in self.uses.items()}
+        return self._finish(in_blocks(self._lowered(layouts), bool(self.tables)), layouts, None)
+
+
+def _scalar_size(use: TensorUse) -> int:
+    return types.layout(use.type.element).alignment
+
+
+def _follows_threads(use: TensorUse) -> bool:
+    return any(
+        global_axis(atom) is not None for touch in use.touches for each in touch.subscripts for atom, _ in each.terms
+    )
+
+
+def _is_stencil(use: TensorUse, along: int) -> bool:
+    return (
+        len({each.constant for touch in use.touches for each in touch.subscripts if step_along(each, along) == 1}) > 1
+    )
+
+
+def _turns_to_unroll(loop: Op) -> int | None:
+    """Enough for a short innermost loop to have several loads in flight."""
+    body = list(loop.regions[0].walk())
+    return None if len(body) > 100 or any(op.regions for op in body) else 8 if len(body) > 24 else 4

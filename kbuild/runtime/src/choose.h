@@ -1,0 +1,75 @@
+// Which variant of a CUDA kernel a launch may use.
+#pragma once
+
+#include <kbuild/variants.h>
+
+#include <alloca.h>
+
+namespace kb::host {
+
+// A variant computes offsets in 32 signed bits, and may add a constant of up to 2^20 afterwards.
+constexpr int64 most_tensor_bytes = (1ll << 31) - (1 << 21);
+
+// The bytes that the tensor spans; negative if it does not have the layout.
+inline int64 span_if_laid_out(const View& view, const TensorLayout& layout) {
+    if (!view.data) return 0;
+    if (reinterpret_cast<uint64>(view.data) & (layout.alignment - 1)) return -1;
+    int64 span = layout.element_size;
+    for (int dimension = 0; dimension < view.rank; dimension++) {
+        int64 size = view.size[dimension], stride = view.stride[dimension];
+        if (size == 0) return 0;
+        if (size == 1) continue;
+        bool within_element = dimension == view.rank - 1 && stride < layout.pitch_alignment && size * stride == layout.element_size;
+        if (within_element) continue;
+        if (layout.stride[dimension] ? stride != layout.stride[dimension] : stride & (layout.pitch_alignment - 1)) return -1;
+        if (stride < 0 || size > most_tensor_bytes) return -1;
+        span += (size - 1) * stride;
+    }
+    return span <= most_tensor_bytes ? span : -1;
+}
+
+inline bool tensors_fit(const Variant& variant, const void* arguments) {
+    struct Range {
+        const char *first, *end;
+    };
+    auto ranges = static_cast<Range*>(alloca(variant.tensor_count * sizeof(Range)));
+    for (int index = 0; index < variant.tensor_count; index++) {
+        const TensorLayout& layout = variant.tensors[index];
+        const View& view = argument<View>(arguments, layout.offset);
+        int64 span = span_if_laid_out(view, layout);
+        if (span < 0) return false;
+        ranges[index] = {view.data, view.data + span};
+        for (int other = 0; other < index; other++) {
+            bool overlap = ranges[index].first < ranges[other].end && ranges[other].first < ranges[index].end;
+            if (overlap && (layout.written || variant.tensors[other].written)) return false;
+        }
+    }
+    return true;
+}
+
+struct Choice {
+    const Variant* variant;  // null for the kernel as it was written
+    Dim3 grid, block, extent;
+};
+
+inline Choice choose(const Variant* variant, Dim3 grid, Dim3 block, const void* arguments) {
+    int64 threads[3] = {int64(grid.x) * block.x, int64(grid.y) * block.y, int64(grid.z) * block.z};
+    for (; variant && variant->symbol; variant++) {
+        bool tiled = variant->tile[0], fits = true;
+        double total = 1;
+        int64 blocks = tiled ? 1 : int64(grid.x) * grid.y * grid.z;
+        for (int axis = 0; axis < 3 && fits; axis++) {
+            fits = threads[axis] >= variant->least[axis] && threads[axis] <= variant->most[axis];
+            total *= threads[axis];
+            if (tiled && fits) blocks *= (uint(threads[axis]) - 1) / variant->tile[axis] + 1;
+            fits &= blocks <= most_tensor_bytes;
+        }
+        if (!fits || total < variant->fewest_threads || !tensors_fit(*variant, arguments)) continue;
+        Dim3 flat{uint(blocks), 1, 1};
+        if (tiled) return {variant, flat, tiled_block, {uint(threads[0]), uint(threads[1]), uint(threads[2])}};
+        return {variant, variant->persistent ? flat : grid, block, grid};
+    }
+    return {nullptr, grid, block, {}};
+}
+
+}  // namespace kb::host

@@ -1,0 +1,137 @@
+// Kernels of the shapes that the CUDA optimiser treats specially, and of some that it must leave alone.
+#define KERNEL [AutoPyBindCUDA] [CUDAKernel] void
+#define DIFFERENTIABLE [AutoPyBindCUDA] [CUDAKernel] [Differentiable] void
+#define EACH(i, count) uint i = id().x; if (i >= count) return
+
+uint3 id() { return cudaBlockIdx() * cudaBlockDim() + cudaThreadIdx(); }
+
+KERNEL bytes(TensorView<uint8_t> a, TensorView<int16_t> b, TensorView<double> y)
+{
+    EACH(i, y.size(0));
+    y[i] = a[i] * 0.5 + b[i];
+}
+
+KERNEL halves(TensorView<half> x, TensorView<half> y)
+{
+    int i = int(cudaThreadIdx().x) + int(cudaBlockDim().x) * int(cudaBlockIdx().x);
+    if (i < y.size(0))
+        y[i] = x[i] > 0 ? x[i] * y[i] : half(1);
+}
+
+KERNEL rereads(TensorView<float> x, TensorView<float> y)
+{
+    EACH(i, y.size(0));
+    y[i, 0] = x[i, 1];
+    y[i, 1] = y[i, 0] + y[i, 1];
+    y[i, 0] = y[i, 1] * x[i, 0];
+    if (x[i, 2] > 0)
+        y[i, 2] += y[i, 0];
+    y[i, 1] = y[i, 2];
+}
+
+KERNEL vectors(TensorView<float3> x, TensorView<float4> y)
+{
+    EACH(i, y.size(0));
+    y[i].xyz = x[i] * y[i].w;
+    y[i].w = x[i].z;
+}
+
+KERNEL flatRows(TensorView<float> x, TensorView<float> y)
+{
+    EACH(i, y.size(0) / 3);
+    for (int k = 0; k < 3; k++)
+        y[3 * i + k] = x[3 * i + 2 - k] + k;
+}
+
+KERNEL differences(TensorView<float> x, TensorView<float> y)
+{
+    EACH(i, y.size(0));
+    float left = 0;
+    if (i > 0)
+        left = x[i - 1];
+    y[i] = x[i] - left + x[y.size(0) - 1 - i];
+}
+
+KERNEL histogram(TensorView<int> keys, TensorView<int> counts, TensorView<float> total)
+{
+    EACH(i, keys.size(0));
+    int old;
+    float sum;
+    counts.InterlockedAdd(keys[i], 1, old);
+    total.InterlockedAdd(0, keys[i] % 3, sum);
+}
+
+KERNEL strides(TensorView<float> x, TensorView<float> y)
+{
+    for (uint i = id().x; i < y.size(0); i += cudaBlockDim().x * cudaGridDim().x)
+        y[i] = x[i] + cudaBlockIdx().x;
+}
+
+KERNEL escapeTime(TensorView<float> x, TensorView<float> y)
+{
+    EACH(i, y.size(0));
+    int turns = 0;
+    for (float v = abs(x[i]) + 0.01; v < 3; v *= 2)
+        turns++;
+    y[i] = turns;
+}
+
+KERNEL tiles(TensorView<float> x, TensorView<int> keys, TensorView<float> sums)
+{
+    static groupshared int shared[4];
+    uint i = id().x;
+    if (cudaThreadIdx().x < 4)
+        shared[cudaThreadIdx().x] = keys[(cudaBlockIdx().x + cudaThreadIdx().x) % keys.size(0)];
+    GroupMemoryBarrierWithGroupSync();
+    for (uint k = 0; k < min(4, keys.size(0)); k++)
+    {
+        if (i >= x.size(0) || x[i] < k - 2.0)
+            continue;
+        float old;
+        sums.InterlockedAdd(shared[k], x[i], old);
+    }
+}
+
+DIFFERENTIABLE affine(DiffTensorView x, DiffTensorView weights, DiffTensorView y)
+{
+    EACH(i, y.size(0));
+    for (int row = 0; row < 5; row++)
+        y[i, row] = sin(weights[row, 0] * x[i, 0] + weights[row, 1] * x[i, 1]);
+}
+
+DIFFERENTIABLE laplacian(DiffTensorView x, DiffTensorView weights, DiffTensorView y)
+{
+    int r = id().y, c = id().x;
+    if (r < 1 || c < 2 || r >= y.size(0) - 1 || c >= y.size(1) - 1)
+        return;
+    y[r, c] = weights[0, 0] * (x[r - 1, c] + x[r + 1, c] + x[r, c - 2] + x[r, c + 1]) - x[r, c] * x[r, c];
+}
+
+DIFFERENTIABLE transposedImage(DiffTensorView x, DiffTensorView weights, DiffTensorView y)
+{
+    uint2 at = id().xy;
+    if (at.x >= y.size(0) || at.y >= y.size(1))
+        return;
+    for (int channel = 0; channel < 3; channel++)
+        y[at.x, at.y, channel] = x[at.x, at.y, 2 - channel] * weights[at.x % 5, channel % 2];
+}
+
+DIFFERENTIABLE volume(DiffTensorView x, DiffTensorView weights, DiffTensorView y)
+{
+    uint3 at = id();
+    if (all(at.zyx < uint3(y.size(0), y.size(1), y.size(2))))
+        y[at.z, at.y, at.x] = x[at.z, at.y, at.x] * weights[at.z, 1];
+}
+
+DIFFERENTIABLE series(DiffTensorView x, DiffTensorView weights, DiffTensorView y)
+{
+    EACH(i, y.size(0));
+    float state = x[i];
+    for (uint k = 0; k < weights.size(0); k++)
+    {
+        state = tanh(state * weights[k, 0]);
+        if (state > 0.1)
+            state += weights[k, 1] * 0.1;
+    }
+    y[i] = state;
+}

@@ -1,0 +1,117 @@
+"""The CUDA variants give what the kernel as written gives, whatever the tensors' layout."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+import kbuild
+from kbuild.compiler.files import Files
+from kbuild.compiler.options import Options
+from kbuild.compiler.pipeline import emit_stage
+
+SOURCE = Path(__file__).with_name("cuda_kernels.slang")
+LAYOUTS = ["dense", "shifted", "padded", "transposed", "overlapping"]
+
+
+def normal(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(dtype)
+
+
+def whole(high, *shape, dtype=torch.int32):
+    return torch.randint(high, shape, dtype=dtype)
+
+
+def differentiable(x, y):
+    return {"x": normal(*x), "weights": normal(5, 2), "y": normal(*y)}
+
+
+# For a size, the arguments and the launch's extent.
+CASES = {
+    "bytes": lambda n: (
+        {"a": whole(256, n, dtype=torch.uint8), "b": whole(99, n, dtype=torch.int16), "y": normal(n).double()},
+        [n],
+    ),
+    "halves": lambda n: ({"x": normal(n).half(), "y": normal(n).half()}, [n]),
+    "rereads": lambda n: ({"x": normal(n, 3), "y": normal(n, 3)}, [n]),
+    "vectors": lambda n: ({"x": normal(n, 3), "y": normal(n, 4)}, [n]),
+    "flatRows": lambda n: ({"x": normal(3 * n), "y": normal(3 * n)}, [n]),
+    "differences": lambda n: ({"x": normal(n), "y": normal(n)}, [n]),
+    "histogram": lambda n: ({"keys": whole(n // 40 + 1, n), "counts": whole(5, n // 40 + 1), "total": normal(1)}, [n]),
+    "strides": lambda n: ({"x": normal(n), "y": normal(n)}, [n // 7 + 1]),
+    "escapeTime": lambda n: ({"x": normal(n), "y": normal(n)}, [n]),
+    "tiles": lambda n: ({"x": normal(n), "keys": whole(9, 50), "sums": normal(9)}, [n]),
+    "affine": lambda n: (differentiable((n, 2), (n, 5)), [n]),
+    "laplacian": lambda n: (differentiable((37, n // 37 + 3), (37, n // 37 + 3)), [n // 37 + 3, 37]),
+    "transposedImage": lambda n: (differentiable((11, n // 11 + 1, 3), (11, n // 11 + 1, 3)), [11, n // 11 + 1]),
+    "volume": lambda n: (differentiable((3, 6, n // 18 + 1), (3, 6, n // 18 + 1)), [n // 18 + 1, 6, 3]),
+    "series": lambda n: (differentiable((n,), (n,)), [n]),
+}
+KERNELS = [
+    (name, mode)
+    for name, case in CASES.items()
+    for mode in (["", "fwd", "bwd", "bwd of x"] if "weights" in case(1)[0] else [""])
+]
+
+
+@pytest.fixture(scope="module")
+def modules():
+    return [kbuild.load(SOURCE, backends=["cuda"], optimise=optimise) for optimise in (True, False)]
+
+
+def laid_out(tensor, layout):
+    """The same values, in a buffer whose other elements must stay as they are."""
+    shape = list(tensor.shape)
+    if layout == "transposed" and tensor.ndim > 1 and shape[-1] > 4:
+        buffer = tensor.transpose(0, -1).contiguous().cuda()
+        return buffer.transpose(0, -1), buffer
+    padding = [2 * (layout == "padded") + (layout == "transposed" and tensor.ndim == 1)] * tensor.ndim
+    padded = [size + extra for size, extra in zip(shape, padding, strict=True)]
+    start = 64 + (layout == "shifted")
+    buffer = torch.ones(math.prod(padded) + 200, dtype=tensor.dtype, device="cuda")
+    view = buffer[start : start + math.prod(padded)].view(padded)[tuple(map(slice, shape))]
+    return view.copy_(tensor), buffer
+
+
+def run(module, name, mode, size, layout, fraction=1.0):
+    torch.manual_seed(size)
+    tensors, extent = CASES[name](size)
+    arguments, buffers = {}, []
+    for key, tensor in tensors.items():
+        wants_gradient = mode and (mode != "bwd of x" or key != "weights")
+        placed = [
+            laid_out(each, layout) for each in [tensor, *[torch.randn_like(tensor.float())] * bool(wants_gradient)]
+        ]
+        views = [view for view, _ in placed]
+        arguments[key] = tuple(views) if wants_gradient else views[0]
+        buffers += [buffer for _, buffer in placed]
+    if layout == "overlapping" and name in ("halves", "rereads", "escapeTime"):
+        arguments["x"] = arguments["y"]
+    block = [(96, 1, 1), (16, 6, 1), (8, 4, 2)][len(extent) - 1]
+    grid = tuple(math.ceil(fraction * count / along) for count, along in zip([*extent, 1, 1], block, strict=False))
+    kernel = getattr(getattr(module, name), mode[:3]) if mode else getattr(module, name)
+    kernel(**arguments).launchRaw(block, grid)
+    return buffers
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("name", "mode"), KERNELS)
+def test_variants_agree_with_the_kernel_as_written(modules, name, mode):
+    launches = [(size, layout, 1.0) for size in (5, 5003, 37 * 1021) for layout in LAYOUTS]
+    for launch in [*launches, (300_007, "dense", 1.0), (37 * 1021, "dense", 0.4)]:
+        for fast, plain in zip(*(run(module, name, mode, *launch) for module in modules), strict=True):
+            # Sums of many terms come out in another order.
+            tolerance = 1e-5 * (1 + float(plain.double().abs().max())) * (30 if plain.numel() < 300 else 1)
+            assert float((fast.double() - plain.double()).abs().max()) <= tolerance, launch
+
+
+def test_variants_compile():
+    assert kbuild.load(SOURCE, backends=["cuda"], cuda_archs=["7.5"]).bytes
+
+
+def test_only_what_is_safe_is_rearranged():
+    text = emit_stage(SOURCE, "cuda", Options(), Files())
+    tiled = {name for name in CASES if f"tiled_kb_cuda_{name}(" in text}
+    assert tiled == CASES.keys() - {"strides", "tiles"}
+    assert "tiled_" not in emit_stage(SOURCE, "cuda", Options(optimise=False), Files())

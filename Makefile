@@ -25,6 +25,7 @@ lint: $(VENV)/installed-dev
 benchmark: $(VENV)/installed-peers
 	$(BIN)/python benchmarks/builds.py
 	$(BIN)/python benchmarks/calls.py
+	$(BIN)/python benchmarks/operators.py
 
 clean:
 	rm -rf .venv sample_project/.kbuild sample_project/dist

@@ -70,6 +70,7 @@ class Extension(NamedTuple):
     include_dirs: tuple[str, ...] = ()
     abi: Abi = "stable"
     entry_points: tuple[EntryPoint, ...] = ()
+    varied: tuple[str, ...] = ()  # the defines that its module's variants differ in
 
     @property
     def folder(self) -> str:
@@ -79,9 +80,26 @@ class Extension(NamedTuple):
     def library(self) -> str:
         return f"{self.folder}/library.so"
 
+    @property
+    def operators(self) -> str:
+        return f"{self.folder}/operators.py"
+
+    @property
+    def stub(self) -> str:
+        return f"{self.folder}/stub.pyi"
+
     def options(self, config: Config) -> Options:
         line_info = config.line_info or config.checked
-        return Options(self.defines, self.include_dirs, config.backends, config.checked, line_info, config.optimise)
+        instances = sorted({(each.kernel.text, dtype.text) for each in self.entry_points for dtype in each.dtypes})
+        return Options(
+            self.defines,
+            self.include_dirs,
+            config.backends,
+            config.checked,
+            line_info,
+            config.optimise,
+            tuple(instances),
+        )
 
 
 def require_slang(source: Path, span: Span | None = None) -> None:
@@ -195,6 +213,7 @@ class Plan:
             "checked": str(options.checked).lower(),
             "line-info": str(options.line_info).lower(),
             "optimise": str(options.optimise).lower(),
+            "dtypes": ascii(options.instances),
         }
         texts = (request.cuda, request.cpu, request.host)
         outputs = (*texts, *map(flags_file, texts), request.interface)
@@ -203,14 +222,16 @@ class Plan:
 
     def _bind(self, extension: Extension, interfaces: tuple[str, ...]) -> Step:
         stem = f"{extension.folder}/binding"
-        request = Bind(extension.name, interfaces, extension.entry_points, extension.defines, f"{stem}.cpp")
+        outputs = (f"{stem}.cpp", extension.operators, extension.stub)
+        request = Bind(extension.name, interfaces, extension.entry_points, extension.defines, extension.varied, outputs)
         settings = {
             "the module's name": extension.name,
             "the list of sources": ascii(interfaces),
             "defines": _defines_text(extension),
             "entry-points": ascii(_without_spans(extension.entry_points)),
+            "variants": " ".join(extension.varied),
         }
-        return self._worker(Step(f"{extension.label}: bind", stem, (request.output,), interfaces, settings), request)
+        return self._worker(Step(f"{extension.label}: bind", stem, outputs, interfaces, settings), request)
 
     @cached_property
     def _nvcc_command(self) -> tuple[str, ...]:

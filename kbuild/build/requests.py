@@ -40,4 +40,5 @@ class Bind(NamedTuple):
     interfaces: tuple[str, ...]
     entry_points: tuple[EntryPoint, ...]
     defines: tuple[tuple[str, str], ...]
-    output: str
+    varied: tuple[str, ...]
+    outputs: tuple[str, str, str]  # as in `Binding`

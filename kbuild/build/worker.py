@@ -55,6 +55,7 @@ def _bind(request: Bind) -> Report:
     from kbuild.compiler.binding import bind_module
 
     interfaces = [pickle.loads(Path(path).read_bytes()) for path in request.interfaces]
-    text = bind_module(request.name, interfaces, request.entry_points, request.defines)
-    write_if_changed(Path(request.output), text.encode(errors="surrogateescape"))
+    binding = bind_module(request.name, interfaces, request.entry_points, request.defines, request.varied)
+    for path, text in zip(request.outputs, binding, strict=True):
+        write_if_changed(Path(path), text.encode(errors="surrogateescape"))
     return Report()

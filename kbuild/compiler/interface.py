@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.access import Access, AccessAnalysis
+from kbuild.compiler.analysis.coverage import Cover, CoverageAnalysis
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module
 from kbuild.compiler.ir.printer import print_function
@@ -14,7 +15,7 @@ from kbuild.compiler.ir.rewriter import callees
 from kbuild.compiler.ir.types import VOID, Field, Role, Sequence, Struct, Type
 from kbuild.diagnostics import Diagnostic, UserError
 
-MAX_ARGUMENT_BYTES = 32764  # CUDA's limit on a kernel's parameters
+MAX_ARGUMENT_BYTES = 32752  # CUDA's limit of 32,764, less a checked kernel's pointer to its faults and the padding
 
 
 class Routine(NamedTuple):
@@ -27,6 +28,7 @@ class Routine(NamedTuple):
     parameters: tuple[Field, ...]
     result: Type
     access: Access
+    covers: tuple[Cover, ...]  # of a kernel that is no derivative
     doc: str
     file: str
     digest: str  # of its code: equal in each source that imports it
@@ -47,7 +49,7 @@ def describe(module: Module, symbol: str) -> Interface:
     functions = routine_functions(module)
     if problems := [problem for function in functions for problem in _size_problems(function)]:
         raise UserError(*problems)
-    analysis = AccessAnalysis(module)
+    analysis, coverage = AccessAnalysis(module), CoverageAnalysis()
     digests: dict[Function, str] = {}
     for function in module.functions:
         text = print_function(function) + "".join(digests[callee] for callee in callees(function))
@@ -61,6 +63,7 @@ def describe(module: Module, symbol: str) -> Interface:
             parameters=tuple(Field(value.name or f"_{at}", value.type) for at, value in enumerate(function.parameters)),
             result=function.result,
             access=analysis.of(function),
+            covers=coverage.of(function) if function.kind is FunctionKind.KERNEL and "." not in function.name else (),
             doc=function.doc,
             file=function.span.source.name if function.span else "",
             digest=digests[function],

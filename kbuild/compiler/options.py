@@ -8,6 +8,10 @@ from kbuild.diagnostics import Span
 
 Backend = Literal["cuda", "cpu"]
 BACKENDS: tuple[Backend, ...] = ("cuda", "cpu")
+DTYPES = (
+    *("float32", "float64", "float16", "bfloat16", "int8", "int16", "int32", "int64"),
+    *("uint8", "uint16", "uint32", "uint64", "bool"),
+)
 STAGES = ("ast", "ir", "cuda", "cpu", "torch", "header", "block")
 
 
@@ -18,6 +22,11 @@ class Options(NamedTuple):
     checked: bool = False
     line_info: bool = False  # `#line` directives, which make a moved line recompile
     optimise: bool = True  # whether kernels get faster variants
+    instances: tuple[tuple[str, str], ...] = ()  # the name of a generic kernel, and a dtype to build it for
+
+
+def instance_name(kernel: str, dtype: str) -> str:
+    return f"{kernel}[{dtype}]"
 
 
 class BlockOptions(NamedTuple):
@@ -49,3 +58,6 @@ class EntryPoint(NamedTuple):
     block: tuple[Located, ...] = ()
     bind: tuple[tuple[Located, Located], ...] = ()  # (parameter, expression)
     require: tuple[Located, ...] = ()
+    dtypes: tuple[Located, ...] = ()  # of a generic kernel
+    fully_written: tuple[Located, ...] = ()  # outputs that need no zeros
+    operator: str = ""  # its name in `torch.ops`, where that cannot be `name`

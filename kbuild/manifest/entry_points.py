@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from kbuild.compiler.options import EntryPoint, Located, Output
+from kbuild.compiler.options import DTYPES, EntryPoint, Located, Output
 from kbuild.manifest.document import Node
 
-_KEYS = ("kernel", "outputs", "threads", "grid", "block", "bind", "require")
+_KEYS = ("kernel", "outputs", "threads", "grid", "block", "bind", "require", "dtypes", "fully-written")
 
 
 def read_entry_point(table: Node) -> EntryPoint:
@@ -28,11 +28,20 @@ def read_entry_point(table: Node) -> EntryPoint:
             if entry.has(str, int, float, bool)
         ),
         require=tuple(map(_expression, table.child("require").strings())),
+        dtypes=_dtypes(table.child("dtypes")),
+        fully_written=tuple(map(_expression, table.child("fully-written").strings())),
     )
 
 
 def _expression(node: Node) -> Located:
     return Located(str(node.value), node.span)
+
+
+def _dtypes(node: Node) -> tuple[Located, ...]:
+    if node.value == []:
+        node.fault("`dtypes` needs at least one dtype")
+    listed = [Located(item.choice(DTYPES), item.span) for item in node.one_or_more()]
+    return tuple({dtype.text: dtype for dtype in listed}.values())
 
 
 def _sizes(node: Node) -> tuple[Located, ...]:

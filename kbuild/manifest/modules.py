@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kbuild.build.defines import DefineValue, define_text, require_define_name
+from kbuild.build.digests import digest_of
 from kbuild.build.plan import ABIS, Extension, require_slang
 from kbuild.compiler.options import Located
 from kbuild.diagnostics import suggest
@@ -38,9 +39,15 @@ def is_importable(name: str) -> bool:
     return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
 
 
-def read_module(table: Node, package: str, root: Path) -> Module:
+def read_module(table: Node, package: str, root: Path, operators: set[str]) -> Module:
+    """`operators` has the names of earlier modules' entry points, and gains this one's."""
     name = table.key
-    if not is_importable(name.text) or name.text.startswith("__") or name.text == "_kbuild" or len(name.text) > 100:
+    if (
+        not is_importable(name.text)
+        or name.text.startswith("__")
+        or name.text.startswith("_kbuild")
+        or len(name.text) > 100
+    ):
         table.fault(f"`{name.text}` cannot be the name of a module", "use a name that Python can import", name.span)
     table.allow(_KEYS)
     defines = {entry.key.text: entry.value for entry in _define_entries(table.child("defines")) if _is_value(entry)}
@@ -52,12 +59,20 @@ def read_module(table: Node, package: str, root: Path) -> Module:
         abi=table.child("abi").choice(ABIS),
         entry_points=tuple(read_entry_point(entry) for entry in table.child("entry-points").entries()),
     )
-    variants = []
+    variants: list[Variant] = []
     for values in _combinations(table.child("variants"), table.child("defines")):
         chosen = ", ".join(f"{define}={define_text(value)}" for define, value in values.items())
         texts = tuple(sorted((define, define_text(value)) for define, value in (defines | values).items()))
         label = f"{name.text}[{chosen}]" if values else name.text
-        variants.append(Variant(values, common._replace(label=label, defines=texts)))
+        # All operators of a package share one namespace in `torch.ops`.
+        suffix = f"__{digest_of(chosen)[:8]}" if variants else ""
+        entry_points = tuple(
+            each._replace(operator=f"{name.text}__" * (each.name.text in operators) + each.name.text + suffix)
+            for each in common.entry_points
+        )
+        extension = common._replace(label=label, defines=texts, entry_points=entry_points, varied=tuple(values))
+        variants.append(Variant(values, extension))
+    operators.update(each.name.text for each in common.entry_points)
     return Module(name, tuple(variants))
 
 

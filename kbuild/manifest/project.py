@@ -74,7 +74,8 @@ def read_project(root: Path) -> Project:
     tables = document.child("modules")
     if tables.value in (None, {}):
         tables.fault("the manifest has no modules", 'add [modules.ops] with sources = ["kernels/*.slang"]')
-    modules = tuple(read_module(table, import_name, root) for table in tables.entries())
+    operators: set[str] = set()
+    modules = tuple(read_module(table, import_name, root, operators) for table in tables.entries())
     if faults:
         raise UserError(*sorted(faults, key=_place))
     return Project(root, package, import_name, config, modules)

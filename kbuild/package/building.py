@@ -81,9 +81,9 @@ def _build(workspace: Workspace, project: Project, overrides: Overrides) -> Buil
         "the project's folder": str(project.root),
         "the list of the package's files": ascii(contents.copied),
         "the list of executable files": ascii([name for name, path in contents.copied.items() if _is_program(path)]),
-        "the list of modules and variants": ascii((contents.libraries, contents.generated)),
+        "the list of modules and variants": ascii((contents.libraries, contents.bound, contents.generated)),
     }
-    inputs = (_METADATA, *contents.libraries.values(), *contents.copied.values())
+    inputs = (_METADATA, *contents.libraries.values(), *contents.bound.values(), *contents.copied.values())
     action = partial(_write_wheel, plan, project, contents)
     workspace.update([Step("package the wheel", "package/wheel", (_WHEEL_NAME,), inputs, settings, action=action)])
     wheel = project.root / DIST / (workspace.folder / _WHEEL_NAME).read_text()
@@ -136,6 +136,7 @@ def _write_wheel(plan: Plan, project: Project, contents: Contents) -> list[str]:
     members = {name: Member(text.encode()) for name, text in contents.generated.items()}
     members |= {name: Member(Path(path).read_bytes(), _is_program(path)) for name, path in contents.copied.items()}
     members |= {name: Member((folder / path).read_bytes(), True) for name, path in contents.libraries.items()}
+    members |= {name: Member((folder / path).read_bytes()) for name, path in contents.bound.items()}
     packaged = {f"{project.import_name}/{name}": member for name, member in members.items()}
     wheel = project.root / DIST / f"{stem}-{tag}.whl"
     write_atomically(wheel, wheel_bytes(stem, tag, packaged, dist_info))

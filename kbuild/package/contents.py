@@ -13,7 +13,7 @@ from kbuild.diagnostics import Diagnostic, UserError, error
 from kbuild.manifest.modules import Module, Variant
 from kbuild.manifest.project import Project
 
-_GLUE = "_kbuild.py"
+_GLUE = "_kbuild"
 
 
 class Contents(NamedTuple):
@@ -21,6 +21,7 @@ class Contents(NamedTuple):
 
     copied: dict[str, str]  # from an absolute path
     libraries: dict[str, str]  # from a path in the workspace
+    bound: dict[str, str]  # Python and stubs, likewise
     generated: dict[str, str]  # as text
 
 
@@ -28,24 +29,33 @@ def wheel_contents(project: Project, torch_version: str | None) -> Contents:
     folder = project.python_package
     copied = {str(path.relative_to(folder)): str(path) for path in _files(folder, project.root)} if folder else {}
     libraries: dict[str, str] = {}
+    bound: dict[str, str] = {}
     generated, clashes = {}, []
     for module in project.modules:
         names = [_library_name(module, variant) for variant in module.variants]
         libraries |= {name: variant.extension.library for name, variant in zip(names, module.variants, strict=True)}
         variants = [(each.values, name) for name, each in zip(names, module.variants, strict=True) if each.values]
         pinned = torch_version if module.variants[0].extension.abi == "torch" else None
-        generated[f"{module.name.text}.py"] = runtime.module_text(names[0], variants, pinned)
+        operators = {}
+        for name, variant in zip(names, module.variants, strict=True):
+            if variant.extension.entry_points:
+                operators[name] = f"{_GLUE}_{name.partition('.')[0].removeprefix('lib-').replace('-', '_')}"
+                bound[f"{operators[name]}.py"] = variant.extension.operators
+        if f"{module.name.text}.pyi" not in copied:
+            bound[f"{module.name.text}.pyi"] = module.variants[0].extension.stub
+        generated[f"{module.name.text}.py"] = runtime.module_text(names[0], variants, pinned, operators)
         for name in copied:
             if name in names or _imported_as(name) == module.name.text:
                 message = f"the module `{module.name.text}` clashes with {os.path.relpath(copied[name], project.root)}"
                 clashes.append(Diagnostic(message, module.name.span, "rename one of them"))
-    if _GLUE in copied:
-        clashes.append(Diagnostic(f"{os.path.relpath(copied[_GLUE], project.root)} has a name that kbuild needs"))
+    for name, path in copied.items():
+        if name in bound or name.startswith((f"{_GLUE}.", f"{_GLUE}/")):
+            clashes.append(Diagnostic(f"{os.path.relpath(path, project.root)} has a name that kbuild needs"))
     if clashes:
         raise UserError(*clashes)
-    if "__init__.py" not in copied:
-        generated["__init__.py"] = ""
-    return Contents(copied | {_GLUE: str(runtime.GLUE)}, libraries, generated)
+    generated |= {name: "" for name in ("__init__.py", "py.typed") if name not in copied}
+    glue = {f"{_GLUE}/{path.name}": str(path) for path in sorted(runtime.GLUE.glob("*.py"))}
+    return Contents(copied | glue, libraries, bound, generated)
 
 
 def _library_name(module: Module, variant: Variant) -> str:

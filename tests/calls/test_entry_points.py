@@ -8,11 +8,11 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 
 NUMBER_EXPRESSIONS = [
     "a / b",
@@ -80,7 +80,7 @@ variants = { TILE = [8, 16], WIDE = [false, true] }
 CALCULATION = """
 [modules.ops.entry-points.{name}]
 kernel = "{kernel}"
-outputs = {{ y = [1] }}
+outputs = {{ y = ["201 + int(max(min(16 * value, 200), -200))"] }}
 bind = {{ value = "{expression}" }}
 threads = 1
 block = 1
@@ -186,15 +186,19 @@ def test_integers_never_wrap(called):
 
 
 def assert_as_python(function, expression, arguments):
+    """Both in the extension, and in the Python that gives shapes to meta tensors."""
+    flat = [value.to("meta") if isinstance(value, torch.Tensor) else value for value in function.arguments(**arguments)]
+    on_meta = partial(function.op.redispatch, torch.DispatchKeySet(torch.DispatchKey.Meta), *flat)
     try:
         expected = eval(expression, {"ceildiv": lambda a, b: math.ceil(a / b), "TILE": 8}, arguments)
     except (ZeroDivisionError, IndexError) as problem:
-        with pytest.raises(
-            RuntimeError, match="out of range" if isinstance(problem, IndexError) else "division by zero"
-        ):
-            function(**arguments)
+        for call in (partial(function, **arguments), on_meta):
+            with pytest.raises(RuntimeError, match="out of range" if isinstance(problem, IndexError) else "by zero"):
+                call()
     else:
-        assert function(**arguments).item() == pytest.approx(float(expected), rel=1e-14), arguments
+        y = function(**arguments)
+        assert y[0].item() == pytest.approx(float(expected), rel=1e-14), arguments
+        assert on_meta().shape == y.shape, arguments
 
 
 @pytest.mark.parametrize(("index", "expression"), list(enumerate(NUMBER_EXPRESSIONS)))
@@ -208,18 +212,6 @@ def test_shapes_are_pythons(called, index, expression):
     tensors = [torch.empty(shape) for shape in [(), (1,), (2,), (2, 1), (2, 3), (0, 3, 5)]]
     for x, z, i in itertools.product(tensors, tensors, [-3, -1, 0, 1, 3]):
         assert_as_python(getattr(called, f"report_shapes_{index}"), expression, {"x": x, "z": z, "i": i})
-
-
-def test_a_gradient_is_never_dropped_silently(called):
-    x = torch.ones(2, requires_grad=True)
-    with pytest.raises(RuntimeError, match="`x` requires grad"):
-        called.scale(x, 1)
-    with forward_ad.dual_level():
-        called.scale(x.detach(), 1)
-        with pytest.raises(RuntimeError, match="`x` has a forward-mode tangent"):
-            called.scale(forward_ad.make_dual(x.detach(), torch.ones(2)), 1)
-    with torch.no_grad():
-        assert called.scale(x, 3).tolist() == [3, 3]
 
 
 @pytest.mark.cuda

@@ -121,5 +121,5 @@ def test_a_kernel_in_two_sources_is_exported_once_if_it_is_the_same(tmp_path):
 
 def test_parameters_past_the_limit(tmp_path):
     (path := tmp_path / "k.slang").write_text("\n[CUDAKernel] [AutoPyBindCUDA] void k(float values[9000]) {}")
-    with pytest.raises(UserError, match=r"k.slang:2:.*36,000 bytes, and the limit is 32,764"):
+    with pytest.raises(UserError, match=r"k.slang:2:.*36,000 bytes, and the limit is 32,752"):
         interface_of(path)

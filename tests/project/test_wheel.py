@@ -17,6 +17,8 @@ from packaging.tags import sys_tags
 from packaging.utils import parse_wheel_filename
 from project.scratch import CHECKOUT, CPU_ONLY, OPS, Scratch, environment, kernel, value_of
 
+from kbuild import runtime
+
 ARCH = ".".join(map(str, torch.cuda.get_device_capability())) if torch.cuda.is_available() else "8.0"
 
 
@@ -114,7 +116,8 @@ def test_the_users_package_and_metadata_go_in(project):
         names = {name.partition("/")[2] for name in wheel.namelist()}
         metadata = email.message_from_string(wheel.read("my_kernels-1.0rc1.dist-info/METADATA").decode())
     assert names == {
-        *("__init__.py", "new.py", "sub/données.txt", "ops.py", "lib-ops.abi3.so", "_kbuild.py"),
+        *("__init__.py", "new.py", "sub/données.txt", "ops.py", "ops.pyi", "py.typed", "lib-ops.abi3.so"),
+        *(f"_kbuild/{path.name}" for path in runtime.GLUE.glob("*.py")),
         *("METADATA", "WHEEL", "RECORD", "entry_points.txt", "licenses/LICENSE"),
     }
     assert (metadata["Summary"], metadata.get_payload()) == ("Déjà vu", "Two")

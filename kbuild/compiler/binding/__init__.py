@@ -4,26 +4,39 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from kbuild.compiler.analysis.access import AccessAnalysis
 from kbuild.compiler.binding.entry_points import build_entry_point
+from kbuild.compiler.binding.operators import Instance, Operator, operators_module
+from kbuild.compiler.binding.stubs import module_stub
 from kbuild.compiler.emit.host import HostPrinter
 from kbuild.compiler.emit.names import string_literal
 from kbuild.compiler.interface import Interface, Routine
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module, Region, Value
-from kbuild.compiler.ir.types import VOID, Field
+from kbuild.compiler.ir.types import VOID, Field, Struct
 from kbuild.compiler.ir.verifier import verified
-from kbuild.compiler.options import EntryPoint, Located
+from kbuild.compiler.options import EntryPoint, instance_name
 from kbuild.diagnostics import Diagnostic, UserError, error, suggest
 
 
+class Binding(NamedTuple):
+    cpp: str  # the module's one further C++ file: its entry points, and its table of exports
+    operators: str  # Python
+    stub: str
+
+
 def bind_module(
-    name: str, interfaces: Iterable[Interface], entry_points: Sequence[EntryPoint], defines: Iterable[tuple[str, str]]
-) -> str:
-    """The module's one further C++ file: its entry points, and its table of exports."""
-    interfaces = list(interfaces)
+    name: str,
+    interfaces: Iterable[Interface],
+    entry_points: Sequence[EntryPoint],
+    defines: Iterable[tuple[str, str]],
+    varied: Sequence[str] = (),
+) -> Binding:
+    """`varied` names the defines that the module's variants differ in."""
+    interfaces, values = list(interfaces), dict(defines)
     by_name: dict[str, dict[tuple[str, str], Routine]] = {}
     for routine in (routine for interface in interfaces for routine in interface.routines):
         by_name.setdefault(routine.name, {}).setdefault((routine.file, routine.digest), routine)
@@ -33,30 +46,43 @@ def bind_module(
 
     kernels: dict[Function, Routine] = {}
     printer = HostPrinter(kernels)
-    for index, entry_point in enumerate(entry_points):
-        try:
-            kernel = _kernel_for(entry_point, namesakes)
-            stand_in = _declaration(kernel)
-            function = build_entry_point(entry_point, kernel, stand_in, dict(defines))
-        except UserError as problem:
-            problems += problem.diagnostics
-            continue
+
+    def bind_instance(entry_point: EntryPoint, kernel: Routine) -> Instance:
+        stand_in = _declaration(kernel)
+        function, shapes = build_entry_point(entry_point, kernel, stand_in, values)
         kernels[stand_in] = kernel
         verified(Module([stand_in, function]))
-        exported.append(
-            kernel._replace(
-                name=function.name,
-                symbol=f"kb_entry_point_{index}",
-                is_kernel=False,
-                parameters=tuple(Field(value.name or "", value.type) for value in function.parameters),
-                result=function.result,
-                access=AccessAnalysis(Module([function])).of(function),
-            )
+        routine = kernel._replace(
+            name=function.name,
+            symbol=f"kb_entry_point_{len(kernels)}",
+            is_kernel=False,
+            parameters=tuple(Field(value.name or "", value.type) for value in function.parameters),
+            result=function.result,
+            access=AccessAnalysis(Module([function])).of(function),
         )
-        printer.describe_function(function, exported[-1], refuses_gradients=True)
+        printer.describe_function(function, routine, is_operator=True)
+        forward, backward = (_derivative(kernel, mode, namesakes) for mode in ("fwd", "bwd"))
+        # Messages go by the descriptor's name, and the glue by this one, which tells the instances apart.
+        return Instance(routine._replace(name=f"{function.name}: {kernel.name}"), kernel, forward, backward, shapes)
+
+    operators = []
+    for entry_point in entry_points:
+        try:
+            instances = [bind_instance(entry_point, kernel) for kernel in _kernels_for(entry_point, namesakes)]
+            operators.append(Operator(entry_point, instances))
+        except UserError as problem:
+            problems += problem.diagnostics
     if problems:
         raise UserError(*problems)
-    return printer.text(*_exports(printer, exported, interfaces))
+    structs: dict[str, Struct] = {}
+    for struct in (struct for interface in interfaces for struct in interface.structs):
+        structs.setdefault(struct.python_name or "", struct)
+    functions = [instance.function for operator in operators for instance in operator.instances]
+    return Binding(
+        printer.text(*_exports(printer, exported + functions, structs)),
+        operators_module(operators, namespace=name.partition(".")[0]),
+        module_stub(exported, operators, structs, varied),
+    )
 
 
 def _clashes(module: str, namesakes: list[Routine]) -> list[Diagnostic]:
@@ -70,23 +96,38 @@ def _clashes(module: str, namesakes: list[Routine]) -> list[Diagnostic]:
     return [Diagnostic(message, help="rename one, or put them in separate modules")]
 
 
-def _kernel_for(entry_point: EntryPoint, namesakes: dict[str, list[Routine]]) -> Routine:
-    def find(name: Located, is_kernel: bool) -> list[Routine]:
-        return [routine for routine in namesakes.get(name.text, []) if routine.is_kernel == is_kernel]
+def _kernels_for(entry_point: EntryPoint, namesakes: dict[str, list[Routine]]) -> list[Routine]:
+    """Its kernel, or that kernel's instance for each dtype."""
 
-    wanted = entry_point.kernel
-    if taken := find(entry_point.name, is_kernel=False):
+    def find(name: str, is_kernel: bool = True) -> list[Routine]:
+        return [routine for routine in namesakes.get(name, []) if routine.is_kernel == is_kernel]
+
+    wanted, dtypes = entry_point.kernel, entry_point.dtypes
+    if taken := find(entry_point.name.text, is_kernel=False):
         message = f"`{taken[0].name}` is already a [TorchEntryPoint] function, in {taken[0].file}"
         raise error(message, entry_point.name.span, "give the entry point another name")
-    found = find(wanted, is_kernel=True)
-    if not found:
-        known = [name for name, routines in namesakes.items() if any(routine.is_kernel for routine in routines)]
-        listed = f"its kernels are {', '.join(known[:20])}" if known else "mark a function with [CUDAKernel]"
-        raise error(f"the module has no kernel `{wanted.text}`", wanted.span, suggest(wanted.text, known) or listed)
-    found = [routine for routine in found if routine.exported] or found
-    if len(found) > 1:
-        raise error(f"the module has {len(found)} different kernels named `{wanted.text}`", wanted.span)
-    return found[0]
+    kernels = []
+    for name in [instance_name(wanted.text, dtype.text) for dtype in dtypes] or [wanted.text]:
+        found = find(name)
+        if not found and dtypes and find(wanted.text):
+            help = f"give it a type parameter, as in `void {wanted.text}<T>(TensorView<T> x)`"
+            raise error(f"kernel `{wanted.text}` is not generic, so it cannot have `dtypes`", dtypes[0].span, help)
+        if not found:
+            known = list(dict.fromkeys(name.partition("[")[0] for name in namesakes if "." not in name and find(name)))
+            listed = f"its kernels are {', '.join(known[:20])}" if known else "mark a function with [CUDAKernel]"
+            near = suggest(wanted.text, [name for name in known if name != wanted.text])
+            help = near or f"{listed}; a generic one counts only with `dtypes`"
+            raise error(f"the module has no kernel `{wanted.text}`", wanted.span, help)
+        found = [routine for routine in found if routine.exported] or found
+        if len(found) > 1:
+            raise error(f"the module has {len(found)} different kernels named `{wanted.text}`", wanted.span)
+        kernels += found
+    return kernels
+
+
+def _derivative(kernel: Routine, mode: str, namesakes: dict[str, list[Routine]]) -> Routine | None:
+    found = namesakes.get(f"{kernel.name}.{mode}", []) if kernel.exported else []
+    return next((routine for routine in found if routine.exported), None)
 
 
 def _declaration(kernel: Routine) -> Function:
@@ -97,12 +138,10 @@ def _declaration(kernel: Routine) -> Function:
     return function
 
 
-def _exports(printer: HostPrinter, exported: list[Routine], interfaces: list[Interface]) -> list[str]:
+def _exports(printer: HostPrinter, exported: list[Routine], structs: dict[str, Struct]) -> list[str]:
     kernels = [routine for routine in exported if routine.is_kernel]
     functions = [routine for routine in exported if not routine.is_kernel]
-    structs: dict[str | None, list[str]] = {}
-    for struct in (struct for interface in interfaces for struct in interface.structs):
-        structs.setdefault(struct.python_name, [field.name for field in struct.fields])
+    fields = [[name, [field.name for field in struct.fields]] for name, struct in structs.items()]
     callables = [
         {
             "name": routine.name,
@@ -113,7 +152,7 @@ def _exports(printer: HostPrinter, exported: list[Routine], interfaces: list[Int
         }
         for routine in kernels + functions
     ]
-    description = json.dumps({"callables": callables, "structs": list(structs.items())})
+    description = json.dumps({"callables": callables, "structs": fields})
     lines = []
     for kind, routines in (("Kernel", kernels), ("Function", functions)):
         rows = [f"    &{printer.descriptor(routine)},  // {string_literal(routine.name)}" for routine in routines]

@@ -8,9 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from kbuild.compiler.analysis.access import Use
+from kbuild.compiler.analysis.access import TensorAccess, Use
+from kbuild.compiler.analysis.uniforms import Launch
 from kbuild.compiler.binding.arithmetic import Arithmetic
-from kbuild.compiler.binding.expressions import AXES, Expression, Shape, tensor_in
+from kbuild.compiler.binding.expressions import AXES, Expression, Shape, tensor_in, tensor_type_in
+from kbuild.compiler.binding.filling import fill_unless_written
+from kbuild.compiler.binding.shapes import ShapeFunction
 from kbuild.compiler.interface import Routine
 from kbuild.compiler.ir import numbers, ops, types
 from kbuild.compiler.ir.builder import Builder
@@ -25,7 +28,6 @@ from kbuild.compiler.ir.types import (
     Role,
     Scalar,
     Struct,
-    Tensor,
     Type,
     Vector,
 )
@@ -42,8 +44,11 @@ _C_INTEGER = re.compile(r"([-+]?(?:0[xX][0-9a-fA-F]+|0[bB][01]+|\d+))[uUlL]*")
 _C_FLOAT = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)[fFhHlL]*")
 
 
-def build_entry_point(entry_point: EntryPoint, kernel: Routine, callee: Function, defines: dict[str, str]) -> Function:
-    return _EntryPointBuilder(entry_point, kernel, defines).build(callee)
+def build_entry_point(
+    entry_point: EntryPoint, kernel: Routine, callee: Function, defines: dict[str, str]
+) -> tuple[Function, ShapeFunction]:
+    builder = _EntryPointBuilder(entry_point, kernel, defines)
+    return builder.build(callee), ShapeFunction(entry_point, kernel, builder.expressions, builder.default_block)
 
 
 class _EntryPointBuilder:
@@ -59,6 +64,8 @@ class _EntryPointBuilder:
         self.recipes: dict[str, Callable[[], Value]] = {"the block": self.block, "the grid": self.grid}
         self.pending: list[str] = []
         self.failed: set[str] = set()
+        self.expressions: dict[Located, Expression] = {}
+        self.default_block = kernel.access.block_size or DEFAULT_BLOCKS[len(entry_point.threads or entry_point.grid)]
         for output in entry_point.outputs:
             self.declare(output.parameter, partial(self.allocate, output))
         for parameter, expression in entry_point.bind:
@@ -76,12 +83,19 @@ class _EntryPointBuilder:
         for name in self.recipes:
             with self.reporting():
                 self.computed(name, self.entry_point.name.span)
+        names = [output.parameter.text for output in self.entry_point.outputs]
+        for promise in self.entry_point.fully_written:
+            with self.reporting():
+                self.check_promise(promise, names)
         if self.problems:
             raise UserError(*self.problems)
         grid, block = (builder.members(self.values[name]) for name in ("the grid", "the block"))
-        builder.op(ops.DISPATCH, *grid, *block, *(self.values[name] for name in self.types), attribute=callee)
-        names = [output.parameter.text for output in self.entry_point.outputs]
+        launch = Launch(grid, block, [self.values[name] for name in self.types])
         results = [tensor_in(builder, self.values[name]) for name in names]
+        for name, result in zip(names, results, strict=True):
+            if all(promise.text != name for promise in self.entry_point.fully_written):
+                fill_unless_written(builder, launch, self.kernel, self.access(name), result)
+        builder.op(ops.DISPATCH, *grid, *block, *launch.arguments, attribute=callee)
         if len(results) > 1:
             fields = tuple(Field(name, result.type) for name, result in zip(names, results, strict=True))
             results = [builder.make(Struct(f"({', '.join(field.type.name for field in fields)})", fields), results)]
@@ -107,6 +121,9 @@ class _EntryPointBuilder:
             self.problems.append(Diagnostic(f"`{name}` is both an output and bound", parameter.span))
         else:
             self.recipes[name] = recipe
+
+    def access(self, name: str) -> TensorAccess:
+        return next(tensor for tensor in self.kernel.access.tensors if tensor.name == name)
 
     # What expressions can name.
 
@@ -151,9 +168,17 @@ class _EntryPointBuilder:
         return self.builder.extract(self.computed(f"the {name}", span), axis)
 
     def expression(self, located: Located) -> Expression:
-        return Expression(located, self.arithmetic, self)
+        self.expressions[located] = Expression(located, self.arithmetic, self)
+        return self.expressions[located]
 
     # The manifest's keys.
+
+    def check_promise(self, promise: Located, outputs: list[str]) -> None:
+        name = promise.text
+        if name not in outputs:
+            raise error(f"`{name}` is not one of this entry point's outputs", promise.span, suggest(name, outputs))
+        if name in self.values and Use.STORE not in self.access(name).usage.use:
+            raise error(f"kernel `{self.kernel.name}` never stores to `{name}`, so it needs its zeros", promise.span)
 
     def require(self, condition: Located) -> None:
         expression = self.expression(condition)
@@ -184,8 +209,7 @@ class _EntryPointBuilder:
     def block(self) -> Value:
         entry_point = self.entry_point
         if not entry_point.block:
-            default = self.kernel.access.block_size or DEFAULT_BLOCKS[len(entry_point.threads or entry_point.grid)]
-            return self.extent([constant(INT64, size) for size in default])
+            return self.extent([constant(INT64, size) for size in self.default_block])
         sizes = self.sizes(entry_point.block, "the block size", lowest=1)
         known = [int(self.arithmetic.evaluator.evaluate(size) or 1) for size in sizes]
         if (threads := math.prod(known)) > MAX_BLOCK_THREADS:
@@ -222,25 +246,22 @@ class _EntryPointBuilder:
     def allocate(self, output: Output) -> Value:
         builder, name = self.builder, output.parameter.text
         type = self.types[name]
-        wrapped = isinstance(type, Struct) and type.role in (Role.DIFF_TENSOR, Role.TORCH_TENSOR)
-        tensor_type = types.member_type(type, 0) if wrapped else type
-        if not isinstance(tensor_type, Tensor):
+        tensor_type = tensor_type_in(type)
+        if tensor_type is None:
             raise error(
                 f"`{name}` is a {type}, but an output must be a tensor",
                 output.parameter.span,
                 "to compute a scalar, use `bind`",
             )
-        scalar = types.scalar_of(tensor_type.element)
-        assert scalar
-        # Zeroed, since the kernel may add to it or leave a part unwritten.
-        allocation = ops.Allocation(tensor_type.element, zeroed=True)
+        # Whether it needs zeros may depend on the grid, which may depend on it.
+        allocation = ops.Allocation(tensor_type.element, zeroed=False)
         shape = self.output_shape(output)
         if shape.tensor:
             tensor = builder.value(ops.ALLOCATE_LIKE, shape.tensor, attribute=allocation)
         else:
             sizes = self.fitted_sizes(output.parameter, tensor_type.element, list(shape.sizes))
             tensor = builder.value(ops.ALLOCATE, *sizes, attribute=allocation)
-        return builder.make(type, [tensor, *map(zero, types.member_types(type)[1:])]) if wrapped else tensor
+        return tensor if type is tensor_type else builder.make(type, [tensor, *map(zero, types.member_types(type)[1:])])
 
     def output_shape(self, output: Output) -> Shape:
         what = f"`{output.parameter.text}`'s size"
@@ -261,7 +282,7 @@ class _EntryPointBuilder:
             last = sizes.pop() if sizes else constant(INT64, 0)
             message = f"`{name}`'s elements are {element}, so its last size must be {element.length}, but is {{}}"
             self.arithmetic.require(self.builder.eq(last, element.length), span, message, last)
-        usage = next(tensor.usage for tensor in self.kernel.access.tensors if tensor.name == name)
+        usage = self.access(name).usage
         counts = usage.subscript_counts if Use.RANK in usage.use else usage.subscript_counts[-1:]
         known = [self.arithmetic.evaluator.evaluate(size) for size in sizes] or ([1] if rank == 0 else [])
 

@@ -14,7 +14,7 @@ from kbuild.compiler.emit.host import as_message
 from kbuild.compiler.ir import numbers, ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import OpKind, Value, constant
-from kbuild.compiler.ir.types import BOOL, DOUBLE, INT64, MAX_RANK, UINT64, Role, Scalar, Struct, Tensor, Vector
+from kbuild.compiler.ir.types import BOOL, DOUBLE, INT64, MAX_RANK, UINT64, Role, Scalar, Struct, Tensor, Type, Vector
 from kbuild.compiler.options import Located
 from kbuild.diagnostics import Span, UserError, error, suggest
 
@@ -51,9 +51,16 @@ class Scope(Protocol):
         """`block.x` and the like; None if `name` is not one of those."""
 
 
+def tensor_type_in(type: Type) -> Tensor | None:
+    """The type of the tensor that a value is or wraps."""
+    if isinstance(type, Struct) and type.role in (Role.DIFF_TENSOR, Role.TORCH_TENSOR):
+        type = type.fields[0].type
+    return type if isinstance(type, Tensor) else None
+
+
 def tensor_in(builder: Builder, value: Value) -> Value:
     """The tensor that a DiffTensorView or TorchTensor wraps; any other value as it is."""
-    wraps = isinstance(value.type, Struct) and value.type.role in (Role.DIFF_TENSOR, Role.TORCH_TENSOR)
+    wraps = isinstance(value.type, Struct) and tensor_type_in(value.type)
     return builder.extract(value, 0) if wraps else value
 
 
@@ -67,6 +74,8 @@ class Expression:
         self.builder = arithmetic.builder
         self.root = self._parse()
         self.named: dict[ast.expr, Value] = {}
+        self.evaluated: dict[ast.expr, Value | Shape] = {}
+        self.references: dict[str, ast.expr] = {}  # what `inputs` shows, by its text
         self._resolve(self.root, scope, 0)
 
     def _parse(self) -> ast.expr:
@@ -147,31 +156,38 @@ class Expression:
     def inputs(self) -> tuple[str, list[Value]]:
         """The values that it depends on, as part of a `require`'s message and that part's operands."""
         found = dict(self._inputs(self.root))
-        shown = {text: found[text] for text in sorted(found, key=lambda text: text.endswith("{shape}"))}
-        return ", ".join(shown), [value for values in shown.values() for value in values]
+        self.references = dict(sorted(found.items(), key=lambda item: isinstance(self.evaluated[item[1]], Shape)))
+        texts, values = [], []
+        for text, node in self.references.items():
+            value = self.evaluated[node]
+            texts.append(as_message(text) + (" = {shape}" if isinstance(value, Shape) else " = {}"))
+            values += [value.rank, *value.sizes] if isinstance(value, Shape) else [value]
+        return ", ".join(texts), values
 
-    def _inputs(self, node: ast.AST) -> Iterator[tuple[str, list[Value]]]:
-        if isinstance(node, ast.expr) and self._is_reference(node):
-            value, text = self._evaluate(node), as_message(self._place(node).text)
-            if isinstance(value, Shape):
-                yield f"{text} = {{shape}}", [value.rank, *value.sizes]
-            elif isinstance(value.type, Scalar):
-                yield f"{text} = {{}}", [value]
+    def _inputs(self, node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
+        if isinstance(node, ast.expr) and self.is_reference(node):
+            value = self._evaluate(node)
+            if isinstance(value, Shape) or isinstance(value.type, Scalar):
+                yield self._place(node).text, node
         else:
             for child in ast.iter_child_nodes(node):
                 yield from self._inputs(child)
 
-    def _is_reference(self, node: ast.expr) -> bool:
+    def is_reference(self, node: ast.expr) -> bool:
         match node:
             case ast.Call(ast.Attribute(owner)) | ast.Attribute(owner) if node not in self.named:
-                return self._is_reference(owner)
+                return self.is_reference(owner)
             case ast.Subscript(owner, ast.Constant()):
-                return self._is_reference(owner) and not isinstance(self._evaluate(owner), Shape)
+                return self.is_reference(owner) and not isinstance(self._evaluate(owner), Shape)
         return node in self.named
 
     # Each kind of node.
 
     def _evaluate(self, node: ast.expr) -> Value | Shape:
+        self.evaluated[node] = self._compute(node)
+        return self.evaluated[node]
+
+    def _compute(self, node: ast.expr) -> Value | Shape:
         builder, arithmetic = self.builder, self.arithmetic
         match node:
             case _ if node in self.named:
@@ -239,7 +255,7 @@ class Expression:
         return same if kind is ops.EQ else builder.not_(same)
 
     def _is_shape(self, node: ast.expr) -> bool:
-        if isinstance(node, ast.Attribute) and self._is_reference(node):  # a struct may have a field named `shape`
+        if isinstance(node, ast.Attribute) and self.is_reference(node):  # a struct may have a field named `shape`
             return isinstance(self._evaluate(node), Shape)
         return isinstance(node, ast.Tuple | ast.List)
 

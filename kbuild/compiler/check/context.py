@@ -89,6 +89,7 @@ class Program:
         self.generic_signatures: dict[Hashable, Signature] = {}
         self.differentials: dict[Struct, Struct] = {}
         self.exported_structs: list[Struct] = []
+        self.listed_dtypes: tuple[tuple[str, str], ...] = ()  # as `Options.instances`
         self.detached: dict[Function, Function] = {}
         # By the primal and by the attribute that it would have had, the functions that name it in a `...Of`.
         self.named_primals: dict[tree.Declaration, dict[str, list[Symbol]]] = {}

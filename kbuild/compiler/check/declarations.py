@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from kbuild.compiler.check import derivatives, expressions, functions, generics, interfaces, names, structs, variables
 from kbuild.compiler.check.context import Context, Program
 from kbuild.compiler.check.meanings import Interface, Namespace, Unsized
 from kbuild.compiler.check.scopes import Scope, Symbol
 from kbuild.compiler.ir.nodes import Function, FunctionKind
-from kbuild.compiler.ir.types import VOID, Struct
+from kbuild.compiler.ir.types import SCALARS, VOID, Struct
+from kbuild.compiler.options import instance_name
 from kbuild.compiler.syntax import tree
 from kbuild.compiler.syntax.cursor import unsupported
 from kbuild.diagnostics import Note, error, suggest
@@ -140,19 +143,35 @@ def _check_function(
     kind = functions.kind_of(declaration)
     if generic or signature is None or declaration.body is None:
         functions.check_unused(cx, symbol)
-        if (
+        dtypes = [dtype for name, dtype in cx.program.listed_dtypes if name == declaration.name]
+        if dtypes and kind is FunctionKind.KERNEL and declaration.prefix.generics and declaration.body:
+            entry_points += [_instance_for(cx, symbol, declaration, dtype) for dtype in dtypes if not cx.failed]
+        elif (
             not cx.failed
             and declaration.body
             and declaration.prefix.attributes.keys() & {"autopybindcuda", "torchentrypoint"}
         ):
             raise error(
-                "a function that Python calls cannot be generic", declaration.span, "call it from one that is not"
+                "a function that Python calls cannot be generic",
+                declaration.span,
+                "call it from one that is not, or list its `dtypes` in an entry point",
             )
         return
     function = functions.instantiate(cx, signature, declaration.span)
     if kind is not FunctionKind.HELPER:
         _check_entry_point(signature, kind)
         entry_points.append((declaration, function))
+
+
+def _instance_for(
+    cx: Context, symbol: Symbol, declaration: tree.Function, dtype: str
+) -> tuple[tree.Function, Function]:
+    """A generic kernel with a dtype from the manifest as its first argument, under a name of its own."""
+    scalar = next(scalar for scalar in SCALARS if scalar.dtype == dtype)
+    signature = functions.signature(cx, symbol, generics.complete(cx, symbol, (scalar,), declaration.span))
+    _check_entry_point(signature, FunctionKind.KERNEL)
+    renamed = replace(declaration, name=instance_name(declaration.name, dtype))
+    return renamed, functions.instantiate(cx, signature, declaration.span)
 
 
 def _check_entry_point(signature: functions.Signature, kind: FunctionKind) -> None:

@@ -19,6 +19,7 @@ from kbuild.diagnostics import Diagnostic, UserError
 def check_program(path: Path, options: Options, files: Files) -> tuple[Module, tuple[Diagnostic, ...]]:
     """The module and the warnings. Raises UserError with every error that it found."""
     program = Program(Library(built_in_types.NAMES | intrinsics.names(), intrinsics.library_names()))
+    program.listed_dtypes = options.instances
     module = Module()
     fatal: tuple[Diagnostic, ...] = ()
     try:

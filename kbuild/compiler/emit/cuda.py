@@ -20,7 +20,6 @@ from kbuild.compiler.passes.lane_masks import add_lane_masks, is_wave_op
 from kbuild.diagnostics import Note, error
 
 MAX_SHARED_BYTES = 48 << 10
-MAX_PARAMETER_BYTES = 32764  # from CUDA 12.1 on
 
 _LAUNCH = {
     ops.THREAD_INDEX: "threadIdx",
@@ -54,16 +53,6 @@ def _check_shared_memory(kernel: Function, variables: list[SharedVariable]) -> N
         )
 
 
-def _check_parameters(kernel: Function, has_faults: bool) -> None:
-    needed = types.record_layout([*(each.type for each in kernel.parameters), *[types.UINT64] * has_faults]).size
-    if needed > MAX_PARAMETER_BYTES:
-        raise error(
-            f"the parameters of `{kernel.name}` take {needed:,} bytes, and CUDA allows {MAX_PARAMETER_BYTES:,}",
-            kernel.span,
-            "pass large arrays as tensors",
-        )
-
-
 class CudaPrinter(DevicePrinter):
     target = "cuda"
     context = Context("kb::Fault*", "fault")
@@ -86,7 +75,6 @@ class CudaPrinter(DevicePrinter):
 
     def kernel(self, kernel: Function, symbol: str, sites: tuple[FaultSite, ...]) -> list[str]:
         _check_shared_memory(kernel, list(self.shared_variables(kernel)))
-        _check_parameters(kernel, bool(sites))
         return self._global_function(kernel, symbol, sites)
 
     def variants(self, kernel: Function, symbol: str, lines: list[str]) -> tuple[DeviceVariant, ...]:

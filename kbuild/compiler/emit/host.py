@@ -18,7 +18,7 @@ from kbuild.compiler.ir.types import BOOL, DOUBLE, INT64, VOID, Scalar, Struct, 
 from kbuild.compiler.passes.targets import pick_target
 from kbuild.diagnostics import error
 
-_MAY_FAIL = (ops.ALLOCATE, ops.ALLOCATE_LIKE, ops.DISPATCH, ops.REQUIRE, ops.UNAVAILABLE)
+_MAY_FAIL = (ops.ALLOCATE, ops.ALLOCATE_LIKE, ops.ZERO_FILL, ops.DISPATCH, ops.REQUIRE, ops.UNAVAILABLE)
 
 
 def emit_host(module: Module, interface: Interface, cuda: DeviceCode | None, cpu: DeviceCode | None) -> str:
@@ -86,7 +86,7 @@ class HostPrinter(CPrinter):
             "",
         ]
 
-    def describe_function(self, function: Function, routine: Routine, refuses_gradients: bool = False) -> None:
+    def describe_function(self, function: Function, routine: Routine, is_operator: bool = False) -> None:
         self.descriptor(routine)
         parameter_types = [parameter.type for parameter in function.parameters]
         arguments = [
@@ -103,7 +103,7 @@ class HostPrinter(CPrinter):
             f"    {destination}{self.call_expression(function, arguments)};",
             "}",
             f"const kb::host::Function {routine.symbol} = {{",
-            f"    {signature}, {result}, {routine.symbol}_run, {kernel}, {str(refuses_gradients).lower()},",
+            f"    {signature}, {result}, {routine.symbol}_run, {kernel}, {str(is_operator).lower()},",
             "};",
             "",
         ]
@@ -124,6 +124,8 @@ class HostPrinter(CPrinter):
         else:
             if op.kind is ops.DISPATCH:
                 self._dispatch(op)
+            elif op.kind is ops.ZERO_FILL:
+                self.line(f"kb::host::zero_fill(call, {self.value(op.operands[0]).text});")
             else:
                 super().statement(op)
             if op.kind in _MAY_FAIL or (op.kind is ops.CALL and self.needs_context(op.attribute)):

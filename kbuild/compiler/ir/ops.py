@@ -236,6 +236,7 @@ class Allocation(NamedTuple):
 # Host code only.
 ALLOCATE = OpKind("allocate", rules.allocate, WRITES)  # (int64 sizes...); a vector element appends its length
 ALLOCATE_LIKE = OpKind("allocate_like", rules.allocate, WRITES)  # (tensor): its whole shape
+ZERO_FILL = OpKind("zero_fill", rules.fill, WRITES)  # (a tensor that this call allocated)
 DISPATCH = OpKind("dispatch", rules.dispatch, READS | WRITES)  # (int64 grid x, y, z, block x, y, z, arguments...)
 # (condition, scalars...): if it is false, the call raises the attribute, with each `{}` replaced by a scalar.
 REQUIRE = OpKind("require", rules.scalars, WRITES)

@@ -210,6 +210,11 @@ def scalars(operands: Operands, attribute: str) -> list[Type]:
     return []
 
 
+def fill(operands: Operands, attribute: None) -> list[Type]:
+    assert len(operands) == 1 and isinstance(operands[0].type, Tensor)
+    return []
+
+
 def allocate(operands: Operands, allocation: Any) -> list[Type]:
     assert all(operand.type is INT64 or isinstance(operand.type, Tensor) for operand in operands)
     return [types.tensor(allocation.element)]

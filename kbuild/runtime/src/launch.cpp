@@ -154,7 +154,8 @@ bool choose_device(Call& call, const Kernel* kernel) {
 }
 
 void launch(Call& call, const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
-    call.failed = !try_launch(call, kernel, grid, block, arguments);
+    call.failed = (call.record && !(*call.record = make_record(kernel, call.device, grid, block, arguments))) ||
+                  (!call.rehearsal && !try_launch(call, kernel, grid, block, arguments));
 }
 
 }  // namespace kb::host

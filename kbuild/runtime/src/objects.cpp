@@ -7,7 +7,7 @@
 namespace kb::host {
 
 static PyObject* glue;
-PyTypeObject *tensor_type, *parameter_type;
+PyTypeObject *tensor_type, *parameter_type, *callable_type;
 
 PyObject* ask_glue(const char* function, const char* format, ...) {
     va_list values;
@@ -21,22 +21,30 @@ PyObject* ask_glue(const char* function, const char* format, ...) {
     return answer;
 }
 
+PyTypeObject* make_type(const char* name, int size, int item_size, unsigned flags, PyType_Slot* slots) {
+    PyType_Spec spec{name, size, item_size, unsigned(flags | Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION),
+                     slots};
+    return reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
+}
+
+PyObject* Frame::run(const Function& function) {
+    if (!choose_device(call, function.kernel) || !check_layouts(call, function.signature, arguments)) return nullptr;
+    char* result = static_cast<char*>(alloca(function.result ? function.result->size : 1));
+    function.run(call, arguments, result);
+    if (call.failed || !bump_versions(call, function.signature, arguments)) return nullptr;
+    return function.result ? to_python(call, *function.result, result) : Py_NewRef(Py_None);
+}
+
+PyObject* Frame::close(PyObject* answer) {
+    for (int index = 0; index < call.signature->tensor_count; index++) Py_XDECREF(call.tensors[index]);
+    Py_XDECREF(call.allocated);
+    return answer;
+}
+
 namespace {
 
-// Vectorcall joined the limited API in 3.12, with the values that it already had in 3.10 and 3.11.
-using Vectorcall = PyObject*(PyObject* self, PyObject* const* values, size_t positional, PyObject* keywords);
 constexpr unsigned has_vectorcall = 1u << 11;
 constexpr size_t positional_mask = ~size_t(0) >> 1;
-
-// A kernel or a host function. Like the library, it lasts as long as the process.
-struct Callable {
-    PyObject_HEAD
-    Vectorcall* call;
-    PyObject* attributes;
-    PyObject* parameter_names;
-    const Kernel* kernel;
-    const Function* function;
-};
 
 // A kernel with its arguments. After it come its tensors, and then its struct of arguments.
 struct Launch {
@@ -80,9 +88,10 @@ bool arrange(const char* function, PyObject* names, bool keywords_only, PyObject
 bool read_call(Callable& self, const Signature& signature, PyObject* const* values, size_t positional,
                PyObject* keywords, char* arguments, PyObject** tensors) {
     auto ordered = static_cast<PyObject**>(alloca(signature.parameters->count * sizeof(PyObject*)));
+    Caller caller = self.function && self.function->is_operator ? Caller::dispatcher : Caller::raw;
     return arrange(signature.parameters->name, self.parameter_names, self.kernel, values,
                    int(positional & positional_mask), keywords, ordered) &&
-           read_arguments(signature, ordered, arguments, tensors);
+           read_arguments(caller, signature, ordered, arguments, tensors);
 }
 
 PyObject* call_kernel(PyObject* object, PyObject* const* values, size_t positional, PyObject* keywords) {
@@ -102,23 +111,11 @@ PyObject* call_kernel(PyObject* object, PyObject* const* values, size_t position
 PyObject* call_function(PyObject* object, PyObject* const* values, size_t positional, PyObject* keywords) {
     Callable& self = *reinterpret_cast<Callable*>(object);
     const Function& function = *self.function;
-    const Signature& signature = function.signature;
-    size_t table_size = signature.tensor_count * sizeof(PyObject*), size = table_size + signature.parameters->size;
-    auto tensors = static_cast<PyObject**>(memset(alloca(size), 0, size));
-    char* arguments = reinterpret_cast<char*>(tensors) + table_size;
-    char* result = static_cast<char*>(alloca(function.result ? function.result->size : 1));
-    Call call{&signature, tensors, nullptr, no_device, false};
-    PyObject* answer = nullptr;
-    if (read_call(self, signature, values, positional, keywords, arguments, tensors) && view_tensors(call, arguments) &&
-        choose_device(call, function.kernel) && check_layouts(call, signature, arguments) &&
-        (!function.refuses_gradients || check_no_gradients(call))) {
-        function.run(call, arguments, result);
-        if (!call.failed && bump_versions(call, signature, arguments))
-            answer = function.result ? to_python(call, *function.result, result) : Py_NewRef(Py_None);
-    }
-    for (int index = 0; index < signature.tensor_count; index++) Py_XDECREF(tensors[index]);
-    Py_XDECREF(call.allocated);
-    return answer;
+    Frame frame(function.signature, alloca(Frame::size_for(function.signature)));
+    bool ready =
+        read_call(self, function.signature, values, positional, keywords, frame.arguments, frame.call.tensors) &&
+        view_tensors(frame.call, frame.arguments);
+    return frame.close(ready ? frame.run(function) : nullptr);
 }
 
 // `tp_call`, for the few callers that do not use vectorcall.
@@ -210,11 +207,6 @@ void free_launch(PyObject* object) {
     Py_DECREF(launch_type);
 }
 
-template <typename Target>
-void* slot(Target* target) {
-    return (void*)target;
-}
-
 PyMethodDef launch_methods[] = {
     {"launchRaw", PyCFunction(slot(launch_raw)), METH_FASTCALL | METH_KEYWORDS,
      "launchRaw($self, blockSize, gridSize)\n--\n\nRun the kernel on gridSize blocks of blockSize threads, each (x, y, "
@@ -233,14 +225,8 @@ PyMemberDef callable_members[] = {
 
 PyGetSetDef callable_properties[] = {{"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, {}};
 
-PyTypeObject* make_type(const char* name, int size, int item_size, unsigned flags, PyType_Slot* slots) {
-    PyType_Spec spec{name, size, item_size, unsigned(flags | Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION),
-                     slots};
-    return reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
-}
-
-bool append_callable(PyObject* list, PyTypeObject* type, const Kernel* kernel, const Function* function) {
-    PyObject* made = PyType_GenericAlloc(type, 0);
+bool append_callable(PyObject* list, const Kernel* kernel, const Function* function) {
+    PyObject* made = PyType_GenericAlloc(callable_type, 0);
     if (!made) return false;
     Callable& self = *reinterpret_cast<Callable*>(made);
     self.call = kernel ? call_kernel : call_function;
@@ -260,19 +246,18 @@ PyObject* make_exports() {
                                   {}};
     PyType_Slot callable_slots[] = {
         {Py_tp_members, callable_members}, {Py_tp_getset, callable_properties}, {Py_tp_call, slot(call_with_dict)}, {}};
-    PyTypeObject* type;
     PyObject* list;
     bool good =
         (launch_type = make_type("kbuild.Launch", sizeof(Launch), 1, Py_TPFLAGS_HAVE_GC, launch_slots)) &&
-        (type = make_type("kbuild.Callable", sizeof(Callable), 0, has_vectorcall, callable_slots)) &&
+        (callable_type = make_type("kbuild.Callable", sizeof(Callable), 0, has_vectorcall, callable_slots)) &&
         (raw_launch_names =
              Py_BuildValue("(NN)", PyUnicode_InternFromString("blockSize"), PyUnicode_InternFromString("gridSize"))) &&
         (total_launch_names =
              Py_BuildValue("(NN)", PyUnicode_InternFromString("blockSize"), PyUnicode_InternFromString("totalSize"))) &&
         (list = PyList_New(0));
-    for (auto kernel = exports.kernels; good && *kernel; kernel++) good = append_callable(list, type, *kernel, nullptr);
+    for (auto kernel = exports.kernels; good && *kernel; kernel++) good = append_callable(list, *kernel, nullptr);
     for (auto function = exports.functions; good && *function; function++)
-        good = append_callable(list, type, nullptr, *function);
+        good = append_callable(list, nullptr, *function);
     return good ? Py_BuildValue("(sN)", exports.description, list) : nullptr;
 }
 
@@ -281,12 +266,14 @@ PyObject* connect(PyObject*, PyObject* arguments) {
     if (!exported) {
         if (!PyArg_ParseTuple(arguments, "OOO", &glue, &tensor_type, &parameter_type)) return nullptr;
         Py_IncRef(arguments);  // kept for good
-        if (connect_torch() && connect_tensors()) exported = make_exports();
+        if (connect_torch() && connect_allocators() && connect_operators()) exported = make_exports();
     }
     return Py_XNewRef(exported);
 }
 
-int fill_module(PyObject* module) { return PyModule_AddStringConstant(module, "abi", abi_name); }
+int fill_module(PyObject* module) {
+    return PyModule_AddStringConstant(module, "abi", abi_name) ? -1 : PyModule_AddFunctions(module, operator_functions);
+}
 
 PyMethodDef module_methods[] = {
     {"connect", connect, METH_VARARGS, "Takes the glue, Tensor and Parameter; gives the description and the exports."},

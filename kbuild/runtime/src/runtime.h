@@ -25,23 +25,84 @@ inline bool succeeded(PyObject* answer) {
     return answer != nullptr;
 }
 
+// Objects: objects.cpp
+
+// Vectorcall joined the limited API in 3.12, with the values that it already had in 3.10 and 3.11.
+using Vectorcall = PyObject*(PyObject* self, PyObject* const* values, size_t positional, PyObject* keywords);
+
+// A kernel or a host function. Like the library, it lasts as long as the process.
+struct Callable {
+    PyObject_HEAD
+    Vectorcall* call;
+    PyObject* attributes;
+    PyObject* parameter_names;
+    const Kernel* kernel;
+    const Function* function;
+};
+
+extern PyTypeObject* callable_type;
+
+template <typename Target>
+void* slot(Target* target) {
+    return (void*)target;
+}
+
+PyTypeObject* make_type(const char* name, int size, int item_size, unsigned flags, PyType_Slot* slots);
+
+// A call's tensors and its struct of arguments, in `size_for` bytes of its caller's stack.
+struct Frame {
+    Call call;
+    char* arguments;
+
+    static size_t size_for(const Signature& signature) {
+        return signature.tensor_count * sizeof(PyObject*) + signature.parameters->size;
+    }
+    Frame(const Signature& signature, void* memory)
+        : call{&signature, static_cast<PyObject**>(memset(memory, 0, size_for(signature))), nullptr, no_device},
+          arguments(reinterpret_cast<char*>(call.tensors + signature.tensor_count)) {}
+    // Takes over once the tensors have been viewed.
+    PyObject* run(const Function& function);
+    PyObject* close(PyObject* answer);  // releases the tensors, and passes the answer on
+};
+
+// Operators: operators.cpp
+
+extern PyMethodDef operator_functions[];
+bool connect_operators();
+PyObject* make_record(const Kernel& kernel, int device, Extent grid, Extent block, const void* arguments);
+
 // Python's values: values.cpp
 
+enum class Caller {
+    raw,  // of a kernel or a [TorchEntryPoint]
+    dispatcher,  // of an operator, once torch has dealt with subclasses
+    eager,  // of an operator: anything but a plain tensor fails with no exception
+};
+
+inline bool is_plain(PyObject* tensor) { return Py_TYPE(tensor) == tensor_type || Py_TYPE(tensor) == parameter_type; }
+
 // Fills `arguments`, which must be zero, but for its Views. Stores a new reference to each tensor in `tensors`.
-bool read_arguments(const Signature& signature, PyObject* const* values, char* arguments, PyObject** tensors);
+bool read_arguments(Caller caller, const Signature& signature, PyObject* const* values, char* arguments,
+                    PyObject** tensors);
 PyObject* to_python(const Call& call, const Type& type, const char* value);
 PyObject* field_names(const Type& record);
 
 // Tensors: tensors.cpp. `user` is the kernel or function whose `arguments` they are.
 
-bool connect_tensors();
+inline int item_size(DType dtype) { return int(dtype) >> 11; }
+// On failure an exception may be set.
+bool make_view(PyObject* tensor, DType dtype, View& view, int& device);
 // Fills the Views of the call's tensors as they are now, and finds the call's device.
-bool view_tensors(Call& call, char* arguments);
+// Failing `quietly` leaves no exception.
+bool view_tensors(Call& call, char* arguments, bool quietly = false);
 bool has_work(const Signature& user, const void* arguments);
 bool check_layouts(const Call& call, const Signature& user, const void* arguments);
-bool check_no_gradients(const Call& call);
 bool bump_versions(const Call& call, const Signature& user, const void* arguments);
 PyObject* tensor_in_slot(const Call& call, int slot);  // borrowed; None for no tensor
+bool connect_allocators();
+// An ordinary contiguous tensor, uninitialised. `function` is for messages.
+PyObject* new_tensor(const char* function, DType dtype, int device, const Shape& shape);
+Shape shape_of(const View& view);
 
 // Launches: launch.cpp
 

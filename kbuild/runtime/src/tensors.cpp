@@ -9,10 +9,6 @@ constexpr uint64 lowest_address = 1 << 20;
 constexpr int64 narrow_limit = 0xFFFFFFFF;
 constexpr int accesses = Use::reads | Use::writes;
 
-PyObject *requires_grad_name, *dual_level_name, *forward_ad;
-
-int item_size(DType dtype) { return int(dtype) >> 11; }
-
 const View& view_of(const TensorParameter& parameter, const void* arguments) {
     return argument<View>(arguments, parameter.offset);
 }
@@ -25,27 +21,6 @@ int empty_dimension(const View& view) {
 }
 
 bool is_empty(const View& view) { return empty_dimension(view) < max_rank; }
-
-// On failure an exception may be set.
-bool make_view(PyObject* tensor, DType dtype, View& view, int& device) {
-    Strided strided;
-    if (!read_tensor(tensor, strided) || strided.dtype != dtype || strided.negated || strided.rank > max_rank ||
-        strided.device == no_device)
-        return false;
-    int item = item_size(dtype), dimension = 0;
-    for (; dimension < strided.rank; dimension++) {
-        view.size[dimension] = strided.size[dimension];
-        view.stride[dimension] = strided.stride[dimension] * item;
-    }
-    for (; dimension < max_rank; dimension++) {
-        view.size[dimension] = 1;
-        view.stride[dimension] = 0;
-    }
-    view.data = strided.data;
-    view.rank = strided.rank;
-    device = strided.device;
-    return (uint64(view.data) >= lowest_address && !(uint64(view.data) & (item - 1))) || is_empty(view);
-}
 
 bool refuse_tensor(const Call& call, const char* path, PyObject* tensor, DType dtype) {
     PyErr_Clear();
@@ -107,10 +82,24 @@ const char* broken_rule(const TensorParameter& parameter, const View& view) {
 
 }  // namespace
 
-bool connect_tensors() {
-    return (requires_grad_name = PyUnicode_InternFromString("requires_grad")) &&
-           (dual_level_name = PyUnicode_InternFromString("_current_level")) &&
-           (forward_ad = PyImport_ImportModule("torch.autograd.forward_ad"));
+bool make_view(PyObject* tensor, DType dtype, View& view, int& device) {
+    Strided strided;
+    if (!read_tensor(tensor, strided) || strided.dtype != dtype || strided.negated || strided.rank > max_rank ||
+        strided.device == no_device)
+        return false;
+    int item = item_size(dtype), dimension = 0;
+    for (; dimension < strided.rank; dimension++) {
+        view.size[dimension] = strided.size[dimension];
+        view.stride[dimension] = strided.stride[dimension] * item;
+    }
+    for (; dimension < max_rank; dimension++) {
+        view.size[dimension] = 1;
+        view.stride[dimension] = 0;
+    }
+    view.data = strided.data;
+    view.rank = strided.rank;
+    device = strided.device;
+    return (uint64(view.data) >= lowest_address && !(uint64(view.data) & (item - 1))) || is_empty(view);
 }
 
 PyObject* tensor_in_slot(const Call& call, int slot) {
@@ -120,22 +109,25 @@ PyObject* tensor_in_slot(const Call& call, int slot) {
     return allocated ? PyList_GetItem(call.allocated, slot - given - 1) : Py_None;
 }
 
-bool view_tensors(Call& call, char* arguments) {
+bool view_tensors(Call& call, char* arguments, bool quietly) {
     const TensorParameter* parameters = call.signature->tensors;
-    for (int index = 0; index < call.signature->tensor_count; index++) {
+    for (int index = 0, first = -1; index < call.signature->tensor_count; index++) {
         const TensorParameter& parameter = parameters[index];
         PyObject* tensor = call.tensors[index];
         if (!tensor) continue;
         View& view = *reinterpret_cast<View*>(arguments + parameter.offset);
         int device;
-        if (!make_view(tensor, parameter.dtype, view, device))
-            return refuse_tensor(call, parameter.path, tensor, parameter.dtype);
+        if (!make_view(tensor, parameter.dtype, view, device)) {
+            PyErr_Clear();
+            return !quietly && refuse_tensor(call, parameter.path, tensor, parameter.dtype);
+        }
         view.slot = index + 1;
-        if (!index) call.device = device;
+        if (first < 0) first = index, call.device = device;
         if (device == call.device) continue;
         if (parameter.use != Use::gradient)
-            return succeeded(ask_glue("mixed_devices", "(ssOsO)", call.signature->parameters->name, parameter.path,
-                                      tensor, parameters->path, call.tensors[0]));
+            return !quietly &&
+                   succeeded(ask_glue("mixed_devices", "(ssOsO)", call.signature->parameters->name, parameter.path,
+                                      tensor, parameters[first].path, call.tensors[first]));
         view = {};  // a placeholder for a gradient that nothing touches
     }
     return true;
@@ -182,46 +174,113 @@ bool bump_versions(const Call& call, const Signature& user, const void* argument
     return true;
 }
 
-bool check_no_gradients(const Call& call) {
-    PyObject* level = PyObject_GetAttr(forward_ad, dual_level_name);
-    bool duals_exist = level && PyLong_AsLong(level) >= 0;
-    if (!succeeded(level)) return false;
-    for (int index = 0; index < call.signature->tensor_count; index++) {
-        PyObject* tensor = call.tensors[index];
-        if (!tensor) continue;
-        PyObject* flag = PyObject_GetAttr(tensor, requires_grad_name);
-        bool suspect = duals_exist || flag == Py_True;
-        if (!succeeded(flag)) return false;
-        if (suspect && !succeeded(ask_glue("check_no_gradient", "(ssO)", call.signature->parameters->name,
-                                           call.signature->tensors[index].path, tensor)))
-            return false;
+// Allocation.
+
+namespace {
+
+// Up to here one thread fills faster than a call into torch returns.
+constexpr int64 most_bytes_to_fill_here = 1 << 18;
+
+// torch's allocators that skip its dispatcher, or None. The second serves only the current device.
+PyObject *empty_on_cpu, *empty_on_cuda, *current_cuda_device, *dtypes, *zero_name;
+
+PyObject* quick_allocator(int device) {
+    if (device == cpu_device) return empty_on_cpu;
+    if (empty_on_cuda == Py_None) return Py_None;
+    PyObject* current = PyObject_CallNoArgs(current_cuda_device);
+    bool is_current = current && PyLong_AsLong(current) == device;
+    return succeeded(current) && is_current ? empty_on_cuda : Py_None;
+}
+
+PyObject* integers(const int64* values, int count) {
+    PyObject* tuple = PyTuple_New(count);
+    for (int index = 0; tuple && index < count; index++) {
+        PyObject* value = PyLong_FromLongLong(values[index]);
+        if (value) PyTuple_SetItem(tuple, index, value);
+        else Py_CLEAR(tuple);
     }
-    return true;
+    return tuple;
+}
+
+void contiguous_strides(const Shape& shape, int item, int64* strides) {
+    uint64 stride = item;  // wraps only for a shape that torch refuses
+    for (int dimension = shape.rank - 1; dimension >= 0; dimension--) {
+        strides[dimension] = int64(stride);
+        if (shape.size[dimension]) stride *= shape.size[dimension];
+    }
+}
+
+PyObject* allocate_quickly(PyObject* allocator, PyObject* sizes, DType dtype, const Shape& shape) {
+    int64 steps[max_rank + 1];
+    contiguous_strides(shape, 1, steps);
+    PyObject *strides = integers(steps, shape.rank), *code = PyLong_FromLong(int(dtype));
+    PyObject* named = strides && code ? PyDict_GetItem(dtypes, code) : nullptr;
+    PyObject* tensor = named ? PyObject_CallFunctionObjArgs(allocator, sizes, strides, named, nullptr) : nullptr;
+    Py_XDECREF(strides);
+    Py_XDECREF(code);
+    return tensor;
+}
+
+View shape_only(DType dtype, const Shape& shape) {
+    View view{nullptr, {}, {}, shape.rank, -1};
+    for (int dimension = 0; dimension < max_rank; dimension++)
+        view.size[dimension] = dimension < shape.rank ? shape.size[dimension] : 1;
+    contiguous_strides(shape, item_size(dtype), view.stride);
+    return view;
+}
+
+}  // namespace
+
+bool connect_allocators() {
+    PyObject* found = ask_glue("allocators", "()");  // kept for good
+    return found && PyArg_ParseTuple(found, "OOOO", &empty_on_cpu, &empty_on_cuda, &current_cuda_device, &dtypes) &&
+           (zero_name = PyUnicode_InternFromString("zero_"));
+}
+
+Shape shape_of(const View& view) {
+    Shape shape{view.rank, {}};
+    memcpy(shape.size, view.size, sizeof view.size);
+    return shape;
+}
+
+PyObject* new_tensor(const char* function, DType dtype, int device, const Shape& shape) {
+    PyObject* sizes = integers(shape.size, shape.rank);
+    if (!sizes) return nullptr;
+    PyObject* allocator = quick_allocator(device);
+    PyObject* tensor = allocator == Py_None ? nullptr : allocate_quickly(allocator, sizes, dtype, shape);
+    if (!tensor && (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_Exception))) {
+        PyErr_Clear();  // the glue words a failure
+        tensor = ask_glue("allocate", "(sOii)", function, sizes, int(dtype), device);
+    }
+    Py_DECREF(sizes);
+    return tensor;
 }
 
 View allocate(Call& call, DType dtype, bool zeroed, const Shape& shape) {
+    if (call.rehearsal) return shape_only(dtype, shape);
     View view{};
     call.failed = true;
     if (!call.allocated && !(call.allocated = PyList_New(0))) return view;
-    PyObject* sizes = PyTuple_New(shape.rank);
-    if (!sizes) return view;
-    for (int dimension = 0; dimension < shape.rank; dimension++)
-        PyTuple_SetItem(sizes, dimension, PyLong_FromLongLong(shape.size[dimension]));
-    PyObject* tensor =
-        ask_glue("allocate", "(sNiii)", call.signature->parameters->name, sizes, int(dtype), call.device, zeroed);
+    PyObject* tensor = new_tensor(call.signature->parameters->name, dtype, call.device, shape);
     if (!tensor) return view;
     int device;
     if (!make_view(tensor, dtype, view, device)) refuse_tensor(call, nullptr, tensor, dtype);
     else call.failed = PyList_Append(call.allocated, tensor);
     Py_DECREF(tensor);
     view.slot = call.signature->tensor_count + int(Py_SIZE(call.allocated));
+    if (zeroed && !call.failed) zero_fill(call, view);
     return view;
 }
 
 View allocate_like(Call& call, DType dtype, bool zeroed, const View& model) {
-    Shape shape{model.slot ? model.rank : 1, {}};
-    if (model.slot) memcpy(shape.size, model.size, sizeof model.size);
-    return allocate(call, dtype, zeroed, shape);
+    return allocate(call, dtype, zeroed, model.slot ? shape_of(model) : Shape{1, {}});
+}
+
+void zero_fill(Call& call, const View& view) {
+    if (call.rehearsal || is_empty(view)) return;
+    int64 bytes = view.size[0] * view.stride[0];
+    if (call.device == cpu_device && view.rank && bytes <= most_bytes_to_fill_here) memset(view.data, 0, bytes);
+    else call.failed = !succeeded(PyObject_CallMethodObjArgs(tensor_in_slot(call, view.slot), zero_name, nullptr));
 }
 
 }  // namespace kb::host

@@ -92,34 +92,42 @@ PyObject* fields_from_dict(const Type& type, PyObject* dict) {
 }
 
 struct Reader {
+    Caller caller;
     const char* function;
     PyObject** next_tensor;
 
     bool read(const Type& type, PyObject* value, char* out, const Path& path) {
         switch (type.form) {
-            case Type::scalar: return read_scalar(type.dtype, value, out) || refuse("bad_scalar", type, value, path);
+            case Type::scalar: return take_scalar(type, value, out) || refuse("bad_scalar", type, value, path);
             case Type::tensor: return take_tensor(value, path);
             case Type::diff_tensor: return take_pair(type, value, path);
             default: return read_members(type, value, out, path);
         }
     }
 
+    // An operator would lose the gradient of a tensor that it took for a number.
+    bool take_scalar(const Type& type, PyObject* value, char* out) {
+        return (caller == Caller::raw || !PyObject_TypeCheck(value, tensor_type)) && read_scalar(type.dtype, value, out);
+    }
+
     bool take_tensor(PyObject* value, const Path& path) {
-        bool plain = Py_TYPE(value) == tensor_type || Py_TYPE(value) == parameter_type;
-        if (!plain && !succeeded(ask_glue("check_tensor_type", "(sNO)", function, path_text(path), value)))
-            return false;
+        if (!is_plain(value) && !(caller == Caller::dispatcher && PyObject_TypeCheck(value, tensor_type))) {
+            if (caller == Caller::eager ||
+                !succeeded(ask_glue("check_tensor_type", "(sNO)", function, path_text(path), value)))
+                return false;
+        }
         *next_tensor++ = Py_NewRef(value);
         return true;
     }
 
     bool take_pair(const Type& type, PyObject* value, const Path& path) {
         PyObject *primal = value, *gradient = Py_None;
-        if (PyTuple_Check(value)) {
+        if (caller == Caller::raw && PyTuple_Check(value)) {
             Py_ssize_t count = PyTuple_Size(value);
             if (count != 1 && count != 2) return refuse("bad_pair", type, value, path);
             primal = PyTuple_GetItem(value, 0);
             if (count == 2) gradient = PyTuple_GetItem(value, 1);
-        } else if (!PyType_IsSubtype(Py_TYPE(value), tensor_type)) {
+        } else if (caller == Caller::raw && !PyType_IsSubtype(Py_TYPE(value), tensor_type)) {
             return refuse("bad_pair", type, value, path);
         }
         if (!take_tensor(primal, path)) return false;
@@ -163,9 +171,10 @@ PyObject* field_names(const Type& record) {
     return names;
 }
 
-bool read_arguments(const Signature& signature, PyObject* const* values, char* arguments, PyObject** tensors) {
+bool read_arguments(Caller caller, const Signature& signature, PyObject* const* values, char* arguments,
+                    PyObject** tensors) {
     const Type& parameters = *signature.parameters;
-    Reader reader{parameters.name, tensors};
+    Reader reader{caller, parameters.name, tensors};
     for (int index = 0; index < parameters.count; index++) {
         const Field& parameter = parameters.fields[index];
         if (!reader.read(*parameter.type, values[index], arguments + parameter.offset, {nullptr, parameter.name, 0}))

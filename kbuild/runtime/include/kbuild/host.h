@@ -104,6 +104,8 @@ struct Call {
     _object* allocated;  // a list, for the slots after those
     int device;
     bool failed;
+    _object** record;  // if not null, where a launch leaves its Record
+    bool rehearsal;  // outputs get only their shapes, and nothing runs
 };
 
 struct Function {
@@ -111,7 +113,7 @@ struct Function {
     const Type* result;  // null for none
     void (*run)(Call& call, const void* arguments, void* result);
     const Kernel* kernel;  // one that it launches, if any: its back ends choose the device when no tensor does
-    bool refuses_gradients;
+    bool is_operator;  // a manifest's entry point
 };
 
 // Each list ends with null, and is in the order of the description's.
@@ -148,6 +150,7 @@ const T& argument(const void* arguments, int offset) {
 void launch(Call& call, const Kernel& kernel, Extent grid, Extent block, const void* arguments);
 View allocate(Call& call, DType dtype, bool zeroed, const Shape& shape);
 View allocate_like(Call& call, DType dtype, bool zeroed, const View& model);
+void zero_fill(Call& call, const View& allocated);
 // Fails the call with `message`, whose each `{}` stands for a number, and each `{shape}` for a rank and all sizes.
 void unmet(Call& call, const char* message, int count, const Number* numbers);
 

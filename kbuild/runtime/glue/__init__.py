@@ -14,6 +14,7 @@ import os
 import re
 import struct
 import sys
+import threading
 from collections import namedtuple
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +28,8 @@ import torch
 OLDEST_STABLE_TORCH = (2, 10)
 MAX_RANK = 6
 CPU = -1  # other devices are CUDA's ordinals
+
+_opening = threading.Lock()
 
 
 class DiffTensorView(NamedTuple):
@@ -43,15 +46,19 @@ class RangeError(OverflowError, TypeError):
 # Making modules.
 
 
-def open_module(name: str, path: str | os.PathLike[str]) -> ModuleType:
+def open_module(name: str, path: str | os.PathLike[str], operators: str | None = None) -> ModuleType:
     """The extension at `path` as a module. A process can load only one version of each path."""
     module = ModuleType(name)
-    vars(module).update(_exports(name, Path(path)), __file__=str(path))
+    vars(module).update(_exports(name, Path(path), operators), __file__=str(path))
     return module
 
 
 def fill_module(
-    namespace: dict[str, Any], extension: str, variants: Sequence[tuple[dict[str, Any], str]], torch_version: str | None
+    namespace: dict[str, Any],
+    extension: str,
+    variants: Sequence[tuple[dict[str, Any], str]],
+    torch_version: str | None,
+    operators: dict[str, str],
 ) -> None:
     """Fill a wheel's module from the extension beside it."""
     name, folder = namespace["__name__"], Path(namespace["__file__"]).parent
@@ -60,22 +67,30 @@ def fill_module(
             f"{name} was built for torch {torch_version}, but this is torch {torch.__version__}: "
             'install that version, rebuild it, or build it with abi = "stable"'
         )
-    exports = _exports(name, folder / extension)
-    namespace.update(exports)
+    namespace.update(_exports(name, folder / extension, operators.get(extension)))
     if not variants:
         return
     default = next(defines for defines, file_name in variants if file_name == extension)
     files = {_spelled(default | defines): file_name for defines, file_name in variants}
+    opened = SimpleNamespace()
 
-    @cache
-    def open_variant(spelling: str) -> ModuleType:
+    def open_variant(**defines: object) -> str:
+        spelling = _spelled(default | defines)
         if spelling not in files:
             raise ValueError(f"{name} has no variant ({spelling}); it was built for ({'), ('.join(files)})")
-        return open_module(f"{name}.variant({spelling})", folder / files[spelling])
+        key, file_name = f"variant_{list(files).index(spelling)}", files[spelling]
+        with _opening:
+            if not hasattr(opened, key):
+                module = open_module(f"{name}.variant({spelling})", folder / file_name, operators.get(file_name))
+                setattr(opened, key, module)
+        return key
 
-    def variant(**defines: object) -> ModuleType:
+    # As `torch.compiler.assume_constant_result` does, which would import the whole of the compiler.
+    open_variant._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+    def variant(**defines: object) -> Any:
         """This module as built with other values of its defines. One that is left out keeps its default."""
-        return open_variant(_spelled(default | defines))
+        return getattr(opened, open_variant(**defines))
 
     namespace["variant"] = variant
 
@@ -84,7 +99,7 @@ def _spelled(defines: dict[str, Any]) -> str:
     return ", ".join(f"{name}={int(value) if isinstance(value, bool) else value}" for name, value in defines.items())
 
 
-def _exports(name: str, path: Path) -> dict[str, Any]:
+def _exports(name: str, path: Path, operators: str | None) -> dict[str, Any]:
     # The last part of the name picks the init function, which is the same in every extension.
     loader = importlib.machinery.ExtensionFileLoader("_kbuild_extension", str(path.absolute()))
     extension = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader, origin=loader.path))
@@ -102,12 +117,20 @@ def _exports(name: str, path: Path) -> dict[str, Any]:
     for callable, entry in zip(callables, description["callables"], strict=True):
         _describe(callable, name, entry)
         (kernels if entry["kernel"] else functions)[entry["name"]] = callable
+    if operators:
+        from .operators import replace_entry_points
+
+        generated = importlib.import_module(f"..{operators}", __name__)
+        replace_entry_points(name, extension, generated.OPERATORS, functions, kernels)
     raw = {kernel_name: kernel for kernel_name, kernel in kernels.items() if "." not in kernel_name}
     for kernel_name, kernel in raw.items():
         for mode in ("fwd", "bwd"):
             setattr(kernel, mode, kernels.get(f"{kernel_name}.{mode}") or partial(_no_derivative, kernel_name, mode))
             if kernel_name in functions:  # an entry point took its name
                 setattr(functions[kernel_name], mode, getattr(kernel, mode))
+    for kernel_name in list(raw):
+        if instance := re.fullmatch(r"(.+)\[(\w+)\]", kernel_name):  # of a generic kernel
+            raw.setdefault(instance[1], {})[getattr(torch, instance[2])] = raw.pop(kernel_name)
     structs = {struct_name: _struct_class(name, struct_name, fields) for struct_name, fields in description["structs"]}
     exports = {"DiffTensorView": DiffTensorView, "kernels": SimpleNamespace(**raw), **structs, **raw, **functions}
     return {**exports, "__all__": sorted(exports)}
@@ -185,12 +208,33 @@ def raw_stream_getter() -> object:
     return getattr(torch._C, "_cuda_getCurrentRawStream", None)  # a CPU-only torch has none, and needs none
 
 
-@cache
-def _dtype(code: int) -> torch.dtype:
-    """From `kb::host::DType`."""
-    kind = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}.get(code & 0xFF)
-    dtype: torch.dtype = getattr(torch, f"{kind}{code >> 8}") if kind else torch.bool
-    return dtype
+def eager_tests() -> tuple[Any, ...]:
+    """What tells whether a call may skip the dispatcher. Autocast is absent, as it spares tensors that already fit."""
+    interceptors = (
+        torch._C._is_torch_function_mode_enabled,
+        torch._C._len_torch_dispatch_stack,
+        torch._C._are_functorch_transforms_active,
+        torch._C._is_tracing,
+        torch._C._autograd._profiler_enabled,
+    )
+    return interceptors, torch.is_grad_enabled, torch.autograd.forward_ad
+
+
+# By `kb::host::DType`.
+_DTYPES: dict[int, torch.dtype] = {
+    bits << 8 | code: dtype
+    for code, kind in ((0, "int"), (1, "uint"), (2, "float"), (4, "bfloat"))
+    for bits in (8, 16, 32, 64)
+    if (dtype := getattr(torch, f"{kind}{bits}", None))
+} | {0x0806: torch.bool}
+
+
+def allocators() -> tuple[Any, ...]:
+    """Those that torch.compile's own code calls, at half the cost of `torch.empty`. `allocate` serves without them."""
+    guards = torch._C._dynamo.guards
+    current_device = getattr(torch._C, "_cuda_getDevice", None)
+    on_cuda = getattr(guards, "_empty_strided_cuda", None) if current_device else None
+    return getattr(guards, "_empty_strided_cpu", None), on_cuda, current_device, _DTYPES
 
 
 @cache
@@ -202,9 +246,9 @@ def default_device(has_cuda_code: int) -> int:
     return torch.cuda.current_device() if has_cuda_code and torch.cuda.is_available() else CPU
 
 
-def allocate(function: str, shape: tuple[int, ...], dtype: int, device: int, zeroed: int) -> torch.Tensor:
+def allocate(function: str, shape: tuple[int, ...], dtype: int, device: int) -> torch.Tensor:
     try:
-        return (torch.zeros if zeroed else torch.empty)(shape, dtype=_dtype(dtype), device=_device(device))
+        return torch.empty(shape, dtype=_DTYPES[dtype], device=_device(device))
     except RuntimeError as problem:
         raise type(problem)(f"{function}: cannot allocate a tensor of shape {shape}: {problem}") from None
 
@@ -428,8 +472,8 @@ def bad_tensor(function: str, path: str | None, tensor: torch.Tensor, dtype: int
         problem = f"must be a dense tensor, but is {'nested' if tensor.is_nested else tensor.layout}"
     elif tensor.device.type not in ("cpu", "cuda") or (tensor.is_cuda and torch.version.hip):
         problem = f"must be on the CPU or a CUDA device, but is on {tensor.device}"
-    elif tensor.dtype != _dtype(dtype):
-        problem = f"must have dtype {_dtype(dtype)}, but has {tensor.dtype}"
+    elif tensor.dtype != _DTYPES[dtype]:
+        problem = f"must have dtype {_DTYPES[dtype]}, but has {tensor.dtype}"
     elif tensor.dim() > MAX_RANK:
         problem = f"has {tensor.dim()} dimensions, and the limit is {MAX_RANK}"
     elif tensor.is_neg():
@@ -484,19 +528,6 @@ def bad_layout(
         subject += f" ({kernel}'s `{parameter}`)"
     raise RuntimeError(
         f"{function}: {subject} has shape {tuple(tensor.shape)} and strides {tensor.stride()}, but {expected}"
-    )
-
-
-def check_no_gradient(function: str, path: str, tensor: torch.Tensor) -> None:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        problem = "requires grad"
-    elif torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
-        problem = "has a forward-mode tangent"
-    else:
-        return
-    raise RuntimeError(
-        f"{function}: `{path}` {problem}, but entry points do not support autograd, so its gradient would be lost: "
-        "detach it, or make the call inside a torch.autograd.Function"
     )
 
 

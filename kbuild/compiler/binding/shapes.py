@@ -1,0 +1,180 @@
+"""An entry point's checks and output shapes as a Python function, for meta and fake tensors.
+
+It is written from the syntax trees that `Expression` has checked and typed, so none of the manifest's text is code.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Mapping
+
+from kbuild.compiler.binding.expressions import AXES, Expression, Shape, tensor_type_in
+from kbuild.compiler.interface import Routine
+from kbuild.compiler.ir import types
+from kbuild.compiler.ir.nodes import Constant, Value
+from kbuild.compiler.ir.types import BOOL, DOUBLE, Scalar, Struct, Type, Vector
+from kbuild.compiler.options import EntryPoint, Located
+
+_OPERATORS: dict[type[ast.AST], str] = {
+    ast.Add: "+",
+    ast.Sub: "-",
+    ast.Mult: "*",
+    ast.Div: "/",
+    ast.FloorDiv: "//",
+    ast.Mod: "%",
+    ast.Pow: "**",
+    ast.Eq: "==",
+    ast.NotEq: "!=",
+    ast.Lt: "<",
+    ast.LtE: "<=",
+    ast.Gt: ">",
+    ast.GtE: ">=",
+    ast.And: "and",
+    ast.Or: "or",
+    ast.USub: "-",
+    ast.UAdd: "+",
+}
+_FUNCTIONS = {"ceildiv": "ceildiv", "min": "smallest", "max": "largest", "int": "truncate", "float": "to_float"}
+
+
+class ShapeFunction:
+    """Only what an output or a `require` depends on is computed, since each test of a symbolic size is a guard."""
+
+    def __init__(
+        self,
+        entry_point: EntryPoint,
+        kernel: Routine,
+        expressions: Mapping[Located, Expression],
+        default_block: tuple[int, ...],
+    ) -> None:
+        self.entry_point = entry_point
+        self.expressions = expressions
+        self.default_block = default_block
+        self.types = {parameter.name: parameter.type for parameter in kernel.parameters}
+        self.outputs = {output.parameter.text: output.shape for output in entry_point.outputs}
+        self.bound = {parameter.text: located for parameter, located in entry_point.bind}
+        self.given = [name for name in self.types if name not in self.outputs and name not in self.bound]
+        self.locals = {name: f"v{index}" for index, name in enumerate(self.given)}
+        self.body: list[str] = []
+
+    def lines(self, name: str) -> list[str]:
+        parameters = ", ".join(["device", *self.locals.values()])
+        for condition in self.entry_point.require:
+            self.require(condition)
+        results = [self.local(output) for output in self.outputs]
+        return [f"def {name}({parameters}):", *(f"    {line}" for line in [*self.body, f"return {_list(results)}"])]
+
+    def require(self, condition: Located) -> None:
+        expression = self.expressions[condition]
+        speller = _Speller(self, expression)
+        holds = speller.truth(expression.root)
+        start = f"{self.entry_point.name.text}: `{expression.place.text}` is required, but "
+        shown = [f"{f'{text} = '!a} + str({speller.shown(node)})" for text, node in expression.references.items()]
+        values = f"', '.join({_list(shown)})" if shown else "'it is false'"
+        self.body.append(f"shapes.require({holds}, lambda: {start!a} + {values})")
+
+    def local(self, name: str) -> str:
+        """`name` is a parameter's, or `block.x` and the like."""
+        if name not in self.locals:
+            value = self.compute(name)
+            self.locals[name] = f"v{len(self.locals)}"
+            self.body.append(f"{self.locals[name]} = {value}")
+        return self.locals[name]
+
+    def compute(self, name: str) -> str:
+        if name in self.outputs:
+            shape, tensor = self.outputs[name], tensor_type_in(self.types[name])
+            scalar = tensor and types.scalar_of(tensor.element)
+            assert scalar
+            sizes = self.number(shape) if isinstance(shape, Located) else _list(map(self.number, shape))
+            return f"shapes.output({sizes}, {scalar.dtype!a}, device)"
+        if name in self.bound:
+            return self.number(self.bound[name])
+        entry_point, (extent, _, letter) = self.entry_point, name.partition(".")
+        axis = AXES.index(letter)
+        listed = entry_point.block if extent == "block" else entry_point.grid or entry_point.threads
+        if not listed:
+            return str(self.default_block[axis])
+        size = self.number(listed[axis]) if axis < len(listed) else "1"
+        return f"shapes.ceildiv({size}, {self.local(f'block.{letter}')})" if listed is entry_point.threads else size
+
+    def number(self, located: Located) -> str:
+        expression = self.expressions[located]
+        return _Speller(self, expression).number(expression.root)
+
+
+class _Speller:
+    def __init__(self, function: ShapeFunction, expression: Expression) -> None:
+        self.function = function
+        self.expression = expression
+
+    def type(self, node: ast.expr) -> Type | None:
+        value = self.expression.evaluated[node]
+        return value.type if isinstance(value, Value) else None
+
+    def number(self, node: ast.expr) -> str:
+        return f"(1 if {self.value(node)} else 0)" if self.type(node) is BOOL else self.value(node)
+
+    def truth(self, node: ast.expr) -> str:
+        is_test = self.type(node) is BOOL and not self.expression.is_reference(node)
+        return self.value(node) if is_test else f"({self.value(node)} != 0)"
+
+    def shown(self, node: ast.expr) -> str:
+        return self.value(node) if self.type(node) else f"tuple({self.value(node)})"
+
+    def value(self, node: ast.expr) -> str:
+        known, type = self.expression.evaluated[node], self.type(node)
+        if isinstance(known, Constant):
+            return f"float('{known.number}')" if known.type.is_float else f"({known.number})"
+        if isinstance(type, Scalar) and type.is_float and type is not DOUBLE:
+            return f"shapes.rounded({self.spell(node)}, {type.dtype!a})"
+        return self.spell(node)
+
+    def spell(self, node: ast.expr) -> str:
+        number = self.number
+        match node:
+            case ast.Name(name):
+                return self.function.local(name)
+            case ast.Attribute(ast.Name(name), axis) if node in self.expression.named:
+                return self.function.local(f"{name}.{axis}")
+            case ast.Attribute(owner, name):
+                return self.value(owner) + _member(self.type(owner), name)
+            case ast.Subscript(owner, index):
+                return f"{self.value(owner)}[{number(index)}]"
+            case ast.Tuple(members) | ast.List(members):
+                return _list(map(number, members))
+            case ast.BinOp(left, operator, right):
+                return f"({number(left)} {_OPERATORS[type(operator)]} {number(right)})"
+            case ast.UnaryOp(ast.Not(), operand):
+                return f"shapes.negation({self.truth(operand)})"
+            case ast.UnaryOp(sign, operand):
+                return f"({_OPERATORS[type(sign)]}{number(operand)})"
+            case ast.BoolOp(logic, operands):
+                parts = map(self.truth if self.type(node) is BOOL else number, operands)
+                return f"({f' {_OPERATORS[type(logic)]} '.join(parts)})"
+            case ast.IfExp(test, if_true, if_false):
+                side = self.truth if self.type(node) is BOOL else number
+                return f"({side(if_true)} if {self.truth(test)} else {side(if_false)})"
+            case ast.Compare(left, operators, rights):
+                return f"({' and '.join(map(self.comparison, [left, *rights], operators, rights))})"
+            case ast.Call(ast.Attribute(owner)):
+                return f"{self.value(owner)}.numel()"
+            case ast.Call(ast.Name(name), arguments):
+                return f"shapes.{_FUNCTIONS[name]}({', '.join(map(number, arguments))})"
+        raise AssertionError(f"{node} passed the checks")
+
+    def comparison(self, left: ast.expr, operator: ast.cmpop, right: ast.expr) -> str:
+        if not isinstance(self.expression.evaluated[left], Shape):
+            return f"{self.number(left)} {_OPERATORS[type(operator)]} {self.number(right)}"
+        same = f"shapes.same_shape({self.value(left)}, {self.value(right)})"
+        return same if isinstance(operator, ast.Eq) else f"shapes.negation({same})"
+
+
+def _member(owner: Type | None, name: str) -> str:
+    if isinstance(owner, Struct):
+        return f"[{[field.name for field in owner.fields].index(name)}]"
+    return f"[{'xyzw'.index(name)}]" if isinstance(owner, Vector) else {"shape": ".shape", "ndim": ".ndim"}[name]
+
+
+def _list(members: Iterable[str]) -> str:
+    return f"[{', '.join(members)}]"

@@ -1,0 +1,47 @@
+"""What the build found out about an operator. The module that it generates holds these."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .arguments import Layout
+
+__all__ = ["Description", "Instance", "Layout", "Slot"]
+
+
+class Slot(NamedTuple):
+    """One of the kernel's tensors. If it is a DiffTensorView, its gradient's index is the next."""
+
+    name: str
+    position: int  # among the operator's arguments, or its outputs
+    index_in_kernel: int
+    dtypes: tuple[str, ...]  # in each instance
+    differentiable: bool = False
+    mutated: bool = False
+    saved: bool = False  # the backward kernel reads it
+    scratch: bool = False  # the backward kernel writes it
+    no_gradient: str | None = None  # why it must not require grad
+    no_tangent: str | None = None
+
+
+class Instance(NamedTuple):
+    """A generic kernel has one for each dtype."""
+
+    entry_point: str
+    kernel: str
+    outputs: Callable[..., list[Any]]  # takes a device and the call's arguments, and allocates
+
+
+class Description(NamedTuple):
+    name: str
+    namespace: str
+    registered_as: str
+    parameters: tuple[Layout, ...]
+    arguments: tuple[tuple[str, str], ...]  # the schema's types and names
+    inputs: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
+    slot_count: int
+    instances: tuple[Instance, ...]
+    # Takes what to call eagerly and what to call when compiling, and gives the function that users call.
+    define: Callable[[Callable[..., Any], Callable[..., Any]], Any]

@@ -1,0 +1,161 @@
+"""Entry points as PyTorch operators. A plain eager call never comes here: the extension answers it."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from . import arguments, mixed_devices
+from .autograd import Autograd
+from .descriptions import Description, Slot
+from .registration import Registrar, returns
+
+_AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
+
+
+def replace_entry_points(
+    module: str, extension: Any, descriptions: Sequence[Description], functions: dict[str, Any], kernels: dict[str, Any]
+) -> None:
+    """Puts the functions that users call in the place of the extension's own."""
+    registrar = Registrar(descriptions[0].namespace)
+    for description in descriptions:
+        entry_points = [functions.pop(instance.entry_point) for instance in description.instances]
+        # A library is loaded once, so a second import of it finds the operators that the first one registered.
+        if not hasattr(entry_points[0], "_operator"):
+            entry_points[0]._operator = Operator(description, extension, entry_points, kernels, registrar)
+        operator = entry_points[0]._operator
+        function = functions[description.name] = description.define(operator.eager, operator.dispatch)
+        function.__name__ = function.__qualname__ = description.name
+        function.__module__ = module
+        function.op, function.arguments, function._operator = operator.op, operator.arguments_of, operator
+
+
+class Operator:
+    def __init__(
+        self,
+        description: Description,
+        extension: Any,
+        entry_points: list[Any],
+        kernels: dict[str, Any],
+        registrar: Registrar,
+    ) -> None:
+        self.description, self.extension, self.entry_points = description, extension, entry_points
+        self.name, self.parameters = description.name, description.parameters
+        self.inputs, self.outputs = description.inputs, description.outputs
+        self.nests = any(layout.form in ("struct", "sequence") for layout in self.parameters)
+        self.dtypes = [
+            [getattr(torch, slot.dtypes[instance]) for slot in self.inputs] for instance in range(len(entry_points))
+        ]
+        name = _free_name(description)
+        self.autograd = Autograd(self, kernels)
+        schema = f"({', '.join(map(' '.join, description.arguments))}) -> {returns(len(self.outputs))}"
+        mutated = [slot.position for slot in self.inputs if slot.mutated]
+        self.op = registrar.define(name, schema, self.run, self.allocate, self.autograd.differentiate, mutated)
+        self.autograd.register_derivatives(registrar, name)
+        for device_type, key in _AUTOCAST_KEYS.items() if self.inputs else ():
+            registrar.library.impl(name, partial(self.autocast, device_type), key.name)
+        choices = ((each, partial(self.autograd.call, instance)) for instance, each in enumerate(entry_points))
+        self.eager = extension.make_eager(self.dispatch, *itertools.chain(*choices))
+
+    def __repr__(self) -> str:
+        return f"<operator {self.op}>"
+
+    def dispatch(self, *values: Any) -> Any:
+        """torch.compile traces this."""
+        return self.op(*arguments.flatten(self.name, self.parameters, values))
+
+    def arguments_of(self, *values: Any, **named: Any) -> tuple[Any, ...]:
+        """The operator's arguments for a call of the function."""
+        take: Callable[..., tuple[Any, ...]] = self.description.define(self._flatten, self._flatten)
+        return take(*values, **named)
+
+    def _flatten(self, *values: Any) -> tuple[Any, ...]:
+        return tuple(arguments.flatten(self.name, self.parameters, values))
+
+    def nest(self, flat: Sequence[Any]) -> Sequence[Any]:
+        return arguments.nest(self.name, self.parameters, flat) if self.nests else flat
+
+    def device_types(self) -> list[str]:
+        """Those that it can run on here."""
+        built = self.extension.runs_on(self.entry_points[0])
+        return [kind for kind in ("cpu", "cuda") if built[kind] and (kind == "cpu" or torch.cuda.is_available())]
+
+    def choose(self, flat: Sequence[Any]) -> int:
+        """The instance whose dtypes the arguments have."""
+        given = [flat[slot.position].dtype for slot in self.inputs]
+        if given in self.dtypes:
+            return self.dtypes.index(given)
+        remaining = self.dtypes
+        for index, slot in enumerate(self.inputs):
+            allowed = dict.fromkeys(str(dtypes[index]) for dtypes in remaining)
+            if not (remaining := [dtypes for dtypes in remaining if dtypes[index] == given[index]]):
+                raise RuntimeError(
+                    f"{self.name}: `{slot.name}` must have dtype {' or '.join(allowed)}, but has {given[index]}"
+                )
+        raise AssertionError("an instance fits after all")
+
+    # The dispatcher's kernels.
+
+    def run(self, *flat: Any) -> Any:
+        return self.entry_points[self.choose(flat) if len(self.entry_points) > 1 else 0](*self.nest(flat))
+
+    def allocate(self, *flat: Any) -> Any:
+        for slot in self.inputs[1:]:
+            tensor, first = flat[slot.position], flat[self.inputs[0].position]
+            if tensor.device != first.device:
+                mixed_devices(self.name, slot.name, tensor, self.inputs[0].name, first)
+        return self.result(self.empty_outputs(flat, "meta" if self.inputs else ["cpu", *self.device_types()][-1]))
+
+    def empty_outputs(self, flat: Sequence[Any], device: str) -> list[torch.Tensor]:
+        try:
+            return self.description.instances[self.choose(flat)].outputs(device, *self.nest(flat))
+        except (IndexError, ZeroDivisionError) as problem:
+            fault = "an index out of range" if isinstance(problem, IndexError) else "division by zero"
+            raise RuntimeError(f"{self.name}: {fault} in an expression of its manifest") from None
+
+    def result(self, outputs: Sequence[torch.Tensor]) -> Any:
+        return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
+
+    def autocast(self, device_type: str, *flat: Any) -> Any:
+        """Casts floating inputs to the narrowest instance that loses nothing of them, or else to the widest."""
+        given = [flat[slot.position] for slot in self.inputs]
+        free = [_may_be_cast(slot, tensor, device_type) for slot, tensor in zip(self.inputs, given, strict=True)]
+
+        def rank(dtypes: list[torch.dtype]) -> tuple[int, int, int]:
+            changes = [
+                (may_change and dtype.is_floating_point, tensor.dtype, dtype)
+                for may_change, tensor, dtype in zip(free, given, dtypes, strict=True)
+                if tensor.dtype != dtype
+            ]
+            lossy = sum(allowed and torch.promote_types(old, new) != new for allowed, old, new in changes)
+            width = sum(dtype.itemsize for dtype in dtypes)
+            return sum(not allowed for allowed, _, _ in changes), lossy, -width if lossy else width
+
+        cast = list(flat)
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_AUTOCAST_KEYS[device_type])):
+            for slot, may_change, dtype in zip(self.inputs, free, min(self.dtypes, key=rank), strict=True):
+                if may_change and dtype.is_floating_point:
+                    cast[slot.position] = flat[slot.position].to(dtype)
+            return self.op(*cast)
+
+
+def _may_be_cast(slot: Slot, tensor: torch.Tensor, device_type: str) -> bool:
+    """By torch's own rule for autocast, which leaves doubles alone."""
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and tensor.device.type == device_type
+    return eligible and not slot.mutated
+
+
+def _free_name(description: Description) -> str:
+    """torch cannot safely replace an operator, so another build of one package in a process gets other names."""
+    wanted, namespace = description.registered_as, getattr(torch.ops, description.namespace)
+    names = itertools.chain([wanted], (f"{wanted}__{count}" for count in itertools.count(2)))
+    name = next(name for name in names if not hasattr(namespace, name))
+    if name != wanted:
+        qualified = f"torch.ops.{description.namespace}"
+        warnings.warn(f"{qualified}.{wanted} is taken, so this one is {qualified}.{name}", RuntimeWarning, stacklevel=1)
+    return name

@@ -1,0 +1,75 @@
+"""Registering one operator with `torch.library`, and the rule for `vmap` that every operator shares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+Kernel = Callable[..., Any]
+
+
+def returns(count: int) -> str:
+    return "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
+
+
+class Registrar:
+    """Its operators last as long as it does."""
+
+    def __init__(self, namespace: str) -> None:
+        self.library: Any = torch.library.Library(namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
+        self._namespace = getattr(torch.ops, namespace)
+
+    def define(
+        self, name: str, schema: str, run: Kernel, allocate: Kernel, differentiate: Kernel, mutated: Sequence[int] = ()
+    ) -> Any:
+        """`differentiate` takes the operator and the dispatcher's keys before the arguments."""
+        library = self.library
+        library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        op = getattr(self._namespace, name).default
+        op._kbuild_library = library  # torch keeps the operator for good
+        library.impl(name, run, "CompositeExplicitAutograd")
+        if "Tensor" in schema.rpartition("->")[0]:
+            library.impl(name, allocate, "Meta")
+        else:  # slower to register, but with no input nothing else would give a fake tensor its device
+            torch.library.register_fake(op, allocate, lib=library)
+        library.impl(name, partial(differentiate, op), "Autograd", with_keyset=True)
+        torch.library.register_vmap(op, partial(_map_over_batch, op, mutated), lib=library)
+        return op
+
+
+def below_autograd(op: Any, keys: Any, arguments: Sequence[Any]) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+
+def _map_over_batch(
+    op: Any, mutated: Sequence[int], info: Any, dimensions: Sequence[Any], *arguments: Any
+) -> tuple[Any, Any]:
+    """A kernel's subscripts are its own, so each member of the batch gets a call."""
+    batches = {}
+    for position, dimension in enumerate(dimensions):
+        if isinstance(dimension, int):
+            batch = arguments[position].movedim(dimension, 0)
+            batches[position] = batch if position in mutated else batch.contiguous()
+        elif position in mutated:
+            name = op._schema.arguments[position].name
+            raise RuntimeError(f"{op.name()} writes to `{name}`, so vmap must map over that too")
+
+    def call(member: Callable[[torch.Tensor], torch.Tensor], given: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+        result = op(*(member(batches[at]) if at in batches else value for at, value in enumerate(given)))
+        return result if isinstance(result, tuple) else () if result is None else (result,)
+
+    if info.batch_size:
+        results = [call(partial(torch.select, dim=0, index=index), arguments) for index in range(info.batch_size)]
+        outputs = tuple(map(torch.stack, zip(*results, strict=True)))
+    else:
+        on_meta = [value.to("meta") if isinstance(value, torch.Tensor) else value for value in arguments]
+        models = call(lambda batch: batch.new_empty(batch.shape[1:], device="meta"), on_meta)
+        device = next(iter(batches.values())).device
+        outputs = tuple(torch.empty((0, *model.shape), dtype=model.dtype, device=device) for model in models)
+    if not outputs:
+        return None, None
+    return (outputs[0], 0) if len(outputs) == 1 else (outputs, (0,) * len(outputs))

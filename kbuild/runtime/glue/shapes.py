@@ -1,0 +1,49 @@
+"""What generated shape functions call. Each of these keeps a symbolic size symbolic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+
+truncate, to_float, negation = torch.sym_int, torch.sym_float, torch.sym_not
+
+
+def smallest(*numbers: Any) -> Any:
+    return reduce(torch.sym_min, numbers)
+
+
+def largest(*numbers: Any) -> Any:
+    return reduce(torch.sym_max, numbers)
+
+
+def ceildiv(dividend: Any, divisor: Any) -> Any:
+    return (dividend + divisor - 1) // divisor if divisor > 0 else -(-dividend // divisor)
+
+
+def rounded(number: Any, dtype: str) -> Any:
+    """To the precision that a parameter of a narrow floating type has."""
+    if not math.isfinite(number := float(number)):
+        return number
+    (fraction, exponent), steps = math.frexp(number), 1 / torch.finfo(getattr(torch, dtype)).eps * 2
+    return math.ldexp(round(fraction * steps) / steps, exponent)
+
+
+def same_shape(left: Sequence[Any], right: Sequence[Any]) -> Any:
+    if len(left) != len(right):
+        return False
+    same: Any = True
+    for one, other in zip(left, right, strict=True):
+        same = same & (one == other)
+    return same
+
+
+def require(holds: Any, message: Callable[[], str]) -> None:
+    torch._check(holds, message)
+
+
+def output(sizes: Sequence[Any], dtype: str, device: torch.device | str) -> torch.Tensor:
+    return torch.empty(sizes, dtype=getattr(torch, dtype), device=device)

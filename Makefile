@@ -10,9 +10,7 @@ CUDA_EXTRA := $(if $(shell command -v nvcc),,$(COMMA)cuda)
 .PHONY: demo test lint benchmark clean
 
 demo: $(VENV)/installed-test
-	$(BIN)/kbuild build sample_project
-	$(BIN)/pip install --quiet --force-reinstall --no-deps sample_project/dist/*.whl
-	$(BIN)/python -m galaxy
+	$(MAKE) -C sample_project run PYTHON="$(abspath $(BIN))/python"
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -n auto --dist loadfile
@@ -28,7 +26,7 @@ benchmark: $(VENV)/installed-peers
 	$(BIN)/python benchmarks/operators.py
 
 clean:
-	rm -rf .venv sample_project/.kbuild sample_project/dist
+	rm -rf .venv sample_project/.kbuild sample_project/dist sample_project/pictures
 
 $(VENV)/installed-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

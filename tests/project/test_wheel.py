@@ -4,6 +4,7 @@ import email
 import hashlib
 import importlib.util
 import re
+import shutil
 import site
 import subprocess
 import sys
@@ -154,7 +155,8 @@ def test_a_checked_wheel_raises_and_is_marked(project):
 
 
 def test_the_sample_passes_its_tests(tmp_path):
-    subprocess.run(["cp", "-r", CHECKOUT / "sample_project", tmp_path], check=True)
+    ignored = shutil.ignore_patterns(".kbuild", "dist", "pictures")
+    shutil.copytree(CHECKOUT / "sample_project", tmp_path / "sample_project", ignore=ignored)
     assert " passed" in Scratch(tmp_path / "sample_project").run("test", "--arch", ARCH).stdout
 
 

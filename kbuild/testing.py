@@ -44,7 +44,8 @@ def check(
         trial.compare_values()
         if gradients and trial.sources:
             trial.compare_gradients()
-            trial.compare_tangents()
+            if trial.has_forward_mode():
+                trial.compare_tangents()
         if opcheck:
             trial.run_opcheck(gradients)
 
@@ -67,7 +68,7 @@ class _Trial:
         flat = function.arguments(*pytree.tree_unflatten(self.leaves, self.structure))
         places = {id(leaf): place for place, leaf in enumerate(self.leaves)}
         self.inputs = {places[id(flat[slot.position])]: slot for slot in operator.inputs}
-        self.sources = [place for place, slot in self.inputs.items() if slot.differentiable]
+        self.sources = [place for place, slot in self.inputs.items() if slot.differentiable and not slot.no_gradient]
         self.results = [slot for slot in operator.outputs if slot.differentiable]
         self.generator = torch.Generator().manual_seed(0)
 
@@ -118,6 +119,12 @@ class _Trial:
         for place in self.sources:
             gradients = [_or_zeros(leaves[place].grad, leaves[place]) for leaves in (ours, theirs)]
             self.compare(f"gradient of `{self.inputs[place].name}`", gradients[0], gradients[1], _GRADIENT_TOLERANCE)
+
+    def has_forward_mode(self) -> bool:
+        """A kernel whose backward derivative is written by hand often has none."""
+        kernel = self.operator.autograd.forward_kernels[0]
+        is_built = kernel is not None and self.operator.extension.runs_on(kernel)[self.device.type]
+        return is_built and not any(self.inputs[place].no_tangent for place in self.sources)
 
     def compare_tangents(self) -> None:
         """The reference's come from reverse mode twice, for which torch has more formulas than for forward mode."""

@@ -27,8 +27,9 @@ class Torch(NamedTuple):
         """torch's own pybind11 is the one that its libraries were built with."""
         include = self.folder / "include"
         folders = [include, include / "torch/csrc/api/include"]
-        if not (include / "ATen").is_dir():  # conda keeps the headers beside the libraries, which it links to
-            include = (self.folder / "lib/libc10.so").resolve().parent.parent / "include"
+        prefix = (self.folder / "lib/libc10.so").resolve().parent.parent
+        if (prefix / "conda-meta").is_dir():  # conda keeps the libraries and their headers outside the package
+            include = prefix / "include"
             folders += [include, include / "torch/csrc/api/include"]
         if not (include / "pybind11").is_dir():
             import pybind11

@@ -7,6 +7,8 @@ from torch import func
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
+from kbuild.testing import check
+
 
 @pytest.fixture(params=["function", "operator"])
 def via(request, ops):
@@ -113,6 +115,18 @@ def test_a_derivative_is_never_dropped(via, x):
         with torch.no_grad():
             call(x.clone().requires_grad_())
     assert torch.equal(via.positive(x.requires_grad_()), x > 0)  # which has no derivative to lose
+
+
+def test_a_derivative_that_could_not_be_made_says_why(via, x):
+    assert_close(func.jvp(via.one_way, (x,), (x,))[1], x)
+    with pytest.raises(RuntimeError, match=r"kernels.slang:\d+: `loud` has no backward derivative"):
+        via.one_way(x.requires_grad_()).sum().backward()
+
+
+def test_an_output_that_the_derivative_reads_is_saved(ops, via, x):
+    check(ops.running_product, lambda x: x.cumprod(0), x, devices=[x.device], opcheck=via is ops)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        via.running_product(x.requires_grad_()).mul_(2).sum().backward()
 
 
 def test_a_tensor_is_no_number(ops, x):

@@ -65,6 +65,12 @@ def test_check_runs_on_each_device_with_the_strides_given(ops):
     assert seen == {(device, (2,)) for device in ["cpu", *["cuda"] * torch.cuda.is_available()]}
 
 
+def test_check_leaves_out_derivatives_that_the_operator_refuses(ops):
+    x, calls = torch.rand(3), torch.zeros(1, dtype=torch.int32)
+    check(ops.counting, lambda x, calls: (calls.add_(3), x.exp())[1], x, calls)
+    check(ops.in_place, lambda x, target: (target.copy_(3 * x), None)[1], x, x)
+
+
 def test_check_refuses_what_it_cannot_check(ops):
     with pytest.raises(TypeError, match="takes an entry point"):
         check(ops.kernels.square, torch.square)

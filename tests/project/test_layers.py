@@ -8,7 +8,18 @@ import pytest
 from project.scratch import CHECKOUT, environment
 
 # Each may import only those before it.
-LAYERS = ["diagnostics", "runtime", "compiler", "build", "manifest", "package", "slangtorch", "report", "cli"]
+LAYERS = [
+    "diagnostics",
+    "runtime",
+    "testing",
+    "compiler",
+    "build",
+    "manifest",
+    "package",
+    "slangtorch",
+    "report",
+    "cli",
+]
 
 
 def imports_of(layer):
@@ -17,7 +28,8 @@ def imports_of(layer):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
+            elif isinstance(node, ast.ImportFrom) and not (node.level == 1 and path.parent.name == "glue"):
+                # The glue is copied into wheels, so only it imports its own files relatively.
                 assert node.level == 0, f"{path} has a relative import"
                 yield from (f"{node.module}.{alias.name}" for alias in node.names)
 

@@ -28,7 +28,8 @@ from ._kbuild.descriptions import Description, Instance, Layout, Slot
 
 OPERATORS = []
 """
-_SPELLED_IN_FUNCTIONS = ("is_dynamo_compiling", "eager_call", "traced_call", "__debug__")
+# Generated functions use the first three, and torch takes `self` for `input`.
+_RESERVED = ("is_dynamo_compiling", "eager_call", "traced_call", "__debug__", "self")
 
 
 class Instance(NamedTuple):
@@ -46,7 +47,7 @@ def python_names(names: Iterable[str]) -> list[str]:
     chosen: dict[str, None] = {}
     for name in names:
         name = re.sub(r"[^A-Za-z0-9_]", lambda letter: f"u{ord(letter[0]):04x}", name)
-        while keyword.iskeyword(name) or name in _SPELLED_IN_FUNCTIONS or name in chosen:
+        while keyword.iskeyword(name) or name in _RESERVED or name in chosen:
             name += "_"
         chosen[name] = None
     return list(chosen)

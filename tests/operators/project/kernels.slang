@@ -46,6 +46,22 @@ void in_place(DiffTensorView x, DiffTensorView target)
 [CUDAKernel]
 void unmarked(DiffTensorView x, DiffTensorView y) { if (thread() < x.size(0)) y[thread()] = x[thread()]; }
 
+DifferentialPair<float> loud_forward(DifferentialPair<float> x) { printf(""); return x; }
+[ForwardDerivative(loud_forward)] float loud(float x) { return x; }
+
+// It has no backward derivative.
+[CUDAKernel] [Differentiable]
+void one_way(DiffTensorView x, DiffTensorView y) { if (thread() < x.size(0)) y[thread()] = loud(x[thread()]); }
+
+// Its derivative reads its output.
+[CUDAKernel] [Differentiable]
+void running_product(DiffTensorView x, DiffTensorView y)
+{
+    if (thread() != 0) return;
+    y[0] = x[0];
+    for (int k = 1; k < x.size(0); k++) y[k] = y[k - 1] * x[k];
+}
+
 [CUDAKernel]
 void positive(TensorView<float> x, TensorView<bool> y) { if (thread() < x.size(0)) y[thread()] = x[thread()] > 0; }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from dataclasses import replace
 
 from kbuild.compiler.check import (
     construction,
@@ -133,8 +134,20 @@ def specialised(signature: functions.Signature, arguments: list[Argument]) -> fu
 
 def _with_types(signature: functions.Signature, actual: dict[tree.Variable, Type | None]) -> functions.Signature:
     parameters = tuple(each._replace(type=actual.get(each.declaration) or each.type) for each in signature.parameters)
-    derived = signature.derived and (_with_types(signature.derived[0], actual), signature.derived[1])
-    return signature._replace(parameters=parameters, derived=derived)
+    if signature.derived is None:
+        return signature._replace(parameters=parameters)
+    primal = _with_types(signature.derived[0], actual)
+    # The derivative takes no pair for such a parameter, even if the argument's own type is differentiable.
+    unpaired = tuple(_without_derivative(each) if each.declaration in actual else each for each in primal.parameters)
+    return signature._replace(
+        parameters=parameters, derived=(primal._replace(parameters=unpaired), signature.derived[1])
+    )
+
+
+def _without_derivative(parameter: functions.Parameter) -> functions.Parameter:
+    prefix = parameter.declaration.prefix
+    marked = replace(parameter.declaration, prefix=replace(prefix, modifiers=prefix.modifiers | {"no_diff"}))
+    return parameter._replace(declaration=marked)
 
 
 def pass_arguments(
@@ -163,7 +176,7 @@ def pass_arguments(
 def default_argument(cx: Context, signature: functions.Signature, parameter: functions.Parameter) -> Argument:
     assert parameter.declaration.initial
     span = cx.builder.span
-    with cx.program.expanding(parameter.declaration):
+    with cx.program.expanding(signature.scope, parameter.declaration):
         given = expressions.operand(cx.within(signature.scope), parameter.declaration.initial)
     cx.builder.span = span
     return given

@@ -93,14 +93,15 @@ def _memberwise(cx: Context, struct: Struct, arguments: list[Argument], span: Sp
     return _padded(cx, struct, given, span)
 
 
+def _as_field(cx: Context, value: Value, field: types.Field, struct: Struct) -> Value:
+    if field.derivative is Derivative.LOST:
+        return cx.builder.value(ops.UNTRACKED, value, attribute=struct.name)
+    return cx.builder.value(ops.DETACH, value) if field.derivative is Derivative.DROPPED else value
+
+
 def _padded(cx: Context, type: Type, given: list[Value], span: Span) -> Value:
     if cx.differentiable and isinstance(type, Struct):
-        given = [
-            cx.builder.value(ops.UNTRACKED, value, attribute=type.name)
-            if field.derivative is Derivative.LOST
-            else value
-            for value, field in zip(given, type.fields, strict=False)
-        ]
+        given = [_as_field(cx, value, field, type) for value, field in zip(given, type.fields, strict=False)]
     missing = range(len(given), types.member_count(type))
     if isinstance(type, Sequence) and missing:
         filler = initial_value(cx, type.element, span) or zero(type.element)
@@ -121,7 +122,7 @@ def _field_default(cx: Context, struct: Type, index: int, span: Span) -> Value |
     if info is None or declared is None or declared.initial is None:
         return initial_value(cx, type, span)
     inner = cx.within(info.scope)
-    with cx.program.expanding(declared):
+    with cx.program.expanding(info.scope, declared):
         return conversions.convert(inner, expressions.operand(inner, declared.initial), type)
 
 

@@ -88,6 +88,7 @@ class Program:
         self.generic_instances = 0
         self.generic_signatures: dict[Hashable, Signature] = {}
         self.differentials: dict[Struct, Struct] = {}
+        self.device_exports: list[Function] = []
         self.exported_structs: list[Struct] = []
         self.listed_dtypes: tuple[tuple[str, str], ...] = ()  # as `Options.instances`
         self.detached: dict[Function, Function] = {}
@@ -98,7 +99,7 @@ class Program:
         self.pending: deque[Callable[[], object]] = deque()  # put off, so that long call chains need no deep stack
         self._meanings: dict[Hashable, Any] = {}
         self._depth = 0
-        self._expanding: set[tree.Variable] = set()
+        self._expanding: set[tuple[Scope, tree.Variable]] = set()
 
     def report(self, diagnostic: Diagnostic) -> None:
         key = diagnostic.span, diagnostic.message
@@ -144,15 +145,15 @@ class Program:
         self._meanings[key] = meaning
 
     @contextmanager
-    def expanding(self, variable: tree.Variable) -> Iterator[None]:
+    def expanding(self, scope: Scope, variable: tree.Variable) -> Iterator[None]:
         """While a parameter's or a field's default is worked out, which happens afresh at each use."""
-        if variable in self._expanding or len(self._expanding) > MAX_DEPENDENCY_DEPTH:
+        if (scope, variable) in self._expanding or len(self._expanding) > MAX_DEPENDENCY_DEPTH:
             raise error(f"the default of `{variable.name}` needs itself, or too long a chain of others", variable.span)
-        self._expanding.add(variable)
+        self._expanding.add((scope, variable))
         try:
             yield
         finally:
-            self._expanding.remove(variable)
+            self._expanding.remove((scope, variable))
 
 
 @dataclass
@@ -222,7 +223,12 @@ class Context:
             yield
         except UserError as problem:
             self.failed = True
+            problem.diagnostics = tuple(map(self._at_users_call, problem.diagnostics))
             self.program.recover(problem, self.origin)
+
+    def _at_users_call(self, diagnostic: Diagnostic) -> Diagnostic:
+        in_library = diagnostic.span and diagnostic.span.source in self.program.library.sources
+        return diagnostic._replace(span=self.builder.span) if in_library and self.builder.span else diagnostic
 
     def succeeds(self, action: Callable[[], object]) -> bool:
         """Try it out, keeping neither its ops nor its errors."""

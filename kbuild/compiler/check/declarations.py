@@ -21,7 +21,7 @@ _ATTRIBUTES = """
     BackwardDerivativeOf PrimalSubstitute PrimalSubstituteOf TreatAsDifferentiable PreferRecompute PreferCheckpoint
     NoDiffThis DerivativeMember MaxIters ForceUnroll unroll loop fastopt allow_uav_condition branch flatten
     ForceInline __unsafeForceInlineEarly noinline __readNone __NoSideEffect constref __ref UnscopedEnum Flags
-    anyValueSize sealed open deprecated allow numthreads __AttributeUsage OverloadRank NonCopyable NoDiscard
+    anyValueSize sealed open deprecated allow numthreads __AttributeUsage OverloadRank NonCopyable NoDiscard shader
 """
 _KNOWN_ATTRIBUTES = {name.lower(): name for name in _ATTRIBUTES.split()}
 
@@ -92,7 +92,7 @@ def _check(cx: Context, symbol: Symbol, entry_points: list[tuple[tree.Function, 
         if symbol.scope.owner is None or "static" in declaration.prefix.modifiers:
             variables.global_variable(cx, symbol)
         elif declaration.initial:
-            with cx.program.expanding(declaration):
+            with cx.program.expanding(symbol.scope, declaration):
                 variables.typed_initial(cx, declaration)
     elif isinstance(declaration, tree.Extension):
         _check_extension(cx, symbol, declaration)
@@ -133,6 +133,11 @@ def _check_extension(cx: Context, symbol: Symbol, declaration: tree.Extension) -
 def _check_function(
     cx: Context, symbol: Symbol, declaration: tree.Function, entry_points: list[tuple[tree.Function, Function]]
 ) -> None:
+    if (
+        declaration.prefix.attributes.keys() & {"shader", "numthreads"}
+        and functions.kind_of(declaration) is FunctionKind.HELPER
+    ):
+        cx.warn("kbuild does not build shader entry points", declaration.span, "a kernel is marked `[CUDAKernel]`")
     signature = None
     if not declaration.prefix.generics:
         with cx.recovering():
@@ -158,6 +163,8 @@ def _check_function(
             )
         return
     function = functions.instantiate(cx, signature, declaration.span)
+    if kind is FunctionKind.HELPER and "cudadeviceexport" in declaration.prefix.attributes:
+        cx.program.device_exports.append(function)
     if kind is not FunctionKind.HELPER:
         _check_entry_point(signature, kind)
         entry_points.append((declaration, function))
@@ -179,6 +186,8 @@ def _check_entry_point(signature: functions.Signature, kind: FunctionKind) -> No
     if kind is FunctionKind.KERNEL and signature.result is not VOID:
         raise error("a kernel returns `void`", declaration.span, "write its results to a tensor")
     for parameter in signature.with_this():
+        if "semantic" in parameter.declaration.prefix.modifiers:
+            raise unsupported("shader semantics", parameter.declaration.span, "use `cudaThreadIdx()` and its kin")
         if parameter.mode != "in" or parameter.declaration.name == "this":
             what = "a kernel" if kind is FunctionKind.KERNEL else "a `[TorchEntryPoint]`"
             raise error(f"{what} cannot be a method, nor have `out` or `inout` parameters", parameter.declaration.span)

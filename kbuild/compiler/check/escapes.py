@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from typing import Literal
 
 from kbuild.compiler.check import conversions, expressions, members, statements, switches
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.meanings import NO_VALUE, Address, Argument, Invocation, Silent, Unknown, describe
+from kbuild.compiler.check.meanings import NO_VALUE, Address, Argument, Invocation, Silent, Unknown, argument, describe
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Region, Value
 from kbuild.compiler.ir.types import DOUBLE, INT, INT64, UINT, UINT64, VOID, Pointer, Scalar, Type
@@ -17,7 +16,7 @@ from kbuild.diagnostics import error
 
 _TARGET_LABELS: dict[Literal["cuda", "cpu"], str] = {"cuda": "cuda", "cpu": "cpp"}
 _PLACEHOLDER = re.compile(r"\$(?:\[(\d+)]|([TSN*]?)(\d+)|G(\d+))")
-_CONVERSION = re.compile(r"%(?:([-+ #0]*\d{0,3}(?:\.\d{0,3})?)(?:hh|h|ll|l|z)?([diuoxXcfFeEgGaAs])|(%))?")
+_CONVERSION = re.compile(r"%(?:([-+ #0]*\d{0,3}(?:\.\d{0,3})?)(?:hh|h|ll|l|z)?([diuoxXcfFeEgGaAsp])|(%))?")
 
 
 def target_switch(cx: Context, node: tree.Switch) -> None:
@@ -101,37 +100,30 @@ def printf(cx: Context, call: Invocation) -> Value:
 
     def rewritten(match: re.Match[str]) -> str:
         flags, letter, percent = match.groups()
-        if percent:
-            return "%%"
-        if letter is None:
-            raise error("kbuild does not understand a `%` in this format", format.span, "write `%%` for a percent sign")
-        given = _next_argument(rest, format)
+        given = next(rest, None) if letter else None
+        if given is None:
+            if not percent:
+                cx.warn(f"`{match[0]}` is printed as it stands", format.span, "it needs a conversion and an argument")
+            return "%%" if percent else f"%{match[0]}"
         if letter == "s":
             return _string(given).replace("%", "%%")
-        wide = isinstance(given.type, Scalar) and given.type.bits == 64 and letter != "c"
-        type = (
-            DOUBLE
-            if letter in "fFeEgGaA"
-            else (INT64 if wide else INT)
-            if letter in "dic"
-            else UINT64
-            if wide
-            else UINT
-        )
-        if given.type and types.scalar_of(given.type) and not isinstance(given.type, Scalar):
-            raise error(f"`printf` takes scalars, not `{given.type}`", given.span, "pass its components one by one")
-        operands.append(conversions.cast(cx, given, type))
-        return f"%{flags}{'ll' * (wide and type is not DOUBLE)}{letter}"
+        value = expressions.loaded(cx, given)
+        scalars = conversions.scalars_in(cx.builder, value) if types.scalar_of(value.type) else [value]
+        type = _printed_type(letter, scalars[0].type)
+        operands.extend(conversions.cast(cx, argument(each, given.span), type) for each in scalars)
+        conversion = "%#llx" if letter == "p" else f"%{flags}{'ll' * (type in (INT64, UINT64))}{letter}"
+        return " ".join([conversion] * len(scalars))
 
     text = _CONVERSION.sub(rewritten, _string(format))
     if extra := next(rest, None):
-        raise error("the format has no `%` for this argument", extra.span)
+        cx.warn("the format has no `%` for this argument", extra.span)
     cx.builder.op(ops.PRINT, *operands, attribute=text)
     return NO_VALUE
 
 
-def _next_argument(rest: Iterator[Argument], format: Argument) -> Argument:
-    given = next(rest, None)
-    if given is None:
-        raise error("this format needs more arguments", format.span)
-    return given
+def _printed_type(letter: str, given: Type) -> Scalar:
+    if letter in "fFeEgGaA":
+        return DOUBLE
+    wide = letter == "p" or (letter != "c" and isinstance(given, Scalar) and given.bits == 64)
+    signed, unsigned = (INT64, UINT64) if wide else (INT, UINT)
+    return signed if letter in "dic" else unsigned

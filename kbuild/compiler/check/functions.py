@@ -170,7 +170,8 @@ def _bind(cx: Context, name: str, meaning: Meaning) -> None:
 def _key(signature: Signature) -> Hashable:
     if signature.derived:
         return _key(signature.derived[0]), signature.derived[1], signature.this_mode
-    return signature.symbol, signature.generic_arguments, tuple(each.type for each in signature.parameters)
+    parameters = tuple((each.type, "no_diff" in each.declaration.prefix.modifiers) for each in signature.parameters)
+    return signature.symbol, signature.generic_arguments, parameters
 
 
 def _name(signature: Signature) -> str:

@@ -75,9 +75,8 @@ class Underived(Address):
         return value if self.plain_struct else builder.value(ops.DETACH, value)
 
     def store(self, builder: Builder, value: Value) -> None:
-        if self.plain_struct:
-            value = builder.value(ops.UNTRACKED, value, attribute=self.plain_struct)
-        builder.store(self.pointer, value)
+        kind = ops.UNTRACKED if self.plain_struct else ops.DETACH
+        builder.store(self.pointer, builder.value(kind, value, attribute=self.plain_struct))
 
     addressed = Place.addressed
 

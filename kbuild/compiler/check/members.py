@@ -119,7 +119,7 @@ def select(cx: Context, base: Value | Place | Type, name: str, span: Span) -> Me
         return names.meaning_of(cx, [found[0]], span)
     if accessors(cx, type, name):
         return accessed(cx, base, name, [], span)
-    if derived := differentials.member(cx, type, name, span):
+    if not found and (derived := differentials.member(cx, type, name, span)):
         return derived
     raise _no_member(cx, type, name, span)
 

@@ -115,6 +115,7 @@ def _match(cx: Context, symbol: Symbol, overloads: Overloads, arguments: list[Ar
         isinstance(each.type, Vector | Matrix) for each in arguments
     ):
         cost, lifted = _broadcast_cost(arguments, span), True
+        overloads = overloads._replace(generic_arguments=overloads.generic_arguments[:1])  # without the lengths
         arguments = [argument(Value(types.scalar_of(each.type) or BOOL), each.span) for each in arguments if each.type]
     generic_arguments: generics.Arguments = ()
     if declaration.prefix.generics or overloads.generic_arguments:

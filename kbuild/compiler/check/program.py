@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from kbuild.compiler.check import built_in_types, declarations, derivatives, intrinsics, reach
@@ -23,7 +26,8 @@ def check_program(path: Path, options: Options, files: Files) -> tuple[Module, t
     module = Module()
     fatal: tuple[Diagnostic, ...] = ()
     try:
-        module = _check(program, path, options, files)
+        with _collector_paused():
+            module = _check(program, path, options, files)
     except UserError as problem:
         fatal = problem.diagnostics
     order = {source: index for index, source in enumerate(files.read.values())}
@@ -34,6 +38,18 @@ def check_program(path: Path, options: Options, files: Files) -> tuple[Module, t
     if fatal or program.errors:
         raise UserError(*found, *fatal)
     return module, tuple(found)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Nearly all that the front end makes stays alive, and searching it for cycles would take half of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _check(program: Program, path: Path, options: Options, files: Files) -> Module:

@@ -124,6 +124,8 @@ def _enum_case(cx: Context, symbol: Symbol, enum: Struct) -> Value:
         anchor, steps = cx.program.once((enum, "anchors"), declaration, lambda: _anchors(info.scope.symbols))[symbol]
         flags = "flags" in info.symbol.declaration.prefix.attributes
         start = expressions.integer_of(cx, global_variable(cx, anchor), declaration.span) if anchor else int(flags)
+        if flags and not start:  # the flag after 0 is 1
+            start, steps = 1, steps - 1
         number = start << min(steps, 64) if flags else start + steps
     return cx.builder.make(enum, [cx.builder.cast(number, enum.fields[0].type)])
 

@@ -3,7 +3,8 @@
 T dot<T : __BuiltinArithmeticType, let N : int>(vector<T, N> x, vector<T, N> y) { return __fold("add", x * y); }
 T length<T : __BuiltinFloatingPointType, let N : int>(vector<T, N> x) { return N == 1 ? abs(x[0]) : sqrt(dot(x, x)); }
 T distance<T : __BuiltinFloatingPointType, let N : int>(vector<T, N> x, vector<T, N> y) { return length(x - y); }
-T normalize<T : IFloat>(T x) { return x / __nonzero(length(x)); }
+T normalize<T : __BuiltinFloatingPointType>(T x) { return x / __nonzero(abs(x)); }
+vector<T, N> normalize<T : __BuiltinFloatingPointType, let N : int>(vector<T, N> x) { return x / __nonzero(length(x)); }
 T __nonzero<T : __BuiltinFloatingPointType>(T x) { return x == T(0) ? T(1) : x; }
 vector<T, 3> cross<T : __BuiltinArithmeticType>(vector<T, 3> x, vector<T, 3> y) { return x.yzx * y.zxy - x.zxy * y.yzx; }
 vector<T, 4> dst<T : __BuiltinFloatingPointType>(vector<T, 4> x, vector<T, 4> y) { return { T(1), x.y * y.y, x.z, y.w }; }

@@ -48,6 +48,8 @@ class DeclarationParser(StatementParser):
             case "namespace" if named:
                 self.advance()
                 return [self._namespace()]
+            case "typedef" if following.text == "struct":
+                return self._typedef_struct(prefix)
             case "typedef" | "typealias" | "associatedtype" if named:
                 return [self._alias(prefix)]
             case "using" if named:
@@ -189,6 +191,17 @@ class DeclarationParser(StatementParser):
             return [container, *self._variables(tree.Prefix(prefix.modifiers), tree.Name(name.span, name.text))]
         return [container]
 
+    def _typedef_struct(self, prefix: tree.Prefix) -> list[tree.Declaration]:
+        """ "typedef" "struct" name? bases members name ";" """
+        self.seek(self.position + 2)
+        tag = self._type_name_token() if self.at_name() else None
+        bases, members, name = self._bases(), self._members(), self._type_name_token()
+        self.expect(";")
+        struct = tree.Struct(name.span, name.text, prefix, bases, members)
+        if tag is None or tag.text == name.text:
+            return [struct]
+        return [struct, tree.Alias(tag.span, tag.text, prefix, tree.Name(name.span, name.text))]
+
     def _enum(self, prefix: tree.Prefix) -> tree.Enum:
         """ "enum" "class"? name bases "{" (name ("=" assignment)?),* "}" """
         self.advance()
@@ -246,14 +259,20 @@ class DeclarationParser(StatementParser):
         return self.assignment() if self.accept("=") else None
 
     def _variable(self, name: Token, prefix: tree.Prefix, type: tree.Expression | None) -> tree.Variable:
-        """array-suffixes (":" semantic)? ("=" assignment)?"""
+        """array-suffixes semantic ("=" assignment)?"""
         type = type and self.array_suffixes(type)
-        if self.accept(":"):
-            feature = "bit fields" if self.token.kind == "number" else "shader semantics"
-            raise unsupported(feature, self.token.span)
+        self._semantic(prefix)
         variable = tree.Variable(name.span, name.text, prefix, type, self._initial())
         self.variable_names.add(name.text)
         return variable
+
+    def _semantic(self, prefix: tree.Prefix) -> None:
+        """(":" postfix)?, which only a shader's entry point has a use for."""
+        if self.accept(":"):
+            if self.token.kind == "number":
+                raise unsupported("bit fields", self.token.span)
+            self.unary()
+            prefix.modifiers.add("semantic")
 
     def _variables(self, prefix: tree.Prefix, type: tree.Expression) -> list[tree.Declaration]:
         """("*"* name variable),+ ";" """
@@ -285,6 +304,7 @@ class DeclarationParser(StatementParser):
             if self.token.text == "throws":
                 raise unsupported("`throws`", self.token.span)
             self.accept("const")
+            self._semantic(prefix)
             self._where_clauses(prefix)
             return tree.Function(name.span, name.text, prefix, parameters, result, self._body())
         finally:

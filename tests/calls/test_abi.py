@@ -4,12 +4,13 @@ import ctypes
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
 
 from kbuild import runtime
+from kbuild.build.toolchain import probe_afresh
+from kbuild.build.torch_install import find_torch
 from kbuild.runtime import glue
 
 SAME_LAYOUT = """
@@ -40,7 +41,7 @@ SAME(ExchangeApi, current_work_stream, DLPackExchangeAPI, current_work_stream)
 
 
 def test_dlpack_declarations_match_the_real_header():
-    folders = [runtime.INCLUDE_DIR, runtime.sources("stable")[0].parent, Path(torch.__file__).with_name("include")]
+    folders = [runtime.INCLUDE_DIR, runtime.sources("stable")[0].parent, *find_torch(probe_afresh).include_dirs]
     command = ["g++", "-std=c++17", "-fsyntax-only", *(f"-I{folder}" for folder in folders), "-xc++", "-"]
     done = subprocess.run(command, input=SAME_LAYOUT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -36,6 +36,11 @@ class Unit(NamedTuple):
     warnings: tuple[Diagnostic, ...]
 
 
+class Header(NamedTuple):
+    text: str
+    warnings: tuple[Diagnostic, ...]
+
+
 @on_deep_stack
 def check_source(path: Path, options: Options, files: Files) -> Checked:
     module, warnings = _lower(path, options, files)
@@ -55,6 +60,16 @@ def compile_source(path: Path, options: Options, files: Files, symbol: str) -> U
 
 
 @on_deep_stack
+def compile_header(path: Path, options: Options, files: Files, name: str | None = None) -> Header:
+    """Its `[CudaDeviceExport]` functions for hand-written CUDA, in `kbuild::<name>`; by default the file's stem."""
+    from kbuild.compiler.emit.header import emit_header  # most builds need not import it
+
+    module, warnings = check_program(path, options, files)
+    text, more = emit_header(module, options, name or path.stem)
+    return Header(text, (*warnings, *more))
+
+
+@on_deep_stack
 def emit_stage(path: Path, stage: str, options: Options, files: Files, block: BlockOptions | None = None) -> str:
     """`stage` is one of `options.STAGES`."""
     if stage == "ast":
@@ -64,6 +79,8 @@ def emit_stage(path: Path, stage: str, options: Options, files: Files, block: Bl
         return dump(parsed.declarations)
     if stage == "ir":
         return print_module(simplify(_lower(path, options, files)[0]))
+    if stage == "header":
+        return compile_header(path, options, files).text
     if stage == "block":
         from kbuild.compiler.emit.block import emit_block  # builds need not import it
 

@@ -1,21 +1,23 @@
 """Reverses a loop of any length in bounded memory.
 
 Each turn is reversed by running it again from its starting state. Only the state that the adjoints need counts, and
-often there is none. Otherwise a stack holds states: one for every turn where they fit, and else one half way to the
-turn that is wanted next, which takes O(n log n) time.
+often there is none. Otherwise a stack holds states: one for every turn where they fit, and else spaced by Griewank's
+binomial rule. With room for s states, and no turn run more than r times, that reverses C(s + r, r) turns.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import TYPE_CHECKING
 
 from kbuild.compiler.analysis.pointers import base_of, origin_of
+from kbuild.compiler.autodiff.sites import sites_in
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder, loop_exits
-from kbuild.compiler.ir.nodes import Constant, Op, Region, Value, constant, zero
-from kbuild.compiler.ir.types import UINT, UINT64, Pointer
+from kbuild.compiler.ir.nodes import Constant, Function, Op, Region, Value, constant, zero
+from kbuild.compiler.ir.types import FLOAT, UINT, UINT64, Pointer, Type
 from kbuild.compiler.passes.dead_code import live_variables
 
 if TYPE_CHECKING:
@@ -23,22 +25,53 @@ if TYPE_CHECKING:
 
 _DEPTH = 64  # of the stack, unless the loop's length or [MaxIters] says that more would hold every turn
 _MAX_DEPTH = 1024
-_MIN_DEPTH = 4  # with too few for halving, replays get longer, but stay right
 _STACK_BYTES = 16 << 10
+_LARGE_STATE_DEPTH = 8  # runs no turn of 100,000 more than 12 times
+_LARGE_STACK_BYTES = 128 << 10
 
 
-def variables_in(op: Op, *skipped: object) -> list[Value]:
-    """The variables whose addresses it uses, in ops of any kind but `skipped`."""
-    inner = [each for region in op.regions for each in region.walk()]
-    used = [
-        operand
-        for each in (op, *inner)
-        if each.kind not in (ops.MEMBER, ops.OFFSET, *skipped)
-        for operand in each.operands
-    ]
-    own = {each.result for each in inner if each.kind is ops.VARIABLE}
-    found = [base_of(each) for each in used if isinstance(each.type, Pointer) and origin_of(each) is ops.VARIABLE]
-    return [variable for variable in dict.fromkeys(found) if variable not in own]
+def _variables_used(op: Op) -> list[Value]:
+    pointers = [] if op.kind in (ops.MEMBER, ops.OFFSET) else op.operands
+    return [base_of(each) for each in pointers if isinstance(each.type, Pointer) and origin_of(each) is ops.VARIABLE]
+
+
+def _outer_variables(inside: list[Op]) -> list[Value]:
+    own = {op.result for op in inside if op.kind is ops.VARIABLE}
+    return list(dict.fromkeys(variable for op in inside for variable in _variables_used(op) if variable not in own))
+
+
+class Overwritten:
+    """Tells whether a variable may hold something else by the time that a loop is reversed."""
+
+    def __init__(self, function: Function) -> None:
+        self.sites = sites_in(function)
+        writes = [site for op, site in self.sites.items() if op.kind is not ops.LOAD]
+        self.last_writes = {variable: site.position for site in writes for variable in _variables_used(site.op)}
+
+    def __call__(self, variable: Value, loop: Op) -> bool:
+        return self.last_writes.get(variable, 0) > self.sites[loop].position
+
+
+@cache
+def _stride(type: Type) -> Function:
+    """How many turns to run before the next checkpoint, with `distance` to go and room for `free` more."""
+    distance, free = Value(type, "distance"), Value(type, "free")
+    builder = Builder(Function("checkpoint_stride", Region(distance, free), type))
+    with builder.when(builder.eq(free, 0)):
+        builder.op(ops.RETURN, distance)
+    with builder.when(builder.lt(distance, builder.add(free, 2))):
+        builder.op(ops.RETURN, constant(type, 1))
+    turns, room = (builder.add(builder.cast(each, FLOAT), 1) for each in (distance, free))
+    runs, reach = Value(FLOAT, "runs"), Value(FLOAT, "reach")
+    with builder.inside(Region(runs, reach)) as search:
+        with builder.when(builder.not_(builder.lt(reach, turns))):
+            builder.op(ops.BREAK, runs)
+        more = builder.add(runs, 1)
+        builder.op(ops.CONTINUE, more, builder.div(builder.mul(reach, builder.add(room, more)), more))
+    (enough,) = builder.loop(search, zero(FLOAT), constant(FLOAT, 1))
+    share = builder.div(builder.mul(turns, enough), builder.add(room, enough))
+    builder.op(ops.RETURN, builder.arithmetic(ops.CLAMP, builder.cast(share, type), 1, distance))
+    return builder.function
 
 
 @contextmanager
@@ -58,20 +91,23 @@ class LoopReverser:
         counted = loop.kind is ops.FOR
         self.carried = self.body.arguments[counted:]
         self.initial = loop.operands[3 * counted :]
-        self.turn = self.body.ops[: -1 if counted else -2]
-        self.following = self.body.ops[-1].operands
-        self.leaving = next((end.operands for end in loop_exits(self.body) if end.kind is ops.BREAK), ())
+        *self.turn, end = self.body.ops
+        leave = next((each for each in loop_exits(self.body) if each.kind is ops.BREAK), None)
+        if leave and leave is not end:
+            test = self.turn.pop()
+            assert test.regions[0].ops == [leave], "a prepared loop leaves only by a last `if (...) break`"
+        self.following = end.operands if end.kind is ops.CONTINUE else self.carried
+        self.leaving = leave.operands if leave else ()
         narrow = counted and types.layout(loop.operands[0].type).size <= 4
         self.index_type = UINT if narrow else UINT64
-        self.written = variables_in(loop, ops.LOAD)
+        inside = list(self.body.walk())
+        self.used = _outer_variables(inside)
+        self.written = _outer_variables([op for op in inside if op.kind is not ops.LOAD])
 
     def forwards(self) -> Sequence[Value]:
         reverse, builder = self.reverse, self.builder
-        self.on_entry = {
-            each: reverse.keep(builder.load(reverse.get(each)))
-            for each in variables_in(self.loop)
-            if self._changes(each)
-        }
+        changing = [variable for variable in self.used if reverse.overwritten(variable, self.loop)]
+        self.on_entry = {variable: reverse.keep(builder.load(reverse.get(variable))) for variable in changing}
         if self.loop.kind is ops.FOR:
             return reverse.rewrite(self.loop)
         self.turns = reverse.keep(zero(self.index_type))
@@ -81,17 +117,6 @@ class LoopReverser:
         builder.span = self.loop.span
         return builder.loop(body, *reverse.operands(self.loop), hints=self.loop.attribute)
 
-    def _changes(self, variable: Value) -> bool:
-        """Whether it may hold something else by the time that the loop is reversed."""
-        home = self.reverse.homes[variable]
-        last = next(op for op in reversed(home.ops) if variable in variables_in(op, ops.LOAD) or op is variable.op)
-        holder = next(
-            op
-            for op in home.ops
-            if op is self.loop or any(each is self.loop for region in op.regions for each in region.walk())
-        )
-        return home.ops.index(last) >= home.ops.index(holder)
-
     def _count(self) -> Value:
         builder = self.builder
         if self.loop.kind is ops.LOOP:
@@ -99,9 +124,8 @@ class LoopReverser:
         start, stop, step = self.reverse.operands(self.loop)[:3]
         first, last, stride = (builder.cast(each, self.index_type) for each in (start, stop, step))
         count = builder.sub(last, first)
-        count = (
-            count if stride is constant(stride.type, 1) else builder.add(builder.div(builder.sub(count, 1), stride), 1)
-        )
+        if stride is not constant(stride.type, 1):
+            count = builder.add(builder.div(builder.sub(count, 1), stride), 1)
         return builder.named(builder.select(builder.lt(start, stop), count, zero(self.index_type)), "turns")
 
     def _enter(self, index: Value, state: Sequence[Value]) -> None:
@@ -149,8 +173,11 @@ class LoopReverser:
                 builder.store(variable, value)
 
         builder.span = self.loop.span
-        needed = self._needed([*state, *map(reverse.get, self.written)], reversed_turn, advance)
+        # The state that a reversed turn reads, and all that it takes to work that out.
+        candidates = [*state, *map(reverse.get, self.written)]
+        needed = live_variables(reversed_turn, candidates, [], reverse.effects)
         if needed or self.loop in reverse.replayed_from_start:
+            needed = live_variables(advance, candidates, needed, reverse.effects)
             self._with_stack(count, index, needed, advance, reversed_turn)
         else:
             with _counting(builder, count, "done") as done:
@@ -160,25 +187,14 @@ class LoopReverser:
         for first, variable in zip(self.initial, following, strict=True):
             adjoints.add(first, builder.load(variable))
 
-    def _needed(self, state: list[Value], reversed_turn: Region, advance: Region) -> list[Value]:
-        """The state that a reversed turn reads, and all that it takes to work that out."""
-        needed = live_variables(reversed_turn, state, [], self.reverse.effects)
-        return (
-            live_variables(advance, state, needed, self.reverse.effects)
-            if needed or self.loop in self.reverse.replayed_from_start
-            else []
-        )
-
     def _depth(self, count: Value, state: list[Value]) -> int:
         if self.loop in self.reverse.replayed_from_start:
             return 1
-        expected = (
-            int(count.number)
-            if isinstance(count, Constant)
-            else max((self.loop.attribute.max_iterations or 0) + 1, _DEPTH)
-        )
+        hinted = max((self.loop.attribute.max_iterations or 0) + 1, _DEPTH)
+        wanted = min(int(count.number) if isinstance(count, Constant) else hinted, _MAX_DEPTH)
         size = sum(types.layout(_held(variable)).size for variable in state)
-        return max(min(expected, _MAX_DEPTH, max(_STACK_BYTES // size, _MIN_DEPTH)), 1)
+        affordable = max(_STACK_BYTES // size, min(_LARGE_STACK_BYTES // size, _LARGE_STATE_DEPTH), 2)
+        return max(min(wanted, affordable), 1)
 
     def _with_stack(
         self, count: Value, index: Value, state: list[Value], advance: Region, reversed_turn: Region
@@ -203,13 +219,9 @@ class LoopReverser:
                 builder.store(builder.member(stack, builder.load(top)), builder.load(variable))
 
         def next_mark(wanted: Value) -> Value:
-            """The next turn if all the rest fit; else half way; or never, with the stack full."""
             at = builder.load(index)
             distance, free = builder.sub(wanted, at), builder.sub(depth - 1, builder.load(top))
-            stride = builder.select(
-                builder.lt(free, builder.sub(distance, 1)), builder.div(distance, 2), constant(at.type, 1)
-            )
-            return builder.select(builder.eq(free, 0), wanted, builder.add(at, stride))
+            return builder.add(at, *builder.call(_stride(self.index_type), distance, free))
 
         builder.store(index, zero(self.index_type))
         push()

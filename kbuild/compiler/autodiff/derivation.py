@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from kbuild.compiler.analysis.pointers import base_of
 from kbuild.compiler.autodiff.activity import Activity
-from kbuild.compiler.autodiff.prepare import differentiable
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import Direction, Function, Op, Value, zero
+from kbuild.compiler.ir.nodes import Direction, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import FLOAT, UINT64
 
@@ -18,30 +16,15 @@ from kbuild.compiler.ir.types import FLOAT, UINT64
 class Derivation(Rewriter):
     direction: Direction
 
-    def __init__(self, primal: Function, prepared: Function, activity: Activity) -> None:
-        super().__init__(prepared, {})
-        self.builder = Builder(calculus.blank_derivative(primal, self.direction))
-        self.primal = primal
+    def __init__(self, activity: Activity) -> None:
+        super().__init__(activity.prepared, {})
+        self.builder = Builder(calculus.blank_derivative(activity.primal, self.direction))
         self.activity = activity
         self.varied = activity.varied
+        self.outputs = calculus.outputs(activity.primal)
         parameters = self.builder.function.parameters
-        self.values.update(zip(prepared.parameters, parameters, strict=False))
-        self.seeds = parameters[len(prepared.parameters) :]
-        ports = zip(prepared.parameters, calculus.inputs(primal), strict=True)
-        self.active_inputs = [parameter for parameter, port in ports if port.active]
-
-    def is_differentiated(self, op: Op) -> bool:
-        """Whether it is a call whose derivative has something to do."""
-        if op.kind is not ops.CALL or not differentiable(callee := self.activity.callee_of(op)):
-            return False
-        return self.activity.conduct_of(callee).has_effects or not self.varied.isdisjoint(op.results)
-
-    def active_operands(self, call: Op) -> list[Value]:
-        ports = zip(call.operands, calculus.inputs(self.activity.callee_of(call)), strict=True)
-        return [operand for operand, port in ports if port.active]
-
-    def in_varied_memory(self, pointer: Value) -> bool:
-        return base_of(pointer) in self.varied
+        self.values.update(zip(self.original.parameters, parameters, strict=False))
+        self.seeds = parameters[len(self.original.parameters) :]
 
     def mirrored(self, pointer: Value, shadow_of: Callable[[Value], Value]) -> Value:
         """The same place in the shadow of the variable that it points into."""
@@ -69,7 +52,7 @@ class Derivation(Rewriter):
         return builder.load(found)
 
 
-def spread(ports: Sequence[calculus.Port], derivatives: Sequence[Value]) -> list[Value]:
+def with_inactive(ports: Sequence[calculus.Port], derivatives: Sequence[Value]) -> list[Value]:
     """One for each port, from one for each active port."""
     remaining = iter(derivatives)
     return [next(remaining) if port.active else zero(port.type) for port in ports]

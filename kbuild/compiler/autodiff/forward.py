@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from kbuild.compiler.autodiff import partials
-from kbuild.compiler.autodiff.derivation import Derivation, only_active, spread
+from kbuild.compiler.autodiff.derivation import Derivation, only_active, with_inactive
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.builder import loop_exits
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value, zero
@@ -23,7 +23,7 @@ class Forward(Derivation):
     direction = "fwd"
 
     def run(self) -> Function:
-        self.tangents: dict[Value, Value] = dict(zip(self.active_inputs, self.seeds, strict=True))
+        self.tangents: dict[Value, Value] = dict(zip(self.activity.active_inputs, self.seeds, strict=True))
         self.channels: dict[Value, Value] = {}  # for a region's argument or an op's result, its tangent's variable
         self.receivers: dict[Op, Sequence[Value]] = {}
         return super().run()
@@ -34,20 +34,20 @@ class Forward(Derivation):
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         builder = self.builder
         if op.kind is ops.RETURN:
-            ports = calculus.outputs(self.primal)
+            ports = self.outputs
             values = calculus.unpack(builder, self.operands(op), len(ports))
             tangents = calculus.unpack(builder, [self.tangent(each) for each in op.operands], len(ports))
             return builder.op(ops.RETURN, *calculus.pack(builder, values + only_active(ports, tangents)))
         if op.regions:
             return self._compound(op)
-        if self.is_differentiated(op):
+        if op.kind is ops.CALL and self.activity.is_active(op):
             return self._call(op)
         if op in self.receivers:
             self._send(op.operands, self.receivers[op])
         results = rewrite_access(builder, op, self.operands(op))
         if results is None:
             results = super().rewrite(op)
-        if op.kind is ops.STORE and self.in_varied_memory(op.operands[0]):
+        if op.kind is ops.STORE and self.activity.is_active(op):
             builder.store(self.mirrored(op.operands[0], self.tangents.__getitem__), self.tangent(op.operands[1]))
         elif op.kind is ops.DIFF_STORE:
             view, _, *subscripts = self.operands(op)
@@ -82,9 +82,11 @@ class Forward(Derivation):
     def _call(self, op: Op) -> tuple[Value, ...]:
         builder, callee = self.builder, self.activity.callee_of(op)
         ports = calculus.outputs(callee)
-        tangents = [self.tangent(each) for each in self.active_operands(op)]
+        tangents = [self.tangent(each) for each in self.activity.active_operands(op)]
         results = calculus.call_derivative(builder, callee, "fwd", self.operands(op) + tangents)
-        self.tangents.update(zip(op.results, calculus.pack(builder, spread(ports, results[len(ports) :])), strict=True))
+        self.tangents.update(
+            zip(op.results, calculus.pack(builder, with_inactive(ports, results[len(ports) :])), strict=True)
+        )
         return tuple(calculus.pack(builder, results[: len(ports)]))
 
     def _compound(self, op: Op) -> tuple[Value, ...]:

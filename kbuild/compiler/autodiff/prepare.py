@@ -11,24 +11,36 @@ from dataclasses import replace
 from functools import cache
 
 from kbuild.compiler.analysis.effects import Effects
+from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.builder import Builder, loop_exits
 from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value, zero
-from kbuild.compiler.ir.rewriter import Rewriter, callees
+from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import Derivative
 from kbuild.compiler.passes.counted_loops import FindCountedLoops
 from kbuild.compiler.passes.dead_code import remove_dead_code
-from kbuild.compiler.passes.exits import open_counted_loops, remove_exits, remove_returns
+from kbuild.compiler.passes.exits import is_loop, open_counted_loops, remove_exits, remove_returns
+from kbuild.compiler.passes.primal import rewrite_access
 from kbuild.compiler.passes.promote import Promote
 from kbuild.compiler.passes.unroll import SingleTurn, Unroll
+from kbuild.diagnostics import error
 
 # An inlined callee is not recomputed in reverse. The bound keeps the code linear in the source.
 _MAX_INLINED_OPS = 300
+_MAX_CHECKPOINTED_OPS = 3_000  # under [PreferCheckpoint]
+# Callees that share memory with their caller must be inlined, whatever their size, and a tree of them can be vast.
+MAX_EXPANSION = 100_000
 
 
 def size(function: Function) -> int:
     return sum(1 for _ in function.body.walk())
+
+
+def _weight(region: Region) -> int:
+    """About how much its derivatives add to a caller's. A loop's body is copied thrice, and a call is wordy."""
+    inside = sum(_weight(inner) * (3 if is_loop(op) else 1) for op in region.ops for inner in op.regions)
+    return inside + sum(10 if op.kind is ops.CALL else 1 for op in region.ops)
 
 
 def differentiable(function: Function) -> bool:
@@ -38,8 +50,12 @@ def differentiable(function: Function) -> bool:
 
 def substituted(function: Function) -> Function:
     """One with its own derivatives keeps them."""
-    described = function.calculus
-    return described.substitute if described and described.substitute and not described.custom else function
+    chain = [function]
+    while (described := chain[-1].calculus) and described.substitute and not described.custom:
+        if described.substitute in chain:
+            raise error(f"the substitute `{function.name}` is defined in terms of itself", function.span)
+        chain.append(described.substitute)
+    return chain[-1]
 
 
 def is_automatic(function: Function) -> bool:
@@ -51,47 +67,48 @@ def _has_exit(loop: Op, kind: object) -> bool:
 
 
 class Preparer:
-    def __init__(self, effects: Effects) -> None:
+    def __init__(self, effects: Effects, is_sealed: Callable[[Function], bool]) -> None:
         self.effects = effects
-        self.wrapped: dict[Function, Function] = {}  # what each by-value wrapper calls
+        self.is_sealed = is_sealed  # such a callee is never inlined
+        self.originals: dict[Function, Function] = {}  # what each by-value wrapper or quiet copy stands for
         self.prepared = cache(self._prepare)
-        self.by_value = cache(self._by_value)
-        self.shares = cache(self._shares)
+        self.weight = cache(_weight)
+        self.wrapper = cache(self._wrapper)
+        self.opaque = cache(self._opaque)
+        # Whether it uses memory or threads that its caller's derivative must see it use.
+        self.shares = Holding(lambda op: op.kind in (ops.SHARED, ops.STATIC) or Effect.COOPERATES in op.kind.effects)
 
     def callee(self, call: Op) -> Function:
         function: Function = call.attribute
-        return self.wrapped.get(function, function)
+        return self.originals.get(function, function)
 
     def tidy(self, function: Function) -> Function:
         return remove_dead_code(Promote(function, {}).run(), self.effects)
 
     def _prepare(self, function: Function) -> Function:
-        every = (True,) * len(function.parameters)
-        prepared = self.tidy(_ByValue(function, every, self).run())
-        if any(op.kind is ops.LOOP for op in prepared.body.walk()):
-            prepared = FindCountedLoops(prepared, {}).run()
-        for op in prepared.body.walk():
+        by_value = _ByValue(function, (True,) * len(function.parameters), self).run()
+        prepared = self.inline(self._structured(by_value), self._body_to_inline)
+        return self.tidy(Unroll(prepared, {}).run()) if any(map(is_loop, prepared.body.walk())) else prepared
+
+    def _structured(self, function: Function) -> Function:
+        function = self.tidy(function)
+        if any(op.kind is ops.LOOP for op in function.body.walk()):
+            function = FindCountedLoops(function, {}).run()
+        for op in function.body.walk():
             if op.kind is ops.LOOP and not _has_exit(op, ops.CONTINUE):
                 op.attribute = SingleTurn(*op.attribute)
-        if any(op.regions for op in prepared.body.ops):
-            prepared = open_counted_loops(remove_returns(prepared), lambda loop: _has_exit(loop, ops.BREAK))
-            prepared = self.tidy(remove_exits(prepared))
-        if any(op.kind is ops.FOR or op.kind is ops.LOOP for op in prepared.body.walk()):
-            prepared = self.tidy(Unroll(prepared, {}).run())
-        return self.inline(prepared, self._body_to_inline)
-
-    def _shares(self, function: Function) -> bool:
-        """Whether it works with other threads, which reverse mode must see to replay."""
-        own = any(op.kind is ops.SHARED or Effect.COOPERATES in op.kind.effects for op in function.body.walk())
-        return own or any(map(self.shares, callees(function)))
+        if not any(op.regions for op in function.body.ops):
+            return function
+        function = open_counted_loops(remove_returns(function), lambda loop: _has_exit(loop, ops.BREAK))
+        return self.tidy(remove_exits(function))
 
     def _body_to_inline(self, call: Op) -> Function | None:
         callee = self.callee(call)
-        if not is_automatic(callee):
+        if not is_automatic(callee) or self.is_sealed(callee):
             return None
-        recompute = calculus.calculus_of(callee).recompute
-        small = recompute is None and size(self.prepared(callee)) <= _MAX_INLINED_OPS
-        return self.prepared(callee) if small or recompute is False or self.shares(callee) else None
+        limit = {None: _MAX_INLINED_OPS, False: _MAX_CHECKPOINTED_OPS, True: 0}[calculus.calculus_of(callee).recompute]
+        body = self.prepared(callee)
+        return body if self.weight(body.body) <= limit or self.shares(body) else None
 
     def inline(self, function: Function, body_of: Callable[[Op], Function | None]) -> Function:
         """`body_of` gives a function that returns only at its end, or None to keep the call."""
@@ -99,7 +116,14 @@ class Preparer:
             return function
         return self.tidy(_Inline(function, body_of).run())
 
-    def _by_value(self, function: Function, copied: tuple[bool, ...]) -> Function:
+    def _opaque(self, function: Function, keeps_stores: bool = True) -> Function:
+        """A body to inline, through which no derivative passes. Its stores to a `DiffTensorView` still count."""
+        return self._structured(_Opaque(function, keeps_stores, self).run())
+
+    def by_value(self, function: Function) -> Function:
+        return self.wrapper(function, (True,) * len(function.parameters))
+
+    def _wrapper(self, function: Function, copied: tuple[bool, ...]) -> Function:
         described = calculus.calculus_of(function)
         if not any(copy and mode != "in" for copy, mode in zip(copied, described.modes, strict=True)):
             return function
@@ -107,7 +131,7 @@ class Preparer:
         builder = Builder(forwarder)
         builder.op(ops.RETURN, *builder.call(function, *forwarder.parameters))
         wrapper = _ByValue(forwarder, copied, None).run()
-        self.wrapped[wrapper] = function
+        self.originals[wrapper] = function
         return wrapper
 
 
@@ -131,11 +155,11 @@ class _ByValue(Rewriter):
             replace(function, body=Region(*given.values()), result=result, calculus=None, derived_from=None)
         )
         for index, (parameter, mode) in enumerate(zip(function.parameters, modes, strict=True)):
-            value = self._detached(given.get(index) or zero(ports[index].type), ports[index])
+            value = self._detached(given.get(index) or zero(ports[index].type), ports[index].derivative)
             self.values[parameter] = value if mode == "in" else self.builder.variable(value.type, parameter.name, value)
 
-    def _detached(self, value: Value, port: calculus.Port) -> Value:
-        dropped = self.preparer is not None and port.derivative is Derivative.DROPPED
+    def _detached(self, value: Value, fate: Derivative) -> Value:
+        dropped = self.preparer is not None and fate is Derivative.DROPPED
         return self.builder.value(ops.DETACH, value) if dropped else value
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
@@ -146,41 +170,61 @@ class _ByValue(Rewriter):
                 for port in self.outputs
                 if port.parameter is not None
             ]
-            values = [self._detached(value, port) for value, port in zip(values, self.outputs, strict=True)]
+            values = [self._detached(value, port.derivative) for value, port in zip(values, self.outputs, strict=True)]
             return self.builder.op(ops.RETURN, *calculus.pack(self.builder, values))
         return self._call(op, self.preparer) if op.kind is ops.CALL and self.preparer else super().rewrite(op)
 
     def _call(self, op: Op, preparer: Preparer) -> tuple[Value, ...]:
         builder, callee, arguments = self.builder, substituted(op.attribute), self.operands(op)
-        modes = calculus.calculus_of(callee).modes
+        modes, fates = calculus.calculus_of(callee).modes, calculus.calculus_of(callee).parameters
         # Shared memory is still passed by its address, where no derivative is at stake.
         copied = tuple(
             differentiable(callee) or mode == "in" or origin_of(each) is ops.VARIABLE
             for each, mode in zip(arguments, modes, strict=True)
         )
-        passed = [
-            builder.load(each) if copy and mode == "inout" else each
-            for each, mode, copy in zip(arguments, modes, copied, strict=True)
-            if not (copy and mode == "out")
-        ]
+        passed = []
+        for each, mode, copy, fate in zip(arguments, modes, copied, fates, strict=True):
+            if not (copy and mode == "out"):
+                passed.append(self._detached(builder.load(each) if copy and mode == "inout" else each, fate))
         ports = [port for port in calculus.outputs(callee) if port.parameter is None or copied[port.parameter]]
-        results = calculus.unpack(builder, builder.call(preparer.by_value(callee, copied), *passed), len(ports))
-        results = [self._detached(result, port) for result, port in zip(results, ports, strict=True)]
+        results = calculus.unpack(builder, builder.call(preparer.wrapper(callee, copied), *passed), len(ports))
+        results = [self._detached(result, port.derivative) for result, port in zip(results, ports, strict=True)]
         for result, port in zip(results, ports, strict=True):
             if port.parameter is not None:
                 builder.store(arguments[port.parameter], result)
         return tuple(results[: len(op.results)])
 
 
+class _Opaque(Rewriter):
+    def __init__(self, function: Function, keeps_stores: bool, preparer: Preparer) -> None:
+        super().__init__(replace(function, calculus=None, derived_from=None), {})
+        self.keeps_stores = keeps_stores and not calculus.calculus_of(function).constant
+        self.preparer = preparer
+        self.values |= {each: self.builder.value(ops.DETACH, self.get(each)) for each in function.parameters}
+
+    def rewrite(self, op: Op) -> tuple[Value, ...]:
+        if op.kind is ops.CALL:
+            return self.builder.call(self.preparer.opaque(op.attribute, self.keeps_stores), *self.operands(op))
+        kept = op.kind is ops.DIFF_STORE and self.keeps_stores
+        results = None if kept else rewrite_access(self.builder, op, self.operands(op))
+        return super().rewrite(op) if results is None else results
+
+
 class _Inline(Rewriter):
     def __init__(self, function: Function, body_of: Callable[[Op], Function | None]) -> None:
         super().__init__(function, {})
         self.body_of = body_of
+        self.budget = MAX_EXPANSION + _MAX_INLINED_OPS * size(function)
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         callee = self.body_of(op) if op.kind is ops.CALL else None
         if callee is None:
             return super().rewrite(op)
+        self.budget -= size(callee)
+        if self.budget < 0:
+            message = f"the derivative of `{self.original.name}` needs over {MAX_EXPANSION:,} operations inlined"
+            help = "call functions that use shared memory, or a tensor that is read back, from loops or fewer places"
+            raise error(message, self.original.span, help)
         self.values.update(zip(callee.parameters, self.operands(op), strict=True))
         *body, end = callee.body.ops
         self.rewrite_all(body)

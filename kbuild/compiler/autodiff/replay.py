@@ -27,7 +27,7 @@ def replay(
             "reverse mode cannot undo this change to a `static` variable", op.span, "pass it as `inout`"
         )
         builder.op(ops.UNDERIVABLE, attribute=reason)
-    if kind is ops.DIFF_STORE or kind is ops.PRINT or (kind is ops.STORE and tensor_of(operands[0])):
+    if kind in (ops.DIFF_STORE, ops.ACCUMULATE, ops.PRINT) or (kind is ops.STORE and tensor_of(operands[0])):
         return ()
     if kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE):
         if origin_of(operands[0]) is ops.SHARED:
@@ -53,7 +53,7 @@ class Quiet(Rewriter):
     """The function with its effects on tensors left out."""
 
     def __init__(self, function: Function, quiet: Callable[[Function], Function]) -> None:
-        super().__init__(replace(function, calculus=None), {})
+        super().__init__(replace(function, calculus=None, derived_from=None), {})
         self.quiet = quiet
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:

@@ -10,17 +10,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 
 from kbuild.compiler.analysis.effects import Effects
+from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.autodiff import checkpoints, partials
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.adjoints import Adjoints
-from kbuild.compiler.autodiff.derivation import Derivation, only_active, spread
+from kbuild.compiler.autodiff.derivation import Derivation, only_active, with_inactive
 from kbuild.compiler.autodiff.replay import replay
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value, is_aggregate, zero
 from kbuild.compiler.ir.types import FLOAT, Scalar, Type
+from kbuild.diagnostics import Diagnostic
 
 
 class Reverse(Derivation):
@@ -28,17 +29,21 @@ class Reverse(Derivation):
 
     def __init__(
         self,
-        primal: Function,
-        prepared: Function,
         activity: Activity,
         quiet: Callable[[Function], Function],
         effects: Effects,
+        hazards: dict[Op, Diagnostic],
         replayed_from_start: set[Op],
     ) -> None:
-        super().__init__(primal, prepared, activity)
+        """`hazards` are the ops that may give another result when they run again."""
+        super().__init__(activity)
+        prepared = activity.prepared
         self.quiet = quiet
         self.effects = effects
+        self.hazards = hazards
         self.replayed_from_start = replayed_from_start
+        self.overwritten = checkpoints.Overwritten(prepared)
+        self.has_barrier = Holding(lambda op: op.kind is ops.BARRIER)
         regions = [prepared.body, *(region for op in prepared.body.walk() for region in op.regions)]
         self.homes = {value: region for region in regions for value in region.arguments}
         self.homes |= {result: region for region in regions for op in region.ops for result in op.results}
@@ -49,14 +54,14 @@ class Reverse(Derivation):
         self.finished_arms: dict[Region, Region] = {}  # the forward copy of each arm that we are now outside of
         self.kept: dict[Value, Value] = {}
         self.loops: dict[Op, checkpoints.LoopReverser] = {}
-        self.is_active = cache(self._is_active)
+        self.is_active = activity.is_active
 
     def run(self) -> Function:
         builder, body = self.builder, self.original.body
-        returned = calculus.pack(builder, spread(calculus.outputs(self.primal), self.seeds))
+        returned = calculus.pack(builder, with_inactive(self.outputs, self.seeds))
         with self.scope(body):
             self.sweep(body, body.ops[:-1], list(zip(body.ops[-1].operands, returned, strict=False)))
-            totals = [self.adjoints.total(each) for each in self.active_inputs]
+            totals = [self.adjoints.total(each) for each in self.activity.active_inputs]
         builder.op(ops.RETURN, *calculus.pack(builder, totals))
         return builder.function
 
@@ -109,7 +114,11 @@ class Reverse(Derivation):
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         """A plain replay, of which nothing is kept."""
         results = None if op.regions else replay(self.builder, op, self.operands(op), self.quiet)
-        return super().rewrite(op) if results is None else results
+        if results is None:
+            results = super().rewrite(op)
+        if op in self.hazards:
+            return (self.builder.value(ops.UNREPEATABLE, *results, attribute=self.hazards[op]),)
+        return results
 
     def _record(self, old_ops: Sequence[Op]) -> None:
         for op in old_ops:
@@ -140,22 +149,13 @@ class Reverse(Derivation):
 
     # Backwards.
 
-    def _is_active(self, op: Op) -> bool:
-        if op.regions:
-            inside = any(self.is_active(inner) for region in op.regions for inner in region.ops)
-            return inside or not self.varied.isdisjoint(op.results)
-        if op.kind is ops.STORE:
-            return self.in_varied_memory(op.operands[0])
-        if op.kind is ops.CALL:
-            return self.is_differentiated(op)
-        return op.kind is ops.DIFF_STORE or not self.varied.isdisjoint(op.results)
-
     def sweep(self, old: Region, old_ops: Sequence[Op], seeds: Sequence[tuple[Value, Value]]) -> None:
         """Forwards and back. A last `if` with no results turns round within its arms, and so keeps nothing."""
         turn = old_ops[-1] if old_ops and old_ops[-1].kind is ops.IF and not old_ops[-1].results else None
+        turn = turn if turn and self.is_active(turn) else None
         rest = old_ops[:-1] if turn else old_ops
         self._record(rest)
-        if turn and self.is_active(turn):
+        if turn:
             arms = []
             for arm in turn.regions:
                 self.prologues[arm] = self.prologue
@@ -164,8 +164,6 @@ class Reverse(Derivation):
                 arms.append(new)
             self.builder.span = turn.span
             self.builder.if_(self.get(turn.operands[0]), *arms)
-        elif turn:
-            self._record([turn])
         self._reverse_all(old, rest, seeds)
 
     def _reverse_all(self, old: Region, old_ops: Sequence[Op], seeds: Sequence[tuple[Value, Value]]) -> None:
@@ -174,11 +172,13 @@ class Reverse(Derivation):
             self.adjoints.add(value, seed)
         for op in reversed(old_ops):
             self.builder.span = op.span
-            if op.kind is ops.BARRIER:  # what threads passed each other through a tensor goes back the same way
-                self.builder.op(ops.BARRIER)
-            elif self.is_active(op):
+            if self.is_active(op):
                 self._reverse(op)
                 self.adjoints.region = old
+            elif op.kind is ops.WAVE_SYNC:  # what threads passed each other through a tensor goes back the same way
+                self.builder.op(op.kind, *self.operands(op))
+            elif self.has_barrier(op):
+                self.builder.op(ops.BARRIER)
 
     def _reverse(self, op: Op) -> None:
         builder, kind, adjoints = self.builder, op.kind, self.adjoints
@@ -248,6 +248,7 @@ class Reverse(Derivation):
         seeds = only_active(
             ports, calculus.unpack(builder, [self.adjoints.total(each) for each in op.results], len(ports))
         )
+        calculus.calculus_of(calculus.derivative(callee, "bwd")).seeded_with_zeros = True
         results = calculus.call_derivative(builder, callee, "bwd", self.operands(op) + seeds)
-        for operand, adjoint in zip(self.active_operands(op), results, strict=True):
+        for operand, adjoint in zip(self.activity.active_operands(op), results, strict=True):
             self.adjoints.add(operand, adjoint)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 
+from kbuild.compiler.analysis.paths import tensor_of
 from kbuild.compiler.ir import calculus, ops, types
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import Direction, Function, Value, constant, is_aggregate, zero
-from kbuild.compiler.ir.types import Type
+from kbuild.compiler.ir.nodes import Direction, Effect, Function, Op, Value, constant, is_aggregate, zero
+from kbuild.compiler.ir.rewriter import reachable
+from kbuild.compiler.ir.types import Role, Struct, Type
 
 MAX_COMPONENTS = 64
+_ACTING = (ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.ACCUMULATE, ops.DIFF_STORE, ops.SHARED, ops.STATIC, ops.PRINT)
 
 
 def components(type: Type) -> int:
@@ -37,6 +40,42 @@ def wanted_ports(function: Function, direction: Direction) -> list[calculus.Port
     return calculus.active(calculus.outputs(function) if direction == "fwd" else calculus.inputs(function))
 
 
+def _acts(op: Op) -> bool:
+    """Whether it changes more than variables."""
+    stores_to_tensor = op.kind is ops.STORE and tensor_of(op.operands[0]) is not None
+    return stores_to_tensor or op.kind in _ACTING or Effect.COOPERATES in op.kind.effects
+
+
+def is_possible(function: Function, direction: Direction, complete: Callable[[Function], None]) -> bool:
+    described = calculus.calculus_of(function)
+    (other,) = described.custom.values()
+    parts = [part for parameter in function.parameters for part in types.contained_types(parameter.type)]
+    if (
+        sum(components(port.type) for port in wanted_ports(function, direction)) > MAX_COMPONENTS
+        or any(isinstance(part, Struct) and part.role is Role.DIFF_TENSOR for part in parts)
+        or described.derivatives.get(direction) in reachable([other])
+    ):
+        return False
+    complete(other)
+    return not any(_acts(op) for each in reachable([other]) for op in each.body.walk())
+
+
+def _finished(builder: Builder, primal: Function, by_value: Function, derivatives: list[Value]) -> Function:
+    """A forward derivative gives the primal's outputs first."""
+    outputs: list[Value] = []
+    if builder.function.derived_from == (primal, "fwd"):
+        inputs = builder.function.parameters[: len(calculus.inputs(primal))]
+        outputs = calculus.unpack(builder, builder.call(by_value, *inputs), len(calculus.outputs(primal)))
+    builder.op(ops.RETURN, *calculus.pack(builder, outputs + derivatives))
+    return builder.function
+
+
+def with_zeros(function: Function, by_value: Function, direction: Direction) -> Function:
+    """The derivative of a function that the user says has none."""
+    builder = Builder(calculus.blank_derivative(function, direction))
+    return _finished(builder, function, by_value, [zero(port.type) for port in wanted_ports(function, direction)])
+
+
 def transposed(function: Function, by_value: Function, direction: Direction) -> Function:
     builder = Builder(calculus.blank_derivative(function, direction))
     count, outputs = len(calculus.inputs(function)), calculus.outputs(function)
@@ -55,8 +94,4 @@ def transposed(function: Function, by_value: Function, direction: Direction) -> 
         ]
         products.append(reduce(partial(builder.arithmetic, ops.SUM), terms) if terms else zero(types.FLOAT))
     found = iter(products)
-    results = [_filled(builder, port.type, found) for port in ports]
-    if direction == "fwd":
-        results[:0] = calculus.unpack(builder, builder.call(by_value, *inputs), len(outputs))
-    builder.op(ops.RETURN, *calculus.pack(builder, results))
-    return builder.function
+    return _finished(builder, function, by_value, [_filled(builder, port.type, found) for port in ports])

@@ -19,6 +19,7 @@ from kbuild.diagnostics import Diagnostic, Note, Span, error
 _CUSTOM: dict[Direction, str] = {"fwd": "forwardderivative", "bwd": "backwardderivative"}
 _SUBSTITUTE = "primalsubstitute"
 _AUTOMATIC = frozenset(["differentiable", "forwarddifferentiable", "backwarddifferentiable"])
+_RECOMPUTE = {"preferrecompute": True, "prefercheckpoint": False}
 NAMING_THEIR_PRIMAL = frozenset(f"{name}of" for name in (*_CUSTOM.values(), _SUBSTITUTE))
 
 
@@ -86,11 +87,7 @@ def calculus_for(cx: Context, signature: functions.Signature) -> Calculus:
         automatic=bool(signature.derived or library_one_liner or prefix.attributes.keys() & _AUTOMATIC),
         generated=signature.derived is not None,
         constant=not signature.derived and "treatasdifferentiable" in prefix.attributes,
-        recompute=True
-        if "preferrecompute" in prefix.attributes
-        else False
-        if "prefercheckpoint" in prefix.attributes
-        else None,
+        recompute=next((wish for name, wish in _RECOMPUTE.items() if name in prefix.attributes), None),
     )
 
 
@@ -205,23 +202,37 @@ def define_derived(cx: Context, signature: functions.Signature, span: Span) -> N
 def attach_hand_written(cx: Context, signature: functions.Signature, function: Function) -> None:
     assert function.calculus
     for direction, attribute in _CUSTOM.items():
+        if function.kind is FunctionKind.KERNEL:  # its derivatives have its own parameters, and may be kernels too
+            if alike := _alike(cx, signature, attribute):
+                function.calculus.custom[direction] = alike
+            continue
         adapter = calculus.blank_derivative(function, direction)
         adapter.derived_from = None
         inner = Context(cx.program, signature.scope, Builder(adapter), cx.origin)
         if _adapt(inner, signature, function, direction, attribute):
             function.calculus.custom[direction] = adapter
             cx.program.functions.append(adapter)
+    function.calculus.substitute = _alike(cx, signature, _SUBSTITUTE)
+
+
+def _alike(cx: Context, signature: functions.Signature, attribute: str) -> Function | None:
+    """The function that this attribute pairs it with, which must have the same signature."""
     placeholders = [
         Value(each.type) if each.mode == "in" else Address(Value(types.pointer(each.type)))
         for each in signature.parameters
     ]
     arguments = [Argument(each, signature.declaration.span) for each in placeholders]
-    for callee, span, required in _candidates(cx, signature, _SUBSTITUTE):
+    for callee, span, required in _candidates(cx, signature, attribute):
         match = _best(cx, signature, callee, arguments, span, required)
-        if match and not match.cost:
-            if match.signature.result is not signature.result or match.signature.this_mode != signature.this_mode:
-                raise error(f"`{callee.name}` must have the signature of `{signature.declaration.name}`", span)
-            function.calculus.substitute = functions.instantiate(cx, match.signature, span)
+        if match and _outline(match.signature) == _outline(signature):
+            return functions.instantiate(cx, match.signature, span)
+        if required or (match and not match.cost):
+            raise error(f"`{callee.name}` must have the signature of `{signature.declaration.name}`", span)
+    return None
+
+
+def _outline(signature: functions.Signature) -> tuple[object, ...]:
+    return signature.result, *((each.type, each.mode) for each in signature.with_this())
 
 
 def _candidates(cx: Context, signature: functions.Signature, attribute: str) -> Iterator[tuple[Overloads, Span, bool]]:

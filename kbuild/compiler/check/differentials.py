@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from kbuild.compiler.check import conversions, expressions, interfaces, members, structs
+from kbuild.compiler.check import conversions, expressions, interfaces, members
 from kbuild.compiler.check.built_in_types import DIFFERENTIABLE, Tuple, tuple_of
 from kbuild.compiler.check.context import Context, StructInfo
 from kbuild.compiler.check.meanings import Intrinsic, Invocation, Meaning, Silent
@@ -104,11 +104,7 @@ def _leafwise(builder: Builder, kind: OpKind, left: Value, right: Value) -> Valu
 
 def _counterparts(cx: Context, struct: Struct, tangent: Type, span: Span) -> dict[int, int]:
     """For each field that carries a derivative, the field of the struct's `Differential` that holds it."""
-    declared = (
-        {each.name: each for each in cx.program.structs[struct].fields}
-        if struct in cx.program.structs
-        else {}
-    )
+    declared = {each.name: each for each in cx.program.structs[struct].fields} if struct in cx.program.structs else {}
     names = [field.name for field in tangent.fields] if isinstance(tangent, Struct) else []
     found = {}
     for index, field in enumerate(struct.fields):

@@ -47,7 +47,7 @@ def link(program: Program, entry_points: list[tuple[tree.Function, Function]]) -
     for kind in (FunctionKind.KERNEL, FunctionKind.HOST):
         _refuse_misplaced(program, [function for function in functions if function.kind is kind], kind)
     differentiable = [each for each in program.functions if each.calculus and each.calculus.differentiable]
-    return Module(functions, program.exported_structs, differentiable)
+    return Module(functions, program.exported_structs, program.device_exports, differentiable)
 
 
 def _dispatched(function: Function) -> list[Function]:

@@ -15,7 +15,7 @@ from kbuild.compiler.ir.types import VOID, Pointer, Tensor, Type, Vector
 from kbuild.diagnostics import error
 
 _PLACEHOLDER = re.compile(r"\$(?:(?P<form>[TSNG*]?)(?P<index>\d+)|TR|\$|\w*)")
-_VECTOR_STEMS: dict[Type, str] = {
+VECTOR_STEMS: dict[Type, str] = {
     types.INT8: "char",
     types.UINT8: "uchar",
     types.INT16: "short",
@@ -35,7 +35,7 @@ class _SmallFloat(NamedTuple):
     word: str
 
 
-_CUDA_SMALL_FLOATS: dict[Type, _SmallFloat] = {
+CUDA_SMALL_FLOATS: dict[Type, _SmallFloat] = {
     types.HALF: _SmallFloat("__half", "cuda_fp16.h", "half"),
     types.BFLOAT16: _SmallFloat("__nv_bfloat16", "cuda_bf16.h", "bfloat16"),
 }
@@ -44,6 +44,7 @@ _CUDA_SMALL_FLOATS: dict[Type, _SmallFloat] = {
 class TextFunctions:
     def __init__(self, declarations: Declarations) -> None:
         self.declarations = declarations
+        self.scope = "::"  # where the functions will be
         self.prototypes: list[str] = []
         self.definitions: list[str] = []
         self._cuda_headers: set[str] = set()
@@ -61,7 +62,7 @@ class TextFunctions:
             self._preludes.setdefault(prelude, f"{line_directive(op.span)}\n{prelude}" if op.span else prelude)
         if text.target == "cuda":
             written = " ".join([text.template, *text.preludes])
-            self._cuda_headers |= {each.header for each in _CUDA_SMALL_FLOATS.values() if each.word in written}
+            self._cuda_headers |= {each.header for each in CUDA_SMALL_FLOATS.values() if each.word in written}
 
     def call(self, op: Op, operands: list[Expression]) -> Expression:
         self.require(op)
@@ -73,7 +74,7 @@ class TextFunctions:
             head = f"static KB_INLINE {result} {self._names[key]}({parameters})"
             self.prototypes.append(f"{head};")
             self.definitions += [f"{head} {{", *body, "}", ""]
-        return call(f"::{self._names[key]}", [operands[index] for index in writer.passed])
+        return call(f"{self.scope}{self._names[key]}", [operands[index] for index in writer.passed])
 
 
 class _Writer:
@@ -168,13 +169,13 @@ class _Writer:
         if isinstance(type, Pointer):
             return f"{self._type(type.pointee)}*"
         if isinstance(type, Vector):
-            if on_cuda and type.element in _VECTOR_STEMS:
-                return f"{_VECTOR_STEMS[type.element]}{type.length}"
+            if on_cuda and type.element in VECTOR_STEMS:
+                return f"{VECTOR_STEMS[type.element]}{type.length}"
             element = self._type(type.element)
-            is_pair = on_cuda and type.element in _CUDA_SMALL_FLOATS and type.length == 2
+            is_pair = on_cuda and type.element in CUDA_SMALL_FLOATS and type.length == 2
             return f"{element}2" if is_pair else f"kb::Components<{element}, {type.length}>"
-        if on_cuda and type in _CUDA_SMALL_FLOATS:
-            name, header, _ = _CUDA_SMALL_FLOATS[type]
+        if on_cuda and type in CUDA_SMALL_FLOATS:
+            name, header, _ = CUDA_SMALL_FLOATS[type]
             self.cuda_headers.add(header)
             return name
         return self.declarations.type(type)

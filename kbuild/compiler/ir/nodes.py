@@ -188,6 +188,7 @@ class Calculus:
     automatic: bool = False  # its body may be differentiated
     generated: bool = False  # a derivative itself: only an error in its own derivative is worth reporting
     constant: bool = False  # its derivative is zero, because the user says so
+    seeded_with_zeros: bool = False  # a backward derivative that is also called for results that no path used
     recompute: bool | None = None  # True for [PreferRecompute], False for [PreferCheckpoint]
     custom: dict[Direction, Function] = field(default_factory=dict)
     substitute: Function | None = None  # stands for it in derivatives
@@ -243,4 +244,5 @@ class StaticVariable:
 class Module:
     functions: list[Function] = field(default_factory=list)  # callees before their callers
     structs: list[Struct] = field(default_factory=list)  # [PyExport]ed, beyond those that signatures mention
+    device_exports: list[Function] = field(default_factory=list)  # [CudaDeviceExport]s, which `functions` may lack
     differentiable: list[Function] = field(default_factory=list)  # to be checked for lost derivatives, used or not

@@ -86,7 +86,7 @@ _CLAMPED = "1 if y <= x and x <= z else 0", "1 if x < y and y <= z else 0", "1 i
 CLAMP = _built_in(_spelled("clamp", rules.NUMBERS, numbers.clamp, "kb::min(kb::max({0}, {1}), {2})", *_CLAMPED))
 ABS = _built_in(_spelled("abs", rules.NUMBERS, abs, "kb::abs({0})", "1 if x > 0 else -1 if x < 0 else 0"))
 RSQRT = _built_in(_spelled("rsqrt", rules.FLOATS, lambda x: 1 / math.sqrt(x), "kb::rsqrt({0})", "-0.5 * r * r * r"))
-_POWER = "0 if y == 0 or x == 0 and y < 1 else y * pow(x, y - 1)", "r * log(x) if x > 0 else 0"
+_POWER = "0 if x == 0 and y < 1 else y * pow(x, y - 1)", "r * log(x) if x > 0 else 0"
 POW = _built_in(_spelled("pow", rules.FLOATS, math.pow, "kb::pow({0}, {1})", *_POWER))  # a negative base always works
 SQRT = _math("sqrt", math.sqrt, "0 if x == 0 else 0.5 / r")
 EXP = _math("exp", math.exp, "r")

@@ -13,9 +13,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Function, Op, OpKind, Region, Value, constant, zero
+from kbuild.compiler.ir.nodes import Effect, Function, Op, OpKind, Region, Value, constant, is_constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import BOOL, VOID, Type
+from kbuild.compiler.ir.types import BOOL, VOID, Type, has_floats
 
 TRUE, FALSE = constant(BOOL, True), constant(BOOL, False)
 _LOOP_EXITS = frozenset([ops.BREAK, ops.CONTINUE])
@@ -71,6 +71,13 @@ def _types(values: Sequence[Value]) -> list[Type]:
 def _used_in(run: list[Op]) -> list[Value]:
     nested = [inner for op in run for region in op.regions for inner in region.walk()]
     return [operand for op in run + nested for operand in op.operands]
+
+
+def _is_addressing(op: Op) -> bool:
+    """Whether it is pure, safe with any operands, and gives no float."""
+    if op.kind.effects is not Effect.NONE or has_floats(op.result.type):
+        return False
+    return op.kind is not ops.EXTRACT or is_constant(op.operands[1])
 
 
 class _Flags(NamedTuple):
@@ -130,7 +137,7 @@ class _Flagging(Rewriter):
             self._copy_run(runs[0], flags)
             for index, run in enumerate(runs[1:], 1):
                 if run and not builder.terminated:
-                    outliving = [result for op in run for result in op.results if last_use.get(result, 0) > index]
+                    outliving = {result for op in run for result in op.results if last_use.get(result, 0) > index}
                     self._copy_guarded(run, outliving, flags)
             builder.op(ops.YIELD, *(self.operands(end) if end.kind is ops.YIELD else map(zero, yields)))
         return arm
@@ -144,8 +151,15 @@ class _Flagging(Rewriter):
             self.builder.span = run[-1].span
             (self.flag_inside if run[-1].regions else self.record)(run[-1], flags)
 
-    def _copy_guarded(self, run: list[Op], outliving: list[Value], flags: _Flags) -> None:
-        builder = self.builder
+    def _copy_guarded(self, run: list[Op], wanted: set[Value], flags: _Flags) -> None:
+        """Addresses and subscripts that are `wanted` later are worked out again, so that analyses can follow them."""
+        builder, repeated = self.builder, []
+        for op in reversed(run):
+            if _is_addressing(op) and op.result in wanted:
+                repeated.append(op)
+                wanted.remove(op.result)
+                wanted.update(op.operands)
+        outliving = [result for op in run for result in op.results if result in wanted]
         left = builder.load(flags.left)
         with builder.inside(Region()) as skipped:
             builder.op(ops.YIELD, *map(zero, _types(outliving)))
@@ -154,6 +168,7 @@ class _Flagging(Rewriter):
             builder.op(ops.YIELD, *map(self.get, outliving))
         for old, new in zip(outliving, builder.if_(left, skipped, taken), strict=True):
             self.values[old] = builder.named(new, old.name)
+        self.rewrite_all(reversed(repeated))
 
 
 class _Returns(_Flagging):

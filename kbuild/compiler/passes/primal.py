@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, zero
@@ -30,7 +31,7 @@ class KeepPrimal(Rewriter):
     def __init__(self, function: Function, callees: dict[Function, Function]) -> None:
         super().__init__(replace(function, calculus=None, derived_from=None), callees)
         # Derivatives that are exactly zero along some paths. There, an infinite partial must not make them NaN.
-        self.gated: set[Value] = set()
+        self.gated = set(function.parameters if function.calculus and function.calculus.seeded_with_zeros else ())
 
     def _may_be_zero(self, value: Value) -> bool:
         return value in self.gated or value is zero(value.type)
@@ -54,7 +55,9 @@ class KeepPrimal(Rewriter):
             if kind in (ops.DIFF_LOAD, ops.DIFF_STORE)
             else super().rewrite(op)
         )
-        if kind is ops.SELECT or kind is ops.CAST:
+        if kind in (ops.CALL, ops.LOOP) or (kind is ops.LOAD and origin_of(op.operands[0]) is ops.VARIABLE):
+            self.gated.update(op.results)
+        elif kind in (ops.SELECT, ops.CAST, ops.EXTRACT):
             self.gated.update(op.results if any(map(self._may_be_zero, op.operands)) else ())
         elif kind is ops.FOR or (kind is ops.IF and not _reads_gradient(op)):
             ends = [arm.ops[-1].operands for arm in op.regions] if kind is ops.IF else [op.operands[3:]]

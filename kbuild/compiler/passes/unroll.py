@@ -14,7 +14,7 @@ from kbuild.compiler.ir.rewriter import Rewriter
 
 # In ops after unrolling. Past them the loop stays, which changes no result.
 _UNASKED = 400
-_ASKED = 20_000
+_ASKED = 4_000
 _PER_FUNCTION = 50_000
 
 
@@ -41,15 +41,24 @@ class Unroll(Rewriter):
         return tuple(carried)
 
     def _counters(self, loop: Op) -> range | None:
-        bounds = [int(bound.number) for bound in self.operands(loop)[:3] if isinstance(bound, Constant)]
-        (body,) = loop.regions
-        if len(bounds) < 3 or loop.attribute.unroll == 1 or list(loop_exits(body)) != body.ops[-1:]:
+        """None if it stays a loop."""
+        counters, (body,) = self._range(loop), loop.regions
+        if counters is None or loop.attribute.unroll == 1 or list(loop_exits(body)) != body.ops[-1:]:
             return None
-        size = -(min(bounds[0] - bounds[1], 0) // bounds[2]) * sum(1 for _ in body.walk())
+        size = self._unrolled_size(loop)
         if size > min(self.budget, _ASKED if loop.attribute.unroll == 0 else _UNASKED):
             return None
         self.budget -= size
-        return range(*bounds)
+        return counters
+
+    def _range(self, op: Op) -> range | None:
+        bounds = [int(bound.number) for bound in self.operands(op)[:3] if isinstance(bound, Constant)]
+        return range(*bounds) if op.kind is ops.FOR and len(bounds) == 3 else None
+
+    def _unrolled_size(self, op: Op) -> int:
+        inside = sum(self._unrolled_size(inner) for region in op.regions for inner in region.ops)
+        counters = self._range(op) if op.regions else None
+        return 1 + inside * (1 if counters is None else len(counters[: _ASKED + 1]))
 
     def _single_turn(self, loop: Op) -> tuple[Value, ...]:
         (body,) = loop.regions

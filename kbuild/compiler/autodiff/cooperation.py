@@ -1,0 +1,111 @@
+"""What reverse mode cannot repeat of threads' work together.
+
+It runs the turns of a differentiated loop again, after later code has run, and passes barriers in the opposite order.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.paths import source_of
+from kbuild.compiler.analysis.threads import Threads, Varies
+from kbuild.compiler.autodiff.activity import Activity
+from kbuild.compiler.autodiff.conduct import STORES
+from kbuild.compiler.autodiff.sites import Site, sites_in
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import Effect, Function, Op, SharedVariable
+from kbuild.compiler.ir.rewriter import reachable
+from kbuild.compiler.ir.types import Pointer
+from kbuild.diagnostics import Diagnostic
+
+_BY_HAND = "write a `[BackwardDerivative]` for this function"
+
+
+class Cooperation:
+    """Of a prepared function in which only calls with hand-written derivatives hide barriers or shared memory."""
+
+    def __init__(self, activity: Activity) -> None:
+        self.activity = activity
+        self.sites = sites_in(activity.prepared)
+        self.divergent = _divergent(activity.prepared)
+        self.replayed_from_start: set[Op] = set()  # loops that refill shared memory, which no checkpoint holds
+        self.hazards = self._stale_loads() | self._divergent_waves()  # ops whose results a replay would get wrong
+
+    def _replayed(self, site: Site) -> list[Op]:
+        return [loop for loop in site.loops if self.activity.is_active(loop)]
+
+    def _stale_loads(self) -> dict[Op, Diagnostic]:
+        loads: defaultdict[SharedVariable, list[Site]] = defaultdict(list)
+        stores: defaultdict[SharedVariable, list[Site]] = defaultdict(list)
+        for op, site in self.sites.items():
+            loaded, stored = _shared_uses(op)
+            for variable in loaded:
+                loads[variable].append(site)
+            for variable in stored:
+                stores[variable].append(site)
+        found = {}
+        for variable, sites in loads.items():
+            message = f"reverse mode cannot recover this value of `{variable.name}`, which is overwritten"
+            for load in sites:
+                if stores[variable] and not self._survives(load, stores[variable][0], stores[variable][-1]):
+                    found[load.op] = Diagnostic(message, load.op.span, f"{_BY_HAND}, or read the value from its tensor")
+        return found
+
+    def _survives(self, load: Site, first_store: Site, last_store: Site) -> bool:
+        """Whether a replay finds what the first run found."""
+        loops = self._replayed(load)
+        if not loops or last_store.position < self.sites[loops[0]].position:
+            return True
+        refills = loops[0] in first_store.around and loops[0] in last_store.around
+        if refills and all(last_store.position < self.sites[inner].position for inner in loops[1:2]):
+            self.replayed_from_start.add(loops[0])
+            return True
+        return False
+
+    def _divergent_waves(self) -> dict[Op, Diagnostic]:
+        """Threads whose loops differ in length would meet in other turns on the way back."""
+        message = "reverse mode cannot repeat this wave operation, in a loop whose length may differ between threads"
+        return {
+            op: Diagnostic(message, op.span, _BY_HAND)
+            for op, site in self.sites.items()
+            if op.results and Effect.COOPERATES in op.kind.effects and self.divergent.intersection(self._replayed(site))
+        }
+
+    def mismatched_barrier(self) -> Diagnostic | None:
+        """A thread that returns early misses the last barriers, and on the way back would pass the first too soon."""
+        has_barrier = Holding(lambda op: op.kind is ops.BARRIER)
+        barriers = [site for op, site in self.sites.items() if not op.regions and has_barrier(op)]
+        guards = [[op for op in site.around if op.kind is ops.IF and op in self.divergent] for site in barriers]
+        for site, guard in zip(barriers, guards, strict=True):
+            if guard != guards[0] or self.divergent.intersection(self._replayed(site)):
+                message = "reverse mode cannot undo this barrier, since threads may pass different numbers of them"
+                return Diagnostic(message, site.op.span, f"let every thread reach each barrier, or {_BY_HAND}")
+        return None
+
+
+def _shared_uses(op: Op) -> tuple[list[SharedVariable], list[SharedVariable]]:
+    """Those that it loads, and those that it stores. A callee that fills a variable needs nothing that was in it."""
+    if op.kind is ops.CALL:
+        inner = [each for function in reachable([op.attribute]) for each in function.body.walk()]
+        uses = [_shared_uses(each) for each in inner if each.kind is not ops.CALL]
+        stored = [variable for _, stored in uses for variable in stored]
+        loaded = [variable for loaded, _ in uses for variable in loaded if variable not in stored]
+        return loaded if op.results else [], stored
+    if op.kind is not ops.LOAD and op.kind is not ops.TEXT and op.kind not in STORES:
+        return [], []
+    sources = [source_of(operand) for operand in op.operands if isinstance(operand.type, Pointer)]
+    variables = [source.attribute for source in sources if source and source.kind is ops.SHARED]
+    return variables if op.results else [], [] if op.kind is ops.LOAD else variables
+
+
+def _divergent(function: Function) -> set[Op]:
+    """The branches and loops that a block's threads may take differently."""
+
+    def tells_threads_apart(op: Op) -> bool:
+        meets = Effect.COOPERATES in op.kind.effects or op.kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.TEXT)
+        return op.kind is ops.THREAD_INDEX or (meets and bool(op.results))
+
+    personal = Holding(tells_threads_apart)
+    threads = Threads(function, lambda op: not personal(op))
+    return {op for op in function.body.walk() if threads.paths(op) & Varies.THREAD}

@@ -1,0 +1,199 @@
+"""Chooses how each derivative is made, and remembers what is known about each function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+
+from kbuild.compiler.analysis.access import Access, AccessAnalysis, Use
+from kbuild.compiler.analysis.effects import Effects
+from kbuild.compiler.analysis.paths import may_overlap
+from kbuild.compiler.autodiff import transpose
+from kbuild.compiler.autodiff.activity import Activity
+from kbuild.compiler.autodiff.conduct import Conduct, conduct_from
+from kbuild.compiler.autodiff.cooperation import Cooperation
+from kbuild.compiler.autodiff.forward import Forward
+from kbuild.compiler.autodiff.losses import Losses
+from kbuild.compiler.autodiff.overwrites import ForwardCells, Overwrites
+from kbuild.compiler.autodiff.prepare import Preparer, differentiable, is_automatic, substituted
+from kbuild.compiler.autodiff.replay import Quiet
+from kbuild.compiler.autodiff.reverse import Reverse
+from kbuild.compiler.ir import calculus, ops
+from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.nodes import Direction, Function, FunctionKind, Module, Op, zero
+from kbuild.compiler.ir.rewriter import callees
+from kbuild.compiler.ir.types import VOID, has_floats
+from kbuild.diagnostics import Diagnostic, error
+
+_NAMES: dict[Direction, str] = {"fwd": "forward", "bwd": "backward"}
+
+
+def _once(visit: Callable[[Function], None], what: str) -> Callable[[Function], None]:
+    """`visit`, at most once for each function. Raises UserError if it leads back to one that it has not finished."""
+    finished: dict[Function, bool] = {}
+
+    def visit_once(function: Function) -> None:
+        if function not in finished:
+            finished[function] = False
+            visit(function)
+            finished[function] = True
+        if not finished[function]:
+            raise error(f"{what} `{function.name}` is defined in terms of itself", function.span)
+
+    return visit_once
+
+
+class Differentiator:
+    def __init__(self) -> None:
+        self.lost: dict[Function, list[Diagnostic]] = {}  # in each derivative that was made
+        self.effects = Effects()
+        self.accesses = AccessAnalysis(Module())
+        self.complete = _once(self._complete, "the derivative")
+        self.ready = _once(self._ready, "the substitute")
+        self.access = cache(self._access)
+        self.activity = cache(self._activity)
+        self.conduct = cache(self._conduct)
+        self.losses: Callable[[Function], Losses] = cache(self._losses)
+        self.quiet = cache(self._quiet)
+        self.preparer = Preparer(self.effects, self._is_sealed)
+
+    def _complete(self, function: Function) -> None:
+        """Gives a body to it, and to all that it calls."""
+        made = self._derive(function, *function.derived_from) if function.derived_from else function
+        for callee in callees(made):
+            self.complete(callee)
+        if made is not function:
+            body = self.preparer.tidy(made).body
+            for parameter, declared in zip(body.arguments, function.parameters, strict=True):
+                parameter.name = declared.name
+            function.body = body
+
+    def _ready(self, function: Function) -> None:
+        """Completes it, and the substitutes that stand for its callees when it is differentiated."""
+        self.complete(function)
+        for callee in callees(function) if differentiable(function) else ():
+            if differentiable(callee):
+                self.ready(substituted(callee))
+
+    def _access(self, function: Function) -> Access:
+        for callee in callees(function):
+            self.access(callee)
+        self.accesses.add([function])
+        return self.accesses.of(function)
+
+    def _activity(self, function: Function) -> Activity:
+        self.ready(function)
+        return self._activity_as(function, self.preparer.prepared(function))
+
+    def _activity_as(self, function: Function, prepared: Function) -> Activity:
+        return Activity(function, prepared, self.preparer.callee, self.conduct)
+
+    def _conduct(self, function: Function) -> Conduct:
+        if calculus.calculus_of(function).constant:
+            return Conduct()
+        if self._is_sealed(function):
+            return Conduct(reads=True)
+        inner = map(substituted, callees(function)) if differentiable(function) else callees(function)
+        return conduct_from(function, map(self.conduct, inner))
+
+    def _is_sealed(self, function: Function) -> bool:
+        """Whether it is a derivative that uses a `DiffTensorView`, which has no room for a second one."""
+        if function.derived_from is None:
+            return False
+        primal = self.conduct(substituted(function.derived_from[0]))
+        uses_gradient = any(each.is_gradient and each.usage.use for each in self.access(function).tensors)
+        return primal.reads or primal.writes or uses_gradient
+
+    def _losses(self, function: Function) -> Losses:
+        return Losses(self.activity(function), self.losses)
+
+    def harmful_losses(self, function: Function) -> list[Diagnostic]:
+        """Unread, a plain tensor is only a by-product, unless it is all that the kernel makes."""
+        losses, conduct = self.losses(function), self.conduct(function)
+        spills = list(losses.spills)
+        if spills and (function.kind is not FunctionKind.KERNEL or conduct.writes or conduct.custom):
+            reread = [
+                each.path
+                for each in self.access(self.preparer.prepared(function)).tensors
+                if Use.LOAD in each.usage.use and each.usage.stored and has_floats(each.element)
+            ]
+            spills = [spill for spill in spills if any(may_overlap(spill.tensor, path) for path in reread)]
+        return losses.errors + [spill.diagnostic for spill in spills]
+
+    def _quiet(self, function: Function) -> Function:
+        self.complete(function)
+        quiet = self.preparer.tidy(Quiet(self.preparer.tidy(function), self.quiet).run())
+        self.preparer.originals[quiet] = self.preparer.originals.get(function, function)
+        return quiet
+
+    def _derive(self, derivative: Function, function: Function, direction: Direction) -> Function:
+        function = substituted(function)
+        described = calculus.calculus_of(function)
+        if direction in described.custom:
+            return described.custom[direction]
+        self.ready(function)
+        if described.constant:
+            return transpose.with_zeros(function, self.preparer.by_value(function), direction)
+        if described.custom:
+            # A hand-written backward need not be linear, as when it clips gradients, so the body comes first.
+            has_body = described.automatic and not self.losses(function).errors
+            if not (has_body and direction == "fwd") and transpose.is_possible(function, direction, self.complete):
+                return transpose.transposed(function, self.preparer.by_value(function), direction)
+            if not has_body:
+                message = f"`{function.name}` has no {_NAMES[direction]} derivative"
+                help = f"give it a `[{_NAMES[direction].title()}Derivative]`"
+                return _refusal(function, direction, Diagnostic(message, function.span, help))
+        if self._is_sealed(function):
+            message = "kbuild cannot differentiate a derivative that reads or writes a `DiffTensorView`"
+            help = "load the values first, and pass them"
+            return _refusal(function, direction, Diagnostic(message, function.span, help))
+        self.lost[derivative] = self.harmful_losses(function)
+        if kept := self.losses(function).kept_pointer:
+            return _refusal(function, direction, kept)
+        activity = self._with_stores_exposed(self.activity(function))
+        return Forward(activity).run() if direction == "fwd" else self._reverse(activity)
+
+    def _with_stores_exposed(self, activity: Activity) -> Activity:
+        """A function that is not differentiable may still overwrite an element, and so its derivative."""
+
+        def body_of(call: Op) -> Function | None:
+            callee = self.preparer.callee(call)
+            exposed = not differentiable(callee) and self.conduct(callee).writes
+            return self.preparer.opaque(call.attribute) if exposed else None
+
+        prepared = self.preparer.inline(activity.prepared, body_of)
+        return activity if prepared is activity.prepared else self._activity_as(activity.primal, prepared)
+
+    def _reverse(self, activity: Activity) -> Function:
+        function, prepared = activity.primal, activity.prepared
+        rereads = any(each.usage.loaded and each.usage.stored for each in self.access(prepared).tensors)
+        shares = self.preparer.shares(prepared)
+        if not rereads and not shares:
+            return Reverse(activity, self.quiet, self.effects, {}, set()).run()
+
+        def body_of(call: Op) -> Function | None:
+            callee = self.preparer.callee(call)
+            matters = self.effects.of(call) if rereads else self.preparer.shares(callee)
+            if not matters or calculus.calculus_of(callee).custom or self._is_sealed(callee):
+                return None
+            return self.preparer.prepared(callee) if is_automatic(callee) else self.preparer.opaque(call.attribute)
+
+        prepared = self.preparer.inline(prepared, body_of)
+        hazards = {}
+        if rereads:
+            if cells := Overwrites(prepared, self.access).cells():
+                prepared = self.preparer.tidy(ForwardCells(prepared, cells).run())
+            hazards = Overwrites(prepared, self.access).hazards()
+        activity = self._activity_as(function, prepared)
+        cooperation = Cooperation(activity)
+        if reason := cooperation.mismatched_barrier():
+            return _refusal(function, "bwd", reason)
+        hazards |= cooperation.hazards
+        return Reverse(activity, self.quiet, self.effects, hazards, cooperation.replayed_from_start).run()
+
+
+def _refusal(function: Function, direction: Direction, reason: Diagnostic) -> Function:
+    builder = Builder(calculus.blank_derivative(function, direction))
+    builder.op(ops.UNDERIVABLE, attribute=reason)
+    builder.op(ops.RETURN, *([] if builder.function.result is VOID else [zero(builder.function.result)]))
+    return builder.function

@@ -135,3 +135,15 @@ DIFFERENTIABLE series(DiffTensorView x, DiffTensorView weights, DiffTensorView y
     }
     y[i] = state;
 }
+
+KERNEL reorders(TensorView<float> x, TensorView<float> y)
+{
+    EACH(i, y.size(0));
+    float old;
+    y[i, 0] = 0;
+    float second = y[i, 1];
+    y[i, 2] = 7;
+    y.InterlockedAdd(uint2(i, 1), y[i, 0] + x[i, 0], old);
+    y[i, 3] = 1;
+    y.InterlockedAdd(uint2(i, 3), second, old);
+}

@@ -35,6 +35,7 @@ CASES = {
     ),
     "halves": lambda n: ({"x": normal(n).half(), "y": normal(n).half()}, [n]),
     "rereads": lambda n: ({"x": normal(n, 3), "y": normal(n, 3)}, [n]),
+    "reorders": lambda n: ({"x": normal(n, 1), "y": normal(n, 4)}, [n]),
     "vectors": lambda n: ({"x": normal(n, 3), "y": normal(n, 4)}, [n]),
     "flatRows": lambda n: ({"x": normal(3 * n), "y": normal(3 * n)}, [n]),
     "differences": lambda n: ({"x": normal(n), "y": normal(n)}, [n]),

@@ -29,7 +29,8 @@ class Builder:
 
     @property
     def terminated(self) -> bool:
-        return self.region.terminator is not None
+        added = self.region.ops
+        return bool(added) and added[-1].kind.terminates
 
     @contextmanager
     def inside(self, region: Region) -> Iterator[Region]:
@@ -48,7 +49,8 @@ class Builder:
     ) -> tuple[Value, ...]:
         """Add any op, and give its results."""
         pure = kind.effects is Effect.NONE
-        if pure and (known := self._pure.get((kind, attribute, *operands))):
+        key = kind, attribute, operands
+        if pure and (known := self._pure.get(key)):
             return (known,)
         result_types = kind.rule(operands, attribute)
         if pure and (simpler := simplify(kind, operands, result_types[0])):
@@ -57,8 +59,8 @@ class Builder:
         if not self.terminated:
             self.region.ops.append(op)
         if pure:
-            self._pure_in_region.append((kind, attribute, *operands))
-            self._pure[self._pure_in_region[-1]] = op.results[0]
+            self._pure_in_region.append(key)
+            self._pure[key] = op.results[0]
         return op.results
 
     def value(self, kind: OpKind, *operands: Value, attribute: Any = None) -> Value:

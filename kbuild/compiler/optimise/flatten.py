@@ -12,9 +12,9 @@ from functools import cache
 from kbuild.compiler.analysis.affine import Affine, Affines, is_linear, materialise
 from kbuild.compiler.analysis.effects import Effects
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, OpKind, Value
+from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, OpKind, Region, Value
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import BOOL
+from kbuild.compiler.ir.types import BOOL, INT, UINT
 from kbuild.compiler.passes.counted_loops import FindCountedLoops, FindStridedLoops
 from kbuild.compiler.passes.dead_code import remove_dead_code
 from kbuild.compiler.passes.exits import remove_returns
@@ -37,7 +37,9 @@ def cooperates(function: Function) -> bool:
 
 
 def tidy(function: Function) -> Function:
-    return remove_dead_code(Promote(function, {}).run(), Effects())
+    """In place, unless it has variables to promote."""
+    has_variables = any(op.kind is ops.VARIABLE for op in function.body.walk())
+    return remove_dead_code(Promote(function, {}).run() if has_variables else function, Effects())
 
 
 def flatten(kernel: Function, small: bool = False) -> Function | None:
@@ -82,6 +84,10 @@ class CanonicalSums(Rewriter):
 
 
 class _Regularise(CanonicalSums):
+    def __init__(self, function: Function, callees: dict[Function, Function]) -> None:
+        super().__init__(function, callees)
+        self.decided: dict[Value, bool] = {}
+
     def form(self, value: Value) -> Affine:
         form = self.affines.of(value)
         for atom, coefficient in form.terms:
@@ -105,16 +111,45 @@ class _Regularise(CanonicalSums):
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         if op.kind is ops.SELECT:
             return (self._choose(*self.operands(op)),)
-        if op.kind is not ops.IF:
-            return super().rewrite(op)
-        arms = [self.rewrite_region(arm) for arm in op.regions]
-        inner = [each for arm in arms for each in arm.ops[:-1]]
-        cheap = len(inner) <= _MAX_SPECULATED and all(map(_is_cheap, inner))
-        if not cheap or any(arm.ops[-1].kind is not ops.YIELD for arm in arms):
-            return self.builder.if_(self.get(op.operands[0]), *arms)
-        self.rewrite_all(inner)  # again, so that the arms share equal values with what follows
-        pairs = zip(*(self.operands(arm.ops[-1]) for arm in arms), strict=True)
-        return tuple(self._choose(self.get(op.operands[0]), *pair) for pair in pairs)
+        return self._branch(op) if op.kind is ops.IF else super().rewrite(op)
+
+    def get(self, old: Value) -> Value:
+        """In an arm, a `select` on the branch's own condition has been decided."""
+        value = super().get(old)
+        while value.op and value.op.kind is ops.SELECT and value.op.operands[0] in self.decided:
+            value = value.op.operands[1 if self.decided[value.op.operands[0]] else 2]
+        return value
+
+    def operands(self, op: Op) -> list[Value]:
+        return [self.get(operand) for operand in op.operands]
+
+    def _branch(self, op: Op) -> tuple[Value, ...]:
+        builder, condition = self.builder, self.get(op.operands[0])
+        inner = [each for arm in op.regions for each in arm.ops[:-1]]
+        yielding = all(arm.ops[-1].kind is ops.YIELD for arm in op.regions)
+        whole = yielding and len(inner) <= _MAX_SPECULATED and all(map(_is_cheap, inner))
+        staying: set[Value] = set()
+        hoisted = set()
+        for each in inner:  # index arithmetic goes first in any case, so that the analyses see it outside the arm too
+            if _is_cheap(each) and staying.isdisjoint(each.operands) and (whole or each.result.type in (INT, UINT)):
+                self.rewrite_all([each])
+                hoisted.add(each)
+            else:
+                staying.update(each.results)
+        arms, outer = [], self.decided
+        for taken, old in zip((True, False), op.regions, strict=True):
+            self.decided = outer | {condition: taken}
+            with builder.inside(Region()) as arm:
+                self.rewrite_all(each for each in old.ops if each not in hoisted)
+            arms.append(arm)
+        self.decided, builder.span = outer, op.span
+        results = list(builder.if_(condition, *arms))
+        for index, pair in enumerate(
+            zip(*(old.ops[-1].operands for old in op.regions), strict=True) if yielding else ()
+        ):
+            if staying.isdisjoint(pair):
+                results[index] = self._choose(condition, *map(self.get, pair))
+        return tuple(results)
 
     def _choose(self, condition: Value, if_true: Value, if_false: Value) -> Value:
         builder = self.builder

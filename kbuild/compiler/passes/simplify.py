@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kbuild.compiler.analysis.effects import Effects
+from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Function, Module
 from kbuild.compiler.ir.rewriter import Rewriter, reachable, rewrite_module
 from kbuild.compiler.ir.verifier import verified
@@ -18,9 +19,9 @@ from kbuild.compiler.passes.statics import localise_statics
 
 def simplify(module: Module) -> Module:
     module = localise_statics(module)
-    for rewriter in (KeepPrimal, Promote, FindCountedLoops):
-        module = run(rewriter, module)
-    return module
+    module = run(Promote, run(KeepPrimal, module))
+    loops = any(op.kind is ops.LOOP for function in module.functions for op in function.body.walk())
+    return run(FindCountedLoops, module) if loops else module
 
 
 def run(rewriter: Callable[[Function, dict[Function, Function]], Rewriter], module: Module) -> Module:

@@ -47,6 +47,14 @@ inline bool tensors_fit(const Variant& variant, const void* arguments) {
     return true;
 }
 
+// A prime, so that no block keeps getting the slow tiles at the edge of every row.
+inline uint persistent_blocks(uint work, uint resident) {
+    if (work <= resident) return work;
+    for (uint divisor = 2; divisor * divisor <= resident; divisor++)
+        if (resident % divisor == 0) resident--, divisor = 1;
+    return resident ? resident : 1;
+}
+
 struct Choice {
     const Variant* variant;  // null for the kernel as it was written
     Dim3 grid, block, extent;

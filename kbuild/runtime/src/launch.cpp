@@ -97,8 +97,7 @@ bool enqueue(const Kernel& kernel, int device, Dim3 grid, Dim3 block, const void
         loaded = load(kernel, nullptr, device);
     }
     grid = choice.grid, block = choice.block;
-    if (choice.variant && choice.variant->persistent && grid.x > loaded.resident_threads / threads + 1)
-        grid.x = (loaded.resident_threads + threads - 1) / threads;
+    if (choice.variant && choice.variant->persistent) grid.x = persistent_blocks(grid.x, loaded.resident_threads / threads);
     void *stream = nullptr, *context = nullptr;
     if (!loaded.function || !current_stream(device, &stream)) return false;
     const Type& record = *kernel.signature.parameters;

@@ -7,6 +7,7 @@ Rows longer than that pass through shared memory, so that a warp still moves one
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from math import gcd
@@ -57,22 +58,24 @@ class Combine(Rewriter):
         self.threads = Threads(kernel, lambda op: steady(op, layouts))
         self.sums = Sums(self, layouts, tables, tiled)
         self.read: dict[Op, Value] = {}
-        self.places: dict[Op, Group] = {}
+        self.places: defaultdict[Op, list[Group]] = defaultdict(list)
         self.longest_row = 0  # that is staged
         self.remarks: dict[Note, None] = {}
 
     def rewrite_all(self, old_ops: Iterable[Op]) -> None:
         old_ops = list(old_ops)
-        self.places |= {group.place: group for group in groups(old_ops, self.affines)}
+        for group in groups(old_ops, self.affines):
+            waiting = self.places[group.place]
+            waiting.insert(len(waiting) * (group.place in group.members), group)  # those that were put off go first
         super().rewrite_all(old_ops)
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
+        for group in self.places.pop(op, ()):
+            (self._read if group.access.kind == "read" else self._change)(group, next(iter(group.members)))
         if op.kind is ops.RETURN and self.builder.region is self.builder.function.body:
             self.sums.flush()
         if op.kind is not READ and op.kind is not CHANGE:
             return super().rewrite(op)
-        if group := self.places.get(op):
-            (self._read if op.kind is READ else self._change)(group, op)
         return (self.read[op],) if op.kind is READ else ()
 
     def _remark(self, group: Group, what: str) -> None:

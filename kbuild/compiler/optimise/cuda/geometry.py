@@ -59,54 +59,67 @@ def _blocks(builder: Builder, counts: list[Value], persistent: bool) -> Iterator
         builder.splice(body)
 
 
-def tiled(kernel: Function, tiling: Tiling, threads: Threads, persistent: bool) -> Function:
+def tiled(kernel: Function, tiling: Tiling, threads: Threads, persistent: bool, whole_warps: bool) -> Function:
+    """With `whole_warps`, a warp whose threads all pass the kernel's guards runs a copy that has none."""
     builder, extent = _with_extent(kernel)
-    lane, warp = (builder.value(ops.THREAD_INDEX, attribute=number) for number in (0, 1))
-    along, *others = tiling.axes
     counts = [builder.div(builder.add(extent[each], size - 1), size) for each, size in tiling.tile.items()]
     with _blocks(builder, counts, persistent) as place:
-        # The first of the user's threads that this warp runs.
-        corner = {each: builder.mul(at, size) for at, (each, size) in zip(place, tiling.tile.items(), strict=True)}
-        spread = others[0] if others else along
-        corner[spread] = builder.add(corner[spread], builder.mul(warp, tiling.tile[spread] // WARPS))
-
-        def copy(step_along: Value | int, step_across: Value | int, like: Lane | None = None) -> tuple[Lane, Value]:
-            """For one of the user's threads; and whether the launch has it."""
-            steps = dict(zip(tiling.axes, (step_along, step_across), strict=False))
-            index = {each: builder.add(start, steps.get(each, 0)) for each, start in corner.items()}
-            return Lane(kernel, builder, index, like), reduce(
-                builder.and_, [builder.lt(index[each], extent[each]) for each in index]
-            )
-
-        assumed, holds = guards(kernel.body, threads), []
-        lanes: list[Lane] = []
-        for across, step in product(range(tiling.lanes[1]), range(tiling.lanes[0])):
-            one, exists = copy(
-                builder.add(builder.mul(lane, tiling.lanes[0]), step), across, lanes[0] if lanes else None
-            )
-            lanes.append(one)
-            for guard, way in assumed.items():
-                condition = one.early(guard.operands[0])
-                holds.append(condition if way else builder.not_(condition))
-        interior = builder.value(ops.WHOLE_WARP, reduce(builder.and_, dict.fromkeys(holds), exists))
-        apart = reduce(
-            Varies.__or__,
-            [axis(each) for each, count in zip(tiling.axes, tiling.lanes, strict=False) if count > 1],
-            Varies.NEVER,
-        )
-        with builder.inside(Region()) as fast:
-            Jam(lanes, threads, apart, assumed).ops(kernel.body.ops[:-1], {})
-        turn = Value(UINT, "turn")
-        with builder.inside(Region()) as edge:
-            with builder.inside(Region(turn)) as one_by_one:
-                place_in_row = builder.add(builder.mul(builder.mod(turn, tiling.lanes[0]), WARP), lane)
-                one, exists = copy(place_in_row, builder.div(turn, tiling.lanes[0]))
-                with builder.when(exists):
-                    one.rewrite_all(kernel.body.ops[:-1])
-            builder.for_(one_by_one, *(constant(UINT, each) for each in (0, len(lanes), 1)), hints=ops.Loop(unroll=1))
-        builder.if_(interior, fast, edge)
+        warp = _Warp(kernel, builder, tiling, extent, place)
+        if whole_warps:
+            warp.interior_or_edge(threads)
+        else:
+            warp.one_by_one(constant(UINT, 0))
     builder.op(ops.RETURN)
     return builder.function
+
+
+class _Warp:
+    def __init__(
+        self, kernel: Function, builder: Builder, tiling: Tiling, extent: list[Value], block: list[Value]
+    ) -> None:
+        self.kernel = kernel
+        self.builder = builder
+        self.tiling = tiling
+        self.extent = extent
+        self.lane, warp = (builder.value(ops.THREAD_INDEX, attribute=number) for number in (0, 1))
+        # The first of the user's threads that it runs.
+        self.corner = {each: builder.mul(at, size) for at, (each, size) in zip(block, tiling.tile.items(), strict=True)}
+        spread = tiling.axes[:2][-1]
+        self.corner[spread] = builder.add(self.corner[spread], builder.mul(warp, tiling.tile[spread] // WARPS))
+
+    def _thread(self, along: Value, across: Value | int, like: Lane | None = None) -> tuple[Lane, Value]:
+        """One of the user's, this far from the corner; and whether the launch has it."""
+        builder, steps = self.builder, dict(zip(self.tiling.axes, (along, across), strict=False))
+        index = {each: builder.add(start, steps.get(each, 0)) for each, start in self.corner.items()}
+        exists = reduce(builder.and_, [builder.lt(index[each], self.extent[each]) for each in index])
+        return Lane(self.kernel, builder, index, like), exists
+
+    def one_by_one(self, turn: Value) -> None:
+        builder, width = self.builder, self.tiling.lanes[0]
+        along = builder.add(builder.mul(builder.mod(turn, width), WARP), self.lane)
+        thread, exists = self._thread(along, builder.div(turn, width))
+        with builder.when(exists):
+            thread.rewrite_all(self.kernel.body.ops[:-1])
+
+    def interior_or_edge(self, threads: Threads) -> None:
+        builder, (width, height) = self.builder, self.tiling.lanes
+        assumed, holds = guards(self.kernel.body, threads), []
+        lanes: list[Lane] = []
+        for across, along in product(range(height), range(width)):
+            thread, exists = self._thread(builder.add(builder.mul(self.lane, width), along), across, *lanes[:1])
+            lanes.append(thread)
+            for guard, way in assumed.items():
+                condition = thread.early(guard.operands[0])
+                holds.append(condition if way else builder.not_(condition))
+        inside = builder.value(ops.WHOLE_WARP, reduce(builder.and_, dict.fromkeys(holds), exists))
+        apart = sum(axis(each) for each, count in zip(self.tiling.axes, self.tiling.lanes, strict=False) if count > 1)
+        with builder.inside(Region()) as interior:
+            Jam(lanes, threads, Varies(apart), assumed).ops(self.kernel.body.ops[:-1], {})
+        with builder.inside(Region()) as edge:
+            with builder.inside(Region(Value(UINT, "turn"))) as turns:
+                self.one_by_one(turns.arguments[0])
+            builder.for_(turns, *(constant(UINT, each) for each in (0, len(lanes), 1)), hints=ops.Loop(unroll=1))
+        builder.if_(inside, interior, edge)
 
 
 class _InBlock(Lane):

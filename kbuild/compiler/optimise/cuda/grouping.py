@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from kbuild.compiler.analysis.affine import Affine, Affines
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Effect, Op, Value
+from kbuild.compiler.ir.nodes import Effect, Op, Value, is_constant
 from kbuild.compiler.optimise.cuda.gpu_ops import CHANGE, READ, Scalars
 from kbuild.compiler.optimise.tensors import TensorPath
 
@@ -17,7 +17,10 @@ _MAX_CONSTANT = 1 << 20  # the host leaves this much room below 2^31, so that a 
 
 @dataclass(eq=False)
 class Group:
-    """Reads are done at the first of them, and changes at the last."""
+    """Reads are done at the first of them, and changes at the last.
+
+    Writes of constants wait for as long as they can: a store to a line whose load is still on its way is very slow.
+    """
 
     access: Scalars
     enabled: Value
@@ -25,8 +28,13 @@ class Group:
     members: dict[Op, int] = field(default_factory=dict)  # each with its constant
     overwritten: set[int] = field(default_factory=set)  # since a group of reads began
 
+    deadline: Op | None = None  # the first op that must come after it
+
     @property
     def place(self) -> Op:
+        """It is done just before this."""
+        if self.deadline and self.access.kind == "write" and all(is_constant(op.operands[3]) for op in self.members):
+            return self.deadline
         return next(iter(self.members) if self.access.kind == "read" else reversed(self.members))
 
 
@@ -40,8 +48,8 @@ def _orders_memory(op: Op) -> bool:
         return any(
             inner.kind in (READ, CHANGE) or _orders_memory(inner) for region in op.regions for inner in region.ops
         )
-    if op.kind in (ops.BREAK, ops.CONTINUE, ops.RETURN):
-        return True
+    if op.kind.terminates:
+        return op.kind is not ops.YIELD
     own = op.kind in (ops.LOAD, ops.STORE) and origin_of(op.operands[0]) in (ops.VARIABLE, ops.SHARED)
     return not own and bool(op.kind.effects & (Effect.READS | Effect.WRITES | Effect.COOPERATES))
 
@@ -52,7 +60,9 @@ def groups(region_ops: Sequence[Op], affines: Affines) -> list[Group]:
     growing: dict[TensorPath, dict[tuple[str, Value, Affine], Group]] = {}
     for op in region_ops:
         if op.kind is not READ and op.kind is not CHANGE:
-            if _orders_memory(op):
+            if op.kind is ops.YIELD or _orders_memory(op):
+                for group in (group for each in growing.values() for group in each.values()):
+                    group.deadline = op
                 growing.clear()
             continue
         access, (base, constant) = op.attribute, split_offset(affines, op.operands[2])
@@ -62,7 +72,9 @@ def groups(region_ops: Sequence[Op], affines: Affines) -> list[Group]:
             if other_key == key or (access.kind == other.access.kind != "write"):
                 continue
             if other.base != base or (other.access.kind != "read" and constant in other.members.values()):
-                del same_tensor[other_key]
+                same_tensor.pop(other_key).deadline = op
+                if access.kind == "read":  # so it cannot join reads that began before that change is done
+                    same_tensor.pop(key, None)
             else:
                 other.overwritten.add(constant)
         if key not in same_tensor or (access.kind == "read" and constant in same_tensor[key].overwritten):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from itertools import accumulate
 from math import prod
 from operator import mul
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.affine import Affine
 from kbuild.compiler.ir import types
+from kbuild.compiler.ir.nodes import Effect, Value
 from kbuild.compiler.optimise.tensors import TensorPath, TensorUse, global_axis
 
 WIDEST = 16  # bytes that one instruction moves
@@ -26,8 +28,21 @@ class Layout(NamedTuple):
     row: int = 0  # the bytes that neighbouring threads are apart, if they cover them densely
 
 
+def axes_behind(values: Iterable[Value]) -> set[int]:
+    """Those of the thread's indices that the values are worked out from, not counting through memory or loops."""
+    pending = list(values)
+    seen = set(pending)
+    for value in pending:
+        if value.op and value.op.kind.effects is Effect.NONE:
+            pending += [operand for operand in value.op.operands if operand not in seen]
+            seen.update(value.op.operands)
+    return {axis for value in pending if (axis := global_axis(value)) is not None}
+
+
 def step_along(subscript: Affine, axis: int) -> int:
-    return sum(coefficient for atom, coefficient in subscript.terms if global_axis(atom) == axis)
+    """What it grows by from one thread to the next; 0 if that is not constant, as in `i - i / n * n`."""
+    step = sum(coefficient for atom, coefficient in subscript.terms if global_axis(atom) == axis)
+    return 0 if step and axis in axes_behind(atom for atom, _ in subscript.terms if global_axis(atom) is None) else step
 
 
 def _leading_dimension(use: TensorUse) -> int | None:
@@ -71,6 +86,10 @@ def dense_layout(use: TensorUse, axis: int) -> Layout:
         (*touch.subscripts[:-1], touch.subscripts[-1].terms)
         for touch in {each.subscripts: each for each in use.touches}.values()
     )
-    if max(neighbours.values()) * size in (8, *range(WIDEST, _MAX_ROW, WIDEST)) and max(neighbours.values()) > 1:
+    # With a subscript that varies, a pair such as `t[k]` and `t[k + 1]` is aligned only half of the time.
+    if max(neighbours.values()) > 1 and max(neighbours.values()) * size in (
+        8 * bool(lengths),
+        *range(WIDEST, _MAX_ROW, WIDEST),
+    ):
         return Layout(use, {count - 1: size}, WIDEST)
     return loose_layout(use)

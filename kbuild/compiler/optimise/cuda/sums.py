@@ -40,7 +40,7 @@ class Sums:
         self.rewriter = rewriter
         self.builder = builder = rewriter.builder
         self.tiled = tiled
-        self.keeps_tallies = bool(tables)  # then the kernel returns only at its end, and its blocks are persistent
+        self.keeps_tallies = bool(tables)  # then the kernel returns only at its end
         self.tallies: dict[Hashable, _Tally] = {}
         self.tables: dict[TensorPath, _Table] = {}
         for path in tables:
@@ -90,24 +90,26 @@ class Sums:
         """Unless the warp is known to be all here, the lanes that are check that they have the same address."""
         builder = self.builder
         peers = constant(UINT, (1 << WARP) - 1) if converged else helper(builder, ACTING, "peers_at", (), UINT, base)[0]
-        totals = {
-            offset: helper(builder, ACTING, "sum_over", (), value.type, peers, value)[0]
-            for offset, value in values.items()
-        }
-        with (
-            builder.when(*helper(builder, PURE, "leads", (), BOOL, peers)),
-            self.unless_in_table(access, lambda: base, totals),
-        ):
-            for offset, total in totals.items():
-                helper(
-                    builder,
-                    ACTING,
-                    "add_unless_zero",
-                    (),
-                    VOID,
-                    address(builder, tensor, base, offset, total.type),
-                    total,
-                )
+        terms = builder.make(types.array(access.type, len(values)), [*values.values()])
+        with builder.when(helper(builder, ACTING, "any_nonzero", (), BOOL, peers, terms)[0]):
+            totals = {
+                offset: helper(builder, ACTING, "sum_over", (), value.type, peers, value)[0]
+                for offset, value in values.items()
+            }
+            with (
+                builder.when(helper(builder, PURE, "leads", (), BOOL, peers)[0]),
+                self.unless_in_table(access, lambda: base, totals),
+            ):
+                for offset, total in totals.items():
+                    helper(
+                        builder,
+                        ACTING,
+                        "add_unless_zero",
+                        (),
+                        VOID,
+                        address(builder, tensor, base, offset, total.type),
+                        total,
+                    )
 
     @contextmanager
     def unless_in_table(self, access: Scalars, base: Callable[[], Value], values: dict[int, Value]) -> Iterator[None]:

@@ -19,9 +19,18 @@ from kbuild.compiler.optimise.cuda.accesses import LowerAccesses
 from kbuild.compiler.optimise.cuda.combine import Combine, steady
 from kbuild.compiler.optimise.cuda.geometry import WARPS, Tiling, in_blocks, tiled
 from kbuild.compiler.optimise.cuda.gpu_ops import READ, WARP
-from kbuild.compiler.optimise.cuda.layouts import WIDEST, Layout, dense_layout, fastest_axis, loose_layout, step_along
+from kbuild.compiler.optimise.cuda.layouts import (
+    WIDEST,
+    Layout,
+    axes_behind,
+    dense_layout,
+    fastest_axis,
+    loose_layout,
+    step_along,
+)
+from kbuild.compiler.optimise.cuda.prefetch import Prefetch
 from kbuild.compiler.optimise.flatten import MAX_OPS, cooperates, flatten, size, tidy
-from kbuild.compiler.optimise.tensors import TensorPath, TensorUse, global_axis, launch_axes, tensor_uses
+from kbuild.compiler.optimise.tensors import TensorPath, TensorUse, Touch, global_axis, launch_axes, tensor_uses
 from kbuild.diagnostics import Note
 
 _MAX_JAMMED_OPS = 3000
@@ -29,7 +38,7 @@ _MAX_BYTES_A_THREAD = 48  # of one tensor
 _LANES_TO_SHARE_WORK = 4
 _STENCIL_ROWS = 4
 _MAX_TABLES = 3
-_THREADS_TO_FILL_A_GPU = 1 << 18  # with fewer, a kernel that loops needs them all to hide latency
+_THREADS_TO_FILL_A_GPU = 1 << 18  # with fewer, a loop or a stencil needs them all to hide latency
 _OWN_PLACE = (ops.THREAD_INDEX, ops.BLOCK_INDEX, ops.BLOCK_SIZE, ops.GRID_SIZE)
 
 Uses = dict[TensorPath, TensorUse]
@@ -47,6 +56,8 @@ class Variant(NamedTuple):
 
 def make_variants(kernel: Function) -> tuple[list[Variant], list[Note]]:
     """And what was done, or why not, for `--explain`."""
+    if kernel.name.endswith(".fwd"):
+        return [], []  # few use it, and every build would pay
     flat = flatten(kernel, small=True)
     if flat is None:
         return [], [Note(f"not optimised: it has more than {MAX_OPS:,} operations", kernel.span)]
@@ -71,6 +82,7 @@ class _Maker:
         summed = [path for path, use in uses.items() if use.only_added and path not in self.owned]
         self.contended = [path for path in summed if not _follows_threads(uses[path]) and _scalar_size(uses[path]) >= 4]
         self.tables = [] if cooperates(kernel) else self.contended[:_MAX_TABLES]
+        self.persistent = bool(self.tables) and not self.loops  # a loop is work enough for each flush of the sums
 
     def _lowered(self, layouts: dict[TensorPath, Layout]) -> Function:
         return tidy(LowerAccesses(self.kernel, layouts, self.axes).run())
@@ -84,7 +96,7 @@ class _Maker:
                 loop.attribute = loop.attribute._replace(unroll=turns)
         flat_axes = {0, 1, 2} - self.axes if tiling or self.owned else set()
         return Variant(
-            kernel, list(layouts.values()), flat_axes, bool(self.tables), tiling, 0, WARPS * WARP * combine.longest_row
+            kernel, list(layouts.values()), flat_axes, self.persistent, tiling, 0, WARPS * WARP * combine.longest_row
         )
 
     def tiled(self) -> Variant | None:
@@ -99,9 +111,15 @@ class _Maker:
             return None
         along = fastest_axis(self.uses, self.axes)
         layouts = {path: dense_layout(use, along) for path, use in self.uses.items()}
-        if not any(layout.strides for layout in layouts.values()):
+        scattered = [
+            touch for each in layouts.values() if not each.strides for touch in each.use.touches if _is_scattered(touch)
+        ]
+        if sum(len(each.use.touches) for each in layouts.values() if each.strides) <= len(scattered):
             self.remarks[
-                Note("threads are not merged: no tensor's last subscripts follow the thread's index", self.kernel.span)
+                Note(
+                    "threads are not merged: most accesses are not next to a neighbouring thread's",
+                    self.kernel.span,
+                )
             ] = None
             return None
         lowered = self._lowered(layouts)
@@ -110,8 +128,11 @@ class _Maker:
         tiling = Tiling(order, self._lanes(lowered, threads, layouts, order))
         if prod(tiling.lanes) > 1:
             self.remarks[Note(f"each thread does the work of {prod(tiling.lanes)}", self.kernel.span)] = None
-        variant = self._finish(tiled(lowered, tiling, threads, bool(self.tables)), layouts, tiling)
-        return variant._replace(fewest_threads=_THREADS_TO_FILL_A_GPU * (bool(self.loops) and prod(tiling.lanes) > 1))
+        whole_warps = prod(tiling.lanes) > 1 or any(each.row not in (0, 4, 8, WIDEST) for each in layouts.values())
+        variant = self._finish(tiled(lowered, tiling, threads, self.persistent, whole_warps), layouts, tiling)
+        return variant._replace(
+            fewest_threads=_THREADS_TO_FILL_A_GPU * ((bool(self.loops) and tiling.lanes[0] > 1) + tiling.lanes[1] // 2)
+        )
 
     def _lanes(
         self, kernel: Function, threads: Threads, layouts: dict[TensorPath, Layout], axes: tuple[int, ...]
@@ -135,7 +156,10 @@ class _Maker:
         if not (reads_in_loop or self.contended):
             return None
         layouts = {path: loose_layout(use) for path, use in self.uses.items()}
-        return self._finish(in_blocks(self._lowered(layouts), bool(self.tables)), layouts, None)
+        lowered = self._lowered(layouts)
+        if reads_in_loop and not cooperates(self.kernel):
+            lowered = Prefetch(lowered, Threads(lowered, lambda op: steady(op, layouts))).run()
+        return self._finish(in_blocks(lowered, self.persistent), layouts, None)
 
 
 def _scalar_size(use: TensorUse) -> int:
@@ -143,9 +167,13 @@ def _scalar_size(use: TensorUse) -> int:
 
 
 def _follows_threads(use: TensorUse) -> bool:
-    return any(
-        global_axis(atom) is not None for touch in use.touches for each in touch.subscripts for atom, _ in each.terms
-    )
+    """Then few threads add to each element."""
+    subscripts = [subscript for touch in use.touches for subscript in touch.subscripts]
+    return any(global_axis(atom) is not None for each in subscripts for atom, _ in each.terms)
+
+
+def _is_scattered(touch: Touch) -> bool:
+    return bool(axes_behind(atom for subscript in touch.subscripts for atom, _ in subscript.terms))
 
 
 def _is_stencil(use: TensorUse, along: int) -> bool:
@@ -157,4 +185,5 @@ def _is_stencil(use: TensorUse, along: int) -> bool:
 def _turns_to_unroll(loop: Op) -> int | None:
     """Enough for a short innermost loop to have several loads in flight."""
     body = list(loop.regions[0].walk())
-    return None if len(body) > 100 or any(op.regions for op in body) else 8 if len(body) > 24 else 4
+    innermost = not any(op.kind is ops.FOR or op.kind is ops.LOOP for op in body)
+    return (8 if len(body) > 24 else 4) if innermost and len(body) <= 100 else None

@@ -48,9 +48,18 @@ KB_INLINE Array<T, N> move(const T* from) {
     return values;
 }
 
+template <class T, int N>
+KB_INLINE bool all_zero(const Array<T, N>& values) {
+    bool zero = true;
+#pragma unroll
+    for (int i = 0; i < N; i++) zero &= bit_cast<Bits<T>>(values.at[i]) == 0;
+    return zero;
+}
+
 template <class Verb, int N, bool aligned, class T>
 KB_INLINE void move(T* to, Array<T, N> values) {
     using Whole = typename Wide<sizeof(T) * N>::Type;
+    if (is_same<Verb, Add> && all_zero(values)) return;  // as gradients often are, on paths that were not taken
     if constexpr (is_same<Verb, AddOwned>) {
         Array<T, N> old = move<Read, N, aligned>(to);
 #pragma unroll
@@ -73,6 +82,15 @@ KB_INLINE void move(T* to, Array<T, N> values) {
 #pragma unroll
         for (int i = 0; i < N; i++) atomic<Add>(to + i, values.at[i]);
     }
+}
+
+// A copy that nothing waits for brings the line into the L1 cache; the prefetch instruction measured slower than none.
+KB_INLINE void prefetch(const void* address) {
+#if __CUDA_ARCH__ >= 800
+    __shared__ uint nowhere[32];
+    uint to = uint(__cvta_generic_to_shared(nowhere + own_lane()));
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(reinterpret_cast<uint64>(address) & ~3ull));
+#endif
 }
 
 // Each lane has a row of N scalars, and the warp's rows follow each other. The whole warp calls.
@@ -173,6 +191,11 @@ KB_INLINE uint peers_at(uint offset) {
     int alike;
     __match_all_sync(here, offset, &alike);
     return alike ? here : 1u << own_lane();
+}
+
+template <class T, int N>
+KB_INLINE bool any_nonzero(uint peers, const Array<T, N>& values) {
+    return peers & (peers - 1) ? __any_sync(peers, !all_zero(values)) : !all_zero(values);
 }
 
 KB_INLINE bool leads(uint peers) { return (peers & -peers) == 1u << own_lane(); }

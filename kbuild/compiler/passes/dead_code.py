@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from kbuild.compiler.analysis.effects import Effects
+from kbuild.compiler.analysis.pointers import base_of
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value
 
@@ -31,6 +32,10 @@ def live_variables(region: Region, variables: list[Value], wanted: list[Value], 
     """Which of these variables from outside `region` it reads to any purpose, if only `wanted` are read afterwards."""
     liveness = _Liveness(effects)
     liveness.variables = {variable: variable for variable in variables}
+    for address in {operand for op in region.walk() for operand in op.operands}:
+        if (base := base_of(address)) is not address and base in liveness.variables:  # perhaps worked out earlier
+            liveness.variables[address] = base
+            liveness.needs[address].append(base)
     liveness.roots += wanted
     liveness.survey(region, None, None)
     liveness.propagate()

@@ -141,6 +141,14 @@ CASE(array_changed_after_its_loop)
     y[0] = a * w[0];
 }
 
+CASE(element_addressed_before_its_loop)
+{
+    double w[2] = { x[0], x[1] };
+    w[N % 2] *= x[3];
+    for (int i = 0; i < N; i++) w[N % 2] = sin(w[N % 2]) * x[5];
+    y[0] = w[0];
+}
+
 // Tensors that are read back.
 
 CASE(sum_in_the_output)

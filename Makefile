@@ -12,7 +12,7 @@ CUDA_EXTRA := $(if $(shell command -v nvcc),,$(COMMA)cuda)
 demo: $(VENV)/installed-test
 	$(MAKE) -C sample_project run PYTHON="$(abspath $(BIN))/python"
 
-test: $(VENV)/installed-dev
+test: $(VENV)/installed-dev $(VENV)/tools
 	$(BIN)/python -m pytest -n auto --dist loadfile
 
 lint: $(VENV)/installed-dev
@@ -27,6 +27,10 @@ benchmark: $(VENV)/installed-peers
 
 clean:
 	rm -rf .venv sample_project/.kbuild sample_project/dist sample_project/pictures
+
+# The tests that use these programs skip where they are absent.
+$(VENV)/tools: | $(VENV)/installed-dev
+	-command -v micromamba && micromamba create --yes --quiet --prefix "$(abspath $@)" --channel conda-forge actionlint ccache sccache
 
 $(VENV)/installed-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

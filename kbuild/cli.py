@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import gc
 import os
+import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,11 +20,13 @@ from kbuild.diagnostics import Diagnostic, UserError, error
 if TYPE_CHECKING:
     from kbuild.package.building import Overrides
     from kbuild.package.checking import Additions
+    from kbuild.report import BuildReport
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
 _INTERRUPTED = 130
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+_FILE = click.Path(exists=True, dir_okay=False)
 
 
 class _Commands(click.Group):
@@ -33,9 +36,9 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly
         except (UserError, OSError) as problem:
-            from kbuild.report import show
+            from kbuild.report import diagnostics_of, show
 
-            show(_diagnostics(problem))
+            show(diagnostics_of(problem))
             sys.exit(1)
         except KeyboardInterrupt:
             click.echo("interrupted", err=True)
@@ -49,12 +52,6 @@ class _Forwarding(click.Command):
         split = args.index("--") if "--" in args else len(args)
         ctx.obj = args[split + 1 :]
         return super().parse_args(ctx, args[:split])
-
-
-def _diagnostics(problem: UserError | OSError) -> tuple[Diagnostic, ...]:
-    if isinstance(problem, UserError):
-        return problem.diagnostics
-    return (Diagnostic(f"{problem.filename}: {problem.strerror}" if problem.filename else str(problem)),)
 
 
 def _root(folder: Path | None) -> Path:
@@ -126,62 +123,150 @@ def main() -> None:
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--template", type=click.Choice(["slang"]), default="slang", show_default=True)
 @click.option("--name", help="The package's name.  [default: after the folder]")
-def init(folder: Path, template: str, name: str | None) -> None:
+@click.option("--ci", type=click.Choice(["github", "gitlab"]), help="Add a workflow that builds, tests and publishes.")
+@click.option("--kbuild-url", metavar="URL", help="Where pip and CI get kbuild.  [default: where this one came from]")
+def init(folder: Path, template: str, name: str | None, ci: str | None, kbuild_url: str | None) -> None:
     """Start a project that builds and passes its tests."""
-    from kbuild.package.scaffold import create_project
+    from kbuild.package.scaffold import create_project, own_url
+    from kbuild.report import show
 
-    name = create_project(folder, template, name)
+    url = kbuild_url or own_url()
+    name = create_project(folder, template, name, ci, url)
+    if ci and url and url.startswith(("file:", "git+file:")):
+        advice = "in the workflow and pyproject.toml, put a URL that it can reach, as --kbuild-url does"
+        show([Diagnostic(f"CI will look for kbuild in {url}", help=advice, severity="warning")])
     click.echo(f"created {name} in {click.format_filename(folder)}; there, run `kbuild build` or `kbuild test`")
 
 
 @main.command()
 @_build_options
+@click.option("--watch", is_flag=True, help="Build again after each change, until interrupted.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
-def build(folder: Path | None, explain: bool, as_json: bool, **choices: Any) -> None:
+def build(folder: Path | None, explain: bool, watch: bool, as_json: bool, **choices: Any) -> None:
     """Compile the project and write its wheel to dist/."""
-    import json
-
-    from kbuild.package.building import built_project
     from kbuild.report import BuildReport
 
-    began, overrides, report = time.perf_counter(), _overrides(**choices), BuildReport(explain)
+    overrides = _overrides(**choices)
+    if not watch:
+        if not _build_once(folder, overrides, BuildReport(explain), as_json):
+            sys.exit(1)
+        return
+    from kbuild.package.watching import Watch
+
+    root = _root(folder)
+    while True:
+        changes, report = Watch(root), BuildReport(explain)
+        _build_once(root, overrides, report, as_json)
+        click.echo("watching for changes", err=True)
+        changes.wait(report.files())
+
+
+def _build_once(folder: Path | None, overrides: Overrides, report: BuildReport, as_json: bool) -> bool:
+    from kbuild.package.building import built_project
+    from kbuild.report import diagnostics_of, show
+
+    began = time.perf_counter()
     try:
         with built_project(_root(folder), overrides, report) as built:
-            pass
+            backends, archs = built.plan.config.backends, list(map(str, built.plan.archs))
     except (UserError, OSError) as problem:
+        errors = diagnostics_of(problem)
         if as_json:
-            click.echo(
-                json.dumps({"wheel": None, "ran": report.names, "errors": list(map(str, _diagnostics(problem)))})
-            )
-        raise
+            result = {"wheel": None, "ran": [ran.name for ran in report.ran], "errors": list(map(str, errors))}
+            _print_json(result, [*report.warnings, *errors])
+        show(errors)
+        return False
     if as_json:
-        result = {
-            "wheel": str(built.wheel),
-            "ran": report.names,
-            "reasons": {ran.name: ran.reason for ran in built.ran},
-        }
-        click.echo(json.dumps(result | {"backends": built.backends, "cuda_archs": built.cuda_archs}))
-        return
-    targets = [f"cuda ({', '.join(built.cuda_archs)})" if each == "cuda" else each for each in built.backends]
-    wheel = f"{click.format_filename(_relative(built.wheel))} for {' and '.join(targets)}"
-    click.echo(f"built {wheel} in {time.perf_counter() - began:.1f} s" if built.ran else f"up to date: {wheel}")
+        steps = {"ran": [ran.name for ran in report.ran], "reasons": {ran.name: ran.reason for ran in report.ran}}
+        _print_json({"wheel": str(built.wheel), **steps, "backends": backends, "cuda_archs": archs}, report.warnings)
+    else:
+        targets = [f"cuda ({', '.join(archs)})" if each == "cuda" else each for each in backends]
+        wheel = f"{click.format_filename(_relative(built.wheel))} for {' and '.join(targets)}"
+        click.echo(f"built {wheel} in {time.perf_counter() - began:.1f} s" if report.ran else f"up to date: {wheel}")
+    return True
+
+
+def _print_json(result: Mapping[str, object], diagnostics: Sequence[Diagnostic]) -> None:
+    import json
+
+    from kbuild.report import as_json
+
+    click.echo(json.dumps({**result, "diagnostics": list(map(as_json, diagnostics))}))
 
 
 @main.command(cls=_Forwarding)
 @_build_options
+@click.option("--junit-xml", type=click.Path(dir_okay=False, path_type=Path), help="Write a JUnit report there.")
 @click.pass_obj
-def test(pytest_arguments: list[str], /, folder: Path | None, explain: bool, **choices: Any) -> None:
+def test(
+    pytest_arguments: list[str], /, folder: Path | None, explain: bool, junit_xml: Path | None, **choices: Any
+) -> None:
     """Build, then run pytest against the wheel. Arguments after -- go to pytest."""
     from kbuild.package.testing import run_tests
     from kbuild.report import BuildReport
 
-    sys.exit(run_tests(_root(folder), _overrides(**choices), BuildReport(explain), pytest_arguments))
+    sys.exit(run_tests(_root(folder), _overrides(**choices), BuildReport(explain), pytest_arguments, junit_xml))
+
+
+@main.command()
+@_build_options
+@click.option("--no-deps", is_flag=True, help="Do not install the project's dependencies.")
+def develop(folder: Path | None, explain: bool, no_deps: bool, **choices: Any) -> None:
+    """Install the project in this Python, editable: an import rebuilds what changed."""
+    from kbuild.package.editable import develop as install
+    from kbuild.report import BuildReport
+
+    name = install(_root(folder), _overrides(**choices), BuildReport(explain), with_dependencies=not no_deps)
+    click.echo(f"installed {name} in {click.format_filename(sys.prefix)}, editable")
+
+
+@main.command()
+@_build_options
+@click.option("--repository-url", metavar="URL", envvar="TWINE_REPOSITORY_URL", help="Where the index takes uploads.")
+@click.option("-r", "--repository", metavar="NAME", envvar="TWINE_REPOSITORY", help="Or a section of the .pypirc.")
+@click.option("--index-url", metavar="URL", help="Where it lists files.  [default: simple/ or +simple/ below it]")
+@click.option("--config-file", type=_FILE, help="The .pypirc.  [default: ~/.pypirc]")
+@click.option("-u", "--username", envvar="TWINE_USERNAME", help="The password is TWINE_PASSWORD, or is looked up.")
+@click.option("--cert", type=click.Path(exists=True), envvar="TWINE_CERT", help="A private authority's certificate.")
+@click.option("--client-cert", type=_FILE, help="Your own certificate and key, in one PEM file.")
+@click.option("--tag", help="Stop unless this tag, such as v1.2.0, names the package's version.")
+@click.option("--sdist", is_flag=True, help="Publish the sources too.")
+@click.option("--dry-run", is_flag=True, help="Build and ask the index, but send nothing.")
+@click.pass_context
+def publish(context: click.Context, /, folder: Path | None, explain: bool, **choices: Any) -> None:
+    """Build, then upload the wheel to a package index. There is no default index."""
+    from importlib.util import find_spec
+
+    overrides = _overrides(*(choices[name] for name in ("backend", "arch", "checked", "jobs")))
+    url, section = choices["repository_url"], choices["repository"]
+    typed = {name for name in choices if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE}
+    if not url and not section:
+        raise click.UsageError("there is no default index: give --repository-url URL, or --repository NAME")
+    if any(re.search(r"//[^/]*:.*@", choices[name]) for name in typed & {"repository_url", "index_url"}):
+        raise click.UsageError("others can read a command line: put the password in TWINE_PASSWORD, not in the URL")
+    if find_spec("twine") is None:
+        raise error("`kbuild publish` needs twine", help="install kbuild's `publish` extra, or run `pip install twine`")
+    from kbuild.package import publishing
+    from kbuild.package.index import Destination, Index
+    from kbuild.report import BuildReport
+
+    destination = Destination(
+        url=None if "repository" in typed and "repository_url" not in typed else url,
+        section=section,
+        password=os.environ.get("TWINE_PASSWORD"),
+        interactive=os.isatty(0) and not os.environ.get("TWINE_NON_INTERACTIVE"),
+        **{name: choices[name] for name in ("index_url", "config_file", "cert", "client_cert", "username")},
+    )
+    options = {name: choices[name] for name in ("tag", "sdist", "dry_run")}
+    for outcome in publishing.publish(_root(folder), Index(destination), overrides, BuildReport(explain), **options):
+        click.echo(outcome)
 
 
 @main.command()
 @click.argument("paths", metavar="[FILE|FOLDER]...", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @_source_options
-def check(paths: tuple[Path, ...], **choices: Any) -> None:
+@click.option("--json", "as_json", is_flag=True, help="Print the diagnostics as one JSON object.")
+def check(paths: tuple[Path, ...], as_json: bool, **choices: Any) -> None:
     """Report faults in a project or a file. Needs no toolchain."""
     from kbuild.manifest.project import MANIFEST
     from kbuild.package.checking import check_file, check_project
@@ -189,14 +274,20 @@ def check(paths: tuple[Path, ...], **choices: Any) -> None:
 
     additions, found = _additions(**choices), []
     for path in paths or [Path.cwd()]:
-        if path.is_dir() or path.name == MANIFEST:
-            found += check_project(_root(path if path.is_dir() else path.parent), additions)
-        else:
-            found += check_file(path, additions)
-    show(found)
-    if any(diagnostic.severity == "error" for diagnostic in found):
-        sys.exit(1)
-    click.echo("no errors")
+        try:
+            if path.is_dir() or path.name == MANIFEST:
+                found += check_project(_root(path if path.is_dir() else path.parent), additions)
+            else:
+                found += check_file(path, additions)
+        except UserError as problem:
+            found += problem.diagnostics
+    failed = any(diagnostic.severity == "error" for diagnostic in found)
+    if as_json:
+        _print_json({}, found)
+    else:
+        show(found)
+        click.echo("" if failed else "no errors\n", nl=False)
+    sys.exit(1 if failed else 0)
 
 
 @main.command()

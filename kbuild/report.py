@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from kbuild.build.steps import Observer, Ran
-from kbuild.diagnostics import Diagnostic, Span
+from kbuild.diagnostics import Diagnostic, Span, UserError
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -76,6 +76,26 @@ def _excerpt(span: Span, margin: str, style: str) -> Iterator[Text]:
     yield Text.assemble((f"{margin} | ", _GUTTER), " " * cell_len(before), ("^" * max(1, cell_len(marked)), style))
 
 
+def as_json(diagnostic: Diagnostic) -> dict[str, object]:
+    notes = [{"message": note.message, **_place(note.span)} for note in diagnostic.notes]
+    said = {"severity": diagnostic.severity, "message": diagnostic.message}
+    return {**said, **_place(diagnostic.span), "help": diagnostic.help, "notes": notes}
+
+
+def _place(span: Span | None) -> dict[str, object]:
+    keys = ("file", "line", "column", "end_line", "end_column")
+    if span is None:
+        return dict.fromkeys(keys)
+    end = span._replace(start=min(span.end, len(span.source.text)))
+    return dict(zip(keys, (span.source.name, span.line, span.column, end.line, end.column), strict=True))
+
+
+def diagnostics_of(problem: UserError | OSError) -> tuple[Diagnostic, ...]:
+    if isinstance(problem, UserError):
+        return problem.diagnostics
+    return (Diagnostic(f"{problem.filename}: {problem.strerror}" if problem.filename else str(problem)),)
+
+
 def show(diagnostics: Sequence[Diagnostic]) -> None:
     if diagnostics:
         console = _console()
@@ -89,7 +109,9 @@ class BuildReport(Observer):
     """A progress bar on a terminal; a line for each step in a log, or when reasons are wanted."""
 
     def __init__(self, explain: bool = False) -> None:
-        self.names: list[str] = []  # of the steps that ran
+        self.ran: list[Ran] = []
+        self.warnings: list[Diagnostic] = []
+        self.files: Callable[[], Mapping[str, str | None]] = dict
         self._explain = explain
         self._on_terminal = sys.stderr.isatty()
         self._progress: Progress | None = None
@@ -110,7 +132,7 @@ class BuildReport(Observer):
             self._progress.start()
 
     def finished(self, ran: Ran) -> None:
-        self.names.append(ran.name)
+        self.ran.append(ran)
         if self._explain or not self._on_terminal:
             self._say(ran.name + " (from the cache)" * ran.cached + f", because {ran.reason}" * self._explain)
         if self._progress:
@@ -121,5 +143,9 @@ class BuildReport(Observer):
             self._progress.stop()
             self._progress = None
 
+    def looked_at(self, files: Callable[[], Mapping[str, str | None]]) -> None:
+        self.files = files
+
     def warning(self, diagnostic: Diagnostic) -> None:
+        self.warnings.append(diagnostic)
         (self._progress.console if self._progress else _console()).print(render(diagnostic), end="\n\n")

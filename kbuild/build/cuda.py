@@ -16,6 +16,7 @@ from kbuild.build.workspace import Probe
 from kbuild.diagnostics import Note, error
 
 USUAL_HOME = Path("/usr/local/cuda")
+PIP_TOOLKIT = "cuda-toolkit[nvcc,cccl]==13.0.*"  # as in the `cuda` extra
 
 _OLDEST_GCC = 7  # the first with C++17
 _INSTALL = "install a CUDA toolkit (kbuild's `cuda` extra brings one from pip) or point CUDA_HOME at one"

@@ -28,17 +28,23 @@ class Digests:
     """Hashes files, but not again while their signatures stay the same."""
 
     def __init__(self, folder: Path, known: Mapping[str, list[str]]) -> None:
-        self._folder = str(folder)
+        self._folder = f"{folder}/"
         self.known = dict(known)  # path: [signature, digest]
+        self.seen: dict[str, str | None] = {}  # each file that was asked about, as it first was
 
     def status(self, path: str) -> os.stat_result | None:
         try:
-            return os.stat(os.path.join(self._folder, path))  # noqa: PTH116, PTH118 - a no-op's hot loop
+            return os.stat(path if path.startswith("/") else self._folder + path)  # noqa: PTH116 - a no-op's hot loop
         except OSError:
             return None
 
     def file(self, path: str) -> str | None:
         """None if there is no such file."""
+        found = self._digest(path)
+        self.seen.setdefault(path, found)
+        return found
+
+    def _digest(self, path: str) -> str | None:
         status = self.status(path)
         if status is None:
             return None

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kbuild.build.archs import choose_archs
-from kbuild.build.cache import cache_folder
+from kbuild.build.cache import cache_folder, size_limit
 from kbuild.build.cuda import candidates, find_nvcc
 from kbuild.build.machine import available_memory, job_count
 from kbuild.build.ninja import find_ninja
@@ -35,7 +35,7 @@ def examine(config: Config, needs_torch: bool) -> Iterator[Finding]:
         ("torch", _torch, needs_torch),
         ("GPUs", _gpus, False),
         ("jobs", _jobs, False),
-        ("cache", lambda: [str(cache_folder())], False),
+        ("cache", lambda: [f"{cache_folder()}, up to {size_limit() / (1 << 30):.3g} GiB"], True),
     ]
     for subject, check, needed in checks:
         try:

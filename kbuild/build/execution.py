@@ -11,7 +11,7 @@ from pathlib import Path
 from kbuild.build import cache, ninja
 from kbuild.build.digests import digest_of
 from kbuild.build.failures import explain_failure
-from kbuild.build.machine import job_count
+from kbuild.build.machine import Jobs, default_jobs
 from kbuild.build.steps import Ran, Report, Step, depfile, flags_file
 from kbuild.build.workspace import UNSETTLED, Record, Workspace
 from kbuild.build.writing import write_atomically, write_if_changed
@@ -38,7 +38,7 @@ def execute(
             commands.append(step)
     if commands:
         try:
-            execution.run(commands, jobs or job_count(memory_per_job))
+            execution.run(commands, Jobs(jobs) if jobs else default_jobs(memory_per_job))
         finally:
             workspace.observer.ended()
 
@@ -63,7 +63,7 @@ class _Execution:
     def _cache_key(self, step: Step) -> str:
         return digest_of(step.settings, step.command, [self.workspace.digests.file(path) for path in step.inputs])
 
-    def run(self, steps: Sequence[Step], jobs: int) -> None:
+    def run(self, steps: Sequence[Step], jobs: Jobs) -> None:
         must_run = {step.stem for step in steps if self._reason(step)}
         for step in steps:
             self._prepare(step, step.stem in must_run)
@@ -76,6 +76,7 @@ class _Execution:
                     self.warned.add(str(warning))
                     self.workspace.observer.warning(warning)
             if status:
+                self._inputs(step, report)  # a watcher wants to know which files could mend it
                 errors[step.stem] = [found for found in report.diagnostics if found.severity == "error"]
                 errors[step.stem] = errors[step.stem] or [explain_failure(self.workspace, step, status)]
                 continue
@@ -102,7 +103,7 @@ class _Execution:
                 os.utime(output, _LONG_AGO)
 
     def _reason(self, step: Step) -> str | None:
-        return self.stale.get(step.stem) or self.workspace.why_stale(step)
+        return self.stale.get(step.stem) or self.workspace.why_stale(step, self.workspace.digests.file)
 
     def _report(self, step: Step) -> Report:
         if step.source:
@@ -114,15 +115,21 @@ class _Execution:
 
     def succeeded(self, step: Step, report: Report, outputs: Iterable[str] = (), cached: bool = False) -> None:
         reason = self._reason(step) or "its inputs were written again"
-        inputs: dict[str, str | None] = dict.fromkeys(report.absent)
-        inputs |= {path: self._digest_as_read(path) for path in step.inputs if Path(path).is_absolute()}
-        inputs |= {path: self._digest_as_read(path) for path in report.read}
+        inputs = self._inputs(step, report)
         # The rest are ours, and no step writes a file after another has read it.
         inputs |= {path: self.workspace.digests.file(path) for path in step.inputs if not Path(path).is_absolute()}
         made = {path: self.workspace.digests.file(path) or UNSETTLED for path in (*step.outputs, *outputs)}
         self.workspace.records[step.stem] = Record(step.settings, step.command, inputs, made)
         if not step.source or (self.folder / step.source).stat().st_size:
-            self.workspace.announce(Ran(step.name, reason, cached))
+            self.workspace.observer.finished(Ran(step.name, reason, cached))
+
+    def _inputs(self, step: Step, report: Report) -> dict[str, str | None]:
+        """The user's files that a step depended on."""
+        inputs: dict[str, str | None] = dict.fromkeys(report.absent)
+        inputs |= {path: self._digest_as_read(path) for path in step.inputs if Path(path).is_absolute()}
+        inputs |= {path: self._digest_as_read(path) for path in report.read}
+        self.workspace.digests.seen |= inputs
+        return inputs
 
     def _digest_as_read(self, path: str) -> str:
         """The digest of what a step read from a user's file, if the file cannot have changed since."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,37 +10,20 @@ from pathlib import Path
 from types import ModuleType
 
 from kbuild.build.archs import parse_archs, visible_gpus
-from kbuild.build.cache import private_folder
+from kbuild.build.cache import mark_used, note_growth, private_folder
 from kbuild.build.defines import DefineValue, define_text, require_define_name
 from kbuild.build.digests import digest_of
-from kbuild.build.lock import locked
+from kbuild.build.lock import locked, remove_locked
+from kbuild.build.messages import Messages
 from kbuild.build.plan import ABIS, Abi, Config, Extension, Plan, require_slang
-from kbuild.build.steps import Observer, Ran
 from kbuild.build.workspace import Workspace, open_workspace
 from kbuild.build.writing import write_if_changed
 from kbuild.compiler.options import BACKENDS, Backend
-from kbuild.diagnostics import Diagnostic
 from kbuild.runtime.glue import open_module
 
 StrPath = str | os.PathLike[str]
 
 _modules: dict[Path, ModuleType] = {}
-
-
-class _Messages(Observer):
-    def __init__(self, verbose: bool) -> None:
-        self.verbose = verbose
-        self.warnings: list[Diagnostic] = []
-
-    def waiting(self, folder: str) -> None:
-        print(f"kbuild: waiting for another build in {folder}", file=sys.stderr)
-
-    def finished(self, ran: Ran) -> None:
-        if self.verbose:
-            print(f"kbuild: {ran.name} ({'from the cache' if ran.cached else ran.reason})", file=sys.stderr)
-
-    def warning(self, diagnostic: Diagnostic) -> None:
-        self.warnings.append(diagnostic)
 
 
 def load(
@@ -98,10 +80,15 @@ def load(
     )
 
     folder = private_folder("load") / digest_of(extension, config, sys.prefix)
-    messages = _Messages(verbose)
+    messages = Messages(verbose)
     with open_workspace(folder, source.parent, messages) as workspace:
-        Plan(workspace, config, 'backends=["cpu"]').build([extension], None)
-        module = _import(workspace, extension)
+        try:
+            Plan(workspace, config, 'backends=["cpu"]').build([extension], None)
+            module = _import(workspace, extension)
+        finally:
+            mark_used(folder)
+            if workspace.has_run:
+                note_growth(folder)
     for diagnostic in messages.warnings:
         warnings.warn(str(diagnostic), stacklevel=2)
     return module
@@ -125,5 +112,5 @@ def forget_modules() -> None:
 
 def clear_cache() -> None:
     for folder in private_folder("load").iterdir():
-        with locked(folder, _Messages(verbose=False)):
-            shutil.rmtree(folder)
+        with locked(folder, Messages(verbose=False)):
+            remove_locked(folder)

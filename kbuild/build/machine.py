@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import os
 import re
+import stat
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class Jobs(NamedTuple):
+    most: int
+    jobserver: str | None = None  # a pipe of make's, from which each job but the first needs a token
 
 
 def available_memory() -> int:
@@ -24,3 +31,19 @@ def job_count(memory_per_job: int) -> int:
     if (chosen := os.environ.get("MAX_JOBS", "")).isdecimal() and int(chosen):
         return int(chosen)
     return max(1, min(len(os.sched_getaffinity(0)), available_memory() // memory_per_job))
+
+
+def default_jobs(memory_per_job: int) -> Jobs:
+    options = os.environ.get("MAKEFLAGS", "").partition(" -- ")[0]  # the rest sets variables
+    return Jobs(1 if "-j1" in options.split() else job_count(memory_per_job), _jobserver(options))
+
+
+def _jobserver(options: str) -> str | None:
+    """make 4.4 names its pipe. Older ones pass descriptors, which ninja cannot take but can open through /proc."""
+    for name, descriptor in re.findall(r"--jobserver-(?:auth|fds)=(?:fifo:(\S+)|([0-9]+),)", options)[-1:]:
+        path = name or f"/proc/{os.getpid()}/fd/{descriptor}"
+        with suppress(OSError):
+            # A recipe that does not start with `+` is told the descriptors, but not given them.
+            if stat.S_ISFIFO(Path(path).stat().st_mode) and (name or os.get_inheritable(int(descriptor))):
+                return path
+    return None

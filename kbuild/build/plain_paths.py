@@ -8,6 +8,8 @@ from pathlib import Path
 
 from kbuild.build.digests import digest_of
 
+LINKS = "links"
+
 
 def is_plain(path: str) -> bool:
     return re.fullmatch(r"[\w/.+@-]+", path, re.ASCII) is not None
@@ -17,7 +19,7 @@ def plain_folder(folder: str, workspace: Path) -> str:
     """The folder itself if its path is plain, or else a link to it in the workspace."""
     if is_plain(folder):
         return folder
-    name = f"links/{digest_of(folder)[:12]}"
+    name = f"{LINKS}/{digest_of(folder)[:12]}"
     link = workspace / name
     if not link.is_symlink():
         import shutil

@@ -14,11 +14,12 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from kbuild import runtime
+from kbuild.build import runtime_copy
 from kbuild.build.archs import Arch, archs_for_gpus, choose_archs, gencode_flags
 from kbuild.build.cuda import Nvcc, find_nvcc
 from kbuild.build.digests import digest_of
@@ -37,7 +38,7 @@ MEMORY_PER_JOB: dict[Abi, int] = {"stable": 1 << 30, "torch": 3 << 30}
 
 _CXX_FLAGS = (
     *("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-pipe"),
-    *(f"-I{runtime.INCLUDE_DIR}", f"-ffile-prefix-map={KBUILD_FOLDER}=kbuild"),
+    *(f"-I{runtime_copy.INCLUDE_DIR}", "-include", runtime_copy.GLIBC_HEADER),
 )
 _GENERATED_FLAGS = ("-std=c++17", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-exceptions", "-fno-rtti")
 _CXX_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
@@ -120,6 +121,8 @@ class Plan:
             self.nvcc = find_nvcc(self.cxx, workspace.remember, without_cuda)
             self.archs = choose_archs(config.cuda_archs or archs_for_gpus(config.gpus, self.nvcc), self.nvcc)
         self._math_flags = ("-DKB_FAST_MATH",) * config.fast_math
+        python = (os.path.realpath(sys.executable), "-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}")
+        self._worker_command = (*python, "-c", _WORKER, str(KBUILD_FOLDER.parent))
         self._cxx_settings = {
             "the C++ compiler": f"{self.cxx.version} ({self.cxx.identity})",
             "kbuild's runtime": workspace.digests.tree(runtime.INCLUDE_DIR.parent)[:12],
@@ -131,6 +134,7 @@ class Plan:
         return find_torch(self.workspace.remember)
 
     def build(self, extensions: Sequence[Extension], jobs: int | None, *actions: Step) -> None:
+        self.workspace.update([runtime_copy.copy_step(self.workspace, self.cxx, self._cxx_settings)])
         abis = sorted({extension.abi for extension in extensions})
         runtimes = {abi: self._runtime_steps(abi) for abi in abis}
         compiles, links = [], []
@@ -157,7 +161,8 @@ class Plan:
             flags += ["-isystem", str(folder), f"-ffile-prefix-map={folder}=include"]
         steps = []
         for path in runtime.sources(abi):
-            step = self._cxx(f"{abi} runtime: compile {path.name}", f"runtime/{abi}/{path.stem}", str(path), flags)
+            name, stem = f"{abi} runtime: compile {path.name}", f"runtime/{abi}/{path.stem}"
+            step = self._cxx(name, stem, runtime_copy.copy_of(path), flags)
             steps.append(step._replace(settings=settings, shared=True))
         return steps
 
@@ -166,7 +171,8 @@ class Plan:
 
     def _cxx(self, name: str, stem: str, source: str, flags: Sequence[str]) -> Step:
         command = (*self.cxx.command, *flags, "-c", source, "-o", f"{stem}.o")
-        return Step(name, stem, (f"{stem}.o",), (source,), self._cxx_settings, command, launcher=self.launcher)
+        inputs = (source, runtime_copy.GLIBC_HEADER)
+        return Step(name, stem, (f"{stem}.o",), inputs, self._cxx_settings, command, launcher=self.launcher)
 
     def _generated_cxx(self, name: str, source: str, *flags: str) -> Step:
         return self._cxx(name, source, source, (*flags, *_GENERATED_FLAGS, *_CXX_FLAGS))
@@ -193,10 +199,9 @@ class Plan:
 
     def _worker(self, step: Step, request: Translate | Bind) -> Step:
         request_file = f"{step.stem}.request"
-        python = (os.path.realpath(sys.executable), "-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}")
         return step._replace(
             settings={"kbuild": self.workspace.kbuild_version, **step.settings},
-            command=(*python, "-c", _WORKER, str(KBUILD_FOLDER.parent), request_file, step.report),
+            command=(*self._worker_command, request_file, step.report),
             files=partial(_pickled, request_file, request),
         )
 
@@ -226,7 +231,7 @@ class Plan:
         request = Bind(extension.name, interfaces, extension.entry_points, extension.defines, extension.varied, outputs)
         settings = {
             "the module's name": extension.name,
-            "the list of sources": ascii(interfaces),
+            "the list of sources": digest_of(interfaces),
             "defines": _defines_text(extension),
             "entry-points": ascii(_without_spans(extension.entry_points)),
             "variants": " ".join(extension.varied),
@@ -241,7 +246,10 @@ class Plan:
             # nvcc finds its toolkit beside the path that it was called by.
             program = f"{self._reach(self.nvcc.toolkit)}/bin/nvcc"
         flags = ["-fatbin", "-std=c++17", *gencode_flags(self.archs), *self._math_flags]
-        flags += [f"-I{self._reach(str(runtime.INCLUDE_DIR))}"]
+        flags += [f"-I{runtime_copy.INCLUDE_DIR}"]
+        if self.launcher and Path(self.launcher[0]).name == "sccache":
+            # It runs the architectures in any order, but nvcc has only the first one write a file that all read.
+            flags += ["-Xcicc=--gen_module_id_file"]
         flags += ["--use_fast_math"] * self.config.fast_math
         flags += ["-lineinfo"] * (self.config.line_info or self.config.checked)
         ccbin = f"{self._reach(str(host.parent))}/{host.name}" if host.is_absolute() else str(host)
@@ -252,8 +260,8 @@ class Plan:
 
     def _fatbin(self, name: str, source: str, nvcc: Nvcc) -> Step:
         # nvcc hashes its main file's absolute path into symbols, and pastes it into a shell command. An empty main
-        # file avoids both, but launchers need a real one.
-        main = (source,) if self.launcher else ("-x", "cu", "-include", source, os.devnull)
+        # file avoids both.
+        main = ("-x", "cu", "-include", source, os.devnull)
         settings = {
             **self._cxx_settings,
             "the C++ compiler": f"{nvcc.host.version} ({nvcc.host.identity})",
@@ -263,29 +271,33 @@ class Plan:
             **_variables(_NVCC_VARIABLES),
         }
         command = (*self._nvcc_command, *main, "-o", f"{source}.fatbin")
-        step = Step(name, source, (command[-1],), (), settings, command, launcher=self.launcher, parts=len(self.archs))
+        step = Step(
+            name, source, (command[-1],), (source,), settings, command, launcher=self.launcher, parts=len(self.archs)
+        )
         return _optional(step, source)
 
     def _link_step(self, extension: Extension, objects: list[str], fatbins: Mapping[str, str]) -> Step:
         stem = f"{extension.folder}/link"
         embedded = [f"{stem}.s"] if fatbins else []
-        settings = {**self._cxx_settings, "the list of sources": ascii(list(fatbins))}
+        settings = {**self._cxx_settings, "the list of sources": digest_of(objects, list(fatbins))}
         if extension.abi == "stable":
             libraries = ["-nodefaultlibs", "-lm", "-ldl", "-lc", "-lgcc"]
         else:
             libraries = [f"-L{self.torch.folder}/lib", *(f"-l{n}" for n in LIBRARIES)]
             settings |= self._torch_setting()
         flags = ("-shared", "-s", "-Wl,--as-needed,--gc-sections,-z,noexecstack")
-        command = (*self.cxx.command, *flags, *objects, *embedded, *libraries, "-o", extension.library)
+        # A shell command holds 128 kB, which a few hundred sources would fill.
+        command = (*self.cxx.command, *flags, f"@{stem}.objects", *embedded, *libraries, "-o", extension.library)
         inputs = (*objects, *fatbins.values())
-        files = partial(_assembly, f"{stem}.s", fatbins)
+        files = partial(_link_files, stem, objects, fatbins)
         return Step(f"{extension.label}: link", stem, (extension.library,), inputs, settings, command, files=files)
 
 
 def _optional(step: Step, source: str) -> Step:
-    return step._replace(source=source, inputs=(source, flags_file(source)))
+    return step._replace(source=source, inputs=(*step.inputs, flags_file(source)))
 
 
+@cache
 def _plain_name(text: str) -> str:
     """Fit for a file and a C identifier, and different for different texts."""
     return f"{re.sub(r'[^A-Za-z0-9]+', '_', Path(text).stem)[:40].strip('_')}_{digest_of(text)[:10]}".lstrip("_")
@@ -311,8 +323,9 @@ def _pickled(name: str, request: Translate | Bind) -> dict[str, bytes]:
     return {name: pickle.dumps(request)}
 
 
-def _assembly(name: str, fatbins: Mapping[str, str]) -> dict[str, bytes]:
+def _link_files(stem: str, objects: Sequence[str], fatbins: Mapping[str, str]) -> dict[str, bytes]:
     lines = [".section .rodata"]
     for symbol, path in fatbins.items():
         lines += [f".globl {symbol}", f".hidden {symbol}", ".balign 16", f"{symbol}:", f'.incbin "{path}"']
-    return {name: "\n".join([*lines, '.section .note.GNU-stack,"",%progbits', ""]).encode()}
+    lines += ['.section .note.GNU-stack,"",%progbits', ""]
+    return {f"{stem}.s": "\n".join(lines).encode(), f"{stem}.objects": "\n".join(objects).encode()}

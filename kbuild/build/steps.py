@@ -71,5 +71,8 @@ class Observer:
     def ended(self) -> None:
         pass
 
+    def looked_at(self, files: Callable[[], Mapping[str, str | None]]) -> None:
+        """Once a build is over, even if it failed: a way to list the user's files in it, with their digests."""
+
     def warning(self, diagnostic: Diagnostic) -> None:
         pass

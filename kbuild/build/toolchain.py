@@ -13,13 +13,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kbuild.build.digests import digest_of
+from kbuild.build.digests import digest, digest_of
 from kbuild.build.workspace import Probe
 from kbuild.diagnostics import error
 
 Remember = Callable[[str, Callable[[], Probe]], dict[str, Any]]
 
 _WRAPPERS = ("ccache", "sccache", "distcc")
+_HEAD_BYTES = 1 << 16
 
 
 class Compiler(NamedTuple):
@@ -61,9 +62,19 @@ def ask(*command: str) -> str:
 
 
 def installation(paths: Sequence[str]) -> str:
-    """Tells installations apart without reading their hundreds of megabytes."""
-    found = [(path, status.st_size, status.st_mtime_ns) for path in paths for status in [Path(path).stat()]]
+    """Tells installations apart without reading their hundreds of megabytes: a program's build id is at its start.
+
+    Times play no part, since CI installs the same toolchain afresh for each run.
+    """
+    found = []
+    for path in paths:
+        with Path(path).open("rb") as file:
+            found.append((os.fstat(file.fileno()).st_size, digest(file.read(_HEAD_BYTES))))
     return digest_of(found)[:8]
+
+
+def readelf(cxx: Compiler, *arguments: str) -> str:
+    return ask(which("readelf") or ask(*cxx.command, "-print-prog-name=readelf").strip(), "--wide", *arguments)
 
 
 def words_of(variable: str) -> list[str]:

@@ -6,6 +6,7 @@ import os
 import pickle
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,6 +14,7 @@ from kbuild.build.plain_paths import plain_folder
 from kbuild.build.requests import Bind, Translate
 from kbuild.build.steps import Report, depfile, flags_file
 from kbuild.build.writing import write_if_changed
+from kbuild.compiler.files import Files
 from kbuild.diagnostics import Diagnostic, UserError
 
 _FOREIGN_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include\b(?![ \t]*[<"]kbuild/)', re.M)
@@ -32,11 +34,13 @@ def main() -> NoReturn:
 
 
 def _translate(request: Translate) -> Report:
-    from kbuild.compiler.files import Files
     from kbuild.compiler.pipeline import compile_source
 
     files = Files(Path(request.root))
-    unit = compile_source(Path(request.source), request.options, files, request.symbol)
+    try:
+        unit = compile_source(Path(request.source), request.options, files, request.symbol)
+    except UserError as problem:
+        return _report(problem.diagnostics, files)
     folders = list(dict.fromkeys([*(str(path.parent) for path in files.read), *request.options.include_dirs]))
     for path, text in ((request.cuda, unit.cuda), (request.cpu, unit.cpu), (request.host, unit.host)):
         write_if_changed(Path(path), (text or "").encode(errors="surrogateescape"))
@@ -44,7 +48,11 @@ def _translate(request: Translate) -> Report:
         flags = _header_flags(path, folders) if _FOREIGN_INCLUDE.search(text or "") else []
         write_if_changed(Path(flags_file(path)), " ".join(flags).encode() + b"\n")
     write_if_changed(Path(request.interface), pickle.dumps(unit.interface))
-    return Report(tuple(unit.warnings), tuple(map(str, files.read)), tuple(sorted(map(str, files.absent))))
+    return _report(unit.warnings, files)
+
+
+def _report(diagnostics: Sequence[Diagnostic], files: Files) -> Report:
+    return Report(tuple(diagnostics), tuple(map(str, files.read)), tuple(sorted(map(str, files.absent))))
 
 
 def _header_flags(source: str, folders: list[str]) -> list[str]:

@@ -10,14 +10,15 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import kbuild
 from kbuild.build.digests import Digests, signature
 from kbuild.build.lock import locked
-from kbuild.build.steps import Observer, Ran, Step
+from kbuild.build.plain_paths import LINKS
+from kbuild.build.steps import Observer, Step
 from kbuild.build.writing import write_if_changed
 
 KBUILD_FOLDER = Path(kbuild.__file__).absolute().parent
@@ -48,9 +49,11 @@ class Workspace:
         self.root = root  # messages name files relative to it
         self.lock = lock
         self.observer = observer
-        self.ran: list[Ran] = []
+        self.steps: list[Step] = []  # that were asked for
+        self.has_run = False  # a step, even one that failed
         known, self.records, self._probes = self._read_state()
         self.digests = Digests(folder, known)
+        self._as_read = (known, dict(self.records), dict(self._probes))
 
     def _read_state(self) -> tuple[dict[str, list[str]], dict[str, Record], dict[str, Any]]:
         """State that is absent, damaged or of another format only costs a rebuild."""
@@ -61,6 +64,8 @@ class Workspace:
         return {}, {}, {}
 
     def save(self) -> None:
+        if self._as_read == (self.digests.known, self.records, self._probes):
+            return
         steps = list(self.records.items())
         state = {"format": _STATE_FORMAT, "files": self.digests.known, "steps": steps, "probes": self._probes}
         write_if_changed(self.folder / "state.json", json.dumps(state).encode())
@@ -82,17 +87,20 @@ class Workspace:
 
     def update(self, steps: Sequence[Step], jobs: int | None = None, memory_per_job: int = 0) -> None:
         """Brings the outputs up to date. Each step comes after those whose outputs it reads."""
-        stale = {step.stem: reason for step in steps if (reason := self.why_stale(step))}
+        self.steps += steps
+        digest = cache(self.digests.file)  # one step's output is the next one's input
+        stale = {step.stem: reason for step in steps if (reason := self.why_stale(step, digest))}
         if stale:
             from kbuild.build.execution import execute  # a no-op needs no means of running things
 
+            self.has_run = True
             execute(self, steps, stale, jobs, memory_per_job)
 
-    def why_stale(self, step: Step) -> str | None:
+    def why_stale(self, step: Step, digest: Callable[[str], str | None]) -> str | None:
         record = self.records.get(step.stem)
         if record is None:
             return "it has not been built yet"
-        for name in {**step.settings, **record.settings}:
+        for name in {**step.settings, **record.settings} if step.settings != record.settings else ():
             before, now = record.settings.get(name), step.settings.get(name)
             if before != now:
                 brief = len(f"{before}{now}") < 60
@@ -105,23 +113,34 @@ class Workspace:
             if path not in record.inputs:
                 return f"{self.shown(path)} is a new input"
         for path, before in record.inputs.items():
-            if before != (now := self.digests.file(path)):
+            if before != (now := digest(path)):
                 if before == UNSETTLED:
                     return f"{self.shown(path)} changed during the last build"
                 return f"{self.shown(path)} " + ("is gone" if now is None else "changed" if before else "is new")
         for path, before in record.outputs.items():
-            if before != (now := self.digests.file(path)):
+            if before != (now := digest(path)):
                 return f"its output {self.shown(path)} " + ("was altered" if now else "is missing")
         return None
 
+    def sources(self) -> dict[str, str | None]:
+        """The files outside the workspace that its commands read or looked for, with their digests."""
+        records = [self.records[step.stem] for step in self.steps if step.command]
+        return self._outside({path: digest for record in records for path, digest in record.inputs.items()})
+
+    def files_seen(self) -> dict[str, str | None]:
+        """Like `sources`, but also of actions, and of steps that failed."""
+        files, own = self._outside(self.digests.seen), f"{KBUILD_FOLDER}/"
+        made = {path for step in self.records.values() for path in step.outputs}
+        return {path: digest for path, digest in files.items() if path not in made and not path.startswith(own)}
+
+    def _outside(self, files: Mapping[str, str | None]) -> dict[str, str | None]:
+        return {str(self.folder / path): found for path, found in files.items() if path.startswith(("/", f"{LINKS}/"))}
+
     def shown(self, path: str) -> str:
         # Compilers reach users' headers through links to their folders.
-        full = Path(path) if Path(path).is_absolute() else Path(os.path.realpath(self.folder / path))
+        full = self.folder / path
+        full = Path(os.path.realpath(full)) if full.is_relative_to(self.folder) else full
         return str(full.relative_to(self.root) if full.is_relative_to(self.root) else full)
-
-    def announce(self, ran: Ran) -> None:
-        self.ran.append(ran)
-        self.observer.finished(ran)
 
 
 @contextmanager
@@ -132,3 +151,4 @@ def open_workspace(folder: Path, root: Path, observer: Observer) -> Iterator[Wor
             yield workspace
         finally:
             workspace.save()
+            observer.looked_at(workspace.files_seen)

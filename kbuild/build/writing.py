@@ -8,9 +8,13 @@ from pathlib import Path
 PARTIAL = ".kbuild-partial"
 
 
+def partial_beside(path: Path) -> Path:
+    return path.with_name(f".{os.urandom(8).hex()}{PARTIAL}")
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{os.urandom(8).hex()}{PARTIAL}")
+    partial = partial_beside(path)
     try:
         partial.write_bytes(data)
         partial.replace(path)

@@ -33,6 +33,7 @@ class Variant(NamedTuple):
 class Module(NamedTuple):
     name: Located
     variants: tuple[Variant, ...]  # the default first; a module that declares none has just that one
+    matches: dict[str, list[str]]  # what each pattern in `sources` found
 
 
 def is_importable(name: str) -> bool:
@@ -51,10 +52,11 @@ def read_module(table: Node, package: str, root: Path, operators: set[str]) -> M
         table.fault(f"`{name.text}` cannot be the name of a module", "use a name that Python can import", name.span)
     table.allow(_KEYS)
     defines = {entry.key.text: entry.value for entry in _define_entries(table.child("defines")) if _is_value(entry)}
+    sources, matches = _sources(table.require("sources", 'such as sources = ["kernels/*.slang"]'), root)
     common = Extension(
         name=f"{package}.{name.text}",
         label=name.text,
-        sources=_sources(table.require("sources", 'such as sources = ["kernels/*.slang"]'), root),
+        sources=sources,
         include_dirs=tuple(_folder(item, root) for item in _paths(table.child("include-dirs"))),
         abi=table.child("abi").choice(ABIS),
         entry_points=tuple(read_entry_point(entry) for entry in table.child("entry-points").entries()),
@@ -73,7 +75,7 @@ def read_module(table: Node, package: str, root: Path, operators: set[str]) -> M
         extension = common._replace(label=label, defines=texts, entry_points=entry_points, varied=tuple(values))
         variants.append(Variant(values, extension))
     operators.update(each.name.text for each in common.entry_points)
-    return Module(name, tuple(variants))
+    return Module(name, tuple(variants), matches)
 
 
 def _define_entries(table: Node) -> list[Node]:
@@ -127,13 +129,14 @@ def _folder(item: Node, root: Path) -> str:
     return folder
 
 
-def _sources(node: Node, root: Path) -> tuple[Path, ...]:
+def _sources(node: Node, root: Path) -> tuple[tuple[Path, ...], dict[str, list[str]]]:
     if node.value == []:
         node.fault("`sources` needs at least one file")
-    sources: dict[str, Path] = {}
+    sources: dict[tuple[int, int], Path] = {}
+    matches = {}
     for item in _paths(node):
         # Path.glob takes no absolute pattern, and enters hidden folders.
-        names = sorted(glob.glob(item.value, root_dir=root, recursive=True))  # noqa: PTH207
+        names = matches[item.value] = sorted(glob.glob(item.value, root_dir=root, recursive=True))  # noqa: PTH207
         names = [name for name in names if name.partition("/")[0] not in _OUTPUT_FOLDERS]
         paths = [root / name for name in names or [item.value] if os.path.isfile(root / name)]  # noqa: PTH113
         if not paths:
@@ -141,8 +144,9 @@ def _sources(node: Node, root: Path) -> tuple[Path, ...]:
         with item.noting_faults():
             for path in paths:
                 require_slang(path, item.span)
-                sources.setdefault(os.path.realpath(path), path)
-    return tuple(sources.values())
+                status = path.stat()
+                sources.setdefault((status.st_dev, status.st_ino), path)
+    return tuple(sources.values()), matches
 
 
 def _near_path(root: Path, text: str) -> str | None:

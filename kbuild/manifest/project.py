@@ -13,7 +13,7 @@ from kbuild.diagnostics import Diagnostic, UserError, error
 from kbuild.manifest.document import Node, read_document
 from kbuild.manifest.modules import Module, is_importable, read_module
 
-MANIFEST = "kbuild.toml"
+MANIFEST, PYPROJECT = "kbuild.toml", "pyproject.toml"
 FORMAT = 1
 
 _KEYS = ("manifest-version", "package", "build", "modules")
@@ -87,8 +87,8 @@ def _place(fault: Diagnostic) -> tuple[str, int]:
 
 def _package(document: Node, root: Path) -> Node:
     table = document.child("package")
-    if table.value is None and (root / "pyproject.toml").is_file():
-        table = read_document(root / "pyproject.toml", document.faults).child("project")
+    if table.value is None and (root / PYPROJECT).is_file():
+        table = read_document(root / PYPROJECT, document.faults).child("project")
     if table.value is None:
         document.fault("the package has no name or version", "add [package] here, or [project] to pyproject.toml")
     table.allow(_PACKAGE_KEYS)

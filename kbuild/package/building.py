@@ -17,17 +17,18 @@ from kbuild.build.archs import Arch
 from kbuild.build.digests import digest_of
 from kbuild.build.lock import locked
 from kbuild.build.plan import Config, Plan
-from kbuild.build.steps import Observer, Ran, Step
+from kbuild.build.steps import Observer, Step
 from kbuild.build.workspace import Workspace, open_workspace
 from kbuild.build.writing import PARTIAL, write_atomically, write_if_changed
 from kbuild.compiler.options import BACKENDS
-from kbuild.diagnostics import UserError
+from kbuild.diagnostics import UserError, error
 from kbuild.manifest.project import Project, read_project
 from kbuild.package.contents import Contents, wheel_contents
 
 WORKSPACE, DIST = ".kbuild", "dist"
 
 _METADATA, _WHEEL_NAME = "package/metadata.pickle", "package/wheel-name"
+_UNLISTED_NAME = "package/unlisted/wheel-name"
 
 
 class Overrides(NamedTuple):
@@ -49,29 +50,27 @@ class Overrides(NamedTuple):
 class Built(NamedTuple):
     project: Project
     wheel: Path
-    ran: list[Ran]
-    backends: Sequence[str]
-    cuda_archs: Sequence[str]
+    plan: Plan
 
 
 @contextmanager
-def built_project(root: Path, overrides: Overrides, observer: Observer) -> Iterator[Built]:
-    """No other build touches the wheel until the block ends."""
+def built_project(root: Path, overrides: Overrides, observer: Observer, in_dist: bool = True) -> Iterator[Built]:
+    """No other build touches the wheel until the block ends. An installer's wheel is kept out of dist/."""
     with open_workspace(root / WORKSPACE, root, observer) as workspace:
         write_if_changed(workspace.folder / ".gitignore", b"*\n")
         project = None
         try:
             project = read_project(root)
-            built = _build(workspace, project, overrides)
+            built = _build(workspace, project, overrides, in_dist)
         except BaseException:
             # An older wheel must not pass for the result of this build.
             with suppress(OSError):
-                _remove(_wheels(root, project, any_version=False))
+                _remove(_wheels(root, project, any_version=False) if in_dist else [])
             raise
         yield built
 
 
-def _build(workspace: Workspace, project: Project, overrides: Overrides) -> Built:
+def _build(workspace: Workspace, project: Project, overrides: Overrides, in_dist: bool) -> Built:
     plan = Plan(workspace, overrides.applied_to(project.config), "--backend cpu")
     torch_version = plan.torch.version if project.needs_torch else None
     contents = wheel_contents(project, torch_version)
@@ -84,10 +83,11 @@ def _build(workspace: Workspace, project: Project, overrides: Overrides) -> Buil
         "the list of modules and variants": ascii((contents.libraries, contents.bound, contents.generated)),
     }
     inputs = (_METADATA, *contents.libraries.values(), *contents.bound.values(), *contents.copied.values())
-    action = partial(_write_wheel, plan, project, contents)
-    workspace.update([Step("package the wheel", "package/wheel", (_WHEEL_NAME,), inputs, settings, action=action)])
-    wheel = project.root / DIST / (workspace.folder / _WHEEL_NAME).read_text()
-    return Built(project, wheel, workspace.ran, plan.config.backends, list(map(str, plan.archs)))
+    name_file = _WHEEL_NAME if in_dist else _UNLISTED_NAME
+    destination = project.root / DIST if in_dist else (workspace.folder / name_file).parent
+    action = partial(_write_wheel, plan, project, contents, destination, name_file)
+    workspace.update([Step("package the wheel", name_file, (name_file,), inputs, settings, action=action)])
+    return Built(project, destination / (workspace.folder / name_file).read_text(), plan)
 
 
 def _is_program(path: str) -> bool:
@@ -104,7 +104,7 @@ def _metadata_step(plan: Plan, project: Project, torch_version: str | None) -> S
         write_atomically(plan.workspace.folder / _METADATA, pickle.dumps(tuple(metadata)))
         return []
 
-    files = _metadata_files(project)
+    files = metadata_files(project)
     settings = {
         "kbuild": plan.workspace.kbuild_version,
         "the package's metadata": digest_of(project.package.value, files),
@@ -114,7 +114,7 @@ def _metadata_step(plan: Plan, project: Project, torch_version: str | None) -> S
     return Step("write the metadata", "package/metadata", (_METADATA,), files, settings, action=write)
 
 
-def _metadata_files(project: Project) -> tuple[str, ...]:
+def metadata_files(project: Project) -> tuple[str, ...]:
     table = project.package
     named = [table.child("readme"), table.child("readme").child("file"), table.child("license").child("file")]
     names = [node.value for node in named if isinstance(node.value, str)]
@@ -124,25 +124,39 @@ def _metadata_files(project: Project) -> tuple[str, ...]:
     return tuple(path for name in names if os.path.isfile(path := str(project.root / name)))  # noqa: PTH113
 
 
-def _write_wheel(plan: Plan, project: Project, contents: Contents) -> list[str]:
+def _write_wheel(plan: Plan, project: Project, contents: Contents, destination: Path, name_file: str) -> list[str]:
     import pickle
 
-    from kbuild.package.tags import platform_tag
+    from kbuild.package.tags import ELF, platform_tag
     from kbuild.package.wheel import Member, wheel_bytes
 
     folder = plan.workspace.folder
     stem, python_tag, dist_info = pickle.loads((folder / _METADATA).read_bytes())
-    tag = f"{python_tag}-{platform_tag([folder / path for path in contents.libraries.values()], plan.cxx)}"
     members = {name: Member(text.encode()) for name, text in contents.generated.items()}
     members |= {name: Member(Path(path).read_bytes(), _is_program(path)) for name, path in contents.copied.items()}
     members |= {name: Member((folder / path).read_bytes(), True) for name, path in contents.libraries.items()}
     members |= {name: Member((folder / path).read_bytes()) for name, path in contents.bound.items()}
+    libraries = [folder / path for path in contents.libraries.values()]
+    for name, path in contents.copied.items():
+        _require_shippable(os.path.relpath(path, project.root), members[name].data, python_tag)
+        libraries += [Path(path)] * members[name].data.startswith(ELF)
+    tag = f"{python_tag}-{platform_tag(libraries, plan.cxx)}"
     packaged = {f"{project.import_name}/{name}": member for name, member in members.items()}
-    wheel = project.root / DIST / f"{stem}-{tag}.whl"
+    wheel = destination / f"{stem}-{tag}.whl"
     write_atomically(wheel, wheel_bytes(stem, tag, packaged, dist_info))
-    _remove([other for other in _wheels_like(wheel) if other != wheel])
-    write_atomically(folder / _WHEEL_NAME, wheel.name.encode())
+    _remove([other for other in _wheels_like(wheel, any_version=name_file == _UNLISTED_NAME) if other != wheel])
+    _remove(list(destination.glob(f".*{PARTIAL}")))  # a killed build's
+    write_atomically(folder / name_file, wheel.name.encode())
     return [str(wheel)]
+
+
+def _require_shippable(name: str, data: bytes, python_tag: str) -> None:
+    from kbuild.package.secrets import holds_private_key
+
+    if holds_private_key(data):
+        raise error(f"{name} holds a private key, and would go into the wheel", help="move it out of the package")
+    if python_tag.endswith("abi3") and re.search(r"\.cpython-[^/]*\.so$", name):
+        raise error(f"{name} serves one version of Python, but the wheel is for all", help="move it out of the package")
 
 
 def _wheels_like(wheel: Path, any_version: bool = False) -> list[Path]:

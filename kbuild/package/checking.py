@@ -27,13 +27,13 @@ class Additions(NamedTuple):
         )
 
 
-def check_project(root: Path, additions: Additions) -> list[Diagnostic]:
+def check_project(root: Path, additions: Additions, files: Files | None = None) -> list[Diagnostic]:
     """Every source under every variant, the entry points, and what the wheel would hold."""
     from kbuild.compiler.binding import bind_module
     from kbuild.package.contents import wheel_contents
     from kbuild.package.metadata import read_metadata
 
-    project, files = read_project(root), Files(root)
+    project, files = read_project(root), files or Files(root)
     found = _Findings()
     with found:
         read_metadata(project)

@@ -27,7 +27,7 @@ class Contents(NamedTuple):
 
 def wheel_contents(project: Project, torch_version: str | None) -> Contents:
     folder = project.python_package
-    copied = {str(path.relative_to(folder)): str(path) for path in _files(folder, project.root)} if folder else {}
+    copied = {str(path.relative_to(folder or "")): str(path) for path in package_files(project)}
     libraries: dict[str, str] = {}
     bound: dict[str, str] = {}
     generated, clashes = {}, []
@@ -56,6 +56,11 @@ def wheel_contents(project: Project, torch_version: str | None) -> Contents:
     generated |= {name: "" for name in ("__init__.py", "py.typed") if name not in copied}
     glue = {f"{_GLUE}/{path.name}": str(path) for path in sorted(runtime.GLUE.glob("*.py"))}
     return Contents(copied | glue, libraries, bound, generated)
+
+
+def package_files(project: Project) -> list[Path]:
+    """The user's own."""
+    return list(_files(folder, project.root)) if (folder := project.python_package) else []
 
 
 def _library_name(module: Module, variant: Variant) -> str:

@@ -82,4 +82,18 @@ def wheel_metadata(project: Project, torch_version: str | None, checked: bool) -
         files["entry_points.txt"] = "\n".join(sections).encode()
     for path in metadata.license_files or ():
         files[f"licenses/{path.as_posix()}"] = Path(project.root, path).read_bytes()
-    return Metadata(f"{metadata.canonical_name.replace('-', '_')}-{metadata.version}", python_tag, files)
+    return Metadata(_stem(metadata), python_tag, files)
+
+
+def sdist_metadata(project: Project) -> tuple[str, bytes]:
+    """The stem, and PKG-INFO."""
+    if not project.needs_torch:
+        stem, _, files = wheel_metadata(project, None, checked=False)
+        return stem, files["METADATA"]
+    metadata = read_metadata(project)
+    metadata.dynamic_metadata = ["Requires-Dist", "Requires-Python"]  # a wheel pins what built it
+    return _stem(metadata), bytes(metadata.as_rfc822())
+
+
+def _stem(metadata: StandardMetadata) -> str:
+    return f"{metadata.canonical_name.replace('-', '_')}-{metadata.version}"

@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
+import kbuild
 from kbuild.build.workspace import KBUILD_FOLDER
 from kbuild.diagnostics import error
 from kbuild.manifest.project import import_name_of, is_package_name
 
+_INSTALLED_TEMPLATES = KBUILD_FOLDER / "templates"  # in a checkout, they lie beside the package
+_URL_PUNCTUATION = "%/:@+#=&?[]"  # none of it ends a string in TOML or YAML
 _TAKEN = frozenset({"torch", "kbuild", "pytest", "numpy", "tests", "kernels", "dist", *sys.stdlib_module_names})
 
 
-def create_project(folder: Path, template: str, name: str | None) -> str:
-    """Writes all of the template's files, or none. Gives the package's name."""
+def create_project(folder: Path, template: str, name: str | None, ci: str | None, kbuild_url: str | None) -> str:
+    """Writes all of the template's files, or none. Gives the package's name.
+
+    Isolated builds and CI get kbuild from `kbuild_url`, or else from their index.
+    """
     name = name or _name_after(folder)
     if not is_package_name(name) or import_name_of(name) in _TAKEN:
         raise error(f"`{name}` cannot be the name of the package", help="choose another with --name")
-    files = _template_files(template, name)
+    source = f" @ {quote(kbuild_url, safe=_URL_PUNCTUATION)}" if kbuild_url else f"~={kbuild.__version__}"
+    words = {"@NAME@": name, "@PACKAGE@": import_name_of(name), "@SOURCE@": source}
+    files = _template_files(template, words) | (_template_files(f"ci/{ci}", words) if ci else {})
     if existing := [path for path in files if os.path.lexists(folder / path)]:
         raise error(f"{folder} already has {', '.join(existing)}", help="kbuild init never overwrites a file")
     written = []
@@ -42,11 +52,24 @@ def _name_after(folder: Path) -> str:
     return name if usable else f"my-{name[:90] or 'kernels'}".rstrip("-_")
 
 
-def _template_files(template: str, name: str) -> dict[str, str]:
-    installed = KBUILD_FOLDER / "templates"
-    root = (installed if installed.is_dir() else KBUILD_FOLDER.parent / "templates") / template
+def own_url() -> str | None:
+    """Where this kbuild came from, unless that was an index. Installers record it without passwords."""
+    from importlib.metadata import distributions
+
+    if not _INSTALLED_TEMPLATES.is_dir():
+        return KBUILD_FOLDER.parent.as_uri()
+    for installed in distributions(name="kbuild", path=[str(KBUILD_FOLDER.parent)]):
+        if origin := json.loads(installed.read_text("direct_url.json") or "{}"):
+            vcs, inner = origin.get("vcs_info"), origin.get("subdirectory")
+            url = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else str(origin["url"])
+            return f"{url}#subdirectory={inner}" if inner else url
+    return None
+
+
+def _template_files(template: str, words: dict[str, str]) -> dict[str, str]:
+    root = (_INSTALLED_TEMPLATES if _INSTALLED_TEMPLATES.is_dir() else KBUILD_FOLDER.parent / "templates") / template
     files = {}
     for path in sorted(root.rglob("*.in")):
-        text = path.read_text(encoding="utf-8").replace("@NAME@", name).replace("@PACKAGE@", import_name_of(name))
+        text = re.sub("|".join(words), lambda found: words[found[0]], path.read_text(encoding="utf-8"))
         files[str(path.relative_to(root).with_suffix("")).replace("dot-", ".")] = text
     return files

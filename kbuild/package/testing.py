@@ -11,17 +11,41 @@ import zipfile
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from xml.etree import ElementTree
 
 from kbuild.build.steps import Observer
-from kbuild.diagnostics import error
+from kbuild.build.writing import write_atomically
+from kbuild.diagnostics import UserError, error
 from kbuild.package.building import WORKSPACE, Overrides, built_project
 
 _PLUGIN = "_kbuild_wheel_first"
 _PYTEST_USAGE_ERROR = 4
 
 
-def run_tests(root: Path, overrides: Overrides, observer: Observer, pytest_arguments: Sequence[str]) -> int:
+def run_tests(
+    root: Path, overrides: Overrides, observer: Observer, pytest_arguments: Sequence[str], junit_xml: Path | None
+) -> int:
     """Gives the exit status."""
+    if junit_xml is None:
+        return _run_pytest(root, overrides, observer, pytest_arguments)
+    junit_xml.unlink(missing_ok=True)  # an older report must not pass for this run's
+    try:
+        return _run_pytest(root, overrides, observer, [f"--junitxml={junit_xml.absolute()}", *pytest_arguments])
+    except UserError as problem:
+        write_atomically(junit_xml, _failed_build_report(problem))
+        raise
+
+
+def _failed_build_report(problem: UserError) -> bytes:
+    suites = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(suites, "testsuite", name="kbuild", tests="1", errors="1", failures="0")
+    case = ElementTree.SubElement(suite, "testcase", classname="kbuild", name="build")
+    text = "".join(each if each.isprintable() or each == "\n" else "\ufffd" for each in str(problem))
+    ElementTree.SubElement(case, "error", message=text.partition("\n")[0]).text = text
+    return bytes(ElementTree.tostring(suites, encoding="utf-8", xml_declaration=True))
+
+
+def _run_pytest(root: Path, overrides: Overrides, observer: Observer, pytest_arguments: Sequence[str]) -> int:
     for package in ("pytest", "torch"):
         if find_spec(package) is None:
             raise error(f"`kbuild test` needs {package}", help=f"run `pip install {package}`")

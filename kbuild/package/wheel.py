@@ -47,6 +47,13 @@ def _hash(data: bytes) -> str:
     return "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
 
 
+def dist_info_of(path: Path) -> dict[str, bytes]:
+    """What `wheel_bytes` was given."""
+    with zipfile.ZipFile(path) as wheel:
+        names = {name.partition("/")[2]: name for name in wheel.namelist() if name.split("/")[0].endswith(".dist-info")}
+        return {short: wheel.read(name) for short, name in names.items() if short not in ("WHEEL", "RECORD")}
+
+
 def made_by_kbuild(path: Path) -> bool:
     stem = "-".join(path.name.split("-")[:2])
     try:

@@ -3,18 +3,22 @@
 import importlib.util
 import json
 import os
+import site
 import subprocess
 import sys
 import tempfile
 import textwrap
+import venv
 import zipfile
 from pathlib import Path
 
+import pytest
 import torch
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 KBUILD = [sys.executable, "-m", "kbuild"]
-TOOLCHAIN_VARIABLES = ("TORCH_CUDA_ARCH_LIST", "MAX_JOBS", "FORCE_COLOR")
+TOOLCHAIN_VARIABLES = ("TORCH_CUDA_ARCH_LIST", "MAX_JOBS", "FORCE_COLOR", "MAKEFLAGS")
+TWINE_VARIABLES = [name for name in os.environ if name.startswith("TWINE_")]
 
 PACKAGE = '[package]\nname = "my-kernels"\nversion = "1.0"\n'
 CPU_ONLY = PACKAGE + '[build]\nbackends = ["cpu"]\n'
@@ -38,6 +42,29 @@ def environment(**changes):
     return {name: str(value) for name, value in (merged | changes).items() if value is not None}
 
 
+def offline(**changes):
+    """For installers: no index, no configuration, and no kbuild but what they install."""
+    settings = dict.fromkeys(name for name in os.environ if name.startswith(("PIP_", "UV_")))
+    return environment(**settings | {"PYTHONPATH": None, "PIP_CONFIG_FILE": os.devnull} | changes)
+
+
+def pip(python, *arguments, **variables):
+    pytest.importorskip("pip")
+    command = [python, "-m", "pip", "--quiet", "--disable-pip-version-check", "--no-cache-dir", *arguments]
+    subprocess.run(command, env=offline(**variables), check=True)
+
+
+def clean_venv(folder):
+    """Gives its Python. It has links to this environment's packages other than kbuild."""
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/python*/site-packages")
+    homes = [Path(torch.__file__).parents[1], *map(Path, site.getsitepackages())]
+    for path in (path for home in homes for path in home.glob("*")):
+        if "kbuild" not in path.name and path.suffix != ".pth" and not (packages / path.name).is_symlink():
+            (packages / path.name).symlink_to(path)
+    return folder / "bin/python"
+
+
 class Scratch:
     def __init__(self, root):
         self.root = root
@@ -59,6 +86,7 @@ class Scratch:
             [*KBUILD, *map(str, arguments)],
             cwd=self.root / cwd,
             env=environment(**variables),
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             encoding="utf-8",
@@ -92,10 +120,10 @@ class Scratch:
 
     def import_wheel(self, package="my_kernels", module="ops"):
         """Under a name of its own, so that one process can import many builds."""
-        site = Path(tempfile.mkdtemp(dir=self.root.parent, prefix="site_"))
+        home = Path(tempfile.mkdtemp(dir=self.root.parent, prefix="site_"))
         with zipfile.ZipFile(self.wheel) as wheel:
-            wheel.extractall(site)
-        spec = importlib.util.spec_from_file_location(site.name, site / package / "__init__.py")
-        sys.modules[site.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[site.name])
-        return importlib.import_module(f"{site.name}.{module}")
+            wheel.extractall(home)
+        spec = importlib.util.spec_from_file_location(home.name, home / package / "__init__.py")
+        sys.modules[home.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[home.name])
+        return importlib.import_module(f"{home.name}.{module}")

@@ -18,6 +18,7 @@ LAYERS = [
     "package",
     "slangtorch",
     "report",
+    "backend",
     "cli",
 ]
 

@@ -37,7 +37,7 @@ def test_modules_share_the_runtime_through_a_private_cache(source, capsys):
     for value in (1, 2):
         capsys.readouterr()
         kbuild.load(source, defines={"V": value}, include_dirs=[source.parent / "in"], verbose=True)
-    runtime = [line for line in capsys.readouterr().err.splitlines() if "runtime" in line]
+    runtime = [line for line in capsys.readouterr().err.splitlines() if "runtime: compile" in line]
     assert runtime
     assert all("from the cache" in line for line in runtime)
     assert {stat.S_IMODE(folder.stat().st_mode) for folder in cache_folder().iterdir()} == {0o700}
@@ -63,13 +63,22 @@ def test_a_gpu_without_nvcc_names_the_way_out(source, monkeypatch):
         kbuild.load(source)
 
 
-def test_processes_that_load_at_once_compile_once(project):
-    script = "import kbuild; kbuild.load('kernels/fill.slang', backends=['cpu'], verbose=True).fill"
-    options = {"cwd": project.root, "env": environment(), "stderr": subprocess.PIPE, "text": True}
-    processes = [subprocess.Popen([sys.executable, "-c", script], **options) for _ in range(2)]
-    said = "".join(process.communicate()[1] for process in processes)
-    assert [process.returncode for process in processes] == [0, 0]
-    assert said.count("fill: link") == 1
+def test_eight_ranks_that_load_at_once_compile_once(project):
+    script = """if True:
+        import multiprocessing, kbuild, torch
+        def rank():
+            together.wait()
+            kbuild.load("kernels/fill.slang", backends=["cpu"], verbose=True).fill
+        context = multiprocessing.get_context("fork")
+        together, ranks = context.Barrier(8), [context.Process(target=rank) for _ in range(8)]
+        for each in ranks:
+            each.start()
+        print(*(each.join() or each.exitcode for each in ranks))
+    """
+    options = {"cwd": project.root, "env": environment(), "capture_output": True, "text": True}
+    done = subprocess.run([sys.executable, "-c", script], **options)
+    assert done.stdout.split() == ["0"] * 8
+    assert done.stderr.count("fill: link") == done.stderr.count("for the CPU") == 1
 
 
 def test_load_module_has_slangtorchs_arguments():

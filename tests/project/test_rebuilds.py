@@ -11,8 +11,9 @@ import zipfile
 import pytest
 from project.scratch import CPU_ONLY, OPS, PACKAGE, Scratch, environment, kernel, value_of
 
-from kbuild.build.steps import Observer, Step
+from kbuild.build.steps import Step
 from kbuild.build.workspace import open_workspace
+from kbuild.report import BuildReport
 
 FILL = "kernels/fill.slang"
 TRANSLATE, FOR_CPU = f"ops: translate {FILL}", f"ops: compile {FILL} for the CPU"
@@ -78,7 +79,9 @@ def test_a_no_op_runs_no_program_and_imports_nothing_heavy(project):
     """
     said = subprocess.check_output([sys.executable, "-c", script], cwd=project.root, env=environment(), text=True)
     assert "up to date" in said
-    assert {"rich", "torch", "packaging", "kbuild.compiler.pipeline", "kbuild.compiler.ir"}.isdisjoint(said.split())
+    assert {"rich", "torch", "packaging", "twine", "kbuild.compiler.pipeline", "kbuild.compiler.ir"}.isdisjoint(
+        said.split()
+    )
 
 
 def test_exactly_the_dependants_rebuild(project):
@@ -181,9 +184,9 @@ def test_an_edit_just_after_a_step_read_the_file_is_seen(empty):
     command = ("sh", "-c", 'cp "$0" output; sleep 0.05; grep -q new "$0" || printf new >"$0"', source)
     seen = []
     for _ in range(3):
-        with open_workspace(empty.root / "build", empty.root, Observer()) as workspace:
+        with open_workspace(empty.root / "build", empty.root, report := BuildReport()) as workspace:
             workspace.update([Step("copy", "copy", ("output",), (source,), {}, command)], jobs=1)
-        seen.append(((workspace.folder / "output").read_text(), [ran.reason for ran in workspace.ran]))
+        seen.append(((workspace.folder / "output").read_text(), [ran.reason for ran in report.ran]))
     assert seen[1:] == [("new", ["input changed during the last build"]), ("new", [])]
 
 

@@ -3,20 +3,18 @@ import csv
 import email
 import hashlib
 import importlib.util
+import math
 import re
 import shutil
-import site
 import subprocess
 import sys
-import venv
 import zipfile
-from pathlib import Path
 
 import pytest
 import torch
 from packaging.tags import sys_tags
 from packaging.utils import parse_wheel_filename
-from project.scratch import CHECKOUT, CPU_ONLY, OPS, Scratch, environment, kernel, value_of
+from project.scratch import CHECKOUT, CPU_ONLY, OPS, Scratch, clean_venv, environment, kernel, value_of
 
 from kbuild import runtime
 
@@ -34,20 +32,12 @@ def demo(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def clean_python(demo):
-    """A venv with the wheel, and with links to this environment's packages other than kbuild."""
-    folder = demo.root.parent / "venv"
-    venv.create(folder, symlinks=True)
-    (packages,) = folder.glob("lib/python*/site-packages")
-    homes = [Path(torch.__file__).parents[1], *map(Path, site.getsitepackages())]
-    for path in (path for home in homes for path in home.glob("*")):
-        if "kbuild" not in path.name and path.suffix != ".pth" and not (packages / path.name).is_symlink():
-            (packages / path.name).symlink_to(path)
-    python = folder / "bin/python"
+    python = clean_venv(demo.root.parent / "venv")
     if importlib.util.find_spec("pip"):
         subprocess.run([python, "-I", "-m", "pip", "install", "-q", "--no-index", "--no-deps", demo.wheel], check=True)
     else:
         with zipfile.ZipFile(demo.wheel) as wheel:
-            wheel.extractall(packages)
+            wheel.extractall(next(python.parents[1].glob("lib/python*/site-packages")))
     return python
 
 
@@ -90,7 +80,31 @@ def test_the_library_needs_only_glibc_and_python(demo):
     assert unversioned
     assert [name for name in unversioned if not name.startswith(("Py", "_Py"))] == []
     newest = max(17, *map(int, re.findall(r"GLIBC_2\.(\d+)", said)))
-    assert f"-cp310-abi3-manylinux_2_{newest}_" in demo.wheel.name
+    assert newest <= int(re.search(r"-cp310-abi3-manylinux_2_(\d+)_", demo.wheel.name)[1]) <= 28
+
+
+def test_the_auditors_agree_with_the_tags(project):
+    """Each of these functions has a version from after glibc 2.28."""
+    pytest.importorskip("auditwheel")
+    pytest.importorskip("abi3audit")
+    value = "float(exp(x) + exp2(x) + log(x) + log2(x) + pow(x, x + 1.5) + fmod(x, 1.5)) + exp10(y[0]) + exp(y[0])"
+    project.write({"kernels/fill.slang": kernel(value=value.replace("(x", "(double(y[0] + 2)").replace(" x ", " 2 "))})
+    project.build()
+    expected = math.exp(2) + 4 + math.log(2) + 1 + 2**3.5 + 0.5 + 1 + 1
+    assert value_of(project.import_wheel().fill) == pytest.approx(expected)
+    tag = project.wheel.stem.rpartition("-")[2]
+    assert int(tag.split("_")[2]) <= 28
+    said = subprocess.check_output([sys.executable, "-m", "auditwheel", "show", project.wheel], text=True)
+    assert f'consistent with the following platform tag: "{tag}"' in " ".join(said.split())
+    subprocess.run([sys.executable, "-m", "abi3audit", "--strict", project.wheel], check=True)
+
+
+def test_the_users_own_libraries_count_for_the_tags(project):
+    project.write({"my_kernels/own.cpp": "void* f() { return new int; }"})
+    subprocess.run(["g++", "-shared", "-fPIC", "own.cpp", "-o", "own.so"], cwd=project.root / "my_kernels", check=True)
+    project.build()
+    assert "-abi3-linux_" in project.wheel.name
+    assert "serves one version" in project.write({"my_kernels/a.cpython-311-x86_64-linux-gnu.so": ""}).fail("build")
 
 
 def test_the_users_package_and_metadata_go_in(project):

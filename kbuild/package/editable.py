@@ -1,0 +1,129 @@
+"""Editable installs: `pip install -e` and `kbuild develop`."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from kbuild.build.archs import parse_archs
+from kbuild.build.digests import digest_of
+from kbuild.build.messages import Messages
+from kbuild.build.steps import Observer
+from kbuild.build.toolchain import which
+from kbuild.build.writing import write_atomically, write_if_changed
+from kbuild.diagnostics import UserError, error
+from kbuild.manifest.project import MANIFEST
+from kbuild.package import editable_hook
+from kbuild.package.building import WORKSPACE, Built, Overrides, built_project
+from kbuild.package.contents import package_files
+from kbuild.package.wheel import Member, dist_info_of, wheel_bytes
+
+
+def write_editable_wheel(root: Path, destination: Path, overrides: Overrides, observer: Observer) -> Path:
+    options = {
+        "backends": list(overrides.backends),
+        "cuda_archs": " ".join(map(str, overrides.cuda_archs)),
+        "checked": overrides.checked,
+    }
+    folder = root / WORKSPACE / "editable" / digest_of(options, sys.version_info[:2])[:12]
+    with _built_into(folder, root, overrides, observer) as built:
+        package = built.project.import_name
+        hook = f"_kbuild_editable_{package}"
+        start = f"import {hook}; {hook}.install({package!a}, {str(root)!a}, {str(folder)!a}, {options!a})\n"
+        members = {
+            f"{hook}.py": Member(Path(editable_hook.__file__).read_bytes()),
+            f"{hook}.pth": Member(start.encode()),
+        }
+        name, version, tag = built.wheel.stem.split("-", 2)
+        wheel = destination / built.wheel.name
+        write_atomically(wheel, wheel_bytes(f"{name}-{version}", tag, members, dist_info_of(built.wheel)))
+    return wheel
+
+
+def rebuild(package: str, root: str, folder: str, options: Mapping[str, Any]) -> None:
+    """The hook calls this from `import`."""
+    overrides = Overrides(options["backends"], parse_archs(options["cuda_archs"]), options["checked"])
+    messages = Messages(verbose=False)
+    try:
+        with _built_into(Path(folder), Path(root), overrides, messages) as built:
+            if built.project.import_name != package:
+                (Path(folder) / editable_hook.STAMP).unlink()
+                raise error(f"the package is now named {built.project.import_name}", help="install it again")
+    except (UserError, OSError) as problem:
+        raise ImportError(f"{package} is out of date, and did not build:\n{problem}", name=package) from None
+    for diagnostic in messages.warnings:
+        warnings.warn(str(diagnostic), stacklevel=1)
+
+
+@contextmanager
+def _built_into(folder: Path, root: Path, overrides: Overrides, observer: Observer) -> Iterator[Built]:
+    """Leaves what the wheel adds to the user's package in `folder`, and a stamp that says what it was made from."""
+    manifest = editable_hook.file_digest(root / MANIFEST)  # before it is read, so that an edit meanwhile counts
+    with built_project(root, overrides, observer, in_dist=False) as built:
+        stamp = folder / editable_hook.STAMP
+        stamp.unlink(missing_ok=True)
+        _unpack(built, folder)
+        workspace, nvcc = built.plan.workspace, built.plan.nvcc
+        files = {MANIFEST: manifest}
+        for path, digest in workspace.sources().items():
+            if not (nvcc and Path(path).resolve().is_relative_to(nvcc.toolkit)):  # an isolated build's is temporary
+                files[workspace.shown(path)] = digest
+        patterns = {pattern: names for module in built.project.modules for pattern, names in module.matches.items()}
+        write_atomically(stamp, json.dumps({"files": files, "patterns": patterns}).encode())
+        yield built
+
+
+def _unpack(built: Built, folder: Path) -> None:
+    project = built.project
+    own = {path.relative_to(project.python_package or "") for path in package_files(project)}
+    files = {Path("__init__.py"): b""}
+    with zipfile.ZipFile(built.wheel) as wheel:
+        for member in map(Path, wheel.namelist()):
+            if member.parts[0] == project.import_name and (name := Path(*member.parts[1:])) not in own:
+                files[name] = wheel.read(str(member))
+    shutil.rmtree(folder / "__pycache__", ignore_errors=True)  # it goes by seconds and sizes
+    for name, data in files.items():
+        write_if_changed(folder / name, data)
+    for path in list(folder.rglob("*")):
+        if path.is_file() and path.relative_to(folder) not in files:
+            path.unlink()
+
+
+def develop(root: Path, overrides: Overrides, observer: Observer, with_dependencies: bool) -> str:
+    """Installs the project in the Python that runs kbuild. Gives the distribution's name."""
+    if find_spec("pip"):
+        install = [sys.executable, "-m", "pip", "install", "--disable-pip-version-check"]
+    elif uv := which("uv"):
+        install = [uv, "pip", "install", "--python", sys.executable]
+    else:
+        raise error(f"{sys.executable} has no pip, and uv is not on PATH", help="run `python -m ensurepip`")
+    with tempfile.TemporaryDirectory() as scratch:
+        wheel = write_editable_wheel(root, Path(scratch), overrides, observer)
+        for flags in [["--force-reinstall", "--no-deps"], []][: 1 + with_dependencies]:
+            if status := subprocess.call([*install, "--quiet", *flags, wheel], stdout=sys.stderr):
+                raise error(f"the installer failed with status {status}")
+    name = wheel.name.partition("-")[0]
+    _record_origin(name, root)
+    return name
+
+
+def _record_origin(name: str, root: Path) -> None:
+    """The installer noted the temporary wheel; `pip list` and `pip freeze` should show the project."""
+    from importlib.metadata import distributions
+
+    origin = {"url": root.as_uri(), "dir_info": {"editable": True}}
+    for installed in distributions(name=name):
+        for file in installed.files or ():
+            if file.name == "direct_url.json":
+                write_atomically(Path(file.locate()), json.dumps(origin).encode())
+        return

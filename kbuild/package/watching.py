@@ -1,0 +1,45 @@
+"""`kbuild build --watch`: waits until a build could turn out otherwise.
+
+It polls, because sources may lie anywhere, and the network file systems of clusters send no events.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from kbuild.build.digests import Digests
+from kbuild.diagnostics import UserError
+from kbuild.manifest.project import MANIFEST, PYPROJECT, read_project
+from kbuild.package.building import metadata_files
+from kbuild.package.contents import package_files
+
+_PAUSE = 0.2
+
+
+class Watch:
+    """Made before a build, so that an edit during the build counts."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._digests = Digests(root, {})
+        self._outline_before = self._outline()
+
+    def wait(self, files: Mapping[str, str | None]) -> None:
+        """`files` are those that the build looked at, with their digests."""
+        while self._outline() == self._outline_before:
+            if any(self._digests.file(path) != digest for path, digest in files.items()):
+                break
+            time.sleep(_PAUSE)
+        time.sleep(_PAUSE / 4)  # editors save in several steps
+
+    def _outline(self) -> object:
+        """The manifest, and the files that it now takes in."""
+        manifests = [self._digests.file(name) for name in (MANIFEST, PYPROJECT)]
+        try:
+            project = read_project(self._root)
+            matches = [module.matches for module in project.modules]
+            return manifests, matches, package_files(project), metadata_files(project)
+        except (UserError, OSError) as problem:
+            return manifests, str(problem)

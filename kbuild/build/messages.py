@@ -1,0 +1,24 @@
+"""What a build that runs inside the user's program says to them."""
+
+from __future__ import annotations
+
+import sys
+
+from kbuild.build.steps import Observer, Ran
+from kbuild.diagnostics import Diagnostic
+
+
+class Messages(Observer):
+    def __init__(self, verbose: bool) -> None:
+        self.verbose = verbose
+        self.warnings: list[Diagnostic] = []
+
+    def waiting(self, folder: str) -> None:
+        print(f"kbuild: waiting for another build in {folder}", file=sys.stderr)
+
+    def finished(self, ran: Ran) -> None:
+        if self.verbose:
+            print(f"kbuild: {ran.name} ({'from the cache' if ran.cached else ran.reason})", file=sys.stderr)
+
+    def warning(self, diagnostic: Diagnostic) -> None:
+        self.warnings.append(diagnostic)

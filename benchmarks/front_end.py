@@ -129,10 +129,10 @@ def beside_slangc(paths: list[Path], flags: list[str], repeats: int) -> None:
             theirs = measure([*slangc, str(file), "-o", f"{folder}/out.cu"], repeats)
         if theirs.succeeded:
             ours = measure([*KBUILD_CHECK, *flags, str(file)], repeats)
+            if not ours.succeeded:
+                sys.exit(f"kbuild refuses {file}")
             pairs.append((ours, theirs))
-            print(
-                f"{file}: kbuild {ours.seconds:.2f} s, slangc {theirs.seconds:.2f} s", "REFUSED" * (not ours.succeeded)
-            )
+            print(f"{file}: kbuild {ours.seconds:.2f} s, slangc {theirs.seconds:.2f} s")
     if pairs:
         ours_total, theirs_total = (sum(run.seconds for run in side) for side in zip(*pairs, strict=True))
         totals = f"kbuild {ours_total:.2f} s, slangc {theirs_total:.2f} s, ratio {ours_total / theirs_total:.2f}"

@@ -7,6 +7,8 @@ import re
 import pytest
 import torch
 
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*wraps as")
+
 FLOATS = {"half": torch.float16, "BFloat16": torch.bfloat16, "float": torch.float32, "double": torch.float64}
 INTEGERS = {f"{sign}int{bits}_t": (not sign, bits) for bits in (8, 16, 32, 64) for sign in ("", "u")}
 FLOAT_EDGES = [0.0, -0.0, 2**-14, 0.25, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -3.0, 100.0, math.inf, -math.inf, math.nan]

@@ -11,6 +11,8 @@ from language.cases import read_cases, value_files, write_files
 
 import kbuild
 
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*(wraps as|every bit)")
+
 CASES = read_cases("values")
 
 

@@ -38,19 +38,15 @@ from kbuild.compiler.check.scopes import Symbol
 from kbuild.compiler.ir.nodes import FunctionKind, Value
 from kbuild.compiler.ir.types import Type
 from kbuild.compiler.syntax import tree
-from kbuild.diagnostics import Span, UserError, error
+from kbuild.diagnostics import Span, error
 
 
 def call(cx: Context, node: tree.Call) -> Meaning:
-    try:
+    with expressions.or_else_checking(cx, node.arguments):
         if isinstance(node.callee, tree.Name):
             callee = names.lookup(cx, node.callee.name, node.callee.span, skips_values=True)
         else:
             callee = expressions.evaluate(cx, node.callee)
-    except UserError:
-        with cx.recovering():
-            expressions.operands(cx, node.arguments)
-        raise
     if cx.checking_generic:
         cx.program.opaque_arguments[node] = [index for index, each in enumerate(node.arguments) if _is_opaque(cx, each)]
     arguments = expressions.operands(cx, node.arguments)

@@ -9,7 +9,7 @@ from kbuild.compiler.check.context import Context, Program
 from kbuild.compiler.check.meanings import Interface, Namespace, Unsized
 from kbuild.compiler.check.scopes import Scope, Symbol
 from kbuild.compiler.ir.nodes import Function, FunctionKind
-from kbuild.compiler.ir.types import SCALARS, VOID, Struct
+from kbuild.compiler.ir.types import SCALARS, VOID, Struct, contained_types
 from kbuild.compiler.options import instance_name
 from kbuild.compiler.syntax import tree
 from kbuild.compiler.syntax.cursor import unsupported
@@ -23,6 +23,7 @@ _ATTRIBUTES = """
     ForceInline __unsafeForceInlineEarly noinline __readNone __NoSideEffect constref __ref UnscopedEnum Flags
     anyValueSize sealed open deprecated allow numthreads __AttributeUsage OverloadRank NonCopyable NoDiscard shader
 """
+_SHADER_RESOURCES = ("StructuredBuffer", "RWStructuredBuffer", "RaytracingAccelerationStructure")
 _KNOWN_ATTRIBUTES = {name.lower(): name for name in _ATTRIBUTES.split()}
 
 
@@ -166,7 +167,7 @@ def _check_function(
     if kind is FunctionKind.HELPER and "cudadeviceexport" in declaration.prefix.attributes:
         cx.program.device_exports.append(function)
     if kind is not FunctionKind.HELPER:
-        _check_entry_point(signature, kind)
+        _check_entry_point(cx, signature, kind)
         entry_points.append((declaration, function))
 
 
@@ -176,16 +177,19 @@ def _instance_for(
     """A generic kernel with a dtype from the manifest as its first argument, under a name of its own."""
     scalar = next(scalar for scalar in SCALARS if scalar.dtype == dtype)
     signature = functions.signature(cx, symbol, generics.complete(cx, symbol, (scalar,), declaration.span))
-    _check_entry_point(signature, FunctionKind.KERNEL)
+    _check_entry_point(cx, signature, FunctionKind.KERNEL)
     renamed = replace(declaration, name=instance_name(declaration.name, dtype))
     return renamed, functions.instantiate(cx, signature, declaration.span)
 
 
-def _check_entry_point(signature: functions.Signature, kind: FunctionKind) -> None:
+def _check_entry_point(cx: Context, signature: functions.Signature, kind: FunctionKind) -> None:
     declaration = signature.declaration
     if kind is FunctionKind.KERNEL and signature.result is not VOID:
         raise error("a kernel returns `void`", declaration.span, "write its results to a tensor")
     for parameter in signature.with_this():
+        for type in contained_types(parameter.type):
+            if any(cx.is_instance(type, name) for name in _SHADER_RESOURCES):
+                raise unsupported(f"passing a `{type}`", parameter.declaration.span, "take a `TensorView`")
         if "semantic" in parameter.declaration.prefix.modifiers:
             raise unsupported("shader semantics", parameter.declaration.span, "use `cudaThreadIdx()` and its kin")
         if parameter.mode != "in" or parameter.declaration.name == "this":

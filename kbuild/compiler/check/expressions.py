@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from kbuild.compiler.check import built_in_types, calls, conversions, members, names, operators, subscripts
@@ -58,6 +59,17 @@ def operands(cx: Context, nodes: Iterable[tree.Expression]) -> list[Argument]:
     if problems is not None:
         raise UserError(*problems) if problems else Silent()
     return found
+
+
+@contextmanager
+def or_else_checking(cx: Context, rest: Iterable[tree.Expression]) -> Iterator[None]:
+    """If the `with` block fails, the rest of the expression still has its own errors reported."""
+    try:
+        yield
+    except UserError:
+        with cx.recovering():
+            operands(cx, rest)
+        raise
 
 
 def loaded(cx: Context, given: Argument) -> Value:

@@ -142,7 +142,7 @@ def is_one_line(declaration: tree.Function) -> bool:
 
 def is_inlined(cx: Context, signature: Signature) -> bool:
     """The standard library's one-line functions are, so that they fold and cost nothing to emit."""
-    if signature.derived or not signature.symbol.scope.module.is_library:
+    if signature.derived or signature.returned is not signature.result or not signature.symbol.scope.module.is_library:
         return False
     return is_one_line(signature.declaration) and signature.declaration not in cx.program.named_primals
 

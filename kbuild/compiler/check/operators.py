@@ -33,7 +33,7 @@ from kbuild.compiler.ir import ops, rules, types
 from kbuild.compiler.ir.nodes import Constant, Region, Value, constant, zero
 from kbuild.compiler.ir.types import BOOL, INT, INT64, UINT, UINT64, VOID, Matrix, Pointer, Scalar, Type, Vector
 from kbuild.compiler.syntax import tree
-from kbuild.diagnostics import Span, UserError, error
+from kbuild.diagnostics import Span, error
 
 _COMPARISONS = frozenset(["==", "!=", "<", "<=", ">", ">="])
 _SPECIAL = frozenset(["&&", "||", "is", "as"])
@@ -44,12 +44,8 @@ _METHODS |= {"<": "lessThan", ">": "lessThan", "<=": "lessThanOrEquals", ">=": "
 
 def binary(cx: Context, node: tree.Binary) -> Meaning:
     chain = node.chain()
-    try:
+    with expressions.or_else_checking(cx, (link.right for link in chain)):
         left = expressions.operand(cx, chain[0].left)
-    except UserError:
-        with cx.recovering():
-            expressions.operands(cx, [link.right for link in chain])
-        raise
     result: Meaning
     for link in chain:
         if link.operator in _SPECIAL:
@@ -295,12 +291,8 @@ def address_of(meaning: Meaning, span: Span) -> Value:
 
 
 def assign(cx: Context, node: tree.Assign) -> Meaning:
-    try:
+    with expressions.or_else_checking(cx, [node.value]):
         target = expressions.evaluate(cx, node.target)
-    except UserError:
-        with cx.recovering():
-            expressions.operand(cx, node.value)
-        raise
     given = expressions.operand(cx, node.value)
     cx.at(node.span)
     if node.operator:

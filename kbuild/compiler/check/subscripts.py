@@ -19,16 +19,12 @@ from kbuild.compiler.ir import ops, rules
 from kbuild.compiler.ir.nodes import Constant, Value
 from kbuild.compiler.ir.types import INT, INT64, Pointer, Sequence, Type
 from kbuild.compiler.syntax import tree
-from kbuild.diagnostics import UserError, error
+from kbuild.diagnostics import error
 
 
 def subscript(cx: Context, node: tree.Index) -> Meaning:
-    try:
+    with expressions.or_else_checking(cx, node.indices):
         base = expressions.evaluate(cx, node.base)
-    except UserError:
-        with cx.recovering():
-            expressions.operands(cx, node.indices)
-        raise
     if isinstance(base, Type | Template):
         element = storable(expressions.as_type(cx, base, node.base.span), node.base.span)
         if len(node.indices) > 1:

@@ -25,6 +25,26 @@ void updateDiff<T : IDifferentiable>(inout DifferentialPair<T> pair, T.Different
 void updatePair<T : IDifferentiable>(inout DifferentialPair<T> pair, T primal, T.Differential derivative) { pair = { primal, derivative }; }
 T detach<T>(T value) { return no_diff value; }
 
+// Modules that serve shaders too mention these in code that no kernel reaches. Python cannot pass one.
+struct StructuredBuffer<T>
+{
+    private T* elements;
+    __subscript(uint index) -> T { get { return elements[index]; } }
+    T Load(uint index) { return elements[index]; }
+}
+
+struct RWStructuredBuffer<T>
+{
+    private T* elements;
+    __subscript(uint index) -> T { [nonmutating] ref { return elements[index]; } }
+    T Load(uint index) { return elements[index]; }
+}
+
+struct RaytracingAccelerationStructure
+{
+    private uint64_t handle;
+}
+
 enum Access : uint64_t { ReadWrite, Read, Immutable }
 enum AddressSpace : uint64_t { Device, GroupShared }
 T loadAligned<let Alignment : int, T>(T* pointer) { return *pointer; }

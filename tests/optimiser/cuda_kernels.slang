@@ -147,3 +147,30 @@ KERNEL reorders(TensorView<float> x, TensorView<float> y)
     y[i, 3] = 1;
     y.InterlockedAdd(uint2(i, 3), second, old);
 }
+
+DIFFERENTIABLE clamped(DiffTensorView x, DiffTensorView weights, DiffTensorView y)
+{
+    int r = id().y, c = id().x, height = y.size(0), width = y.size(1);
+    if (r < height && c < width)
+        y[r, c] = weights[1, 1] * x[max(r - 1, 0), clamp(c + 2, 0, width - 1)] * x[r, min(max(c - 1, 0), width - 1)];
+}
+
+DIFFERENTIABLE rowSums(DiffTensorView x, DiffTensorView weights, DiffTensorView y)
+{
+    EACH(i, y.size(0));
+    float total = 0;
+    for (uint j = 0; j < x.size(1); j++)
+        total += x[i, j] * weights[j % 5, 0];
+    y[i] = total;
+}
+
+KERNEL product(TensorView<float> x, TensorView<float> w, TensorView<float> y)
+{
+    uint2 at = id().xy;
+    if (at.y >= y.size(0) || at.x >= y.size(1))
+        return;
+    float total = 0;
+    for (int k = 0; k < x.size(1); k++)
+        total += x[at.y, k] * w[k, at.x];
+    y[at.y, at.x] = total;
+}

@@ -47,6 +47,12 @@ CASES = {
     "laplacian": lambda n: (differentiable((37, n // 37 + 3), (37, n // 37 + 3)), [n // 37 + 3, 37]),
     "transposedImage": lambda n: (differentiable((11, n // 11 + 1, 3), (11, n // 11 + 1, 3)), [11, n // 11 + 1]),
     "volume": lambda n: (differentiable((3, 6, n // 18 + 1), (3, 6, n // 18 + 1)), [n // 18 + 1, 6, 3]),
+    "clamped": lambda n: (differentiable((37, n // 37 + 3), (37, n // 37 + 3)), [n // 37 + 3, 37]),
+    "rowSums": lambda n: (differentiable((n, 8 + n % 7), (n,)), [n]),
+    "product": lambda n: (
+        {"x": normal(37, 14), "w": normal(14, n // 37 + 1), "y": normal(37, n // 37 + 1)},
+        [n // 37 + 1, 37],
+    ),
     "series": lambda n: (differentiable((n,), (n,)), [n]),
 }
 KERNELS = [
@@ -100,7 +106,7 @@ def run(module, name, mode, size, layout, fraction=1.0):
 @pytest.mark.parametrize(("name", "mode"), KERNELS)
 def test_variants_agree_with_the_kernel_as_written(modules, name, mode):
     launches = [(size, layout, 1.0) for size in (5, 5003, 37 * 1021) for layout in LAYOUTS]
-    for launch in [*launches, (300_007, "dense", 1.0), (37 * 1021, "dense", 0.4)]:
+    for launch in [*launches, (600_011, "dense", 1.0), (37 * 1021, "dense", 0.4)]:
         for fast, plain in zip(*(run(module, name, mode, *launch) for module in modules), strict=True):
             # Sums of many terms come out in another order.
             tolerance = 1e-5 * (1 + float(plain.double().abs().max())) * (30 if plain.numel() < 300 else 1)

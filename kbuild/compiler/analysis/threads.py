@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from enum import IntFlag
 from functools import reduce
+from itertools import takewhile
 from operator import or_
 from typing import TypeVar
 
@@ -39,6 +40,8 @@ class Threads:
         self._reached: dict[Op, int] = {}
         self._paths: dict[Op, int] = {}
         self._returned = 0
+        self._nesting: list[Op] = []
+        self._lives = _lives(function)
         self._changed = True
         while self._changed:
             self._changed = False
@@ -73,6 +76,7 @@ class Threads:
         for op in region.ops:
             kind = op.kind
             self._reached[op] = reached | self._returned
+            self._nesting += [op] * bool(op.regions)
             if kind is ops.IF:
                 choice = self._paths[op] = self._of(op.operands)
                 for arm in op.regions:
@@ -83,13 +87,17 @@ class Threads:
             elif kind is ops.RETURN:
                 self._changed |= bool(reached & ~self._returned)
                 self._returned |= reached
-            if kind.terminates:
+            if op.regions:
+                self._nesting.pop()
+            elif kind.terminates:
                 if loop and kind is not ops.YIELD:
                     self._visit_exit(op, loop, within_loop)
             elif kind is ops.STORE:
                 if origin_of(op.operands[0]) is ops.VARIABLE:
-                    self._raise(self._values, base_of(op.operands[0]), self._of(op.operands) | reached)
-            elif not op.regions:
+                    variable = base_of(op.operands[0])
+                    within = (self._paths.get(each, 0) for each in self._nesting[len(self._lives[variable]) :])
+                    self._raise(self._values, variable, reduce(or_, within, self._of(op.operands)))
+            else:
                 self._visit_simple(op)
 
     def _visit_simple(self, op: Op) -> None:
@@ -128,6 +136,27 @@ class Threads:
             self._flow(op.operands, loop.regions[0].arguments[loop.kind is ops.FOR :], within_loop)
         elif op.kind is ops.BREAK:
             self._flow(op.operands, loop.results, self._paths.get(loop, 0))
+
+
+def _lives(function: Function) -> dict[Value, tuple[Region, ...]]:
+    """For each variable, the regions around all of its uses: threads that do not enter them never see it."""
+    found: dict[Value, tuple[Region, ...]] = {}
+    limits: dict[Value, int] = {}
+
+    def visit(region: Region, around: tuple[Region, ...], loops: tuple[int, ...]) -> None:
+        for op in region.ops:
+            if op.kind is ops.VARIABLE:
+                limits[op.result] = len(around)
+            for variable in filter(limits.__contains__, map(base_of, op.operands)):
+                # It may carry a value from one turn of a loop to the next.
+                own = around[: next((depth for depth in loops if depth >= limits[variable]), None)]
+                pairs = zip(found.get(variable, own), own, strict=False)
+                found[variable] = tuple(one for one, _ in takewhile(lambda pair: pair[0] is pair[1], pairs))
+            for inner in op.regions:
+                visit(inner, (*around, inner), loops if op.kind is ops.IF else (*loops, len(around)))
+
+    visit(function.body, (), ())
+    return found
 
 
 _TIME, _ALWAYS = int(Varies.TIME), int(Varies.ALWAYS)

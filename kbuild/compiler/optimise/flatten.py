@@ -42,7 +42,7 @@ def tidy(function: Function) -> Function:
     return remove_dead_code(Promote(function, {}).run() if has_variables else function, Effects())
 
 
-def flatten(kernel: Function, small: bool = False) -> Function | None:
+def flatten(kernel: Function, small: bool = False, keep_returns: bool = False) -> Function | None:
     """None if it is too large. `small` promises that tensors' sizes and the launch's extents are below 2^31."""
 
     @cache
@@ -60,7 +60,7 @@ def flatten(kernel: Function, small: bool = False) -> Function | None:
         kernel = (FindStridedLoops if small else FindCountedLoops)(kernel, {}).run()
     if has(ops.FOR):
         kernel = tidy(_UnrollCounted(kernel, {}).run())
-    if not cooperates(kernel) and (straight := remove_returns(kernel)) is not kernel:
+    if not (keep_returns or cooperates(kernel)) and (straight := remove_returns(kernel)) is not kernel:
         kernel = tidy(straight)
     return remove_dead_code(_Regularise(kernel, {}).run(), Effects()) if size(kernel) <= MAX_OPS else None
 
@@ -81,6 +81,14 @@ class CanonicalSums(Rewriter):
 
     def form(self, value: Value) -> Affine:
         return self.affines.of(value)
+
+    def early(self, value: Value) -> Value:
+        """Computes a value that depends only on the launch, ahead of its place."""
+        if value not in self.values and value.op:
+            for operand in value.op.operands:
+                self.early(operand)
+            self.rewrite_all([value.op])
+        return self.get(value)
 
 
 class _Regularise(CanonicalSums):

@@ -13,20 +13,20 @@ from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Effect, Function, Op, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, INT, UINT, Pointer, Vector
-from kbuild.compiler.optimise.cuda.gpu_ops import CHANGE, READ, Scalars
+from kbuild.compiler.optimise.cuda.gpu_ops import CHANGE, PURE, READ, Scalars, helper
 from kbuild.compiler.optimise.cuda.layouts import Layout
 from kbuild.compiler.optimise.tensors import TensorPath, Touch, subscript_form
 
 
 class LowerAccesses(Rewriter):
-    def __init__(self, kernel: Function, layouts: dict[TensorPath, Layout], axes: set[int]) -> None:
+    def __init__(self, kernel: Function, layouts: dict[TensorPath, Layout], owned: set[TensorPath]) -> None:
         super().__init__(kernel, {})
         self.threads = Threads(kernel, lambda op: False)
         self.affines = Affines()
         self.enabled: Value = constant(BOOL, True)
         self.touches: dict[Op, tuple[Touch, Layout]] = {}
         for layout in layouts.values():
-            simple = {"read", "write", "add", *["take"] * layout.use.owned(axes)}
+            simple = {"read", "write", "add", *["take"] * (layout.use.path in owned)}
             if not layout.use.escapes:
                 self.touches |= {touch.op: (touch, layout) for touch in layout.use.touches if touch.kind in simple}
 
@@ -91,7 +91,10 @@ class LowerAccesses(Rewriter):
         if touch.kind != "read":
             value = self.get(op.operands[1])
             access = Scalars("add" if touch.kind == "add" else "write", layout.use.path, scalar)
-            for place, part in zip(places, builder.members(value) if whole else [value], strict=True):
+            parts = builder.members(value) if whole else [value]
+            if found:
+                parts = [*helper(builder, PURE, "after", (), scalar, found[0], value, places[0][1])]
+            for place, part in zip(places, parts, strict=True):
                 builder.op(CHANGE, *place, part, attribute=access)
         if not found:
             return tuple(zero(result.type) for result in op.results)

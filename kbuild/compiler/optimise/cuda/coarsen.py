@@ -35,14 +35,6 @@ class Lane(CanonicalSums):
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         return (self.index[op.attribute],) if op.kind is ops.GLOBAL_INDEX else super().rewrite(op)
 
-    def early(self, value: Value) -> Value:
-        """Computes a value that depends only on the launch, ahead of its place."""
-        if value not in self.values and value.op:
-            for operand in value.op.operands:
-                self.early(operand)
-            self.rewrite_all([value.op])
-        return self.get(value)
-
 
 def guards(region: Region, threads: Threads) -> dict[Op, bool]:
     """The branches that look like tests of bounds, each with the way that it goes for threads in the interior."""

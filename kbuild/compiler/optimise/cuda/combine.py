@@ -7,9 +7,9 @@ Rows longer than that pass through shared memory, so that a warp still moves one
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
+from itertools import islice
 from math import gcd
 from typing import NamedTuple
 
@@ -17,17 +17,18 @@ from kbuild.compiler.analysis.affine import Affine, Affines, materialise
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.analysis.threads import Threads, Varies
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.nodes import Function, Op, Region, Value, zero
+from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import FLOAT, VOID
+from kbuild.compiler.ir.types import FLOAT, INT, UINT, VOID
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, CHANGE, READ, READING, WARP, address, helper
 from kbuild.compiler.optimise.cuda.grouping import Group, groups
 from kbuild.compiler.optimise.cuda.layouts import WIDEST, Layout
-from kbuild.compiler.optimise.cuda.sums import Sums
+from kbuild.compiler.optimise.cuda.sums import Sums, Terms
 from kbuild.compiler.optimise.tensors import TensorPath
 from kbuild.diagnostics import Note
 
 _MAX_STAGED_ROW = 256
+_MAX_KEY_OPS = 32
 _UNSTAGED_READS = 32  # bytes for each thread, up to which the cache serves as well as staging
 
 
@@ -58,25 +59,25 @@ class Combine(Rewriter):
         self.threads = Threads(kernel, lambda op: steady(op, layouts))
         self.sums = Sums(self, layouts, tables, tiled)
         self.read: dict[Op, Value] = {}
-        self.places: defaultdict[Op, list[Group]] = defaultdict(list)
+        self.places: dict[Op, Group] = {}
         self.longest_row = 0  # that is staged
         self.remarks: dict[Note, None] = {}
 
     def rewrite_all(self, old_ops: Iterable[Op]) -> None:
         old_ops = list(old_ops)
-        for group in groups(old_ops, self.affines):
-            waiting = self.places[group.place]
-            waiting.insert(len(waiting) * (group.place in group.members), group)  # those that were put off go first
+        self.places |= {group.place: group for group in groups(old_ops, self.affines)}
         super().rewrite_all(old_ops)
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        for group in self.places.pop(op, ()):
-            (self._read if group.access.kind == "read" else self._change)(group, next(iter(group.members)))
+        if op.kind is READ or op.kind is CHANGE:
+            if group := self.places.get(op):
+                (self._read if op.kind is READ else self._change)(group, op)
+            return (self.read[op],) if op.kind is READ else ()
+        if op.regions or op.kind.terminates or op.kind is ops.FENCE or Effect.COOPERATES in op.kind.effects:
+            self.sums.send()
         if op.kind is ops.RETURN and self.builder.region is self.builder.function.body:
             self.sums.flush()
-        if op.kind is not READ and op.kind is not CHANGE:
-            return super().rewrite(op)
-        return (self.read[op],) if op.kind is READ else ()
+        return super().rewrite(op)
 
     def _remark(self, group: Group, what: str) -> None:
         self.remarks[Note(f"`{self.layouts[group.access.tensor].use.name}` {what}", next(iter(group.members)).span)] = (
@@ -107,26 +108,37 @@ class Combine(Rewriter):
             )
         atoms = [atom for atom, _ in group.base.terms]
         shared = group.access.kind == "add" and group.access.tensor not in self.owned and _size(group) >= 4
-        if shared and self.sums.keeps_tallies and not self.threads.of(*atoms, group.enabled):
+        if shared and group.access.tensor in self.sums.tables and not self.threads.of(*atoms, group.enabled):
             self._remark(group, "is summed in registers, then over the block")
             self.sums.tally(group, op.operands[1], values, lambda get: self._base(group.base, get))
             return
+        alike = not self.threads.of(*atoms) & (Varies.X if self.tiled else Varies.THREAD)
+        if shared and alike and self.layouts[group.access.tensor].use.only_added:
+            self._remark(group, "is summed over the warp before it is added")
+            place = self.get(op.operands[1]), self._base(group.base, self.get)
+            keys = () if self._converged(op) else self._keys(atoms) or (place[1],)
+            self.sums.post(Terms(group.access, self.get(group.enabled), *place, values), keys)
+            return
         with builder.when(self.get(group.enabled)):
-            if shared and not self.threads.of(*atoms) & (Varies.X if self.tiled else Varies.THREAD):
-                self._remark(group, "is summed over the warp before it is added")
-                self.sums.over_warp(
-                    group.access,
-                    self.get(op.operands[1]),
-                    self._base(group.base, self.get),
-                    values,
-                    self._converged(op),
-                )
-                return
             if shared:
                 self._pass_halo(group, op, values)
             with self.sums.unless_in_table(group.access, lambda: self._base(group.base, self.get), values):
                 for piece in self._pieces(group, op, sorted(values)):
                     self._move(group, op, piece, values)
+
+    def _keys(self, atoms: list[Value]) -> tuple[Value, ...]:
+        """The indices that an offset is worked out from: lanes that agree on them agree on it. Empty if unusual."""
+        pending, keys = list(atoms), dict[Value, None]()
+        for value in filter(self.threads.of, islice(pending, _MAX_KEY_OPS)):
+            if (
+                value.op
+                and value.op.kind in (ops.MUL, ops.ADD, ops.SUB, ops.CAST)
+                and value.op.operands[0].type in (INT, UINT)
+            ):
+                pending += value.op.operands
+            else:
+                keys[self.builder.cast(self.get(value), UINT)] = None
+        return tuple(keys) if len(pending) < _MAX_KEY_OPS else ()
 
     def _converged(self, op: Op) -> bool:
         return self.tiled and Varies.X not in self.threads.reached(op)

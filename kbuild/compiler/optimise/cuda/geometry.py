@@ -59,14 +59,14 @@ def _blocks(builder: Builder, counts: list[Value], persistent: bool) -> Iterator
         builder.splice(body)
 
 
-def tiled(kernel: Function, tiling: Tiling, threads: Threads, persistent: bool, whole_warps: bool) -> Function:
-    """With `whole_warps`, a warp whose threads all pass the kernel's guards runs a copy that has none."""
+def tiled(kernel: Function, interior: tuple[Function, Threads] | None, tiling: Tiling, persistent: bool) -> Function:
+    """A warp whose threads all pass the guards of `interior`, if there is one, runs that without them."""
     builder, extent = _with_extent(kernel)
     counts = [builder.div(builder.add(extent[each], size - 1), size) for each, size in tiling.tile.items()]
     with _blocks(builder, counts, persistent) as place:
         warp = _Warp(kernel, builder, tiling, extent, place)
-        if whole_warps:
-            warp.interior_or_edge(threads)
+        if interior:
+            warp.interior_or_edge(*interior)
         else:
             warp.one_by_one(constant(UINT, 0))
     builder.op(ops.RETURN)
@@ -87,26 +87,28 @@ class _Warp:
         spread = tiling.axes[:2][-1]
         self.corner[spread] = builder.add(self.corner[spread], builder.mul(warp, tiling.tile[spread] // WARPS))
 
-    def _thread(self, along: Value, across: Value | int, like: Lane | None = None) -> tuple[Lane, Value]:
+    def _thread(
+        self, kernel: Function, along: Value, across: Value | int, like: Lane | None = None
+    ) -> tuple[Lane, Value]:
         """One of the user's, this far from the corner; and whether the launch has it."""
         builder, steps = self.builder, dict(zip(self.tiling.axes, (along, across), strict=False))
         index = {each: builder.add(start, steps.get(each, 0)) for each, start in self.corner.items()}
         exists = reduce(builder.and_, [builder.lt(index[each], self.extent[each]) for each in index])
-        return Lane(self.kernel, builder, index, like), exists
+        return Lane(kernel, builder, index, like), exists
 
     def one_by_one(self, turn: Value) -> None:
         builder, width = self.builder, self.tiling.lanes[0]
         along = builder.add(builder.mul(builder.mod(turn, width), WARP), self.lane)
-        thread, exists = self._thread(along, builder.div(turn, width))
+        thread, exists = self._thread(self.kernel, along, builder.div(turn, width))
         with builder.when(exists):
             thread.rewrite_all(self.kernel.body.ops[:-1])
 
-    def interior_or_edge(self, threads: Threads) -> None:
+    def interior_or_edge(self, kernel: Function, threads: Threads) -> None:
         builder, (width, height) = self.builder, self.tiling.lanes
-        assumed, holds = guards(self.kernel.body, threads), []
+        assumed, holds = guards(kernel.body, threads), []
         lanes: list[Lane] = []
         for across, along in product(range(height), range(width)):
-            thread, exists = self._thread(builder.add(builder.mul(self.lane, width), along), across, *lanes[:1])
+            thread, exists = self._thread(kernel, builder.add(builder.mul(self.lane, width), along), across, *lanes[:1])
             lanes.append(thread)
             for guard, way in assumed.items():
                 condition = thread.early(guard.operands[0])
@@ -114,7 +116,7 @@ class _Warp:
         inside = builder.value(ops.WHOLE_WARP, reduce(builder.and_, dict.fromkeys(holds), exists))
         apart = sum(axis(each) for each, count in zip(self.tiling.axes, self.tiling.lanes, strict=False) if count > 1)
         with builder.inside(Region()) as interior:
-            Jam(lanes, threads, Varies(apart), assumed).ops(self.kernel.body.ops[:-1], {})
+            Jam(lanes, threads, Varies(apart), assumed).ops(kernel.body.ops[:-1], {})
         with builder.inside(Region()) as edge:
             with builder.inside(Region(Value(UINT, "turn"))) as turns:
                 self.one_by_one(turns.arguments[0])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from kbuild.compiler.analysis.affine import Affine, Affines
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Effect, Op, Value, is_constant
+from kbuild.compiler.ir.nodes import Effect, Op, Value
 from kbuild.compiler.optimise.cuda.gpu_ops import CHANGE, READ, Scalars
 from kbuild.compiler.optimise.tensors import TensorPath
 
@@ -17,10 +17,7 @@ _MAX_CONSTANT = 1 << 20  # the host leaves this much room below 2^31, so that a 
 
 @dataclass(eq=False)
 class Group:
-    """Reads are done at the first of them, and changes at the last.
-
-    Writes of constants wait for as long as they can: a store to a line whose load is still on its way is very slow.
-    """
+    """Reads are done at the first of them, and changes at the last."""
 
     access: Scalars
     enabled: Value
@@ -28,13 +25,8 @@ class Group:
     members: dict[Op, int] = field(default_factory=dict)  # each with its constant
     overwritten: set[int] = field(default_factory=set)  # since a group of reads began
 
-    deadline: Op | None = None  # the first op that must come after it
-
     @property
     def place(self) -> Op:
-        """It is done just before this."""
-        if self.deadline and self.access.kind == "write" and all(is_constant(op.operands[3]) for op in self.members):
-            return self.deadline
         return next(iter(self.members) if self.access.kind == "read" else reversed(self.members))
 
 
@@ -60,9 +52,7 @@ def groups(region_ops: Sequence[Op], affines: Affines) -> list[Group]:
     growing: dict[TensorPath, dict[tuple[str, Value, Affine], Group]] = {}
     for op in region_ops:
         if op.kind is not READ and op.kind is not CHANGE:
-            if op.kind is ops.YIELD or _orders_memory(op):
-                for group in (group for each in growing.values() for group in each.values()):
-                    group.deadline = op
+            if _orders_memory(op):
                 growing.clear()
             continue
         access, (base, constant) = op.attribute, split_offset(affines, op.operands[2])
@@ -72,7 +62,7 @@ def groups(region_ops: Sequence[Op], affines: Affines) -> list[Group]:
             if other_key == key or (access.kind == other.access.kind != "write"):
                 continue
             if other.base != base or (other.access.kind != "read" and constant in other.members.values()):
-                same_tensor.pop(other_key).deadline = op
+                del same_tensor[other_key]
                 if access.kind == "read":  # so it cannot join reads that began before that change is done
                     same_tensor.pop(key, None)
             else:

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from kbuild.compiler.analysis.threads import Threads, Varies
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.builder import loop_exits
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import BOOL, INT, UINT, VOID
+from kbuild.compiler.ir.types import BOOL, UINT, VOID
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, READ, WARP, address, helper
+from kbuild.compiler.optimise.cuda.runs import counts_by_one
 
 
 class Prefetch(Rewriter):
@@ -22,7 +22,7 @@ class Prefetch(Rewriter):
         self.threads = threads
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        if op.kind is not ops.FOR or not _is_plain(op):
+        if not (counts_by_one(op) and _may_be_long(op)):
             return super().rewrite(op)
         builder, (old,) = self.builder, op.regions
         inside = {result for each in old.ops for result in each.results} | set(old.arguments)
@@ -74,9 +74,5 @@ class Prefetch(Rewriter):
         return known.get(value) or self.get(value)
 
 
-def _is_plain(loop: Op) -> bool:
-    """It runs every turn up to a bound that may be large."""
-    _, stop, step = loop.operands[:3]
-    short = isinstance(stop, Constant) and stop.number <= 2 * WARP
-    whole = list(loop_exits(loop.regions[0])) == loop.regions[0].ops[-1:]
-    return whole and not short and stop.type in (INT, UINT) and step is constant(step.type, 1)
+def _may_be_long(loop: Op) -> bool:
+    return not isinstance(stop := loop.operands[1], Constant) or stop.number > 2 * WARP

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Region, SharedVariable, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import BOOL, UINT, VOID
+from kbuild.compiler.ir.types import BOOL, UINT, VOID, Scalar
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, WARP, Scalars, address, helper
 from kbuild.compiler.optimise.cuda.grouping import Group
 from kbuild.compiler.optimise.cuda.layouts import Layout
@@ -18,6 +18,14 @@ from kbuild.compiler.optimise.tensors import TensorPath
 TABLE_BYTES = 4096  # a tensor that spans more is added to directly
 
 _Getter = Callable[[Value], Value]
+
+
+class Terms(NamedTuple):
+    access: Scalars
+    enabled: Value
+    tensor: Value
+    base: Value
+    values: dict[int, Value]  # by their offsets from `base`
 
 
 class _Tally(NamedTuple):
@@ -40,7 +48,7 @@ class Sums:
         self.rewriter = rewriter
         self.builder = builder = rewriter.builder
         self.tiled = tiled
-        self.keeps_tallies = bool(tables)  # then the kernel returns only at its end
+        self.posted: dict[tuple[tuple[Value, ...], Scalar], list[Terms]] = {}
         self.tallies: dict[Hashable, _Tally] = {}
         self.tables: dict[TensorPath, _Table] = {}
         for path in tables:
@@ -78,38 +86,47 @@ class Sums:
         return self.builder.value(value.op.kind, *map(self._again, value.op.operands), attribute=value.op.attribute)
 
     def flush(self) -> None:
+        """At the kernel's end, which all threads reach, since a kernel with tables has no other `return`."""
         builder = self.builder
         for group, tensor, base, variables in self.tallies.values():
-            with builder.when(self._again(group.enabled)):
-                totals = {offset: builder.load(variable) for offset, variable in variables.items()}
-                self.over_warp(group.access, self._again(tensor), base(self._again), totals, self.tiled)
+            totals = {offset: builder.load(variable) for offset, variable in variables.items()}
+            terms = Terms(group.access, self._again(group.enabled), self._again(tensor), base(self._again), totals)
+            self.post(terms, () if self.tiled else (zero(UINT),))
+        self.send()
         for table in self.tables.values():
             helper(builder, ACTING, "close_table", (), VOID, *table)
 
-    def over_warp(self, access: Scalars, tensor: Value, base: Value, values: dict[int, Value], converged: bool) -> None:
-        """Unless the warp is known to be all here, the lanes that are check that they have the same address."""
+    def post(self, terms: Terms, keys: tuple[Value, ...]) -> None:
+        """To be summed with the lanes that have the same `keys`; with none, the whole warp is known to be here."""
+        self.posted.setdefault((keys, terms.access.type), []).append(terms)
+
+    def send(self) -> None:
+        """All that was posted in one go, since finding the other lanes costs more than adding a term."""
+        builder, posted, self.posted = self.builder, self.posted, {}
+        for (keys, type), batch in posted.items():
+            peers = (
+                helper(builder, ACTING, "peers_with", (), UINT, *keys)[0] if keys else constant(UINT, (1 << WARP) - 1)
+            )
+            values = [value for terms in batch for value in terms.values.values()]
+            array = builder.make(types.array(type, len(values)), values)
+            totals = iter(builder.members(helper(builder, ACTING, "sum_over", (), array.type, peers, array)[0]))
+            with builder.when(helper(builder, PURE, "leads", (), BOOL, peers)[0]):
+                for terms in batch:
+                    self._add(terms._replace(values=dict(zip(terms.values, totals, strict=False))))
+
+    def _add(self, terms: Terms) -> None:
         builder = self.builder
-        peers = constant(UINT, (1 << WARP) - 1) if converged else helper(builder, ACTING, "peers_at", (), UINT, base)[0]
-        terms = builder.make(types.array(access.type, len(values)), [*values.values()])
-        with builder.when(helper(builder, ACTING, "any_nonzero", (), BOOL, peers, terms)[0]):
-            totals = {
-                offset: helper(builder, ACTING, "sum_over", (), value.type, peers, value)[0]
-                for offset, value in values.items()
-            }
-            with (
-                builder.when(helper(builder, PURE, "leads", (), BOOL, peers)[0]),
-                self.unless_in_table(access, lambda: base, totals),
-            ):
-                for offset, total in totals.items():
-                    helper(
-                        builder,
-                        ACTING,
-                        "add_unless_zero",
-                        (),
-                        VOID,
-                        address(builder, tensor, base, offset, total.type),
-                        total,
-                    )
+        with builder.when(terms.enabled), self.unless_in_table(terms.access, lambda: terms.base, terms.values):
+            for offset, total in terms.values.items():
+                helper(
+                    builder,
+                    ACTING,
+                    "add_unless_zero",
+                    (),
+                    VOID,
+                    address(builder, terms.tensor, terms.base, offset, total.type),
+                    total,
+                )
 
     @contextmanager
     def unless_in_table(self, access: Scalars, base: Callable[[], Value], values: dict[int, Value]) -> Iterator[None]:

@@ -12,13 +12,14 @@ from math import prod
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.affine import Affines
-from kbuild.compiler.analysis.threads import Threads, axis
+from kbuild.compiler.analysis.threads import Threads, Varies, axis
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Function, Op
 from kbuild.compiler.optimise.cuda.accesses import LowerAccesses
 from kbuild.compiler.optimise.cuda.combine import Combine, steady
 from kbuild.compiler.optimise.cuda.geometry import WARPS, Tiling, in_blocks, tiled
-from kbuild.compiler.optimise.cuda.gpu_ops import READ, WARP
+from kbuild.compiler.optimise.cuda.gpu_ops import CHANGE, READ, WARP
+from kbuild.compiler.optimise.cuda.interior import without_clamps
 from kbuild.compiler.optimise.cuda.layouts import (
     WIDEST,
     Layout,
@@ -29,6 +30,7 @@ from kbuild.compiler.optimise.cuda.layouts import (
     step_along,
 )
 from kbuild.compiler.optimise.cuda.prefetch import Prefetch
+from kbuild.compiler.optimise.cuda.runs import InRuns, walking_loops
 from kbuild.compiler.optimise.flatten import MAX_OPS, cooperates, flatten, size, tidy
 from kbuild.compiler.optimise.tensors import TensorPath, TensorUse, Touch, global_axis, launch_axes, tensor_uses
 from kbuild.diagnostics import Note
@@ -36,7 +38,7 @@ from kbuild.diagnostics import Note
 _MAX_JAMMED_OPS = 3000
 _MAX_BYTES_A_THREAD = 48  # of one tensor
 _LANES_TO_SHARE_WORK = 4
-_STENCIL_ROWS = 4
+_ROWS_TO_SHARE_WORK = 4
 _MAX_TABLES = 3
 _THREADS_TO_FILL_A_GPU = 1 << 18  # with fewer, a loop or a stencil needs them all to hide latency
 _OWN_PLACE = (ops.THREAD_INDEX, ops.BLOCK_INDEX, ops.BLOCK_SIZE, ops.GRID_SIZE)
@@ -84,8 +86,11 @@ class _Maker:
         self.tables = [] if cooperates(kernel) else self.contended[:_MAX_TABLES]
         self.persistent = bool(self.tables) and not self.loops  # a loop is work enough for each flush of the sums
 
-    def _lowered(self, layouts: dict[TensorPath, Layout]) -> Function:
-        return tidy(LowerAccesses(self.kernel, layouts, self.axes).run())
+    def _lowered(self, kernel: Function, layouts: dict[TensorPath, Layout]) -> Function:
+        """`kernel` is any form of this one. What is known of its tensors as a whole comes from the original."""
+        uses = self.uses if kernel is self.kernel else tensor_uses(kernel, Affines()) or {}
+        own = {path: layouts[path]._replace(use=use) for path, use in uses.items()}
+        return tidy(LowerAccesses(kernel, own, self.owned).run())
 
     def _finish(self, kernel: Function, layouts: dict[TensorPath, Layout], tiling: Tiling | None) -> Variant:
         combine = Combine(kernel, layouts, self.owned, self.tables, tiling is not None)
@@ -109,10 +114,15 @@ class _Maker:
             )
             self.remarks[Note(f"threads are not merged: {why}", obstacle.span if obstacle else self.kernel.span)] = None
             return None
-        along = fastest_axis(self.uses, self.axes)
-        layouts = {path: dense_layout(use, along) for path, use in self.uses.items()}
+        interior = without_clamps(self.kernel)
+        uses = self.uses if interior is self.kernel else tensor_uses(interior, Affines()) or {}
+        if walking := walking_loops(interior, list(uses.values())):
+            interior = tidy(InRuns(interior, walking).run())
+            uses = tensor_uses(interior, Affines()) or {}
+        along = fastest_axis(uses, self.axes)
+        layouts = {path: dense_layout(uses.get(path, use), along) for path, use in self.uses.items()}
         scattered = [
-            touch for each in layouts.values() if not each.strides for touch in each.use.touches if _is_scattered(touch)
+            touch for each in layouts.values() if not each.strides for touch in each.use.touches if _axes_behind(touch)
         ]
         if sum(len(each.use.touches) for each in layouts.values() if each.strides) <= len(scattered):
             self.remarks[
@@ -122,14 +132,16 @@ class _Maker:
                 )
             ] = None
             return None
-        lowered = self._lowered(layouts)
+        lowered = self._lowered(interior, layouts)
         threads = Threads(lowered, lambda op: steady(op, layouts))
         order = (along, *sorted(self.axes - {along}))
         tiling = Tiling(order, self._lanes(lowered, threads, layouts, order))
         if prod(tiling.lanes) > 1:
             self.remarks[Note(f"each thread does the work of {prod(tiling.lanes)}", self.kernel.span)] = None
         whole_warps = prod(tiling.lanes) > 1 or any(each.row not in (0, 4, 8, WIDEST) for each in layouts.values())
-        variant = self._finish(tiled(lowered, tiling, threads, self.persistent, whole_warps), layouts, tiling)
+        edge = self._lowered(self.kernel, layouts) if interior is not self.kernel else lowered
+        whole = (lowered, threads) if whole_warps or interior is not self.kernel else None
+        variant = self._finish(tiled(edge, whole, tiling, self.persistent), layouts, tiling)
         return variant._replace(
             fewest_threads=_THREADS_TO_FILL_A_GPU * ((bool(self.loops) and tiling.lanes[0] > 1) + tiling.lanes[1] // 2)
         )
@@ -140,6 +152,9 @@ class _Maker:
         loops = [op for op in kernel.body.walk() if op.kind is ops.FOR or op.kind is ops.LOOP]
         if any(threads.paths(loop) & axis(axes[0]) for loop in loops):
             return 1, 1  # nothing in such a loop could be shared
+        apart = [touch for each in layouts.values() if each.use.written and not each.row for touch in each.use.touches]
+        if any(axes[0] in _axes_behind(touch) for touch in apart):
+            return 1, 1  # lanes apart would spread each instruction's changes over more lines
         rows = [layout.row for layout in layouts.values() if layout.row] or [WIDEST]
         shares = bool(self.contended) or any(
             op.kind is READ and not threads.of(op.result) & axis(axes[0]) for op in kernel.body.walk()
@@ -147,8 +162,14 @@ class _Maker:
         wanted = max(WIDEST // min(rows), _LANES_TO_SHARE_WORK if shares or loops else 1)
         most = min(wanted, _MAX_BYTES_A_THREAD * (2 if loops else 1) // max(rows), _MAX_JAMMED_OPS // size(kernel))
         along = 1 << max(most, 1).bit_length() - 1
-        stencil = len(axes) > 1 and not loops and any(_is_stencil(use, axes[1]) for use in self.uses.values())
-        across = min(_STENCIL_ROWS, _MAX_JAMMED_OPS // size(kernel) // along) if stencil else 1
+        if len(axes) == 1 or any(threads.paths(loop) & axis(axes[1]) for loop in loops):
+            return along, 1
+        # Rows share a stencil's neighbours, a loop's reads, and adds to what is the same for every row.
+        repeated = [op for loop in loops for op in loop.regions[0].ops if op.kind is READ]
+        repeated += [op for op in kernel.body.walk() if op.kind is CHANGE]
+        shared = any(threads.of(op.operands[2]) & Varies.THREAD == axis(axes[0]) for op in repeated)
+        stencil = not loops and any(_is_stencil(each.use, axes[1]) for each in layouts.values())
+        across = min(_ROWS_TO_SHARE_WORK, _MAX_JAMMED_OPS // size(kernel) // along) if shared or stencil else 1
         return along, max(across, 1)
 
     def loose(self) -> Variant | None:
@@ -156,7 +177,7 @@ class _Maker:
         if not (reads_in_loop or self.contended):
             return None
         layouts = {path: loose_layout(use) for path, use in self.uses.items()}
-        lowered = self._lowered(layouts)
+        lowered = self._lowered(self.kernel, layouts)
         if reads_in_loop and not cooperates(self.kernel):
             lowered = Prefetch(lowered, Threads(lowered, lambda op: steady(op, layouts))).run()
         return self._finish(in_blocks(lowered, self.persistent), layouts, None)
@@ -172,8 +193,8 @@ def _follows_threads(use: TensorUse) -> bool:
     return any(global_axis(atom) is not None for each in subscripts for atom, _ in each.terms)
 
 
-def _is_scattered(touch: Touch) -> bool:
-    return bool(axes_behind(atom for subscript in touch.subscripts for atom, _ in subscript.terms))
+def _axes_behind(touch: Touch) -> set[int]:
+    return axes_behind(atom for subscript in touch.subscripts for atom, _ in subscript.terms)
 
 
 def _is_stencil(use: TensorUse, along: int) -> bool:

@@ -84,6 +84,13 @@ KB_INLINE void move(T* to, Array<T, N> values) {
     }
 }
 
+// `value`, once `loaded` has arrived: a store to a line whose load is still on its way is several times slower.
+template <class T>
+KB_INLINE T after(T loaded, T value, const View& tensor) {
+    Bits<T> nothing = Bits<T>(tensor.rank >> 8);  // zero, as the compiler cannot know
+    return bit_cast<T>(Bits<T>(bit_cast<Bits<T>>(value) | (bit_cast<Bits<T>>(loaded) & nothing)));
+}
+
 // A copy that nothing waits for brings the line into the L1 cache; the prefetch instruction measured slower than none.
 KB_INLINE void prefetch(const void* address) {
 #if __CUDA_ARCH__ >= 800
@@ -185,25 +192,36 @@ KB_INLINE T from_lane(T value) {
     return lane < 32 ? found : T(0);
 }
 
-// The lanes that happen to be here together, if they all have this offset; else only this one.
-KB_INLINE uint peers_at(uint offset) {
+// The lanes that happen to be here together, if they all have these keys; else only this one.
+template <class... Keys>
+KB_INLINE uint peers_with(Keys... keys) {
     uint here = __activemask();
-    int alike;
-    __match_all_sync(here, offset, &alike);
-    return alike ? here : 1u << own_lane();
-}
-
-template <class T, int N>
-KB_INLINE bool any_nonzero(uint peers, const Array<T, N>& values) {
-    return peers & (peers - 1) ? __any_sync(peers, !all_zero(values)) : !all_zero(values);
+    int unused;
+    return (here & ... & __match_all_sync(here, keys, &unused)) ? here : 1u << own_lane();
 }
 
 KB_INLINE bool leads(uint peers) { return (peers & -peers) == 1u << own_lane(); }
 
-template <class T>
-KB_INLINE T sum_over(uint peers, T value) {
-    if (peers & (peers - 1)) value = wave_reduce<Add>(peers, value);
-    return value;
+// The lowest of the peers gets the totals.
+template <class T, int N>
+KB_INLINE Array<T, N> sum_over(uint peers, Array<T, N> values) {
+    if (peers == full_warp) {
+#pragma unroll
+        for (int i = 0; i < N; i++) values.at[i] = wave_reduce<Add>(full_warp, values.at[i]);
+        return values;
+    }
+    // In each round, every second lane that is left takes the terms of the next.
+    uint lane = own_lane(), rank = __popc(peers & ((1u << lane) - 1)), above = peers & (~1u << lane);
+    for (uint left = __popc(peers); left > 1; left = (left + 1) / 2, rank /= 2) {
+        int next = __ffs(above) - 1;
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            T theirs = __shfl_sync(peers, values.at[i], next);
+            if (above) values.at[i] = combine<Add>(values.at[i], theirs);
+        }
+        above &= ~__ballot_sync(peers, rank & 1);
+    }
+    return values;
 }
 
 // A sum that nothing went into may have an address that nothing was meant to touch.

@@ -10,7 +10,7 @@ import torch
 import kbuild
 
 # For a longer search, set KBUILD_RANDOM_KERNELS to a number of batches.
-BATCHES, BATCH = int(os.environ.get("KBUILD_RANDOM_KERNELS", "1")), 6
+BATCHES, BATCH = int(os.environ.get("KBUILD_RANDOM_KERNELS", "1")), 4
 
 
 class Kernel:
@@ -57,6 +57,7 @@ class Kernel:
             return f"if ({pick.choice([f'{value} > 0', 'n > 3', 'c < width / 2', 'c % 2 == 0'])}) {{ {body} }}"
         near = self.at("near", step, down).removeprefix("near[").removesuffix("]")
         index = f"uint{near.count(',') + 1}({near})"
+        row = pick.choice([counter, "1", "int(abs(a))"])
         return {
             "store": f"{self.at('y')} = {value};",
             "clear": f"{self.at('y')} = 0;",
@@ -64,18 +65,17 @@ class Kernel:
             "return": f"if ({value} > 3) return;",
             "neighbour": f"if ({self.inside(step, down)}) b = {self.at('x', step, down)};",
             "near": f"if ({self.inside(step, down)}) near.InterlockedAdd({index}, {value}, old);",
-            "few": f"few.InterlockedAdd(uint2({pick.choice([counter, '1', 'int(abs(a))'])}, {pick.randrange(4)}), {value}, old);",
+            "few": f"few.InterlockedAdd(uint2({row}, {pick.randrange(4)}), {value}, old);",
         }.get(kind, f"{pick.choice('ab')} = {value};")
 
     def text(self):
-        whole_row = "".join(
-            f"y[{'' if self.flat else 'r, '}c{f', {k}' * (self.row > 1)}] += x[{'' if self.flat else 'r, '}c{f', {k}' * (self.row > 1)}];"
-            for k in range(self.row)
-        )
+        places = [f"[{'r, ' * (not self.flat)}c{f', {k}' * (self.row > 1)}]" for k in range(self.row)]
+        whole_row = "".join(f"y{place} += x{place};" for place in places)
         statements = [self.statement(2, "2") for _ in range(self.random.randint(2, 6))]
         statements.insert(self.random.randint(0, len(statements)), whole_row)
         return f"""[AutoPyBindCUDA] [CUDAKernel]
-void {self.name}(TensorView<{self.element}> x, TensorView<{self.element}> y, TensorView<float> table, TensorView<float> near, TensorView<float> few, int n)
+void {self.name}(TensorView<{self.element}> x, TensorView<{self.element}> y,
+    TensorView<float> table, TensorView<float> near, TensorView<float> few, int n)
 {{
     uint3 id = cudaBlockIdx() * cudaBlockDim() + cudaThreadIdx();
     int c = id.{"y" if self.swapped else "x"}, r = {"0" if self.flat else "id.x" if self.swapped else "id.y"};

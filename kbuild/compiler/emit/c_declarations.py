@@ -93,6 +93,8 @@ class Declarations:
             return f"kb::Array<{self._spell(type.element)}, {type.length}>"
         if isinstance(type, Tensor):
             return "kb::View"
+        if isinstance(type, types.Native):
+            return type.name
         if isinstance(type, Pointer):
             target = type.pointee
             while isinstance(target, Sequence):

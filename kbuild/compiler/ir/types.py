@@ -120,6 +120,13 @@ class Pointer(Type):
         return pointer, (self.pointee,)
 
 
+class Native(Type):
+    """A C++ type that only an optimiser and its printer know. `name` is its spelling."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
 @cache
 def vector(element: Scalar, length: int) -> Vector:
     return Vector(f"{element}{length}", element, length)
@@ -254,4 +261,4 @@ def layout(type: Type) -> Layout:
         return Layout(element.size * type.length, element.alignment)
     if isinstance(type, Tensor):
         return Layout(16 + 16 * MAX_RANK, 8)
-    return Layout(8, 8) if isinstance(type, Pointer) else record_layout(member_types(type))
+    return Layout(8, 8) if isinstance(type, Pointer | Native) else record_layout(member_types(type))

@@ -79,6 +79,13 @@ def subscript_form(affines: Affines, subscript: Value) -> Affine:
     return affines.of(subscript.op.operands[0] if subscript.op and widened else subscript)
 
 
+def tensor_path(kernel: Function, tensor: Value) -> TensorPath | None:
+    root, *indices = path_of(tensor)
+    if not isinstance(root, Value) or root not in kernel.parameters or None in indices:
+        return None
+    return (kernel.parameters.index(root), *(index for index in indices if isinstance(index, int)))
+
+
 def tensor_uses(kernel: Function, affines: Affines) -> dict[TensorPath, TensorUse] | None:
     """None if it cannot tell which tensor, or which memory, some access goes to."""
     body = list(kernel.body.walk())
@@ -98,12 +105,10 @@ def tensor_uses(kernel: Function, affines: Affines) -> dict[TensorPath, TensorUs
             return None
         if op.kind is not ops.TENSOR_ELEMENT and (op.kind is not ops.TENSOR_DATA or _only_tested(op.result, users)):
             continue
-        root, *indices = path_of(op.operands[0])
-        if not isinstance(root, Value) or root not in kernel.parameters or None in indices:
+        if (path := tensor_path(kernel, op.operands[0])) is None:
             return None
-        path = (kernel.parameters.index(root), *(index for index in indices if isinstance(index, int)))
         assert isinstance(op.operands[0].type, Tensor)
-        use = uses.setdefault(path, TensorUse(path, op.operands[0].type, _name(root, path[1:])))
+        use = uses.setdefault(path, TensorUse(path, op.operands[0].type, _name(kernel.parameters[path[0]], path[1:])))
         use.escapes |= op.kind is ops.TENSOR_DATA
         subscripts = tuple(subscript_form(affines, subscript) for subscript in op.operands[1:])
         _follow(use, op, op.result, subscripts, None, users)

@@ -70,9 +70,9 @@ def cooperates(op: Op) -> bool:
     return Effect.COOPERATES in op.kind.effects
 
 
-def fission(kernel: Function) -> Schedule:
-    """Its barriers and wave ops must all be in its own body."""
-    plan = _Plan(open_counted_loops(kernel, Holding(cooperates)))
+def fission(kernel: Function, spill_length: int = _SPILL_LENGTH) -> Schedule:
+    """Its barriers and wave ops must all be in its own body. A block has at most `spill_length` threads."""
+    plan = _Plan(open_counted_loops(kernel, Holding(cooperates)), spill_length)
     # Last first: by the time that a value is defined, it is known whether a later stretch wants it.
     stretches = {number: _StretchWriter(plan, number).write(start) for number, start in reversed(plan.starts.items())}
     return Schedule(plan.steps, dict(reversed(stretches.items())), plan.spills)
@@ -87,14 +87,15 @@ def _is_active_mask(value: Value) -> bool:
     return value.op is not None and value.op.kind is ops.ACTIVE_MASK
 
 
-def _passed_values(op: Op) -> tuple[Value, ...]:
+def passed_values(op: Op) -> tuple[Value, ...]:
     """The threads at a wave op are all in an earlier `active_mask`, so that mask need not be worked out for it."""
     return op.operands[1:] if cooperates(op) and op.operands and _is_active_mask(op.operands[0]) else op.operands
 
 
 class _Plan:
-    def __init__(self, kernel: Function) -> None:
+    def __init__(self, kernel: Function, spill_length: int) -> None:
         self.kernel = kernel
+        self.spill_length = spill_length
         self.spills = Struct(f"{kernel.name}_spills")
         self.new_field("waiting_for", UINT)
         self.homes: dict[Value, int] = {}
@@ -114,7 +115,7 @@ class _Plan:
         return op.kind is ops.ACTIVE_MASK and op.result not in self._used
 
     def new_field(self, name: str | None, type: Type) -> int:
-        self.spills.fields += (Field(name or "value", types.array(type, _SPILL_LENGTH)),)
+        self.spills.fields += (Field(name or "value", types.array(type, self.spill_length)),)
         return len(self.spills.fields) - 1
 
     def home(self, value: Value) -> int:
@@ -126,7 +127,7 @@ class _Plan:
         return self.homes[value]
 
     def _survey(self, op: Op) -> None:
-        self._used.update(_passed_values(op))
+        self._used.update(passed_values(op))
         only_accesses_first = op.kind in (ops.LOAD, ops.STORE, ops.MEMBER)
         self._escaped.update(
             base_of(each) for each in op.operands[only_accesses_first:] if isinstance(each.type, Pointer)
@@ -174,7 +175,7 @@ class _Plan:
             enter = self.jumps[op] = _Jump(next(self._numbers), tuple(map(self.home, body.arguments)))
             self.jumps.update({end: leave if end.kind is ops.BREAK else enter for end in loop_exits(body)})
             return [Repeat(enter.number, self._plan_from(enter.number, body))]
-        fields = tuple(self.new_field(value.name, value.type) for value in _passed_values(op))
+        fields = tuple(self.new_field(value.name, value.type) for value in passed_values(op))
         self.jumps[op] = _Jump(after, fields)
         has_mask = bool(fields) and len(fields) == len(op.operands)
         return [Meeting(op, after, fields[0] if has_mask else None, fields[has_mask:], leave.destinations)]
@@ -219,7 +220,7 @@ class _StretchWriter(Rewriter):
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         plan = self.plan
         if op in plan.jumps:
-            return self._jump(plan.jumps[op], _passed_values(op))
+            return self._jump(plan.jumps[op], passed_values(op))
         if op.kind is ops.RETURN:
             return self._jump(_Jump(_DONE), ())
         if plan.is_idle(op):

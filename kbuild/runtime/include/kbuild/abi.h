@@ -38,13 +38,20 @@ struct Fault {
     int other_site;
 };
 
+// One worker's view of the blocks that it shares with others; see `take_blocks` in cpu.h.
+struct BlockQueue {
+    int64* next;
+    int64 count, fewest, workers;
+};
+
 struct CpuLaunch {
     const void* arguments;  // a struct of the kernel's parameters
     Dim3 grid, block;
     Fault* fault;
+    const BlockQueue* queue;  // null if one worker runs all the blocks
 };
 
-// Runs blocks [first, last), numbered x first. Called from many threads at once.
+// Runs blocks [first, last), numbered x first, and any that it takes from the queue. Called from many threads at once.
 using CpuKernel = void(const CpuLaunch& launch, int64 first, int64 last);
 
 }  // namespace kb

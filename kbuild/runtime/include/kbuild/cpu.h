@@ -23,6 +23,33 @@ KB_INLINE Thread first_thread(const CpuLaunch& launch, int64 block) {
     return {{}, index, launch.block, grid, 0, launch.fault, nullptr, nullptr};
 }
 
+KB_INLINE uint global_index(const Thread& thread, uint Dim3::*axis) {
+    return thread.block_index.*axis * thread.block_size.*axis + thread.index.*axis;
+}
+
+// Workers take blocks as they become free, since blocks often differ in cost. They take long stretches first, so that
+// each mostly stays in its own part of memory.
+KB_INLINE bool take_blocks(const BlockQueue& queue, int64& first, int64& last) {
+    int64 share = max(queue.fewest, (queue.count - __atomic_load_n(queue.next, __ATOMIC_RELAXED)) / (4 * queue.workers));
+    first = __atomic_fetch_add(queue.next, share, __ATOMIC_RELAXED);
+    last = min(first + share, queue.count);
+    return first < last;
+}
+
+// A kernel's form for one instruction set. False, with nothing done, if the launch does not meet its conditions.
+using VectorKernel = bool(const CpuLaunch& launch, int64 first, int64 last);
+#define KB_IF_BUILT __attribute__((weak, visibility("hidden")))
+
+KB_INLINE bool ran_in_lanes([[maybe_unused]] VectorKernel* avx2, [[maybe_unused]] VectorKernel* avx512,
+                            [[maybe_unused]] const CpuLaunch& launch, [[maybe_unused]] int64 first, [[maybe_unused]] int64 last) {
+#ifdef __x86_64__
+    // Every processor with the first of each pair has the other extensions that the build asks for.
+    if (avx512 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) return avx512(launch, first, last);
+    if (avx2 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return avx2(launch, first, last);
+#endif
+    return false;
+}
+
 KB_INLINE void next_block(Thread& thread) {
     Dim3& index = thread.block_index;
     if (++index.x < thread.grid_size.x) return;

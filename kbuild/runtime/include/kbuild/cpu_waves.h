@@ -18,6 +18,11 @@ KB_INLINE void each_lane(uint lanes, Body body) {
 struct Waiting {
     const uint* stretches;
     uint count, stretch;
+    // In vectorised code each of `count` is a group of `width` threads, and `present` has the lanes that are on in it.
+    uint width = 1;
+    const uint* present = nullptr;
+
+    KB_INLINE Waiting with(const uint* lanes) const { return {stretches, count, stretch, width, lanes}; }
 
     bool any() const {
         for (uint rank = 0; rank < count; rank++)
@@ -28,10 +33,10 @@ struct Waiting {
     // Calls body(rank of the warp's first thread, lanes) for each set of lanes that name each other in their masks.
     template <class Body>
     KB_INLINE void each_group(const uint* masks, Body body) const {
-        for (uint warp = 0; warp < count; warp += 32) {
+        for (uint warp = 0, rank = 0; rank < count; warp += 32) {
             uint pending = 0;
-            for (uint lane = 0; lane < min(count - warp, 32u); lane++)
-                pending |= uint(stretches[warp + lane] == stretch) << lane;
+            for (uint lane = 0; lane < 32 && rank < count; lane += width, rank++)
+                if (stretches[rank] == stretch) pending |= (present ? present[rank] : 1) << lane;
             while (pending) {
                 uint leader = lowest_lane(pending);
                 uint group = masks ? pending & (masks[warp + leader] | 1u << leader) : pending;
@@ -101,9 +106,20 @@ KB_INLINE T combine_lanes(uint group, const T* values, Joined joined) {
     return totals[0];
 }
 
+template <class Combiner, int Count, class T>
+KB_INLINE T combine_all(const T* values) {
+    if constexpr (Count == 1) return *values;
+    else return combine<Combiner>(combine_all<Combiner, Count / 2>(values), combine_all<Combiner, Count / 2>(values + Count / 2));
+}
+
 template <class Combiner, class T>
 void wave_reduce(Waiting threads, const uint* masks, T* results, const T* values) {
     threads.each_group(masks, [&](uint warp, uint group) {
+        if (group == ~0u) {
+            T total = combine_all<Combiner, 32>(values + warp);
+            for (uint lane = 0; lane < 32; lane++) (results + warp)[lane] = total;
+            return;
+        }
         T total = combine_lanes<Combiner>(group, values + warp, [](T, uint) {});
         each_lane(group, [&](uint lane) { results[warp + lane] = total; });
     });

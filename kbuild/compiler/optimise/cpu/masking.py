@@ -1,0 +1,170 @@
+"""Control flow for a group of threads. What is left of it is the same for all lanes, and a mask says which are on.
+
+    if %c { A } else { B }      ->      if any(%on & %c) { A under %on & %c };  if any(%on & ~%c) { B under ... }
+
+A lane that leaves early is turned off until its path joins the others. Whatever uses a uniform address runs only while
+some lane is on, since that address may be out of range otherwise.
+"""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value, zero
+from kbuild.compiler.ir.types import BOOL, UINT, Scalar
+from kbuild.compiler.optimise.cpu.accesses import is_access, place_of
+from kbuild.compiler.optimise.cpu.memory import Memory, stored_type
+from kbuild.compiler.optimise.cpu.native import MASK, MEETING, Wave, lanes, pure
+from kbuild.compiler.optimise.cpu.values import Slot
+from kbuild.compiler.passes.fission import passed_values
+
+_MAX_UNGUARDED = 12  # ops that cost less than a branch around them might
+
+
+class _Join(NamedTuple):
+    """Where a terminator goes."""
+
+    slots: list[Slot]
+    arrived: Value | None  # a variable for the lanes that have come, where those may be fewer than set out
+    blends: bool  # lanes may come at different times
+
+
+class _Joins(NamedTuple):
+    yields: _Join | None = None
+    continues: _Join | None = None
+    breaks: _Join | None = None
+
+
+class Masking:
+    def __init__(self, kernel: Function, memory: Memory, width: Value) -> None:
+        self.kernel = kernel
+        self.memory = memory
+        self.values, self.builder = memory.values, memory.builder
+        self.shapes, self.arithmetic = memory.shapes, memory.arithmetic
+        self.width = width
+        self._returns = Holding(lambda op: op.kind is ops.RETURN)
+        self._used = {operand for op in kernel.body.walk() for operand in passed_values(op)}
+
+    def run(self) -> None:
+        builder = self.builder
+        left = builder.sub(self.width, builder.value(ops.THREAD_INDEX, attribute=0))
+        self._region(self.kernel.body, pure(builder, "first_lanes", MASK, left), _Joins())
+        builder.op(ops.RETURN)
+
+    def _region(self, region: Region, mask: Value, joins: _Joins) -> None:
+        builder = self.builder
+        with ExitStack() as guards:
+            for op in region.ops[:-1]:
+                builder.span = op.span
+                if not op.regions:
+                    self._simple(op, mask)
+                elif remaining := (self._if(op, mask, joins) if op.kind is ops.IF else self._loop(op, mask)):
+                    mask = builder.load(remaining)
+                    guards.enter_context(builder.when(self.arithmetic.any(mask)))
+            builder.span = region.ops[-1].span
+            self._terminator(region.ops[-1], mask, joins)
+
+    def _terminator(self, op: Op, mask: Value, joins: _Joins) -> None:
+        builder, whole = self.builder, op not in self.shapes.partial_exits
+        if join := {ops.YIELD: joins.yields, ops.CONTINUE: joins.continues, ops.BREAK: joins.breaks}.get(op.kind):
+            for slot, value in zip(join.slots, op.operands, strict=True):
+                self.values.assign(slot, value, mask if join.blends else None)
+            if join.arrived:
+                builder.store(join.arrived, self.arithmetic.either(builder.load(join.arrived), mask))
+        if whole and op.kind in (ops.RETURN, ops.CONTINUE, ops.BREAK):
+            builder.op(op.kind)
+
+    def _no_lanes(self, name: str) -> Value:
+        return self.builder.variable(MASK, name, zero(MASK))
+
+    def _loses_lanes(self, op: Op) -> bool:
+        if op.kind is ops.LOOP:
+            return self._returns(op)
+        return op in self.shapes.partial_exits or any(self._loses_lanes(each) for arm in op.regions for each in arm.ops)
+
+    def _if(self, op: Op, mask: Value, joins: _Joins) -> Value | None:
+        """Gives a variable for the lanes that go on, if some may not."""
+        builder, arithmetic = self.builder, self.arithmetic
+        condition, slots = self.values.operand(op.operands[0]), list(map(self.values.slot, op.results))
+        join = _Join(slots, self._no_lanes("going_on") if self._loses_lanes(op) else None, False)
+        if condition.type is BOOL:
+            arms = [Region(), Region()]
+            for old, new in zip(op.regions, arms, strict=True):
+                with builder.inside(new):
+                    self._region(old, mask, joins._replace(yields=join))
+            builder.if_(condition, *arms)
+        else:
+            # The shorter arm first, so that zeros that it yields need no blending.
+            sides = zip(op.regions, (condition, arithmetic.opposite(condition)), strict=True)
+            for arm, taken in sorted(sides, key=lambda side: len(side[0].ops)):
+                self._arm(arm, arithmetic.both(mask, taken), joins._replace(yields=join))
+                join = join._replace(blends=arm.ops[-1].kind is ops.YIELD)
+        self.values.read(slots)
+        return join.arrived
+
+    def _arm(self, arm: Region, mask: Value, joins: _Joins) -> None:
+        if len(arm.ops) <= _MAX_UNGUARDED and all(map(self._needs_no_lane, arm.ops)):
+            self._region(arm, mask, joins)
+        else:
+            with self.builder.when(self.arithmetic.any(mask)):
+                self._region(arm, mask, joins)
+
+    def _needs_no_lane(self, op: Op) -> bool:
+        if is_access(op):
+            return not self.shapes.uniform(place_of(op).offset)
+        return op.kind is ops.YIELD or (op.kind.effects is Effect.NONE and not op.kind.libm and op.kind is not ops.POW)
+
+    def _loop(self, op: Op, mask: Value) -> Value | None:
+        builder, values, shapes, (body,) = self.builder, self.values, self.shapes, op.regions
+        continues, breaks = shapes.exits(op, ops.CONTINUE), shapes.exits(op, ops.BREAK)
+        carried, results = list(map(values.slot, body.arguments)), list(map(values.slot, op.results))
+        for slot, initial in zip(carried, op.operands, strict=True):
+            values.assign(slot, initial)
+        left = self._no_lanes("left_loop") if self._returns(op) else None
+        thins = left or shapes.is_partial(continues + breaks)
+        looping = builder.variable(MASK, "looping", mask) if thins else None
+        with builder.inside(Region()) as turn:
+            values.read(carried)
+            if looping:
+                mask = builder.load(looping)
+                builder.store(looping, zero(MASK))
+            again = _Join(carried, looping, len(continues) > 1 and shapes.is_partial(continues))
+            self._region(body, mask, _Joins(None, again, _Join(results, left, shapes.is_partial(breaks))))
+            if looping:
+                with builder.when(self.arithmetic.any(builder.load(looping))):
+                    builder.op(ops.CONTINUE)
+            builder.op(ops.BREAK)
+        builder.span = op.span
+        builder.loop(turn, hints=op.attribute._replace(unroll=None))
+        values.read(results)
+        return left
+
+    def _simple(self, op: Op, mask: Value) -> None:
+        if is_access(op):
+            self.memory.access(op, mask)
+        elif op.kind is ops.VARIABLE:
+            self.memory.variable(op)
+        elif op.kind is ops.WAVE_SYNC:
+            self.builder.op(ops.BARRIER)
+        elif Effect.COOPERATES in op.kind.effects and op.kind is not ops.BARRIER:
+            self._wave(op, mask)
+        else:
+            self.values.compute(op)
+
+    def _wave(self, op: Op, mask: Value) -> None:
+        if op.result not in self._used:
+            return
+        passed, result = passed_values(op), op.result.type
+        assert isinstance(result, Scalar)
+        operands = [pure(self.builder, "bits", UINT, mask)]
+        for value in passed:
+            assert isinstance(value.type, Scalar)
+            operands.append(self.arithmetic.bitcast(self.values.vector(value), value.type, stored_type(value.type)))
+        has_masks = bool(passed) and len(passed) == len(op.operands)
+        scalars = (result, *(value.type for value in passed))
+        wave = Wave(op.kind.name, lanes(stored_type(result)), op.attribute, has_masks, scalars)
+        met = self.builder.value(MEETING, *operands, attribute=wave)
+        self.values.define(op.result, self.arithmetic.bitcast(met, stored_type(result), result))

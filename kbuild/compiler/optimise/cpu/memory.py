@@ -1,0 +1,146 @@
+"""A group's accesses to memory: scalar where the address is uniform, and otherwise by simd_memory.h and its kin."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.nodes import Op, OpKind, Region, Value, constant, zero
+from kbuild.compiler.ir.types import BOOL, INT, INT64, UINT, UINT8, UINT16, VOID, Scalar, Tensor, Type
+from kbuild.compiler.optimise.cpu.accesses import READ, TRUE, place_of, stride
+from kbuild.compiler.optimise.cpu.native import ACTING, READING, Call, lanes, native, pure
+from kbuild.compiler.optimise.cpu.rows import Rows, columns
+from kbuild.compiler.optimise.cpu.shapes import VARYING
+from kbuild.compiler.optimise.cpu.values import Values
+from kbuild.compiler.optimise.tensors import TensorPath
+
+
+def stored_type(type: Scalar) -> Scalar:
+    return UINT8 if type is BOOL else UINT16 if type.is_float and type.bits == 16 else type
+
+
+class Memory:
+    def __init__(self, values: Values, rows: Rows, sums: dict[TensorPath, Value], alone: Value) -> None:
+        self.values = values
+        self.builder, self.shapes, self.arithmetic = values.builder, values.shapes, values.arithmetic
+        self.rows = rows
+        self.sums = sums
+        self.alone = alone  # whether one worker runs the whole launch
+
+    def variable(self, op: Op) -> None:
+        varies = op.result in self.shapes.varying_variables
+        type = native(f"Private<{types.layout(op.attribute).size}>") if varies else op.attribute
+        self.values.define(op.result, self.builder.variable(type))
+
+    def access(self, op: Op, mask: Value) -> None:
+        if op in self.rows.members and op not in self.rows.at:
+            return
+        row = self.rows.at.get(op, [op])
+        emit = self._row if len(row) > 1 else self._single
+        results = [result for each in row for result in each.results]
+        for old, new in zip(results, self._if_enabled(op, results, lambda: emit(row, mask)), strict=True):
+            self.values.define(old, new)
+
+    def _if_enabled(self, op: Op, results: list[Value], emit: Callable[[], list[Value]]) -> list[Value]:
+        builder, enabled = self.builder, self.values.first(place_of(op).enabled)
+        if enabled is TRUE:
+            return emit()
+        with builder.inside(Region()) as then:
+            builder.op(ops.YIELD, *emit())
+        with builder.inside(Region()) as otherwise:
+            builder.op(ops.YIELD, *(zero(self.values.held_type(result)) for result in results))
+        return list(builder.if_(enabled, then, otherwise))
+
+    def _call(self, kind: OpKind, call: Call, *operands: Value) -> list[Value]:
+        return list(self.builder.op(kind, *operands, attribute=call))
+
+    def _single(self, row: list[Op], mask: Value) -> list[Value]:
+        (op,), values = row, self.values
+        access, given = op.attribute, op.operands[4:]
+        type, stored = access.type, stored_type(access.type)
+        if access.kind == "add":
+            offsets = self._uniform_offset(op) if self._is_uniform(op) else self._offsets(op)
+            call = Call("add", VOID, header="simd_sums.h")
+            return self._call(ACTING, call, self.sums[access.tensor], offsets, mask, values.vector(given[0]))
+        if access.kind in ("atomic", "compare_exchange"):
+            alone = [self.alone if access.tensor else TRUE] if access.kind == "atomic" else []
+            call = Call(access.kind, lanes(type), (access.combiner,) * len(alone), "simd_memory.h")
+            place = self._base(op, type), self._offset_vector(op), mask
+            return self._call(ACTING, call, *alone, *place, *map(values.vector, given))
+        if self._is_uniform(op) and self.shapes.uniform(*given):
+            return self._scalar(op)
+        place = self._base(op, stored), self._offsets(op), mask
+        if op.kind is READ:
+            (loaded,) = self._call(READING, Call("load", lanes(stored), header="simd_memory.h"), *place)
+            return [self.arithmetic.bitcast(loaded, stored, type) if stored is not type else loaded]
+        value = values.vector(given[0])
+        value = self.arithmetic.bitcast(value, type, stored) if stored is not type else value
+        return self._call(ACTING, Call("store", VOID, header="simd_memory.h"), *place, value)
+
+    def _scalar(self, op: Op) -> list[Value]:
+        builder = self.builder
+        offset = builder.cast(builder.cast(self._uniform_offset(op), INT), INT64)
+        address = builder.value(ops.OFFSET, self._base(op, op.attribute.type), offset)
+        if op.kind is READ:
+            return [builder.load(address)]
+        builder.store(address, self.values.first(op.operands[4]))
+        return []
+
+    def _row(self, row: list[Op], mask: Value) -> list[Value]:
+        builder, first, type, parts = self.builder, row[0], row[0].attribute.type, columns(row)
+        distances = [builder.sub(self._constant(same[0]), self._constant(first)) for same in parts[1:]]
+        place = self._offset_vector(first), pure(builder, "columns", native("Columns"), *distances), mask
+        if first.kind is READ:
+            call = Call("load_rows", native(f"Rows<{lanes(type)}>"), (len(parts),), "simd_rows.h")
+            (loaded,) = self._call(READING, call, self._base(first, type), *place)
+            indices = [constant(INT, index) for index, same in enumerate(parts) for _ in same]
+            return [pure(builder, "column", lanes(type), loaded, index) for index in indices]
+        add = partial(self.arithmetic.apply, ops.ADD, type, type)
+        given = [reduce(add, [self.values.vector(each.operands[4]) for each in same]) for same in parts]
+        if first.attribute.kind == "add":
+            call, target = Call("add_rows", VOID, (len(parts),), "simd_sums.h"), self.sums[first.attribute.tensor]
+        else:
+            call, target = Call("store_rows", VOID, (len(parts),), "simd_rows.h"), self._base(first, type)
+        return self._call(ACTING, call, target, *place, *given)
+
+    # Addresses.
+
+    def _is_private(self, op: Op) -> bool:
+        return place_of(op).memory in self.shapes.varying_variables
+
+    def _is_uniform(self, op: Op) -> bool:
+        return self.shapes.uniform(place_of(op).offset) and not self._is_private(op)
+
+    def _base(self, op: Op, type: Type) -> Value:
+        builder, memory = self.builder, self.values.first(place_of(op).memory)
+        start = builder.value(ops.TENSOR_DATA, memory) if isinstance(memory.type, Tensor) else memory
+        return builder.value(ops.BITCAST, start, attribute=types.pointer(type))
+
+    def _constant(self, op: Op) -> Value:
+        builder, (*subscripts, within) = self.builder, op.attribute.constants
+        total: Value = constant(UINT, within)
+        for dimension, subscript in enumerate(subscripts):
+            total = builder.add(
+                total, builder.mul(stride(builder, self.values.first(place_of(op).memory), dimension), subscript)
+            )
+        return total
+
+    def _uniform_offset(self, op: Op) -> Value:
+        return self.builder.add(self.values.first(place_of(op).offset), self._constant(op))
+
+    def _offsets(self, op: Op) -> Value:
+        """A `Run` where they are known to be one."""
+        builder, offset = self.builder, place_of(op).offset
+        if self._is_private(op) and self.shapes.uniform(offset):
+            return pure(builder, "private_run", native("Run"), self._uniform_offset(op))
+        if self._is_private(op) or self.shapes.of(offset) == VARYING:
+            return self._offset_vector(op)
+        return pure(builder, "run", native("Run"), self._uniform_offset(op), self.values.step(offset))
+
+    def _offset_vector(self, op: Op) -> Value:
+        arithmetic, offsets = self.arithmetic, self.values.vector(place_of(op).offset)
+        if (shift := self._constant(op)) is not zero(UINT):
+            offsets = arithmetic.apply(ops.ADD, UINT, UINT, offsets, shift)
+        offsets = arithmetic.cast(offsets, UINT, INT)
+        return pure(self.builder, "private_offsets", lanes(INT), offsets) if self._is_private(op) else offsets

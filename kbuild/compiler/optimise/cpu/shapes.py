@@ -1,0 +1,160 @@
+"""How each value changes from one lane of a group to the next, and where lanes take different paths.
+
+It says more than the thread analysis does, since the lanes of a group run in step: they read the same from the same
+address, and those that are still in a loop are on the same turn of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from kbuild.compiler.ir import numbers, ops
+from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Value
+from kbuild.compiler.ir.types import INT, UINT
+from kbuild.compiler.optimise.cpu.accesses import CHANGE, READ, place_of
+
+# A number is the step between lanes, so 0 is uniform. "stepped" has equal steps whose size is known at run time.
+Shape = int | Literal["stepped", "varying"]
+VARYING: Shape = "varying"
+_MAX_COMPARED_DEPTH = 3
+
+
+class _Where(NamedTuple):
+    depth: int = 0  # how many of the enclosing branches and loops can part the lanes
+    loop: Op | None = None
+    parted: bool = False  # by a branch within `loop`
+
+
+class Shapes:
+    """Of a kernel whose accesses are lowered and whose counted loops are opened."""
+
+    def __init__(self, kernel: Function) -> None:
+        self._shapes: dict[Value, Shape] = {}
+        self._depths: dict[Value, int] = {}  # of variables
+        self.varying_variables: set[Value] = set()
+        self.partial_exits: set[Op] = set()  # other lanes may be waiting to go on from elsewhere
+        self.loop_exits: dict[Op, dict[Op, None]] = {}
+        self._skipping: set[Op] = set()  # loops in which a partial `continue` has been passed
+        self._changed = True
+        while self._changed:
+            self._changed = False
+            self._skipping.clear()
+            self._visit(kernel.body, _Where())
+
+    def of(self, value: Value) -> Shape:
+        return self._shapes.get(value, 0)
+
+    def uniform(self, *values: Value) -> bool:
+        return all(self._shapes.get(value, 0) == 0 for value in values)
+
+    def exits(self, loop: Op, kind: object) -> list[Op]:
+        return [end for end in self.loop_exits.get(loop, ()) if end.kind is kind]
+
+    def is_partial(self, exits: Sequence[Op]) -> bool:
+        return not self.partial_exits.isdisjoint(exits)
+
+    def _visit(self, region: Region, where: _Where) -> None:
+        for op in region.ops:
+            if op.kind is ops.IF:
+                parts = not self.uniform(op.operands[0])
+                for arm in op.regions:
+                    self._visit(arm, _Where(where.depth + parts, where.loop, where.parted or parts))
+                self._merge(op.results, [arm.ops[-1] for arm in op.regions if arm.ops[-1].kind is ops.YIELD], parts)
+            elif op.kind is ops.LOOP:
+                self._visit_loop(op, where)
+            elif op.kind.terminates:
+                self._visit_exit(op, where)
+            else:
+                self._visit_simple(op, where)
+
+    def _visit_loop(self, loop: Op, where: _Where) -> None:
+        (body,) = loop.regions
+        self._merge(body.arguments, [loop], False)
+        self._visit(body, _Where(where.depth + self.is_partial(list(self.loop_exits.get(loop, ()))), loop))
+        continues, breaks = self.exits(loop, ops.CONTINUE), self.exits(loop, ops.BREAK)
+        self._merge(body.arguments, continues, self.is_partial(continues))
+        self._merge(loop.results, breaks, False)
+        for result in loop.results if self.is_partial(breaks) else ():  # lanes leave on different turns
+            self._join(result, VARYING)
+
+    def _visit_exit(self, op: Op, where: _Where) -> None:
+        if op.kind is ops.RETURN:
+            partial = bool(where.depth or where.loop)
+        elif op.kind is ops.BREAK or op.kind is ops.CONTINUE:
+            assert where.loop
+            self.loop_exits.setdefault(where.loop, {})[op] = None
+            partial = where.parted or where.loop in self._skipping
+            if partial and op.kind is ops.CONTINUE:
+                self._skipping.add(where.loop)
+        else:
+            return
+        if partial and op not in self.partial_exits:
+            self.partial_exits.add(op)
+            self._changed = True
+
+    def _merge(self, targets: Sequence[Value], sources: Sequence[Op], parted: bool) -> None:
+        """`parted` says that lanes come from different sources at once."""
+        for index, target in enumerate(targets):
+            values = [source.operands[index] for source in sources]
+            for value in values:
+                self._join(target, VARYING if parted and not _same(value, values[0]) else self.of(value))
+
+    def _join(self, target: Value, shape: Shape) -> None:
+        old = self._shapes.get(target)
+        new = shape if old in (None, shape) and shape != "stepped" else VARYING
+        self._changed |= new != old
+        self._shapes[target] = new
+
+    def _visit_simple(self, op: Op, where: _Where) -> None:
+        if op.kind is ops.VARIABLE:
+            self._depths[op.result] = where.depth
+        elif op.kind is CHANGE and (variable := place_of(op).memory) in self._depths:
+            steady = (
+                op.attribute.kind == "write" and self.uniform(*op.operands) and self._depths[variable] == where.depth
+            )
+            if not steady and variable not in self.varying_variables:
+                self.varying_variables.add(variable)
+                self._changed = True
+        for result in op.results:
+            self._shapes[result] = self._shape(op)
+
+    def _shape(self, op: Op) -> Shape:
+        kind = op.kind
+        if kind is ops.THREAD_INDEX or kind is ops.GLOBAL_INDEX:
+            return int(op.attribute == 0)
+        if kind is CHANGE or Effect.COOPERATES in kind.effects:
+            return VARYING
+        if kind is READ and place_of(op).memory in self.varying_variables:
+            return VARYING
+        shapes = [self.of(operand) for operand in op.operands]
+        if not any(shapes):
+            return 0
+        if VARYING in shapes or op.result.type not in (INT, UINT):
+            return VARYING
+        return shapes[0] if kind is ops.CAST or kind is ops.BITCAST else _linear(op, shapes)
+
+
+def _linear(op: Op, shapes: list[Shape]) -> Shape:
+    if op.kind is ops.MUL and 0 in shapes:
+        factor = op.operands[shapes.index(0)]
+        if not isinstance(factor, Constant):
+            return "stepped"
+        weights = [int(factor.number)] * 2
+    elif op.kind in (ops.ADD, ops.SUB, ops.NEG):
+        weights = {ops.ADD: [1, 1], ops.SUB: [1, -1], ops.NEG: [-1]}[op.kind]
+    else:
+        return VARYING
+    if "stepped" in shapes:
+        return "stepped"
+    return int(numbers.convert(sum(int(step) * weight for step, weight in zip(shapes, weights, strict=True)), INT))
+
+
+def _same(first: Value, second: Value, depth: int = _MAX_COMPARED_DEPTH) -> bool:
+    """As `i + 1` is at each of a loop's `continue`s."""
+    one, other = first.op, second.op
+    if first is second or not (one and other and depth) or one.kind.effects is not Effect.NONE:
+        return first is second
+    return (one.kind, one.attribute) == (other.kind, other.attribute) and all(
+        _same(*pair, depth - 1) for pair in zip(one.operands, other.operands, strict=True)
+    )

@@ -1,0 +1,197 @@
+// One worker's adds to a tensor that the kernel does nothing else with, such as a gradient.
+//
+// The worker adds into a private window, with no atomics. An add that misses the window goes to the tensor, under a
+// lock for that stripe of it. Once misses have cost about as much as moving the window would, it is emptied into the
+// tensor and moved to where they fall. A worker that runs alone has the tensor itself for its window.
+#pragma once
+
+#include "simd_arithmetic.h"
+#include "simd_launch.h"
+#include "simd_rows.h"
+
+extern "C" int sched_yield() noexcept;
+
+namespace kb::simd {
+
+struct alignas(64) StripeLock {
+    int taken;
+};
+
+constexpr uint stripe_length = 1024, stripe_locks = 512;
+inline StripeLock locks[stripe_locks];
+
+namespace {
+
+// Holds at most one lock at a time, and keeps it for as long as the offsets stay in its stripe.
+class StripeHolder {
+  public:
+    explicit StripeHolder(const void* tensor) : salt_(uint(reinterpret_cast<uint64>(tensor) / 4096)) {}
+    ~StripeHolder() { release(); }
+
+    KB_INLINE void hold(uint offset) {
+        StripeLock* wanted = &locks[(offset / stripe_length + salt_) % stripe_locks];
+        if (wanted == held_) return;
+        release();
+        held_ = wanted;
+        for (uint tries = 1; __atomic_exchange_n(&wanted->taken, 1, __ATOMIC_ACQUIRE); tries++) {
+            if (tries % 64) __builtin_ia32_pause();
+            else sched_yield();
+        }
+    }
+
+  private:
+    KB_INLINE void release() {
+        if (held_) __atomic_store_n(&held_->taken, 0, __ATOMIC_RELEASE);
+    }
+
+    uint salt_;
+    StripeLock* held_ = nullptr;
+};
+
+template <class T>
+struct Sums {
+    using V = Vector<T>;
+    static constexpr uint largest_table = 2048, moving_window = 1 << 17, largest_window = 1 << 22;
+
+    T* data;
+    T* window = nullptr;  // has `lanes` elements to spare past `length`
+    uint start = 0, length = 0;
+    V* table = nullptr;  // a sum for each lane and element, for adds in which all lanes have one address
+    uint span, capacity;
+    int misses = 0, patience;
+    bool alone;
+
+    KB_NOINLINE Sums(const CpuLaunch& launch, const Reach& reach, bool uniform, bool scattered)
+        : data(reinterpret_cast<T*>(reach.tensor.data)), span(reach.scalars), alone(!launch.queue) {
+        if (uniform && span && span <= largest_table) table = allocate_lanes<V>(span, true);
+        if (alone) window = data, length = span;
+        bool whole = scattered && span <= largest_window && span <= 16 * threads_for_each_worker(launch);
+        capacity = whole ? span : kb::min(span, moving_window);
+        patience = least_patience();
+    }
+
+    KB_NOINLINE ~Sums() {
+        for (uint offset = 0; table && offset < span; offset++)
+            if (T sum = sum_of_lanes(table[offset]); sum != 0) add_one(offset, sum);
+        __builtin_free(table);
+        if (alone || !window) return;
+        empty_window();
+        __builtin_free(window);
+    }
+
+    int least_patience() const { return 4 + capacity / 1024; }
+    KB_INLINE bool covers(uint offset) const { return offset - start < length; }
+    KB_INLINE T* place(uint offset) const { return window + (offset - start); }
+
+    // Gives how many vectors held anything. Zeros are left out, since a tensor's gaps may belong to another.
+    KB_NOINLINE int empty_window() {
+        StripeHolder holder(data);
+        int used = 0;
+        for (uint offset = start; offset < start + length + lanes; offset += lanes) {
+            V sums = load_whole<V>(place(offset));
+            bools nonzero = ne(sums, V{});
+            if (!any(nonzero)) continue;
+            holder.hold(offset);
+            store(data, run(offset, 1), nonzero, load(data, run(offset, 1), nonzero) + sums);
+            store_whole(place(offset), V{});
+            used++;
+        }
+        return used;
+    }
+
+    void move_window(uint offset) {
+        misses = 0;
+        if (window) {
+            // It moves less and less often while that does not pay, as when the adds fall anywhere.
+            patience = empty_window() < 4 * patience * lanes ? kb::min(2 * patience, 1 << 20) : least_patience();
+        } else {
+            window = static_cast<T*>(__builtin_calloc(capacity + 2 * lanes, sizeof(T)));
+            length = window ? capacity : 0;
+        }
+        start = capacity == span ? 0 : (offset - kb::min(offset, capacity / 8)) / stripe_length * stripe_length;
+    }
+
+    // Handles any offsets, in the window or not.
+    KB_NOINLINE void add_slowly(int32s offsets, Columns columns, int count, bools mask, const V* values) {
+        bool missed = false;
+        {
+            StripeHolder holder(data);
+            each_active(mask, [&](int lane) {
+                for (int column = 0; column < count; column++) {
+                    uint offset = offsets[lane] + columns[column];
+                    if (covers(offset)) {
+                        *place(offset) += values[column][lane];
+                    } else {
+                        missed = true;
+                        holder.hold(offset);
+                        data[offset] += values[column][lane];
+                    }
+                }
+            });
+        }
+        if (missed && !alone && ++misses >= patience) move_window(offsets[first_lane(mask)]);
+    }
+
+    KB_NOINLINE void add_one(uint offset, T value) {
+        V values = splat(value);
+        if (covers(offset)) *place(offset) += value;
+        else add_slowly(splat(int(offset)), {}, 1, lane_numbers() == 0, &values);
+    }
+
+    KB_INLINE void add_adjacent(uint offset, bools mask, V values) {
+        store(place(offset), run(0, 1), mask, load(place(offset), run(0, 1), mask) + values);
+    }
+
+    KB_INLINE bool covers(int32s offsets, bools mask) const { return !any(mask & (uint32s(offsets) - start >= length)); }
+};
+
+template <class V> using SumsOf = Sums<Element<V>>;
+
+template <class T>
+KB_NOINLINE void add(Sums<T>* sums, int32s offsets, bools mask, Vector<T> values) {
+    if (!any(mask)) return;
+    if (Run adjacent{0, 1}; runs(offsets, mask, adjacent) && sums->covers(adjacent.first))
+        return sums->add_adjacent(adjacent.first, mask, values);
+    if (Run same{0, 0}; runs(offsets, mask, same))
+        return sums->add_one(same.first, sum_of_lanes(select(mask, values, Vector<T>{})));
+    if (!sums->covers(offsets, mask)) return sums->add_slowly(offsets, {}, 1, mask, &values);
+    T* window = sums->window;
+    Listed listed(offsets - int(sums->start));
+    each_active(mask, [&](int lane) { window[listed.offsets[lane]] += values[lane]; });
+}
+
+template <class T>
+KB_INLINE void add(Sums<T>* sums, Run offsets, bools mask, Vector<T> values) {
+    if (KB_LIKELY(offsets.step == 1 && sums->covers(offsets.first))) sums->add_adjacent(offsets.first, mask, values);
+    else add(sums, spread(offsets), mask, values);
+}
+
+template <class T>
+KB_NOINLINE void add_total(Sums<T>* sums, uint offset, Vector<T> values) {
+    sums->add_one(offset, sum_of_lanes(values));
+}
+
+// Some lane must be on.
+template <class T>
+KB_INLINE void add(Sums<T>* sums, uint offset, bools mask, Vector<T> values) {
+    values = select(mask, values, Vector<T>{});
+    if (KB_LIKELY(sums->table)) sums->table[offset] += values;
+    else add_total(sums, offset, values);
+}
+
+template <int Count, class T, class V = Vector<T>>
+KB_NOINLINE void add_rows(Sums<T>* sums, int32s offsets, Columns columns, bools mask, V a, V b, V c = V(), V d = V()) {
+    if (!KB_LIKELY(columns.adjacent() && sums->covers(offsets, mask))) {
+        Rows<V> values = rows(a, b, c, d);
+        return sums->add_slowly(offsets, columns, Count, mask, values.at);
+    }
+    T* window = sums->window;
+    each_row(offsets - int(sums->start), mask, a, b, c, d, [window](int offset, const T* row) {
+        using Row = Vector<T, 4>;
+        Row total = Row(load_row<Count>(window + offset)) + load_whole<Row>(row);
+        __builtin_memcpy(window + offset, &total, 4 * Count);
+    });
+}
+
+}  // namespace
+}  // namespace kb::simd

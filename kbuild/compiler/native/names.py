@@ -1,0 +1,44 @@
+"""The C++ names that a manifest's entry points ask for. Light enough for a no-op build to import."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from kbuild.compiler.options import EntryPoint
+
+C_TYPES = {
+    "float32": "float",
+    "float64": "double",
+    "float16": "__half",
+    "bfloat16": "__nv_bfloat16",
+    "bool": "bool",
+    **{f"{kind}{bits}": f"{kind}{bits}_t" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+}
+_PLACEHOLDER = re.compile(r"\bT\b")
+
+
+def cpp_name(text: str, dtype: str | None) -> str:
+    """For a dtype, `T` stands for its type, and a name with no template arguments gets that as its one."""
+    name = " ".join(text.split())
+    if dtype is None:
+        return name
+    return _PLACEHOLDER.sub(C_TYPES[dtype], name if "<" in name else f"{name}<T>")
+
+
+def takes_dtype(text: str) -> bool:
+    return "<" not in text or _PLACEHOLDER.search(text) is not None
+
+
+def dtypes_of(entry_point: EntryPoint) -> list[str | None]:
+    return [dtype.text for dtype in entry_point.dtypes] or [None]
+
+
+def wanted_names(entry_points: Iterable[EntryPoint], for_cuda: bool) -> tuple[tuple[str, str], ...]:
+    """Each C++ name, after the `kernel` of the entry point that wants it unless that is a Slang kernel."""
+    wanted: dict[tuple[str, str], None] = {}
+    for entry_point in entry_points:
+        parts = filter(None, (entry_point, entry_point.backward))
+        for named in filter(None, (part.kernel if for_cuda else part.cpu for part in parts)):
+            wanted |= {(entry_point.kernel.text, cpp_name(named.text, dtype)): None for dtype in dtypes_of(entry_point)}
+    return tuple(wanted)

@@ -1,0 +1,78 @@
+"""C++ functions, as far as calling them from Python goes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Number(NamedTuple):
+    dtype: str  # torch's name for it
+    size: int
+
+
+class Pointer(NamedTuple):
+    """To a tensor's data."""
+
+    dtype: str
+    const: bool
+    alignment: int
+    size: int = 8
+
+
+class Array(NamedTuple):
+    element: CType
+    length: int
+    size: int
+    is_vector: bool = False  # `float4` and its like
+
+
+class Member(NamedTuple):
+    name: str
+    type: CType
+    offset: int = 0
+
+
+class Record(NamedTuple):
+    name: str
+    members: tuple[Member, ...]
+    size: int
+
+
+CType = Number | Pointer | Array | Record
+
+
+class Signature(NamedTuple):
+    symbol: str  # to load or call it by
+    parameters: tuple[Member, ...]
+    place: str  # `file:line`, the same in each source that includes it
+    fault: str | None = None  # why it cannot be called
+
+
+class Description(NamedTuple):
+    """What one source has of the functions that the manifest names, each under its C++ name."""
+
+    file: str
+    symbol: str  # that its link names start with
+    is_cuda: bool
+    found: dict[str, Signature]
+    missing: dict[str, str]  # with what the compiler said
+
+
+def same_layout(one: CType, other: CType) -> bool:
+    """Whether the bytes of one are the other, whatever they are called."""
+    if isinstance(one, Array) and isinstance(other, Array):
+        return one.length == other.length and same_layout(one.element, other.element)
+    if isinstance(one, Record) and isinstance(other, Record):
+        return (one.size, len(one.members)) == (other.size, len(other.members)) and all(
+            first.offset == second.offset and same_layout(first.type, second.type)
+            for first, second in zip(one.members, other.members, strict=True)
+        )
+    return type(one) is type(other) and one == other
+
+
+def spelled(type: CType) -> str:
+    if isinstance(type, Pointer):
+        return f"a pointer to {'const ' * type.const}{type.dtype}"
+    if isinstance(type, Array):
+        return f"{type.length} of {spelled(type.element)}"
+    return type.dtype if isinstance(type, Number) else f"a {type.name} of {type.size} bytes"

@@ -1,0 +1,1 @@
+int written_in_c(void) { int class = 3; return class; }

@@ -29,7 +29,8 @@ def create_project(folder: Path, template: str, name: str | None, ci: str | None
         raise error(f"`{name}` cannot be the name of the package", help="choose another with --name")
     source = f" @ {quote(kbuild_url, safe=_URL_PUNCTUATION)}" if kbuild_url else f"~={kbuild.__version__}"
     words = {"@NAME@": name, "@PACKAGE@": import_name_of(name), "@SOURCE@": source}
-    files = _template_files(template, words) | (_template_files(f"ci/{ci}", words) if ci else {})
+    files = _template_files("common", words) | _template_files(template, words)
+    files |= _template_files(f"ci/{ci}", words) if ci else {}
     if existing := [path for path in files if os.path.lexists(folder / path)]:
         raise error(f"{folder} already has {', '.join(existing)}", help="kbuild init never overwrites a file")
     written = []

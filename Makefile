@@ -22,6 +22,7 @@ lint: $(VENV)/installed-dev
 
 benchmark: $(VENV)/installed-peers
 	$(BIN)/python benchmarks/builds.py
+	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/calls.py
 	$(BIN)/python benchmarks/operators.py
 

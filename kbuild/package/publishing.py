@@ -28,8 +28,8 @@ def publish(
     """Says what became of each file."""
     project = read_project(root)
     _require_publishable(project, index, tag)
-    if project.config.line_info:
-        _warn(observer, "with `line-info`, the wheel holds this machine's paths", "turn it off for a release")
+    if project.config.line_info or overrides.checked:
+        _warn(observer, "the wheel holds this machine's paths", "build a release without `line-info` and --checked")
     if (address := urlsplit(index.url)).scheme == "http" and address.hostname not in _LOOPBACK:
         _warn(observer, f"{index.url} is not encrypted, so others on the network can read a password", "use https")
     with built_project(root, overrides, observer) as built, tempfile.TemporaryDirectory() as scratch:

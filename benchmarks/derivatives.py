@@ -1,6 +1,7 @@
 """How differentiation scales, and a cold build with derivatives beside slangtorch's. Needs no GPU."""
 
 import argparse
+import gc
 import os
 import statistics
 import sys
@@ -59,6 +60,7 @@ def compile_times(folder: Path, counts: list[int]) -> None:
     from kbuild.compiler.options import Options
     from kbuild.compiler.pipeline import compile_source
 
+    gc.disable()  # as in a build
     print(f"{'Slang to CUDA text':34}" + "".join(f"{count:>20}" for count in counts))
     for name, make in SHAPES.items():
         cells = []

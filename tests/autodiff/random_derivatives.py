@@ -112,7 +112,7 @@ class Program:
         return f"{{ {' '.join(statements)} }}"
 
     def leave(self, value):
-        return f"{{ y[i, 0] = {value}; return; }}" if self.in_kernel else f"return {value};"
+        return f"{{ y[i, 0] = {value} + x[i, 0] * x[i, 1]; return; }}" if self.in_kernel else f"return {value};"
 
     def statement(self, counters, depth, in_loop):
         pick = self.random

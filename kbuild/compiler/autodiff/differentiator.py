@@ -13,7 +13,7 @@ from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.conduct import Conduct, conduct_from
 from kbuild.compiler.autodiff.cooperation import Cooperation
 from kbuild.compiler.autodiff.forward import Forward
-from kbuild.compiler.autodiff.losses import Losses
+from kbuild.compiler.autodiff.losses import Losses, Spill
 from kbuild.compiler.autodiff.overwrites import ForwardCells, Overwrites
 from kbuild.compiler.autodiff.prepare import Preparer, differentiable, is_automatic, substituted
 from kbuild.compiler.autodiff.replay import Quiet
@@ -110,15 +110,24 @@ class Differentiator:
     def harmful_losses(self, function: Function) -> list[Diagnostic]:
         """Unread, a plain tensor is only a by-product, unless it is all that the kernel makes."""
         losses, conduct = self.losses(function), self.conduct(function)
-        spills = list(losses.spills)
+        spills = losses.spills
         if spills and (function.kind is not FunctionKind.KERNEL or conduct.writes or conduct.custom):
-            reread = [
-                each.path
-                for each in self.access(self.preparer.prepared(function)).tensors
-                if Use.LOAD in each.usage.use and each.usage.stored and has_floats(each.element)
-            ]
-            spills = [spill for spill in spills if any(may_overlap(spill.tensor, path) for path in reread)]
+            spills = self._read_back(spills, self.preparer.prepared(function))
         return losses.errors + [spill.diagnostic for spill in spills]
+
+    def _read_back(self, spills: list[Spill], prepared: Function) -> list[Spill]:
+        overwrites = Overwrites(prepared, self.access)
+        last_loads = [
+            (each.path, overwrites.last_load((prepared.parameters[each.path[0]], *each.path[1:])))
+            for each in self.access(prepared).tensors
+            if Use.LOAD in each.usage.use and each.usage.stored and has_floats(each.element)
+        ]
+
+        def is_read_back(spill: Spill) -> bool:
+            start, _ = overwrites.extent(overwrites.sites[spill.op])
+            return any(may_overlap(spill.tensor, path) and last >= start for path, last in last_loads)
+
+        return list(filter(is_read_back, spills))
 
     def _quiet(self, function: Function) -> Function:
         self.complete(function)

@@ -28,13 +28,14 @@ class Spill(NamedTuple):
 
     diagnostic: Diagnostic
     tensor: Path
+    op: Op  # the store, or the call that leads to it
 
 
 class Losses:
     def __init__(self, activity: Activity, losses_of: Callable[[Function], Losses]) -> None:
         self.errors: list[Diagnostic] = []
         self.kept_pointer: Diagnostic | None = None  # then derivatives cannot even be followed
-        self.spills: dict[Spill, None] = {}
+        self.spills: list[Spill] = []
         self._activity = activity
         self._losses_of = losses_of
         self._varied = activity.varied
@@ -144,7 +145,7 @@ class Losses:
             self._report(op.operands[1:2])
         elif kind in STORES and not _into_variable(op) and self._is_tainted(op.operands[-1:]):
             if memory_of(op.operands[0]) in (None, "unknown"):
-                self._spill(_lost_in_memory(op), tensor_of(op.operands[0]))
+                self._spill(op, _lost_in_memory(op), tensor_of(op.operands[0]))
         elif kind is ops.CALL:
             self._judge_call(op, self._activity.callee_of(op))
         if kind not in (ops.LOAD, ops.MEMBER, ops.OFFSET, ops.CALL, ops.TEXT):
@@ -157,8 +158,9 @@ class Losses:
     def _judge_call(self, op: Op, callee: Function) -> None:
         conduct = self._activity.conduct_of(callee)
         if differentiable(callee):
-            for diagnostic, (position, *rest) in self._losses_of(callee).spills if is_automatic(callee) else ():
-                self._spill(diagnostic, op.operands[position] if isinstance(position, int) else None, *rest)
+            inner = self._losses_of(callee).spills if is_automatic(callee) else ()
+            for diagnostic, (position, *rest) in dict.fromkeys((spill.diagnostic, spill.tensor) for spill in inner):
+                self._spill(op, diagnostic, op.operands[position] if isinstance(position, int) else None, *rest)
             if conduct.writes or (conduct.custom and conduct.spills):
                 self._report([op, *op.operands])
         elif conduct.reads or self._is_tainted(op.operands) or not self._lost.keys().isdisjoint(conduct.draws):
@@ -167,12 +169,12 @@ class Losses:
             elif conduct.spills:
                 for operand in op.operands:
                     if any(isinstance(part, Tensor) for part in contained_types(operand.type)):
-                        self._spill(_lost_in_call(op, callee), operand)
+                        self._spill(op, _lost_in_call(op, callee), operand)
 
-    def _spill(self, diagnostic: Diagnostic, holder: Value | None, *within: Value | int | None) -> None:
+    def _spill(self, op: Op, diagnostic: Diagnostic, holder: Value | None, *within: Value | int | None) -> None:
         root, *path = path_of(holder) if holder else (None,)
         inputs = self._activity.prepared.parameters
-        self.spills[Spill(diagnostic, (inputs.index(root) if root in inputs else None, *path, *within))] = None
+        self.spills.append(Spill(diagnostic, (inputs.index(root) if root in inputs else None, *path, *within), op))
 
     def _leaks(self) -> tuple[Diagnostic | None, ...]:
         ports, end = calculus.outputs(self._activity.primal), self._activity.prepared.body.ops[-1]

@@ -58,7 +58,7 @@ class _Family:
 
 
 class Overwrites:
-    """Of a prepared function whose only calls with effects are to those with hand-written derivatives."""
+    """For `hazards`, the prepared function's only calls with effects must have hand-written derivatives."""
 
     def __init__(self, function: Function, access_of: Callable[[Function], Access]) -> None:
         self.access_of = access_of
@@ -121,6 +121,15 @@ class Overwrites:
                 elif isinstance(pointer.type, Pointer) and (source is None or source.kind not in _NOT_TENSORS):
                     yield touch((None,), (), *uses)
 
+    def extent(self, site: Site) -> tuple[int, int]:
+        """The first and last positions of the outermost loop around it, or else its own."""
+        loop = next(iter(site.loops), None)
+        return (self.sites[loop].position, self.ends[loop]) if loop else (site.position, site.position)
+
+    def last_load(self, tensor: Path) -> int:
+        loads = [touch for touch in self.touches if touch.loads and may_overlap(touch.tensor, tensor)]
+        return loads[-1].site.position if loads else -1
+
     def cells(self) -> dict[Op, Hashable]:
         """Accesses to elements that stay the same throughout and that nothing else touches, each with its element."""
         by_tensor: defaultdict[Path, list[_Touch]] = defaultdict(list)
@@ -162,9 +171,7 @@ class Overwrites:
 
     def _overwrites(self, load: _Touch, families: dict[Hashable, _Family]) -> tuple[_Touch | None, _Touch | None]:
         """A store that may write the loaded element before the load, and one that may after."""
-        start = end = load.site.position
-        for loop in load.site.loops[:1]:
-            start, end = self.sites[loop].position, self.ends[loop]
+        start, end = self.extent(load.site)
         earlier = later = None
         for key, family in families.items():
             if may_overlap(load.tensor, family.all[0].tensor):

@@ -14,7 +14,7 @@ class Messages(Observer):
         self.warnings: list[Diagnostic] = []
 
     def waiting(self, folder: str) -> None:
-        print(f"kbuild: waiting for another build in {folder}", file=sys.stderr)
+        sys.stderr.write(f"kbuild: waiting for another build in {folder}\n")  # whole, since ranks share the stream
 
     def finished(self, ran: Ran) -> None:
         if self.verbose:

@@ -78,7 +78,7 @@ def test_eight_ranks_that_load_at_once_compile_once(project):
     options = {"cwd": project.root, "env": environment(), "capture_output": True, "text": True}
     done = subprocess.run([sys.executable, "-c", script], **options)
     assert done.stdout.split() == ["0"] * 8
-    assert done.stderr.count("fill: link") == done.stderr.count("for the CPU") == 1
+    assert done.stderr.count("fill: link") == done.stderr.count("fill: translate") == 1
 
 
 def test_load_module_has_slangtorchs_arguments():

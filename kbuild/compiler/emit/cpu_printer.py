@@ -106,6 +106,6 @@ class CpuPrinter(CPrinter, ABC):
             else:
                 stretch = self.call_expression(plan.schedule.stretches[step.number], plan.arguments)
                 own = f"{waiting_for}[thread.rank]"
-                yield f"{self.each}, [&] {{"
+                yield f"{self.each}, [&]() KB_IN_PLACE {{"
                 yield f"    {'' if step.everyone else f'if ({own} == {step.number}) '}{own} = {stretch};"
                 yield "});"

@@ -53,7 +53,8 @@ class VectorPrinter(CpuPrinter):
         arrays = [f"reinterpret_cast<{self.type(type)}*>({plan.arrays[field]})" for field, type in fields]
         masks = arrays.pop(1) if wave.has_masks else "nullptr"
         template = f"<{combiner(wave.combiner)}>" if wave.combiner else ""
-        return f"{call(f'kb::{wave.name}{template}', [f'{waiting}.with({plan.arrays[step.mask]})', masks, *arrays])};"
+        present = f"{waiting}.with({plan.arrays[step.mask]})"
+        return f"{call(f'kb::simd::{wave.name}{template}', [present, masks, *arrays])};"
 
     def kernel(self, kernel: Function, vectorised: Vectorised, symbol: str) -> list[str]:
         """The lines of a `kb::VectorKernel`."""
@@ -76,13 +77,27 @@ class VectorPrinter(CpuPrinter):
             lines.append(f"{self.type(parameter.type.pointee)} sums{index}(launch, {reaches[summed.path]}, {how});")
             arguments.append(f"&sums{index}")
         lines += [
-            "const auto arguments = given;",
             f"const kb::CpuLaunch turned = kb::simd::turned(launch, &kb::Dim3::{'xyz'[vectorised.axis]});",
-            "kb::Thread thread = kb::first_thread(turned, first);",
-            *self._blocks(vectorised, arguments),
+            f"auto run = [&](const {self.type(record)}& arguments) KB_IN_PLACE {{",
+            "    kb::Thread thread = kb::first_thread(turned, first);",
+            *indented(self._blocks(vectorised, arguments)),
+            "};",
+            "auto arguments = given;",
+            *self._dense_copy(vectorised, record),
+            "run(arguments);",
             "return true;",
         ]
         return [f'extern "C" bool KB_FOR_THIS_PROCESSOR({symbol})({KERNEL_PARAMETERS}) {{', *indented(lines), "}", ""]
+
+    def _dense_copy(self, vectorised: Vectorised, record: Struct) -> list[str]:
+        """The C++ compiler specialises the kernel for the strides that it sees assigned."""
+        tests, assignments = [], []
+        for path, dimension in vectorised.dense:
+            tensor, size = self._member_at(record, path), types.layout(vectorised.tensors[path].type.element).size
+            tests.append(f"kb::simd::has_stride(given{tensor}, {dimension}, {size})")
+            assignments.append(f"arguments{tensor}.stride[{dimension}] = {size};")
+        body = [*assignments, "run(arguments);", "return true;"]
+        return [f"if ({' && '.join(tests)}) {{", *indented(body), "}"] if tests else []
 
     def _blocks(self, vectorised: Vectorised, arguments: list[str]) -> list[str]:
         function, lines, heap = vectorised.function, [], {}
@@ -96,9 +111,9 @@ class VectorPrinter(CpuPrinter):
             self.include("simd_waves.h")
             block = self.scheduled(schedule, arguments)
         else:
-            block = [f"{self.each}, [&] {{ {self.call_expression(function, arguments)}; }});"]
-        joined = str(vectorised.joins_blocks).lower()
-        loop = f"kb::simd::each_block<{joined}>(turned, first, last, thread, [&](unsigned width) {{"
+            block = [f"{self.each}, [&]() KB_IN_PLACE {{ {self.call_expression(function, arguments)}; }});"]
+        each_block = f"kb::simd::each_block<{vectorised.joined_width}>"
+        loop = f"{each_block}(turned, first, last, thread, [&](unsigned width) KB_IN_PLACE {{"
         return lines + self.with_heap(heap, [loop, *indented(block), "});"])
 
     def _member_at(self, whole: Type, path: TensorPath) -> str:
@@ -112,7 +127,7 @@ class VectorPrinter(CpuPrinter):
 def _conditions(vectorised: Vectorised, reaches: dict[TensorPath, str]) -> Iterator[str]:
     """Each has one answer for the whole launch, so all of its workers run the same code."""
     along, kinds = "xyz"[vectorised.axis], {op.kind for op in vectorised.function.body.walk()}
-    yield f"(launch.block.{along} > 1{f' || launch.grid.{along} > 1' * vectorised.joins_blocks})"
+    yield f"(launch.block.{along} > 1{f' || launch.grid.{along} > 1' * bool(vectorised.joined_width)})"
     for axis in sorted(vectorised.flat_axes):
         yield f"(launch.grid.{'xyz'[axis]} == 1 && launch.block.{'xyz'[axis]} == 1)"
     if MEETING in kinds or ops.BARRIER in kinds:

@@ -19,7 +19,7 @@ from kbuild.compiler.optimise.cpu.accesses import is_access, place_of
 from kbuild.compiler.optimise.cpu.memory import Memory, stored_type
 from kbuild.compiler.optimise.cpu.native import MASK, MEETING, Wave, lanes, pure
 from kbuild.compiler.optimise.cpu.values import Slot
-from kbuild.compiler.passes.fission import passed_values
+from kbuild.compiler.passes.fission import cooperates, passed_values
 
 _MAX_UNGUARDED = 12  # ops that cost less than a branch around them might
 
@@ -46,6 +46,8 @@ class Masking:
         self.shapes, self.arithmetic = memory.shapes, memory.arithmetic
         self.width = width
         self._returns = Holding(lambda op: op.kind is ops.RETURN)
+        self._cooperates = Holding(cooperates)
+        self._restarts: dict[Op, Value] = {}  # for a loop's opening test, the variable for the lanes that go on
         self._used = {operand for op in kernel.body.walk() for operand in passed_values(op)}
 
     def run(self) -> None:
@@ -61,6 +63,8 @@ class Masking:
                 builder.span = op.span
                 if not op.regions:
                     self._simple(op, mask)
+                elif op in self._restarts:
+                    self._restart(op, mask, joins)
                 elif remaining := (self._if(op, mask, joins) if op.kind is ops.IF else self._loop(op, mask)):
                     mask = builder.load(remaining)
                     guards.enter_context(builder.when(self.arithmetic.any(mask)))
@@ -126,21 +130,50 @@ class Masking:
         left = self._no_lanes("left_loop") if self._returns(op) else None
         thins = left or shapes.is_partial(continues + breaks)
         looping = builder.variable(MASK, "looping", mask) if thins else None
+        leave = _Join(results, left, shapes.is_partial(breaks))
         with builder.inside(Region()) as turn:
-            values.read(carried)
             if looping:
                 mask = builder.load(looping)
                 builder.store(looping, zero(MASK))
-            again = _Join(carried, looping, len(continues) > 1 and shapes.is_partial(continues))
-            self._region(body, mask, _Joins(None, again, _Join(results, left, shapes.is_partial(breaks))))
+            if looping and (test := self._only_partial_exit(op)):
+                self._restarts[test] = looping
+                with builder.inside(Region()) as same_lanes:
+                    values.read(carried)
+                    self._region(body, mask, _Joins(None, _Join(carried, None, False), leave))
+                builder.loop(same_lanes)
+            else:
+                values.read(carried)
+                again = _Join(carried, looping, len(continues) > 1 and shapes.is_partial(continues))
+                self._region(body, mask, _Joins(None, again, leave))
             if looping:
                 with builder.when(self.arithmetic.any(builder.load(looping))):
                     builder.op(ops.CONTINUE)
             builder.op(ops.BREAK)
         builder.span = op.span
-        builder.loop(turn, hints=op.attribute._replace(unroll=None))
+        builder.loop(turn)
         values.read(results)
         return left
+
+    def _only_partial_exit(self, loop: Op) -> Op | None:
+        """A test that opens the loop, if lanes leave early nowhere else.
+
+        The turn can then start again whenever some do, and an inner loop runs under a mask that does not change.
+        """
+        test = next(op for op in loop.regions[0].ops if op.kind.effects is not Effect.NONE)
+        side = _only_leaving_side(test) if test.kind is ops.IF and not test.results else None
+        partial = [end for end in self.shapes.loop_exits.get(loop, ()) if end in self.shapes.partial_exits]
+        if side is None or partial != test.regions[side].ops or partial[0].kind is not ops.BREAK:
+            return None
+        return None if self._returns(loop) or self._cooperates(loop) else test
+
+    def _restart(self, test: Op, mask: Value, joins: _Joins) -> None:
+        arithmetic, condition = self.arithmetic, self.values.operand(test.operands[0])
+        side = _only_leaving_side(test)
+        leaving = arithmetic.both(mask, arithmetic.opposite(condition) if side else condition)
+        with self.builder.when(arithmetic.any(leaving)):
+            self._region(test.regions[bool(side)], leaving, joins)
+            self.builder.store(self._restarts[test], arithmetic.both(mask, arithmetic.opposite(leaving)))
+            self.builder.op(ops.BREAK)
 
     def _simple(self, op: Op, mask: Value) -> None:
         if is_access(op):
@@ -168,3 +201,11 @@ class Masking:
         wave = Wave(op.kind.name, lanes(stored_type(result)), op.attribute, has_masks, scalars)
         met = self.builder.value(MEETING, *operands, attribute=wave)
         self.values.define(op.result, self.arithmetic.bitcast(met, stored_type(result), result))
+
+
+def _only_leaving_side(branch: Op) -> int | None:
+    """The arm that always leaves, if the other does nothing."""
+    for side, (arm, other) in enumerate((branch.regions, branch.regions[::-1])):
+        if arm.ops[-1].kind is not ops.YIELD and other.ops[0].kind is ops.YIELD:
+            return side
+    return None

@@ -27,6 +27,7 @@ class Memory:
         self.rows = rows
         self.sums = sums
         self.alone = alone  # whether one worker runs the whole launch
+        self._prefetched: dict[tuple[Value, tuple[int, ...]], Op] = {}
 
     def variable(self, op: Op) -> None:
         varies = op.result in self.shapes.varying_variables
@@ -71,6 +72,7 @@ class Memory:
         if self._is_uniform(op) and self.shapes.uniform(*given):
             return self._scalar(op)
         place = self._base(op, stored), self._offsets(op), mask
+        self._prefetch_for_next_block(op)
         if op.kind is READ:
             (loaded,) = self._call(READING, Call("load", lanes(stored), header="simd_memory.h"), *place)
             return [self.arithmetic.bitcast(loaded, stored, type) if stored is not type else loaded]
@@ -89,11 +91,12 @@ class Memory:
 
     def _row(self, row: list[Op], mask: Value) -> list[Value]:
         builder, first, type, parts = self.builder, row[0], row[0].attribute.type, columns(row)
+        self._prefetch_rows(first, len(parts))
         distances = [builder.sub(self._constant(same[0]), self._constant(first)) for same in parts[1:]]
         place = self._offset_vector(first), pure(builder, "columns", native("Columns"), *distances), mask
         if first.kind is READ:
             call = Call("load_rows", native(f"Rows<{lanes(type)}>"), (len(parts),), "simd_rows.h")
-            (loaded,) = self._call(READING, call, self._base(first, type), *place)
+            (loaded,) = self._call(READING, call, self._base(first, stored_type(type)), *place)
             indices = [constant(INT, index) for index, same in enumerate(parts) for _ in same]
             return [pure(builder, "column", lanes(type), loaded, index) for index in indices]
         add = partial(self.arithmetic.apply, ops.ADD, type, type)
@@ -101,8 +104,36 @@ class Memory:
         if first.attribute.kind == "add":
             call, target = Call("add_rows", VOID, (len(parts),), "simd_sums.h"), self.sums[first.attribute.tensor]
         else:
-            call, target = Call("store_rows", VOID, (len(parts),), "simd_rows.h"), self._base(first, type)
+            call, target = Call("store_rows", VOID, (len(parts),), "simd_rows.h"), self._base(first, stored_type(type))
         return self._call(ACTING, call, target, *place, *given)
+
+    def _prefetch_rows(self, op: Op, count: int) -> None:
+        builder, offset = self.builder, place_of(op).offset
+        if (
+            op.attribute.tensor
+            and op.attribute.kind != "add"
+            and self.shapes.of(offset) != VARYING
+            and self._is_new(op)
+        ):
+            run = pure(builder, "run", native("Run"), self.values.first(offset), self.values.step(offset))
+            call = Call("prefetch_rows", VOID, (count,), "simd_rows.h")
+            self._call(ACTING, call, self._base(op, op.attribute.type), run, self._constant(op))
+
+    def _prefetch_for_next_block(self, op: Op) -> None:
+        """Where a block strides through a row of its own, each group jumps about in it, which hides the stream."""
+        builder, access, place = self.builder, op.attribute, place_of(op)
+        atoms = [[atom for atom, _ in terms] for terms in access.subscripts]
+        carried = any(atom.op is None and self.shapes.of(atom) == 1 for subscript in atoms for atom in subscript)
+        makers = [[atom.op and (atom.op.kind, atom.op.attribute) for atom in subscript] for subscript in atoms[:-1]]
+        own_row = [(ops.BLOCK_INDEX, 0)]
+        if carried and own_row in makers and self.shapes.of(place.offset) != VARYING and self._is_new(op):
+            distance = stride(builder, self.values.first(place.memory), makers.index(own_row))
+            ahead = builder.add(self._uniform_offset(op), distance)
+            self._call(ACTING, Call("prefetch", VOID, header="simd_memory.h"), self._base(op, access.type), ahead)
+
+    def _is_new(self, op: Op) -> bool:
+        """Whether its address has yet to be prefetched."""
+        return self._prefetched.setdefault((place_of(op).offset, op.attribute.constants), op) is op
 
     # Addresses.
 

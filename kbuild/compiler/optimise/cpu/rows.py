@@ -11,11 +11,12 @@ from itertools import groupby
 from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Effect, Function, Op, Region
+from kbuild.compiler.ir.types import BOOL
 from kbuild.compiler.optimise.cpu.accesses import READ, is_access, place_of
 from kbuild.compiler.optimise.cpu.shapes import Shapes
 from kbuild.compiler.optimise.tensors import TensorPath
 
-_LONGEST = 4
+LONGEST = 4
 _FARTHEST = 256  # accesses that one may be moved past, which keeps the time linear
 
 
@@ -64,7 +65,7 @@ class Rows:
         access, place, shapes = op.attribute, place_of(op), self._shapes
         return (
             access.kind in ("read", "write", "add")
-            and access.type.bits == 32
+            and (access.type.bits == 32 or (access.type.bits < 32 and access.type is not BOOL))
             and not shapes.uniform(place.offset)
             and shapes.of(place.innermost) != 1  # each of those is contiguous by itself
             and not (place.memory.op and place.memory.op.kind is ops.VARIABLE)
@@ -120,7 +121,7 @@ def _split(group: list[Op]) -> Iterator[list[Op]]:
         runs[-1].append(column)
     for run in runs:
         while run:
-            length = _LONGEST - (len(run) == _LONGEST + 1)
+            length = LONGEST - (len(run) == LONGEST + 1)
             yield [op for column in run[:length] for op in column]
             run = run[length:]
 

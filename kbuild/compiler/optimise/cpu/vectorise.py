@@ -18,6 +18,7 @@ from kbuild.compiler.ir.nodes import Function, Op, Region, Value
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, FLOAT, UINT
 from kbuild.compiler.optimise.cpu.accesses import CHANGE, LowerAccesses, is_access, place_of
+from kbuild.compiler.optimise.cpu.along_rows import UnrollAlongRows
 from kbuild.compiler.optimise.cpu.masking import Masking
 from kbuild.compiler.optimise.cpu.memory import Memory
 from kbuild.compiler.optimise.cpu.native import NotVectorised, lanes, native
@@ -25,14 +26,16 @@ from kbuild.compiler.optimise.cpu.rows import Rows
 from kbuild.compiler.optimise.cpu.scalarise import Scalarise
 from kbuild.compiler.optimise.cpu.shapes import VARYING, Shapes
 from kbuild.compiler.optimise.cpu.values import Values
-from kbuild.compiler.optimise.cuda.layouts import fastest_axis
-from kbuild.compiler.optimise.flatten import MAX_OPS, cooperates, flatten
+from kbuild.compiler.optimise.cuda.layouts import fastest_axis, step_along
+from kbuild.compiler.optimise.flatten import MAX_OPS, cooperates, flatten, size
 from kbuild.compiler.optimise.tensors import TensorPath, TensorUse, launch_axes, tensor_uses
 from kbuild.compiler.passes.dead_code import remove_dead_code
 from kbuild.compiler.passes.exits import open_counted_loops
 from kbuild.diagnostics import Note
 
 MAX_LOCAL_BYTES = 32 << 10  # of one thread; a group's must fit the stack
+_MAX_COPIED_OPS = 80
+_WIDEST_ROW, _TILE_WIDTH = 1 << 30, 16
 _LAUNCH = (ops.THREAD_INDEX, ops.BLOCK_INDEX, ops.GLOBAL_INDEX, ops.BLOCK_SIZE, ops.GRID_SIZE)
 
 Uses = dict[TensorPath, TensorUse]
@@ -54,7 +57,8 @@ class Vectorised(NamedTuple):
     apart: dict[tuple[TensorPath, TensorPath], bool]  # must not overlap; True if they may be one and the same
     axis: int  # along which lanes lie. The function sees it as x, and x as it
     flat_axes: set[int]  # along which the launch must have one thread
-    joins_blocks: bool  # it cannot tell a row of blocks from one wide block
+    joined_width: int  # blocks that lie side by side are run as one, up to this many threads wide; 0 if they cannot be
+    dense: list[tuple[TensorPath, int]]  # a second copy is worth having for when these dimensions are contiguous
     remarks: list[Note]
 
 
@@ -75,7 +79,11 @@ def vectorise(kernel: Function) -> Vectorised:
     owned = {path for path in atomic if uses[path].owned(axes)}
     summed = [path for path in atomic if path not in owned and uses[path].only_added and _scalar(uses[path]).bits >= 32]
 
-    flat = _swept(Scalarise(open_counted_loops(_Turned(flat, axis).run() if axis else flat, lambda loop: True), {}))
+    if axis:
+        flat = _Turned(flat, axis).run()
+    if any(op.kind is ops.FOR for op in flat.body.walk()):
+        flat = open_counted_loops(UnrollAlongRows(flat).run(), lambda loop: True)
+    flat = _swept(Scalarise(flat, {}))
     flat = _swept(LowerAccesses(flat, owned, set(summed)))
     shapes = Shapes(flat)
     _refuse_large_variables(flat, shapes)
@@ -93,7 +101,8 @@ def vectorise(kernel: Function) -> Vectorised:
         apart,
         axis,
         {0, 1, 2} - axes if owned else set(),
-        not cooperates(flat) and not any(own_place),
+        0 if cooperates(flat) or any(own_place) else _TILE_WIDTH if _transposes(uses, axis) else _WIDEST_ROW,
+        _contiguous_dimensions(accesses, shapes) if size(flat) <= _MAX_COPIED_OPS else [],
         [
             Note(f"vectorised across threads along {'xyz'[axis]}", kernel.span),
             *_remarks(accesses, shapes, rows, uses, owned),
@@ -158,6 +167,24 @@ def _in_lanes(kernel: Function, shapes: Shapes, rows: Rows, summed: Uses) -> Fun
         values.define(old, new)
     Masking(kernel, Memory(values, rows, sums, alone), width).run()
     return remove_dead_code(builder.function, Effects())
+
+
+def _transposes(uses: Uses, axis: int) -> bool:
+    """Whether lanes cross the rows of a tensor that the threads of another axis run along."""
+    return any(
+        any(step_along(outer, axis) for outer in touch.subscripts[:-1])
+        and any(step_along(touch.subscripts[-1], other) for other in {0, 1, 2} - {axis})
+        for use in uses.values()
+        for touch in use.touches
+    )
+
+
+def _contiguous_dimensions(accesses: list[Op], shapes: Shapes) -> list[tuple[TensorPath, int]]:
+    """The last ones, where neighbouring lanes take neighbouring elements."""
+    found = [op.attribute for op in accesses if shapes.of(place_of(op).innermost) == 1]
+    return sorted(
+        {(each.tensor, len(each.subscripts) - 2) for each in found if each.tensor and len(each.subscripts) > 1}
+    )
 
 
 def _summed(path: TensorPath, accesses: list[Op], shapes: Shapes) -> Summed:

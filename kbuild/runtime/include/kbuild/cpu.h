@@ -3,6 +3,8 @@
 
 #include "scalar.h"
 
+#define KB_IN_PLACE __attribute__((always_inline))  // of a lambda
+
 namespace kb {
 
 constexpr uint max_block_threads = 1024;

@@ -106,20 +106,9 @@ KB_INLINE T combine_lanes(uint group, const T* values, Joined joined) {
     return totals[0];
 }
 
-template <class Combiner, int Count, class T>
-KB_INLINE T combine_all(const T* values) {
-    if constexpr (Count == 1) return *values;
-    else return combine<Combiner>(combine_all<Combiner, Count / 2>(values), combine_all<Combiner, Count / 2>(values + Count / 2));
-}
-
 template <class Combiner, class T>
 void wave_reduce(Waiting threads, const uint* masks, T* results, const T* values) {
     threads.each_group(masks, [&](uint warp, uint group) {
-        if (group == ~0u) {
-            T total = combine_all<Combiner, 32>(values + warp);
-            for (uint lane = 0; lane < 32; lane++) (results + warp)[lane] = total;
-            return;
-        }
         T total = combine_lanes<Combiner>(group, values + warp, [](T, uint) {});
         each_lane(group, [&](uint lane) { results[warp + lane] = total; });
     });

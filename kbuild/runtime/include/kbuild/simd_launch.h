@@ -38,6 +38,10 @@ KB_NOINLINE inline bool apart_or_same(const Reach& a, const Reach& b) {
     return apart(a, b) || (a.bytes == b.bytes && !__builtin_memcmp(&a.tensor, &b.tensor, __builtin_offsetof(View, rank)));
 }
 
+KB_INLINE bool has_stride(const View& tensor, int dimension, int bytes) {
+    return !tensor.data || tensor.stride[dimension] == bytes;
+}
+
 KB_INLINE uint64 threads_for_each_worker(const CpuLaunch& launch) {
     Dim3 block = launch.block;
     return launch.queue ? launch.queue->count / launch.queue->workers * (block.x * block.y * block.z) : 0;
@@ -76,13 +80,14 @@ KB_INLINE void each_group(Thread& thread, uint width, Body body) {
     }
 }
 
-// Calls body(width) for all of this worker's blocks. `Joined` makes one wide block of those that lie side by side.
-template <bool Joined, class Body>
+// Calls body(width) for all of this worker's blocks. Those side by side are joined, up to `JoinedWidth` threads.
+template <uint JoinedWidth, class Body>
 KB_INLINE void each_block(const CpuLaunch& launch, int64 first, int64 last, Thread& thread, Body body) {
+    const int64 most = kb::max(JoinedWidth / launch.block.x, 1u);
     do {
         thread.block_index = first_thread(launch, first).block_index;
         for (uint count; first < last; first += count) {
-            count = Joined ? kb::min<int64>(kb::min<int64>(last - first, launch.grid.x - thread.block_index.x), 1 << 20) : 1;
+            count = JoinedWidth ? kb::min<int64>(kb::min(last - first, most), launch.grid.x - thread.block_index.x) : 1;
             body(count * launch.block.x);
             thread.block_index.x += count - 1;
             next_block(thread);

@@ -27,44 +27,45 @@ template <int Bytes> struct alignas(64) Private { char bytes[Bytes * lanes]; };
 KB_INLINE Run private_run(uint offset) { return run(offset * lanes, 1); }
 KB_INLINE int32s private_offsets(int32s offsets) { return offsets * lanes + lane_numbers(); }
 
-template <class T>
-KB_NOINLINE Vector<T> load(const T* base, int32s offsets, bools mask) {
-    Vector<T> result = {};
-    if (!any(mask)) return result;
-    if (Run adjacent{0, 1}; runs(offsets, mask, adjacent)) {
-        if (all(mask)) return load_whole<Vector<T>>(base + adjacent.first);
-        if constexpr (has_masked_form<T>) return load_masked(base + adjacent.first, mask);
+// Offsets in memory, since taking each out of a register costs more than loading it.
+struct Listed {
+    int offsets[lanes];
+
+    KB_INLINE explicit Listed(int32s all) {
+        store_whole(offsets, all);
+        asm("" : "+m"(offsets));
     }
-    if (Run same{0, 0}; runs(offsets, mask, same)) return splat(base[same.first]);
+};
+
+template <class T>
+KB_NOINLINE Vector<T> gather(const T* base, int32s offsets, bools mask) {
     if constexpr (sizeof(T) == 4) return gather_words(base, offsets, mask);
+    Listed listed(offsets);
     T loaded[lanes] = {};
-    each_active(mask, [&](int lane) { loaded[lane] = base[offsets[lane]]; });
+    each_active(mask, [&](int lane) { loaded[lane] = base[listed.offsets[lane]]; });
     return load_whole<Vector<T>>(loaded);
 }
 
 template <class T>
-KB_NOINLINE void store(T* base, int32s offsets, bools mask, Vector<T> values) {
-    if (!any(mask)) return;
-    if (Run adjacent{0, 1}; runs(offsets, mask, adjacent)) {
-        if (all(mask)) return store_whole(base + adjacent.first, values);
-        if constexpr (has_masked_form<T>) return store_masked(base + adjacent.first, mask, values);
-    }
-    each_active(mask, [&](int lane) { base[offsets[lane]] = values[lane]; });
+KB_NOINLINE void scatter(T* base, int32s offsets, bools mask, Vector<T> values) {
+    Listed listed(offsets);
+    T given[lanes];
+    store_whole(given, values);
+    each_active(mask, [&](int lane) { base[listed.offsets[lane]] = given[lane]; });
 }
 
 template <class T>
 KB_NOINLINE Vector<T> load_some(const T* base, int first, int step, bools mask) {
     if constexpr (has_masked_form<T>)
         if (step == 1) return load_masked(base + first, mask);
-    if constexpr (sizeof(T) == 4) return gather_words(base, spread({first, step}), mask);
-    else return load(base, spread({first, step}), mask);
+    return gather(base, spread({first, step}), mask);
 }
 
 template <class T>
 KB_NOINLINE void store_some(T* base, int first, int step, bools mask, Vector<T> values) {
     if constexpr (has_masked_form<T>)
         if (step == 1) return store_masked(base + first, mask, values);
-    each_active(mask, [&](int lane) { base[first + lane * step] = values[lane]; });
+    scatter(base, spread({first, step}), mask, values);
 }
 
 template <class T>
@@ -78,6 +79,22 @@ KB_INLINE void store(T* base, Run offsets, bools mask, Vector<T> values) {
     if (KB_LIKELY(offsets.step == 1 && all(mask))) store_whole(base + offsets.first, values);
     else store_some(base, offsets.first, offsets.step, mask, values);
 }
+
+template <class T>
+KB_NOINLINE Vector<T> load(const T* base, int32s offsets, bools mask) {
+    if (!any(mask)) return Vector<T>{};
+    if (Run adjacent{0, 1}; runs(offsets, mask, adjacent)) return load(base, adjacent, mask);
+    if (Run same{0, 0}; runs(offsets, mask, same)) return splat(base[same.first]);
+    return gather(base, offsets, mask);
+}
+
+template <class T>
+KB_NOINLINE void store(T* base, int32s offsets, bools mask, Vector<T> values) {
+    if (Run adjacent{0, 1}; any(mask) && runs(offsets, mask, adjacent)) store(base, adjacent, mask, values);
+    else scatter(base, offsets, mask, values);
+}
+
+template <class T> KB_INLINE void prefetch(const T* base, int offset) { __builtin_prefetch(base + offset); }
 
 // `alone` says that no other worker can reach this memory.
 template <class Combiner, class T, class V>

@@ -1,4 +1,4 @@
-// Two to four neighbouring 4-byte elements for each thread, as in a tensor of shape [N, 3]. Each thread's row moves
+// Two to four neighbouring elements of up to 4 bytes for each thread, as in a tensor of shape [N, 3]. Each thread's row moves
 // in one piece, wherever it is, and shuffles turn the rows into a vector for each column.
 #pragma once
 
@@ -60,27 +60,70 @@ KB_INLINE Vector<T> load_every_fourth_row(const T* base, const int* offsets) {
     return Vector<T>(whole);
 }
 
-// Offsets in memory, since taking each out of a register costs more than loading it.
-struct Listed {
-    int offsets[lanes];
+// Rows that lie end to end are whole vectors. AVX2 is slow to shuffle across those, but slower with narrow elements.
+template <int Count, class T>
+KB_INLINE bool are_packed(int32s offsets, Columns columns, bools mask) {
+    return (avx512 || sizeof(T) < 4) && columns.adjacent() && all(mask & (offsets == spread({offsets[0], Count})));
+}
 
-    KB_INLINE explicit Listed(int32s all) {
-        store_whole(offsets, all);
-        asm("" : "+m"(offsets));
-    }
+// Lane n is element Picks::place(n) of the vectors laid end to end.
+template <class Picks, int Part>
+constexpr int from_part(int lane) {
+    int place = Picks::place(lane);
+    return Part == 1 ? place % (2 * lanes) : place / lanes == Part ? lanes + place % lanes : lane;
+}
+
+template <class Picks, int Count, class V>
+KB_INLINE uint32s picked(const Rows<V>& parts) {
+    uint32s last = convert<uint>(Vector<Bits<Element<V>>>(parts[Count - 1]));
+    if constexpr (Count == 1) return last;
+    else return shuffle<from_part<Picks, Count - 1>>(picked<Picks, Count - 1>(parts), last);
+}
+
+template <int Count, int Index> struct Unpacking { static constexpr int place(int lane) { return lane * Count + Index; } };
+
+template <int Count, int Index>
+struct Packing {
+    static constexpr int place(int lane) { return (Index * lanes + lane) % Count * lanes + (Index * lanes + lane) / Count; }
 };
+
+template <template <int, int> class Picks, int Count, class V>
+KB_INLINE Rows<V> rearranged(const Rows<V>& parts) {
+    using Narrow = Bits<Element<V>>;
+    Rows<V> result = rows(V(convert<Narrow>(picked<Picks<Count, 0>, Count>(parts))),
+                          V(convert<Narrow>(picked<Picks<Count, 1>, Count>(parts))));
+    if constexpr (Count > 2) result[2] = V(convert<Narrow>(picked<Picks<Count, 2>, Count>(parts)));
+    if constexpr (Count > 3) result[3] = V(convert<Narrow>(picked<Picks<Count, 3>, Count>(parts)));
+    return result;
+}
+
+// Processors do not see that rows make a stream. If they are dense, the calls for a row's parts cover a later group's.
+template <int Count, class T>
+KB_INLINE void prefetch_rows(const T* base, Run offsets, uint column) {
+    const T* ahead = base + (offsets.first + 2 * lanes * offsets.step + int(column) * lanes) + 1024 / sizeof(T);
+    KB_UNROLL
+    for (int part = 0; part < Count * lanes; part += 64 / sizeof(T)) __builtin_prefetch(ahead + part);
+}
 
 template <int Count, class T>
 KB_NOINLINE Rows<Vector<T>> load_rows(const T* base, int32s offsets, Columns columns, bools mask) {
-    if (!KB_LIKELY(columns.adjacent() && any(mask))) {
-        Rows<Vector<T>> result = {};
-        for (int column = 0; column < Count; column++) result[column] = gather_words(base, offsets + columns[column], mask);
-        return result;
+    if (are_packed<Count, T>(offsets, columns, mask)) {
+        Rows<Vector<T>> parts;
+        KB_UNROLL
+        for (int part = 0; part < Count; part++) parts[part] = load_whole<Vector<T>>(base + offsets[0] + part * lanes);
+        return rearranged<Unpacking, Count>(parts);
     }
-    Listed listed(KB_LIKELY(all(mask)) ? offsets : mask ? offsets : splat(int(offsets[first_lane(mask)])));
-    const int* at = listed.offsets;
-    return transposed(load_every_fourth_row<Count>(base, at), load_every_fourth_row<Count>(base, at + 1),
-                      load_every_fourth_row<Count>(base, at + 2), load_every_fourth_row<Count>(base, at + 3));
+    if constexpr (sizeof(T) == 4) {
+        if (KB_LIKELY(columns.adjacent() && any(mask))) {
+            Listed listed(KB_LIKELY(all(mask)) ? offsets : mask ? offsets : splat(int(offsets[first_lane(mask)])));
+            const int* at = listed.offsets;
+            return transposed(load_every_fourth_row<Count>(base, at), load_every_fourth_row<Count>(base, at + 1),
+                              load_every_fourth_row<Count>(base, at + 2), load_every_fourth_row<Count>(base, at + 3));
+        }
+    }
+    Rows<Vector<T>> result = {};
+    for (int column = 0; column < Count; column++) result[column] = gather(base + columns[column], offsets, mask);
+    return result;
 }
 
 // Calls body(offset, the address of the row's values) for each lane that is on.
@@ -99,11 +142,18 @@ KB_INLINE void each_row(int32s offsets, bools mask, V a, V b, V c, V d, Body bod
 
 template <int Count, class T, class V = Vector<T>>
 KB_NOINLINE void store_rows(T* base, int32s offsets, Columns columns, bools mask, V a, V b, V c = V(), V d = V()) {
-    if (KB_LIKELY(columns.adjacent())) {
-        each_row(offsets, mask, a, b, c, d, [base](int offset, const T* row) { __builtin_memcpy(base + offset, row, 4 * Count); });
-    } else {
-        for (int column = 0; column < Count; column++) store(base + columns[column], offsets, mask, rows(a, b, c, d)[column]);
+    Rows<V> values = rows(a, b, c, d);
+    if (are_packed<Count, T>(offsets, columns, mask)) {
+        Rows<V> parts = rearranged<Packing, Count>(values);
+        KB_UNROLL
+        for (int part = 0; part < Count; part++) store_whole(base + offsets[0] + part * lanes, parts[part]);
+        return;
     }
+    if constexpr (sizeof(T) == 4) {
+        auto copy = [base](int offset, const T* row) { __builtin_memcpy(base + offset, row, 4 * Count); };
+        if (KB_LIKELY(columns.adjacent())) return each_row(offsets, mask, a, b, c, d, copy);
+    }
+    for (int column = 0; column < Count; column++) scatter(base + columns[column], offsets, mask, values[column]);
 }
 
 } }  // namespace kb::simd

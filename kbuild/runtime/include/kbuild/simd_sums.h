@@ -79,14 +79,14 @@ struct Sums {
         __builtin_free(window);
     }
 
-    int least_patience() const { return 4 + capacity / 1024; }
+    int least_patience() const { return 4 + capacity / 4096; }
     KB_INLINE bool covers(uint offset) const { return offset - start < length; }
     KB_INLINE T* place(uint offset) const { return window + (offset - start); }
 
     // Gives how many vectors held anything. Zeros are left out, since a tensor's gaps may belong to another.
-    KB_NOINLINE int empty_window() {
+    KB_NOINLINE uint empty_window() {
         StripeHolder holder(data);
-        int used = 0;
+        uint used = 0;
         for (uint offset = start; offset < start + length + lanes; offset += lanes) {
             V sums = load_whole<V>(place(offset));
             bools nonzero = ne(sums, V{});
@@ -103,7 +103,7 @@ struct Sums {
         misses = 0;
         if (window) {
             // It moves less and less often while that does not pay, as when the adds fall anywhere.
-            patience = empty_window() < 4 * patience * lanes ? kb::min(2 * patience, 1 << 20) : least_patience();
+            patience = empty_window() < capacity / lanes / 8 ? kb::min(2 * patience, 1 << 20) : least_patience();
         } else {
             window = static_cast<T*>(__builtin_calloc(capacity + 2 * lanes, sizeof(T)));
             length = window ? capacity : 0;

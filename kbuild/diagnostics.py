@@ -56,6 +56,14 @@ class Note(NamedTuple):
     span: Span | None = None
 
 
+class Remark(NamedTuple):
+    """What the optimiser did to a kernel, or why it could not."""
+
+    kernel: str
+    place: str  # such as "on CUDA"; empty for every back end
+    note: Note
+
+
 class Diagnostic(NamedTuple):
     message: str
     span: Span | None = None

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+from kbuild.compiler.analysis.affine import Affine, Affines
 from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.analysis.uniforms import Term, Uniforms, number
 from kbuild.compiler.ir import ops
@@ -161,7 +162,7 @@ class _Walk:
         breaks = [end for end in exits if end.kind is ops.BREAK]
         if loop.kind is ops.FOR:
             start, stop, step = loop.operands[:3]
-            counter, end = self.count(loop, body.arguments[0], start, step), self.uniforms.of(stop)
+            counter, end = self.count(loop, countdown(loop) or body.arguments[0], start, step), self.uniforms.of(stop)
             if breaks or counter is None or end is None:
                 return {}
             return _guarded(self.stores(body.ops, {}), (_Guard(counter, _widened(end)),))
@@ -211,7 +212,7 @@ class _Walk:
     def counter(self, value: Value) -> _Counter | None:
         value = _uncast(value)
         op = value.op
-        if op is None:
+        if op is None or value in self.loop_counters:
             return self.loop_counters.get(value)
         if op.kind is ops.THREAD_INDEX or op.kind is ops.BLOCK_INDEX:
             size = ops.BLOCK_SIZE if op.kind is ops.THREAD_INDEX else ops.GRID_SIZE
@@ -280,6 +281,16 @@ class _Walk:
 
 _OPPOSITES = {ops.LT: ops.GE, ops.GE: ops.LT, ops.LE: ops.GT, ops.GT: ops.LE, ops.NE: ops.EQ}
 _MIRRORS = {ops.LT: ops.GT, ops.GT: ops.LT, ops.LE: ops.GE, ops.GE: ops.LE, ops.EQ: ops.EQ}
+
+
+def countdown(loop: Op) -> Value | None:
+    """`stop - 1 - counter`, as derivatives have it. From zero in steps of one, it takes the counter's values."""
+    affines, (body,) = Affines(), loop.regions
+    start, stop, step = map(affines.of, loop.operands[:3])
+    if (start, step) != (Affine((), 0), Affine((), 1)):
+        return None
+    mirrored = affines.sum((stop, 1), (affines.of(body.arguments[0]), -1), (step, -1))
+    return next((result for op in body.ops for result in op.results if affines.of(result) == mirrored), None)
 
 
 def _distinct(items: Iterable[Any]) -> tuple[Any, ...]:

@@ -20,6 +20,7 @@ _KINDS = {
         *ops.OPERATORS.values(),
         *(ops.NOT, ops.NEG, ops.MIN, ops.MAX, ops.SELECT, ops.CAST, ops.EXTRACT),
         *(ops.TENSOR_SIZE, ops.TENSOR_RANK, ops.BLOCK_SIZE, ops.GRID_SIZE),
+        *(ops.TENSOR_DATA, ops.BITCAST),  # the test for an absent gradient
     )
 }
 

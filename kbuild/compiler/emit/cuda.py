@@ -17,7 +17,7 @@ from kbuild.compiler.optimise.cuda.gpu_ops import WARP, Helper
 from kbuild.compiler.optimise.cuda.variants import make_variants
 from kbuild.compiler.options import Options
 from kbuild.compiler.passes.lane_masks import add_lane_masks, is_wave_op
-from kbuild.diagnostics import Note, error
+from kbuild.diagnostics import Note, Remark, error
 
 MAX_SHARED_BYTES = 48 << 10
 
@@ -81,7 +81,7 @@ class CudaPrinter(DevicePrinter):
         if not self.optimises:
             return ()
         variants, remarks = make_variants(kernel)
-        self.remarks += [remark._replace(message=f"`{kernel.name}` on CUDA: {remark.message}") for remark in remarks]
+        self.remarks += [Remark(kernel.name, "on CUDA", note) for note in remarks]
         described = []
         for variant in variants:
             verify_functions([variant.kernel])

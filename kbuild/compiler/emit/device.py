@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from kbuild.compiler.ir.nodes import Function
-from kbuild.diagnostics import Note
+from kbuild.diagnostics import Remark
 
 
 class FaultSite(NamedTuple):
@@ -57,4 +57,4 @@ class Unavailable(NamedTuple):
 class DeviceCode(NamedTuple):
     text: str | None  # None if no kernel is available
     kernels: dict[Function, DeviceKernel | Unavailable]  # by the kernels of the module that was given
-    remarks: tuple[Note, ...] = ()  # what the optimiser did, or why not
+    remarks: tuple[Remark, ...] = ()

@@ -22,7 +22,7 @@ from kbuild.compiler.passes.checks import add_checks, is_watched
 from kbuild.compiler.passes.device_ops import CHECK_INDEX, SPARE
 from kbuild.compiler.passes.inline import Inliner
 from kbuild.compiler.passes.targets import Obstacles, pick_target
-from kbuild.diagnostics import Note, error
+from kbuild.diagnostics import Remark, error
 
 # CUDA's limit, which also fits the stack of any CPU thread.
 MAX_LOCAL_BYTES = 512 << 10
@@ -60,7 +60,7 @@ class DevicePrinter(CPrinter, ABC):
         self.checked = options.checked
         self.optimises = options.optimise and not options.checked
         self.symbol = symbol
-        self.remarks: list[Note] = []
+        self.remarks: list[Remark] = []
         self.shared_variables = cache(self._shared_variables)
         self._local_bytes = cache(self._count_local_bytes)
 

@@ -25,7 +25,7 @@ class Tables:
     def signature(self, routine: Routine) -> str:
         parameters = self.type(Struct(routine.name, routine.parameters))
         tensors = [_tensor_row(tensor, routine.is_kernel) for tensor in routine.access.tensors]
-        return f"{{{parameters}, {len(tensors)}, {self._array('TensorParameter', 'tensors', tensors)}}}"
+        return f"{{{parameters}, {len(tensors)}, {self.array('TensorParameter', 'tensors', tensors)}}}"
 
     def type(self, type: Type) -> str:
         if type not in self._types:
@@ -42,7 +42,7 @@ class Tables:
         if isinstance(type, Scalar | Pointer):
             return f"kb::host::Type::scalar, {dtype(UINT64 if isinstance(type, Pointer) else type)}, {size}"
         if isinstance(type, Sequence):
-            fields = self._array("Field", "fields", [f"{{nullptr, {self.type(type.element)}}}"])
+            fields = self.array("Field", "fields", [f"{{nullptr, {self.type(type.element)}}}"])
             return f"kb::host::Type::sequence, {{}}, {size}, {type.length}, {fields}"
         if isinstance(type, Tensor):
             return f"kb::host::Type::tensor, {{}}, {size}"
@@ -53,9 +53,9 @@ class Tables:
             f"{{{string_literal(field.name)}, {self.type(field.type)}, {offset}}}"
             for field, offset in zip(type.fields, types.layout(type).offsets, strict=True)
         ]
-        return f"kb::host::Type::record, {{}}, {size}, {len(rows)}, {self._array('Field', 'fields', rows)}"
+        return f"kb::host::Type::record, {{}}, {size}, {len(rows)}, {self.array('Field', 'fields', rows)}"
 
-    def _array(self, row_type: str, stem: str, rows: list[str]) -> str:
+    def array(self, row_type: str, stem: str, rows: list[str]) -> str:
         if not rows:
             return "nullptr"
         name = f"{stem}_{len(self.lines)}"

@@ -8,9 +8,9 @@ from kbuild.compiler.emit.device import DeviceVariant
 from kbuild.compiler.emit.names import string_literal
 
 
-def _braced(fields: Iterable[object]) -> str:
+def braced(fields: Iterable[object]) -> str:
     spelled = (
-        _braced(field) if isinstance(field, tuple) else str(field).lower() if isinstance(field, bool) else str(field)
+        braced(field) if isinstance(field, tuple) else str(field).lower() if isinstance(field, bool) else str(field)
         for field in fields
     )
     return f"{{{', '.join(spelled)}}}"
@@ -24,10 +24,8 @@ def variant_tables(name: str, variants: tuple[DeviceVariant, ...]) -> list[str]:
         table = f"{name}_tensors_{index}"
         lines += [
             f"static const kb::host::TensorLayout {table}[] = {{",
-            *(f"    {_braced(each)}," for each in tensors),
+            *(f"    {braced(each)}," for each in tensors),
             "};",
         ]
-        rows.append(
-            f"    {_braced([string_literal(symbol), f'{name}_loaded[{index}]', len(tensors), table, *launch])},"
-        )
+        rows.append(f"    {braced([string_literal(symbol), f'{name}_loaded[{index}]', len(tensors), table, *launch])},")
     return [*lines, f"static const kb::host::Variant {name}[] = {{", *rows, "    {},", "};"]

@@ -108,7 +108,9 @@ def tensor_uses(kernel: Function, affines: Affines) -> dict[TensorPath, TensorUs
         if (path := tensor_path(kernel, op.operands[0])) is None:
             return None
         assert isinstance(op.operands[0].type, Tensor)
-        use = uses.setdefault(path, TensorUse(path, op.operands[0].type, _name(kernel.parameters[path[0]], path[1:])))
+        use = uses.setdefault(
+            path, TensorUse(path, op.operands[0].type, tensor_name(kernel.parameters[path[0]], path[1:]))
+        )
         use.escapes |= op.kind is ops.TENSOR_DATA
         subscripts = tuple(subscript_form(affines, subscript) for subscript in op.operands[1:])
         _follow(use, op, op.result, subscripts, None, users)
@@ -147,7 +149,7 @@ def _kind(op: Op, users: dict[Value, list[Op]]) -> Kind:
     return "add" if op.attribute is ops.ADD and op.result not in users else "atomic"
 
 
-def _name(parameter: Value, indices: TensorPath) -> str:
+def tensor_name(parameter: Value, indices: TensorPath) -> str:
     name, type = parameter.name or "", parameter.type
     for index in indices:
         if isinstance(type, types.Struct) and type.role is types.Role.DIFF_TENSOR:

@@ -18,13 +18,14 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
 
 from . import arguments
+from .descriptions import Slot
 from .registration import Registrar, below_autograd, returns
 
 if TYPE_CHECKING:
     from .operators import Operator
 
 Tensors = Sequence[torch.Tensor | None]
-GRADIENT_DTYPE = torch.float32  # of every DiffTensorView
+_SAVED, _INCOMING, _SOURCE = 1, 2, 3  # kb::host::Route::Origin
 
 
 class Autograd:
@@ -40,12 +41,6 @@ class Autograd:
         self.constant_outputs = [slot for slot in outputs if not slot.differentiable]
         self.refusing = [slot for slot in inputs if slot.no_gradient]
         self.has_derivatives = bool(self.sources and self.results)
-        # For `launch_backward`: places in its lists, each with the index among the kernel's tensors.
-        self.slot_count = operator.description.slot_count
-        self.saved_indices = list(enumerate(slot.index_in_kernel for slot in self.saved_inputs + self.saved_outputs))
-        self.incoming_indices = list(enumerate(slot.index_in_kernel + 1 for slot in self.results))
-        self.gradient_indices = list(enumerate(slot.index_in_kernel + 1 for slot in self.sources))
-        self.scratch_indices = [slot.index_in_kernel for slot in outputs if slot.scratch]
 
     def register_derivatives(self, registrar: Registrar, name: str) -> None:
         if not self.has_derivatives:
@@ -63,10 +58,22 @@ class Autograd:
 
     # The primal.
 
+    # Autograd's graph names its nodes after these classes. They are made on first use, to keep imports quick.
+
     @cached_property
-    def function(self) -> Any:
-        """A class for each operator, since it names the nodes of autograd's graph."""
-        return type(self.operator.name, (_Differentiated,), {})
+    def eager_functions(self) -> list[Any]:
+        return [self._function(_Eager, instance) for instance in range(len(self.backward_kernels))]
+
+    @cached_property
+    def dispatched_functions(self) -> list[Any]:
+        return [self._function(_Dispatched, instance) for instance in range(len(self.backward_kernels))]
+
+    def _function(self, base: Any, instance: int) -> Any:
+        function: Any = type(self.operator.name, (base,), {})
+        context = function._backward_cls
+        context.autograd, context.instance, context.entry_point = self, instance, self.operator.entry_points[instance]
+        context.apply = base.backward  # torch's own would look for it on every call
+        return function
 
     def call(self, instance: int, *values: Any) -> Any:
         """From the extension, for plain tensors of which one requires grad."""
@@ -76,7 +83,7 @@ class Autograd:
             self.refuse_gradients(flat)
         if not self.has_derivatives:
             return operator.entry_points[instance](*values)
-        return self.function.apply(self, instance, None, *flat)
+        return self.eager_functions[instance].apply(*flat)
 
     def differentiate(self, op: Any, keys: Any, *flat: Any) -> Any:
         """From the dispatcher."""
@@ -93,7 +100,7 @@ class Autograd:
                 torch.autograd.graph.increment_version(flat[slot.position])
         if not (self.has_derivatives and (needs_gradient or duals)):
             return below_autograd(op, keys, flat)
-        return _apply(self.function, self, self.operator.choose(flat), _Redispatch.here(op, keys), *flat)
+        return _apply(self.dispatched_functions[self.operator.choose(flat)], *flat, _Redispatch.here(op, keys))
 
     def refuse_gradients(self, flat: Sequence[Any]) -> None:
         for slot in self.refusing:
@@ -102,53 +109,75 @@ class Autograd:
 
     # Reverse mode.
 
-    def launch_backward(
-        self, instance: int, record: Any, saved: Tensors, incoming: Tensors, needed: Sequence[bool]
-    ) -> list[torch.Tensor | None]:
-        """Gives the gradient of each source that is needed."""
-        slots: list[Any] = [None] * self.slot_count
-        for at, index in self.saved_indices:
-            slots[index] = saved[at]
-        for index in self.scratch_indices:
-            slots[index] = record.empty(index) if slots[index] is None else slots[index].clone()
-        for at, index in self.incoming_indices:
-            if incoming[at] is not None:  # the kernel clears what it reads
-                slots[index] = record.empty(index).copy_(incoming[at])
-        gradients = []
-        for at, index in self.gradient_indices:
-            if needed[at]:  # the kernel adds
-                slots[index] = record.empty(index).zero_()
-            gradients.append(slots[index])
-        record.launch(self.backward_kernels[instance], slots)
-        return gradients
+    @cached_property
+    def routes(self) -> bytes:
+        """Where `Record.backward` finds each of the kernel's tensors."""
+        saved = self.saved_inputs + self.saved_outputs
+        found = {slot.index_in_kernel: (_SAVED, position) for position, slot in enumerate(saved)}
+        found |= {slot.index_in_kernel + 1: (_INCOMING, slot.position) for slot in self.results}
+        found |= {slot.index_in_kernel + 1: (_SOURCE, slot.position) for slot in self.sources}
+        return b"".join(bytes(found.get(index, (0, 0))) for index in range(self.operator.description.slot_count))
 
-    def dispatch_backward(self, ctx: Any, saved: Tensors, incoming: Tensors, needed: list[bool]) -> Tensors:
-        flat = list(ctx.outline)
-        for slot, tensor in zip(self.saved_inputs, saved, strict=False):
-            flat[slot.position] = tensor
-        gradients = _each(self.backward_op(*flat, *saved[len(self.saved_inputs) :], *incoming, needed, ctx.instance))
-        return [gradient if is_needed else None for gradient, is_needed in zip(gradients, needed, strict=True)]
+    def keep(self, ctx: Any, flat: Sequence[Any], outputs: Tensors) -> None:
+        """What the backward pass needs."""
+        ctx.outline = outline = list(flat)  # the arguments, with shapes for the tensors that are not saved
+        saved = []
+        for slot in self.operator.inputs:
+            if slot.saved:
+                saved.append(flat[slot.position])
+                outline[slot.position] = None
+            else:
+                outline[slot.position] = flat[slot.position].shape
+        for slot in self.saved_outputs:
+            saved.append(outputs[slot.position])
+        ctx.to_save = tuple(saved)
+
+    def mark_outputs(self, ctx: Any, outputs: Tensors) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(outputs[slot.position] for slot in self.constant_outputs))
+
+    def dispatch_backward(self, ctx: Any, saved: Tensors, of_outputs: Tensors) -> tuple[torch.Tensor | None, ...]:
+        wanted = ctx.needs_input_grad
+        needed = [wanted[slot.position] for slot in self.sources]
+        incoming = [of_outputs[slot.position] for slot in self.results]
+        answer: list[torch.Tensor | None] = [None] * len(wanted)
+        if any(needed) and any(gradient is not None for gradient in incoming):
+            flat = list(ctx.outline)
+            for slot, tensor in zip(self.saved_inputs, saved, strict=False):
+                flat[slot.position] = tensor
+            gradients = self.backward_op(*flat, *saved[len(self.saved_inputs) :], *incoming, needed, ctx.instance)
+            for slot, gradient in zip(self.sources, _each(gradients), strict=True):
+                answer[slot.position] = gradient if wanted[slot.position] else None
+        return tuple(answer)
 
     def run_backward(self, *given: Any) -> Any:
         operator = self.operator
         *rest, needed, instance = given
         count = len(operator.description.arguments)
-        flat, outputs, incoming = rest[:count], rest[count : -len(self.results)], rest[-len(self.results) :]
-        incoming = [None if gradient is None else gradient.to_dense() for gradient in incoming]
-        device = next(gradient.device for gradient in incoming if gradient is not None)
+        flat, outputs = rest[:count], rest[count : -len(self.results)]
+        dense = [None if gradient is None else gradient.to_dense() for gradient in rest[-len(self.results) :]]
+        device = next(gradient.device for gradient in dense if gradient is not None)
         for slot, dtype in zip(operator.inputs, operator.dtypes[instance], strict=True):
             if not slot.saved:  # only its shape is looked at
                 shape = flat[slot.position]
                 flat[slot.position] = torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
         record = self.extension.rehearse(operator.entry_points[instance], *operator.nest(flat))
-        saved = [*(flat[slot.position] for slot in self.saved_inputs), *outputs]
-        gradients = self.launch_backward(instance, record, saved, incoming, needed)
-        return operator.result([_gradient_like([0], device) if each is None else each for each in gradients])
+        saved = (*(flat[slot.position] for slot in self.saved_inputs), *outputs)
+        incoming, wanted = _placed(self.results, dense, len(operator.outputs)), _placed(self.sources, needed, count)
+        found = record.backward(self.backward_kernels[instance], self.routes, saved, incoming, wanted)
+        pairs = [(found[slot.position], flat[slot.position]) for slot in self.sources]
+        return operator.result(
+            [source.new_empty(0) if each is None else each.to(source.dtype) for each, source in pairs]
+        )
 
     def allocate_gradients(self, *given: Any) -> Any:
-        shapes = [given[slot.position].shape if slot.saved else given[slot.position] for slot in self.sources]
-        wanted = [shape if is_needed else [0] for shape, is_needed in zip(shapes, given[-2], strict=True)]
-        return self.operator.result([_gradient_like(shape, "meta") for shape in wanted])
+        *_, needed, instance = given
+        gradients = []
+        for slot, is_needed in zip(self.sources, needed, strict=True):
+            shape = given[slot.position].shape if slot.saved else given[slot.position]
+            dtype = getattr(torch, slot.dtypes[instance])
+            gradients.append(torch.empty(shape if is_needed else [0], dtype=dtype, device="meta"))
+        return self.operator.result(gradients)
 
     # Forward mode.
 
@@ -157,7 +186,7 @@ class Autograd:
         flat, tangents = given[: -len(self.sources)], given[-len(self.sources) :]
         instance = operator.choose(flat)
         record = self.extension.rehearse(operator.entry_points[instance], *operator.nest(flat))
-        slots: list[Any] = [None] * self.slot_count
+        slots: list[Any] = [None] * operator.description.slot_count
         for slot in operator.inputs:
             slots[slot.index_in_kernel] = flat[slot.position].clone() if slot.mutated else flat[slot.position]
         for slot, tangent in zip(self.sources, tangents, strict=True):
@@ -192,67 +221,57 @@ class _Redispatch(NamedTuple):
             return below_autograd(self.op, self.keys, flat)
 
 
-_LEADING = 3  # arguments of `_Differentiated` before the operator's
-
-
-class _Differentiated(_SingleLevelFunction):
-    """Like torch's own derivatives, it serves one level of `torch.func`, and so works beneath the dispatcher."""
+class _Eager(_SingleLevelFunction):
+    """For a call that skips the dispatcher. So does its backward pass, unless something has begun to watch."""
 
     @staticmethod
-    def forward(ctx: Any, autograd: Autograd, instance: int, redispatch: _Redispatch | None, *flat: Any) -> Any:
-        operator = autograd.operator
-        if redispatch is None:
-            result, ctx.record = autograd.extension.record(operator.entry_points[instance], *operator.nest(flat))
+    def forward(ctx: Any, *flat: Any) -> Any:
+        autograd: Autograd = ctx.autograd
+        result, ctx.record = autograd.extension.record(ctx.entry_point, *autograd.operator.nest(flat))
+        if isinstance(result, tuple):
+            autograd.keep(ctx, flat, result)
+            autograd.mark_outputs(ctx, result)
         else:
-            result, ctx.record = redispatch(flat), None
-            ctx.save_for_forward(*(flat[slot.position] for slot in operator.inputs))
-        outputs = _each(result)
-        ctx.autograd, ctx.instance = autograd, instance
-        ctx.outline = outline = list(flat)  # the arguments, with shapes for tensors
-        saved = []
-        for slot in operator.inputs:
-            outline[slot.position] = flat[slot.position].shape
-            if slot.saved:
-                saved.append(flat[slot.position])
-        for slot in autograd.saved_outputs:
-            saved.append(outputs[slot.position])
-        ctx.save_for_backward(*saved)
-        if len(outputs) > 1 or redispatch is not None:
-            ctx.set_materialize_grads(False)
-            ctx.mark_non_differentiable(*(outputs[slot.position] for slot in autograd.constant_outputs))
+            autograd.keep(ctx, flat, (result,))
         return result
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> Any:
         autograd: Autograd = ctx.autograd
-        if autograd.constant_outputs:
-            incoming = tuple([incoming[slot.position] for slot in autograd.results])
-        wanted, saved = ctx.needs_input_grad, ctx.saved_tensors
-        needed = [wanted[_LEADING + slot.position] for slot in autograd.sources]
-        answer: list[torch.Tensor | None] = [None] * len(wanted)
-        if not any(needed):
-            return tuple(answer)
-        gradients: Tensors = ()
-        if not is_dynamo_compiling() and ctx.record and autograd.extension.is_unobserved(*saved, *incoming):
-            gradients = autograd.launch_backward(ctx.instance, ctx.record, saved, incoming, needed)
-        elif any(gradient is not None for gradient in incoming):
-            gradients = autograd.dispatch_backward(ctx, saved, incoming, needed)
-        for at, gradient in enumerate(gradients):
-            answer[_LEADING + autograd.sources[at].position] = gradient
-        return tuple(answer)
+        saved = ctx.saved_tensors
+        if is_dynamo_compiling() or not autograd.extension.is_unobserved(*saved, *incoming):
+            return autograd.dispatch_backward(ctx, saved, incoming)
+        kernel = autograd.backward_kernels[ctx.instance]
+        return ctx.record.backward(kernel, autograd.routes, saved, incoming, ctx.needs_input_grad)
+
+
+class _Dispatched(_SingleLevelFunction):
+    """Like torch's own derivatives, it serves one level of `torch.func`, and so works beneath the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, *given: Any) -> Any:
+        autograd: Autograd = ctx.autograd
+        *flat, redispatch = given
+        result = redispatch(flat)
+        ctx.save_for_forward(*(flat[slot.position] for slot in autograd.operator.inputs))
+        autograd.keep(ctx, flat, _each(result))
+        autograd.mark_outputs(ctx, _each(result))
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> Any:
+        return ctx.autograd.dispatch_backward(ctx, ctx.saved_tensors, incoming)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         autograd: Autograd = ctx.autograd
-        flat, answer = list(ctx.outline), [None] * len(autograd.operator.outputs)
+        flat = list(ctx.outline)
         # With forward mode off, as it is here, a `torch.func.jvp` around this one would take the answer for a constant.
         with forward_ad._set_fwd_grad_enabled(True):
             for slot, tensor in zip(autograd.operator.inputs, ctx.saved_tensors, strict=True):
                 flat[slot.position] = forward_ad.unpack_dual(tensor).primal  # type: ignore[no-untyped-call]
-            result = autograd.jvp_op(*flat, *(tangents[_LEADING + slot.position] for slot in autograd.sources))
-        for slot, tangent in zip(autograd.results, _each(result), strict=True):
-            answer[slot.position] = tangent
-        return tuple(answer)
+            result = autograd.jvp_op(*flat, *(tangents[slot.position] for slot in autograd.sources))
+        return _placed(autograd.results, _each(result), len(autograd.operator.outputs))
 
 
 class _FirstOrder(_SingleLevelFunction):
@@ -292,8 +311,10 @@ def _each(result: Any) -> tuple[Any, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def _gradient_like(shape: Sequence[int], device: torch.device | str) -> torch.Tensor:
-    return torch.empty(shape, dtype=GRADIENT_DTYPE, device=device)
+def _placed(slots: Sequence[Slot], values: Sequence[Any], count: int) -> tuple[Any, ...]:
+    """Each value at its slot's position, and None at the others."""
+    by_position = {slot.position: value for slot, value in zip(slots, values, strict=True)}
+    return tuple(map(by_position.get, range(count)))
 
 
 def _schema(types: list[str], results: int) -> str:

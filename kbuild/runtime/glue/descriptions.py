@@ -20,7 +20,6 @@ class Slot(NamedTuple):
     differentiable: bool = False
     mutated: bool = False
     saved: bool = False  # the backward kernel reads it
-    scratch: bool = False  # the backward kernel writes it
     no_gradient: str | None = None  # why it must not require grad
     no_tangent: str | None = None
 

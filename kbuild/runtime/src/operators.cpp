@@ -1,4 +1,4 @@
-// What operators do without torch's dispatcher: the plain eager call, and launching a derivative as its primal was.
+// What operators do without torch's dispatcher: the plain eager call, and recording its launch.
 #include "runtime.h"
 
 #include <alloca.h>
@@ -6,8 +6,7 @@
 namespace kb::host {
 namespace {
 
-PyObject *interceptors, *is_grad_enabled, *forward_ad, *requires_grad_name, *dual_level_name;
-PyTypeObject* record_type;
+PyObject *interceptors, *is_grad_enabled, *is_deterministic, *forward_ad, *requires_grad_name, *dual_level_name;
 
 // Takes over a new reference. A failed question counts as yes, which only costs the slower way.
 bool may_hold(PyObject* answer) {
@@ -33,12 +32,6 @@ bool needs_gradient(const Call& call) {
         if (call.tensors[index] && may_hold(PyObject_GetAttr(call.tensors[index], requires_grad_name)))
             return may_hold(PyObject_CallNoArgs(is_grad_enabled));
     return false;
-}
-
-PyObject* misused(const char* function) { return PyErr_Format(PyExc_SystemError, "bad arguments for %s", function); }
-
-const Callable* as_callable(PyObject* object) {
-    return Py_TYPE(object) == callable_type ? reinterpret_cast<Callable*>(object) : nullptr;
 }
 
 // The operator's code, if `object` is one that takes `count` arguments.
@@ -83,16 +76,6 @@ PyMethodDef eager_definition = {"eager", PyCFunction(slot(call_eagerly)), METH_F
 
 PyObject* make_eager(PyObject*, PyObject* choices) { return PyCFunction_NewEx(&eager_definition, choices, nullptr); }
 
-// One launch. After it comes its struct of arguments, whose Views keep their shapes but no tensors.
-struct Record {
-    PyObject_VAR_HEAD
-    const Kernel* kernel;
-    int device;
-    Extent grid, block;
-
-    char* arguments() { return reinterpret_cast<char*>(this + 1); }
-};
-
 PyObject* run_recorded(bool rehearsal, PyObject* const* values, Py_ssize_t count) {
     const Function* function = count ? as_entry_point(values[0], count - 1) : nullptr;
     if (!function) return misused("a record");
@@ -112,49 +95,6 @@ PyObject* run_recorded(bool rehearsal, PyObject* const* values, Py_ssize_t count
 
 PyObject* record(PyObject*, PyObject* const* values, Py_ssize_t count) { return run_recorded(false, values, count); }
 PyObject* rehearse(PyObject*, PyObject* const* values, Py_ssize_t count) { return run_recorded(true, values, count); }
-
-PyObject* empty_for_slot(PyObject* object, PyObject* number) {
-    Record& self = *reinterpret_cast<Record*>(object);
-    const Signature& signature = self.kernel->signature;
-    long index = PyLong_AsLong(number);
-    if (index < 0 || index >= signature.tensor_count) return misused("Record.empty");
-    const TensorParameter* parameter = signature.tensors + index;
-    const View& model = argument<View>(self.arguments(), parameter[parameter->use & Use::gradient ? -1 : 0].offset);
-    return new_tensor(signature.parameters->name, parameter->dtype, self.device, shape_of(model));
-}
-
-// Takes a tensor or None for each of the call's slots.
-bool fill_slots(Frame& frame, PyObject* tensors) {
-    const Signature& signature = *frame.call.signature;
-    for (int index = 0; index < signature.tensor_count; index++) {
-        const TensorParameter& parameter = signature.tensors[index];
-        PyObject* tensor = PyList_GetItem(tensors, index);
-        View& view = *reinterpret_cast<View*>(frame.arguments + parameter.offset);
-        bool is_gradient = parameter.use & Use::gradient;
-        view.data = nullptr;
-        view.slot = is_gradient ? 0 : index + 1;
-        if (PyObject_TypeCheck(tensor, tensor_type)) frame.call.tensors[index] = Py_NewRef(tensor);
-        else if (tensor != Py_None || (!is_gradient && parameter.use & (Use::reads | Use::writes))) return false;
-    }
-    return true;
-}
-
-PyObject* launch_again(PyObject* object, PyObject* const* values, Py_ssize_t count) {
-    Record& self = *reinterpret_cast<Record*>(object);
-    const Kernel* kernel = count == 2 && as_callable(values[0]) ? as_callable(values[0])->kernel : nullptr;
-    const Signature& recorded = self.kernel->signature;
-    if (!kernel || kernel->signature.parameters->size != recorded.parameters->size ||
-        kernel->signature.tensor_count != recorded.tensor_count || !PyList_CheckExact(values[1]) ||
-        Py_SIZE(values[1]) != recorded.tensor_count)
-        return misused("Record.launch");
-    Frame frame(kernel->signature, alloca(Frame::size_for(recorded)));
-    memcpy(frame.arguments, self.arguments(), recorded.parameters->size);
-    frame.call.device = self.device;
-    if (!fill_slots(frame, values[1])) return frame.close(misused("Record.launch"));
-    if (!view_tensors(frame.call, frame.arguments)) return frame.close(nullptr);
-    launch(frame.call, *kernel, self.grid, self.block, frame.arguments);
-    return frame.close(frame.call.failed ? nullptr : Py_NewRef(Py_None));
-}
 
 bool has_own_data(PyObject* tensor) {
     Strided strided;
@@ -181,13 +121,6 @@ PyObject* runs_on(PyObject*, PyObject* object) {
                          PyBool_FromLong(!kernel->cuda.absence));
 }
 
-PyMethodDef record_methods[] = {
-    {"empty", empty_for_slot, METH_O, "Takes a slot; gives a new tensor that fits it."},
-    {"launch", PyCFunction(slot(launch_again)), METH_FASTCALL,
-     "Takes a kernel with the same parameters, and a list of each slot's tensor or None."},
-    {},
-};
-
 }  // namespace
 
 PyMethodDef operator_functions[] = {
@@ -203,24 +136,12 @@ PyMethodDef operator_functions[] = {
 };
 
 bool connect_operators() {
-    PyType_Slot record_slots[] = {{Py_tp_methods, record_methods}, {}};
     PyObject* found = ask_glue("eager_tests", "()");  // kept for good
-    return found && PyArg_ParseTuple(found, "OOO", &interceptors, &is_grad_enabled, &forward_ad) &&
+    return found && PyArg_ParseTuple(found, "OOOO", &interceptors, &is_grad_enabled, &is_deterministic, &forward_ad) &&
            (requires_grad_name = PyUnicode_InternFromString("requires_grad")) &&
-           (dual_level_name = PyUnicode_InternFromString("_current_level")) &&
-           (record_type = make_type("kbuild.Record", sizeof(Record), 1, 0, record_slots));
+           (dual_level_name = PyUnicode_InternFromString("_current_level")) && connect_records();
 }
 
-PyObject* make_record(const Kernel& kernel, int device, Extent grid, Extent block, const void* arguments) {
-    PyObject* made = PyType_GenericAlloc(record_type, kernel.signature.parameters->size);
-    if (!made) return nullptr;
-    Record& record = *reinterpret_cast<Record*>(made);
-    record.kernel = &kernel;
-    record.device = device;
-    record.grid = grid;
-    record.block = block;
-    memcpy(record.arguments(), arguments, kernel.signature.parameters->size);
-    return made;
-}
+bool must_be_repeatable() { return may_hold(PyObject_CallNoArgs(is_deterministic)); }
 
 }  // namespace kb::host

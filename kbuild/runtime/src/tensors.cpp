@@ -27,15 +27,6 @@ bool refuse_tensor(const Call& call, const char* path, PyObject* tensor, DType d
     return succeeded(ask_glue("bad_tensor", "(ssOi)", call.signature->parameters->name, path, tensor, int(dtype)));
 }
 
-bool is_contiguous(const View& view, int item) {
-    int64 expected = item;
-    for (int dimension = view.rank - 1; dimension >= 0; dimension--) {
-        if (view.size[dimension] != 1 && view.stride[dimension] != expected) return false;
-        expected *= view.size[dimension];
-    }
-    return true;
-}
-
 // It cannot, if each stride steps over all that the smaller strides reach.
 bool may_overlap_itself(const View& view) {
     for (int outer = 0; outer < view.rank; outer++) {
@@ -81,6 +72,15 @@ const char* broken_rule(const TensorParameter& parameter, const View& view) {
 }
 
 }  // namespace
+
+bool is_contiguous(const View& view, int item) {
+    int64 expected = item;
+    for (int dimension = view.rank - 1; dimension >= 0; dimension--) {
+        if (view.size[dimension] != 1 && view.stride[dimension] != expected) return false;
+        expected *= view.size[dimension];
+    }
+    return true;
+}
 
 bool make_view(PyObject* tensor, DType dtype, View& view, int& device) {
     Strided strided;

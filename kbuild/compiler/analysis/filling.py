@@ -1,31 +1,31 @@
-"""Whether an output must be filled with zeros before its kernel runs."""
+"""Host code that tells whether a launch writes all of a tensor, which then need not be filled with zeros."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import reduce
 
-from kbuild.compiler.analysis.access import TensorAccess
 from kbuild.compiler.analysis.coverage import MAX_EXTENT, Cover
 from kbuild.compiler.analysis.uniforms import Launch
-from kbuild.compiler.interface import Routine
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Value, constant
-from kbuild.compiler.ir.types import BOOL, INT64, MAX_RANK, Vector
+from kbuild.compiler.ir.types import BOOL, INT64, MAX_RANK, Tensor, Vector
 
 _MAX_COVERS = 4  # that a call tries
 
 
-def fill_unless_written(builder: Builder, launch: Launch, kernel: Routine, access: TensorAccess, tensor: Value) -> None:
-    covers = [] if access.usage.loaded else [cover for cover in kernel.covers if cover.path == access.path]
-    proofs = [_fits(builder, launch, cover, access, tensor) for cover in covers[:_MAX_COVERS]]
-    with builder.when(builder.not_(reduce(builder.or_, [constant(BOOL, False), *proofs]))):
-        builder.op(ops.ZERO_FILL, tensor)
+def is_written(
+    builder: Builder, launch: Launch, covers: Sequence[Cover], path: tuple[int, ...], tensor: Value
+) -> Value:
+    tried = [cover for cover in covers if cover.path == path][:_MAX_COVERS]
+    return reduce(builder.or_, [constant(BOOL, False), *(_fits(builder, launch, cover, tensor) for cover in tried)])
 
 
-def _fits(builder: Builder, launch: Launch, cover: Cover, access: TensorAccess, tensor: Value) -> Value:
+def _fits(builder: Builder, launch: Launch, cover: Cover, tensor: Value) -> Value:
+    assert isinstance(tensor.type, Tensor)
     sizes = [builder.value(ops.TENSOR_SIZE, tensor, constant(INT64, dimension)) for dimension in range(MAX_RANK)]
-    lanes = access.element.length if isinstance(access.element, Vector) else 1
+    lanes = tensor.type.element.length if isinstance(tensor.type.element, Vector) else 1
     tests = [builder.lt(0, blocks) for blocks in launch.grid]
     tests += [launch.compute(builder, condition) for condition in cover.conditions]
     tests.append(builder.eq(reduce(builder.mul, [constant(INT64, 1), *sizes[len(cover.limits) :]]), lanes))

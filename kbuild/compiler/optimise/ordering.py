@@ -1,0 +1,74 @@
+"""Where a kernel's result may depend on the order in which its threads make their atomic operations."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from kbuild.compiler.analysis.affine import Affines
+from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.paths import source_of
+from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.nodes import Function, Op, SharedVariable, Value
+from kbuild.compiler.ir.rewriter import reachable
+from kbuild.compiler.optimise.flatten import flatten
+from kbuild.compiler.optimise.ownership import ONE_THREAD, ONE_THREAD_A_BLOCK, LaunchLimits, Nesting, Ownership
+from kbuild.compiler.optimise.tensors import TensorPath, tensor_uses
+
+_ATOMIC_TEXT = re.compile(r"\batomic[A-Z]|\b__atomic_|\batomic_ref\b|\b(atom|red)\.")
+
+
+class Hazard(NamedTuple):
+    """Past these limits the order matters, unless the tensor is absent."""
+
+    reason: str  # with no line in it, lest a comment's edit change the code
+    tensor: TensorPath | None
+    limits: LaunchLimits
+
+
+def _is_atomic(op: Op) -> bool:
+    if op.kind is ops.TEXT:
+        return any(map(_ATOMIC_TEXT.search, (op.attribute.template, *op.attribute.preludes)))
+    return op.kind is ops.ATOMIC or op.kind is ops.COMPARE_EXCHANGE
+
+
+def find_hazards(kernel: Function) -> list[Hazard]:
+    if not Holding(_is_atomic)(kernel):
+        return []
+    flat, affines = flatten(kernel, small=True), Affines()
+    body = [op for function in reachable([flat or kernel]) for op in function.body.walk()]
+    used = {operand for op in body for operand in op.operands}
+    remaining = dict.fromkeys(filter(_is_atomic, body))
+    hazards = []
+    if flat and (uses := tensor_uses(flat, affines)):
+        nesting = Nesting(flat, affines)
+        for use in (use for use in uses.values() if not use.escapes):
+            atomics = [touch.op for touch in use.touches if touch.op in remaining]
+            if deed := _ordered_deed(atomics, used):
+                limits = Ownership(nesting, use.touches).limits
+                hazards.append(Hazard(f"several threads may {deed} one element of `{use.name}`", use.path, limits))
+            for op in atomics:
+                del remaining[op]
+    elsewhere: dict[SharedVariable | None, list[Op]] = {}
+    for op in remaining:
+        source = None if op.kind is ops.TEXT else source_of(op.operands[0])
+        elsewhere.setdefault(source.attribute if source and source.kind is ops.SHARED else None, []).append(op)
+    for shared, atomics in elsewhere.items():
+        if deed := _ordered_deed(atomics, used):
+            place, limits = (f"`{shared.name}`", ONE_THREAD_A_BLOCK) if shared else ("some tensor", ONE_THREAD)
+            hazards.append(Hazard(f"several threads may {deed} one element of {place}", None, limits))
+    return hazards
+
+
+def _ordered_deed(atomics: list[Op], used: set[Value]) -> str | None:
+    """What they do to one place, if any order of them need not give the same."""
+    for op in atomics:
+        if op.kind is ops.TEXT:
+            return "use atomics in `__intrinsic_asm` on"
+        if op.kind is ops.COMPARE_EXCHANGE or op.attribute is None:
+            return "exchange"
+        if op.result in used:
+            return "use what an atomic operation found in"
+        if op.attribute is ops.ADD and types.has_floats(op.result.type):
+            return "add floats to"
+    return "make different atomic operations on" if len({op.attribute for op in atomics}) > 1 else None

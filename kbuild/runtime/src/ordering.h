@@ -1,0 +1,46 @@
+// Whether a launch gives the same result in whatever order its threads run.
+#pragma once
+
+#include "runtime.h"
+
+namespace kb::host {
+
+inline bool is_within(const LaunchLimits& limits, Extent grid, Extent block) {
+    const int64 blocks[] = {grid.x, grid.y, grid.z}, threads[] = {block.x, block.y, block.z};
+    for (int axis = 0; axis < 3; axis++)
+        if (threads[axis] > limits.block[axis] || blocks[axis] > limits.grid[axis] ||
+            blocks[axis] * threads[axis] > limits.threads[axis])
+            return false;
+    return true;
+}
+
+inline const char* last_element(const View& view) {
+    const char* last = view.data;
+    for (int dimension = 0; dimension < view.rank; dimension++)
+        last += (view.size[dimension] - 1) * view.stride[dimension];
+    return last;
+}
+
+// Why the order may matter, or null.
+inline const char* find_disorder(const Hazard* hazards, Extent grid, Extent block, const void* arguments) {
+    for (const Hazard* hazard = hazards; hazard->reason; hazard++) {
+        const View* view = hazard->offset < 0 ? nullptr : &argument<View>(arguments, hazard->offset);
+        if (view && !view->data) continue;
+        if (!is_within(hazard->limits, grid, block)) return hazard->reason;
+        for (const Hazard* earlier = hazards; view && earlier < hazard; earlier++) {
+            if (earlier->offset < 0) continue;
+            const View& other = argument<View>(arguments, earlier->offset);
+            if (other.data && other.data <= last_element(*view) && view->data <= last_element(other))
+                return "two tensors that it changes atomically may share memory";
+        }
+    }
+    return nullptr;
+}
+
+// As `find_disorder`, but null too unless torch has been asked for deterministic algorithms.
+inline const char* unwanted_disorder(const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
+    const char* reason = kernel.hazards ? find_disorder(kernel.hazards, grid, block, arguments) : nullptr;
+    return reason && must_be_repeatable() ? reason : nullptr;
+}
+
+}  // namespace kb::host

@@ -71,7 +71,7 @@ def _build_options(command: Command) -> Command:
         click.option("--arch", multiple=True, metavar="ARCH", help="A GPU architecture, such as 8.0 or 9.0+PTX."),
         click.option("--checked", is_flag=True, help="Raise on an index out of bounds or a race."),
         click.option("-j", "--jobs", type=click.IntRange(min=1), help="How many compilers to run at once."),
-        click.option("--explain", is_flag=True, help="Say why each step ran."),
+        click.option("--explain", is_flag=True, help="Say why each step ran, and what the optimiser did."),
     ]
     for option in reversed(options):
         command = option(command)
@@ -121,7 +121,7 @@ def main() -> None:
 
 @main.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
-@click.option("--template", type=click.Choice(["slang"]), default="slang", show_default=True)
+@click.option("--template", type=click.Choice(["slang", "cuda", "torch-extension"]), default="slang", show_default=True)
 @click.option("--name", help="The package's name.  [default: after the folder]")
 @click.option("--ci", type=click.Choice(["github", "gitlab"]), help="Add a workflow that builds, tests and publishes.")
 @click.option("--kbuild-url", metavar="URL", help="Where pip and CI get kbuild.  [default: where this one came from]")
@@ -206,6 +206,29 @@ def test(
     from kbuild.report import BuildReport
 
     sys.exit(run_tests(_root(folder), _overrides(**choices), BuildReport(explain), pytest_arguments, junit_xml))
+
+
+@main.command()
+@_build_options
+@click.option("--only", multiple=True, metavar="NAME", help="Time only this entry point.")
+@click.option("--device", multiple=True, type=click.Choice(BACKENDS), help="Time only on this device.")
+@click.option("--json", "as_json", is_flag=True, help="Print the results as one JSON object.")
+def bench(
+    folder: Path | None, explain: bool, only: tuple[str, ...], device: tuple[str, ...], as_json: bool, **choices: Any
+) -> None:
+    """Build, then time the entry points, and compare their bandwidth with a copy's."""
+    import json
+    from importlib.util import find_spec
+
+    root, overrides = _root(folder), _overrides(**choices)
+    if find_spec("torch") is None:
+        raise error("`kbuild bench` needs torch", help="run `pip install torch`")
+    from kbuild.package import bench as benching
+    from kbuild.report import BuildReport
+
+    results = benching.bench(root, overrides, BuildReport(explain), only, device)
+    fields = results._asdict() | {"timings": [timing._asdict() for timing in results.timings]}
+    click.echo(json.dumps(fields) if as_json else "\n".join(benching.table(results)))
 
 
 @main.command()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from kbuild.build.steps import Observer, Ran
-from kbuild.diagnostics import Diagnostic, Span, UserError
+from kbuild.diagnostics import Diagnostic, Remark, Span, UserError
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -105,6 +105,27 @@ def show(diagnostics: Sequence[Diagnostic]) -> None:
             console.print(f"{errors} errors", style=_STYLES["error"])
 
 
+def _by_line(remarks: Sequence[Remark]) -> Iterator[str]:
+    """
+    gelu.slang:9: result[i] = geluOf(x[i]);
+        gelu, gelu.bwd on CUDA:
+            `x` moves 16 bytes at a time
+            `result` moves 16 bytes at a time
+    """
+    kernels: dict[tuple[str, int, str], dict[tuple[str, str], dict[str, None]]] = {}
+    for kernel, place, (message, span) in remarks:
+        line = (span.source.name, span.line, span.source.line_text(span.line).strip()) if span else ("", 0, "")
+        kernels.setdefault(line, {}).setdefault((place, message), {})[kernel] = None
+    for (file, number, text), by_message in sorted(kernels.items()):
+        messages: dict[str, list[str]] = {}
+        for (place, message), names in by_message.items():
+            messages.setdefault(f"{', '.join(names)} {place}".strip(), []).append(message)
+        yield f"{file}:{number}: {text[:MAX_LINE]}" if file else "elsewhere:"
+        for subject, listed in messages.items():
+            yield f"    {subject}:" + f" {listed[0]}" * (len(listed) == 1)
+            yield from (f"        {message}" for message in listed if len(listed) > 1)
+
+
 class BuildReport(Observer):
     """A progress bar on a terminal; a line for each step in a log, or when reasons are wanted."""
 
@@ -112,7 +133,8 @@ class BuildReport(Observer):
         self.ran: list[Ran] = []
         self.warnings: list[Diagnostic] = []
         self.files: Callable[[], Mapping[str, str | None]] = dict
-        self._explain = explain
+        self.explains = explain
+        self._explained: list[list[str]] = []
         self._on_terminal = sys.stderr.isatty()
         self._progress: Progress | None = None
 
@@ -133,10 +155,17 @@ class BuildReport(Observer):
 
     def finished(self, ran: Ran) -> None:
         self.ran.append(ran)
-        if self._explain or not self._on_terminal:
-            self._say(ran.name + " (from the cache)" * ran.cached + f", because {ran.reason}" * self._explain)
+        if self.explains or not self._on_terminal:
+            self._say(ran.name + " (from the cache)" * ran.cached + f", because {ran.reason}" * self.explains)
         if self._progress:
             self._progress.update(self._progress.task_ids[0], advance=1, description=_printable(ran.name))
+
+    def optimised(self, module: str, remarks: Sequence[Remark]) -> None:
+        lines = list(_by_line(remarks))
+        if lines and lines not in self._explained:  # variants mostly fare alike
+            self._explained.append(lines)
+            for line in ["", f"what the optimiser made of {module}:", *lines]:
+                self._say(line)
 
     def ended(self) -> None:
         if self._progress:

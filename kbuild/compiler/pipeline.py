@@ -12,13 +12,14 @@ from kbuild.compiler.emit.cuda import emit_cuda
 from kbuild.compiler.emit.host import emit_host
 from kbuild.compiler.files import Files
 from kbuild.compiler.interface import Interface, describe
-from kbuild.compiler.ir.nodes import Module
+from kbuild.compiler.ir.nodes import Function, FunctionKind, Module
 from kbuild.compiler.ir.printer import print_module
+from kbuild.compiler.optimise.gradients import add_shortcuts
 from kbuild.compiler.options import BlockOptions, Options
 from kbuild.compiler.passes.simplify import simplify
 from kbuild.compiler.syntax.dump import dump
 from kbuild.compiler.syntax.parser import parse_file
-from kbuild.diagnostics import Diagnostic, UserError
+from kbuild.diagnostics import Diagnostic, Remark, UserError
 
 
 class Checked(NamedTuple):
@@ -34,6 +35,7 @@ class Unit(NamedTuple):
     host: str
     interface: Interface
     warnings: tuple[Diagnostic, ...]
+    remarks: tuple[Remark, ...]
 
 
 class Header(NamedTuple):
@@ -52,11 +54,20 @@ def compile_source(path: Path, options: Options, files: Files, symbol: str) -> U
     """`symbol` is a C identifier that no other source of the module has; the unit's link names start with it."""
     module, warnings = _lower(path, options, files)
     module = simplify(module)
+    optimises = options.optimise and not options.checked
+    module, shortcuts, remarks = add_shortcuts(module, options.entry_kernels if optimises else ())
     cuda = emit_cuda(module, options, symbol) if "cuda" in options.backends else None
     cpu = emit_cpu(module, options, symbol) if "cpu" in options.backends else None
     interface = describe(module, symbol)
-    host = emit_host(module, interface, cuda, cpu)
-    return Unit(cuda.text if cuda else None, cpu.text if cpu else None, host, interface, warnings)
+    host = emit_host(module, interface, cuda, cpu, shortcuts)
+    remarks += [remark for code in (cuda, cpu) if code for remark in code.remarks]
+    return Unit(cuda.text if cuda else None, cpu.text if cpu else None, host, interface, warnings, tuple(remarks))
+
+
+@on_deep_stack
+def kernels_of(path: Path, options: Options, files: Files) -> list[Function]:
+    functions = simplify(_lower(path, options, files)[0]).functions
+    return [function for function in functions if function.kind is FunctionKind.KERNEL]
 
 
 @on_deep_stack

@@ -46,7 +46,7 @@ def module_stub(
     blocks = [_kernel(classes[name], kernel) for name, kernel in kernels.items()]
     blocks.append(["class _Kernels:", *_indented([f"{name}: {type}" for name, type in classes.items()] or ["..."])])
     # As in the module itself, a later one of a name replaces an earlier one.
-    members = {"kernels": ["kernels: _Kernels"]}
+    members = {"kernels": ["kernels: _Kernels"], "defines": ["defines: _builtins.dict[_builtins.str, _typing.Any]"]}
     members |= {name: _struct(name, struct) for name, struct in structs.items()}
     members |= {name: [f"{name}: {type}"] for name, type in classes.items()}
     for function in (routine for routine in exported if not routine.is_kernel):

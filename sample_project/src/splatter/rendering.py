@@ -6,7 +6,7 @@ import torch
 
 from . import ops
 
-TILE = 8  # as in kbuild.toml
+TILE = ops.defines["TILE"]
 
 
 def render(splats: torch.Tensor, height: int, width: int) -> torch.Tensor:

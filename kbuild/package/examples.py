@@ -1,0 +1,136 @@
+"""Arguments to time an entry point with: the manifest's `example`, or a guess that is proved safe."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from kbuild.compiler.optimise.bounds import Bounds, Dimension
+from kbuild.diagnostics import Note, UserError, error
+from kbuild.manifest.document import Node
+from kbuild.runtime.glue.descriptions import Layout
+
+_GUESSED_WORK = 1 << 24
+_GUESSED_FLOAT = 0.5
+_TENSOR_KEYS = ("shape", "low", "high")
+
+
+def from_function(example: Node, function: Any, device: str) -> list[Any]:
+    """`example` is "module:function". Like the others here, it gives the operator's arguments."""
+    module, _, name = example.value.partition(":")
+    if not (name.isidentifier() and all(map(str.isidentifier, module.split(".")))):
+        raise error("`example` must name a function", example.span, 'write "module:function", or a table of arguments')
+    try:
+        given = getattr(importlib.import_module(module), name)()
+        return list(function.arguments(*pytree.tree_map_only(torch.Tensor, lambda x: x.detach().to(device), given)))
+    except Exception as problem:
+        raise error(f"this example failed: {type(problem).__name__}: {problem}", example.span) from None
+
+
+def from_table(example: Node, operator: Any, instance: int, device: str) -> list[Any]:
+    dtypes = iter(operator.dtypes[instance])
+
+    def fields(table: Node, layouts: Sequence[Layout]) -> list[Any]:
+        table.has(dict)
+        table.allow([layout.name for layout in layouts])
+        return [value(table.require(layout.name), layout) for layout in layouts]
+
+    def value(node: Node, layout: Layout) -> Any:
+        if node.faults:
+            raise UserError(*node.faults)
+        if layout.form == "tensor":
+            return _tensor(node, next(dtypes), device)
+        if layout.form == "struct":
+            return fields(node, layout.members)
+        if layout.form == "number":
+            return node.value if node.has(int, float, bool) else None
+        if len(items := node.items()) != layout.length:
+            raise error(f"`{node.name}` is a {layout.type_name}, so it takes an array of {layout.length}", node.span)
+        return [value(item, layout.members[0]) for item in items]
+
+    values = fields(example, operator.parameters)
+    if example.faults:
+        raise UserError(*example.faults)
+    return list(operator.arguments_of(*values))
+
+
+def _tensor(node: Node, dtype: torch.dtype, device: str) -> torch.Tensor:
+    is_table = node.has(list, dict) and isinstance(node.value, dict)
+    if is_table:
+        node.allow(_TENSOR_KEYS)
+    shape = [item.get(0) for item in (node.require("shape") if is_table else node).items()]
+    kinds = (int, float) if dtype.is_floating_point else (int,)
+    low, high = (node.child(key).value if node.child(key).has(*kinds) else None for key in ("low", "high"))
+    if node.faults:
+        raise UserError(*node.faults)
+    if high is None and not (dtype.is_floating_point or dtype is torch.bool):
+        help = f"write {{ shape = {shape}, high = N }} for values from 0 to N - 1"
+        raise error(f"`{node.name}` holds integers, which may be subscripts, so it needs their range", node.span, help)
+    low, high = low or 0, (2 if dtype is torch.bool else 1) if high is None else high
+    try:
+        if dtype.is_floating_point:
+            return torch.empty(shape, dtype=dtype, device=device).uniform_(low, high)
+        return torch.randint(low, high, shape, device=device).to(dtype)
+    except (RuntimeError, TypeError, ValueError) as problem:
+        raise error(f"cannot make `{node.name}`: {str(problem).splitlines()[0]}", node.span) from None
+
+
+def guessed(bounds: Sequence[Bounds], operator: Any, instance: int, device: str) -> list[Any]:
+    """`bounds` has the kernel's, then its derivative's. Every size that is not fixed gets one value."""
+    needs = [need for each in bounds for need in each.needs]
+    least = {slot.name: _least_shape(slot.name, needs) for slot in operator.inputs}
+    widest = max((math.prod(filter(None, shape)) for shape in least.values() if None in shape), default=1)
+    depth = max(bounds[0].depth, *(shape.count(None) for shape in least.values()), 1)
+    size = 1 << max(int(math.log2(_GUESSED_WORK / widest) / depth), 0)
+    shapes = {name: [each or size for each in shape] for name, shape in least.items()}
+    flat = list(_guessed_numbers(operator))
+    for slot, dtype in zip(operator.inputs, operator.dtypes[instance], strict=True):
+        if not dtype.is_floating_point:
+            raise error(f"`{slot.name}` does not hold floats, so its values may be subscripts")
+        shapes[slot.name] += filter(None, [bounds[0].lanes.get(slot.name)])
+        flat[slot.position] = torch.empty(shapes[slot.name], dtype=dtype, device="meta")
+    try:
+        outputs = operator.empty_outputs(flat, "meta")
+    except RuntimeError as problem:
+        raise error("the shapes that its subscripts suggest are refused", None, None, Note(str(problem))) from None
+    shapes |= {slot.name: list(outputs[slot.position].shape) for slot in operator.outputs}
+
+    def size_of(bound: Dimension | int) -> int:
+        return bound if isinstance(bound, int) else [*shapes.get(bound[0], [size])[bound[1] :], 1][0]
+
+    for (name, dimension), bound in needs:
+        if size_of((name, dimension)) < size_of(bound):
+            raise error(f"with the shapes that its subscripts suggest, `{name}` would be too small")
+    return [torch.rand_like(each, device=device) if isinstance(each, torch.Tensor) else each for each in flat]
+
+
+def _least_shape(name: str, needs: Sequence[tuple[Dimension, Dimension | int]]) -> list[int | None]:
+    """None stands for a size that is free."""
+    columns: dict[int, list[Dimension | int]] = {}
+    for (tensor, dimension), bound in needs:
+        if tensor == name:
+            columns.setdefault(dimension, []).append(bound)
+    fixed = [[bound for bound in column if isinstance(bound, int)] for column in columns.values()]
+    return [max(each) if each == column else None for each, column in zip(fixed, columns.values(), strict=True)] or [
+        None
+    ]
+
+
+def _guessed_numbers(operator: Any) -> Iterator[Any]:
+    """With None for each tensor."""
+    lengths = (layout.listed for layout in _leaves(operator.parameters))
+    for (type, name), length in zip(operator.description.arguments, lengths, strict=True):
+        if not type.startswith(("Tensor", "float")):
+            raise error(f"`{name}` is not a float, so it may be a size or a subscript")
+        yield None if type.startswith("Tensor") else [_GUESSED_FLOAT] * length if length else _GUESSED_FLOAT
+
+
+def _leaves(layouts: Sequence[Layout]) -> Iterator[Layout]:
+    """One for each of the operator's arguments."""
+    for layout in layouts:
+        yield from [layout] if layout.listed or not layout.members else _leaves(layout.members * (layout.length or 1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,15 +40,18 @@ def check(
     chosen = operator.device_types() if devices is None else devices
     if not chosen:
         raise AssertionError(f"{operator.name} was checked on no device: none that it was built for is present")
-    for device in chosen:
-        trial = _Trial(function, reference, arguments, torch.device(device), rtol, atol)
-        trial.compare_values()
-        if gradients and trial.sources:
-            trial.compare_gradients()
-            if trial.has_forward_mode():
-                trial.compare_tangents()
-        if opcheck:
-            trial.run_opcheck(gradients)
+    with warnings.catch_warnings():
+        # torch's forward mode and compiler use what torch itself has deprecated.
+        warnings.filterwarnings("ignore", r"`torch\.jit\.script\w*` is (deprecated|not supported)")
+        for device in chosen:
+            trial = _Trial(function, reference, arguments, torch.device(device), rtol, atol)
+            trial.compare_values()
+            if gradients and trial.sources:
+                trial.compare_gradients()
+                if trial.has_forward_mode():
+                    trial.compare_tangents()
+            if opcheck:
+                trial.run_opcheck(gradients)
 
 
 class _Trial:

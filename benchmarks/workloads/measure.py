@@ -2,15 +2,24 @@
 
     python measure.py check kbuild [--device cpu] [--only gelu,blur]
     python measure.py time kbuild slangtorch torch.compile [--device cuda] [--size 16777216]
+    python measure.py time kbuild slangtorch torch.compile [--no-fast-math] [--strided] [--operator]
 
-Both compilers get fast math, which is slangtorch's default. `time` prints medians in
-microseconds, then for each later column the geometric mean of its time over the first's.
+Both compilers get fast math unless told otherwise, which is slangtorch's default. `time` prints
+medians in microseconds, then for each later column the geometric mean of its time over the first's.
+
+With --operator, outputs are allocated and `.bwd` rows go through autograd: kbuild's kernels become
+entry points, and slangtorch's get a hand-written autograd.Function.
 """
 
 import argparse
+import glob
 import importlib
+import json
+import shutil
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -20,15 +29,73 @@ import torch
 Step = tuple[Callable[[], object], Callable[[], object]]  # (untimed set-up, timed work)
 
 
-def load(tool: str, source: Path):
+def load(tool: str, source: Path, fast_math: bool):
     if tool == "kbuild":
-        return importlib.import_module("kbuild").load(source, fast_math=True)
-    return importlib.import_module(tool).loadModule(str(source))
+        return importlib.import_module("kbuild").load(source, fast_math=fast_math)
+    return importlib.import_module(tool).loadModule(str(source), **{} if fast_math else {"cudaFastMath": False})
 
 
-def make(factory, size: int, device: str):
+def make(factory, size: int, device: str, strided: bool):
     with torch.device(device):
-        return factory(size)
+        case = factory(size)
+    if strided:
+        case.args = {name: with_gaps(value) if torch.is_tensor(value) else value for name, value in case.args.items()}
+    return case
+
+
+def with_gaps(tensor: torch.Tensor) -> torch.Tensor:
+    """Every second row of a larger tensor, which suits a tensor of vectors too."""
+    return torch.stack([tensor, tensor], 1)[:, 0]
+
+
+def entry_point(source: Path, case, device: str, fast_math: bool):
+    """The kernel as an operator with the case's own launch, and with the interface of its reference."""
+    name, package = source.stem, f"timed_{source.stem}"
+    outputs = f"{{ result = {list(case.args['result'].shape)} }}" if "result" in case.args else "{}"
+    manifest = f"""
+        package = {{ name = "{package}", version = "1" }}
+        build = {{ fast-math = {json.dumps(fast_math)}, backends = ["{device}"] }}
+        [modules.ops]
+        sources = {json.dumps(glob.escape(str(source)))}
+        entry-points.{name} = {{ outputs = {outputs}, block = {list(case.block)}, grid = {list(case.grid)} }}
+    """
+    archs = ["--arch", "{}.{}".format(*torch.cuda.get_device_capability())] if device == "cuda" else []
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kbuild.toml").write_text(manifest)
+        command = [sys.executable, "-m", "kbuild", "build", "--json", folder, *archs]
+        built = subprocess.run(command, capture_output=True, text=True, check=False)
+        if built.returncode:
+            sys.exit(built.stderr)
+        shutil.unpack_archive(json.loads(built.stdout)["wheel"], Path(folder, "site"), "zip")
+        sys.path.insert(0, str(Path(folder, "site")))
+        function = getattr(importlib.import_module(f"{package}.ops"), name)
+    return lambda result=None, **inputs: {"result": function(**inputs)}
+
+
+def hand_written(kernel, case):
+    """A raw kernel with the interface of a case's reference, and the least around it that is right."""
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *sources):
+            result = torch.empty_like(case.args["result"])
+            launch(kernel, case, **dict(zip(case.gradients, sources, strict=True)), result=result)
+            ctx.save_for_backward(result, *sources)
+            return result
+
+        @staticmethod
+        def backward(ctx, incoming):
+            result, *sources = ctx.saved_tensors
+            pairs = {name: (each, torch.zeros_like(each)) for name, each in zip(case.gradients, sources, strict=True)}
+            launch(kernel.bwd, case, **pairs, result=(result, incoming.clone()))
+            return tuple(gradient for _, gradient in pairs.values())
+
+    def call(**args):
+        if "result" not in args:
+            return launch(kernel, case)
+        return {"result": Function.apply(*(args[name] for name in case.gradients))}
+
+    return call
 
 
 def launch(kernel, case, **replaced) -> None:
@@ -108,6 +175,9 @@ def main() -> int:
     parser.add_argument("--folder", type=Path, default=Path(__file__).parent, help="holds cases.py and the kernels")
     parser.add_argument("--only", help="comma-separated workload names")
     parser.add_argument("--size", type=int)
+    parser.add_argument("--no-fast-math", dest="fast_math", action="store_false")
+    parser.add_argument("--strided", action="store_true", help="give each tensor a gap after every row")
+    parser.add_argument("--operator", action="store_true", help="time with allocation and autograd")
     options = parser.parse_args()
     folder = options.folder.resolve()
     sys.path.insert(0, str(folder))
@@ -115,13 +185,13 @@ def main() -> int:
     names = options.only.split(",") if options.only else list(cases)
 
     def kernel(tool: str, name: str):
-        return getattr(load(tool, folder / f"{name}.slang"), name)
+        return getattr(load(tool, folder / f"{name}.slang", options.fast_math), name)
 
     if options.job == "check":
         wrong = []
         for tool in options.tools:
             for name in names:
-                case = make(cases[name], options.size or 30011, options.device)
+                case = make(cases[name], options.size or 30011, options.device, options.strided)
                 half = any(torch.is_tensor(v) and v.dtype == torch.half for v in case.args.values())
                 found = worst_error(kernel(tool, name), case)
                 print(f"{tool:12}{name:12}{found:.1e}", flush=True)
@@ -134,10 +204,16 @@ def main() -> int:
     rows: dict[str, list[float]] = {}
     print(" " * 16 + "".join(f"{tool:>15}" for tool in options.tools))
     for name in names:
-        case, found = make(cases[name], size, options.device), {}
+        case, found = make(cases[name], size, options.device, options.strided), {}
         for tool in options.tools:
             if tool.startswith("torch"):
                 steps = torch_steps(torch.compile(case.reference) if "." in tool else case.reference, case)
+            elif options.operator and tool == "kbuild":
+                steps = torch_steps(
+                    entry_point(folder / f"{name}.slang", case, options.device, options.fast_math), case
+                )
+            elif options.operator:
+                steps = torch_steps(hand_written(kernel(tool, name), case), case)
             else:
                 steps = kernel_steps(kernel(tool, name), case)
             for suffix, step in steps.items():

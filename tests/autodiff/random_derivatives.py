@@ -10,6 +10,7 @@ import random
 import sys
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -213,24 +214,24 @@ def agrees(kernel, n, device):
     return any(near) and (forward - backward).abs().max() < 1e-5 * scale and coarse.abs().max() > 0
 
 
-def disagreements(seeds, device="cpu"):
+def disagreements(seeds, device="cpu", optimise=True):
     programs = [Program(seed) for seed in seeds]
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("error")
         path = Path(folder) / "programs.slang"
         path.write_text(PRELUDE + "\n".join(program.text() for program in programs))
-        module = kbuild.load(path, backends=[device])
+        module = kbuild.load(path, backends=[device], optimise=optimise)
     return [seed for seed in seeds if not agrees(getattr(module, f"f{seed}"), 3 + seed % 3, device)]
 
 
-def failures(seeds):
+def failures(seeds, optimise):
     """What is wrong with each seed that fails, even to build."""
     try:
-        return [f"{seed}: the derivatives disagree" for seed in disagreements(seeds)]
+        return [f"{seed}: the derivatives disagree" for seed in disagreements(seeds, optimise=optimise)]
     except Exception as problem:
         if len(seeds) == 1:
             return [f"{seeds[0]}: {type(problem).__name__}: {str(problem)[:300]}"]
-        return [failure for seed in seeds for failure in failures([seed])]
+        return [failure for seed in seeds for failure in failures([seed], optimise)]
 
 
 def main():
@@ -238,17 +239,18 @@ def main():
     parser.add_argument("count", type=int)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("-j", "--processes", type=int, default=1)
+    parser.add_argument("--no-optimise", dest="optimise", action="store_false", help="builds faster")
     parser.add_argument("--show", action="store_true", help="print the programs instead")
     options = parser.parse_args()
     seeds = range(options.first, options.first + options.count)
     if options.show:
         print(PRELUDE, *(Program(seed).text() for seed in seeds))
         return 0
-    wrong = 0
+    wrong, batches = 0, [seeds[at : at + BATCH] for at in range(0, len(seeds), BATCH)]
     with tempfile.TemporaryDirectory() as cache:
         os.environ |= {"KBUILD_CACHE_DIR": cache, "KBUILD_VERIFY_IR": "1", "OMP_NUM_THREADS": "1"}
         with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
-            for found in pool.imap_unordered(failures, [seeds[at : at + BATCH] for at in range(0, len(seeds), BATCH)]):
+            for found in pool.imap_unordered(partial(failures, optimise=options.optimise), batches):
                 wrong += len(found)
                 print(*found, sep="\n", end="\n" * bool(found), flush=True)
     print(f"{len(seeds) - wrong} of {len(seeds)} programs agree")

@@ -50,6 +50,7 @@ def _compile(request: Describe, wanted: dict[int, str]) -> dict[int, str]:
     if request.is_cuda:
         # The last architecture's PTX; and headers from the one pass of the preprocessor, where -MD would add another.
         command = [word for word in request.command if "code=sm_" in word or not word.startswith("-gencode")]
+        command += ["-Xcudafe=--no_remove_unneeded_entities"]  # or a struct that is only pointed to has no members
         command += ["-G", "-ptx", f"-Xcompiler=-MD,-MF,{headers}", "-x", "cu", "-include", probe, os.devnull]
     else:
         command = [*request.command, "-O0", "-gdwarf-4", "-fno-lto", "-S", "-MD", "-MF", headers, "-x", "c++", probe]
@@ -84,4 +85,5 @@ def _read(request: Describe, wanted: dict[int, str]) -> dict[str, Signature]:
 
 
 def _shown(name: str, root: str) -> str:
-    return os.path.relpath(os.path.realpath(name), root) if Path(name).exists() else name
+    path = os.fsdecode(name.encode().decode("unicode_escape").encode("latin-1"))  # assembly text has octal escapes
+    return os.path.relpath(os.path.realpath(path), root)

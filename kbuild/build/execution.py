@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-import pickle
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from kbuild.build import cache, ninja
 from kbuild.build.digests import digest_of
-from kbuild.build.failures import explain_failure
+from kbuild.build.failures import compiler_warnings, explain_failure
 from kbuild.build.machine import Jobs, default_jobs
+from kbuild.build.plain_paths import LINKS
 from kbuild.build.steps import Ran, Report, Step, depfile, flags_file
 from kbuild.build.workspace import UNSETTLED, Record, Workspace
 from kbuild.build.writing import write_atomically, write_if_changed
@@ -28,7 +28,7 @@ def execute(
     rewritten: set[str] = set()
     commands = []
     for step in steps:
-        if step.stem not in stale and rewritten.isdisjoint(step.inputs):
+        if step.stem not in stale and rewritten.isdisjoint(execution.inputs_of(step)):
             continue
         if step.action:
             execution.succeeded(step, Report(), step.action())
@@ -52,6 +52,11 @@ class _Execution:
         os.utime(workspace.lock)
         self.began = os.fstat(workspace.lock).st_ctime_ns  # by the file system's clock, which may not be ours
 
+    def inputs_of(self, step: Step) -> tuple[str, ...]:
+        """With the generated headers that it read last time."""
+        record = self.workspace.records.get(step.stem)
+        return (*step.inputs, *(path for path in step.after if record and path in record.inputs))
+
     def fetch(self, step: Step) -> bool:
         data = cache.fetch_object(self._cache_key(step))
         if data is None:
@@ -69,7 +74,10 @@ class _Execution:
             self._prepare(step, step.stem in must_run)
         self.workspace.observer.starting(len(steps))
         errors: dict[str, list[Diagnostic]] = {step.stem: [] for step in steps}
-        for step, status in ninja.run(self.folder, steps, jobs, self.workspace.lock):
+        planned = {step.stem: step for step in steps}
+        scheduled = [step._replace(inputs=self.inputs_of(step)) for step in steps]
+        for ran, status in ninja.run(self.folder, scheduled, jobs, self.workspace.lock):
+            step = planned[ran.stem]
             report = self._report(step)
             for warning in report.diagnostics:
                 if warning.severity == "warning" and str(warning) not in self.warned:
@@ -108,10 +116,14 @@ class _Execution:
     def _report(self, step: Step) -> Report:
         if step.source:
             return _headers(self.folder, step.source)
-        if (self.folder / step.report).exists():
-            report: Report = pickle.loads((self.folder / step.report).read_bytes())
-            return report
-        return Report()
+        report = self.workspace.last_report(step)
+        if step.headers:
+            read, absent = _dependencies(self.folder, step.headers.depfile, step.headers.searched)
+            # The workspace's other files are inputs already, or follow from the step's settings.
+            read = [path for path in read if path.startswith(("/", f"{LINKS}/")) or path in step.after]
+            read = [path for path in read if not path.startswith(step.headers.ignored)]
+            return Report((*report.diagnostics, *compiler_warnings(self.workspace, step)), tuple(read), tuple(absent))
+        return report
 
     def succeeded(self, step: Step, report: Report, outputs: Iterable[str] = (), cached: bool = False) -> None:
         reason = self._reason(step) or "its inputs were written again"
@@ -128,6 +140,7 @@ class _Execution:
         inputs: dict[str, str | None] = dict.fromkeys(report.absent)
         inputs |= {path: self._digest_as_read(path) for path in step.inputs if Path(path).is_absolute()}
         inputs |= {path: self._digest_as_read(path) for path in report.read}
+        inputs |= {path: self.workspace.digests.file(path) for path in step.after if path in inputs}  # ours
         self.workspace.digests.seen |= inputs
         return inputs
 
@@ -142,16 +155,21 @@ class _Execution:
 
 
 def _headers(folder: Path, source: str) -> Report:
-    """The headers in a compiler's depfile, and the places where a new file would hide one of them."""
     searched = [flag[2:] for flag in (folder / flags_file(source)).read_text().split() if flag.startswith("-I")]
-    if not searched or not (folder / depfile(source)).exists():
-        return Report()
-    words = re.findall(r"(?:\\[ #]|\S)+", os.fsdecode((folder / depfile(source)).read_bytes()).partition(":")[2])
+    read, absent = _dependencies(folder, depfile(source), searched) if searched else ([], [])
+    return Report(read=tuple(path for path in read if path != source), absent=tuple(absent))
+
+
+def _dependencies(folder: Path, listing: str, searched: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The headers in a compiler's depfile, and the places where a new file would hide one of them."""
+    if not (folder / listing).exists():
+        return [], []
+    words = re.findall(r"(?:\\[ #]|\S)+", os.fsdecode((folder / listing).read_bytes()).partition(":")[2])
     paths = [re.sub(r"\\([ #])", r"\1", word).replace("$$", "$").removeprefix("./") for word in words]
-    read = [path for path in paths if path not in ("\\", source, os.devnull)]
+    read = [path for path in paths if path not in ("\\", os.devnull)]
     absent = []
     for path in read:
         home = next((each for each in searched if path.startswith(f"{each}/")), None)
         if home:
             absent += [earlier + path.removeprefix(home) for earlier in searched[: searched.index(home)]]
-    return Report(read=tuple(read), absent=tuple(path for path in absent if not (folder / path).exists()))
+    return read, [path for path in absent if not (folder / path).exists()]

@@ -20,7 +20,7 @@ from kbuild.build import runtime_copy
 from kbuild.build.compile_commands import CompileCommand
 from kbuild.build.digests import digest_of
 from kbuild.build.native_flags import NativeFlags
-from kbuild.build.plan import Extension, Plan, plain_name
+from kbuild.build.plan import RUNTIME_SETTING, Extension, Plan, plain_name
 from kbuild.build.precompiled import PrecompiledHeaders
 from kbuild.build.requests import Describe, Export, ListKernels, Translate
 from kbuild.build.steps import Headers, Step, depfile
@@ -93,6 +93,7 @@ class NativeSteps:
         plan = self.plan
         settings = dict(plan.nvcc_settings if source.suffix == ".cu" else plan.cxx_settings)
         settings |= {"defines": ascii(self.extension.defines), "its folder": str(source.parent)}
+        del settings[RUNTIME_SETTING]  # a new kbuild is no reason to compile torch's headers again
         ignored: tuple[str, ...] = ()
         if self.flags.uses_torch:
             settings |= plan.torch_settings
@@ -150,7 +151,8 @@ class NativeSteps:
         header = self.precompiled.header_for(source, flags) if self.flags.uses_torch and not is_c else None
         command = [*plan.cxx.command, *(header.flags if header else ()), *flags, *_tracking(output), "-c", main]
         step = self._step("compile {}", source, output, [*command, "-o", output], header.files if header else {})
-        step = step._replace(inputs=(*step.inputs, *wrappers))
+        if wrappers:  # which include the runtime's headers
+            step = step._replace(inputs=(*step.inputs, *wrappers), settings={**step.settings, **plan.cxx_settings})
         self.steps.append(self.precompiled.used_by(step, header) if header else step)
 
     def _add_cuda(self, source: Path) -> None:

@@ -83,6 +83,7 @@ def _ninja_text(steps: Sequence[Step], jobs: Jobs) -> str:
     lines = [_HEAD.format(most=jobs.most, pool="compilers" if jobs.jobserver else "")]
     for index, step in enumerate(steps):
         inputs = " ".join(path for path in step.inputs if path in written)
+        inputs += "".join(f" {word}" for word in ["||", *filter(written.__contains__, step.after)] if step.after)
         shell_line = f"{_shell_line(step, threads)}; s=$?; echo {_DONE.decode()}{index} $s; exit $s"
         if "\n" in shell_line or "\r" in shell_line:
             raise error(f"the command for `{step.name}` has a line break in it, which ninja cannot run")

@@ -5,6 +5,8 @@
                           +-> a.interface -> bind -> c++ -----+
     the runtime's sources -> c++ -----------------------------+
 
+native.py has the steps for hand-written CUDA and C++.
+
 Commands run in the workspace and name its files relative to it, so no build path reaches an output.
 """
 
@@ -16,7 +18,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from kbuild import runtime
 from kbuild.build import runtime_copy
@@ -24,17 +26,24 @@ from kbuild.build.archs import Arch, archs_for_gpus, choose_archs, gencode_flags
 from kbuild.build.cuda import Nvcc, find_nvcc
 from kbuild.build.digests import digest_of
 from kbuild.build.plain_paths import is_plain, plain_folder
-from kbuild.build.requests import Bind, Translate
+from kbuild.build.processors import INSTRUCTION_SETS, VECTOR_FLAGS, portable_instruction_sets
+from kbuild.build.requests import Bind, Request, Translate
 from kbuild.build.steps import Step, flags_file
 from kbuild.build.toolchain import find_cxx, find_launcher, python_headers
 from kbuild.build.torch_install import LIBRARIES, Torch, find_torch
 from kbuild.build.workspace import KBUILD_FOLDER, Workspace
 from kbuild.compiler.options import BACKENDS, Backend, EntryPoint, Located, Options
-from kbuild.diagnostics import Span, error
+from kbuild.diagnostics import error
+
+if TYPE_CHECKING:
+    from kbuild.build.native import NativeSteps
+    from kbuild.build.precompiled import PrecompiledHeaders
 
 Abi = Literal["stable", "torch"]
 ABIS: tuple[Abi, ...] = ("stable", "torch")
 MEMORY_PER_JOB: dict[Abi, int] = {"stable": 1 << 30, "torch": 3 << 30}
+RUNTIME_SETTING = "kbuild's runtime"
+NATIVE_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
 
 _CXX_FLAGS = (
     *("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-pipe"),
@@ -44,7 +53,6 @@ _GENERATED_FLAGS = ("-std=c++17", "-fwrapv", "-fno-strict-aliasing", "-fno-math-
 _CXX_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
 _NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 _WORKER = "import gc, sys; gc.disable(); sys.path.append(sys.argv[1]); from kbuild.build.worker import main; main()"
-_NATIVE_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
 
 
 class Config(NamedTuple):
@@ -57,8 +65,21 @@ class Config(NamedTuple):
     checked: bool = False
     line_info: bool = False
     optimise: bool = True
+    instruction_sets: tuple[str, ...] | None = None  # for vectorised CPU kernels; None for all
     launcher: tuple[str, ...] = ()
     nvcc_flags: tuple[str, ...] = ()
+
+
+class Native(NamedTuple):
+    """A module's hand-written CUDA and C++."""
+
+    sources: tuple[Path, ...] = ()
+    cxx_flags: tuple[str, ...] = ()
+    nvcc_flags: tuple[str, ...] = ()
+    link_flags: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()
+    library_dirs: tuple[str, ...] = ()
+    relocatable: bool = False  # its device code
 
 
 class Extension(NamedTuple):
@@ -66,16 +87,32 @@ class Extension(NamedTuple):
 
     name: str  # dotted, as Python knows it
     label: str  # as steps are named
-    sources: tuple[Path, ...]
+    sources: tuple[Path, ...]  # those in Slang
     defines: tuple[tuple[str, str], ...] = ()
     include_dirs: tuple[str, ...] = ()
     abi: Abi = "stable"
     entry_points: tuple[EntryPoint, ...] = ()
     varied: tuple[str, ...] = ()  # the defines that its module's variants differ in
+    native: Native = Native()
+
+    @property
+    def has_own_module(self) -> bool:
+        """Whether its sources may define a Python module or operators by themselves."""
+        return self.abi == "torch" and bool(self.native.sources)
+
+    @property
+    def memory_per_job(self) -> int:
+        """Hand-written CUDA may be as heavy with templates as torch's headers are."""
+        return MEMORY_PER_JOB["torch" if any(path.suffix == ".cu" for path in self.native.sources) else self.abi]
+
+    @property
+    def is_bound(self) -> bool:
+        """Whether kbuild has anything to export from it."""
+        return bool(self.sources or self.entry_points) or not self.has_own_module
 
     @property
     def folder(self) -> str:
-        return f"modules/{_plain_name(self.label)}"
+        return f"modules/{plain_name(self.label)}"
 
     @property
     def library(self) -> str:
@@ -100,12 +137,14 @@ class Extension(NamedTuple):
             line_info,
             config.optimise,
             tuple(instances),
+            tuple(sorted({each.kernel.text for each in self.entry_points})),
         )
 
 
-def require_slang(source: Path, span: Span | None = None) -> None:
-    if source.suffix in _NATIVE_SUFFIXES:
-        raise error(f"{source.name}: CUDA and C++ sources are not supported", span, "only Slang sources can be built")
+def require_slang(source: Path) -> None:
+    if source.suffix in NATIVE_SUFFIXES:
+        message = f"{source.name}: CUDA and C++ sources are not supported here"
+        raise error(message, help="list it in a manifest's `sources`, and run `kbuild build`")
 
 
 class Plan:
@@ -123,9 +162,9 @@ class Plan:
         self._math_flags = ("-DKB_FAST_MATH",) * config.fast_math
         python = (os.path.realpath(sys.executable), "-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}")
         self._worker_command = (*python, "-c", _WORKER, str(KBUILD_FOLDER.parent))
-        self._cxx_settings = {
+        self.cxx_settings = {
             "the C++ compiler": f"{self.cxx.version} ({self.cxx.identity})",
-            "kbuild's runtime": workspace.digests.tree(runtime.INCLUDE_DIR.parent)[:12],
+            RUNTIME_SETTING: workspace.digests.tree(runtime.INCLUDE_DIR.parent)[:12],
             **_variables(_CXX_VARIABLES),
         }
 
@@ -134,29 +173,51 @@ class Plan:
         return find_torch(self.workspace.remember)
 
     def build(self, extensions: Sequence[Extension], jobs: int | None, *actions: Step) -> None:
-        self.workspace.update([runtime_copy.copy_step(self.workspace, self.cxx, self._cxx_settings)])
-        abis = sorted({extension.abi for extension in extensions})
-        runtimes = {abi: self._runtime_steps(abi) for abi in abis}
-        compiles, links = [], []
+        self.workspace.update([runtime_copy.copy_step(self.workspace, self.cxx, self.cxx_settings)])
+        runtimes = {abi: self._runtime_steps(abi) for abi in sorted({each.abi for each in extensions if each.is_bound})}
+        headers = self._precompiled_headers(extensions)
+        compiles, links, natives, by_module = [], [], [], {}
         for extension in extensions:
-            *own, link = self._extension_steps(extension, [step.outputs[0] for step in runtimes[extension.abi]])
+            objects = [step.outputs[0] for step in runtimes[extension.abi]] if extension.is_bound else []
+            (*own, link), native = self._extension_steps(extension, objects, headers)
             compiles += own
+            by_module[extension.label] = own
             links.append(link)
+            natives += [native] if native else []
+        if headers:
+            from kbuild.build.compile_commands import listing_step
+
+            commands = [command for native in natives for command in native.commands]
+            actions = (*actions, listing_step(self.workspace.folder, commands), *headers.steps.values())
         # Among steps that are ready, ninja starts the earlier ones first, so the quick ones go last to fill gaps.
-        slow, quick = [runtimes[abi][0] for abi in abis], [step for abi in abis for step in runtimes[abi][1:]]
+        slow, quick = [each[0] for each in runtimes.values()], [step for each in runtimes.values() for step in each[1:]]
         steps = [*actions, *slow, *compiles, *quick, *links]
-        self.workspace.update(steps, jobs, max(MEMORY_PER_JOB[abi] for abi in abis))
+        self.workspace.update(steps, jobs, max(extension.memory_per_job for extension in extensions))
+        if self.workspace.observer.explains:
+            for label, own in by_module.items():
+                remarks = [remark for step in own for remark in self.workspace.last_report(step).remarks]
+                self.workspace.observer.optimised(label, remarks)
+
+    def _precompiled_headers(self, extensions: Sequence[Extension]) -> PrecompiledHeaders | None:
+        """None if every source is Slang, which spares such a build some imports."""
+        if not any(extension.native.sources for extension in extensions):
+            return None
+        from kbuild.build.machine import job_count
+        from kbuild.build.precompiled import PrecompiledHeaders
+
+        slow = sum(len(extension.native.sources) for extension in extensions if extension.has_own_module)
+        return PrecompiledHeaders(self, has_spare_core=job_count(MEMORY_PER_JOB["torch"]) > slow)
 
     def _runtime_steps(self, abi: Abi) -> list[Step]:
         flags = [*runtime.SOURCE_FLAGS, *_CXX_FLAGS, "-DNDEBUG"]
         headers = [python_headers()]
-        settings = {**self._cxx_settings, "Python": f"{sys.version} in {sys.base_prefix}"}
+        settings = {**self.cxx_settings, "Python": f"{sys.version} in {sys.base_prefix}"}
         if abi == "stable":
             flags += ["-std=c++17", "-DPy_LIMITED_API=0x030A0000", "-fno-exceptions", "-fno-rtti"]
         else:
             flags += [f"-std=c++{self.torch.standard}", f"-D_GLIBCXX_USE_CXX11_ABI={self.torch.cxx11_abi:d}"]
             headers += self.torch.include_dirs
-            settings |= self._torch_setting()
+            settings |= self.torch_settings
         for folder in headers:
             flags += ["-isystem", str(folder), f"-ffile-prefix-map={folder}=include"]
         steps = []
@@ -166,38 +227,58 @@ class Plan:
             steps.append(step._replace(settings=settings, shared=True))
         return steps
 
-    def _torch_setting(self) -> dict[str, str]:
+    @property
+    def torch_settings(self) -> dict[str, str]:
         return {"torch": f"{self.torch.version} ({self.torch.identity})"}
 
     def _cxx(self, name: str, stem: str, source: str, flags: Sequence[str]) -> Step:
         command = (*self.cxx.command, *flags, "-c", source, "-o", f"{stem}.o")
         inputs = (source, runtime_copy.GLIBC_HEADER)
-        return Step(name, stem, (f"{stem}.o",), inputs, self._cxx_settings, command, launcher=self.launcher)
+        return Step(name, stem, (f"{stem}.o",), inputs, self.cxx_settings, command, launcher=self.launcher)
 
     def _generated_cxx(self, name: str, source: str, *flags: str) -> Step:
         return self._cxx(name, source, source, (*flags, *_GENERATED_FLAGS, *_CXX_FLAGS))
 
-    def _extension_steps(self, extension: Extension, objects: list[str]) -> list[Step]:
-        steps, interfaces, fatbins = [], [], {}
+    def _vector_steps(self, name: str, source: str) -> list[Step]:
+        config, steps = self.config, []
+        chosen = portable_instruction_sets() if config.instruction_sets is None else config.instruction_sets
+        for each in chosen if config.optimise and not config.checked else ():
+            flags = (*VECTOR_FLAGS, *INSTRUCTION_SETS[each], *self._math_flags, *_GENERATED_FLAGS, *_CXX_FLAGS)
+            steps.append(_optional(self._cxx(f"{name} with {each}", f"{source}.{each}", source, flags), source))
+        return steps
+
+    def _extension_steps(
+        self, extension: Extension, objects: list[str], headers: PrecompiledHeaders | None
+    ) -> tuple[list[Step], NativeSteps | None]:
+        steps, interfaces, fatbins, translations = [], [], {}, {}
         for source in extension.sources:
             shown = os.path.relpath(source, self.workspace.root)
-            translate, request = self._translate(extension, source, shown)
+            translate, request = translations[shown] = self._translate(extension, source, shown)
             steps.append(translate)
             interfaces.append(request.interface)
             if self.nvcc:
-                steps.append(self._fatbin(f"{extension.label}: compile {shown} for CUDA", request.cuda, self.nvcc))
+                steps.append(self._fatbin(f"{extension.label}: compile {shown} for CUDA", request.cuda))
                 fatbins[f"{request.symbol}_fatbin"] = steps[-1].outputs[0]
             if "cpu" in self.config.backends:
                 name = f"{extension.label}: compile {shown} for the CPU"
                 steps.append(_optional(self._generated_cxx(name, request.cpu, "-O3", *self._math_flags), request.cpu))
+                steps += self._vector_steps(name, request.cpu)
             name = f"{extension.label}: compile {shown} for the host"
             steps.append(_optional(self._generated_cxx(name, request.host, "-O1"), request.host))
-        bind = self._bind(extension, tuple(interfaces))
-        steps += [bind, self._generated_cxx(f"{extension.label}: compile the binding", bind.outputs[0], "-O1")]
-        objects = objects + [output for step in steps for output in step.outputs if output.endswith(".o")]
-        return [*steps, self._link_step(extension, objects, fatbins)]
+        native = None
+        if headers and extension.native.sources:
+            from kbuild.build.native import NativeSteps
 
-    def _worker(self, step: Step, request: Translate | Bind) -> Step:
+            native = NativeSteps(self, extension, translations, headers)
+            steps += native.steps
+            fatbins |= native.fatbins
+        if extension.is_bound:
+            bind = self._bind(extension, tuple(interfaces), tuple(native.descriptions) if native else None)
+            steps += [bind, self._generated_cxx(f"{extension.label}: compile the binding", bind.outputs[0], "-O1")]
+        objects = objects + [output for step in steps for output in step.outputs if output.endswith(".o")]
+        return [*steps, self._link_step(extension, objects, fatbins, native)], native
+
+    def worker(self, step: Step, request: Request) -> Step:
         request_file = f"{step.stem}.request"
         return step._replace(
             settings={"kbuild": self.workspace.kbuild_version, **step.settings},
@@ -206,7 +287,7 @@ class Plan:
         )
 
     def _translate(self, extension: Extension, source: Path, shown: str) -> tuple[Step, Translate]:
-        unit, options = _plain_name(shown), extension.options(self.config)
+        unit, options = plain_name(shown), extension.options(self.config)
         # Profilers need absolute paths, which the front end gives to files outside its root.
         root = self.workspace.folder if options.line_info else self.workspace.root
         request = Translate(str(source), str(root), options, f"kb_{unit}", f"{extension.folder}/{unit}")
@@ -219,76 +300,97 @@ class Plan:
             "line-info": str(options.line_info).lower(),
             "optimise": str(options.optimise).lower(),
             "dtypes": ascii(options.instances),
+            "the entry points' kernels": " ".join(options.entry_kernels),
         }
         texts = (request.cuda, request.cpu, request.host)
         outputs = (*texts, *map(flags_file, texts), request.interface)
         step = Step(f"{extension.label}: translate {shown}", request.stem, outputs, (str(source),), settings)
-        return self._worker(step, request), request
+        return self.worker(step, request), request
 
-    def _bind(self, extension: Extension, interfaces: tuple[str, ...]) -> Step:
+    def _bind(self, extension: Extension, interfaces: tuple[str, ...], descriptions: tuple[str, ...] | None) -> Step:
         stem = f"{extension.folder}/binding"
         outputs = (f"{stem}.cpp", extension.operators, extension.stub)
-        request = Bind(extension.name, interfaces, extension.entry_points, extension.defines, extension.varied, outputs)
+        module = (extension.name, interfaces, extension.entry_points, extension.defines, extension.varied)
+        request = Bind(*module, outputs, descriptions, self.config.backends, extension.has_own_module)
         settings = {
             "the module's name": extension.name,
-            "the list of sources": digest_of(interfaces),
+            "the list of sources": digest_of(interfaces, descriptions, extension.has_own_module),
+            "backends": "" if descriptions is None else " ".join(self.config.backends),
             "defines": _defines_text(extension),
             "entry-points": ascii(_without_spans(extension.entry_points)),
             "variants": " ".join(extension.varied),
         }
-        return self._worker(Step(f"{extension.label}: bind", stem, outputs, interfaces, settings), request)
+        inputs = (*interfaces, *(descriptions or ()))
+        return self.worker(Step(f"{extension.label}: bind", stem, outputs, inputs, settings), request)
 
     @cached_property
-    def _nvcc_command(self) -> tuple[str, ...]:
+    def nvcc_program(self) -> tuple[str, ...]:
+        """With the flags that every use of it needs."""
         assert self.nvcc
         program, host = self.nvcc.program, Path(self.nvcc.host.program)
         if not is_plain(self.nvcc.toolkit) or Path(program).resolve() == Path(self.nvcc.toolkit, "bin/nvcc"):
             # nvcc finds its toolkit beside the path that it was called by.
-            program = f"{self._reach(self.nvcc.toolkit)}/bin/nvcc"
-        flags = ["-fatbin", "-std=c++17", *gencode_flags(self.archs), *self._math_flags]
-        flags += [f"-I{runtime_copy.INCLUDE_DIR}"]
+            program = f"{self.reach(self.nvcc.toolkit)}/bin/nvcc"
+        flags = []
         if self.launcher and Path(self.launcher[0]).name == "sccache":
             # It runs the architectures in any order, but nvcc has only the first one write a file that all read.
             flags += ["-Xcicc=--gen_module_id_file"]
+        ccbin = f"{self.reach(str(host.parent))}/{host.name}" if host.is_absolute() else str(host)
+        return (program, "-ccbin", ccbin, *flags)
+
+    @cached_property
+    def _nvcc_command(self) -> tuple[str, ...]:
+        flags = ["-fatbin", "-std=c++17", *gencode_flags(self.archs), *self._math_flags]
+        flags += [f"-I{runtime_copy.INCLUDE_DIR}"]
         flags += ["--use_fast_math"] * self.config.fast_math
         flags += ["-lineinfo"] * (self.config.line_info or self.config.checked)
-        ccbin = f"{self._reach(str(host.parent))}/{host.name}" if host.is_absolute() else str(host)
-        return (program, "-ccbin", ccbin, *flags, *self.config.nvcc_flags)
+        return (*self.nvcc_program, *flags, *self.config.nvcc_flags)
 
-    def _reach(self, folder: str) -> str:
-        return plain_folder(folder, self.workspace.folder)
-
-    def _fatbin(self, name: str, source: str, nvcc: Nvcc) -> Step:
-        # nvcc hashes its main file's absolute path into symbols, and pastes it into a shell command. An empty main
-        # file avoids both.
-        main = ("-x", "cu", "-include", source, os.devnull)
-        settings = {
-            **self._cxx_settings,
-            "the C++ compiler": f"{nvcc.host.version} ({nvcc.host.identity})",
-            "nvcc": f"{nvcc.version} ({nvcc.identity})",
+    @cached_property
+    def nvcc_settings(self) -> dict[str, str]:
+        assert self.nvcc
+        return {
+            **self.cxx_settings,
+            "the C++ compiler": f"{self.nvcc.host.version} ({self.nvcc.host.identity})",
+            "nvcc": f"{self.nvcc.version} ({self.nvcc.identity})",
             "cuda-archs": " ".join(map(str, self.archs)),
             "fast-math": str(self.config.fast_math).lower(),
             **_variables(_NVCC_VARIABLES),
         }
+
+    def reach(self, folder: str) -> str:
+        return plain_folder(folder, self.workspace.folder)
+
+    def _fatbin(self, name: str, source: str) -> Step:
+        # nvcc hashes its main file's absolute path into symbols, and pastes it into a shell command. An empty main
+        # file avoids both.
+        main = ("-x", "cu", "-include", source, os.devnull)
+        settings = self.nvcc_settings
         command = (*self._nvcc_command, *main, "-o", f"{source}.fatbin")
         step = Step(
             name, source, (command[-1],), (source,), settings, command, launcher=self.launcher, parts=len(self.archs)
         )
         return _optional(step, source)
 
-    def _link_step(self, extension: Extension, objects: list[str], fatbins: Mapping[str, str]) -> Step:
+    def _link_step(
+        self, extension: Extension, objects: list[str], fatbins: Mapping[str, str], native: NativeSteps | None
+    ) -> Step:
         stem = f"{extension.folder}/link"
         embedded = [f"{stem}.s"] if fatbins else []
-        settings = {**self._cxx_settings, "the list of sources": digest_of(objects, list(fatbins))}
+        settings = {**self.cxx_settings, "the list of sources": digest_of(objects, list(fatbins))}
+        libraries = native.flags.link() if native else []
         if extension.abi == "stable":
-            libraries = ["-nodefaultlibs", "-lm", "-ldl", "-lc", "-lgcc"]
+            libraries += ["-nodefaultlibs", "-lm", "-ldl", "-lc", "-lgcc"]
         else:
-            libraries = [f"-L{self.torch.folder}/lib", *(f"-l{n}" for n in LIBRARIES)]
-            settings |= self._torch_setting()
-        flags = ("-shared", "-s", "-Wl,--as-needed,--gc-sections,-z,noexecstack")
+            libraries += [f"-L{self.torch.folder}/lib", *(f"-l{n}" for n in LIBRARIES)]
+            settings |= self.torch_settings
+        is_for_debugging = any(
+            flag.startswith("-g") for flag in extension.native.cxx_flags + extension.native.nvcc_flags
+        )
+        flags = ("-shared", *["-s"] * (not is_for_debugging), "-Wl,--as-needed,--gc-sections,-z,noexecstack")
         # A shell command holds 128 kB, which a few hundred sources would fill.
         command = (*self.cxx.command, *flags, f"@{stem}.objects", *embedded, *libraries, "-o", extension.library)
-        inputs = (*objects, *fatbins.values())
+        inputs = (*objects, *dict.fromkeys(fatbins.values()), *(native.flags.own_libraries if native else ()))
         files = partial(_link_files, stem, objects, fatbins)
         return Step(f"{extension.label}: link", stem, (extension.library,), inputs, settings, command, files=files)
 
@@ -298,7 +400,7 @@ def _optional(step: Step, source: str) -> Step:
 
 
 @cache
-def _plain_name(text: str) -> str:
+def plain_name(text: str) -> str:
     """Fit for a file and a C identifier, and different for different texts."""
     return f"{re.sub(r'[^A-Za-z0-9]+', '_', Path(text).stem)[:40].strip('_')}_{digest_of(text)[:10]}".lstrip("_")
 
@@ -317,7 +419,7 @@ def _without_spans(value: object) -> object:
     return [_without_spans(member) for member in value] if isinstance(value, tuple) else value
 
 
-def _pickled(name: str, request: Translate | Bind) -> dict[str, bytes]:
+def _pickled(name: str, request: Request) -> dict[str, bytes]:
     import pickle
 
     return {name: pickle.dumps(request)}
@@ -325,7 +427,10 @@ def _pickled(name: str, request: Translate | Bind) -> dict[str, bytes]:
 
 def _link_files(stem: str, objects: Sequence[str], fatbins: Mapping[str, str]) -> dict[str, bytes]:
     lines = [".section .rodata"]
+    symbols: dict[str, list[str]] = {}  # relocatable device code becomes one file for several sources
     for symbol, path in fatbins.items():
-        lines += [f".globl {symbol}", f".hidden {symbol}", ".balign 16", f"{symbol}:", f'.incbin "{path}"']
+        symbols.setdefault(path, []).extend([f".globl {symbol}", f".hidden {symbol}", f"{symbol}:"])
+    for path, labels in symbols.items():
+        lines += [".balign 16", *labels, f'.incbin "{path}"']
     lines += ['.section .note.GNU-stack,"",%progbits', ""]
     return {f"{stem}.s": "\n".join(lines).encode(), f"{stem}.objects": "\n".join(objects).encode()}

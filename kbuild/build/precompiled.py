@@ -18,7 +18,7 @@ from typing import NamedTuple
 from kbuild.build.cache import private_folder
 from kbuild.build.digests import digest_of
 from kbuild.build.native_flags import is_for_system_headers
-from kbuild.build.plan import Plan
+from kbuild.build.plan import RUNTIME_SETTING, Plan
 from kbuild.build.requests import Precompile
 from kbuild.build.steps import Step
 from kbuild.build.workspace import Probe
@@ -67,7 +67,7 @@ class PrecompiledHeaders:
         if not includes:
             return None
         text, command = "".join(f"#include <{name}>\n" for name in includes), (*plan.cxx.command, *_shared(flags))
-        settings = {name: value for name, value in plan.cxx_settings.items() if name != "kbuild's runtime"}
+        settings = {name: value for name, value in plan.cxx_settings.items() if name != RUNTIME_SETTING}
         key = digest_of(text, command, settings, plan.torch_settings)
         with suppress(OSError):  # a project builds without a cache
             return Header(f"kbuild-{key}.h", text, command, private_folder(_FOLDER))

@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from kbuild.diagnostics import Diagnostic
+from kbuild.diagnostics import Diagnostic, Remark
+
+
+class Headers(NamedTuple):
+    """Where a compiler of the user's own C++ tells which headers it read."""
+
+    depfile: str
+    searched: tuple[str, ...]  # folders, in order
+    ignored: tuple[str, ...]  # starts of paths that the step's settings answer for
 
 
 class Step(NamedTuple):
@@ -23,6 +31,8 @@ class Step(NamedTuple):
     source: str | None = None  # a generated file: empty if there is nothing to compile; see `flags_file`
     parts: int = 1  # how many threads nvcc could use
     shared: bool = False  # its one output depends on no project, so the cache keeps it for all
+    after: tuple[str, ...] = ()  # outputs that must be there first, but are inputs only if it reads them
+    headers: Headers | None = None
 
     @property
     def log(self) -> str:
@@ -48,6 +58,7 @@ class Report(NamedTuple):
     diagnostics: tuple[Diagnostic, ...] = ()
     read: tuple[str, ...] = ()
     absent: tuple[str, ...] = ()  # looked for in vain
+    remarks: tuple[Remark, ...] = ()
 
 
 class Ran(NamedTuple):
@@ -59,6 +70,8 @@ class Ran(NamedTuple):
 class Observer:
     """Hears how a build goes. This one says nothing."""
 
+    explains = False  # only then does it hear of remarks
+
     def waiting(self, folder: str) -> None:
         pass
 
@@ -66,6 +79,9 @@ class Observer:
         pass
 
     def finished(self, ran: Ran) -> None:
+        pass
+
+    def optimised(self, module: str, remarks: Sequence[Remark]) -> None:
         pass
 
     def ended(self) -> None:

@@ -21,6 +21,7 @@ class Torch(NamedTuple):
     standard: int  # of C++
     cxx11_abi: bool
     identity: str
+    cuda: str | None = None  # the version that it was built with
 
     @property
     def include_dirs(self) -> list[Path]:
@@ -53,11 +54,13 @@ def _probe(folder: Path) -> Probe:
         raise error(f"cannot tell torch's version from {watched[0]}")
     config = folder / "share/cmake/Torch/TorchConfig.cmake"
     standard = re.search(r"CXX_STANDARD (\d+)", config.read_text()) if config.exists() else None
+    cuda = re.search(r"^cuda\b.*= ['\"](.+)['\"]", watched[0].read_text(), re.M)
     paths = list(map(str, watched))
     facts = {
         "version": version[1],
         "standard": int(standard[1]) if standard else 20,
         "cxx11_abi": b"NSt7__cxx1112basic_string" in (folder / "lib/libc10.so").read_bytes(),
         "identity": installation(paths),
+        "cuda": cuda[1] if cuda else None,
     }
     return Probe(facts, paths)

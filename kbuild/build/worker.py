@@ -8,10 +8,10 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from kbuild.build.plain_paths import plain_folder
-from kbuild.build.requests import Bind, Translate
+from kbuild.build.requests import Bind, Describe, Export, ListKernels, Precompile, Request, Translate
 from kbuild.build.steps import Report, depfile, flags_file
 from kbuild.build.writing import write_if_changed
 from kbuild.compiler.files import Files
@@ -22,15 +22,55 @@ _FOREIGN_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include\b(?![ \t]*[<"]kbuild/)', r
 
 def main() -> NoReturn:
     request_path, report_path = map(Path, sys.argv[-2:])
-    request: Translate | Bind = pickle.loads(request_path.read_bytes())
+    request: Request = pickle.loads(request_path.read_bytes())
     try:
-        report = _translate(request) if isinstance(request, Translate) else _bind(request)
+        report = _serve(request)
     except UserError as problem:
         report = Report(problem.diagnostics)
     except OSError as problem:
         report = Report((Diagnostic(f"{problem.strerror}: {problem.filename}"),))
     report_path.write_bytes(pickle.dumps(report))
     os._exit(any(found.severity == "error" for found in report.diagnostics))  # freeing the IR would take longer
+
+
+def _serve(request: Request) -> Report:
+    match request:
+        case Translate():
+            return _translate(request)
+        case Bind():
+            return _bind(request)
+        case Export():
+            return _export(request)
+        case ListKernels():
+            from kbuild.compiler.interface import kernel_names
+
+            known = kernel_names(_unpickled(request.interfaces))
+            write_if_changed(Path(request.output), pickle.dumps([name for name in request.names if name in known]))
+        case Describe():
+            from kbuild.build.describing import describe
+
+            describe(request)
+        case Precompile():
+            from kbuild.build.precompiled import precompile
+
+            precompile(request)
+    return Report()
+
+
+def _unpickled(paths: Sequence[str]) -> list[Any]:
+    return [pickle.loads(Path(path).read_bytes()) for path in paths]
+
+
+def _export(request: Export) -> Report:
+    from kbuild.compiler.pipeline import compile_header
+
+    files = Files(Path(request.root))
+    try:
+        header = compile_header(Path(request.source), request.options, files)
+    except UserError as problem:
+        return _report(problem.diagnostics, files)
+    write_if_changed(Path(request.header), header.text.encode(errors="surrogateescape"))
+    return _report(header.warnings, files)
 
 
 def _translate(request: Translate) -> Report:
@@ -48,7 +88,7 @@ def _translate(request: Translate) -> Report:
         flags = _header_flags(path, folders) if _FOREIGN_INCLUDE.search(text or "") else []
         write_if_changed(Path(flags_file(path)), " ".join(flags).encode() + b"\n")
     write_if_changed(Path(request.interface), pickle.dumps(unit.interface))
-    return _report(unit.warnings, files)
+    return _report(unit.warnings, files)._replace(remarks=unit.remarks)
 
 
 def _report(diagnostics: Sequence[Diagnostic], files: Files) -> Report:
@@ -62,8 +102,13 @@ def _header_flags(source: str, folders: list[str]) -> list[str]:
 def _bind(request: Bind) -> Report:
     from kbuild.compiler.binding import bind_module
 
-    interfaces = [pickle.loads(Path(path).read_bytes()) for path in request.interfaces]
-    binding = bind_module(request.name, interfaces, request.entry_points, request.defines, request.varied)
+    interfaces = _unpickled(request.interfaces)
+    native = None if request.descriptions is None else _unpickled(request.descriptions)
+    binding = bind_module(
+        request.name, interfaces, request.entry_points, request.defines, request.varied, native, request.backends
+    )
+    if request.has_own_module:
+        binding = binding._replace(stub=f"{binding.stub}\ndef __getattr__(name: _builtins.str) -> _typing.Any: ...\n")
     for path, text in zip(request.outputs, binding, strict=True):
         write_if_changed(Path(path), text.encode(errors="surrogateescape"))
     return Report()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.access import Access, AccessAnalysis
@@ -38,6 +38,12 @@ class Interface(NamedTuple):
     symbol: str  # that its link names start with
     routines: tuple[Routine, ...]
     structs: tuple[Struct, ...]  # that Python can construct by name
+
+
+def kernel_names(interfaces: Iterable[Interface]) -> list[str]:
+    """As an entry point's `kernel` would have them."""
+    names = (each.name for interface in interfaces for each in interface.routines if each.is_kernel)
+    return sorted({name.partition("[")[0] for name in names if "." not in name})
 
 
 def routine_functions(module: Module) -> list[Function]:

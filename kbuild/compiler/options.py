@@ -23,6 +23,7 @@ class Options(NamedTuple):
     line_info: bool = False  # `#line` directives, which make a moved line recompile
     optimise: bool = True  # whether kernels get faster variants
     instances: tuple[tuple[str, str], ...] = ()  # the name of a generic kernel, and a dtype to build it for
+    entry_kernels: tuple[str, ...] = ()  # the names of those that entry points launch
 
 
 def instance_name(kernel: str, dtype: str) -> str:
@@ -61,3 +62,7 @@ class EntryPoint(NamedTuple):
     dtypes: tuple[Located, ...] = ()  # of a generic kernel
     fully_written: tuple[Located, ...] = ()  # outputs that need no zeros
     operator: str = ""  # its name in `torch.ops`, where that cannot be `name`
+    # Of a hand-written CUDA kernel:
+    shared_memory: Located | None = None  # in bytes
+    cpu: Located | None = None  # the C++ function that stands in for it
+    backward: EntryPoint | None = None  # with no outputs; it has this one's launch unless it gives its own

@@ -6,15 +6,39 @@ from kbuild.compiler.options import DTYPES, EntryPoint, Located, Output
 from kbuild.manifest.document import Node
 
 _KEYS = ("kernel", "outputs", "threads", "grid", "block", "bind", "require", "dtypes", "fully-written")
+_BARE_KEYS = ("shared-memory", "cpu", "backward")
+_BACKWARD_KEYS = ("kernel", "threads", "grid", "block", "bind", "shared-memory", "cpu")
 
 
 def read_entry_point(table: Node) -> EntryPoint:
-    table.allow(_KEYS)
+    table.allow((*_KEYS, *_BARE_KEYS, "example"))
+    table.child("example").has(dict, str)  # `kbuild bench` reads it
+    if table.child("grid").value is None:
+        table.require("threads", "say how many threads to launch, or give `grid` to count blocks")
+    entry_point = _read(table)
+    return entry_point._replace(backward=_backward(table.child("backward"), entry_point))
+
+
+def _backward(node: Node, forward: EntryPoint) -> EntryPoint | None:
+    if not node.has(str, dict):
+        return None
+    if isinstance(node.value, str):
+        own = EntryPoint(forward.name, _expression(node))
+    else:
+        node.allow(_BACKWARD_KEYS)
+        node.require("kernel")
+        own = _read(node)._replace(name=forward.name)
+    if own.threads or own.grid:
+        return own
+    block, shared_memory = own.block or forward.block, own.shared_memory or forward.shared_memory
+    return own._replace(threads=forward.threads, grid=forward.grid, block=block, shared_memory=shared_memory)
+
+
+def _read(table: Node) -> EntryPoint:
+    shared_memory, cpu = table.child("shared-memory"), table.child("cpu")
     kernel, threads, grid = table.child("kernel"), table.child("threads"), table.child("grid")
     if threads.value is not None and grid.value is not None:
         table.fault("an entry point takes `threads` or `grid`, not both", span=grid.key.span)
-    elif grid.value is None:
-        table.require("threads", "say how many threads to launch, or give `grid` to count blocks")
     return EntryPoint(
         name=table.key,
         kernel=_expression(kernel) if kernel.has(str) else table.key,
@@ -30,6 +54,8 @@ def read_entry_point(table: Node) -> EntryPoint:
         require=tuple(map(_expression, table.child("require").strings())),
         dtypes=_dtypes(table.child("dtypes")),
         fully_written=tuple(map(_expression, table.child("fully-written").strings())),
+        shared_memory=_expression(shared_memory) if shared_memory.has(str, int) else None,
+        cpu=_expression(cpu) if cpu.has(str) else None,
     )
 
 

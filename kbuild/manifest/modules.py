@@ -7,12 +7,13 @@ import itertools
 import keyword
 import math
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from kbuild.build.defines import DefineValue, define_text, require_define_name
 from kbuild.build.digests import digest_of
-from kbuild.build.plan import ABIS, Extension, require_slang
+from kbuild.build.plan import ABIS, NATIVE_SUFFIXES, Extension, Native
 from kbuild.compiler.options import Located
 from kbuild.diagnostics import suggest
 from kbuild.manifest.document import Node
@@ -20,7 +21,15 @@ from kbuild.manifest.entry_points import read_entry_point
 
 MAX_VARIANTS = 256
 
-_KEYS = ("sources", "include-dirs", "defines", "abi", "entry-points", "variants")
+_KEYS = ("sources", "include-dirs", "defines", "abi", "entry-points", "variants", "top-level")
+_NATIVE_KEYS = ("cxx-flags", "nvcc-flags", "link-flags", "libraries", "library-dirs", "relocatable-device-code")
+# Flags that a key stands for. A relative path would be taken from the build folder.
+_KEYED_FLAGS = {
+    r"-I[^/].*|-I": "list the folder in `include-dirs`",
+    r"-L[^/].*|-L": "list the folder in `library-dirs`",
+    r"(-gencode|--generate-code|-arch|--gpu-architecture|-code)(=.*)?": "list architectures in `cuda-archs` of [build]",
+    r"(-rdc|--relocatable-device-code|-dc|--device-c)(=.*)?": "set `relocatable-device-code = true`",
+}
 _DEFINE_KINDS = (str, int, float, bool)
 _OUTPUT_FOLDERS = (".kbuild", "dist")
 
@@ -34,6 +43,7 @@ class Module(NamedTuple):
     name: Located
     variants: tuple[Variant, ...]  # the default first; a module that declares none has just that one
     matches: dict[str, list[str]]  # what each pattern in `sources` found
+    is_top_level: bool = False  # imported by its own name, outside the package
 
 
 def is_importable(name: str) -> bool:
@@ -50,16 +60,17 @@ def read_module(table: Node, package: str, root: Path, operators: set[str]) -> M
         or len(name.text) > 100
     ):
         table.fault(f"`{name.text}` cannot be the name of a module", "use a name that Python can import", name.span)
-    table.allow(_KEYS)
+    table.allow((*_KEYS, *_NATIVE_KEYS))
     defines = {entry.key.text: entry.value for entry in _define_entries(table.child("defines")) if _is_value(entry)}
     sources, matches = _sources(table.require("sources", 'such as sources = ["kernels/*.slang"]'), root)
     common = Extension(
         name=f"{package}.{name.text}",
         label=name.text,
-        sources=sources,
+        sources=tuple(path for path in sources if path.suffix not in NATIVE_SUFFIXES),
         include_dirs=tuple(_folder(item, root) for item in _paths(table.child("include-dirs"))),
         abi=table.child("abi").choice(ABIS),
         entry_points=tuple(read_entry_point(entry) for entry in table.child("entry-points").entries()),
+        native=_native(table, tuple(path for path in sources if path.suffix in NATIVE_SUFFIXES), root),
     )
     variants: list[Variant] = []
     for values in _combinations(table.child("variants"), table.child("defines")):
@@ -75,7 +86,36 @@ def read_module(table: Node, package: str, root: Path, operators: set[str]) -> M
         extension = common._replace(label=label, defines=texts, entry_points=entry_points, varied=tuple(values))
         variants.append(Variant(values, extension))
     operators.update(each.name.text for each in common.entry_points)
-    return Module(name, tuple(variants), matches)
+    top_level = table.child("top-level")
+    if top_level.get(False) and (common.is_bound or len(variants) > 1 or name.text == package):
+        help = 'it needs abi = "torch", a name of its own, and no Slang, entry points or variants'
+        top_level.fault("only a hand-written extension can be a top-level module", help)
+    return Module(name, tuple(variants), matches, top_level.value is True)
+
+
+def _native(table: Node, sources: tuple[Path, ...], root: Path) -> Native:
+    for key in _NATIVE_KEYS:
+        if table.child(key).value is not None and not sources:
+            table.fault(f"`{key}` is for CUDA and C++ sources, and the module has none", span=table.child(key).key.span)
+    return Native(
+        sources=sources,
+        cxx_flags=_flags(table.child("cxx-flags")),
+        nvcc_flags=_flags(table.child("nvcc-flags")),
+        link_flags=_flags(table.child("link-flags")),
+        libraries=_flags(table.child("libraries")),
+        library_dirs=tuple(_folder(item, root) for item in _paths(table.child("library-dirs"))),
+        relocatable=table.child("relocatable-device-code").get(False),
+    )
+
+
+def _flags(node: Node) -> tuple[str, ...]:
+    for item in (items := node.strings()):
+        if not (item.value and item.value.isprintable()):
+            item.fault(f"each item of `{node.name}` must be one line of text")
+        for pattern, help in _KEYED_FLAGS.items():
+            if re.fullmatch(pattern, item.value):
+                item.fault(f"`{node.name}` cannot have `{item.value}`", help)
+    return tuple(item.value for item in items)
 
 
 def _define_entries(table: Node) -> list[Node]:
@@ -141,11 +181,11 @@ def _sources(node: Node, root: Path) -> tuple[tuple[Path, ...], dict[str, list[s
         paths = [root / name for name in names or [item.value] if os.path.isfile(root / name)]  # noqa: PTH113
         if not paths:
             item.fault(f"no file matches `{item.value}`", _near_path(root, item.value))
-        with item.noting_faults():
-            for path in paths:
-                require_slang(path, item.span)
-                status = path.stat()
-                sources.setdefault((status.st_dev, status.st_ino), path)
+        for path in paths:
+            if path.suffix in (".h", ".hpp", ".cuh"):
+                item.fault(f"{path.name} is a header, not a source", "leave it out: kbuild follows includes")
+            status = path.stat()
+            sources.setdefault((status.st_dev, status.st_ino), path)
     return tuple(sources.values()), matches
 
 

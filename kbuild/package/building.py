@@ -80,7 +80,9 @@ def _build(workspace: Workspace, project: Project, overrides: Overrides, in_dist
         "the project's folder": str(project.root),
         "the list of the package's files": ascii(contents.copied),
         "the list of executable files": ascii([name for name, path in contents.copied.items() if _is_program(path)]),
-        "the list of modules and variants": ascii((contents.libraries, contents.bound, contents.generated)),
+        "the list of modules and variants": ascii(
+            (contents.libraries, contents.bound, contents.generated, contents.top_level)
+        ),
     }
     inputs = (_METADATA, *contents.libraries.values(), *contents.bound.values(), *contents.copied.values())
     name_file = _WHEEL_NAME if in_dist else _UNLISTED_NAME
@@ -142,6 +144,7 @@ def _write_wheel(plan: Plan, project: Project, contents: Contents, destination: 
         libraries += [Path(path)] * members[name].data.startswith(ELF)
     tag = f"{python_tag}-{platform_tag(libraries, plan.cxx)}"
     packaged = {f"{project.import_name}/{name}": member for name, member in members.items()}
+    packaged |= {name: Member(text.encode()) for name, text in contents.top_level.items()}
     wheel = destination / f"{stem}-{tag}.whl"
     write_atomically(wheel, wheel_bytes(stem, tag, packaged, dist_info))
     _remove([other for other in _wheels_like(wheel, any_version=name_file == _UNLISTED_NAME) if other != wheel])

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kbuild.build.plan import Config, Extension, require_slang
 from kbuild.compiler.files import Files
+from kbuild.compiler.interface import kernel_names
 from kbuild.compiler.options import BlockOptions
 from kbuild.compiler.pipeline import check_source, emit_stage
 from kbuild.diagnostics import Diagnostic, UserError
@@ -47,8 +48,11 @@ def check_project(root: Path, additions: Additions, files: Files | None = None) 
                 found.add(checked.warnings)
                 interfaces.append(checked.interface)
         if len(interfaces) == len(extension.sources):
+            # Only a C++ compiler can check the entry point of a hand-written kernel.
+            names, is_all_slang = kernel_names(interfaces), not extension.native.sources
+            entry_points = [each for each in extension.entry_points if is_all_slang or each.kernel.text in names]
             with found:
-                bind_module(extension.name, interfaces, extension.entry_points, extension.defines)
+                bind_module(extension.name, interfaces, entry_points, extension.defines)
     return found.diagnostics
 
 

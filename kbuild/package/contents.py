@@ -14,6 +14,7 @@ from kbuild.manifest.modules import Module, Variant
 from kbuild.manifest.project import Project
 
 _GLUE = "_kbuild"
+_OPEN_STUB = "from typing import Any\n\ndef __getattr__(name: str) -> Any: ...\n"
 
 
 class Contents(NamedTuple):
@@ -23,6 +24,7 @@ class Contents(NamedTuple):
     libraries: dict[str, str]  # from a path in the workspace
     bound: dict[str, str]  # Python and stubs, likewise
     generated: dict[str, str]  # as text
+    top_level: dict[str, str]  # likewise, but beside the package
 
 
 def wheel_contents(project: Project, torch_version: str | None) -> Contents:
@@ -30,7 +32,7 @@ def wheel_contents(project: Project, torch_version: str | None) -> Contents:
     copied = {str(path.relative_to(folder or "")): str(path) for path in package_files(project)}
     libraries: dict[str, str] = {}
     bound: dict[str, str] = {}
-    generated, clashes = {}, []
+    generated, top_level, clashes = {}, {}, []
     for module in project.modules:
         names = [_library_name(module, variant) for variant in module.variants]
         libraries |= {name: variant.extension.library for name, variant in zip(names, module.variants, strict=True)}
@@ -41,8 +43,14 @@ def wheel_contents(project: Project, torch_version: str | None) -> Contents:
             if variant.extension.entry_points:
                 operators[name] = f"{_GLUE}_{name.partition('.')[0].removeprefix('lib-').replace('-', '_')}"
                 bound[f"{operators[name]}.py"] = variant.extension.operators
-        if f"{module.name.text}.pyi" not in copied:
-            bound[f"{module.name.text}.pyi"] = module.variants[0].extension.stub
+        if module.is_top_level:
+            top_level[f"{module.name.text}.py"] = runtime.top_level_text(project.import_name, names[0], pinned or "")
+            continue
+        if (stub := f"{module.name.text}.pyi") not in copied:
+            if module.variants[0].extension.is_bound:
+                bound[stub] = module.variants[0].extension.stub
+            else:
+                generated[stub] = _OPEN_STUB
         generated[f"{module.name.text}.py"] = runtime.module_text(names[0], variants, pinned, operators)
         for name in copied:
             if name in names or _imported_as(name) == module.name.text:
@@ -55,7 +63,7 @@ def wheel_contents(project: Project, torch_version: str | None) -> Contents:
         raise UserError(*clashes)
     generated |= {name: "" for name in ("__init__.py", "py.typed") if name not in copied}
     glue = {f"{_GLUE}/{path.name}": str(path) for path in sorted(runtime.GLUE.glob("*.py"))}
-    return Contents(copied | glue, libraries, bound, generated)
+    return Contents(copied | glue, libraries, bound, generated, top_level)
 
 
 def package_files(project: Project) -> list[Path]:

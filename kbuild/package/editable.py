@@ -44,6 +44,8 @@ def write_editable_wheel(root: Path, destination: Path, overrides: Overrides, ob
             f"{hook}.py": Member(Path(editable_hook.__file__).read_bytes()),
             f"{hook}.pth": Member(start.encode()),
         }
+        with zipfile.ZipFile(built.wheel) as whole:  # top-level modules find their libraries through the hook
+            members |= {name: Member(whole.read(name)) for name in whole.namelist() if "/" not in name}
         name, version, tag = built.wheel.stem.split("-", 2)
         wheel = destination / built.wheel.name
         write_atomically(wheel, wheel_bytes(f"{name}-{version}", tag, members, dist_info_of(built.wheel)))

@@ -84,7 +84,8 @@ def _needed_files(project: Project) -> Iterator[Path]:
     files = Files(project.root)
     if faults := [each for each in check_project(project.root, Additions(), files) if each.severity == "error"]:
         raise UserError(*faults)
-    for path in (project.root / MANIFEST, project.root / PYPROJECT, *map(Path, metadata_files(project)), *files.read):
+    sources = [*files.read, *(source for extension in project.extensions for source in extension.native.sources)]
+    for path in (project.root / MANIFEST, project.root / PYPROJECT, *map(Path, metadata_files(project)), *sources):
         if (name := _name(project.root, path)) is None:
             raise error(f"the build needs {path}, but an sdist cannot hold it: it lies outside the project")
         yield name

@@ -55,6 +55,13 @@ def test_a_pointer_to_vectors_needs_their_alignment(ops, device):
         ops.sum_quads(x[1:])
 
 
+def test_the_dtypes_of_pointers_to_structs(ops):
+    assert ops.ignore.__doc__ == (
+        "ignore(halves: TensorView<half>, points: TensorView<double>, mixed: TensorView<uint8_t>, "
+        "anything: TensorView<uint8_t>, _4: int) -> None"
+    )
+
+
 def test_template_instances(ops, device):
     assert ops.lift4(torch.zeros(3, device=device)).tolist() == [4] * 3
     for dtype in (torch.float64, torch.float16, torch.bfloat16, torch.int16):
@@ -161,7 +168,7 @@ def test_each_kernel_is_in_the_fatbin_under_the_name_that_is_loaded(built):
     fatbins = b"".join(path.read_bytes() for path in module.glob("*.fatbin"))
     rows = [line for line in (module / "binding.cpp").read_text().splitlines() if "_fatbin, " in line]
     symbols = {row.split('"')[1] for row in rows}
-    assert len(symbols) == 19
+    assert len(symbols) == 20
     assert [symbol for symbol in symbols if f".text.{symbol}\0".encode() not in fatbins] == []
 
 

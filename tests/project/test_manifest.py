@@ -31,7 +31,7 @@ FAULTS = [
     (PACKAGE + OPS + "variants = { A = [] }\n", "[]", "at least one value"),
     (PACKAGE + OPS + "[modules.ops.variants]\n" + "".join(f"D{i} = [0, 1]\n" for i in range(60)), "variants", "limit"),
     (PACKAGE + '[modules.ops]\nsources = ["kernels/fil.slang"]\n', "kernels/fil.slang", "did you mean `fill.slang`?"),
-    (PACKAGE + '[modules.ops]\nsources = ["kernels/*"]\n', "kernels/*", "CUDA and C++ sources are not supported"),
+    (PACKAGE + '[modules.ops]\nsources = ["kernels/*"]\n', "kernels/*", "is a header"),
     (PACKAGE + '[modules.ops]\nsources = ["\\u0000"]\n', "\\u0000", "null"),
     (PACKAGE + "[modules.ops]\n", "ops", "needs `sources`"),
     (PACKAGE + OPS.replace("ops", '"../up"'), '"../up"', "name of a module"),
@@ -65,7 +65,7 @@ def faults_of(project, manifest):
 
 @pytest.mark.parametrize(("manifest", "pointed_at", "words"), FAULTS, ids=[fault[2] for fault in FAULTS])
 def test_a_fault_is_located(project, manifest, pointed_at, words):
-    (fault,) = faults_of(project.write({"kernels/scale.cu": ""}), manifest)
+    (fault,) = faults_of(project.write({"kernels/scale.cuh": ""}), manifest)
     assert (fault.span.source.name, fault.span.text) == ("kbuild.toml", pointed_at)
     assert words in str(fault)
 

@@ -169,6 +169,16 @@ def _may_hold_address(type: Type) -> bool:
     return any(isinstance(leaf, Tensor | Pointer) or leaf is INT64 or leaf is UINT64 for leaf in _leaves(type))
 
 
+def tensors_among(parameters: list[types.Field]) -> list[TensorAccess]:
+    """With no usage."""
+    offsets = types.record_layout([parameter.type for parameter in parameters]).offsets
+    return [
+        tensor
+        for index, parameter in enumerate(parameters)
+        for tensor in _tensors_in(parameter.type, (index,), parameter.name, offsets[index])
+    ]
+
+
 def _tensors_in(
     type: Type, path: tuple[int, ...], name: str, offset: int, gradient: bool = False
 ) -> Iterator[TensorAccess]:

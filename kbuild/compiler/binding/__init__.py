@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.access import AccessAnalysis
-from kbuild.compiler.binding.entry_points import build_entry_point
+from kbuild.compiler.binding.entry_points import build_entry_point, define_number
 from kbuild.compiler.binding.operators import Instance, Operator, operators_module
+from kbuild.compiler.binding.shapes import ShapeFunction
 from kbuild.compiler.binding.stubs import module_stub
 from kbuild.compiler.emit.host import HostPrinter
 from kbuild.compiler.emit.names import string_literal
-from kbuild.compiler.interface import Interface, Routine
+from kbuild.compiler.interface import Interface, Routine, kernel_names
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module, Region, Value
 from kbuild.compiler.ir.types import VOID, Field, Struct
 from kbuild.compiler.ir.verifier import verified
-from kbuild.compiler.options import EntryPoint, instance_name
+from kbuild.compiler.native.kernels import BareKernels
+from kbuild.compiler.native.signatures import Description
+from kbuild.compiler.options import BACKENDS, EntryPoint, instance_name
 from kbuild.diagnostics import Diagnostic, UserError, error, suggest
 
 
@@ -34,8 +37,10 @@ def bind_module(
     entry_points: Sequence[EntryPoint],
     defines: Iterable[tuple[str, str]],
     varied: Sequence[str] = (),
+    native: Sequence[Description] | None = None,
+    backends: Sequence[str] = BACKENDS,
 ) -> Binding:
-    """`varied` names the defines that the module's variants differ in."""
+    """`varied` names the defines that the module's variants differ in. `native` is None if all sources are Slang."""
     interfaces, values = list(interfaces), dict(defines)
     by_name: dict[str, dict[tuple[str, str], Routine]] = {}
     for routine in (routine for interface in interfaces for routine in interface.routines):
@@ -47,39 +52,58 @@ def bind_module(
     kernels: dict[Function, Routine] = {}
     printer = HostPrinter(kernels)
 
-    def bind_instance(entry_point: EntryPoint, kernel: Routine) -> Instance:
+    def host_function(entry_point: EntryPoint, kernel: Routine, symbol: str) -> tuple[Routine, ShapeFunction]:
         stand_in = _declaration(kernel)
         function, shapes = build_entry_point(entry_point, kernel, stand_in, values)
         kernels[stand_in] = kernel
         verified(Module([stand_in, function]))
         routine = kernel._replace(
             name=function.name,
-            symbol=f"kb_entry_point_{len(kernels)}",
+            symbol=symbol,
             is_kernel=False,
             parameters=tuple(Field(value.name or "", value.type) for value in function.parameters),
             result=function.result,
             access=AccessAnalysis(Module([function])).of(function),
         )
         printer.describe_function(function, routine, is_operator=True)
+        return routine, shapes
+
+    def bind_instance(entry_point: EntryPoint, kernel: Routine) -> Instance:
+        routine, shapes = host_function(entry_point, kernel, f"kb_entry_point_{len(kernels) + 1}")
         forward, backward = (_derivative(kernel, mode, namesakes) for mode in ("fwd", "bwd"))
         # Messages go by the descriptor's name, and the glue by this one, which tells the instances apart.
-        return Instance(routine._replace(name=f"{function.name}: {kernel.name}"), kernel, forward, backward, shapes)
+        return Instance(routine._replace(name=f"{routine.name}: {kernel.name}"), kernel, forward, backward, shapes)
+
+    def bind_bare(entry_point: EntryPoint) -> Iterator[Instance]:
+        _require_free_name(entry_point, namesakes)
+        for forward, backward in bare.instances(entry_point, slang_kernels):
+            instance = bind_instance(*forward)._replace(is_bare=True)
+            exported.append(forward.kernel)
+            if backward:
+                host_function(*backward, backward.launcher)
+                exported.append(backward.kernel)
+            yield instance._replace(backward=backward.kernel if backward else None)
+
+    bare, slang_kernels = BareKernels(native or (), backends, printer), kernel_names(interfaces)
 
     operators = []
     for entry_point in entry_points:
         try:
-            instances = [bind_instance(entry_point, kernel) for kernel in _kernels_for(entry_point, namesakes)]
+            if native is not None and entry_point.kernel.text not in slang_kernels:
+                instances = list(bind_bare(entry_point))
+            else:
+                instances = [bind_instance(entry_point, kernel) for kernel in _kernels_for(entry_point, namesakes)]
             operators.append(Operator(entry_point, instances))
         except UserError as problem:
             problems += problem.diagnostics
     if problems:
         raise UserError(*problems)
     structs: dict[str, Struct] = {}
-    for struct in (struct for interface in interfaces for struct in interface.structs):
+    for struct in (*(struct for interface in interfaces for struct in interface.structs), *bare.structs):
         structs.setdefault(struct.python_name or "", struct)
     functions = [instance.function for operator in operators for instance in operator.instances]
     return Binding(
-        printer.text(*_exports(printer, exported + functions, structs)),
+        printer.text(*_exports(printer, exported + functions, structs, values)),
         operators_module(operators, namespace=name.partition(".")[0]),
         module_stub(exported, operators, structs, varied),
     )
@@ -94,6 +118,14 @@ def _clashes(module: str, namesakes: list[Routine]) -> list[Diagnostic]:
         f"{module} would have {len(exported)} different kernels or functions named `{exported[0].name}`, from {files}"
     )
     return [Diagnostic(message, help="rename one, or put them in separate modules")]
+
+
+def _require_free_name(entry_point: EntryPoint, namesakes: dict[str, list[Routine]]) -> None:
+    """A bare kernel goes by the name of its entry point."""
+    name = entry_point.name
+    for routine in (each for routines in namesakes.values() for each in routines if each.exported):
+        if routine.name.partition("[")[0] == name.text:
+            raise error(f"`{name.text}` is already in {routine.file}", name.span, "give the entry point another name")
 
 
 def _kernels_for(entry_point: EntryPoint, namesakes: dict[str, list[Routine]]) -> list[Routine]:
@@ -122,6 +154,9 @@ def _kernels_for(entry_point: EntryPoint, namesakes: dict[str, list[Routine]]) -
         if len(found) > 1:
             raise error(f"the module has {len(found)} different kernels named `{wanted.text}`", wanted.span)
         kernels += found
+    if given := entry_point.backward.kernel if entry_point.backward else entry_point.shared_memory or entry_point.cpu:
+        help = "Slang kernels declare `groupshared` memory, run on the CPU as they are, and can be [Differentiable]"
+        raise error(f"this is for hand-written CUDA, but `{wanted.text}` is a Slang kernel", given.span, help)
     return kernels
 
 
@@ -138,7 +173,9 @@ def _declaration(kernel: Routine) -> Function:
     return function
 
 
-def _exports(printer: HostPrinter, exported: list[Routine], structs: dict[str, Struct]) -> list[str]:
+def _exports(
+    printer: HostPrinter, exported: list[Routine], structs: dict[str, Struct], defines: dict[str, str]
+) -> list[str]:
     kernels = [routine for routine in exported if routine.is_kernel]
     functions = [routine for routine in exported if not routine.is_kernel]
     fields = [[name, [field.name for field in struct.fields]] for name, struct in structs.items()]
@@ -152,7 +189,8 @@ def _exports(printer: HostPrinter, exported: list[Routine], structs: dict[str, S
         }
         for routine in kernels + functions
     ]
-    description = json.dumps({"callables": callables, "structs": fields})
+    values = {name: text if (number := define_number(text)) is None else number for name, text in defines.items()}
+    description = json.dumps({"callables": callables, "structs": fields, "defines": values})
     lines = []
     for kind, routines in (("Kernel", kernels), ("Function", functions)):
         rows = [f"    &{printer.descriptor(routine)},  // {string_literal(routine.name)}" for routine in routines]

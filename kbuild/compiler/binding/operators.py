@@ -40,6 +40,7 @@ class Instance(NamedTuple):
     forward: Routine | None
     backward: Routine | None
     shapes: ShapeFunction
+    is_bare: bool = False  # its kernel is hand-written CUDA
 
 
 def python_names(names: Iterable[str]) -> list[str]:
@@ -133,6 +134,13 @@ class Operator:
         receivers = [each for each in self.outputs + mutated if any(scalar.is_float for scalar in self._scalars(each))]
         if not receivers or not (self._usage(index).loaded or self._is_differentiable(index)):
             return None
+        if self.instances[0].is_bare and not (self._has_gradient(index) and role == "backward"):
+            if role == "forward":
+                return "a hand-written kernel has no forward derivative"
+            cure = (
+                f"give its backward kernel a `grad_{name}`" if self.entry_point.backward else "name a `backward` kernel"
+            )
+            return f"its gradient would be lost: {cure}, or detach it"
         if not self._has_gradient(index):
             return "it is a plain TensorView, so its derivative would be lost: make it a DiffTensorView, or detach it"
         if not all(getattr(instance, role) for instance in self.instances):
@@ -155,7 +163,6 @@ class Operator:
             "differentiable": self._is_differentiable(index),
             "mutated": is_input and self._usage(index).stored,
             "saved": self._is_read(index, "backward"),
-            "scratch": not is_input and self._usage(index, "backward").stored,
             "no_gradient": is_input and self._obstacle(index, "backward"),
             "no_tangent": is_input and self._obstacle(index, "forward"),
         }

@@ -8,28 +8,40 @@ from kbuild.compiler.emit.c_printer import Context, CPrinter
 from kbuild.compiler.emit.c_syntax import Expression, call, negation
 from kbuild.compiler.emit.device import DeviceCode, DeviceKernel, Unavailable
 from kbuild.compiler.emit.host_tables import Tables, dtype
-from kbuild.compiler.emit.host_variants import variant_tables
+from kbuild.compiler.emit.host_variants import braced, variant_tables
 from kbuild.compiler.emit.names import string_literal
 from kbuild.compiler.interface import Interface, Routine, routine_functions
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module, Op, Value
 from kbuild.compiler.ir.rewriter import reachable
 from kbuild.compiler.ir.types import BOOL, DOUBLE, INT64, VOID, Scalar, Struct, Vector
+from kbuild.compiler.optimise.gradients import Shortcut
+from kbuild.compiler.optimise.ordering import Hazard, find_hazards
 from kbuild.compiler.passes.targets import pick_target
 from kbuild.diagnostics import error
 
 _MAY_FAIL = (ops.ALLOCATE, ops.ALLOCATE_LIKE, ops.ZERO_FILL, ops.DISPATCH, ops.REQUIRE, ops.UNAVAILABLE)
 
 
-def emit_host(module: Module, interface: Interface, cuda: DeviceCode | None, cpu: DeviceCode | None) -> str:
+def emit_host(
+    module: Module,
+    interface: Interface,
+    cuda: DeviceCode | None,
+    cpu: DeviceCode | None,
+    shortcuts: dict[Function, Shortcut],
+) -> str:
     has_functions = not all(routine.is_kernel for routine in interface.routines)
     for_host = routine_functions(pick_target(module, "cpu") if has_functions else module)
     printer = HostPrinter(dict(zip(for_host, interface.routines, strict=True)))
+    routines = dict(zip(routine_functions(module), interface.routines, strict=True))
     for original, function, routine in zip(routine_functions(module), for_host, interface.routines, strict=True):
         if routine.is_kernel:
             on_cuda = cuda.kernels[original] if cuda else Unavailable("it was built without the cuda back end")
             on_cpu = cpu.kernels[original] if cpu else Unavailable("it was built without the cpu back end")
-            printer.describe_kernel(routine, f"{interface.symbol}_fatbin", on_cuda, on_cpu)
+            hazards = printer.describe_hazards(routine, find_hazards(original))
+            found = shortcuts.get(original)
+            shortcut = printer.describe_shortcut(routines[found.kernel], found) if found else "nullptr"
+            printer.describe_kernel(routine, f"{interface.symbol}_fatbin", on_cuda, on_cpu, hazards, shortcut)
         else:
             printer.describe_function(function, routine)
     return printer.text()
@@ -59,8 +71,19 @@ class HostPrinter(CPrinter):
         )
         return f"::{routine.symbol}"
 
+    def add_tables(self, header: str, lines: list[str]) -> None:
+        self.include(header)
+        self._tables.lines += lines
+
     def describe_kernel(
-        self, kernel: Routine, fatbin: str, cuda: DeviceKernel | Unavailable, cpu: DeviceKernel | Unavailable
+        self,
+        kernel: Routine,
+        fatbin: str,
+        cuda: DeviceKernel | Unavailable,
+        cpu: DeviceKernel | Unavailable,
+        hazards: str,
+        shortcut: str,
+        bare: str = "nullptr",
     ) -> None:
         self.descriptor(kernel)
         cpu_code, cuda_code = "nullptr", "nullptr, nullptr, nullptr, nullptr"
@@ -79,20 +102,46 @@ class HostPrinter(CPrinter):
         signature = self._tables.signature(kernel)
         self._tables.lines += [
             f"const kb::host::Kernel {kernel.symbol} = {{",
-            f"    {signature}, /* loops */ {str(kernel.access.loops).lower()},",
+            f"    {signature}, /* loops */ {str(kernel.access.loops).lower()}, {hazards}, {shortcut},",
             f"    {_target(cpu)}, {cpu_code},",
-            f"    {_target(cuda)}, {cuda_code},",
+            f"    {_target(cuda)}, {cuda_code}, {bare},",
             "};",
             "",
         ]
 
-    def describe_function(self, function: Function, routine: Routine, is_operator: bool = False) -> None:
-        self.descriptor(routine)
+    def describe_hazards(self, kernel: Routine, hazards: list[Hazard]) -> str:
+        offsets = {tensor.path: tensor.offset for tensor in kernel.access.tensors}
+        rows = [braced([string_literal(why), offsets[path] if path else -1, limits]) for why, path, limits in hazards]
+        return self._tables.array("Hazard", "hazards", [*rows, "{}"] if rows else [])
+
+    def describe_shortcut(self, kernel: Routine, shortcut: Shortcut) -> str:
+        given = [
+            *(f"{extent}.{axis}" for extent in ("grid", "block") for axis in "xyz"),
+            *self._unpacked(shortcut.kernel),
+        ]
+        proofs = [
+            f"    if (index == {index}) return {self.call_expression(shortcut.proofs[tensor.path], given)};"
+            for index, tensor in enumerate(kernel.access.tensors)
+            if tensor.path in shortcut.proofs
+        ]
+        name = f"{kernel.symbol}_covers"
+        head = f"static bool {name}(int index, kb::host::Extent grid, kb::host::Extent block, const void* arguments) {{"
+        self._tables.lines += [head, *proofs, "    return false;", "}"]
+        return self._tables.array(
+            "Shortcut", "shortcut", [braced([f"&{self.descriptor(kernel)}", shortcut.limits, name])]
+        )
+
+    def _unpacked(self, function: Function) -> list[str]:
+        """Its parameters, from a struct of them at `arguments`."""
         parameter_types = [parameter.type for parameter in function.parameters]
-        arguments = [
+        return [
             f"kb::host::argument<{self.type(type)}>(arguments, {offset})"
             for type, offset in zip(parameter_types, types.record_layout(parameter_types).offsets, strict=True)
         ]
+
+    def describe_function(self, function: Function, routine: Routine, is_operator: bool = False) -> None:
+        self.descriptor(routine)
+        arguments = self._unpacked(function)
         destination = "" if function.result is VOID else f"*static_cast<{self.type(function.result)}*>(result) = "
         result = "nullptr" if function.result is VOID else self._tables.type(function.result)
         kernels = [self._routines[each] for each in reachable([function]) if each.kind is FunctionKind.KERNEL]

@@ -67,7 +67,9 @@ def same_layout(one: CType, other: CType) -> bool:
             first.offset == second.offset and same_layout(first.type, second.type)
             for first, second in zip(one.members, other.members, strict=True)
         )
-    return type(one) is type(other) and one == other
+    if isinstance(one, Pointer) and isinstance(other, Pointer):
+        return (one.dtype, one.const) == (other.dtype, other.const)
+    return isinstance(one, Number) and one == other
 
 
 def spelled(type: CType) -> str:

@@ -6,8 +6,7 @@ The extension does what each call needs. It calls back here for what is rare: lo
 from __future__ import annotations
 
 import ctypes
-import importlib.machinery
-import importlib.util
+import importlib
 import inspect
 import json
 import os
@@ -15,6 +14,7 @@ import re
 import struct
 import sys
 import threading
+import warnings
 from collections import namedtuple
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,10 +25,13 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from . import hand_written
+
 OLDEST_STABLE_TORCH = (2, 10)
 MAX_RANK = 6
 CPU = -1  # other devices are CUDA's ordinals
 
+_EXTENSION = "_kbuild_extension"  # the name of the module in every library
 _opening = threading.Lock()
 
 
@@ -62,12 +65,19 @@ def fill_module(
 ) -> None:
     """Fill a wheel's module from the extension beside it."""
     name, folder = namespace["__name__"], Path(namespace["__file__"]).parent
-    if torch_version and torch_version.partition("+")[0] != torch.__version__.partition("+")[0]:
-        raise ImportError(
-            f"{name} was built for torch {torch_version}, but this is torch {torch.__version__}: "
-            'install that version, rebuild it, or build it with abi = "stable"'
-        )
-    namespace.update(_exports(name, folder / extension, operators.get(extension)))
+    if torch_version:
+        hand_written.require_torch(name, torch_version)
+
+    def members(shown: str, imported_as: str, file_name: str) -> dict[str, Any]:
+        path = folder / file_name
+        own = hand_written.own_members(imported_as, path) if torch_version else {}
+        if torch_version and not hand_written.has_module(_EXTENSION, path):
+            return own
+        exports = _exports(shown, path, operators.get(file_name))
+        public = [key for key in own if not key.startswith("_")]
+        return {**exports, **own, "__all__": sorted({*exports["__all__"], *public})}
+
+    namespace.update(members(name, name, extension))
     if not variants:
         return
     default = next(defines for defines, file_name in variants if file_name == extension)
@@ -81,7 +91,9 @@ def fill_module(
         key, file_name = f"variant_{list(files).index(spelling)}", files[spelling]
         with _opening:
             if not hasattr(opened, key):
-                module = open_module(f"{name}.variant({spelling})", folder / file_name, operators.get(file_name))
+                module = ModuleType(f"{name}.variant({spelling})")
+                imported_as = f"{name}.{key}.{name.rpartition('.')[2]}"  # pybind11 keeps one module for each name
+                vars(module).update(members(module.__name__, imported_as, file_name), __file__=str(folder / file_name))
                 setattr(opened, key, module)
         return key
 
@@ -100,10 +112,7 @@ def _spelled(defines: dict[str, Any]) -> str:
 
 
 def _exports(name: str, path: Path, operators: str | None) -> dict[str, Any]:
-    # The last part of the name picks the init function, which is the same in every extension.
-    loader = importlib.machinery.ExtensionFileLoader("_kbuild_extension", str(path.absolute()))
-    extension = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader, origin=loader.path))
-    loader.exec_module(extension)
+    extension = hand_written.run_module(_EXTENSION, path)
     release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
     if extension.abi == "stable" and release < OLDEST_STABLE_TORCH:
         raise ImportError(
@@ -132,7 +141,8 @@ def _exports(name: str, path: Path, operators: str | None) -> dict[str, Any]:
         if instance := re.fullmatch(r"(.+)\[(\w+)\]", kernel_name):  # of a generic kernel
             raw.setdefault(instance[1], {})[getattr(torch, instance[2])] = raw.pop(kernel_name)
     structs = {struct_name: _struct_class(name, struct_name, fields) for struct_name, fields in description["structs"]}
-    exports = {"DiffTensorView": DiffTensorView, "kernels": SimpleNamespace(**raw), **structs, **raw, **functions}
+    always = {"DiffTensorView": DiffTensorView, "kernels": SimpleNamespace(**raw), "defines": description["defines"]}
+    exports = {**always, **structs, **raw, **functions}
     return {**exports, "__all__": sorted(exports)}
 
 
@@ -217,7 +227,7 @@ def eager_tests() -> tuple[Any, ...]:
         torch._C._is_tracing,
         torch._C._autograd._profiler_enabled,
     )
-    return interceptors, torch.is_grad_enabled, torch.autograd.forward_ad
+    return interceptors, torch.is_grad_enabled, torch._C._get_deterministic_algorithms, torch.autograd.forward_ad
 
 
 # By `kb::host::DType`.
@@ -257,7 +267,8 @@ def allocate(function: str, shape: tuple[int, ...], dtype: int, device: int) -> 
 
 _NO_BINARY_FOR_GPU, _OUT_OF_RESOURCES = 209, 701
 _RELAXED_CAPTURE = 2
-_MAX_THREADS_PER_BLOCK = 0
+_MAX_THREADS_PER_BLOCK, _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 0, 1, 8  # attributes of a function
+_MAX_SHARED_BYTES_ON_REQUEST = 97  # and of a device
 
 
 class _DriverError(RuntimeError):
@@ -309,7 +320,17 @@ def _cuda_module(fatbin: int, device: int) -> Any:
     return _cuda_result(ctypes.c_void_p, "cuModuleLoadData", ctypes.c_void_p(fatbin))
 
 
-def load_kernel(kernel: str, fatbin: int, symbol: str, device: int, shared_bytes: int) -> tuple[int, ...]:
+def _allow_all_shared_memory(function: Any, device: int) -> None:
+    """A kernel gets more than 48 kB only if it has asked for that."""
+    handle = _cuda_result(ctypes.c_int, "cuDeviceGet", device)
+    most = _cuda_result(ctypes.c_int, "cuDeviceGetAttribute", _MAX_SHARED_BYTES_ON_REQUEST, handle).value
+    taken = _cuda_result(ctypes.c_int, "cuFuncGetAttribute", _STATIC_SHARED_BYTES, function).value
+    _cuda("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, most - taken)
+
+
+def load_kernel(
+    kernel: str, fatbin: int, symbol: str, device: int, shared_bytes: int, may_want_more: int
+) -> tuple[int, ...]:
     """The driver's functions that a launch needs, the device's context, and the kernel's handle and limits."""
     try:
         context = _primary_context(device)
@@ -317,6 +338,8 @@ def load_kernel(kernel: str, fatbin: int, symbol: str, device: int, shared_bytes
             function = _cuda_result(
                 ctypes.c_void_p, "cuModuleGetFunction", _cuda_module(fatbin, device), symbol.encode()
             )
+            if may_want_more:
+                _allow_all_shared_memory(function, device)
             most = _cuda_result(ctypes.c_int, "cuFuncGetAttribute", _MAX_THREADS_PER_BLOCK, function).value
             occupancy = "cuOccupancyMaxActiveBlocksPerMultiprocessor", function, 128, ctypes.c_size_t(shared_bytes)
             blocks = max(_cuda_result(ctypes.c_int, *occupancy).value, 1)
@@ -345,11 +368,16 @@ def architectures(fatbin: int) -> list[str]:
     return [name + "+PTX" * ptx for name, ptx in has_ptx.items()]
 
 
-def launch_failed(kernel: str, status: int, context: int, function: int, threads: int) -> NoReturn:
+def launch_failed(kernel: str, status: int, context: int, function: int, threads: int, shared_bytes: int) -> NoReturn:
     message = f"{kernel} could not be launched: {_DriverError(status)}"
     if status in (1, _OUT_OF_RESOURCES):
         with _inside(ctypes.c_void_p(context)):
             limit = _cuda_result(ctypes.c_int, "cuFuncGetAttribute", _MAX_THREADS_PER_BLOCK, ctypes.c_void_p(function))
+            room = _cuda_result(
+                ctypes.c_int, "cuFuncGetAttribute", _MAX_DYNAMIC_SHARED_BYTES, ctypes.c_void_p(function)
+            )
+        if shared_bytes > room.value:
+            message += f"; it asks for {shared_bytes} bytes of dynamic shared memory, and the limit is {room.value}"
         if threads > limit.value:
             message += f"; a block has {threads} threads, and this kernel's registers limit it to {limit.value}"
     raise RuntimeError(message)
@@ -520,7 +548,7 @@ def bad_layout(
         "vector": f"its elements are vectors, so its last dimension must have size {lanes} and stride 1",
         "rank": f"it is used with {count} subscript{'s' * (count != 1)}, so it must have rank {count + bool(lanes)} "
         f"({count} dimension{'s' * (count != 1)}, then any of size 1{vector})",
-        "contiguous": "it is used through a pointer, so it must be contiguous",
+        "contiguous": "it is used through a pointer, so it must be contiguous: call .contiguous() on it",
         "overlap": "it is written to, so it must not overlap itself, as a broadcast tensor does",
     }[rule]
     subject = f"`{path or parameter}`"
@@ -529,6 +557,12 @@ def bad_layout(
     raise RuntimeError(
         f"{function}: {subject} has shape {tuple(tensor.shape)} and strides {tensor.stride()}, but {expected}"
     )
+
+
+def bad_address(kernel: str, path: str, address: int, alignment: int) -> NoReturn:
+    if not address:
+        raise ValueError(f"{kernel}: `{path}` must be given, since the kernel takes a pointer to it")
+    raise RuntimeError(f"{kernel}: `{path}` must be aligned to {alignment} bytes, but is at {address:#x}")
 
 
 # Refused launches.
@@ -553,6 +587,18 @@ def bad_launch(kernel: str, grid: tuple[int, int, int], block: tuple[int, int, i
 
 def cannot_run(kernel: str, device: int, reason: str) -> NoReturn:
     raise RuntimeError(f"{kernel} cannot run on {_device(device)}: {reason}")
+
+
+def not_repeatable(kernel: str, reason: str) -> None:
+    """The message starts as torch's own does, which users filter by."""
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    message = (
+        f"{kernel} does not have a deterministic implementation on CUDA, but you set "
+        f"'torch.use_deterministic_algorithms(True{', warn_only=True' * warn_only})': {reason}"
+    )
+    if not warn_only:
+        raise RuntimeError(message)
+    warnings.warn(message, stacklevel=2)
 
 
 def unmet(function: str, message: str, numbers: tuple[Any, ...]) -> NoReturn:

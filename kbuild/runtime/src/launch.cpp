@@ -2,8 +2,11 @@
 #include "runtime.h"
 
 #include "choose.h"
+#include "ordering.h"
 
 #include <alloca.h>
+#include <kbuild/bare.h>
+#include <kbuild/cpu.h>
 
 namespace kb::host {
 namespace {
@@ -29,35 +32,40 @@ bool report(const Kernel& kernel, const Target& target, const Fault& fault) {
 
 // The CPU.
 
-// This many threads of a kernel with no loop take about as long as waking the pool.
-constexpr int64 threads_worth_sharing = 4096;
-constexpr int64 most_chunks = 256;
+// This many threads of a vectorised kernel with no loop take about as long as waking the pool.
+constexpr int64 threads_worth_sharing = 16384;
+constexpr int64 most_shares = 4096;
 
-// Workers take chunks as they become free, since blocks often differ in cost.
 struct SharedBlocks {
     CpuKernel* code;
-    const CpuLaunch* launch;
-    int64 count, chunk, next;
+    CpuLaunch launch;
+    int64 count, fewest, shares;
+    alignas(64) int64 next;
 };
 
-void take_blocks(int64_t, int64_t, void* context) {
+// torch splits the shares evenly among its threads, so a worker's part of them tells how many workers there are.
+void work(int64_t first_share, int64_t last_share, void* context) {
     SharedBlocks& blocks = *static_cast<SharedBlocks*>(context);
-    for (int64 first; (first = __atomic_fetch_add(&blocks.next, blocks.chunk, __ATOMIC_RELAXED)) < blocks.count;)
-        blocks.code(*blocks.launch, first, blocks.count - first < blocks.chunk ? blocks.count : first + blocks.chunk);
+    BlockQueue queue{&blocks.next, blocks.count, blocks.fewest, (blocks.shares - 1) / (last_share - first_share) + 1};
+    if (queue.workers == 1) return blocks.code(blocks.launch, 0, blocks.count);
+    CpuLaunch launch = blocks.launch;
+    launch.queue = &queue;
+    for (int64 first, last; take_blocks(queue, first, last);) blocks.code(launch, first, last);
 }
 
 bool run_on_cpu(const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
     Fault fault{};
-    CpuLaunch launch{arguments, narrowed(grid), narrowed(block), &fault};
+    CpuLaunch launch{arguments, narrowed(grid), narrowed(block), &fault, nullptr};
     int64 count = grid.x * grid.y * grid.z;
-    int64 chunk = kernel.loops ? 1 : threads_worth_sharing / (block.x * block.y * block.z);
-    if (!kernel.loops && count <= chunk) {
+    int64 share = kernel.loops ? 1 : threads_worth_sharing / (block.x * block.y * block.z);
+    if (!kernel.loops && count <= share) {
         kernel.cpu_code(launch, 0, count);
         return report(kernel, kernel.cpu, fault);
     }
-    SharedBlocks blocks{kernel.cpu_code, &launch, count, count / most_chunks > chunk ? count / most_chunks : chunk, 0};
+    SharedBlocks blocks{kernel.cpu_code, launch, count, (share + 3) / 4, min((count - 1) / share + 1, most_shares), 0};
+    if (unwanted_disorder(kernel, grid, block, arguments)) blocks.shares = 1;  // one worker keeps one order
     PyThreadState* thread = PyEval_SaveThread();
-    bool ran = parallel_for((count - 1) / blocks.chunk + 1, take_blocks, &blocks);
+    bool ran = parallel_for(blocks.shares, work, &blocks);
     PyEval_RestoreThread(thread);
     if (!ran) PyErr_Format(PyExc_RuntimeError, "%s: torch's thread pool failed", kernel.signature.parameters->name);
     return ran && report(kernel, kernel.cpu, fault);
@@ -78,14 +86,30 @@ LoadedKernel load(const Kernel& kernel, const Variant* variant, int device) {
     LoadedKernel& cached = (variant ? variant->loaded : kernel.loaded)[device % loaded_kernel_slots];
     if (cached.function && cached.device == device) return cached;
     LoadedKernel loaded{device, nullptr, nullptr, 0, 0};
-    PyObject* found = ask_glue("load_kernel", "(sKsii)", kernel.signature.parameters->name, kernel.fatbin,
-                               variant ? variant->symbol : kernel.cuda_symbol, device, variant ? variant->staging_bytes : 0);
+    PyObject* found = ask_glue("load_kernel", "(sKsiii)", kernel.signature.parameters->name, kernel.fatbin,
+                               variant ? variant->symbol : kernel.cuda_symbol, device, variant ? variant->staging_bytes : 0,
+                               kernel.bare && kernel.bare->shared_offset >= 0);
     if (found && PyArg_ParseTuple(found, "KKKKKKii", &driver.launch_kernel, &driver.get_context, &driver.push_context,
                                   &driver.pop_context, &loaded.context, &loaded.function, &loaded.resident_threads,
                                   &loaded.most_threads))
         cached = loaded;
     Py_DecRef(found);
     return loaded;
+}
+
+bool submit(const Kernel& kernel, const LoadedKernel& loaded, Dim3 grid, Dim3 block, uint shared_bytes, void** parameters) {
+    void *stream = nullptr, *context = nullptr;
+    if (!loaded.function || !current_stream(loaded.device, &stream)) return false;
+    int status = driver.get_context(&context);
+    bool elsewhere = context != loaded.context;
+    if (!status && elsewhere) status = driver.push_context(loaded.context);
+    if (!status) {
+        status = driver.launch_kernel(loaded.function, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes,
+                                      stream, parameters, nullptr);
+        if (elsewhere) driver.pop_context(&context);
+    }
+    return !status || succeeded(ask_glue("launch_failed", "(siKKII)", kernel.signature.parameters->name, status,
+                                         loaded.context, loaded.function, block.x * block.y * block.z, shared_bytes));
 }
 
 bool enqueue(const Kernel& kernel, int device, Dim3 grid, Dim3 block, const void* arguments, void* fault) {
@@ -98,23 +122,12 @@ bool enqueue(const Kernel& kernel, int device, Dim3 grid, Dim3 block, const void
     }
     grid = choice.grid, block = choice.block;
     if (choice.variant && choice.variant->persistent) grid.x = persistent_blocks(grid.x, loaded.resident_threads / threads);
-    void *stream = nullptr, *context = nullptr;
-    if (!loaded.function || !current_stream(device, &stream)) return false;
     const Type& record = *kernel.signature.parameters;
     auto parameters = static_cast<void**>(alloca((record.count + 1) * sizeof(void*)));
     for (int index = 0; index < record.count; index++)
         parameters[index] = (char*)arguments + record.fields[index].offset;
     parameters[record.count] = choice.variant ? (void*)&choice.extent : &fault;  // only a checked kernel has a fault
-    int status = driver.get_context(&context);
-    bool elsewhere = context != loaded.context;
-    if (!status && elsewhere) status = driver.push_context(loaded.context);
-    if (!status) {
-        status = driver.launch_kernel(loaded.function, grid.x, grid.y, grid.z, block.x, block.y, block.z,
-                                      choice.variant ? choice.variant->staging_bytes : 0, stream, parameters, nullptr);
-        if (elsewhere) driver.pop_context(&context);
-    }
-    return !status || succeeded(ask_glue("launch_failed", "(siKKI)", record.name, status, loaded.context,
-                                         loaded.function, block.x * block.y * block.z));
+    return submit(kernel, loaded, grid, block, choice.variant ? choice.variant->staging_bytes : 0, parameters);
 }
 
 bool run_on_cuda(const Kernel& kernel, int device, Extent grid, Extent block, const void* arguments) {
@@ -129,6 +142,42 @@ bool run_on_cuda(const Kernel& kernel, int device, Extent grid, Extent block, co
     return clean;
 }
 
+// Hand-written kernels.
+
+bool check_addresses(const Kernel& kernel, const void* arguments) {
+    const Signature& signature = kernel.signature;
+    for (int index = 0; index < signature.tensor_count; index++) {
+        const TensorParameter& parameter = signature.tensors[index];
+        const View& view = argument<View>(arguments, parameter.offset);
+        int alignment = kernel.bare->alignments[index];
+        if (parameter.use & Use::reads && (!view.slot || uint64(view.data) & (alignment - 1)))
+            return succeeded(ask_glue("bad_address", "(ssKi)", signature.parameters->name, parameter.path, view.data, alignment));
+    }
+    return true;
+}
+
+bool call_on_cpu(const Kernel& kernel, void** parameters) {
+    BareCall call{parameters};
+    PyThreadState* thread = PyEval_SaveThread();
+    kernel.cpu_code(CpuLaunch{&call}, 0, 1);
+    PyEval_RestoreThread(thread);
+    if (call.failed) PyErr_Format(PyExc_RuntimeError, "%s: %s", kernel.signature.parameters->name, call.failure);
+    return !call.failed;
+}
+
+bool run_bare(const Kernel& kernel, int device, Extent grid, Extent block, const void* arguments) {
+    const Bare& bare = *kernel.bare;
+    if (!check_addresses(kernel, arguments)) return false;
+    char* packed = static_cast<char*>(__builtin_alloca_with_align(bare.packed_size + 1, 8 * bare_alignment));
+    for (const Move* move = bare.moves; move < bare.moves + bare.move_count; move++)
+        memcpy(packed + move->to, static_cast<const char*>(arguments) + move->from, move->size);
+    auto parameters = static_cast<void**>(alloca((bare.parameter_count + 1) * sizeof(void*)));
+    for (int index = 0; index < bare.parameter_count; index++) parameters[index] = packed + bare.offsets[index];
+    if (device == cpu_device) return call_on_cpu(kernel, parameters);
+    uint shared_bytes = bare.shared_offset < 0 ? 0 : argument<uint>(arguments, bare.shared_offset);
+    return submit(kernel, load(kernel, nullptr, device), narrowed(grid), narrowed(block), shared_bytes, parameters);
+}
+
 bool try_launch(const Call& call, const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
     const Signature& signature = kernel.signature;
     bool on_cpu = call.device == cpu_device;
@@ -137,8 +186,11 @@ bool try_launch(const Call& call, const Kernel& kernel, Extent grid, Extent bloc
     if ((grid.x | grid.y | grid.z | block.x | block.y | block.z) < 0) return refuse_extents(kernel, grid, block);
     if (!grid.x || !grid.y || !grid.z || !has_work(signature, arguments)) return true;
     if (!within_limits(grid, block)) return refuse_extents(kernel, grid, block);
+    if (const char* reason = on_cpu ? nullptr : unwanted_disorder(kernel, grid, block, arguments))
+        if (!succeeded(ask_glue("not_repeatable", "(ss)", signature.parameters->name, reason))) return false;
     // Versions first: a checked kernel that faults has still written.
     if (!check_layouts(call, signature, arguments) || !bump_versions(call, signature, arguments)) return false;
+    if (kernel.bare) return run_bare(kernel, call.device, grid, block, arguments);
     return on_cpu ? run_on_cpu(kernel, grid, block, arguments)
                   : run_on_cuda(kernel, call.device, grid, block, arguments);
 }

@@ -81,11 +81,39 @@ struct LoadedKernel {
 
 constexpr int loaded_kernel_slots = 8;
 
+struct Extent {
+    int64 x, y, z;
+};
+
+// The most along each axis.
+struct LaunchLimits {
+    int block[3], grid[3], threads[3];
+};
+
+// Past its limits, the order of a kernel's atomic operations may change its result.
+struct Hazard {
+    const char* reason;  // null ends a list
+    int offset;  // of the View that they act on, which may be absent; -1 if it is no known one
+    LaunchLimits limits;
+};
+
+struct Bare;
+struct Kernel;
 struct Variant;
+
+// What an operator launches in place of a `.bwd`: it leaves alone, or writes, gradients that `.bwd` clears or adds to.
+struct Shortcut {
+    const Kernel* kernel;
+    LaunchLimits limits;
+    // Whether it writes all of the gradient in that slot.
+    bool (*covers)(int index, Extent grid, Extent block, const void* arguments);
+};
 
 struct Kernel {
     Signature signature;
     bool loops;  // so even one thread may take long
+    const Hazard* hazards;  // or null
+    const Shortcut* shortcut;  // or null
     Target cpu;
     CpuKernel* cpu_code;
     Target cuda;
@@ -93,6 +121,7 @@ struct Kernel {
     const char* cuda_symbol;
     LoadedKernel* loaded;  // a cache of `loaded_kernel_slots`, by device
     const Variant* variants;  // or null
+    const Bare* bare;  // null unless it is hand-written
 };
 
 constexpr int cpu_device = -1, no_device = -2;  // others are CUDA's ordinals
@@ -124,10 +153,6 @@ struct Exports {
 };
 
 extern const Exports exports;
-
-struct Extent {
-    int64 x, y, z;
-};
 
 struct Shape {
     int rank;

@@ -1,5 +1,7 @@
 #include "shared.h"
 
+#include <cuda_fp16.h>
+
 __global__ void scale(const real* __restrict__ x, real* y, float by, int n) {
     if (INDEX < n) y[INDEX] = x[INDEX] * by;
 }
@@ -18,6 +20,11 @@ extern "C" __global__ void unpack(Settings settings, int3 place, uint8_t byte, d
 static __global__ void sum_quads(const float4* quads, float sums[], unsigned n) {
     if (INDEX < n) sums[INDEX] = quads[INDEX].x + quads[INDEX].y + quads[INDEX].z + quads[INDEX].w;
 }
+
+// It never looks at what they point to, as a kernel that casts them would not.
+struct Mixed { int id; float mass; };
+struct Point { double x, y[2]; };
+__global__ void ignore(const __half* halves, const Point* points, const Mixed* mixed, const void* anything, int) {}
 
 #define FILL(name, value) __global__ void fill_##name(int* y, int n) { if (INDEX < n) y[INDEX] = value; }
 FILL(seven, 7)

@@ -16,6 +16,7 @@ from kbuild.build.digests import digest_of
 from kbuild.build.lock import locked, remove_locked
 from kbuild.build.messages import Messages
 from kbuild.build.plan import ABIS, Abi, Config, Extension, Plan, require_slang
+from kbuild.build.processors import own_instruction_sets
 from kbuild.build.workspace import Workspace, open_workspace
 from kbuild.build.writing import write_if_changed
 from kbuild.compiler.options import BACKENDS, Backend
@@ -76,6 +77,7 @@ def load(
         checked=bool(checked),
         line_info=bool(line_info),
         optimise=bool(optimise),
+        instruction_sets=own_instruction_sets(),
         nvcc_flags=tuple(nvcc_flags),
     )
 

@@ -18,7 +18,7 @@ import kbuild
 from kbuild.build.digests import Digests, signature
 from kbuild.build.lock import locked
 from kbuild.build.plain_paths import LINKS
-from kbuild.build.steps import Observer, Step
+from kbuild.build.steps import Observer, Report, Step
 from kbuild.build.writing import write_if_changed
 
 KBUILD_FOLDER = Path(kbuild.__file__).absolute().parent
@@ -135,6 +135,13 @@ class Workspace:
 
     def _outside(self, files: Mapping[str, str | None]) -> dict[str, str | None]:
         return {str(self.folder / path): found for path, found in files.items() if path.startswith(("/", f"{LINKS}/"))}
+
+    def last_report(self, step: Step) -> Report:
+        import pickle
+
+        path = self.folder / step.report
+        report: Report = pickle.loads(path.read_bytes()) if path.exists() else Report()
+        return report
 
     def shown(self, path: str) -> str:
         # Compilers reach users' headers through links to their folders.

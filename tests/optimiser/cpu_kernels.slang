@@ -51,6 +51,16 @@ KERNEL flat(TensorView<float> x, TensorView<float> y)
         y[5 * i + k] = x[5 * i + 4 - k] + x[k * (y.size(0) / 5) + i];
 }
 
+KERNEL pointers(TensorView<float> x, TensorView<float> y)
+{
+    EACH(i, y.size(0) - 1);
+    float2 pair = *(float2*)((uint8_t*)x.data_ptr() + uint64_t(i) * 12 + 4);
+    float* row = &y[i, 0];
+    y[i, 0] = pair.x;
+    row[1] = y[i, 1] + pair.y;
+    y[i, 2] = y[i, 1] + y[i, 0];
+}
+
 KERNEL differences(TensorView<float> x, TensorView<float> y)
 {
     EACH(i, y.size(0));

@@ -174,3 +174,12 @@ KERNEL product(TensorView<float> x, TensorView<float> w, TensorView<float> y)
         total += x[at.y, k] * w[k, at.x];
     y[at.y, at.x] = total;
 }
+
+DIFFERENTIABLE rectify(DiffTensorView x, DiffTensorView weights, DiffTensorView y)
+{
+    EACH(i, y.size(0));
+    if (x[i] > 0)
+        y[i] = x[i] * weights[0, 1];
+    else
+        y[i] = 0;
+}

@@ -32,6 +32,7 @@ CASES = {
     "rereads": lambda n: ([whole(n, 3), whole(n, 3)], [n]),
     "reverses": lambda n: ([whole(n, 3), whole(n, 3)], [n]),
     "vectors": lambda n: ([whole(n, 3), whole(n, 4)], [n]),
+    "pointers": lambda n: ([whole(n, 3), whole(n, 3)], [n]),
     "flat": lambda n: ([whole(5 * n), whole(5 * n)], [n]),
     "differences": lambda n: ([whole(n), whole(n)], [n]),
     "strides": lambda n: ([whole(n), whole(n)], [n // 7 + 1]),
@@ -89,7 +90,7 @@ def agrees(forms, form, *launch, **how):
 @pytest.mark.parametrize("name", CASES)
 def test_layouts_and_launches(forms, form, name):
     blocks = BLOCKS[len(CASES[name](1)[1])][: 2 if name in ("tiles", "strides") else 3]
-    for layout in LAYOUTS[:3] if name == "vectors" else LAYOUTS:  # a vector's components are always adjacent
+    for layout in LAYOUTS[: {"vectors": 3, "pointers": 2}.get(name)]:  # a launch would refuse the rest
         for size, block, workers in [(3, blocks[0], 1), (1021, blocks[0], 3), *((190, each, 2) for each in blocks)]:
             assert agrees(forms, form, name, size, layout, block, workers)
 

@@ -53,6 +53,7 @@ CASES = {
         {"x": normal(37, 14), "w": normal(14, n // 37 + 1), "y": normal(37, n // 37 + 1)},
         [n // 37 + 1, 37],
     ),
+    "rectify": lambda n: (differentiable((n,), (n,)), [n]),
     "series": lambda n: (differentiable((n,), (n,)), [n]),
 }
 KERNELS = [

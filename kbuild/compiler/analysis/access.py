@@ -325,7 +325,9 @@ class _Summary:
             return {((), _moved(source, (step,))) for _, source in first}
         if kind is ops.TENSOR_DATA or kind is ops.OFFSET:
             return _adrift(first)
-        if kind in (ops.DETACH, ops.UNTRACKED, ops.UNREPEATABLE) or (kind is ops.BITCAST and _is_scalar_pun(op.operands[0].type, result)):
+        if kind in (ops.DETACH, ops.UNTRACKED, ops.UNREPEATABLE) or (
+            kind is ops.BITCAST and _is_scalar_pun(op.operands[0].type, result)
+        ):
             return first
         # Arithmetic on what may be an address.
         held = set().union(*map(self.held, op.operands))

@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from kbuild.compiler.analysis.access import TensorAccess, Use
+from kbuild.compiler.analysis.filling import is_written
 from kbuild.compiler.analysis.uniforms import Launch
 from kbuild.compiler.binding.arithmetic import Arithmetic
 from kbuild.compiler.binding.expressions import AXES, Expression, Shape, tensor_in, tensor_type_in
-from kbuild.compiler.binding.filling import fill_unless_written
 from kbuild.compiler.binding.shapes import ShapeFunction
 from kbuild.compiler.interface import Routine
 from kbuild.compiler.ir import numbers, ops, types
@@ -94,7 +94,10 @@ class _EntryPointBuilder:
         results = [tensor_in(builder, self.values[name]) for name in names]
         for name, result in zip(names, results, strict=True):
             if all(promise.text != name for promise in self.entry_point.fully_written):
-                fill_unless_written(builder, launch, self.kernel, self.access(name), result)
+                access = self.access(name)
+                covers = () if access.usage.loaded else self.kernel.covers
+                with builder.when(builder.not_(is_written(builder, launch, covers, access.path, result))):
+                    builder.op(ops.ZERO_FILL, result)
         builder.op(ops.DISPATCH, *grid, *block, *launch.arguments, attribute=callee)
         if len(results) > 1:
             fields = tuple(Field(name, result.type) for name, result in zip(names, results, strict=True))
@@ -297,15 +300,23 @@ class _EntryPointBuilder:
         return sizes
 
 
-def _define_value(name: str, text: str, span: Span) -> Value:
+def define_number(text: str) -> bool | int | float | None:
+    """Its value, if a define's text is a plain number."""
     literal = text.strip().removeprefix("(").removesuffix(")").strip()
     if literal in ("true", "false"):
-        return constant(BOOL, literal == "true")
+        return literal == "true"
     with suppress(ValueError):
         if whole := _C_INTEGER.fullmatch(literal):
-            is_octal = re.fullmatch(r"[-+]?0\d+", whole[1])
-            if (number := int(whole[1], 8 if is_octal else 0)) in numbers.integer_range(INT64):
-                return constant(INT64, number)
-        elif real := _C_FLOAT.fullmatch(literal):
-            return constant(DOUBLE, float(real[1]))
+            return int(whole[1], 8 if re.fullmatch(r"[-+]?0\d+", whole[1]) else 0)
+        if real := _C_FLOAT.fullmatch(literal):
+            return float(real[1])
+    return None
+
+
+def _define_value(name: str, text: str, span: Span) -> Value:
+    number = define_number(text)
+    if isinstance(number, bool | float):
+        return constant(BOOL if isinstance(number, bool) else DOUBLE, number)
+    if number is not None and number in numbers.integer_range(INT64):
+        return constant(INT64, number)
     raise error(f"the define `{name}` is `{text}`, but an expression can use only a plain number", span)

@@ -11,6 +11,7 @@ from functools import cache
 
 from kbuild.compiler.analysis.affine import Affine, Affines, is_linear, materialise
 from kbuild.compiler.analysis.effects import Effects
+from kbuild.compiler.analysis.paths import path_of, tensor_of
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, OpKind, Region, Value
 from kbuild.compiler.ir.rewriter import Rewriter
@@ -95,6 +96,7 @@ class _Regularise(CanonicalSums):
     def __init__(self, function: Function, callees: dict[Function, Function]) -> None:
         super().__init__(function, callees)
         self.decided: dict[Value, bool] = {}
+        self.loaded: dict[Value, Value] = {}  # by pointer, since the last write to anything
 
     def form(self, value: Value) -> Affine:
         form = self.affines.of(value)
@@ -119,7 +121,18 @@ class _Regularise(CanonicalSums):
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         if op.kind is ops.SELECT:
             return (self._choose(*self.operands(op)),)
-        return self._branch(op) if op.kind is ops.IF else super().rewrite(op)
+        if op.kind is ops.IF:
+            return self._branch(op)
+        if op.kind is ops.LOAD and tensor_of(pointer := self.get(op.operands[0])):
+            if pointer not in self.loaded:
+                self.loaded[pointer] = self.builder.load(pointer)
+            return (self.loaded[pointer],)
+        if op.regions:
+            self.loaded = {}
+        results = super().rewrite(op)
+        if op.regions or op.kind.effects & (Effect.WRITES | Effect.COOPERATES):
+            self.loaded = {}
+        return results
 
     def get(self, old: Value) -> Value:
         """In an arm, a `select` on the branch's own condition has been decided."""
@@ -144,20 +157,44 @@ class _Regularise(CanonicalSums):
                 hoisted.add(each)
             else:
                 staying.update(each.results)
-        arms, outer = [], self.decided
-        for taken, old in zip((True, False), op.regions, strict=True):
-            self.decided = outer | {condition: taken}
+        stores = self._last_stores(op, staying) if yielding else ()
+        arms, outer, before, still = [], self.decided, self.loaded, self.loaded
+        for index, old in enumerate(op.regions):
+            self.decided, self.loaded = outer | {condition: index == 0}, dict(before)
             with builder.inside(Region()) as arm:
-                self.rewrite_all(each for each in old.ops if each not in hoisted)
+                self.rewrite_all(each for each in old.ops[:-1] if each not in hoisted and each not in stores)
+                stored = [self.get(store.operands[1]) for store in stores[index : index + 1]]
+                builder.op(old.ops[-1].kind, *self.operands(old.ops[-1]), *stored)
             arms.append(arm)
-        self.decided, builder.span = outer, op.span
+            still = {pointer: value for pointer, value in still.items() if self.loaded.get(pointer) is value}
+        self.decided, self.loaded, builder.span = outer, still, op.span
         results = list(builder.if_(condition, *arms))
+        if stores and (element := stores[0].operands[0].op):
+            place = builder.value(ops.TENSOR_ELEMENT, self._again(element.operands[0]), *self.operands(element)[1:])
+            builder.store(place, results.pop())
+            self.loaded = {}
         for index, pair in enumerate(
             zip(*(old.ops[-1].operands for old in op.regions), strict=True) if yielding else ()
         ):
             if staying.isdisjoint(pair):
                 results[index] = self._choose(condition, *map(self.get, pair))
         return tuple(results)
+
+    def _last_stores(self, branch: Op, staying: set[Value]) -> tuple[Op, ...]:
+        """If both arms end by storing to one element, those stores, which can then be one after the branch."""
+        stores = tuple(op for arm in branch.regions for op in arm.ops[-2:-1] if op.kind is ops.STORE)
+        elements = [op for store in stores if (op := store.operands[0].op) and op.kind is ops.TENSOR_ELEMENT]
+        places = {(path_of(op.operands[0]), *self.operands(op)[1:]) for op in elements}
+        if len(elements) != 2 or len(places) != 1 or not staying.isdisjoint(elements[0].operands[1:]):
+            return ()
+        root, *indices = path_of(elements[0].operands[0])
+        return stores if root in self.original.parameters and None not in indices else ()
+
+    def _again(self, tensor: Value) -> Value:
+        """Part of a parameter, which an arm may have taken out for itself."""
+        if tensor.op is None:
+            return self.get(tensor)
+        return self.builder.extract(self._again(tensor.op.operands[0]), tensor.op.operands[1])
 
     def _choose(self, condition: Value, if_true: Value, if_false: Value) -> Value:
         builder = self.builder

@@ -42,6 +42,15 @@ struct Callable {
 
 extern PyTypeObject* callable_type;
 
+inline const Callable* as_callable(PyObject* object) {
+    return Py_TYPE(object) == callable_type ? reinterpret_cast<Callable*>(object) : nullptr;
+}
+
+// For what only the glue calls.
+inline PyObject* misused(const char* function) {
+    return PyErr_Format(PyExc_SystemError, "bad arguments for %s", function);
+}
+
 template <typename Target>
 void* slot(Target* target) {
     return (void*)target;
@@ -60,15 +69,18 @@ struct Frame {
     Frame(const Signature& signature, void* memory)
         : call{&signature, static_cast<PyObject**>(memset(memory, 0, size_for(signature))), nullptr, no_device},
           arguments(reinterpret_cast<char*>(call.tensors + signature.tensor_count)) {}
+    View& view(int index) { return *reinterpret_cast<View*>(arguments + call.signature->tensors[index].offset); }
     // Takes over once the tensors have been viewed.
     PyObject* run(const Function& function);
     PyObject* close(PyObject* answer);  // releases the tensors, and passes the answer on
 };
 
-// Operators: operators.cpp
+// Operators: operators.cpp and records.cpp
 
 extern PyMethodDef operator_functions[];
 bool connect_operators();
+bool must_be_repeatable();  // as torch.use_deterministic_algorithms says
+bool connect_records();
 PyObject* make_record(const Kernel& kernel, int device, Extent grid, Extent block, const void* arguments);
 
 // Python's values: values.cpp
@@ -90,6 +102,7 @@ PyObject* field_names(const Type& record);
 // Tensors: tensors.cpp. `user` is the kernel or function whose `arguments` they are.
 
 inline int item_size(DType dtype) { return int(dtype) >> 11; }
+bool is_contiguous(const View& view, int item);
 // On failure an exception may be set.
 bool make_view(PyObject* tensor, DType dtype, View& view, int& device);
 // Fills the Views of the call's tensors as they are now, and finds the call's device.

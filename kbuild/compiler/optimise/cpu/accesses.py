@@ -11,18 +11,20 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from kbuild.compiler.analysis.affine import Affine, Affines, materialise
+from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.analysis.threads import Threads
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, OpKind, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import BOOL, INT, UINT, Pointer, Scalar, Struct, Tensor, Type, Vector
+from kbuild.compiler.ir.types import BOOL, INT, INT64, UINT, Pointer, Scalar, Struct, Tensor, Type, Vector
 from kbuild.compiler.optimise.cpu.native import NotVectorised
 from kbuild.compiler.optimise.cpu.scalarise import ADDRESS
 from kbuild.compiler.optimise.tensors import TensorPath, subscript_form, tensor_path
 
 TRUE = constant(BOOL, True)
 _POINTER_USES = (ops.LOAD, ops.STORE, ops.ATOMIC, ops.COMPARE_EXCHANGE)
+_DERIVATIONS = (ops.MEMBER, ops.OFFSET, ops.BITCAST)
 _MAX_GUARDED = 4
 
 
@@ -133,41 +135,49 @@ class LowerAccesses(Rewriter):
         return emit("atomic", *values)
 
     def _locate(self, pointer: Value, type: Scalar) -> tuple[Place, TensorPath | None, list[Affine]]:
-        builder = self.builder
-        root, within = self._within(pointer, types.layout(type).size)
-        maker = root.op
-        if maker and maker.kind in (ops.VARIABLE, ops.SHARED, ADDRESS):
-            offset = self._varying_part(within)
+        builder, unit = self.builder, types.layout(type).size
+        root, within, stays_inside = self._within(pointer, unit)
+        maker, offset = root.op, self._varying_part(within)
+        if maker and maker.kind in (ops.VARIABLE, ops.SHARED, ADDRESS) and origin_of(pointer) is not ops.BITCAST:
             return Place(self.enabled, root, offset, offset), None, [within]
         is_tensor = maker and maker.kind in (ops.TENSOR_ELEMENT, ops.TENSOR_DATA)
         path = tensor_path(builder.function, maker.operands[0]) if maker and is_tensor else None
-        if maker is None or path is None:
-            raise NotVectorised("which memory this reaches is known only at run time", builder.span)
+        if maker is None or path is None or types.layout(_pointee(root)).alignment != unit:
+            raise NotVectorised("this reaches memory through a pointer that is cast or chosen", builder.span)
         tensor, *subscripts = maker.operands
         forms = [subscript_form(self.affines, subscript) for subscript in subscripts]
-        offset = self._varying_part(within)
+        innermost = forms[-1] if forms and not isinstance(_pointee(root), Vector) else within
+        if not stays_inside:  # it may be in any other element, so no subscript's constant tells it from another access
+            forms = [Affine(((materialise(builder, form), 1),)) for form in forms]
         for dimension, form in enumerate(forms):
             offset = builder.add(offset, builder.mul(self._varying_part(form), stride(builder, tensor, dimension)))
-        innermost = forms[-1] if forms and not isinstance(_pointee(root), Vector) else within
-        place = Place(self.enabled, tensor, offset, self._varying_part(innermost))
-        return place, path, [*forms, within]
+        return Place(self.enabled, tensor, offset, self._varying_part(innermost)), path, [*forms, within]
 
     def _varying_part(self, form: Affine) -> Value:
         return materialise(self.builder, form._replace(constant=0))
 
-    def _within(self, pointer: Value, unit: int) -> tuple[Value, Affine]:
-        """The pointer that this one is derived from, and how many units past it this is."""
+    def _within(self, pointer: Value, unit: int) -> tuple[Value, Affine, bool]:
+        """The pointer that this one comes from, how many units past it this is, and whether it is in its pointee."""
+        builder, stays_inside = self.builder, True
         parts: list[tuple[Affine, int]] = []
-        while pointer.op and pointer.op.kind in (ops.MEMBER, ops.OFFSET):
-            whole, index = pointer.op.operands
-            aggregate = _pointee(whole)
-            if pointer.op.kind is ops.MEMBER and isinstance(aggregate, Struct):
-                assert isinstance(index, Constant)
-                parts.append((Affine((), 1), types.layout(aggregate).offsets[int(index.number)] // unit))
-            else:
-                parts.append((subscript_form(self.affines, index), types.layout(_pointee(pointer)).size // unit))
+        odd_bytes: Value = constant(INT64, 0)
+        while pointer.op and pointer.op.kind in _DERIVATIONS and isinstance(pointer.op.operands[0].type, Pointer):
+            kind, (whole, *indices) = pointer.op.kind, pointer.op.operands
+            aggregate, size = _pointee(whole), types.layout(_pointee(pointer)).size
+            stays_inside &= kind is ops.MEMBER
+            for index in indices:
+                if kind is ops.MEMBER and isinstance(aggregate, Struct):
+                    assert isinstance(index, Constant)
+                    index, size = constant(UINT, types.layout(aggregate).offsets[int(index.number)]), 1
+                if size % unit and not (isinstance(index, Constant) and index.number * size % unit == 0):
+                    odd_bytes = builder.add(odd_bytes, builder.mul(builder.cast(index, INT64), size))
+                elif isinstance(index, Constant):
+                    parts.append((Affine((), int(index.number) * size // unit), 1))
+                else:
+                    parts.append((subscript_form(self.affines, index), size // unit))
             pointer = whole
-        return pointer, self.affines.sum(*parts)
+        odd_units = builder.value(ops.SHR, odd_bytes, constant(UINT, unit.bit_length() - 1))
+        return pointer, self.affines.sum(*parts, (subscript_form(self.affines, odd_units), 1)), stays_inside
 
 
 def _pointee(pointer: Value) -> Type:

@@ -16,6 +16,7 @@ from kbuild.compiler.analysis.threads import Threads, Varies, axis
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Function, Op
 from kbuild.compiler.optimise.cuda.accesses import LowerAccesses
+from kbuild.compiler.optimise.cuda.coarsen import guards
 from kbuild.compiler.optimise.cuda.combine import Combine, steady
 from kbuild.compiler.optimise.cuda.geometry import WARPS, Tiling, in_blocks, tiled
 from kbuild.compiler.optimise.cuda.gpu_ops import CHANGE, READ, WARP
@@ -153,7 +154,16 @@ class _Maker:
         if any(threads.paths(loop) & axis(axes[0]) for loop in loops):
             return 1, 1  # nothing in such a loop could be shared
         apart = [touch for each in layouts.values() if each.use.written and not each.row for touch in each.use.touches]
-        if any(axes[0] in _axes_behind(touch) for touch in apart):
+        assumed = guards(kernel.body, threads)
+        branches = [
+            op
+            for op in kernel.body.walk()
+            if op.kind is ops.IF and op not in assumed and threads.paths(op) & axis(axes[0])
+        ]
+        branching = [op for branch in branches for arm in branch.regions for op in arm.walk() if op.kind is CHANGE]
+        if any(axes[0] in _axes_behind(touch) for touch in apart) or any(
+            layouts[op.attribute.tensor].row for op in branching
+        ):
             return 1, 1  # lanes apart would spread each instruction's changes over more lines
         rows = [layout.row for layout in layouts.values() if layout.row] or [WIDEST]
         shares = bool(self.contended) or any(

@@ -61,8 +61,8 @@ def test_a_stable_extension_needs_only_an_old_libc(stable_library):
 
 
 def test_the_negative_bit_is_seen_without_libtorchs_shortcut(stable_library, tmp_path, monkeypatch, run):
-    exchange, parallel_for, _, *rest = glue.stable_entry_points()
-    monkeypatch.setattr(glue, "stable_entry_points", lambda: (exchange, parallel_for, 0, *rest))
+    exchange, parallel_for, _, *rest = glue.bridge.stable_entry_points()
+    monkeypatch.setattr(glue.bridge, "stable_entry_points", lambda: (exchange, parallel_for, 0, *rest))
     module, y = glue.open_module("copy", shutil.copy(stable_library, tmp_path)), torch.zeros(1)
     run(module.put, x=torch.ones(1), y=y)
     assert y.item() == 1
@@ -81,4 +81,4 @@ def test_a_fatbins_architectures_are_read(tmp_path):
     targets = ["arch=compute_80,code=[sm_80,compute_80]", "arch=compute_90a,code=sm_90a"]
     subprocess.run(["nvcc", "-fatbin", *(f"-gencode={each}" for each in targets), "k.cu"], cwd=tmp_path, check=True)
     fatbin = ctypes.create_string_buffer((tmp_path / "k.fatbin").read_bytes())
-    assert glue.architectures(ctypes.addressof(fatbin)) == ["8.0+PTX", "9.0a"]
+    assert glue.driver.architectures(ctypes.addressof(fatbin)) == ["8.0+PTX", "9.0a"]

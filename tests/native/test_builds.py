@@ -8,7 +8,7 @@ import pytest
 import torch
 from project.scratch import PACKAGE, Scratch
 
-from kbuild.runtime.glue import architectures
+from kbuild.runtime.glue.driver import architectures
 
 MODULE = PACKAGE + '[modules.ops]\nsources = ["**/*.cu", "**/*.cpp"]\n'
 FILL = "__global__ void fill(float* y, int n) { y[0] = 1; }\n"

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from . import bad_sequence, bad_struct, check_tensor_type
+from .refusals import bad_sequence, bad_struct, check_tensor_type
 
 
 class Layout(NamedTuple):

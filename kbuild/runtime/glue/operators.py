@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from . import arguments, mixed_devices
+from . import arguments
 from .autograd import Autograd
 from .descriptions import Description, Slot
+from .refusals import mixed_devices
 from .registration import Registrar, returns
 
 _AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}

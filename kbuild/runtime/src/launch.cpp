@@ -18,16 +18,16 @@ bool within_limits(Extent grid, Extent block) {
 }
 
 bool refuse_extents(const Kernel& kernel, Extent grid, Extent block) {
-    return succeeded(ask_glue("bad_launch", "(s(LLL)(LLL))", kernel.signature.parameters->name, grid.x, grid.y, grid.z,
-                              block.x, block.y, block.z));
+    return complain("bad_launch", "(s(LLL)(LLL))", kernel.signature.parameters->name, grid.x, grid.y, grid.z,
+                    block.x, block.y, block.z);
 }
 
 Dim3 narrowed(Extent extent) { return {uint(extent.x), uint(extent.y), uint(extent.z)}; }
 
 bool report(const Kernel& kernel, const Target& target, const Fault& fault) {
     if (fault.kind == Fault::none) return true;
-    return succeeded(ask_glue("fault", "(szN)", kernel.signature.parameters->name, target.fault_sites,
-                              PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&fault), sizeof fault)));
+    return succeeded(ask(glue.faults, "fault", "(szN)", kernel.signature.parameters->name, target.fault_sites,
+                         PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&fault), sizeof fault)));
 }
 
 // The CPU.
@@ -86,9 +86,9 @@ LoadedKernel load(const Kernel& kernel, const Variant* variant, int device) {
     LoadedKernel& cached = (variant ? variant->loaded : kernel.loaded)[device % loaded_kernel_slots];
     if (cached.function && cached.device == device) return cached;
     LoadedKernel loaded{device, nullptr, nullptr, 0, 0};
-    PyObject* found = ask_glue("load_kernel", "(sKsiii)", kernel.signature.parameters->name, kernel.fatbin,
-                               variant ? variant->symbol : kernel.cuda_symbol, device, variant ? variant->staging_bytes : 0,
-                               kernel.bare && kernel.bare->shared_offset >= 0);
+    PyObject* found = ask(glue.driver, "load_kernel", "(sKsiii)", kernel.signature.parameters->name, kernel.fatbin,
+                          variant ? variant->symbol : kernel.cuda_symbol, device, variant ? variant->staging_bytes : 0,
+                          kernel.bare && kernel.bare->shared_offset >= 0);
     if (found && PyArg_ParseTuple(found, "KKKKKKii", &driver.launch_kernel, &driver.get_context, &driver.push_context,
                                   &driver.pop_context, &loaded.context, &loaded.function, &loaded.resident_threads,
                                   &loaded.most_threads))
@@ -108,8 +108,8 @@ bool submit(const Kernel& kernel, const LoadedKernel& loaded, Dim3 grid, Dim3 bl
                                       stream, parameters, nullptr);
         if (elsewhere) driver.pop_context(&context);
     }
-    return !status || succeeded(ask_glue("launch_failed", "(siKKII)", kernel.signature.parameters->name, status,
-                                         loaded.context, loaded.function, block.x * block.y * block.z, shared_bytes));
+    return !status || succeeded(ask(glue.driver, "launch_failed", "(siKKII)", kernel.signature.parameters->name, status,
+                                    loaded.context, loaded.function, block.x * block.y * block.z, shared_bytes));
 }
 
 bool enqueue(const Kernel& kernel, int device, Dim3 grid, Dim3 block, const void* arguments, void* fault) {
@@ -133,11 +133,11 @@ bool enqueue(const Kernel& kernel, int device, Dim3 grid, Dim3 block, const void
 bool run_on_cuda(const Kernel& kernel, int device, Extent grid, Extent block, const void* arguments) {
     if (!kernel.cuda.fault_sites) return enqueue(kernel, device, narrowed(grid), narrowed(block), arguments, nullptr);
     const char* name = kernel.signature.parameters->name;
-    PyObject* buffer = ask_glue("fault_buffer", "(si)", name, device);
+    PyObject* buffer = ask(glue.faults, "fault_buffer", "(si)", name, device);
     Strided fault;
     bool clean = buffer && read_tensor(buffer, fault) &&
                  enqueue(kernel, device, narrowed(grid), narrowed(block), arguments, fault.data) &&
-                 succeeded(ask_glue("check_fault_buffer", "(ssO)", name, kernel.cuda.fault_sites, buffer));
+                 succeeded(ask(glue.faults, "check_fault_buffer", "(ssO)", name, kernel.cuda.fault_sites, buffer));
     Py_DecRef(buffer);
     return clean;
 }
@@ -151,7 +151,7 @@ bool check_addresses(const Kernel& kernel, const void* arguments) {
         const View& view = argument<View>(arguments, parameter.offset);
         int alignment = kernel.bare->alignments[index];
         if (parameter.use & Use::reads && (!view.slot || uint64(view.data) & (alignment - 1)))
-            return succeeded(ask_glue("bad_address", "(ssKi)", signature.parameters->name, parameter.path, view.data, alignment));
+            return complain("bad_address", "(ssKi)", signature.parameters->name, parameter.path, view.data, alignment);
     }
     return true;
 }
@@ -182,12 +182,12 @@ bool try_launch(const Call& call, const Kernel& kernel, Extent grid, Extent bloc
     const Signature& signature = kernel.signature;
     bool on_cpu = call.device == cpu_device;
     if (const char* absence = (on_cpu ? kernel.cpu : kernel.cuda).absence)
-        return succeeded(ask_glue("cannot_run", "(sis)", signature.parameters->name, call.device, absence));
+        return complain("cannot_run", "(sis)", signature.parameters->name, call.device, absence);
     if ((grid.x | grid.y | grid.z | block.x | block.y | block.z) < 0) return refuse_extents(kernel, grid, block);
     if (!grid.x || !grid.y || !grid.z || !has_work(signature, arguments)) return true;
     if (!within_limits(grid, block)) return refuse_extents(kernel, grid, block);
     if (const char* reason = on_cpu ? nullptr : unwanted_disorder(kernel, grid, block, arguments))
-        if (!succeeded(ask_glue("not_repeatable", "(ss)", signature.parameters->name, reason))) return false;
+        if (!complain("not_repeatable", "(ss)", signature.parameters->name, reason)) return false;
     // Versions first: a checked kernel that faults has still written.
     if (!check_layouts(call, signature, arguments) || !bump_versions(call, signature, arguments)) return false;
     if (kernel.bare) return run_bare(kernel, call.device, grid, block, arguments);
@@ -199,7 +199,7 @@ bool try_launch(const Call& call, const Kernel& kernel, Extent grid, Extent bloc
 
 bool choose_device(Call& call, const Kernel* kernel) {
     if (call.device != no_device) return true;
-    PyObject* device = ask_glue("default_device", "(i)", !kernel || !kernel->cuda.absence);
+    PyObject* device = ask(glue.bridge, "default_device", "(i)", !kernel || !kernel->cuda.absence);
     if (device) call.device = int(PyLong_AsLong(device));
     return succeeded(device);
 }

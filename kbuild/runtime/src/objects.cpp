@@ -6,15 +6,15 @@
 
 namespace kb::host {
 
-static PyObject* glue;
+Glue glue;
 PyTypeObject *tensor_type, *parameter_type, *callable_type;
 
-PyObject* ask_glue(const char* function, const char* format, ...) {
+PyObject* ask(PyObject* module, const char* function, const char* format, ...) {
     va_list values;
     va_start(values, format);
     PyObject* arguments = Py_VaBuildValue(format, values);
     va_end(values);
-    PyObject* callee = arguments ? PyObject_GetAttrString(glue, function) : nullptr;
+    PyObject* callee = arguments ? PyObject_GetAttrString(module, function) : nullptr;
     PyObject* answer = callee ? PyObject_CallObject(callee, arguments) : nullptr;
     Py_DecRef(callee);
     Py_DecRef(arguments);
@@ -81,8 +81,8 @@ bool arrange(const char* function, PyObject* names, bool keywords_only, PyObject
     }
     if (good) return true;
     PyErr_Clear();
-    return succeeded(ask_glue("bad_arguments", "(sOiiO)", function, names, keywords_only, positional,
-                              keywords ? keywords : Py_None));
+    return complain("bad_arguments", "(sOiiO)", function, names, keywords_only, positional,
+                    keywords ? keywords : Py_None);
 }
 
 bool read_call(Callable& self, const Signature& signature, PyObject* const* values, size_t positional,
@@ -141,8 +141,7 @@ bool read_extent(const Kernel& kernel, PyObject* names, PyObject* const* values,
         good = (*axes[axis] = PyLong_AsLongLong(PyTuple_GetItem(value, axis))) >= 0;
     if (good) return true;
     PyErr_Clear();
-    return succeeded(
-        ask_glue("bad_extent", "(sOO)", kernel.signature.parameters->name, PyTuple_GetItem(names, which), value));
+    return complain("bad_extent", "(sOO)", kernel.signature.parameters->name, PyTuple_GetItem(names, which), value);
 }
 
 int64 blocks_for(int64 threads, int64 block) { return threads && block ? (threads - 1) / block + 1 : threads; }
@@ -264,7 +263,9 @@ PyObject* make_exports() {
 // A library is loaded once, however often it is imported, so every import shares the first one's objects.
 PyObject* connect(PyObject*, PyObject* arguments) {
     if (!exported) {
-        if (!PyArg_ParseTuple(arguments, "OOO", &glue, &tensor_type, &parameter_type)) return nullptr;
+        if (!PyArg_ParseTuple(arguments, "OOOOOO", &glue.bridge, &glue.driver, &glue.faults, &glue.refusals,
+                              &tensor_type, &parameter_type))
+            return nullptr;
         Py_IncRef(arguments);  // kept for good
         if (connect_torch() && connect_allocators() && connect_operators()) exported = make_exports();
     }
@@ -276,7 +277,7 @@ int fill_module(PyObject* module) {
 }
 
 PyMethodDef module_methods[] = {
-    {"connect", connect, METH_VARARGS, "Takes the glue, Tensor and Parameter; gives the description and the exports."},
+    {"connect", connect, METH_VARARGS, "Takes the glue's modules, Tensor and Parameter; gives the exports."},
     {}};
 PyModuleDef_Slot module_slots[] = {{Py_mod_exec, slot(fill_module)}, {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kbuild_extension", nullptr, 0, module_methods, module_slots};

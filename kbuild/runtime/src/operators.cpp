@@ -136,7 +136,7 @@ PyMethodDef operator_functions[] = {
 };
 
 bool connect_operators() {
-    PyObject* found = ask_glue("eager_tests", "()");  // kept for good
+    PyObject* found = ask(glue.bridge, "eager_tests", "()");  // kept for good
     return found && PyArg_ParseTuple(found, "OOOO", &interceptors, &is_grad_enabled, &is_deterministic, &forward_ad) &&
            (requires_grad_name = PyUnicode_InternFromString("requires_grad")) &&
            (dual_level_name = PyUnicode_InternFromString("_current_level")) && connect_records();

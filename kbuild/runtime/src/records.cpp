@@ -145,8 +145,8 @@ bool run_backward(Record& record, Frame& frame, const Kernel& kernel, const Shor
     }
     if (!view_tensors(call, frame.arguments)) return false;
     if (call.device != record.device)
-        return succeeded(ask_glue("cannot_run", "(sis)", kernel.signature.parameters->name, record.device,
-                                  "its saved tensors are on another device"));
+        return complain("cannot_run", "(sis)", kernel.signature.parameters->name, record.device,
+                        "its saved tensors are on another device");
     for (int index = 0; index < count && !call.failed; index++)
         if (routes[index].origin == Route::source && frame.view(index).slot &&
             !(shortcut && shortcut->covers(index, record.grid, record.block, frame.arguments)))

@@ -15,14 +15,25 @@ namespace kb::host {
 
 // The glue: objects.cpp
 
+struct Glue {
+    PyObject *bridge, *driver, *faults, *refusals;  // its modules
+};
+
+extern Glue glue;
 extern PyTypeObject *tensor_type, *parameter_type;
 // `format` makes a tuple, as in Py_BuildValue. Gives a new reference, or null with an exception set.
-PyObject* ask_glue(const char* function, const char* format, ...);
+PyObject* ask(PyObject* module, const char* function, const char* format, ...);
 
-// For the glue's functions that give None or raise.
+// For functions that give None or raise.
 inline bool succeeded(PyObject* answer) {
     Py_DecRef(answer);
     return answer != nullptr;
+}
+
+// False, with an exception set, unless that function of `refusals` lets the call go on.
+template <typename... Values>
+bool complain(const char* problem, const char* format, Values... values) {
+    return succeeded(ask(glue.refusals, problem, format, values...));
 }
 
 // Objects: objects.cpp

@@ -13,7 +13,7 @@ static bool (*native_is_neg)(const void* tensor);  // null unless the glue found
 static PyObject *is_neg, *increment_version;
 
 bool connect_torch() {
-    PyObject *found = ask_glue("stable_entry_points", "()"), *capsule;
+    PyObject *found = ask(glue.bridge, "stable_entry_points", "()"), *capsule;
     // `found` is kept for good, and with it all that it holds.
     if (!found ||
         !PyArg_ParseTuple(found, "OKKOO", &capsule, &torch_parallel_for, &native_is_neg, &is_neg, &increment_version))

@@ -24,7 +24,7 @@ bool is_empty(const View& view) { return empty_dimension(view) < max_rank; }
 
 bool refuse_tensor(const Call& call, const char* path, PyObject* tensor, DType dtype) {
     PyErr_Clear();
-    return succeeded(ask_glue("bad_tensor", "(ssOi)", call.signature->parameters->name, path, tensor, int(dtype)));
+    return complain("bad_tensor", "(ssOi)", call.signature->parameters->name, path, tensor, int(dtype));
 }
 
 // It cannot, if each stride steps over all that the smaller strides reach.
@@ -126,8 +126,8 @@ bool view_tensors(Call& call, char* arguments, bool quietly) {
         if (device == call.device) continue;
         if (parameter.use != Use::gradient)
             return !quietly &&
-                   succeeded(ask_glue("mixed_devices", "(ssOsO)", call.signature->parameters->name, parameter.path,
-                                      tensor, parameters[first].path, call.tensors[first]));
+                   complain("mixed_devices", "(ssOsO)", call.signature->parameters->name, parameter.path,
+                            tensor, parameters[first].path, call.tensors[first]);
         view = {};  // a placeholder for a gradient that nothing touches
     }
     return true;
@@ -157,9 +157,9 @@ bool check_layouts(const Call& call, const Signature& user, const void* argument
         const char* given_as =
             view.slot <= call.signature->tensor_count ? call.signature->tensors[view.slot - 1].path : nullptr;
         PyObject* primal = parameter.use & Use::gradient ? tensor_in_slot(call, (&view)[-1].slot) : Py_None;
-        return succeeded(ask_glue("bad_layout", "(szsssOOii)", call.signature->parameters->name, given_as,
-                                  user.parameters->name, parameter.path, rule, tensor_in_slot(call, view.slot), primal,
-                                  parameter.lanes, parameter.subscripts));
+        return complain("bad_layout", "(szsssOOii)", call.signature->parameters->name, given_as,
+                        user.parameters->name, parameter.path, rule, tensor_in_slot(call, view.slot), primal,
+                        parameter.lanes, parameter.subscripts);
     }
     return true;
 }
@@ -232,7 +232,7 @@ View shape_only(DType dtype, const Shape& shape) {
 }  // namespace
 
 bool connect_allocators() {
-    PyObject* found = ask_glue("allocators", "()");  // kept for good
+    PyObject* found = ask(glue.bridge, "allocators", "()");  // kept for good
     return found && PyArg_ParseTuple(found, "OOOO", &empty_on_cpu, &empty_on_cuda, &current_cuda_device, &dtypes) &&
            (zero_name = PyUnicode_InternFromString("zero_"));
 }
@@ -250,7 +250,7 @@ PyObject* new_tensor(const char* function, DType dtype, int device, const Shape&
     PyObject* tensor = allocator == Py_None ? nullptr : allocate_quickly(allocator, sizes, dtype, shape);
     if (!tensor && (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_Exception))) {
         PyErr_Clear();  // the glue words a failure
-        tensor = ask_glue("allocate", "(sOii)", function, sizes, int(dtype), device);
+        tensor = ask(glue.bridge, "allocate", "(sOii)", function, sizes, int(dtype), device);
     }
     Py_DECREF(sizes);
     return tensor;

@@ -45,7 +45,7 @@ static at::TensorBase unpack(PyObject* object) {
 
 bool connect_torch() {
     return (implementation_name = PyUnicode_InternFromString("_cdata")) &&
-           (raw_stream = ask_glue("raw_stream_getter", "()"));
+           (raw_stream = ask(glue.bridge, "raw_stream_getter", "()"));
 }
 
 bool read_tensor(PyObject* object, Strided& strided) {

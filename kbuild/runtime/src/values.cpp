@@ -113,7 +113,7 @@ struct Reader {
     bool take_tensor(PyObject* value, const Path& path) {
         if (!is_plain(value) && !(caller == Caller::dispatcher && PyObject_TypeCheck(value, tensor_type))) {
             if (caller == Caller::eager ||
-                !succeeded(ask_glue("check_tensor_type", "(sNO)", function, path_text(path), value)))
+                !complain("check_tensor_type", "(sNO)", function, path_text(path), value))
                 return false;
         }
         *next_tensor++ = Py_NewRef(value);
@@ -155,7 +155,7 @@ struct Reader {
         PyErr_Clear();
         PyObject* detail =
             type.form == Type::record ? field_names(type) : PyLong_FromLong(type.count ? type.count : int(type.dtype));
-        return detail && succeeded(ask_glue(problem, "(sNOsN)", function, path_text(path), value, type.name, detail));
+        return detail && complain(problem, "(sNOsN)", function, path_text(path), value, type.name, detail);
     }
 };
 
@@ -210,7 +210,7 @@ void unmet(Call& call, const char* message, int count, const Number* numbers) {
                         : number.kind == truth ? PyBool_FromLong(number.as_integer)
                                                : PyLong_FromLongLong(number.as_integer));
     }
-    succeeded(ask_glue("unmet", "(ssN)", call.signature->parameters->name, message, values));
+    complain("unmet", "(ssN)", call.signature->parameters->name, message, values);
 }
 
 }  // namespace kb::host

@@ -1,0 +1,80 @@
+"""What the extension asks of torch."""
+
+from __future__ import annotations
+
+import ctypes
+from functools import cache
+from typing import Any
+
+import torch
+
+CPU = -1  # other devices are CUDA's ordinals
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def stable_entry_points() -> tuple[Any, ...]:
+    libtorch = ctypes.CDLL(torch._C.__file__)
+    # `Tensor.is_neg()` would be a third of a small call's time. `at::native::is_neg` does the same, but is no part of
+    # the stable ABI, so it is used only if it exists and a tensor's object starts with the `at::Tensor` that it takes.
+    probe = torch.empty(0, device="cpu")
+    reachable = ctypes.c_void_p.from_address(id(probe) + object.__basicsize__).value == probe._cdata
+    native_is_neg = getattr(libtorch, "_ZN2at6native6is_negERKNS_6TensorE", None) if reachable else None
+    return (
+        torch.Tensor.__dlpack_c_exchange_api__,
+        address_of(libtorch.torch_parallel_for),
+        address_of(native_is_neg),
+        torch.Tensor.is_neg,
+        torch._C._increment_version,
+    )
+
+
+def raw_stream_getter() -> object:
+    return getattr(torch._C, "_cuda_getCurrentRawStream", None)  # a CPU-only torch has none, and needs none
+
+
+def eager_tests() -> tuple[Any, ...]:
+    """What tells whether a call may skip the dispatcher. Autocast is absent, as it spares tensors that already fit."""
+    interceptors = (
+        torch._C._is_torch_function_mode_enabled,
+        torch._C._len_torch_dispatch_stack,
+        torch._C._are_functorch_transforms_active,
+        torch._C._is_tracing,
+        torch._C._autograd._profiler_enabled,
+    )
+    return interceptors, torch.is_grad_enabled, torch._C._get_deterministic_algorithms, torch.autograd.forward_ad
+
+
+# By `kb::host::DType`.
+DTYPES: dict[int, torch.dtype] = {
+    bits << 8 | code: dtype
+    for code, kind in ((0, "int"), (1, "uint"), (2, "float"), (4, "bfloat"))
+    for bits in (8, 16, 32, 64)
+    if (dtype := getattr(torch, f"{kind}{bits}", None))
+} | {0x0806: torch.bool}
+
+
+def allocators() -> tuple[Any, ...]:
+    """Those that torch.compile's own code calls, at half the cost of `torch.empty`. `allocate` serves without them."""
+    guards = torch._C._dynamo.guards
+    current_device = getattr(torch._C, "_cuda_getDevice", None)
+    on_cuda = getattr(guards, "_empty_strided_cuda", None) if current_device else None
+    return getattr(guards, "_empty_strided_cpu", None), on_cuda, current_device, DTYPES
+
+
+@cache
+def torch_device(ordinal: int) -> torch.device:
+    return torch.device("cpu") if ordinal == CPU else torch.device("cuda", ordinal)
+
+
+def default_device(has_cuda_code: int) -> int:
+    return torch.cuda.current_device() if has_cuda_code and torch.cuda.is_available() else CPU
+
+
+def allocate(function: str, shape: tuple[int, ...], dtype: int, device: int) -> torch.Tensor:
+    try:
+        return torch.empty(shape, dtype=DTYPES[dtype], device=torch_device(device))
+    except RuntimeError as problem:
+        raise type(problem)(f"{function}: cannot allocate a tensor of shape {shape}: {problem}") from None

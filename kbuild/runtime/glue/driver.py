@@ -1,0 +1,131 @@
+"""Loading kernels through the CUDA driver, and explaining its failures."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NoReturn
+
+import torch
+
+from .bridge import address_of
+
+_NO_BINARY_FOR_GPU, _OUT_OF_RESOURCES = 209, 701
+_RELAXED_CAPTURE = 2
+_MAX_THREADS_PER_BLOCK, _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 0, 1, 8  # attributes of a function
+_MAX_SHARED_BYTES_ON_REQUEST = 97  # and of a device
+
+
+class _DriverError(RuntimeError):
+    def __init__(self, status: int) -> None:
+        name, text = ctypes.c_char_p(b"an unknown error"), ctypes.c_char_p()
+        _driver().cuGetErrorName(status, ctypes.byref(name))
+        _driver().cuGetErrorString(status, ctypes.byref(text))
+        super().__init__(f"{(text.value or b'unknown').decode()} ({(name.value or b'error').decode()}, {status})")
+        self.status = status
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _cuda(function: str, *arguments: object) -> None:
+    if status := getattr(_driver(), function)(*arguments):
+        raise _DriverError(status)
+
+
+def _cuda_result(result_type: Any, function: str, *arguments: object) -> Any:
+    result = result_type()
+    _cuda(function, ctypes.byref(result), *arguments)
+    return result
+
+
+@cache
+def _primary_context(device: int) -> Any:
+    _cuda("cuInit", 0)
+    return _cuda_result(ctypes.c_void_p, "cuDevicePrimaryCtxRetain", _cuda_result(ctypes.c_int, "cuDeviceGet", device))
+
+
+@contextmanager
+def _inside(context: ctypes.c_void_p) -> Iterator[None]:
+    """Makes the context current, and allows calls that a graph capture would otherwise forbid."""
+    mode = ctypes.c_int(_RELAXED_CAPTURE)
+    _cuda("cuCtxPushCurrent_v2", context)
+    _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        _cuda_result(ctypes.c_void_p, "cuCtxPopCurrent_v2")
+
+
+@cache
+def _cuda_module(fatbin: int, device: int) -> Any:
+    return _cuda_result(ctypes.c_void_p, "cuModuleLoadData", ctypes.c_void_p(fatbin))
+
+
+def _allow_all_shared_memory(function: Any, device: int) -> None:
+    """A kernel gets more than 48 kB only if it has asked for that."""
+    handle = _cuda_result(ctypes.c_int, "cuDeviceGet", device)
+    most = _cuda_result(ctypes.c_int, "cuDeviceGetAttribute", _MAX_SHARED_BYTES_ON_REQUEST, handle).value
+    taken = _cuda_result(ctypes.c_int, "cuFuncGetAttribute", _STATIC_SHARED_BYTES, function).value
+    _cuda("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, most - taken)
+
+
+def load_kernel(
+    kernel: str, fatbin: int, symbol: str, device: int, shared_bytes: int, may_want_more: int
+) -> tuple[int, ...]:
+    """The driver's functions that a launch needs, the device's context, and the kernel's handle and limits."""
+    try:
+        context = _primary_context(device)
+        with _inside(context):
+            function = _cuda_result(
+                ctypes.c_void_p, "cuModuleGetFunction", _cuda_module(fatbin, device), symbol.encode()
+            )
+            if may_want_more:
+                _allow_all_shared_memory(function, device)
+            most = _cuda_result(ctypes.c_int, "cuFuncGetAttribute", _MAX_THREADS_PER_BLOCK, function).value
+            occupancy = "cuOccupancyMaxActiveBlocksPerMultiprocessor", function, 128, ctypes.c_size_t(shared_bytes)
+            blocks = max(_cuda_result(ctypes.c_int, *occupancy).value, 1)
+    except _DriverError as problem:
+        major, minor = torch.cuda.get_device_capability(device)
+        advice = f'add "{major}.{minor}" to cuda-archs' if problem.status == _NO_BINARY_FOR_GPU else problem
+        raise RuntimeError(
+            f"{kernel} cannot be loaded: it was built for CUDA architectures {', '.join(architectures(fatbin))}, and "
+            f"cuda:{device} is {torch.cuda.get_device_name(device)}, of architecture {major}.{minor}: {advice}"
+        ) from None
+    needed = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
+    resident = 128 * blocks * torch.cuda.get_device_properties(device).multi_processor_count
+    return *(address_of(getattr(_driver(), name)) for name in needed), context.value, function.value, resident, most
+
+
+def architectures(fatbin: int) -> list[str]:
+    """What the fatbin at this address holds, spelled as in `cuda-archs`."""
+    header, entry = struct.Struct("<6xHQ"), struct.Struct("<H2xIQ12xI8xQ")
+    offset, size = header.unpack(ctypes.string_at(fatbin, header.size))
+    end, has_ptx = offset + size, dict[str, bool]()
+    while offset < end:
+        kind, header_size, size, number, flags = entry.unpack(ctypes.string_at(fatbin + offset, entry.size))
+        name = f"{number // 10}.{number % 10}" + {1: "a", 2: "f"}.get(flags >> 20 & 3, "")
+        has_ptx[name] = has_ptx.get(name, False) or kind == 1
+        offset += header_size + size
+    return [name + "+PTX" * ptx for name, ptx in has_ptx.items()]
+
+
+def launch_failed(kernel: str, status: int, context: int, function: int, threads: int, shared_bytes: int) -> NoReturn:
+    message = f"{kernel} could not be launched: {_DriverError(status)}"
+    if status in (1, _OUT_OF_RESOURCES):
+        with _inside(ctypes.c_void_p(context)):
+            limit = _cuda_result(ctypes.c_int, "cuFuncGetAttribute", _MAX_THREADS_PER_BLOCK, ctypes.c_void_p(function))
+            room = _cuda_result(
+                ctypes.c_int, "cuFuncGetAttribute", _MAX_DYNAMIC_SHARED_BYTES, ctypes.c_void_p(function)
+            )
+        if shared_bytes > room.value:
+            message += f"; it asks for {shared_bytes} bytes of dynamic shared memory, and the limit is {room.value}"
+        if threads > limit.value:
+            message += f"; a block has {threads} threads, and this kernel's registers limit it to {limit.value}"
+    raise RuntimeError(message)

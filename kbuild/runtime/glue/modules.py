@@ -1,0 +1,123 @@
+"""From a library to the module that users import."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import re
+import threading
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from . import bridge, driver, faults, hand_written, refusals
+from .members import DiffTensorView, describe, struct_class
+
+OLDEST_STABLE_TORCH = (2, 10)
+
+_EXTENSION = "_kbuild_extension"  # the name of the module in every library
+_opening = threading.Lock()
+
+
+def open_module(name: str, path: str | os.PathLike[str], operators: str | None = None) -> ModuleType:
+    """The extension at `path` as a module. A process can load only one version of each path."""
+    module = ModuleType(name)
+    vars(module).update(_exports(name, Path(path), operators), __file__=str(path))
+    return module
+
+
+def fill_module(
+    namespace: dict[str, Any],
+    extension: str,
+    variants: Sequence[tuple[dict[str, Any], str]],
+    torch_version: str | None,
+    operators: dict[str, str],
+) -> None:
+    """Fill a wheel's module from the extension beside it."""
+    name, folder = namespace["__name__"], Path(namespace["__file__"]).parent
+    if torch_version:
+        hand_written.require_torch(name, torch_version)
+
+    def members(shown: str, imported_as: str, file_name: str) -> dict[str, Any]:
+        path = folder / file_name
+        own = hand_written.own_members(imported_as, path) if torch_version else {}
+        if torch_version and not hand_written.has_module(_EXTENSION, path):
+            return own
+        exports = _exports(shown, path, operators.get(file_name))
+        public = [key for key in own if not key.startswith("_")]
+        return {**exports, **own, "__all__": sorted({*exports["__all__"], *public})}
+
+    namespace.update(members(name, name, extension))
+    if not variants:
+        return
+    default = next(defines for defines, file_name in variants if file_name == extension)
+    files = {_spelled(default | defines): file_name for defines, file_name in variants}
+    opened = SimpleNamespace()
+
+    def open_variant(**defines: object) -> str:
+        spelling = _spelled(default | defines)
+        if spelling not in files:
+            raise ValueError(f"{name} has no variant ({spelling}); it was built for ({'), ('.join(files)})")
+        key, file_name = f"variant_{list(files).index(spelling)}", files[spelling]
+        with _opening:
+            if not hasattr(opened, key):
+                module = ModuleType(f"{name}.variant({spelling})")
+                imported_as = f"{name}.{key}.{name.rpartition('.')[2]}"  # pybind11 keeps one module for each name
+                vars(module).update(members(module.__name__, imported_as, file_name), __file__=str(folder / file_name))
+                setattr(opened, key, module)
+        return key
+
+    # As `torch.compiler.assume_constant_result` does, which would import the whole of the compiler.
+    open_variant._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+    def variant(**defines: object) -> Any:
+        """This module as built with other values of its defines. One that is left out keeps its default."""
+        return getattr(opened, open_variant(**defines))
+
+    namespace["variant"] = variant
+
+
+def _spelled(defines: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={int(value) if isinstance(value, bool) else value}" for name, value in defines.items())
+
+
+def _exports(name: str, path: Path, operators: str | None) -> dict[str, Any]:
+    extension = hand_written.run_module(_EXTENSION, path)
+    release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+    if extension.abi == "stable" and release < OLDEST_STABLE_TORCH:
+        raise ImportError(
+            f"{name} was built for torch {'.'.join(map(str, OLDEST_STABLE_TORCH))} or later, but this is torch "
+            f'{torch.__version__}: upgrade torch, or build it with abi = "torch"'
+        )
+    text, callables = extension.connect(bridge, driver, faults, refusals, torch.Tensor, torch.nn.Parameter)
+    description = json.loads(text)
+    kernels: dict[str, Any] = {}
+    functions: dict[str, Any] = {}
+    for callable, entry in zip(callables, description["callables"], strict=True):
+        describe(callable, name, entry)
+        (kernels if entry["kernel"] else functions)[entry["name"]] = callable
+    if operators:
+        from .operators import replace_entry_points
+
+        generated = importlib.import_module(f"..{operators}", __package__)
+        replace_entry_points(name, extension, generated.OPERATORS, functions, kernels)
+    raw = {kernel_name: kernel for kernel_name, kernel in kernels.items() if "." not in kernel_name}
+    for kernel_name, kernel in raw.items():
+        for mode in ("fwd", "bwd"):
+            setattr(
+                kernel, mode, kernels.get(f"{kernel_name}.{mode}") or partial(refusals.no_derivative, kernel_name, mode)
+            )
+            if kernel_name in functions:  # an entry point took its name
+                setattr(functions[kernel_name], mode, getattr(kernel, mode))
+    for kernel_name in list(raw):
+        if instance := re.fullmatch(r"(.+)\[(\w+)\]", kernel_name):  # of a generic kernel
+            raw.setdefault(instance[1], {})[getattr(torch, instance[2])] = raw.pop(kernel_name)
+    structs = {struct_name: struct_class(name, struct_name, fields) for struct_name, fields in description["structs"]}
+    always = {"DiffTensorView": DiffTensorView, "kernels": SimpleNamespace(**raw), "defines": description["defines"]}
+    exports = {**always, **structs, **raw, **functions}
+    return {**exports, "__all__": sorted(exports)}

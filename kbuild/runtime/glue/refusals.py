@@ -1,0 +1,216 @@
+"""The words for each call that the extension refuses."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import warnings
+from typing import Any, NoReturn
+
+import torch
+
+from .bridge import DTYPES, torch_device
+
+MAX_RANK = 6
+
+
+class RangeError(OverflowError, TypeError):
+    """An integer that does not fit. It is a TypeError too, as in bindings that pybind11 makes."""
+
+
+# Arguments.
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, tuple | list | dict):
+        return f"a {type(value).__name__} of {len(value)}"
+    return repr(value) if value is None or isinstance(value, float) else type(value).__name__
+
+
+def bad_arguments(
+    function: str, names: tuple[str, ...], keywords_only: int, positional: int, keywords: tuple[str, ...] | None
+) -> NoReturn:
+    given = [*names[:positional], *(keywords or ())]
+    if keywords_only and positional:
+        problem = "takes keyword arguments only, not positional ones"
+    elif positional > len(names):
+        problem = f"takes {len(names)} arguments, but got {positional}"
+    elif unexpected := [name for name in given if name not in names]:
+        problem = f"got unexpected arguments {unexpected}"
+    elif repeated := [name for name in names if given.count(name) > 1]:
+        problem = f"got more than one value for {repeated}"
+    else:
+        problem = f"is missing required arguments {[name for name in names if name not in given]}"
+    raise (ValueError if keywords_only else TypeError)(f"{function} {problem}; its parameters are {list(names)}")
+
+
+def bad_scalar(function: str, path: str, value: Any, type_name: str, dtype: int) -> NoReturn:
+    is_integer = dtype & 0xFF in (0, 1)
+    if is_integer and hasattr(value, "__index__") and not isinstance(value, torch.Tensor):
+        bits = dtype >> 8
+        lowest = 0 if dtype & 1 else -(1 << bits - 1)
+        raise RangeError(
+            f"{function}: `{path}` is {value}, which does not fit {type_name} ({lowest} to {lowest + (1 << bits) - 1})"
+        )
+    expected = "an integer" if is_integer else "a number"
+    raise TypeError(f"{function}: `{path}` must be {expected} that fits {type_name}, but got {_shown(value)}")
+
+
+def bad_sequence(function: str, path: str, value: object, type_name: str, length: int) -> NoReturn:
+    raise ValueError(
+        f"{function}: `{path}` is a {type_name}, so it takes a tuple or list of {length}, but got {_shown(value)}"
+    )
+
+
+def bad_struct(function: str, path: str, value: object, type_name: str, fields: tuple[str, ...]) -> NoReturn:
+    start = f"{function}: `{path}` is a {type_name} with the fields {list(fields)}"
+    if not isinstance(value, tuple | list | dict):
+        raise ValueError(f"{start}, so it takes that class, a dict or a tuple, but got {_shown(value)}")
+    raise TypeError(f"{start}, but got {list(value) if isinstance(value, dict) else _shown(value)}")
+
+
+def bad_pair(function: str, path: str, value: object, type_name: str, _: int) -> NoReturn:
+    raise ValueError(
+        f"{function}: `{path}` is a {type_name}, so it takes a tensor, (tensor,) or (tensor, grad), "
+        f"but got {_shown(value)}"
+    )
+
+
+def check_tensor_type(function: str, path: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{function}: `{path}` must be a tensor, but got {_shown(value)}")
+    if hook := _overridden_hook(type(value)):
+        raise RuntimeError(
+            f"{function}: `{path}` must be a plain tensor, but got a {type(value).__name__}, "
+            f"whose {hook} a kernel would bypass"
+        )
+
+
+def _overridden_hook(subclass: type) -> str | None:
+    harmless = {
+        "__torch_dispatch__": [inspect.getattr_static(torch.Tensor, "__torch_dispatch__")],
+        "__torch_function__": [vars(torch.Tensor)["__torch_function__"], torch._C._disabled_torch_function_impl],
+    }
+    return next((hook for hook, known in harmless.items() if inspect.getattr_static(subclass, hook) not in known), None)
+
+
+def bad_tensor(function: str, path: str | None, tensor: torch.Tensor, dtype: int) -> NoReturn:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        problem = f"must be a dense tensor, but is {'nested' if tensor.is_nested else tensor.layout}"
+    elif tensor.device.type not in ("cpu", "cuda") or (tensor.is_cuda and torch.version.hip):
+        problem = f"must be on the CPU or a CUDA device, but is on {tensor.device}"
+    elif tensor.dtype != DTYPES[dtype]:
+        problem = f"must have dtype {DTYPES[dtype]}, but has {tensor.dtype}"
+    elif tensor.dim() > MAX_RANK:
+        problem = f"has {tensor.dim()} dimensions, and the limit is {MAX_RANK}"
+    elif tensor.is_neg():
+        problem = "has its negative bit set, which a kernel cannot see: call .resolve_neg() on it"
+    elif _is_misaligned(tensor):
+        problem = f"must be aligned to {tensor.element_size()} bytes, but is at {tensor.data_ptr():#x}"
+    else:
+        problem = "has no data of its own, like a fake, zero or freed tensor, or one inside a torch.func transform"
+    raise RuntimeError(f"{function}: {f'`{path}`' if path else 'a tensor that it allocates'} {problem}")
+
+
+def _is_misaligned(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.data_ptr() % tensor.element_size() != 0
+    except RuntimeError:  # it has no storage
+        return False
+
+
+def mixed_devices(function: str, path: str, tensor: torch.Tensor, first_path: str, first: torch.Tensor) -> NoReturn:
+    raise RuntimeError(
+        f"{function}: all tensors must be on one device, but `{path}` is on {tensor.device} "
+        f"and `{first_path}` is on {first.device}"
+    )
+
+
+def bad_layout(
+    function: str,
+    path: str | None,
+    kernel: str,
+    parameter: str,
+    rule: str,
+    tensor: torch.Tensor,
+    primal: torch.Tensor | None,
+    lanes: int,
+    subscripts: int,
+) -> NoReturn:
+    """`path` is the caller's name for what `kernel` knows as `parameter`; None if the call allocated it."""
+    count = subscripts.bit_length() - 1
+    vector = f", then a last one of {lanes}" if lanes else ""
+    expected = {
+        "size": "its sizes must be below 2^32, since size() gives a uint",
+        "stride": "its strides must be below 2^32 bytes, since stride() gives a uint",
+        "gradient": f"it must have the shape of its tensor, {None if primal is None else tuple(primal.shape)}",
+        "vector": f"its elements are vectors, so its last dimension must have size {lanes} and stride 1",
+        "rank": f"it is used with {count} subscript{'s' * (count != 1)}, so it must have rank {count + bool(lanes)} "
+        f"({count} dimension{'s' * (count != 1)}, then any of size 1{vector})",
+        "contiguous": "it is used through a pointer, so it must be contiguous: call .contiguous() on it",
+        "overlap": "it is written to, so it must not overlap itself, as a broadcast tensor does",
+    }[rule]
+    subject = f"`{path or parameter}`"
+    if path not in (None, parameter) or kernel != function:
+        subject += f" ({kernel}'s `{parameter}`)"
+    raise RuntimeError(
+        f"{function}: {subject} has shape {tuple(tensor.shape)} and strides {tensor.stride()}, but {expected}"
+    )
+
+
+def bad_address(kernel: str, path: str, address: int, alignment: int) -> NoReturn:
+    if not address:
+        raise ValueError(f"{kernel}: `{path}` must be given, since the kernel takes a pointer to it")
+    raise RuntimeError(f"{kernel}: `{path}` must be aligned to {alignment} bytes, but is at {address:#x}")
+
+
+# Launches.
+
+
+def no_derivative(kernel: str, mode: str, /, *arguments: object, **named: object) -> NoReturn:
+    raise ValueError(f"{kernel} has no {mode}-mode derivative")
+
+
+def bad_extent(kernel: str, name: str, value: object) -> NoReturn:
+    raise ValueError(f"{kernel}: {name} must be a tuple of 3 integers, none negative, but got {value!r}")
+
+
+def bad_launch(kernel: str, grid: tuple[int, int, int], block: tuple[int, int, int]) -> NoReturn:
+    threads = block[0] * block[1] * block[2]
+    if min(grid) < 0 or min(block) < 1:
+        problem = f"a grid of {grid} blocks of {block} threads has a negative size or an empty block"
+    elif threads > 1024:
+        problem = f"a block of {block} has {threads} threads, and the limit is 1024"
+    elif block[2] > 64:
+        problem = f"a block of {block} is past the limit of (1024, 1024, 64)"
+    else:
+        problem = f"a grid of {grid} is past the limit of (2147483647, 65535, 65535)"
+    raise RuntimeError(f"{kernel} cannot be launched: {problem}")
+
+
+def cannot_run(kernel: str, device: int, reason: str) -> NoReturn:
+    raise RuntimeError(f"{kernel} cannot run on {torch_device(device)}: {reason}")
+
+
+def not_repeatable(kernel: str, reason: str) -> None:
+    """The message starts as torch's own does, which users filter by."""
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    message = (
+        f"{kernel} does not have a deterministic implementation on CUDA, but you set "
+        f"'torch.use_deterministic_algorithms(True{', warn_only=True' * warn_only})': {reason}"
+    )
+    if not warn_only:
+        raise RuntimeError(message)
+    warnings.warn(message, stacklevel=2)
+
+
+def unmet(function: str, message: str, numbers: tuple[Any, ...]) -> NoReturn:
+    remaining = iter(numbers)
+
+    def fill(found: re.Match[str]) -> str:
+        if found[0] == "{shape}":
+            rank, *sizes = (next(remaining) for _ in range(1 + MAX_RANK))
+            return str(tuple(sizes[:rank]))
+        return str(next(remaining)) if found[0] == "{}" else found[0][0]
+
+    raise RuntimeError(f"{function}: " + re.sub(r"\{\{|\}\}|\{\}|\{shape\}", fill, message))

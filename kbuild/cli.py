@@ -345,7 +345,7 @@ def emit(
 def doctor(folder: Path | None) -> None:
     """Show which toolchain a build would use, and why."""
     from kbuild.build.doctor import examine
-    from kbuild.build.plan import Config
+    from kbuild.build.extension import Config
     from kbuild.manifest.project import find_root, read_project
 
     config, needs_torch = Config(), False

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from kbuild.build.archs import choose_archs
 from kbuild.build.cache import cache_folder, size_limit
 from kbuild.build.cuda import candidates, find_nvcc
+from kbuild.build.extension import MEMORY_PER_JOB, Config
 from kbuild.build.machine import available_memory, job_count
 from kbuild.build.ninja import find_ninja
-from kbuild.build.plan import MEMORY_PER_JOB, Config
 from kbuild.build.toolchain import ask, find_cxx, find_launcher, probe_afresh, python_headers, which
 from kbuild.build.torch_install import find_torch
 from kbuild.diagnostics import UserError

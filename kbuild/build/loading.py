@@ -13,9 +13,10 @@ from kbuild.build.archs import parse_archs, visible_gpus
 from kbuild.build.cache import mark_used, note_growth, private_folder
 from kbuild.build.defines import DefineValue, define_text, require_define_name
 from kbuild.build.digests import digest_of
+from kbuild.build.extension import ABIS, Abi, Config, Extension, require_slang
 from kbuild.build.lock import locked, remove_locked
 from kbuild.build.messages import Messages
-from kbuild.build.plan import ABIS, Abi, Config, Extension, Plan, require_slang
+from kbuild.build.plan import Plan
 from kbuild.build.processors import own_instruction_sets
 from kbuild.build.workspace import Workspace, open_workspace
 from kbuild.build.writing import write_if_changed

@@ -19,8 +19,9 @@ from pathlib import Path
 from kbuild.build import runtime_copy
 from kbuild.build.compile_commands import CompileCommand
 from kbuild.build.digests import digest_of
+from kbuild.build.extension import Extension, plain_name
 from kbuild.build.native_flags import NativeFlags
-from kbuild.build.plan import RUNTIME_SETTING, Extension, Plan, plain_name
+from kbuild.build.plan import RUNTIME_SETTING, Plan
 from kbuild.build.precompiled import PrecompiledHeaders
 from kbuild.build.requests import Describe, Export, ListKernels, Translate
 from kbuild.build.steps import Headers, Step, depfile

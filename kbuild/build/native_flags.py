@@ -11,7 +11,8 @@ from pathlib import Path
 
 from kbuild.build import runtime_copy
 from kbuild.build.archs import Arch, gencode_flags
-from kbuild.build.plan import Extension, Plan
+from kbuild.build.extension import Extension
+from kbuild.build.plan import Plan
 from kbuild.build.toolchain import python_headers, words_of
 from kbuild.diagnostics import error
 

@@ -13,18 +13,24 @@ Commands run in the workspace and name its files relative to it, so no build pat
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Mapping, Sequence
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING
 
 from kbuild import runtime
 from kbuild.build import runtime_copy
 from kbuild.build.archs import Arch, archs_for_gpus, choose_archs, gencode_flags
 from kbuild.build.cuda import Nvcc, find_nvcc
 from kbuild.build.digests import digest_of
+from kbuild.build.extension import (
+    MEMORY_PER_JOB,
+    Abi,
+    Config,
+    Extension,
+    plain_name,
+)
 from kbuild.build.plain_paths import is_plain, plain_folder
 from kbuild.build.processors import INSTRUCTION_SETS, VECTOR_FLAGS, portable_instruction_sets
 from kbuild.build.requests import Bind, Request, Translate
@@ -32,18 +38,13 @@ from kbuild.build.steps import Step, flags_file
 from kbuild.build.toolchain import find_cxx, find_launcher, python_headers
 from kbuild.build.torch_install import LIBRARIES, Torch, find_torch
 from kbuild.build.workspace import KBUILD_FOLDER, Workspace
-from kbuild.compiler.options import BACKENDS, Backend, EntryPoint, Located, Options
-from kbuild.diagnostics import error
+from kbuild.compiler.options import Located
 
 if TYPE_CHECKING:
     from kbuild.build.native import NativeSteps
     from kbuild.build.precompiled import PrecompiledHeaders
 
-Abi = Literal["stable", "torch"]
-ABIS: tuple[Abi, ...] = ("stable", "torch")
-MEMORY_PER_JOB: dict[Abi, int] = {"stable": 1 << 30, "torch": 3 << 30}
 RUNTIME_SETTING = "kbuild's runtime"
-NATIVE_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
 
 _CXX_FLAGS = (
     *("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-pipe"),
@@ -53,98 +54,6 @@ _GENERATED_FLAGS = ("-std=c++17", "-fwrapv", "-fno-strict-aliasing", "-fno-math-
 _CXX_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
 _NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 _WORKER = "import gc, sys; gc.disable(); sys.path.append(sys.argv[1]); from kbuild.build.worker import main; main()"
-
-
-class Config(NamedTuple):
-    """What holds for every extension of a build."""
-
-    backends: tuple[Backend, ...] = BACKENDS
-    cuda_archs: tuple[Arch, ...] = ()
-    gpus: tuple[Arch, ...] = ()  # built for when no architecture is named
-    fast_math: bool = False
-    checked: bool = False
-    line_info: bool = False
-    optimise: bool = True
-    instruction_sets: tuple[str, ...] | None = None  # for vectorised CPU kernels; None for all
-    launcher: tuple[str, ...] = ()
-    nvcc_flags: tuple[str, ...] = ()
-
-
-class Native(NamedTuple):
-    """A module's hand-written CUDA and C++."""
-
-    sources: tuple[Path, ...] = ()
-    cxx_flags: tuple[str, ...] = ()
-    nvcc_flags: tuple[str, ...] = ()
-    link_flags: tuple[str, ...] = ()
-    libraries: tuple[str, ...] = ()
-    library_dirs: tuple[str, ...] = ()
-    relocatable: bool = False  # its device code
-
-
-class Extension(NamedTuple):
-    """One library: a module, or one variant of it."""
-
-    name: str  # dotted, as Python knows it
-    label: str  # as steps are named
-    sources: tuple[Path, ...]  # those in Slang
-    defines: tuple[tuple[str, str], ...] = ()
-    include_dirs: tuple[str, ...] = ()
-    abi: Abi = "stable"
-    entry_points: tuple[EntryPoint, ...] = ()
-    varied: tuple[str, ...] = ()  # the defines that its module's variants differ in
-    native: Native = Native()
-
-    @property
-    def has_own_module(self) -> bool:
-        """Whether its sources may define a Python module or operators by themselves."""
-        return self.abi == "torch" and bool(self.native.sources)
-
-    @property
-    def memory_per_job(self) -> int:
-        """Hand-written CUDA may be as heavy with templates as torch's headers are."""
-        return MEMORY_PER_JOB["torch" if any(path.suffix == ".cu" for path in self.native.sources) else self.abi]
-
-    @property
-    def is_bound(self) -> bool:
-        """Whether kbuild has anything to export from it."""
-        return bool(self.sources or self.entry_points) or not self.has_own_module
-
-    @property
-    def folder(self) -> str:
-        return f"modules/{plain_name(self.label)}"
-
-    @property
-    def library(self) -> str:
-        return f"{self.folder}/library.so"
-
-    @property
-    def operators(self) -> str:
-        return f"{self.folder}/operators.py"
-
-    @property
-    def stub(self) -> str:
-        return f"{self.folder}/stub.pyi"
-
-    def options(self, config: Config) -> Options:
-        line_info = config.line_info or config.checked
-        instances = sorted({(each.kernel.text, dtype.text) for each in self.entry_points for dtype in each.dtypes})
-        return Options(
-            self.defines,
-            self.include_dirs,
-            config.backends,
-            config.checked,
-            line_info,
-            config.optimise,
-            tuple(instances),
-            tuple(sorted({each.kernel.text for each in self.entry_points})),
-        )
-
-
-def require_slang(source: Path) -> None:
-    if source.suffix in NATIVE_SUFFIXES:
-        message = f"{source.name}: CUDA and C++ sources are not supported here"
-        raise error(message, help="list it in a manifest's `sources`, and run `kbuild build`")
 
 
 class Plan:
@@ -397,12 +306,6 @@ class Plan:
 
 def _optional(step: Step, source: str) -> Step:
     return step._replace(source=source, inputs=(*step.inputs, flags_file(source)))
-
-
-@cache
-def plain_name(text: str) -> str:
-    """Fit for a file and a C identifier, and different for different texts."""
-    return f"{re.sub(r'[^A-Za-z0-9]+', '_', Path(text).stem)[:40].strip('_')}_{digest_of(text)[:10]}".lstrip("_")
 
 
 def _variables(names: Sequence[str]) -> dict[str, str]:

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.access import Access, AccessAnalysis
-from kbuild.compiler.analysis.coverage import Cover, CoverageAnalysis
+from kbuild.compiler.analysis.coverage import Cover, find_covers
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module
 from kbuild.compiler.ir.printer import print_function
 from kbuild.compiler.ir.rewriter import callees
 from kbuild.compiler.ir.types import VOID, Field, Role, Sequence, Struct, Type
+from kbuild.compiler.passes.expose_stores import StoreExposer
 from kbuild.diagnostics import Diagnostic, UserError
 
 MAX_ARGUMENT_BYTES = 32752  # CUDA's limit of 32,764, less a checked kernel's pointer to its faults and the padding
@@ -55,7 +56,9 @@ def describe(module: Module, symbol: str) -> Interface:
     functions = routine_functions(module)
     if problems := [problem for function in functions for problem in _size_problems(function)]:
         raise UserError(*problems)
-    analysis, coverage = AccessAnalysis(module), CoverageAnalysis()
+    analysis, exposer = AccessAnalysis(module), StoreExposer()
+    primals = [each for each in functions if each.kind is FunctionKind.KERNEL and "." not in each.name]
+    covers = {kernel: find_covers(exposer.exposed(kernel)) for kernel in primals}
     digests: dict[Function, str] = {}
     for function in module.functions:
         text = print_function(function) + "".join(digests[callee] for callee in callees(function))
@@ -69,7 +72,7 @@ def describe(module: Module, symbol: str) -> Interface:
             parameters=tuple(Field(value.name or f"_{at}", value.type) for at, value in enumerate(function.parameters)),
             result=function.result,
             access=analysis.of(function),
-            covers=coverage.of(function) if function.kind is FunctionKind.KERNEL and "." not in function.name else (),
+            covers=covers.get(function, ()),
             doc=function.doc,
             file=function.span.source.name if function.span else "",
             digest=digests[function],

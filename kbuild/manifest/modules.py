@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from kbuild.build.defines import DefineValue, define_text, require_define_name
 from kbuild.build.digests import digest_of
-from kbuild.build.plan import ABIS, NATIVE_SUFFIXES, Extension, Native
+from kbuild.build.extension import ABIS, NATIVE_SUFFIXES, Extension, Native
 from kbuild.compiler.options import Located
 from kbuild.diagnostics import suggest
 from kbuild.manifest.document import Node

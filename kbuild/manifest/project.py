@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kbuild.build.archs import Arch, parse_archs
-from kbuild.build.plan import Config, Extension
+from kbuild.build.extension import Config, Extension
 from kbuild.compiler.options import BACKENDS
 from kbuild.diagnostics import Diagnostic, UserError, error
 from kbuild.manifest.document import Node, read_document

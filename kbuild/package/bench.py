@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kbuild.build.plan import Extension
+from kbuild.build.extension import Extension
 from kbuild.build.steps import Observer
 from kbuild.compiler.files import Files
 from kbuild.compiler.ir.nodes import Function

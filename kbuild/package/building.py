@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 from kbuild.build.archs import Arch
 from kbuild.build.digests import digest_of
+from kbuild.build.extension import Config
 from kbuild.build.lock import locked
-from kbuild.build.plan import Config, Plan
+from kbuild.build.plan import Plan
 from kbuild.build.steps import Observer, Step
 from kbuild.build.workspace import Workspace, open_workspace
 from kbuild.build.writing import PARTIAL, write_atomically, write_if_changed

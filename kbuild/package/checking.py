@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kbuild.build.plan import Config, Extension, require_slang
+from kbuild.build.extension import Config, Extension, require_slang
 from kbuild.compiler.files import Files
 from kbuild.compiler.interface import kernel_names
 from kbuild.compiler.options import BlockOptions

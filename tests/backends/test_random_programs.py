@@ -10,7 +10,7 @@ from backends.random_programs import random_kernel
 
 from kbuild.compiler.emit.cuda import emit_cuda
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.builder import loop_exits
+from kbuild.compiler.ir.control import loop_exits
 from kbuild.compiler.ir.nodes import Module
 from kbuild.compiler.ir.rewriter import reachable
 from kbuild.compiler.ir.verifier import verify

@@ -2,7 +2,8 @@
 
 import pytest
 
-from kbuild.compiler.analysis.access import AccessAnalysis, Use
+from kbuild.compiler.analysis.access import AccessAnalysis
+from kbuild.compiler.analysis.usage import Use
 from kbuild.compiler.check.program import check_program
 from kbuild.compiler.files import Files
 from kbuild.compiler.options import Options

@@ -23,6 +23,12 @@ LAYERS = [
 ]
 
 
+COMPILER_LAYERS = [
+    *("deep_stack", "files", "options", "ir", "syntax", "stdlib", "check", "analysis", "passes", "autodiff"),
+    *("optimise", "interface", "emit", "native", "binding", "pipeline"),
+]
+
+
 def imports_of(layer):
     root = CHECKOUT / "kbuild" / layer
     for path in root.rglob("*.py") if root.is_dir() else [root.with_suffix(".py")]:
@@ -43,6 +49,13 @@ def test_every_part_has_a_layer():
 def test_a_layer_imports_none_above_it(layer):
     used = {name.split(".")[1] for name in imports_of(layer) if name.startswith("kbuild.")}
     assert used <= set(LAYERS[: LAYERS.index(layer) + 1])
+
+
+def test_a_part_of_the_compiler_imports_none_above_it():
+    assert {path.stem for path in (CHECKOUT / "kbuild/compiler").glob("[a-z]*")} == set(COMPILER_LAYERS)
+    for index, layer in enumerate(COMPILER_LAYERS):
+        used = {name.split(".")[2] for name in imports_of(f"compiler/{layer}") if name.startswith("kbuild.compiler.")}
+        assert used <= set(COMPILER_LAYERS[: index + 1]), layer
 
 
 def test_the_compiler_needs_only_the_standard_library_and_runs_nothing():

@@ -12,22 +12,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 from kbuild.compiler.analysis.affine import Affine, Affines
 from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.integers import axis_of, either_way, is_number, is_wide, uncast
+from kbuild.compiler.analysis.paths import tensor_path
+from kbuild.compiler.analysis.pointers import stored_element
 from kbuild.compiler.analysis.uniforms import Term, Uniforms, number
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.builder import loop_exits
-from kbuild.compiler.ir.nodes import Constant, Function, Op, OpKind, Region, Value, constant
-from kbuild.compiler.ir.types import BOOL, INT64, Scalar, has_floats
-from kbuild.compiler.passes.inline import Inliner
-from kbuild.compiler.passes.promote import Promote
+from kbuild.compiler.ir.control import is_loop, loop_exits
+from kbuild.compiler.ir.nodes import FALSE, Constant, Function, Op, OpKind, Region, Value
+from kbuild.compiler.ir.types import BOOL, INT64
 
 MAX_EXTENT = 2**31 - 1  # up to here a subscript is the same number in every type that is followed
 
-_MAX_INLINED_OPS = 2000
 _MAX_PLACES = 256
 _MAX_DEPTH = 16  # of a condition
 
@@ -64,39 +63,13 @@ class _Place(NamedTuple):
 _Stores = dict[_Place, tuple[_Guard, ...]]
 
 
-class CoverageAnalysis:
-    def __init__(self) -> None:
-        self._stores = Holding(lambda op: op.kind is ops.STORE and _element_of(op) is not None)
-        self._size = cache(self._measure)
-
-    def of(self, kernel: Function) -> tuple[Cover, ...]:
-        if not self._stores(kernel):
-            return ()
-        kernel = self._with_helpers_inlined(kernel)
-        groups: dict[object, _Stores] = {}
-        for place, guards in _Walk(kernel).stores(kernel.body.ops, {}).items():
-            pattern = tuple(None if isinstance(each, int) else each for each in place.subscripts)
-            groups.setdefault((place.path, pattern), {})[place] = guards
-        return tuple(cover for group in groups.values() if (cover := _cover(group)))
-
-    def _measure(self, function: Function) -> int:
-        return sum(self._size(op.attribute) if op.kind is ops.CALL else 1 for op in function.body.walk())
-
-    def _with_helpers_inlined(self, kernel: Function) -> Function:
-        """Those that store or may work out a subscript, as far as a budget goes."""
-        budget = _MAX_INLINED_OPS
-
-        def matters(callee: Function) -> bool:
-            return (self._stores(callee) or not has_floats(callee.result)) and self._size(callee) <= budget
-
-        def chosen(callee: Function, _: Sequence[Value]) -> bool:
-            nonlocal budget
-            if is_chosen := matters(callee):
-                budget -= sum(1 for _ in callee.body.walk())
-            return is_chosen
-
-        calls = (op.attribute for op in kernel.body.walk() if op.kind is ops.CALL)
-        return Promote(Inliner(chosen).inline(kernel), {}).run() if any(map(matters, calls)) else kernel
+def find_covers(kernel: Function) -> tuple[Cover, ...]:
+    """From the stores in its own body."""
+    groups: dict[object, _Stores] = {}
+    for place, guards in _Walk(kernel).stores(kernel.body.ops, {}).items():
+        pattern = tuple(None if isinstance(each, int) else each for each in place.subscripts)
+        groups.setdefault((place.path, pattern), {})[place] = guards
+    return tuple(cover for group in groups.values() if (cover := _cover(group)))
 
 
 def _cover(group: _Stores) -> Cover | None:
@@ -126,7 +99,7 @@ def _cover(group: _Stores) -> Cover | None:
 class _Walk:
     def __init__(self, kernel: Function) -> None:
         self.uniforms = Uniforms(kernel)
-        self.parameters = kernel.parameters
+        self.kernel = kernel
         self.loop_counters: dict[Value, _Counter] = {}
         self.returns = Holding(lambda op: op.kind is ops.RETURN)
 
@@ -138,7 +111,7 @@ class _Walk:
             elif op.kind is ops.STORE:
                 if (place := self.place(op)) and len(found) < _MAX_PLACES:
                     found = {**found, place: ()}
-            elif op.kind is ops.FOR or op.kind is ops.LOOP:
+            elif is_loop(op):
                 found = _either(self.in_loop(op), {} if self.returns(op) else found)
             elif op.regions:
                 found = self.in_branch(op, found)
@@ -180,18 +153,17 @@ class _Walk:
 
     def count(self, loop: Op, value: Value, start: Value, step: Value) -> _Counter | None:
         """A loop leaves no gap if its starts, over all threads, fill a whole step."""
-        is_zero = isinstance(start, Constant) and start.number == 0
-        first = _Counter(frozenset(), number(1)) if is_zero else self.counter(start)
+        first = _Counter(frozenset(), number(1)) if is_number(start, 0) else self.counter(start)
         stride = self.uniforms.of(step)
-        if first is None or first.span is None or stride is None or not _is_wide_integer(value):
+        if first is None or first.span is None or stride is None or not is_wide(value):
             return None
         fits = _at_most(number(1), _widened(stride)), _at_most(_widened(stride), first.span)
         self.loop_counters[value] = _Counter(first.sources | {loop}, None, (*first.conditions, *fits))
         return self.loop_counters[value]
 
     def place(self, store: Op) -> _Place | None:
-        element = _element_of(store)
-        path = self.path(element.operands[0]) if element else None
+        element = stored_element(store)
+        path = tensor_path(self.kernel, element.operands[0]) if element else None
         if element is None or path is None:
             return None
         subscripts: list[_Counter | int] = []
@@ -202,24 +174,17 @@ class _Walk:
             subscripts.append(known)
         return _Place(path, tuple(subscripts))
 
-    def path(self, value: Value) -> tuple[int, ...] | None:
-        steps: list[int] = []
-        while value.op and value.op.kind is ops.EXTRACT and isinstance(index := value.op.operands[1], Constant):
-            steps.insert(0, int(index.number))
-            value = value.op.operands[0]
-        return (self.parameters.index(value), *steps) if value in self.parameters else None
-
     def counter(self, value: Value) -> _Counter | None:
-        value = _uncast(value)
+        value = uncast(value)
         op = value.op
         if op is None or value in self.loop_counters:
             return self.loop_counters.get(value)
         if op.kind is ops.THREAD_INDEX or op.kind is ops.BLOCK_INDEX:
             size = ops.BLOCK_SIZE if op.kind is ops.THREAD_INDEX else ops.GRID_SIZE
             return _Counter(frozenset([(op.kind, op.attribute)]), _launch_size(size, op.attribute))
-        for scaled, thread in _both_ways(value, ops.ADD):
-            for block, factor in _both_ways(_uncast(scaled), ops.MUL):
-                across, within = _axis(block, ops.BLOCK_INDEX), _axis(thread, ops.THREAD_INDEX)
+        for scaled, thread in either_way(value, ops.ADD):
+            for block, factor in either_way(scaled, ops.MUL):
+                across, within = axis_of(block, ops.BLOCK_INDEX), axis_of(thread, ops.THREAD_INDEX)
                 if across is not None and within is not None and (width := self.uniforms.of(factor)):
                     return _Counter(
                         frozenset([(ops.BLOCK_INDEX, across), (ops.THREAD_INDEX, within)]),
@@ -251,7 +216,7 @@ class _Walk:
 
         if op.kind is ops.NOT:
             return all_of((op.operands[0], not truth))
-        if op.kind is ops.NE and op.operands[1] is constant(BOOL, False):
+        if op.kind is ops.NE and op.operands[1] is FALSE:
             return all_of((op.operands[0], truth))
         if op.kind is (ops.AND if truth else ops.OR):
             return all_of(*((operand, truth) for operand in op.operands))
@@ -267,7 +232,7 @@ class _Walk:
             return None
         for relation, (left, right) in ((kind, op.operands), (_MIRRORS[kind], op.operands[::-1])):
             counter, term = self.counter(left), self.uniforms.of(right)
-            is_zero = isinstance(right, Constant) and right.number == 0
+            is_zero = is_number(right, 0)
             if counter is None or term is None:
                 continue
             if relation is ops.LT:
@@ -312,32 +277,8 @@ def _either(one: _Stores, other: _Stores) -> _Stores:
     return found
 
 
-def _element_of(store: Op) -> Op | None:
-    element = store.operands[0].op
-    return element if element and element.kind is ops.TENSOR_ELEMENT else None
-
-
-def _is_wide_integer(value: Value) -> bool:
-    return isinstance(value.type, Scalar) and value.type.is_integer and value.type.bits >= 32
-
-
-def _uncast(value: Value) -> Value:
-    while value.op and value.op.kind is ops.CAST and _is_wide_integer(value) and _is_wide_integer(value.op.operands[0]):
-        value = value.op.operands[0]
-    return value
-
-
-def _both_ways(value: Value, kind: OpKind) -> list[tuple[Value, ...]]:
-    return [value.op.operands, value.op.operands[::-1]] if value.op and value.op.kind is kind else []
-
-
-def _axis(value: Value, kind: OpKind) -> int | None:
-    op = _uncast(value).op
-    return op.attribute if op and op.kind is kind else None
-
-
 def _step(following: Value, carried: Value) -> Value | None:
-    return next((step for base, step in _both_ways(_uncast(following), ops.ADD) if _uncast(base) is carried), None)
+    return next((step for base, step in either_way(uncast(following), ops.ADD) if base is carried), None)
 
 
 def _sides(choice: Value) -> Sequence[Value]:

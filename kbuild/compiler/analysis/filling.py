@@ -9,8 +9,8 @@ from kbuild.compiler.analysis.coverage import MAX_EXTENT, Cover
 from kbuild.compiler.analysis.uniforms import Launch
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import Value, constant
-from kbuild.compiler.ir.types import BOOL, INT64, MAX_RANK, Tensor, Vector
+from kbuild.compiler.ir.nodes import FALSE, Value, constant
+from kbuild.compiler.ir.types import INT64, MAX_RANK, Tensor, Vector
 
 _MAX_COVERS = 4  # that a call tries
 
@@ -19,7 +19,7 @@ def is_written(
     builder: Builder, launch: Launch, covers: Sequence[Cover], path: tuple[int, ...], tensor: Value
 ) -> Value:
     tried = [cover for cover in covers if cover.path == path][:_MAX_COVERS]
-    return reduce(builder.or_, [constant(BOOL, False), *(_fits(builder, launch, cover, tensor) for cover in tried)])
+    return reduce(builder.or_, [FALSE, *(_fits(builder, launch, cover, tensor) for cover in tried)])
 
 
 def _fits(builder: Builder, launch: Launch, cover: Cover, tensor: Value) -> Value:

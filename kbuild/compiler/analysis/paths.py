@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from kbuild.compiler.analysis.pointers import base_of
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Constant, Op, Value
+from kbuild.compiler.ir.nodes import Constant, Function, Value
 
 # A region's argument, then indices into it. None stands for an index, or a whole, that cannot be told.
 Path = tuple[Value | int | None, ...]
+# A parameter's position, then the indices of members.
+TensorPath = tuple[int, ...]
 
 
 def path_of(value: Value) -> Path:
@@ -25,14 +26,8 @@ def may_overlap(first: Path, second: Path) -> bool:
     return all(one == other or None in (one, other) for one, other in zip(first, second, strict=False))
 
 
-def source_of(pointer: Value) -> Op | None:
-    """The op that made a pointer's base, seen through casts."""
-    source = base_of(pointer).op
-    while source and source.kind is ops.BITCAST:
-        source = base_of(source.operands[0]).op
-    return source
-
-
-def tensor_of(pointer: Value) -> Value | None:
-    source = source_of(pointer)
-    return source.operands[0] if source and source.kind in (ops.TENSOR_ELEMENT, ops.TENSOR_DATA) else None
+def tensor_path(kernel: Function, tensor: Value) -> TensorPath | None:
+    root, *indices = path_of(tensor)
+    if not isinstance(root, Value) or root not in kernel.parameters or None in indices:
+        return None
+    return (kernel.parameters.index(root), *(index for index in indices if isinstance(index, int)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import OpKind, Value
+from kbuild.compiler.ir.nodes import Op, OpKind, Value
 
 
 def base_of(pointer: Value) -> Value:
@@ -17,3 +17,22 @@ def origin_of(pointer: Value) -> OpKind | None:
     """The kind of op that made its base; None for a parameter or a carried value."""
     maker = base_of(pointer).op
     return maker.kind if maker else None
+
+
+def source_of(pointer: Value) -> Op | None:
+    """The op that made a pointer's base, seen through casts."""
+    source = base_of(pointer).op
+    while source and source.kind is ops.BITCAST:
+        source = base_of(source.operands[0]).op
+    return source
+
+
+def tensor_of(pointer: Value) -> Value | None:
+    source = source_of(pointer)
+    return source.operands[0] if source and source.kind in (ops.TENSOR_ELEMENT, ops.TENSOR_DATA) else None
+
+
+def stored_element(op: Op) -> Op | None:
+    """The `tensor_element`, if the op stores the whole of one."""
+    element = op.operands[0].op if op.kind is ops.STORE else None
+    return element if element and element.kind is ops.TENSOR_ELEMENT else None

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from kbuild.compiler.analysis.pointers import base_of, origin_of
 from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.control import carried, initial, is_loop
 from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value
 
 _Key = TypeVar("_Key")
@@ -82,7 +83,7 @@ class Threads:
                 for arm in op.regions:
                     self._visit(arm, reached | choice, loop, within_loop | choice)
                     self._flow(arm.ops[-1].operands if arm.ops[-1].kind is ops.YIELD else (), op.results, choice)
-            elif kind is ops.FOR or kind is ops.LOOP:
+            elif is_loop(op):
                 self._visit_loop(op, reached)
             elif kind is ops.RETURN:
                 self._changed |= bool(reached & ~self._returned)
@@ -124,7 +125,7 @@ class Threads:
         if counted:
             self._raise(self._paths, op, self._of(op.operands[:3]))
             self._raise(self._values, body.arguments[0], self._of(op.operands[:3:2]) | _TIME)
-        self._flow(op.operands[3 * counted :], body.arguments[counted:], 0)
+        self._flow(initial(op), carried(op), 0)
         paths = self._paths.get(op, 0)
         self._visit(body, reached | paths | _TIME, op, 0)
         if counted:
@@ -133,7 +134,7 @@ class Threads:
     def _visit_exit(self, op: Op, loop: Op, within_loop: int) -> None:
         self._raise(self._paths, loop, within_loop)
         if op.kind is ops.CONTINUE:
-            self._flow(op.operands, loop.regions[0].arguments[loop.kind is ops.FOR :], within_loop)
+            self._flow(op.operands, carried(loop), within_loop)
         elif op.kind is ops.BREAK:
             self._flow(op.operands, loop.results, self._paths.get(loop, 0))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cache
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ from kbuild.compiler.autodiff import partials
 from kbuild.compiler.autodiff.conduct import Conduct
 from kbuild.compiler.autodiff.prepare import differentiable
 from kbuild.compiler.ir import calculus, ops
-from kbuild.compiler.ir.builder import loop_exits
+from kbuild.compiler.ir.control import handovers
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value
 from kbuild.compiler.ir.types import Pointer, has_floats
 
@@ -36,21 +36,6 @@ def spread(marked: dict[Hashable, _Mark], *graphs: Mapping[Hashable, list[Hashab
 
 def carries(value: Value) -> bool:
     return has_floats(value.type.pointee if isinstance(value.type, Pointer) else value.type)
-
-
-def _handovers(op: Op) -> Iterator[tuple[Value, Value]]:
-    """Each value that a branch or a loop passes on, with the one that receives it."""
-    if op.kind is ops.IF:
-        for arm in op.regions:
-            if arm.ops[-1].kind is ops.YIELD:
-                yield from zip(arm.ops[-1].operands, op.results, strict=True)
-    elif op.kind is ops.FOR or op.kind is ops.LOOP:
-        carried = op.regions[0].arguments[op.kind is ops.FOR :]
-        yield from zip(op.operands[len(op.operands) - len(carried) :], carried, strict=True)
-        if op.kind is ops.FOR:
-            yield from zip(carried, op.results, strict=True)
-        for end in loop_exits(op.regions[0]):
-            yield from zip(end.operands, carried if end.kind is ops.CONTINUE else op.results, strict=True)
 
 
 class Activity:
@@ -94,7 +79,7 @@ class Activity:
         elif kind is ops.DIFF_LOAD:
             self._sources.append(op.result)
         elif op.regions:
-            for source, target in _handovers(op):
+            for source, target in handovers(op):
                 self._flow([source], target)
         elif kind is ops.CALL and differentiable(callee := self.callee_of(op)):
             if calculus.active(calculus.outputs(callee)) and carries(op.result):

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING
 
 from kbuild.compiler.analysis.pointers import base_of, origin_of
 from kbuild.compiler.autodiff.sites import sites_in
-from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.builder import Builder, loop_exits
-from kbuild.compiler.ir.nodes import Constant, Function, Op, Region, Value, constant, zero
+from kbuild.compiler.ir import control, ops, types
+from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.control import loop_exits
+from kbuild.compiler.ir.nodes import Constant, Function, Op, Region, Value, constant, pointee, zero
 from kbuild.compiler.ir.types import FLOAT, UINT, UINT64, Pointer, Type
 from kbuild.compiler.passes.dead_code import live_variables
 
@@ -89,8 +90,8 @@ class LoopReverser:
         self.loop = loop
         (self.body,) = loop.regions
         counted = loop.kind is ops.FOR
-        self.carried = self.body.arguments[counted:]
-        self.initial = loop.operands[3 * counted :]
+        self.carried = control.carried(loop)
+        self.initial = control.initial(loop)
         *self.turn, end = self.body.ops
         leave = next((each for each in loop_exits(self.body) if each.kind is ops.BREAK), None)
         if leave and leave is not end:
@@ -192,7 +193,7 @@ class LoopReverser:
             return 1
         hinted = max((self.loop.attribute.max_iterations or 0) + 1, _DEPTH)
         wanted = min(int(count.number) if isinstance(count, Constant) else hinted, _MAX_DEPTH)
-        size = sum(types.layout(_held(variable)).size for variable in state)
+        size = sum(types.layout(pointee(variable)).size for variable in state)
         affordable = max(_STACK_BYTES // size, min(_LARGE_STACK_BYTES // size, _LARGE_STATE_DEPTH), 2)
         return max(min(wanted, affordable), 1)
 
@@ -211,7 +212,9 @@ class LoopReverser:
         """
         builder, depth = self.builder, self._depth(count, state)
         saved = [index, *state]
-        stacks = [builder.variable(types.array(_held(each), depth), f"{each.name or 'state'}_stack") for each in saved]
+        stacks = [
+            builder.variable(types.array(pointee(each), depth), f"{each.name or 'state'}_stack") for each in saved
+        ]
         top = builder.variable(self.index_type, "top", zero(self.index_type))
 
         def push() -> None:
@@ -241,8 +244,3 @@ class LoopReverser:
                     push()
                     builder.store(mark, next_mark(wanted))
             builder.splice(reversed_turn)
-
-
-def _held(variable: Value) -> types.Type:
-    assert isinstance(variable.type, Pointer)
-    return variable.type.pointee

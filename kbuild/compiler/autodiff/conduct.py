@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from kbuild.compiler.analysis.paths import source_of, tensor_of
-from kbuild.compiler.analysis.pointers import base_of
+from kbuild.compiler.analysis.pointers import base_of, source_of, tensor_of
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Function, SharedVariable, StaticVariable, Value
 from kbuild.compiler.ir.types import has_floats

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from kbuild.compiler.analysis.holding import Holding
-from kbuild.compiler.analysis.paths import source_of
+from kbuild.compiler.analysis.pointers import source_of
 from kbuild.compiler.analysis.threads import Threads, Varies
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.conduct import STORES

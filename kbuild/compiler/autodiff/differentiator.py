@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 
-from kbuild.compiler.analysis.access import Access, AccessAnalysis, Use
+from kbuild.compiler.analysis.access import Access, AccessAnalysis
 from kbuild.compiler.analysis.effects import Effects
 from kbuild.compiler.analysis.paths import may_overlap
+from kbuild.compiler.analysis.usage import Use
 from kbuild.compiler.autodiff import transpose
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.conduct import Conduct, conduct_from

@@ -12,8 +12,8 @@ from functools import partial, reduce
 
 from kbuild.compiler.autodiff import partials
 from kbuild.compiler.autodiff.derivation import Derivation, only_active, with_inactive
-from kbuild.compiler.ir import calculus, ops
-from kbuild.compiler.ir.builder import loop_exits
+from kbuild.compiler.ir import calculus, control, ops
+from kbuild.compiler.ir.control import loop_exits
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value, zero
 from kbuild.compiler.ir.types import FLOAT
 from kbuild.compiler.passes.primal import rewrite_access
@@ -90,7 +90,7 @@ class Forward(Derivation):
         return tuple(calculus.pack(builder, results[: len(ports)]))
 
     def _compound(self, op: Op) -> tuple[Value, ...]:
-        carried = op.regions[0].arguments[op.kind is ops.FOR :]
+        carried = control.carried(op)
         for value in (*carried, *op.results):
             if value in self.varied:
                 self.channels[value] = self.builder.variable(value.type, value.name and f"d_{value.name}")
@@ -100,7 +100,7 @@ class Forward(Derivation):
             self.receivers |= {
                 end: carried if end.kind is ops.CONTINUE else op.results for end in loop_exits(op.regions[0])
             }
-            self._send(op.operands[len(op.operands) - len(carried) :], carried)
+            self._send(control.initial(op), carried)
         results = super().rewrite(op)
         for result, source in zip(op.results, carried if op.kind is ops.FOR else op.results, strict=True):
             if source in self.channels:

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.paths import Path, path_of, tensor_of
-from kbuild.compiler.analysis.pointers import base_of, origin_of
+from kbuild.compiler.analysis.paths import Path, path_of
+from kbuild.compiler.analysis.pointers import base_of, origin_of, tensor_of
 from kbuild.compiler.autodiff.activity import Activity, Graph, carries, spread
 from kbuild.compiler.autodiff.conduct import STORES, Memory, memory_of
 from kbuild.compiler.autodiff.prepare import differentiable, is_automatic

@@ -14,11 +14,12 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.access import Access
 from kbuild.compiler.analysis.holding import Holding
-from kbuild.compiler.analysis.paths import Path, may_overlap, path_of, source_of
+from kbuild.compiler.analysis.paths import Path, may_overlap, path_of
+from kbuild.compiler.analysis.pointers import source_of
 from kbuild.compiler.autodiff.conduct import STORES
 from kbuild.compiler.autodiff.sites import Site, sites_in
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Value, constant
+from kbuild.compiler.ir.nodes import FALSE, TRUE, Constant, Effect, Function, Op, Value
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, Pointer
 from kbuild.diagnostics import Diagnostic, Note
@@ -211,7 +212,7 @@ class ForwardCells(Rewriter):
         for op, cell in cells.items():
             if cell not in self.variables:
                 held = op.result if op.results else op.operands[1]
-                stored = self.builder.variable(BOOL, "stored", constant(BOOL, False))
+                stored = self.builder.variable(BOOL, "stored", FALSE)
                 self.variables[cell] = self.builder.variable(held.type), stored
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
@@ -220,7 +221,7 @@ class ForwardCells(Rewriter):
         builder, (held, stored) = self.builder, self.variables[self.cells[op]]
         if not op.results:
             builder.store(held, self.get(op.operands[1]))
-            builder.store(stored, constant(BOOL, True))
+            builder.store(stored, TRUE)
             return super().rewrite(op)
         with builder.when(builder.not_(builder.load(stored))):
             builder.store(held, *super().rewrite(op))

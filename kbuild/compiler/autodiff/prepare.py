@@ -14,16 +14,16 @@ from kbuild.compiler.analysis.effects import Effects
 from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.ir import calculus, ops
-from kbuild.compiler.ir.builder import Builder, loop_exits
+from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.control import exits_by, is_loop
 from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import Derivative
 from kbuild.compiler.passes.counted_loops import FindCountedLoops
-from kbuild.compiler.passes.dead_code import remove_dead_code
-from kbuild.compiler.passes.exits import is_loop, open_counted_loops, remove_exits, remove_returns
+from kbuild.compiler.passes.exits import open_counted_loops, remove_exits, remove_returns
 from kbuild.compiler.passes.primal import rewrite_access
-from kbuild.compiler.passes.promote import Promote
-from kbuild.compiler.passes.unroll import SingleTurn, Unroll
+from kbuild.compiler.passes.tidy import tidied
+from kbuild.compiler.passes.unroll import Unroll, mark_single_turns
 from kbuild.diagnostics import error
 
 # An inlined callee is not recomputed in reverse. The bound keeps the code linear in the source.
@@ -31,10 +31,6 @@ _MAX_INLINED_OPS = 300
 _MAX_CHECKPOINTED_OPS = 3_000  # under [PreferCheckpoint]
 # Callees that share memory with their caller must be inlined, whatever their size, and a tree of them can be vast.
 MAX_EXPANSION = 100_000
-
-
-def size(function: Function) -> int:
-    return sum(1 for _ in function.body.walk())
 
 
 def _weight(region: Region) -> int:
@@ -62,10 +58,6 @@ def is_automatic(function: Function) -> bool:
     return differentiable(function) and function.calculus is not None and not function.calculus.custom
 
 
-def _has_exit(loop: Op, kind: object) -> bool:
-    return any(end.kind is kind for end in loop_exits(loop.regions[0]))
-
-
 class Preparer:
     def __init__(self, effects: Effects, is_sealed: Callable[[Function], bool]) -> None:
         self.effects = effects
@@ -83,7 +75,7 @@ class Preparer:
         return self.originals.get(function, function)
 
     def tidy(self, function: Function) -> Function:
-        return remove_dead_code(Promote(function, {}).run(), self.effects)
+        return tidied(function, self.effects)
 
     def _prepare(self, function: Function) -> Function:
         by_value = _ByValue(function, (True,) * len(function.parameters), self).run()
@@ -94,12 +86,10 @@ class Preparer:
         function = self.tidy(function)
         if any(op.kind is ops.LOOP for op in function.body.walk()):
             function = FindCountedLoops(function, {}).run()
-        for op in function.body.walk():
-            if op.kind is ops.LOOP and not _has_exit(op, ops.CONTINUE):
-                op.attribute = SingleTurn(*op.attribute)
+        mark_single_turns(function)
         if not any(op.regions for op in function.body.ops):
             return function
-        function = open_counted_loops(remove_returns(function), lambda loop: _has_exit(loop, ops.BREAK))
+        function = open_counted_loops(remove_returns(function), lambda loop: bool(exits_by(loop, ops.BREAK)))
         return self.tidy(remove_exits(function))
 
     def _body_to_inline(self, call: Op) -> Function | None:
@@ -214,18 +204,15 @@ class _Inline(Rewriter):
     def __init__(self, function: Function, body_of: Callable[[Op], Function | None]) -> None:
         super().__init__(function, {})
         self.body_of = body_of
-        self.budget = MAX_EXPANSION + _MAX_INLINED_OPS * size(function)
+        self.budget = MAX_EXPANSION + _MAX_INLINED_OPS * function.size()
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         callee = self.body_of(op) if op.kind is ops.CALL else None
         if callee is None:
             return super().rewrite(op)
-        self.budget -= size(callee)
+        self.budget -= callee.size()
         if self.budget < 0:
             message = f"the derivative of `{self.original.name}` needs over {MAX_EXPANSION:,} operations inlined"
             help = "call functions that use shared memory, or a tensor that is read back, from loops or fewer places"
             raise error(message, self.original.span, help)
-        self.values.update(zip(callee.parameters, self.operands(op), strict=True))
-        *body, end = callee.body.ops
-        self.rewrite_all(body)
-        return tuple(self.operands(end)) if end.kind is ops.RETURN else self.builder.op(ops.UNREACHABLE)
+        return self.rewrite_in_place_of(op, callee)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from kbuild.compiler.analysis.paths import tensor_of
-from kbuild.compiler.analysis.pointers import origin_of
+from kbuild.compiler.analysis.pointers import origin_of, tensor_of
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, Op, Value, zero

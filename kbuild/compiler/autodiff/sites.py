@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
+from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import Function, Op, Region
-from kbuild.compiler.passes.exits import is_loop
 
 
 class Site(NamedTuple):

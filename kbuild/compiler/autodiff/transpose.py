@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 
-from kbuild.compiler.analysis.paths import tensor_of
+from kbuild.compiler.analysis.pointers import tensor_of
 from kbuild.compiler.ir import calculus, ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Direction, Effect, Function, Op, Value, constant, is_aggregate, zero

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from kbuild.compiler.analysis.access import TensorAccess, Use
+from kbuild.compiler.analysis.access import TensorAccess
 from kbuild.compiler.analysis.filling import is_written
 from kbuild.compiler.analysis.uniforms import Launch
+from kbuild.compiler.analysis.usage import Use
 from kbuild.compiler.binding.arithmetic import Arithmetic
 from kbuild.compiler.binding.expressions import AXES, Expression, Shape, tensor_in, tensor_type_in
 from kbuild.compiler.binding.shapes import ShapeFunction

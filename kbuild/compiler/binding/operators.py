@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.access import TensorAccess, Usage, Use
+from kbuild.compiler.analysis.access import TensorAccess
+from kbuild.compiler.analysis.usage import Usage, Use
 from kbuild.compiler.binding.schemas import TENSOR, Argument, arguments_for, layout_text
 from kbuild.compiler.binding.shapes import ShapeFunction
 from kbuild.compiler.interface import Routine

@@ -13,18 +13,16 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.access import Access, TensorAccess
-from kbuild.compiler.analysis.effects import Effects
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.builder import loop_exits
-from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Value, is_aggregate
+from kbuild.compiler.ir.control import is_loop
+from kbuild.compiler.ir.nodes import FALSE, TRUE, Constant, Effect, Function, Op, Region, Value, is_aggregate
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import Role, Scalar, Struct, Tensor, Type, Vector
 from kbuild.compiler.passes.counted_loops import FindCountedLoops
-from kbuild.compiler.passes.dead_code import remove_dead_code
-from kbuild.compiler.passes.exits import FALSE, TRUE, is_loop, remove_exits
+from kbuild.compiler.passes.exits import remove_exits
 from kbuild.compiler.passes.inline import Inliner
-from kbuild.compiler.passes.promote import Promote
-from kbuild.compiler.passes.unroll import SingleTurn, Unroll
+from kbuild.compiler.passes.tidy import tidied
+from kbuild.compiler.passes.unroll import Unroll, mark_single_turns
 from kbuild.diagnostics import Span, UserError, error
 
 _LOOP = "this loop cannot be unrolled: it is long, its length is not constant, or it can end early"
@@ -91,21 +89,15 @@ class _Assuming(Rewriter):
 
 def dataflow_of(kernel: Function, access: Access) -> Dataflow:
     """`kernel` has been simplified."""
-    flat = _tidy(Inliner(lambda callee, arguments: True).inline(kernel))
+    flat = tidied(Inliner(lambda callee, arguments: True).inline(kernel))
     if any(map(is_loop, flat.body.walk())):
         flat = _unrolled(FindCountedLoops(flat, {}).run())
     return _Flattener(flat, access).flatten()
 
 
 def _unrolled(function: Function) -> Function:
-    for op in function.body.walk():
-        if op.kind is ops.LOOP and all(end.kind is ops.BREAK for end in loop_exits(op.regions[0])):
-            op.attribute = SingleTurn(*op.attribute)
-    return _tidy(Unroll(_tidy(remove_exits(function)), {}).run())
-
-
-def _tidy(function: Function) -> Function:
-    return remove_dead_code(Promote(function, {}).run(), Effects())
+    mark_single_turns(function)
+    return tidied(Unroll(tidied(remove_exits(function)), {}).run())
 
 
 class _State(NamedTuple):

@@ -10,9 +10,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kbuild.compiler.analysis.integers import axis_of, either_way, is_number, is_wide, operands_of, uncast
 from kbuild.compiler.emit.block_dataflow import Dataflow, refusal
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Constant, Op, OpKind, Value, constant
+from kbuild.compiler.ir.nodes import Constant, Op, Value, constant
 from kbuild.compiler.ir.types import BOOL, Scalar
 
 MAX_DIMENSIONS = 4
@@ -53,34 +54,6 @@ def as_elementwise(flow: Dataflow, block_size: Sequence[int] | None) -> Elementw
         if op.kind is not ops.TENSOR_SIZE and not all(isinstance(each.type, Scalar) for each in op.operands):
             raise refusal(flow.kernel, "this uses an address as a value", op.span)
     return Elementwise(within, domain.rank, domain.extents)
-
-
-def _uncast(value: Value) -> Value:
-    while value.op and value.op.kind is ops.CAST and _is_wide(value) and _is_wide(value.op.operands[0]):
-        value = value.op.operands[0]
-    return value
-
-
-def _is_wide(value: Value) -> bool:
-    return isinstance(value.type, Scalar) and value.type.is_integer and value.type.bits >= 32
-
-
-def _operands(value: Value, kind: OpKind) -> list[Value]:
-    """Empty unless an op of that kind computes it."""
-    return list(map(_uncast, value.op.operands)) if value.op and value.op.kind is kind and _is_wide(value) else []
-
-
-def _either_way(value: Value, kind: OpKind) -> list[list[Value]]:
-    operands = _operands(value, kind)
-    return [operands, operands[::-1]] if operands else []
-
-
-def _axis_of(value: Value, kind: OpKind) -> int | None:
-    return value.op.attribute if value.op and value.op.kind is kind else None
-
-
-def _is_number(value: Value, number: int) -> bool:
-    return isinstance(value, Constant) and value.number == number
 
 
 class _Domain:
@@ -145,20 +118,20 @@ class _Domain:
         return int(dimension.number) if known and isinstance(dimension, Constant) else None
 
     def _extent(self, value: Value, most: int = MAX_DIMENSIONS) -> _Extent | None:
-        value = _uncast(value)
+        value = uncast(value)
         if value.op and value.op.kind is ops.TENSOR_SIZE:
             return None if (dimension := self.dimension_of(value.op)) is None else Counter([dimension])
-        if most > 1 and (factors := _operands(value, ops.MUL)):
+        if most > 1 and (factors := operands_of(value, ops.MUL)):
             left, right = (self._extent(factor, most - 1) for factor in factors)
             return left + right if left and right else None
-        return Counter([value]) if value in self.flow.scalars and _is_wide(value) else None
+        return Counter([value]) if value in self.flow.scalars and is_wide(value) else None
 
     def _index(self, value: Value) -> _Index | None:
-        value = _uncast(value)
+        value = uncast(value)
         if (axis := self._position_axis(value)) is not None:
             return _Index(axis, Counter())
-        quotient = _operands(value, ops.DIV)
-        operands = quotient or _operands(value, ops.MOD) or _spelled_remainder(value)
+        quotient = operands_of(value, ops.DIV)
+        operands = quotient or operands_of(value, ops.MOD) or _spelled_remainder(value)
         whole, by = (self._index(operands[0]), self._extent(operands[1])) if operands else (None, None)
         if whole is None or by is None or (whole.modulus and not by <= whole.modulus):
             return None
@@ -171,13 +144,13 @@ class _Domain:
         )
 
     def _position_axis(self, value: Value) -> int | None:
-        for start, thread in _either_way(value, ops.ADD):
-            axis = _axis_of(thread, ops.THREAD_INDEX)
-            for block, size in _either_way(start, ops.MUL):
-                if axis is None or _axis_of(block, ops.BLOCK_INDEX) != axis:
+        for start, thread in either_way(value, ops.ADD):
+            axis = axis_of(thread, ops.THREAD_INDEX)
+            for block, size in either_way(start, ops.MUL):
+                if axis is None or axis_of(block, ops.BLOCK_INDEX) != axis:
                     continue
-                if _axis_of(size, ops.BLOCK_SIZE) == axis or (
-                    self.block_size and _is_number(size, self.block_size[axis])
+                if axis_of(size, ops.BLOCK_SIZE) == axis or (
+                    self.block_size and is_number(size, self.block_size[axis])
                 ):
                     return axis
         return None
@@ -189,15 +162,15 @@ class _Domain:
         for op in self.flow.body:
             if op.kind not in _MIRRORED:
                 continue
-            left, right = map(_uncast, op.operands)
+            left, right = map(uncast, op.operands)
             kind, position, limit = (op.kind, left, right) if self._index(left) else (_MIRRORED[op.kind], right, left)
             if kind in (ops.LE, ops.GT):  # as in `i <= size - 1`
-                difference = _operands(limit, ops.SUB)
-                if not difference or not _is_number(difference[1], 1):
+                difference = operands_of(limit, ops.SUB)
+                if not difference or not is_number(difference[1], 1):
                     continue
                 limit = difference[0]
             index, extent, below = self._index(position), self._extent(limit), kind in (ops.LT, ops.LE)
-            if index and kind in (ops.LT, ops.GE) and _is_number(limit, 0):
+            if index and kind in (ops.LT, ops.GE) and is_number(limit, 0):
                 within[op.result] = constant(BOOL, not below)
             elif index and extent and extent == index.modulus:
                 within[op.result] = constant(BOOL, below)
@@ -215,17 +188,17 @@ class _Domain:
 
     def _require_idle_outside(self, tests: list[Op], within: dict[Value, Value]) -> None:
         """Else the tensors may well differ in size, as when one is padded."""
-        failed = {op.result: constant(BOOL, not _is_number(within[op.result], True)) for op in tests}
-        if not _is_number(self.flow.assuming(within | failed).storing, False):
+        failed = {op.result: constant(BOOL, not is_number(within[op.result], True)) for op in tests}
+        if not is_number(self.flow.assuming(within | failed).storing, False):
             why = "a thread that is outside this bound still stores"
             raise refusal(self.flow.kernel, why, tests[0].span, "in Block, all of a kernel's tensors have one shape")
 
 
 def _spelled_remainder(value: Value) -> list[Value]:
     """`a` and `b` of `a - a / b * b`."""
-    if difference := _operands(value, ops.SUB):
-        for quotient, by in _either_way(difference[1], ops.MUL):
-            if _operands(quotient, ops.DIV) == [difference[0], by]:
+    if difference := operands_of(value, ops.SUB):
+        for quotient, by in either_way(difference[1], ops.MUL):
+            if operands_of(quotient, ops.DIV) == [difference[0], by]:
                 return [difference[0], by]
     return []
 

@@ -24,7 +24,7 @@ from kbuild.compiler.emit.c_text import TextFunctions
 from kbuild.compiler.emit.names import Names, line_directive
 from kbuild.compiler.emit.placement import Placement
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.builder import loop_exits
+from kbuild.compiler.ir.control import loop_exits
 from kbuild.compiler.ir.nodes import Constant, Function, Op, OpKind, Region, Value
 from kbuild.diagnostics import Span
 

@@ -12,14 +12,14 @@ from kbuild.compiler.emit.c_expressions import combiner
 from kbuild.compiler.emit.c_syntax import Expression, call
 from kbuild.compiler.emit.cpu_printer import KERNEL_PARAMETERS, CpuPrinter, Plan, indented
 from kbuild.compiler.emit.cpu_vectors import VectorPrinter
-from kbuild.compiler.emit.device import DeviceCode, FaultSite
+from kbuild.compiler.emit.device import DeviceCode
 from kbuild.compiler.emit.device_printer import DevicePrinter, verify_functions
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Function, Module, Op
 from kbuild.compiler.optimise.cpu.native import NotVectorised
 from kbuild.compiler.optimise.cpu.vectorise import vectorise
 from kbuild.compiler.options import Options
-from kbuild.compiler.passes.device_ops import CHECK_RACE
+from kbuild.compiler.passes.device_ops import CHECK_RACE, FaultSite
 from kbuild.compiler.passes.fission import Meeting, cooperates, fission
 from kbuild.diagnostics import Note, Remark
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.emit.c_expressions import combiner
 from kbuild.compiler.emit.c_syntax import BINARY_PRECEDENCE, Expression, address_of, binary, call, unary
 from kbuild.compiler.emit.cpu_printer import KERNEL_PARAMETERS, CpuPrinter, Plan, indented
@@ -14,7 +15,6 @@ from kbuild.compiler.ir.types import Pointer, Struct, Type
 from kbuild.compiler.optimise.cpu.native import MEETING, Call, Wave
 from kbuild.compiler.optimise.cpu.scalarise import ADDRESS
 from kbuild.compiler.optimise.cpu.vectorise import Vectorised
-from kbuild.compiler.optimise.tensors import TensorPath
 from kbuild.compiler.passes.fission import Meeting, cooperates, fission
 
 _MAX_GROUPS = 128  # in a block whose threads cooperate: its 1,024 threads, by eights

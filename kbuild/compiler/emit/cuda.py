@@ -6,16 +6,17 @@ from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.emit.c_expressions import combiner
 from kbuild.compiler.emit.c_printer import Context
 from kbuild.compiler.emit.c_syntax import Expression, call
-from kbuild.compiler.emit.device import DeviceCode, DeviceVariant, FaultSite
+from kbuild.compiler.emit.cuda_variants import describe_variant
+from kbuild.compiler.emit.device import DeviceCode, DeviceVariant
 from kbuild.compiler.emit.device_printer import DevicePrinter, verify_functions
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Function, Module, Op, SharedVariable
 from kbuild.compiler.ir.types import Array, Type
-from kbuild.compiler.optimise.cuda.conditions import describe_variant
 from kbuild.compiler.optimise.cuda.geometry import WARPS
 from kbuild.compiler.optimise.cuda.gpu_ops import WARP, Helper
 from kbuild.compiler.optimise.cuda.variants import make_variants
 from kbuild.compiler.options import Options
+from kbuild.compiler.passes.device_ops import FaultSite
 from kbuild.compiler.passes.lane_masks import add_lane_masks, is_wave_op
 from kbuild.diagnostics import Note, Remark, error
 

@@ -5,14 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from kbuild.compiler.ir.nodes import Function
+from kbuild.compiler.passes.device_ops import FaultSite
 from kbuild.diagnostics import Remark
-
-
-class FaultSite(NamedTuple):
-    """An access that a checked build watches. `kb::Fault::site` indexes a kernel's list of them."""
-
-    subject: str  # the tensor, array or groupshared variable, as the user named it
-    location: str  # file:line:column
 
 
 class TensorLayout(NamedTuple):

@@ -10,7 +10,7 @@ from functools import cache
 from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.emit.c_printer import CPrinter
 from kbuild.compiler.emit.c_syntax import Expression, address_of, call
-from kbuild.compiler.emit.device import DeviceCode, DeviceKernel, DeviceVariant, FaultSite, Unavailable
+from kbuild.compiler.emit.device import DeviceCode, DeviceKernel, DeviceVariant, Unavailable
 from kbuild.compiler.emit.names import Names
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Constant, Function, FunctionKind, Module, Op, SharedVariable, Value
@@ -19,7 +19,7 @@ from kbuild.compiler.ir.types import Pointer
 from kbuild.compiler.ir.verifier import verified
 from kbuild.compiler.options import Backend, Options
 from kbuild.compiler.passes.checks import add_checks, is_watched
-from kbuild.compiler.passes.device_ops import CHECK_INDEX, SPARE
+from kbuild.compiler.passes.device_ops import CHECK_INDEX, SPARE, FaultSite
 from kbuild.compiler.passes.inline import Inliner
 from kbuild.compiler.passes.targets import Obstacles, pick_target
 from kbuild.diagnostics import Remark, error

@@ -17,7 +17,7 @@ from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.autodiff.differentiate import differentiate
 from kbuild.compiler.emit.c_declarations import is_large
 from kbuild.compiler.emit.cuda import CudaPrinter
-from kbuild.compiler.emit.device import FaultSite, Unavailable
+from kbuild.compiler.emit.device import Unavailable
 from kbuild.compiler.emit.header_types import COMMON, PublicTypes, UnsharedLayout
 from kbuild.compiler.emit.names import Names, identifier
 from kbuild.compiler.ir import calculus, ops, types
@@ -26,6 +26,7 @@ from kbuild.compiler.ir.nodes import Direction, Function, FunctionKind, Module, 
 from kbuild.compiler.ir.rewriter import reachable
 from kbuild.compiler.ir.types import VOID, Type
 from kbuild.compiler.options import Options
+from kbuild.compiler.passes.device_ops import FaultSite
 from kbuild.compiler.passes.lane_masks import add_lane_masks
 from kbuild.compiler.passes.simplify import simplify
 from kbuild.diagnostics import Diagnostic, error

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from kbuild.compiler.analysis.access import TensorAccess, Use
+from kbuild.compiler.analysis.access import TensorAccess
+from kbuild.compiler.analysis.usage import Use
 from kbuild.compiler.emit.names import string_literal
 from kbuild.compiler.interface import Routine
 from kbuild.compiler.ir import types

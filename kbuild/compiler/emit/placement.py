@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kbuild.compiler.analysis.effects import Effects
 from kbuild.compiler.emit.c_declarations import is_large
 from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Value, is_aggregate
 
 MAX_NESTING = 10
@@ -46,11 +47,10 @@ class Placement:
         for op in region.ops:
             effect = self._effects.of(op)
             self._order.append((op, effect, _Uses(1, self._epoch, loops)))
-            is_loop = op.kind is ops.FOR or op.kind is ops.LOOP
-            if (is_loop or not op.regions) and effect & _ORDERED:  # a loop's last write comes before its next read
+            if (is_loop(op) or not op.regions) and effect & _ORDERED:  # a loop's last write comes before its next read
                 self._epoch += 1
             for inner in op.regions:
-                self._number(inner, loops + is_loop)
+                self._number(inner, loops + is_loop(op))
 
     def _place(self, op: Op, effect: Effect, here: _Uses) -> None:
         if len(op.results) == 1 and not op.regions and not effect & _ORDERED:

@@ -8,6 +8,7 @@ from functools import reduce
 from typing import Any
 
 from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.control import loop_exits
 from kbuild.compiler.ir.folding import simplify
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, OpKind, Region, Value, constant, is_constant
 from kbuild.compiler.ir.numbers import Number
@@ -232,13 +233,3 @@ def _index(index: Value | int) -> Value:
     if isinstance(index, Constant):
         index = int(index.number)
     return index if isinstance(index, Value) else constant(INT, index)
-
-
-def loop_exits(body: Region) -> Iterator[Op]:
-    """The `break`s and `continue`s that belong to the loop whose region is `body`."""
-    for op in body.ops:
-        if op.kind is ops.BREAK or op.kind is ops.CONTINUE:
-            yield op
-        elif op.kind is not ops.LOOP and op.kind is not ops.FOR:
-            for region in op.regions:
-                yield from loop_exits(region)

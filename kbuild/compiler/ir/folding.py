@@ -3,7 +3,18 @@
 from __future__ import annotations
 
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.nodes import Constant, ConstantAggregate, OpKind, Value, Zero, constant, is_constant, zero
+from kbuild.compiler.ir.nodes import (
+    FALSE,
+    TRUE,
+    Constant,
+    ConstantAggregate,
+    OpKind,
+    Value,
+    Zero,
+    constant,
+    is_constant,
+    zero,
+)
 from kbuild.compiler.ir.types import BOOL, Scalar, Type, has_floats
 
 
@@ -69,7 +80,7 @@ def _known_aggregate(members: tuple[Value, ...], type: Type) -> Value | None:
 def _known_choice(condition: Value, if_true: Value, if_false: Value) -> Value | None:
     if isinstance(condition, Constant):
         return if_true if condition.number else if_false
-    if if_true is constant(BOOL, True) and if_false is constant(BOOL, False):
+    if if_true is TRUE and if_false is FALSE:
         return condition
     return if_true if if_true is if_false else None
 

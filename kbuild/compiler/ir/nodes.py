@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from kbuild.compiler.ir import numbers
 from kbuild.compiler.ir.numbers import Number
-from kbuild.compiler.ir.types import VOID, Derivative, Scalar, Sequence, Struct, Type
+from kbuild.compiler.ir.types import BOOL, VOID, Derivative, Pointer, Scalar, Sequence, Struct, Type
 from kbuild.diagnostics import Span
 
 
@@ -75,6 +75,14 @@ def zero(type: Type) -> Value:
     if isinstance(type, Scalar):
         return constant(type, 0)
     return _zeros.get(type) or _zeros.setdefault(type, Zero(type))
+
+
+TRUE, FALSE = constant(BOOL, True), constant(BOOL, False)
+
+
+def pointee(pointer: Value) -> Type:
+    assert isinstance(pointer.type, Pointer), f"{pointer} is not a pointer"
+    return pointer.type.pointee
 
 
 def is_constant(value: Value) -> bool:
@@ -217,6 +225,10 @@ class Function:
     @property
     def parameters(self) -> tuple[Value, ...]:
         return self.body.arguments
+
+    def size(self) -> int:
+        """In ops."""
+        return sum(1 for _ in self.body.walk())
 
     def __repr__(self) -> str:
         return f"@{self.name}"

@@ -55,6 +55,13 @@ class Rewriter:
         self.builder.span = span
         return new
 
+    def rewrite_in_place_of(self, call: Op, callee: Function) -> tuple[Value, ...]:
+        """Inline a function that returns only at its end."""
+        self.values.update(zip(callee.parameters, self.operands(call), strict=True))
+        *body, end = callee.body.ops
+        self.rewrite_all(body)
+        return tuple(self.operands(end)) if end.kind is ops.RETURN else self.builder.op(ops.UNREACHABLE)
+
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         """Add what stands for `op`, and give what stands for its results."""
         operands = self.operands(op)

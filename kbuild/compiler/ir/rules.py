@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kbuild.compiler.ir import types
-from kbuild.compiler.ir.nodes import Constant, Function, FunctionKind, SharedVariable, TypeRule, Value
+from kbuild.compiler.ir.nodes import Constant, Function, FunctionKind, SharedVariable, TypeRule, Value, pointee
 from kbuild.compiler.ir.types import BOOL, INT64, SCALARS, UINT, UINT64, VOID, Pointer, Scalar, Struct, Tensor, Type
 
 Operands = tuple[Value, ...]
@@ -29,11 +29,6 @@ def expect(operands: Iterable[Value], wanted: Iterable[Type]) -> None:
 
 def _results(type: Type) -> list[Type]:
     return [] if type is VOID else [type]
-
-
-def _pointee(operand: Value) -> Type:
-    assert isinstance(operand.type, Pointer), f"{operand} is not a pointer"
-    return operand.type.pointee
 
 
 def _tensor(operand: Value) -> Tensor:
@@ -115,26 +110,26 @@ def shared(operands: Operands, variable: SharedVariable) -> list[Type]:
 
 def member(operands: Operands, attribute: None) -> list[Type]:
     address, index = operands
-    return [types.pointer(_member_type(_pointee(address), index))]
+    return [types.pointer(_member_type(pointee(address), index))]
 
 
 def offset(operands: Operands, attribute: None) -> list[Type]:
-    expect(operands, [types.pointer(_pointee(operands[0])), INT64])
+    expect(operands, [types.pointer(pointee(operands[0])), INT64])
     return [operands[0].type]
 
 
 def load(operands: Operands, attribute: None) -> list[Type]:
     (address,) = operands
-    return [_pointee(address)]
+    return [pointee(address)]
 
 
 def store(operands: Operands, attribute: None) -> list[Type]:
-    expect(operands[1:], [_pointee(operands[0])])
+    expect(operands[1:], [pointee(operands[0])])
     return []
 
 
 def atomic(operands: Operands, attribute: Any) -> list[Type]:
-    type = _pointee(operands[0])
+    type = pointee(operands[0])
     assert type in NUMBERS and all(operand.type is type for operand in operands[1:])
     return [type]
 

@@ -10,7 +10,7 @@ import keyword
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.access import Usage, Use
+from kbuild.compiler.analysis.usage import Usage, Use
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.types import SCALARS, Field, Role, Scalar, Struct, Type
 from kbuild.compiler.native.signatures import Array, CType, Member, Number, Pointer, Record

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.affine import Affine, Affines
 from kbuild.compiler.analysis.coverage import countdown
+from kbuild.compiler.analysis.paths import tensor_path
 from kbuild.compiler.deep_stack import on_deep_stack
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, zero
 from kbuild.compiler.ir.types import INT, UINT, Vector
 from kbuild.compiler.optimise.flatten import flatten
 from kbuild.compiler.optimise.ownership import Nesting
-from kbuild.compiler.optimise.tensors import launch_axes, tensor_name, tensor_path, tensor_uses
+from kbuild.compiler.optimise.tensors import launch_axes, tensor_name, tensor_uses
 from kbuild.diagnostics import error
 
 Dimension = tuple[str, int]  # of the tensor of that name

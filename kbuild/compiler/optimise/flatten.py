@@ -7,11 +7,10 @@ cooperate, the kernel returns only at its end.
 
 from __future__ import annotations
 
-from functools import cache
-
 from kbuild.compiler.analysis.affine import Affine, Affines, is_linear, materialise
 from kbuild.compiler.analysis.effects import Effects
-from kbuild.compiler.analysis.paths import path_of, tensor_of
+from kbuild.compiler.analysis.paths import path_of
+from kbuild.compiler.analysis.pointers import tensor_of
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, OpKind, Region, Value
 from kbuild.compiler.ir.rewriter import Rewriter
@@ -19,16 +18,12 @@ from kbuild.compiler.ir.types import BOOL, INT, UINT
 from kbuild.compiler.passes.counted_loops import FindCountedLoops, FindStridedLoops
 from kbuild.compiler.passes.dead_code import remove_dead_code
 from kbuild.compiler.passes.exits import remove_returns
-from kbuild.compiler.passes.inline import Inliner
-from kbuild.compiler.passes.promote import Promote
+from kbuild.compiler.passes.inline import Inliner, inlined_sizes
+from kbuild.compiler.passes.tidy import tidy
 from kbuild.compiler.passes.unroll import Unroll
 
 MAX_OPS = 6000  # past this, a second copy of the kernel costs more build time than it is likely to be worth
 _MAX_SPECULATED = 24
-
-
-def size(function: Function) -> int:
-    return sum(1 for _ in function.body.walk())
 
 
 def cooperates(function: Function) -> bool:
@@ -37,23 +32,13 @@ def cooperates(function: Function) -> bool:
     return any(Effect.COOPERATES in op.kind.effects or op.kind in tied for op in function.body.walk())
 
 
-def tidy(function: Function) -> Function:
-    """In place, unless it has variables to promote."""
-    has_variables = any(op.kind is ops.VARIABLE for op in function.body.walk())
-    return remove_dead_code(Promote(function, {}).run() if has_variables else function, Effects())
-
-
 def flatten(kernel: Function, small: bool = False, keep_returns: bool = False) -> Function | None:
     """None if it is too large. `small` promises that tensors' sizes and the launch's extents are below 2^31."""
-
-    @cache
-    def inlined_size(function: Function) -> int:
-        return sum(inlined_size(op.attribute) if op.kind is ops.CALL else 1 for op in function.body.walk())
 
     def has(*kinds: OpKind) -> bool:
         return any(op.kind in kinds for op in kernel.body.walk())
 
-    if inlined_size(kernel) > MAX_OPS:
+    if inlined_sizes()(kernel) > MAX_OPS:
         return None
     if has(ops.CALL):
         kernel = tidy(Inliner(lambda callee, arguments: True).inline(kernel))
@@ -63,7 +48,7 @@ def flatten(kernel: Function, small: bool = False, keep_returns: bool = False) -
         kernel = tidy(_UnrollCounted(kernel, {}).run())
     if not (keep_returns or cooperates(kernel)) and (straight := remove_returns(kernel)) is not kernel:
         kernel = tidy(straight)
-    return remove_dead_code(_Regularise(kernel, {}).run(), Effects()) if size(kernel) <= MAX_OPS else None
+    return remove_dead_code(_Regularise(kernel, {}).run(), Effects()) if kernel.size() <= MAX_OPS else None
 
 
 class _UnrollCounted(Unroll):

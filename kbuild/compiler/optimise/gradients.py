@@ -18,19 +18,22 @@ from operator import and_
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.affine import Affine, Affines, materialise
-from kbuild.compiler.analysis.coverage import CoverageAnalysis
+from kbuild.compiler.analysis.coverage import find_covers
 from kbuild.compiler.analysis.filling import is_written
+from kbuild.compiler.analysis.paths import TensorPath, tensor_path
 from kbuild.compiler.analysis.uniforms import Launch
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, FLOAT, INT, INT64, UINT, UINT64, Pointer, Role, Struct, Type
 from kbuild.compiler.ir.verifier import verified
-from kbuild.compiler.optimise.flatten import flatten, tidy
+from kbuild.compiler.optimise.flatten import flatten
 from kbuild.compiler.optimise.ownership import LaunchLimits, Nesting, Ownership
-from kbuild.compiler.optimise.tensors import TensorPath, TensorUse, Touch, tensor_path, tensor_uses
-from kbuild.compiler.passes.exits import Exits, is_loop
+from kbuild.compiler.optimise.tensors import TensorUse, Touch, tensor_uses
+from kbuild.compiler.passes.exits import Exits
+from kbuild.compiler.passes.tidy import tidy
 from kbuild.diagnostics import Note, Remark
 
 _GRADIENT = (1, 0)  # the path from a DiffTensorView to its gradient's tensor
@@ -80,7 +83,7 @@ def _shortcut(kernel: Function, name: str) -> tuple[Shortcut | None, list[Note]]
     if not plan.limits:
         return None, plan.remarks
     direct = replace(tidy(_Rewrite(plan).run()), name=name, exported=False)
-    covers, proofs = CoverageAnalysis().of(direct), {}
+    covers, proofs = find_covers(direct), {}
     for path in dict.fromkeys(each.path for each in plan.sums):
         builder = Builder(Function(f"covers_{uses[path].name}", _launch_parameters(direct), BOOL))
         given = builder.function.parameters

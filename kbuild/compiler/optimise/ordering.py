@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.affine import Affines
 from kbuild.compiler.analysis.holding import Holding
-from kbuild.compiler.analysis.paths import source_of
+from kbuild.compiler.analysis.paths import TensorPath
+from kbuild.compiler.analysis.pointers import source_of
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Function, Op, SharedVariable, Value
 from kbuild.compiler.ir.rewriter import reachable
 from kbuild.compiler.optimise.flatten import flatten
 from kbuild.compiler.optimise.ownership import ONE_THREAD, ONE_THREAD_A_BLOCK, LaunchLimits, Nesting, Ownership
-from kbuild.compiler.optimise.tensors import TensorPath, tensor_uses
+from kbuild.compiler.optimise.tensors import tensor_uses
 
 _ATOMIC_TEXT = re.compile(r"\batomic[A-Z]|\b__atomic_|\batomic_ref\b|\b(atom|red)\.")
 

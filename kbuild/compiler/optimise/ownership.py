@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.affine import Affine, Affines
 from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, OpKind, Region, Value, is_constant
 from kbuild.compiler.optimise.tensors import Touch
 
@@ -155,7 +156,7 @@ class Ownership:
         return self._nesting.indices <= self._indices
 
     def tells_turns_apart(self, around: Iterable[Op]) -> bool:
-        loops = [op for op in around if op.kind is ops.FOR or op.kind is ops.LOOP]
+        loops = [op for op in around if is_loop(op)]
         return all(loop.kind is ops.FOR and loop.regions[0].arguments[0] in self._known for loop in loops)
 
     def place(self, touch: Touch) -> tuple[int, ...]:

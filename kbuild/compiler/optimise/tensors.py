@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from kbuild.compiler.analysis.affine import Affine, Affines
-from kbuild.compiler.analysis.paths import path_of, source_of
+from kbuild.compiler.analysis.paths import TensorPath, tensor_path
+from kbuild.compiler.analysis.pointers import source_of
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value
 from kbuild.compiler.ir.types import INT, UINT, Pointer, Tensor
 
-# A parameter's position, then the indices of members.
-TensorPath = tuple[int, ...]
 # `add` is an atomic add whose result is unused, `take` an atomic exchange, and `atomic` any other.
 Kind = Literal["read", "write", "add", "take", "atomic"]
 
@@ -77,13 +76,6 @@ def subscript_form(affines: Affines, subscript: Value) -> Affine:
     if isinstance(subscript, Constant):
         return Affine((), int(subscript.number))
     return affines.of(subscript.op.operands[0] if subscript.op and widened else subscript)
-
-
-def tensor_path(kernel: Function, tensor: Value) -> TensorPath | None:
-    root, *indices = path_of(tensor)
-    if not isinstance(root, Value) or root not in kernel.parameters or None in indices:
-        return None
-    return (kernel.parameters.index(root), *(index for index in indices if isinstance(index, int)))
 
 
 def tensor_uses(kernel: Function, affines: Affines) -> dict[TensorPath, TensorUse] | None:

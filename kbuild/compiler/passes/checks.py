@@ -11,12 +11,11 @@ from __future__ import annotations
 from functools import reduce
 
 from kbuild.compiler.analysis.pointers import origin_of
-from kbuild.compiler.emit.device import FaultSite
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import INT, INT8, INT16, INT64, Pointer, Role, Sequence, Struct, Type
-from kbuild.compiler.passes.device_ops import CHECK_INDEX, CHECK_RACE, SPARE, Access, Bound
+from kbuild.compiler.passes.device_ops import CHECK_INDEX, CHECK_RACE, SPARE, Access, Bound, FaultSite
 
 _ACCESSES = {
     ops.LOAD: Access(0, "read"),

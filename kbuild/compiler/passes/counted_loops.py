@@ -11,7 +11,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.builder import loop_exits
+from kbuild.compiler.ir.control import loop_exits
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.numbers import integer_range
 from kbuild.compiler.ir.rewriter import Rewriter

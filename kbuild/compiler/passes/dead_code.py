@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from kbuild.compiler.analysis.effects import Effects
 from kbuild.compiler.analysis.pointers import base_of
-from kbuild.compiler.ir import ops
+from kbuild.compiler.ir import control, ops
 from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value
 
 _OBSERVABLE = Effect.WRITES | Effect.COOPERATES
@@ -61,7 +61,7 @@ class _Liveness:
                 owner = parent if kind is ops.YIELD else loop
                 assert owner
                 needs[owner].append(op)
-                self.receivers[op] = _carried(owner) if kind is ops.CONTINUE else owner.results
+                self.receivers[op] = control.carried(owner) if kind is ops.CONTINUE else owner.results
                 self._flow(op.operands, self.receivers[op])
             elif kind is ops.LOOP or kind is ops.FOR:
                 self._survey_loop(op)
@@ -84,7 +84,7 @@ class _Liveness:
         return op.kind is ops.RETURN or bool(self.effects.of(op) & _OBSERVABLE)
 
     def _survey_loop(self, op: Op) -> None:
-        carried = _carried(op)
+        carried = control.carried(op)
         bounds = len(op.operands) - len(carried)
         self.needs[op] += op.operands[:bounds]
         self._flow(op.operands[bounds:], carried)
@@ -125,13 +125,9 @@ class _Liveness:
             result_types = tuple(result.type for result in op.results)
             if op.kind is ops.IF:
                 op.attribute = result_types
-            elif op.kind is ops.LOOP or op.kind is ops.FOR:
-                carried, body = _carried(op), op.regions[0]
+            elif control.is_loop(op):
+                carried, body = control.carried(op), op.regions[0]
                 op.operands, body.arguments = self._kept(op.operands, carried), self._kept(body.arguments, carried)
                 op.attribute = op.attribute._replace(results=result_types if op.kind is ops.LOOP else ())
             for inner in op.regions:
                 self.sweep(inner)
-
-
-def _carried(loop: Op) -> tuple[Value, ...]:
-    return loop.regions[0].arguments[loop.kind is ops.FOR :]

@@ -9,6 +9,13 @@ from kbuild.compiler.ir.nodes import Effect, OpKind
 from kbuild.compiler.ir.types import BOOL, INT64, UINT
 
 
+class FaultSite(NamedTuple):
+    """An access that a checked build watches. `kb::Fault::site` indexes a kernel's list of them."""
+
+    subject: str  # the tensor, array or groupshared variable, as the user named it
+    location: str  # file:line:column
+
+
 class Bound(NamedTuple):
     site: int
     dimension: int

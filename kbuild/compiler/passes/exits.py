@@ -13,11 +13,22 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Effect, Function, Op, OpKind, Region, Value, constant, is_constant, zero
+from kbuild.compiler.ir.control import carried, is_loop
+from kbuild.compiler.ir.nodes import (
+    FALSE,
+    TRUE,
+    Effect,
+    Function,
+    Op,
+    OpKind,
+    Region,
+    Value,
+    is_constant,
+    zero,
+)
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, VOID, Type, has_floats
 
-TRUE, FALSE = constant(BOOL, True), constant(BOOL, False)
 _LOOP_EXITS = frozenset([ops.BREAK, ops.CONTINUE])
 
 
@@ -58,10 +69,6 @@ class Exits:
 
     def of_all(self, several: Sequence[Op]) -> frozenset[OpKind]:
         return frozenset().union(*map(self.of, several))
-
-
-def is_loop(op: Op) -> bool:
-    return op.kind is ops.FOR or op.kind is ops.LOOP
 
 
 def _types(values: Sequence[Value]) -> list[Type]:
@@ -219,10 +226,9 @@ class _LoopExits(_Flagging):
 
     def _flag_body(self, loop: Op) -> None:
         builder, (old,) = self.builder, loop.regions
-        carried = old.arguments[1:] if loop.kind is ops.FOR else old.arguments
         passed = {
             kind: [builder.variable(value.type, value.name) for value in values]
-            for kind, values in ((ops.CONTINUE, carried), (ops.BREAK, loop.results))
+            for kind, values in ((ops.CONTINUE, carried(loop)), (ops.BREAK, loop.results))
         }
         flags = _Flags(builder.variable(BOOL, "left", FALSE), passed, builder.variable(BOOL, "broke", FALSE))
         start = 0

@@ -21,7 +21,8 @@ from typing import NamedTuple
 from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.analysis.pointers import base_of
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.builder import Builder, loop_exits
+from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.control import loop_exits
 from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value, constant, is_constant
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import UINT, Field, Pointer, Struct, Type

@@ -21,6 +21,16 @@ MAX_INLINED_OPS = 200_000
 Choice = Callable[[Function, Sequence[Value]], bool]
 
 
+def inlined_sizes() -> Callable[[Function], int]:
+    """Tells how many ops a function would have with every call inlined, and remembers."""
+
+    @cache
+    def size(function: Function) -> int:
+        return sum(size(op.attribute) if op.kind is ops.CALL else 1 for op in function.body.walk())
+
+    return size
+
+
 class Inliner:
     """Calls in the copied code are offered to `chosen` too, with the arguments that they now have."""
 
@@ -51,12 +61,7 @@ class _Copier(Rewriter):
             )
         if op.kind is not ops.CALL or not self.inliner.chosen(op.attribute, self.operands(op)):
             return super().rewrite(op)
-        callee = self.inliner.without_returns(op.attribute)
-        self.values.update(zip(callee.parameters, self.operands(op), strict=True))
-        *body, end = callee.body.ops
         self.depth += 1
-        self.rewrite_all(body)
+        results = self.rewrite_in_place_of(op, self.inliner.without_returns(op.attribute))
         self.depth -= 1
-        if end.kind is ops.UNREACHABLE:
-            return self.builder.op(ops.UNREACHABLE)
-        return tuple(self.operands(end))
+        return results

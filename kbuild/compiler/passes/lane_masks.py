@@ -15,10 +15,11 @@ from collections.abc import Iterable
 
 from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Value, constant
+from kbuild.compiler.ir.control import is_loop
+from kbuild.compiler.ir.nodes import TRUE, Constant, Effect, Function, Op, Region, Value, constant
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import UINT
-from kbuild.compiler.passes.exits import TRUE, Exits, hoist_loop_exits, is_loop, open_counted_loops
+from kbuild.compiler.passes.exits import Exits, hoist_loop_exits, open_counted_loops
 
 
 def is_wave_op(op: Op) -> bool:

@@ -16,7 +16,8 @@ from functools import cache
 from typing import NamedTuple
 
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.nodes import Constant, Function, Op, Region, Value, is_aggregate, zero
+from kbuild.compiler.ir.control import is_loop
+from kbuild.compiler.ir.nodes import Constant, Function, Op, Region, Value, is_aggregate, pointee, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import Struct, Type, Vector
 
@@ -101,7 +102,7 @@ class Promote(Rewriter):
                 if op.kind is ops.MEMBER:
                     self.addresses[op.result] = variable, (*indices, op.operands[1])
                     index = op.operands[1]
-                    in_range = isinstance(index, Constant) and 0 <= index.number < types.member_count(_pointee(operand))
+                    in_range = isinstance(index, Constant) and 0 <= index.number < types.member_count(pointee(operand))
                     variable.indexed_at_run_time |= not in_range
                 elif op.kind is ops.STORE and position == 0:
                     variable.whole &= not indices and region is variable.region
@@ -114,7 +115,7 @@ class Promote(Rewriter):
     def _slots_at(self, address: Value) -> Iterator[_Slot]:
         variable, indices = self.addresses[address]
         return _slots(
-            variable, tuple(int(index.number) for index in indices if isinstance(index, Constant)), _pointee(address)
+            variable, tuple(int(index.number) for index in indices if isinstance(index, Constant)), pointee(address)
         )
 
     def _find_changes(self, region: Region) -> dict[_Slot, None]:
@@ -149,7 +150,7 @@ class Promote(Rewriter):
             return ()
         if kind is ops.IF:
             return self._branch(op)
-        if kind is ops.LOOP or kind is ops.FOR:
+        if is_loop(op):
             return self._loop(op)
         if kind is ops.BREAK or kind is ops.CONTINUE:
             return self.builder.op(kind, *self.operands(op), *self._now(self.carried))
@@ -167,7 +168,7 @@ class Promote(Rewriter):
             for index in indices:
                 value = self.builder.extract(value, self.get(index))
             return value
-        return self._assemble(_pointee(address), iter(self._now(list(self._slots_at(address)))))
+        return self._assemble(pointee(address), iter(self._now(list(self._slots_at(address)))))
 
     def _assemble(self, type: Type, parts: Iterator[Value]) -> Value:
         if not is_aggregate(type):
@@ -214,8 +215,3 @@ class Promote(Rewriter):
         if not builder.terminated:
             self._set(slots, results[len(op.results) :])
         return results[: len(op.results)]
-
-
-def _pointee(address: Value) -> Type:
-    assert isinstance(address.type, types.Pointer)
-    return address.type.pointee

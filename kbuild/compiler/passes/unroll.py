@@ -8,7 +8,7 @@ Loops must have been through `remove_exits`.
 from __future__ import annotations
 
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.builder import loop_exits
+from kbuild.compiler.ir.control import exits_by, loop_exits
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, constant
 from kbuild.compiler.ir.rewriter import Rewriter
 
@@ -18,8 +18,15 @@ _ASKED = 4_000
 _PER_FUNCTION = 50_000
 
 
-class SingleTurn(ops.Loop):
+class _SingleTurn(ops.Loop):
     """The attribute of a `loop` that never continues, such as a `switch`."""
+
+
+def mark_single_turns(function: Function) -> None:
+    """In place. It must come before `remove_exits`, which gives every loop a `continue`."""
+    for op in function.body.walk():
+        if op.kind is ops.LOOP and not exits_by(op, ops.CONTINUE):
+            op.attribute = _SingleTurn(*op.attribute)
 
 
 class Unroll(Rewriter):
@@ -28,7 +35,7 @@ class Unroll(Rewriter):
         self.budget = _PER_FUNCTION
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        if op.kind is ops.LOOP and (isinstance(op.attribute, SingleTurn) or op.regions[0].ops[-1].kind is ops.BREAK):
+        if op.kind is ops.LOOP and (isinstance(op.attribute, _SingleTurn) or op.regions[0].ops[-1].kind is ops.BREAK):
             return self._single_turn(op)
         counters = self._counters(op) if op.kind is ops.FOR else None
         if counters is None:
@@ -63,6 +70,6 @@ class Unroll(Rewriter):
     def _single_turn(self, loop: Op) -> tuple[Value, ...]:
         (body,) = loop.regions
         self.values.update(zip(body.arguments, self.operands(loop), strict=True))
-        leave = next(end for end in loop_exits(body) if end.kind is ops.BREAK)
+        leave = exits_by(loop, ops.BREAK)[0]
         self.rewrite_all(body.ops[: -1 if leave is body.ops[-1] else -2])
         return tuple(self.operands(leave))

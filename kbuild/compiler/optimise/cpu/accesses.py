@@ -11,18 +11,18 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from kbuild.compiler.analysis.affine import Affine, Affines, materialise
+from kbuild.compiler.analysis.paths import TensorPath, tensor_path
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.analysis.threads import Threads
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, OpKind, Value, constant, zero
+from kbuild.compiler.ir.nodes import TRUE, Constant, Effect, Function, Op, OpKind, Value, constant, pointee, zero
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import BOOL, INT, INT64, UINT, Pointer, Scalar, Struct, Tensor, Type, Vector
+from kbuild.compiler.ir.types import INT, INT64, UINT, Pointer, Scalar, Struct, Tensor, Type, Vector
 from kbuild.compiler.optimise.cpu.native import NotVectorised
 from kbuild.compiler.optimise.cpu.scalarise import ADDRESS
-from kbuild.compiler.optimise.tensors import TensorPath, subscript_form, tensor_path
+from kbuild.compiler.optimise.tensors import subscript_form
 
-TRUE = constant(BOOL, True)
 _POINTER_USES = (ops.LOAD, ops.STORE, ops.ATOMIC, ops.COMPARE_EXCHANGE)
 _DERIVATIONS = (ops.MEMBER, ops.OFFSET, ops.BITCAST)
 _MAX_GUARDED = 4
@@ -111,7 +111,7 @@ class LowerAccesses(Rewriter):
 
     def _access(self, op: Op) -> tuple[Value, ...]:
         builder, (pointer, *values) = self.builder, self.operands(op)
-        type = _pointee(pointer)
+        type = pointee(pointer)
         if not isinstance(type, Scalar):
             raise NotVectorised("this keeps a pointer or a tensor in memory", op.span)
         place, tensor, forms = self._locate(pointer, type)
@@ -142,11 +142,11 @@ class LowerAccesses(Rewriter):
             return Place(self.enabled, root, offset, offset), None, [within]
         is_tensor = maker and maker.kind in (ops.TENSOR_ELEMENT, ops.TENSOR_DATA)
         path = tensor_path(builder.function, maker.operands[0]) if maker and is_tensor else None
-        if maker is None or path is None or types.layout(_pointee(root)).alignment != unit:
+        if maker is None or path is None or types.layout(pointee(root)).alignment != unit:
             raise NotVectorised("this reaches memory through a pointer that is cast or chosen", builder.span)
         tensor, *subscripts = maker.operands
         forms = [subscript_form(self.affines, subscript) for subscript in subscripts]
-        innermost = forms[-1] if forms and not isinstance(_pointee(root), Vector) else within
+        innermost = forms[-1] if forms and not isinstance(pointee(root), Vector) else within
         if not stays_inside:  # it may be in any other element, so no subscript's constant tells it from another access
             forms = [Affine(((materialise(builder, form), 1),)) for form in forms]
         for dimension, form in enumerate(forms):
@@ -163,7 +163,7 @@ class LowerAccesses(Rewriter):
         odd_bytes: Value = constant(INT64, 0)
         while pointer.op and pointer.op.kind in _DERIVATIONS and isinstance(pointer.op.operands[0].type, Pointer):
             kind, (whole, *indices) = pointer.op.kind, pointer.op.operands
-            aggregate, size = _pointee(whole), types.layout(_pointee(pointer)).size
+            aggregate, size = pointee(whole), types.layout(pointee(pointer)).size
             stays_inside &= kind is ops.MEMBER
             for index in indices:
                 if kind is ops.MEMBER and isinstance(aggregate, Struct):
@@ -178,8 +178,3 @@ class LowerAccesses(Rewriter):
             pointer = whole
         odd_units = builder.value(ops.SHR, odd_bytes, constant(UINT, unit.bit_length() - 1))
         return pointer, self.affines.sum(*parts, (subscript_form(self.affines, odd_units), 1)), stays_inside
-
-
-def _pointee(pointer: Value) -> Type:
-    assert isinstance(pointer.type, Pointer)
-    return pointer.type.pointee

@@ -9,7 +9,7 @@ from __future__ import annotations
 from kbuild.compiler.analysis.affine import Affines
 from kbuild.compiler.analysis.threads import Threads, Varies
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.builder import loop_exits
+from kbuild.compiler.ir.control import loop_exits
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value, constant
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import INT, UINT

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial, reduce
 
+from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.nodes import Op, OpKind, Region, Value, constant, zero
+from kbuild.compiler.ir.nodes import TRUE, Op, OpKind, Region, Value, constant, zero
 from kbuild.compiler.ir.types import BOOL, INT, INT64, UINT, UINT8, UINT16, VOID, Scalar, Tensor, Type
-from kbuild.compiler.optimise.cpu.accesses import READ, TRUE, place_of, stride
+from kbuild.compiler.optimise.cpu.accesses import READ, place_of, stride
 from kbuild.compiler.optimise.cpu.native import ACTING, READING, Call, lanes, native, pure
 from kbuild.compiler.optimise.cpu.rows import Rows, columns
 from kbuild.compiler.optimise.cpu.shapes import VARYING
 from kbuild.compiler.optimise.cpu.values import Values
-from kbuild.compiler.optimise.tensors import TensorPath
 
 
 def stored_type(type: Scalar) -> Scalar:

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Effect, Function, Op, Region
 from kbuild.compiler.ir.types import BOOL
 from kbuild.compiler.optimise.cpu.accesses import READ, is_access, place_of
 from kbuild.compiler.optimise.cpu.shapes import Shapes
-from kbuild.compiler.optimise.tensors import TensorPath
 
 LONGEST = 4
 _FARTHEST = 256  # accesses that one may be moved past, which keeps the time linear

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.affine import Affines
 from kbuild.compiler.analysis.effects import Effects
+from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value
@@ -27,8 +28,8 @@ from kbuild.compiler.optimise.cpu.scalarise import Scalarise
 from kbuild.compiler.optimise.cpu.shapes import VARYING, Shapes
 from kbuild.compiler.optimise.cpu.values import Values
 from kbuild.compiler.optimise.cuda.layouts import fastest_axis, step_along
-from kbuild.compiler.optimise.flatten import MAX_OPS, cooperates, flatten, size
-from kbuild.compiler.optimise.tensors import TensorPath, TensorUse, launch_axes, tensor_uses
+from kbuild.compiler.optimise.flatten import MAX_OPS, cooperates, flatten
+from kbuild.compiler.optimise.tensors import TensorUse, launch_axes, tensor_uses
 from kbuild.compiler.passes.dead_code import remove_dead_code
 from kbuild.compiler.passes.exits import open_counted_loops
 from kbuild.diagnostics import Note
@@ -102,7 +103,7 @@ def vectorise(kernel: Function) -> Vectorised:
         axis,
         {0, 1, 2} - axes if owned else set(),
         0 if cooperates(flat) or any(own_place) else _TILE_WIDTH if _transposes(uses, axis) else _WIDEST_ROW,
-        _contiguous_dimensions(accesses, shapes) if size(flat) <= _MAX_COPIED_OPS else [],
+        _contiguous_dimensions(accesses, shapes) if flat.size() <= _MAX_COPIED_OPS else [],
         [
             Note(f"vectorised across threads along {'xyz'[axis]}", kernel.span),
             *_remarks(accesses, shapes, rows, uses, owned),

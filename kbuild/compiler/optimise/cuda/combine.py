@@ -14,6 +14,7 @@ from math import gcd
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.affine import Affine, Affines, materialise
+from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.analysis.threads import Threads, Varies
 from kbuild.compiler.ir import ops, types
@@ -24,7 +25,6 @@ from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, CHANGE, READ, READING,
 from kbuild.compiler.optimise.cuda.grouping import Group, groups
 from kbuild.compiler.optimise.cuda.layouts import WIDEST, Layout
 from kbuild.compiler.optimise.cuda.sums import Sums, Terms
-from kbuild.compiler.optimise.tensors import TensorPath
 from kbuild.diagnostics import Note
 
 _MAX_STAGED_ROW = 256

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple
 
+from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Effect, OpKind, Value
 from kbuild.compiler.ir.types import VOID, Scalar, Type
-from kbuild.compiler.optimise.tensors import TensorPath
 
 WARP = 32
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kbuild.compiler.analysis.affine import Affine, Affines
+from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Effect, Op, Value
 from kbuild.compiler.optimise.cuda.gpu_ops import CHANGE, READ, Scalars
-from kbuild.compiler.optimise.tensors import TensorPath
 
 _MAX_CONSTANT = 1 << 20  # the host leaves this much room below 2^31, so that a base without it cannot overflow
 

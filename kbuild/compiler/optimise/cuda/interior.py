@@ -14,8 +14,9 @@ from kbuild.compiler.analysis.threads import Threads, Varies
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Function, Op, Value
 from kbuild.compiler.ir.types import INT, UINT
-from kbuild.compiler.optimise.flatten import CanonicalSums, tidy
+from kbuild.compiler.optimise.flatten import CanonicalSums
 from kbuild.compiler.optimise.tensors import global_axis, subscript_form
+from kbuild.compiler.passes.tidy import tidy
 
 
 def without_clamps(kernel: Function) -> Function:

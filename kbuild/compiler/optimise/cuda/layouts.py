@@ -10,9 +10,10 @@ from operator import mul
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.affine import Affine
+from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.nodes import Effect, Value
-from kbuild.compiler.optimise.tensors import TensorPath, TensorUse, global_axis
+from kbuild.compiler.optimise.tensors import TensorUse, global_axis
 
 WIDEST = 16  # bytes that one instruction moves
 _MAX_ROW = 1 << 12

@@ -6,7 +6,7 @@ for 0, %n (%j) { %t[%i, %j] }     ->     for 0, %n / 4 (%k) { %t[%i, 4 * %k]; ..
 from __future__ import annotations
 
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.builder import loop_exits
+from kbuild.compiler.ir.control import loop_exits
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.types import INT, UINT
 from kbuild.compiler.optimise.flatten import CanonicalSums

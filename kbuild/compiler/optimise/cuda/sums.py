@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Region, SharedVariable, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
@@ -13,7 +14,6 @@ from kbuild.compiler.ir.types import BOOL, UINT, VOID, Scalar
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, WARP, Scalars, address, helper
 from kbuild.compiler.optimise.cuda.grouping import Group
 from kbuild.compiler.optimise.cuda.layouts import Layout
-from kbuild.compiler.optimise.tensors import TensorPath
 
 TABLE_BYTES = 4096  # a tensor that spans more is added to directly
 

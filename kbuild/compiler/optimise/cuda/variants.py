@@ -12,8 +12,10 @@ from math import prod
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.affine import Affines
+from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.threads import Threads, Varies, axis
 from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import Function, Op
 from kbuild.compiler.optimise.cuda.accesses import LowerAccesses
 from kbuild.compiler.optimise.cuda.coarsen import guards
@@ -32,8 +34,9 @@ from kbuild.compiler.optimise.cuda.layouts import (
 )
 from kbuild.compiler.optimise.cuda.prefetch import Prefetch
 from kbuild.compiler.optimise.cuda.runs import InRuns, walking_loops
-from kbuild.compiler.optimise.flatten import MAX_OPS, cooperates, flatten, size, tidy
-from kbuild.compiler.optimise.tensors import TensorPath, TensorUse, Touch, global_axis, launch_axes, tensor_uses
+from kbuild.compiler.optimise.flatten import MAX_OPS, cooperates, flatten
+from kbuild.compiler.optimise.tensors import TensorUse, Touch, global_axis, launch_axes, tensor_uses
+from kbuild.compiler.passes.tidy import tidy
 from kbuild.diagnostics import Note
 
 _MAX_JAMMED_OPS = 3000
@@ -80,7 +83,7 @@ class _Maker:
         self.body = list(kernel.body.walk())
         self.axes = launch_axes(kernel)
         self.owned = {path for path, use in uses.items() if use.written and use.owned(self.axes)}
-        self.loops = [op for op in self.body if op.kind is ops.FOR or op.kind is ops.LOOP]
+        self.loops = [op for op in self.body if is_loop(op)]
         self.remarks: dict[Note, None] = {}
         summed = [path for path, use in uses.items() if use.only_added and path not in self.owned]
         self.contended = [path for path in summed if not _follows_threads(uses[path]) and _scalar_size(uses[path]) >= 4]
@@ -150,7 +153,7 @@ class _Maker:
     def _lanes(
         self, kernel: Function, threads: Threads, layouts: dict[TensorPath, Layout], axes: tuple[int, ...]
     ) -> tuple[int, int]:
-        loops = [op for op in kernel.body.walk() if op.kind is ops.FOR or op.kind is ops.LOOP]
+        loops = [op for op in kernel.body.walk() if is_loop(op)]
         if any(threads.paths(loop) & axis(axes[0]) for loop in loops):
             return 1, 1  # nothing in such a loop could be shared
         apart = [touch for each in layouts.values() if each.use.written and not each.row for touch in each.use.touches]
@@ -170,7 +173,7 @@ class _Maker:
             op.kind is READ and not threads.of(op.result) & axis(axes[0]) for op in kernel.body.walk()
         )
         wanted = max(WIDEST // min(rows), _LANES_TO_SHARE_WORK if shares or loops else 1)
-        most = min(wanted, _MAX_BYTES_A_THREAD * (2 if loops else 1) // max(rows), _MAX_JAMMED_OPS // size(kernel))
+        most = min(wanted, _MAX_BYTES_A_THREAD * (2 if loops else 1) // max(rows), _MAX_JAMMED_OPS // kernel.size())
         along = 1 << max(most, 1).bit_length() - 1
         if len(axes) == 1 or any(threads.paths(loop) & axis(axes[1]) for loop in loops):
             return along, 1
@@ -179,7 +182,7 @@ class _Maker:
         repeated += [op for op in kernel.body.walk() if op.kind is CHANGE]
         shared = any(threads.of(op.operands[2]) & Varies.THREAD == axis(axes[0]) for op in repeated)
         stencil = not loops and any(_is_stencil(each.use, axes[1]) for each in layouts.values())
-        across = min(_ROWS_TO_SHARE_WORK, _MAX_JAMMED_OPS // size(kernel) // along) if shared or stencil else 1
+        across = min(_ROWS_TO_SHARE_WORK, _MAX_JAMMED_OPS // kernel.size() // along) if shared or stencil else 1
         return along, max(across, 1)
 
     def loose(self) -> Variant | None:
@@ -216,5 +219,5 @@ def _is_stencil(use: TensorUse, along: int) -> bool:
 def _turns_to_unroll(loop: Op) -> int | None:
     """Enough for a short innermost loop to have several loads in flight."""
     body = list(loop.regions[0].walk())
-    innermost = not any(op.kind is ops.FOR or op.kind is ops.LOOP for op in body)
+    innermost = not any(is_loop(op) for op in body)
     return (8 if len(body) > 24 else 4) if innermost and len(body) <= 100 else None

@@ -1,0 +1,53 @@
+"""The shape of control flow: which ops loop, and where the values that branches and loops pass on arrive."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import Op, OpKind, Region, Value
+
+
+def is_loop(op: Op) -> bool:
+    return op.kind is ops.FOR or op.kind is ops.LOOP
+
+
+def carried(loop: Op) -> tuple[Value, ...]:
+    """Its region's arguments, but for a counter."""
+    return loop.regions[0].arguments[loop.kind is ops.FOR :]
+
+
+def initial(loop: Op) -> tuple[Value, ...]:
+    """What `carried` starts as."""
+    return loop.operands[3:] if loop.kind is ops.FOR else loop.operands
+
+
+def loop_exits(body: Region) -> Iterator[Op]:
+    """The `break`s and `continue`s that belong to the loop whose region is `body`."""
+    for op in body.ops:
+        if op.kind is ops.BREAK or op.kind is ops.CONTINUE:
+            yield op
+        elif op.kind is not ops.LOOP and op.kind is not ops.FOR:
+            for region in op.regions:
+                yield from loop_exits(region)
+
+
+def exits_by(loop: Op, kind: OpKind) -> list[Op]:
+    return [end for end in loop_exits(loop.regions[0]) if end.kind is kind]
+
+
+def receivers(op: Op) -> Iterator[tuple[Op, list[tuple[Value, ...]]]]:
+    """Each op that passes its last operands on within this branch or loop, with the values that may receive them."""
+    if op.kind is ops.IF:
+        yield from ((arm.ops[-1], [op.results]) for arm in op.regions if arm.ops[-1].kind is ops.YIELD)
+    elif is_loop(op):
+        repeated = [carried(op), op.results] if op.kind is ops.FOR else [carried(op)]  # a `for` can end at any turn
+        yield op, repeated
+        yield from ((end, repeated if end.kind is ops.CONTINUE else [op.results]) for end in loop_exits(op.regions[0]))
+
+
+def handovers(op: Op) -> Iterator[tuple[Value, Value]]:
+    """Each value that this branch or loop passes on, with one that may receive it."""
+    for sender, groups in receivers(op):
+        for targets in groups:
+            yield from zip(sender.operands[len(sender.operands) - len(targets) :], targets, strict=True)

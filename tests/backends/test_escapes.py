@@ -44,7 +44,7 @@ def test_cuda_text_compiles_with_each_prelude_once(emit, kernels, tmp_path):
 
 
 def test_cpu_text(load_text):
-    source = 'float f(float x) { __target_switch { case cpp: __intrinsic_asm "__builtin_cbrtf($0)"; } }' + CALLER
+    source = 'float f(float x) { __target_switch { case cpp: __intrinsic_asm "cbrtf($0)"; } }' + CALLER
     y = torch.tensor([8.0])
     load_text(source).k(y=y).launchRaw(**ONE)
     assert y.item() == 2
@@ -60,3 +60,12 @@ def test_nvcc_names_the_users_line(emit, tmp_path):
 def test_bad_placeholders_are_located(emit, placeholder, problem):
     with pytest.raises(kbuild.UserError, match=rf"source.slang:2:\d+: error: `{re.escape(placeholder)}` {problem}"):
         emit(f'float f(float x) {{\n__intrinsic_asm "{placeholder}"; }}' + CALLER)
+
+
+def test_text_in_a_host_function_is_cpp(load_text):
+    module = load_text("""
+        float grown(float x) { __intrinsic_asm "expm1($0)"; }
+        int width() { __target_switch { case cuda: return 32; case cpp: __intrinsic_asm "int(sizeof(short)) / 2"; } }
+        [TorchEntryPoint] float total(float x) { return grown(x) + width(); }
+    """)
+    assert module.total(1.0) == pytest.approx(torch.e)

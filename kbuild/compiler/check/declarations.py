@@ -42,14 +42,15 @@ def survey(program: Program, scope: Scope) -> None:
 
 
 def _survey(program: Program, symbol: Symbol) -> None:
+    containers = [symbol.declaration] if isinstance(symbol.declaration, tree.Container) else []
     if isinstance(symbol.declaration, tree.Extension):
-        interfaces.add_extension(program, symbol)
+        containers = interfaces.add_extension(program, symbol)
     if symbol.declaration.prefix.attributes.keys() & derivatives.NAMING_THEIR_PRIMAL:
         program.derivatives_of.append(symbol)
     if isinstance(symbol.declaration, tree.Struct | tree.Extension):
         for member in symbol.declaration.members:
             for name in member.prefix.attributes.keys() & derivatives.NAMING_THEIR_PRIMAL:
-                derivatives.register_member(program, Symbol(member, symbol.scope), symbol.declaration, name)
+                derivatives.register_member(program, Symbol(member, symbol.scope), containers, name)
     pending = [symbol.declaration]
     for declaration in pending:
         if declaration.name.startswith("operator"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from kbuild.compiler.check import calls, differentials, expressions, functions, overloads, structs
+from kbuild.compiler.check import calls, differentials, expressions, functions, members, overloads, structs
 from kbuild.compiler.check.context import Context, Program
 from kbuild.compiler.check.meanings import Address, Argument, Invocation, Meaning, Overloads, describe
 from kbuild.compiler.check.scopes import Symbol
@@ -27,7 +27,11 @@ def _derive(direction: Direction, cx: Context, call: Invocation) -> Overloads:
     (given,) = call.exactly(1)
     if not isinstance(given.meaning, Overloads) or given.meaning.built_in:
         raise error(f"`{call.name}` takes a function, not {describe(given.meaning)}", given.span)
-    return given.meaning._replace(derivation=(*given.meaning.derivation, direction))
+    callee = given.meaning
+    if not callee.derivation:
+        wholes = [whole for level in callee.levels for each in level if (whole := cx.program.library.whole(each))]
+        callee = callee._replace(levels=[*callee.levels, wholes]) if wholes else callee
+    return callee._replace(derivation=(*callee.derivation, direction))
 
 
 INTRINSICS: dict[str, Callable[[Context, Invocation], Meaning]] = {
@@ -45,15 +49,15 @@ def register(cx: Context, symbol: Symbol) -> None:
         cx.program.unclaimed[symbol] = attribute.span
 
 
-def register_member(program: Program, symbol: Symbol, container: tree.Container, name: str) -> None:
-    """A member's `...Of` attribute names another member of the same declaration."""
+def register_member(program: Program, symbol: Symbol, containers: list[tree.Container], name: str) -> None:
+    """A member's `...Of` attribute names another member of its type."""
     attribute = symbol.declaration.prefix.attributes[name]
     named = [each.name for each in attribute.arguments if isinstance(each, tree.Name | tree.Member)]
-    primals = [member for member in container.members if member.name in named]
+    primals = [member for container in containers for member in container.members if member.name in named]
     for primal in primals:
         program.named_primals.setdefault(primal, {}).setdefault(name[:-2], []).append(symbol)
     if not primals:
-        message = f"on a member, `{attribute.span.text}` must name a function of the same struct or extension"
+        message = f"on a member, `{attribute.span.text}` must name a function of the same type"
         program.report(Diagnostic(message, attribute.span))
 
 
@@ -240,7 +244,9 @@ def _candidates(cx: Context, signature: functions.Signature, attribute: str) -> 
     if stated := signature.declaration.prefix.attributes.get(attribute):
         yield _named_by(cx.within(signature.scope), stated), stated.arguments[0].span, True
     for symbol in cx.program.named_primals.get(signature.declaration, {}).get(attribute, ()):
-        own = [each for each in signature.symbol.scope.symbols if each.declaration is symbol.declaration]
+        scope = signature.symbol.scope
+        beside = members.find(cx, scope.owner, symbol.declaration.name) if scope.owner else scope.symbols
+        own = [each for each in beside if each.declaration is symbol.declaration]
         yield Overloads(symbol.declaration.name, [own or [symbol]]), symbol.declaration.span, False
 
 

@@ -128,6 +128,8 @@ def _result_type(cx: Context, symbol: Symbol) -> Type:
             raise error("`__init` belongs in a struct or an extension", declaration.span)
         return symbol.scope.owner
     type = expressions.type_of(cx, declaration.result) if declaration.result else VOID
+    if isinstance(type, Interface) and declaration.body is None:
+        return type  # a requirement, which each struct meets with a type of its own
     return type if type is VOID or not declaration.result else storable(type, declaration.result.span)
 
 

@@ -19,8 +19,11 @@ def named(cx: Context, node: tree.Expression) -> Interface:
     return meaning
 
 
-def add_extension(program: Program, extension: Symbol) -> None:
-    """Filed by name alone, since evaluating its target would ask what extensions that has."""
+def add_extension(program: Program, extension: Symbol) -> list[tree.Container]:
+    """Filed by name alone, since evaluating its target would ask what extensions that has.
+
+    Gives the declarations of its type that are known so far.
+    """
     declaration = extension.declaration
     assert isinstance(declaration, tree.Extension)
     head = declaration.target.base if isinstance(declaration.target, tree.Generic) else declaration.target
@@ -35,6 +38,8 @@ def add_extension(program: Program, extension: Symbol) -> None:
             key = entry
     program.extensions.setdefault(key, []).append(extension)
     program.extension_members.update(member.name.rpartition(" ")[2] for member in declaration.members)
+    related = [key, *(each.declaration for each in program.extensions[key])] if key else [declaration]
+    return [each for each in related if isinstance(each, tree.Container)]
 
 
 def members_of(cx: Context, type: Type) -> Members:
@@ -178,8 +183,9 @@ def _same_signature(cx: Context, provided: Symbol, required: Symbol) -> bool:
     found, expected = (functions.signature(cx, symbol, ()) for symbol in (provided, required))
     needed = [each.type for each in expected.parameters]
     extra = found.parameters[len(needed) :]
+    result = expected.result
     return (
-        found.result is expected.result
+        (conforms(cx, found.result, result) if isinstance(result, Interface) else found.result is result)
         and [each.type for each in found.parameters[: len(needed)]] == needed
         and all(each.declaration.initial for each in extra)
     )

@@ -10,6 +10,7 @@ from kbuild.compiler.check.built_in_types import numeric_type
 from kbuild.compiler.check.meanings import Meaning
 from kbuild.compiler.check.scopes import Entry, ModuleScope, Symbol
 from kbuild.compiler.ir import ops, rules
+from kbuild.compiler.syntax import tree
 from kbuild.compiler.syntax.declarations import DeclarationParser
 from kbuild.compiler.syntax.lexer import tokenize
 from kbuild.diagnostics import Source, Span
@@ -78,6 +79,23 @@ class Library(ModuleScope):
             type = numeric_type(name)
             self.names[name] = [type] if type else []
         return self.names[name]
+
+    def whole(self, symbol: Symbol) -> Symbol | None:
+        """For an elementwise function of floats, one of vectors and matrices, whose derivative takes whole pairs."""
+        declaration = symbol.declaration
+        if not isinstance(declaration, tree.Function) or "__elementwise" not in declaration.prefix.attributes:
+            return None
+        written = [declaration.result, *(each.type for each in declaration.parameters)]
+        if not all(isinstance(each, tree.Name) and each.name == "T" for each in written):
+            return None
+        name, operands = f"__whole_{declaration.name}", [each.name for each in declaration.parameters]
+        if name not in self.names:
+            parameters = ", ".join(f"T {operand}" for operand in operands)
+            text = f"T {name}<T : IFloat>({parameters}) {{ return {declaration.name}({', '.join(operands)}); }}"
+            self._parse(Span(Source("<kbuild>/whole", text), 0, len(text)))
+        (found,) = self.names[name]
+        assert isinstance(found, Symbol)
+        return found
 
     def extensions(self, member: str) -> list[Symbol]:
         """Those that declare `member`."""

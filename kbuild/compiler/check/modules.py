@@ -22,6 +22,8 @@ def load_modules(program: Program, path: Path, options: Options, files: Files) -
     pending: deque[tuple[Path, Span | None, ModuleScope]] = deque([(path, None, first)])
     included = {(path.resolve(), first)}
     complete = True
+    by_name: dict[str, ModuleScope] = {}
+    missed: list[tuple[tree.Import, Path, ModuleScope]] = []
     while pending:
         path, named_at, module = pending.popleft()
         parsed = parse_file(path, options, files, named_at)
@@ -38,18 +40,29 @@ def load_modules(program: Program, path: Path, options: Options, files: Files) -
             importer = parsed.paths[declaration.span.source]
             found = search(_file_names(declaration.name), importer, options, files)
             if found is None:
-                program.report(_not_found(declaration, importer))
-                complete = False
+                missed.append((declaration, importer, module))
                 continue
             target = module
             if declaration.keyword == "import":
                 target = modules.setdefault(found.resolve(), ModuleScope(program.library))
-                module.imports.append(target)
-                module.exports += [target] * ("__exported" in declaration.prefix.modifiers)
+                by_name.setdefault(declaration.name, target)
+                _import(module, target, declaration)
             if (found.resolve(), target) not in included:
                 included.add((found.resolve(), target))
                 pending.append((found, declaration.span, target))
+    for declaration, importer, module in missed:
+        # slangc knows a module by its name once any file has imported it, and projects rely on that.
+        if declaration.keyword == "import" and declaration.name in by_name:
+            _import(module, by_name[declaration.name], declaration)
+        else:
+            program.report(_not_found(declaration, importer))
+            complete = False
     return list(modules.values()) if complete else None
+
+
+def _import(module: ModuleScope, target: ModuleScope, declaration: tree.Import) -> None:
+    module.imports.append(target)
+    module.exports += [target] * ("__exported" in declaration.prefix.modifiers)
 
 
 def _file_names(name: str) -> list[str]:

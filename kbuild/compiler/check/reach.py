@@ -21,7 +21,6 @@ _DEVICE_ONLY = {
         [ops.TENSOR_ELEMENT, ops.TENSOR_DATA, ops.DIFF_LOAD, ops.DIFF_STORE], "reaching a tensor's elements"
     ),
     **dict.fromkeys([ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.FENCE, ops.SHARED], "sharing memory between threads"),
-    **dict.fromkeys([ops.TEXT, ops.TARGET_SWITCH], "code for one target"),
 }
 
 

@@ -45,6 +45,7 @@ class TextFunctions:
     def __init__(self, declarations: Declarations) -> None:
         self.declarations = declarations
         self.scope = "::"  # where the functions will be
+        self.in_host_code = False  # where, as with slangc, text that names no target is C++
         self.prototypes: list[str] = []
         self.definitions: list[str] = []
         self._cuda_headers: set[str] = set()
@@ -60,13 +61,16 @@ class TextFunctions:
         self.declarations.headers.add("text.h")
         for prelude in text.preludes:
             self._preludes.setdefault(prelude, f"{line_directive(op.span)}\n{prelude}" if op.span else prelude)
-        if text.target == "cuda":
+        if self._is_cuda(op):
             written = " ".join([text.template, *text.preludes])
             self._cuda_headers |= {each.header for each in CUDA_SMALL_FLOATS.values() if each.word in written}
 
+    def _is_cuda(self, op: Op) -> bool:
+        return op.attribute.target == "cuda" and not self.in_host_code
+
     def call(self, op: Op, operands: list[Expression]) -> Expression:
         self.require(op)
-        writer = _Writer(op, self.declarations, self._cuda_headers)
+        writer = _Writer(op, self._is_cuda(op), self.declarations, self._cuda_headers)
         result, parameters, body = self.declarations.type(op.attribute.result), writer.parameters(), writer.body()
         key = (result, parameters, *body)
         if key not in self._names:
@@ -80,8 +84,9 @@ class TextFunctions:
 class _Writer:
     """One use. Its text sees the types of Slang's own prelude, so operands and the result are converted."""
 
-    def __init__(self, op: Op, declarations: Declarations, cuda_headers: set[str]) -> None:
+    def __init__(self, op: Op, on_cuda: bool, declarations: Declarations, cuda_headers: set[str]) -> None:
         self.op = op
+        self.on_cuda = on_cuda
         self.text: ops.Text = op.attribute
         self.declarations = declarations
         self.cuda_headers = cuda_headers
@@ -163,7 +168,7 @@ class _Writer:
         return f"_{index}" if index in self.passed else self.declarations.constant(self.op.operands[index]).within(ATOM)
 
     def _type(self, type: Type) -> str:
-        on_cuda = self.text.target == "cuda"
+        on_cuda = self.on_cuda
         if isinstance(type, Tensor):
             return "TensorView"
         if isinstance(type, Pointer):

@@ -18,7 +18,6 @@ from kbuild.compiler.ir.types import BOOL, DOUBLE, INT64, VOID, Scalar, Struct, 
 from kbuild.compiler.optimise.gradients import Shortcut
 from kbuild.compiler.optimise.ordering import Hazard, find_hazards
 from kbuild.compiler.passes.targets import pick_target
-from kbuild.diagnostics import error
 
 _MAY_FAIL = (ops.ALLOCATE, ops.ALLOCATE_LIKE, ops.ZERO_FILL, ops.DISPATCH, ops.REQUIRE, ops.UNAVAILABLE)
 
@@ -55,6 +54,7 @@ class HostPrinter(CPrinter):
     def __init__(self, routines: dict[Function, Routine]) -> None:
         super().__init__()
         self.include("host.h")
+        self._texts.in_host_code = True
         self._routines = routines
         self._externs: dict[str, None] = {}
         self._tables = Tables()
@@ -181,8 +181,6 @@ class HostPrinter(CPrinter):
                 self.line(f"if (call.failed) {self._give_up}")
 
     def expression(self, op: Op) -> Expression:
-        if op.kind is ops.TEXT:
-            raise error("a [TorchEntryPoint] function cannot use `__intrinsic_asm`", op.span, "use it in a kernel")
         if op.kind is not ops.ALLOCATE and op.kind is not ops.ALLOCATE_LIKE:
             return super().expression(op)
         element, zeroed = op.attribute

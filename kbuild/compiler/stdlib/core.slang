@@ -65,6 +65,18 @@ T __slang_noop_cast<T, U>(U value) { return bit_cast<T>(value); }
     return filled;
 }
 
+bool __isBool<T>() { return T is bool; }
+bool __isHalf<T>() { return T is half; }
+bool __isFloat<T>() { return T is __BuiltinFloatingPointType; }
+bool __isInt<T>() { return T is __BuiltinIntegerType; }
+bool __isSignedInt<T>() { return __isInt<T>() & T is __BuiltinSignedArithmeticType; }
+bool __isUnsignedInt<T>() { return __isInt<T>() & !__isSignedInt<T>(); }
+bool __type_equals<T, U>() { return T is U; }
+bool __type_equals<T, U>(T first, U second) { return T is U; }
+
+// Only generic code names it, since a `DiffTensorView` takes no gradient but `AtomicAdd`.
+typealias IDiffTensorWrapper = AtomicAdd;
+
 // A gradient, for hand-written derivatives.
 struct AtomicAdd
 {

@@ -191,7 +191,10 @@ class ExpressionParser(Cursor):
         """name | "::" name | literal | "(" expression ")" | "{" assignment,* "}" """
         token = self.token
         if token.kind == "name" and token.text not in RESERVED:
-            if token.text in ("try", "new", "expand", "each") and self.peek().kind == "name":
+            if token.text == "new" and self.peek().kind == "name":
+                self.advance()  # with no classes, it can only make a value
+                token = self.token
+            if token.text in ("try", "expand", "each") and self.peek().kind == "name":
                 raise unsupported(f"`{token.text}`", token.span)
             self.advance()
             if token.text == "spirv_asm" and self.token.text == "{":

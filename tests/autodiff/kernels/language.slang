@@ -320,3 +320,26 @@ CASE(no_diff_declarations)
 [Differentiable] [ForwardDerivative(roundedForward)] double rounded(double a) { return round(a); }
 Pair roundedForward(Pair a) { return diffPair(round(a.p), a.d); }
 CASE(straight_through) { y[0] = rounded(x[1]) * x[0]; }
+
+struct Gauge
+{
+    int turns;
+    double read(double angle) { return detach(angle) * detach(angle) * turns; }
+}
+
+extension Gauge
+{
+    [ForwardDerivativeOf(read)] Pair read_forward(Pair angle) { return diffPair(read(angle.p), 2 * angle.p * turns * angle.d); }
+}
+
+extension<T : __BuiltinFloatingPointType, A : IDiffTensorWrapper> DiffTensorView<T, A>
+{
+    [Differentiable] vector<T, 2> loadTwo(uint first) { return { this.load(first), this.load(first + 1) }; }
+}
+
+CASE(extensions_that_give_derivatives)
+{
+    Gauge gauge = { 3 };
+    y[0] = gauge.read(x[0]);
+    y[1] = length(x.loadTwo(2));
+}

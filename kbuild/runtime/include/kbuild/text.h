@@ -1,6 +1,7 @@
 // The names that `__intrinsic_asm` text written for slangtorch expects. Included only where there is such text.
 #pragma once
 
+#include <math.h>
 #include <stdint.h>
 
 #include "scalar.h"

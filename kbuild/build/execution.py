@@ -91,8 +91,9 @@ class _Execution:
             self.succeeded(step, report)
             if step.shared:
                 cache.store_object(self._cache_key(step), (self.folder / step.outputs[0]).read_bytes())
-        # Variants, and sources with an import in common, find the same faults.
-        if distinct := {str(found): found for of_step in errors.values() for found in of_step}:
+        # Instruction sets, variants, and sources with an import in common, find the same faults.
+        by_source = {step.source or step.stem: errors[step.stem] for step in steps if errors[step.stem]}
+        if distinct := {str(found): found for of_source in by_source.values() for found in of_source}:
             raise UserError(*distinct.values())
 
     def _prepare(self, step: Step, must_run: bool) -> None:

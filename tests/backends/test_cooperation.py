@@ -134,7 +134,7 @@ def test_groupshared_memory_is_not_on_the_cpus_stack(load_text):
 
 def test_parameters_past_cudas_limit_are_refused(emit):
     source = "[AutoPyBindCUDA][CUDAKernel]\nvoid wide(float weights[9000], TensorView<float> y) { y[0] = weights[1]; }"
-    with pytest.raises(kbuild.UserError, match=r"source.slang:2:\d+: error: the parameters of `wide` take 36,112"):
+    with pytest.raises(kbuild.UserError, match=r"source.slang:2:\d+: error: `wide`'s parameters take 36,112"):
         emit(source)
 
 

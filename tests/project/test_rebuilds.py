@@ -11,13 +11,15 @@ import zipfile
 import pytest
 from project.scratch import CPU_ONLY, OPS, PACKAGE, Scratch, environment, kernel, value_of
 
+from kbuild.build.processors import portable_instruction_sets
 from kbuild.build.steps import Step
 from kbuild.build.workspace import open_workspace
 from kbuild.report import BuildReport
 
 FILL = "kernels/fill.slang"
 TRANSLATE, FOR_CPU = f"ops: translate {FILL}", f"ops: compile {FILL} for the CPU"
-AFTER_AN_EDIT = {TRANSLATE, FOR_CPU, "ops: bind", "ops: link", "package the wheel"}
+VECTORISED = [f"{FOR_CPU} with {name}" for name in portable_instruction_sets()]
+AFTER_AN_EDIT = {TRANSLATE, FOR_CPU, *VECTORISED, "ops: bind", "ops: link", "package the wheel"}
 
 
 def translated(ran):
@@ -132,7 +134,8 @@ def test_settings_rebuild_what_depends_on_them(project, tools):
     assert built_value(project) == 2
 
     ran = project.write({"kbuild.toml": CPU_ONLY + "fast-math = true\n" + OPS + "defines = { V = 2 }"}).build()
-    assert next(iter(ran.items())) == (FOR_CPU, "its command changed +-DKB_FAST_MATH")
+    assert {ran[step] for step in (FOR_CPU, *VECTORISED)} == {"its command changed +-DKB_FAST_MATH"}
+    assert translated(ran) == []
 
     compiler = tools.script("c++", 'exec g++ "$@"')
     assert "the C++ compiler changed" in project.build(CXX=compiler)[FOR_CPU]

@@ -10,13 +10,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial, reduce
 
+from kbuild.compiler.analysis.gates import is_finite
 from kbuild.compiler.autodiff import partials
 from kbuild.compiler.autodiff.derivation import Derivation, only_active, with_inactive
 from kbuild.compiler.ir import calculus, control, ops
 from kbuild.compiler.ir.control import loop_exits
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value, zero
 from kbuild.compiler.ir.types import FLOAT
-from kbuild.compiler.passes.primal import rewrite_access
+from kbuild.compiler.passes.primal import plain_access
 
 
 class Forward(Derivation):
@@ -44,9 +45,8 @@ class Forward(Derivation):
             return self._call(op)
         if op in self.receivers:
             self._send(op.operands, self.receivers[op])
-        results = rewrite_access(builder, op, self.operands(op))
-        if results is None:
-            results = super().rewrite(op)
+        is_access = op.kind is ops.DIFF_LOAD or op.kind is ops.DIFF_STORE
+        results = plain_access(builder, op, self.operands(op)) if is_access else super().rewrite(op)
         if op.kind is ops.STORE and self.activity.is_active(op):
             builder.store(self.mirrored(op.operands[0], self.tangents.__getitem__), self.tangent(op.operands[1]))
         elif op.kind is ops.DIFF_STORE:
@@ -69,7 +69,7 @@ class Forward(Derivation):
             return builder.cast(self.read_gradient(view, subscripts, clear=False), op.result.type)
         if kind.partials:
             terms = [
-                builder.value(ops.SCALE, self.tangent(operand), partials.partial(builder, op, formula, self.get))
+                self._scaled(self.tangent(operand), partials.partial(builder, op, formula, self.get))
                 for operand, formula in partials.dependencies(op)
                 if operand in self.varied
             ]
@@ -78,6 +78,11 @@ class Forward(Derivation):
         selector = {ops.SELECT: 0, ops.EXTRACT: 1}.get(kind)
         operands = [self.get(each) if at == selector else self.tangent(each) for at, each in enumerate(op.operands)]
         return builder.value(kind, *operands, attribute=op.attribute)
+
+    def _scaled(self, tangent: Value, factor: Value) -> Value:
+        """A partial that only chooses, as `max`'s does, goes first: where it is zero, so is a NaN tangent."""
+        chooses = factor.op is not None and is_finite(factor)
+        return self.builder.value(ops.SCALE, *((factor, tangent) if chooses else (tangent, factor)))
 
     def _call(self, op: Op) -> tuple[Value, ...]:
         builder, callee = self.builder, self.activity.callee_of(op)

@@ -21,7 +21,7 @@ from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import Derivative
 from kbuild.compiler.passes.counted_loops import FindCountedLoops
 from kbuild.compiler.passes.exits import open_counted_loops, remove_exits, remove_returns
-from kbuild.compiler.passes.primal import rewrite_access
+from kbuild.compiler.passes.primal import plain_access
 from kbuild.compiler.passes.tidy import tidied
 from kbuild.compiler.passes.unroll import Unroll, mark_single_turns
 from kbuild.diagnostics import error
@@ -195,9 +195,9 @@ class _Opaque(Rewriter):
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         if op.kind is ops.CALL:
             return self.builder.call(self.preparer.opaque(op.attribute, self.keeps_stores), *self.operands(op))
-        kept = op.kind is ops.DIFF_STORE and self.keeps_stores
-        results = None if kept else rewrite_access(self.builder, op, self.operands(op))
-        return super().rewrite(op) if results is None else results
+        if op.kind is ops.DIFF_LOAD or (op.kind is ops.DIFF_STORE and not self.keeps_stores):
+            return plain_access(self.builder, op, self.operands(op))
+        return super().rewrite(op)
 
 
 class _Inline(Rewriter):

@@ -11,7 +11,7 @@ from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, Op, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import Pointer
-from kbuild.compiler.passes.primal import rewrite_access
+from kbuild.compiler.passes.primal import plain_access
 from kbuild.diagnostics import Diagnostic
 
 
@@ -45,7 +45,7 @@ def replay(
             for each, mode in zip(operands, modes, strict=True)
         ]
         return builder.call(quiet(op.attribute), *passed)
-    return rewrite_access(builder, op, operands)
+    return plain_access(builder, op, operands) if kind is ops.DIFF_LOAD else None
 
 
 class Quiet(Rewriter):

@@ -149,6 +149,17 @@ CASE(element_addressed_before_its_loop)
     y[0] = w[0];
 }
 
+// x[2] and x[4] are negative.
+CASE(discarded_nans)
+{
+    double sum = 0, last = 1, total = 0;
+    for (int i = 0; i < N; i++) sum += sqrt(x[i]) * x[i];
+    y[0] = x[0] > 5 ? sum : x[1];
+    for (int i = 0; i < N; i++) { total += isnan(last) ? 1 : last; last = sqrt(x[i]) * x[i]; }
+    y[1] = total;
+    y[2] = max(sqrt(x[2]), x[0]) + saturate(exp(1000 * x[1]));
+}
+
 // Tensors that are read back.
 
 CASE(sum_in_the_output)

@@ -33,6 +33,7 @@ class Routine(NamedTuple):
     doc: str
     file: str
     digest: str  # of its code: equal in each source that imports it
+    first_values: tuple[tuple[int, ...], ...] = ()  # as in `Function`
 
 
 class Interface(NamedTuple):
@@ -76,6 +77,7 @@ def describe(module: Module, symbol: str) -> Interface:
             doc=function.doc,
             file=function.span.source.name if function.span else "",
             digest=digests[function],
+            first_values=function.first_values,
         )
         for index, function in enumerate(functions)
     )

@@ -129,6 +129,11 @@ def test_an_output_that_the_derivative_reads_is_saved(ops, via, x):
         via.running_product(x.requires_grad_()).mul_(2).sum().backward()
 
 
+def test_an_output_that_is_read_before_it_is_written(via, x):
+    y, top = via.summed_in_place(x.requires_grad_())
+    torch.testing.assert_close(*(torch.autograd.grad(each, x) for each in (y + top, x.sum().sin() + x.max())))
+
+
 def test_a_tensor_is_no_number(ops, x):
     by = torch.tensor(2.0, requires_grad=True)
     for call in (lambda: ops.square(x, by), lambda: func.vmap(ops.square, (0, None))(x[None], by)):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 from kbuild.compiler.analysis.access import Access, AccessAnalysis
 from kbuild.compiler.analysis.effects import Effects
-from kbuild.compiler.analysis.paths import may_overlap
+from kbuild.compiler.analysis.paths import Path, TensorPath, may_overlap
 from kbuild.compiler.analysis.usage import Use
 from kbuild.compiler.autodiff import transpose
 from kbuild.compiler.autodiff.activity import Activity
@@ -67,7 +68,7 @@ class Differentiator:
             body = self.preparer.tidy(made).body
             for parameter, declared in zip(body.arguments, function.parameters, strict=True):
                 parameter.name = declared.name
-            function.body = body
+            function.body, function.first_values = body, made.first_values
 
     def _ready(self, function: Function) -> None:
         """Completes it, and the substitutes that stand for its callees when it is differentiated."""
@@ -119,7 +120,7 @@ class Differentiator:
     def _read_back(self, spills: list[Spill], prepared: Function) -> list[Spill]:
         overwrites = Overwrites(prepared, self.access)
         last_loads = [
-            (each.path, overwrites.last_load((prepared.parameters[each.path[0]], *each.path[1:])))
+            (each.path, overwrites.last_load(_rooted(prepared, each.path)))
             for each in self.access(prepared).tensors
             if Use.LOAD in each.usage.use and each.usage.stored and has_floats(each.element)
         ]
@@ -189,17 +190,28 @@ class Differentiator:
             return self.preparer.prepared(callee) if is_automatic(callee) else self.preparer.opaque(call.attribute)
 
         prepared = self.preparer.inline(prepared, body_of)
-        hazards = {}
+        hazards, first_values = {}, []
         if rereads:
             if cells := Overwrites(prepared, self.access).cells():
                 prepared = self.preparer.tidy(ForwardCells(prepared, cells).run())
-            hazards = Overwrites(prepared, self.access).hazards()
+            overwrites = Overwrites(prepared, self.access)
+            hazards, originals = overwrites.hazards(), overwrites.needed_as_they_were()
+            first_values = [
+                each.path
+                for each in self.access(prepared).tensors
+                if any(may_overlap(_rooted(prepared, each.path), original) for original in originals)
+            ]
         activity = self._activity_as(function, prepared)
         cooperation = Cooperation(activity)
         if reason := cooperation.mismatched_barrier():
             return _refusal(function, "bwd", reason)
         hazards |= cooperation.hazards
-        return Reverse(activity, self.quiet, self.effects, hazards, cooperation.replayed_from_start).run()
+        made = Reverse(activity, self.quiet, self.effects, hazards, cooperation.replayed_from_start).run()
+        return replace(made, first_values=tuple(first_values))
+
+
+def _rooted(function: Function, path: TensorPath) -> Path:
+    return function.parameters[path[0]], *path[1:]
 
 
 def _refusal(function: Function, direction: Direction, reason: Diagnostic) -> Function:

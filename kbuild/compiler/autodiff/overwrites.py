@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from functools import cache
+from functools import cache, cached_property
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -148,21 +148,28 @@ class Overwrites:
                 found |= {touch.site.op: (tensor, touch.offsets) for touch in touches}
         return found
 
-    def hazards(self) -> dict[Op, Diagnostic]:
+    @cached_property
+    def _orders(self) -> list[tuple[_Touch, _Touch | None, _Touch | None]]:
+        """Each load, with a store that may come before it and one that may come after."""
         families: defaultdict[Hashable, _Family] = defaultdict(_Family)
         for store in self.touches:
             if store.stores:
                 families[store.family].all.append(store)
                 families[store.family].by_offsets[store.offsets].append(store)
         cells = self.cells()  # what is left of a forwarded load reads only its element's first value
-        orders = [
-            (load, *self._overwrites(load, families))
+        return [
+            (load, None, load) if load.site.op in cells else (load, *self._overwrites(load, families))
             for load in self.touches
-            if load.loads and load.site.op.results and load.site.op not in cells
+            if load.loads and load.site.op.results
         ]
-        needed_as_it_was = {load.tensor for load, earlier, later in orders if later and not earlier}
+
+    def needed_as_they_were(self) -> set[Path]:
+        return {load.tensor for load, earlier, later in self._orders if later and not earlier}
+
+    def hazards(self) -> dict[Op, Diagnostic]:
+        needed_as_it_was = self.needed_as_they_were()
         found = {}
-        for load, earlier, later in orders:
+        for load, earlier, later in self._orders:
             if earlier and (later or any(may_overlap(load.tensor, other) for other in needed_as_it_was)):
                 message = "reverse mode cannot recover this value, since the function also writes it"
                 note = Note("it may be written here", (later or earlier).site.op.span)

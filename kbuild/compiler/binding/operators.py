@@ -126,6 +126,10 @@ class Operator:
         usage = self._usage(index, role)
         return usage.loaded or Use.STRIDE in usage.use
 
+    def _needs_first_value(self, index: int) -> bool:
+        path = self._tensor(index).path
+        return any(each.backward and path in each.backward.first_values for each in self.instances)
+
     def _obstacle(self, index: int, role: str) -> str | None:
         """Why no derivative of that role can start from this input."""
         name, kernel = self._tensor(index).name, self.entry_point.kernel.text
@@ -164,6 +168,7 @@ class Operator:
             "differentiable": self._is_differentiable(index),
             "mutated": is_input and self._usage(index).stored,
             "saved": self._is_read(index, "backward"),
+            "saved_as_zeros": not is_input and self._needs_first_value(index),
             "no_gradient": is_input and self._obstacle(index, "backward"),
             "no_tangent": is_input and self._obstacle(index, "forward"),
         }

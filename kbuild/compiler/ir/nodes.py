@@ -221,6 +221,8 @@ class Function:
     inline: bool | None = None  # True for [ForceInline], False for [noinline]
     calculus: Calculus | None = None  # gone once derivatives are made
     derived_from: tuple[Function, Direction] | None = None
+    # Of a backward derivative: the paths of the tensors that it must see as they were before the primal wrote them.
+    first_values: tuple[tuple[int, ...], ...] = ()
 
     @property
     def parameters(self) -> tuple[Value, ...]:

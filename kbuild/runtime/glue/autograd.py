@@ -129,7 +129,8 @@ class Autograd:
             else:
                 outline[slot.position] = flat[slot.position].shape
         for slot in self.saved_outputs:
-            saved.append(outputs[slot.position])
+            output: Any = outputs[slot.position]
+            saved.append(torch.zeros_like(output) if slot.saved_as_zeros else output)
         ctx.to_save = tuple(saved)
 
     def mark_outputs(self, ctx: Any, outputs: Tensors) -> None:

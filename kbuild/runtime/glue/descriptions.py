@@ -20,6 +20,7 @@ class Slot(NamedTuple):
     differentiable: bool = False
     mutated: bool = False
     saved: bool = False  # the backward kernel reads it
+    saved_as_zeros: bool = False  # it is an output, of which the backward kernel needs the values that it started with
     no_gradient: str | None = None  # why it must not require grad
     no_tangent: str | None = None
 

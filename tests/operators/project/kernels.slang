@@ -62,6 +62,14 @@ void running_product(DiffTensorView x, DiffTensorView y)
     for (int k = 1; k < x.size(0); k++) y[k] = y[k - 1] * x[k];
 }
 
+[CUDAKernel] [Differentiable]
+void summed_in_place(DiffTensorView x, DiffTensorView y, DiffTensorView top)
+{
+    if (thread() != 0) return;
+    for (int k = 0; k < x.size(0); k++) { y[0] += x[k]; top[0] = max(top[0], x[k]); }
+    y[0] = sin(y[0]);
+}
+
 [CUDAKernel]
 void positive(TensorView<float> x, TensorView<bool> y) { if (thread() < x.size(0)) y[thread()] = x[thread()] > 0; }
 

@@ -60,14 +60,20 @@ def test_a_stable_extension_needs_only_an_old_libc(stable_library):
     assert all(int(minor) <= 28 for minor in re.findall(r"GLIBC_2\.(\d+)", symbols))
 
 
-def test_the_negative_bit_is_seen_without_libtorchs_shortcut(stable_library, tmp_path, monkeypatch, run):
-    exchange, parallel_for, _, *rest = glue.bridge.stable_entry_points()
-    monkeypatch.setattr(glue.bridge, "stable_entry_points", lambda: (exchange, parallel_for, 0, *rest))
+def test_what_dlpack_hides_is_seen_without_libtorchs_shortcuts(stable_library, tmp_path, monkeypatch, run):
+    monkeypatch.setattr(glue.bridge, "native_getters", lambda libtorch: [0, 0, 0])
     module, y = glue.open_module("copy", shutil.copy(stable_library, tmp_path)), torch.zeros(1)
     run(module.put, x=torch.ones(1), y=y)
     assert y.item() == 1
     with pytest.raises(RuntimeError, match="negative bit"):
         run(module.put, x=torch._neg_view(y), y=y)
+    run(module.put, x=y, y=(computed := torch.ones(1, requires_grad=True) * 2))
+    with pytest.raises(RuntimeError, match="put wrote to `y`"):
+        computed.backward()
+    freed = torch.ones(4)[2:]
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="no data"):
+        run(module.put, x=freed, y=y)
 
 
 def test_the_torch_abi_refuses_another_torch():

@@ -115,6 +115,11 @@ def test_a_pointer_is_an_address(ops, run, device):
     x, y = torch.tensor([1.0, 2.0], device=device), torch.zeros(1, device=device)
     run(ops.by_address, x=x.data_ptr(), y=y)
     assert y.item() == 2
+    with pytest.raises(TypeError, match=r"`x` .* takes an address, such as t.data_ptr\(\), but got Tensor"):
+        run(ops.by_address, x=torch.zeros(1, dtype=torch.int64), y=y)
+    for address in (x.data_ptr() + 1, -4):
+        with pytest.raises(ValueError, match="a multiple of 4"):
+            run(ops.by_address, x=address, y=y)
 
 
 def test_forms_of_a_diff_tensor_view(ops, run, device):

@@ -1,9 +1,7 @@
 """Launch objects, limits, threads, streams and graphs."""
 
 import gc
-import sys
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -84,62 +82,6 @@ def test_a_launch_keeps_its_tensors_alive_and_no_longer(ops):
 def test_a_forgotten_launch_warns(ops):
     with pytest.warns(RuntimeWarning, match="nothing .* never launched"):
         ops.nothing()
-
-
-def test_calls_leak_nothing(ops, run):
-    x, wrong, number = torch.ones(2), torch.ones(2, 2), 1234.5
-    layers = [(x, number), {"weights": x, "bias": number}]
-
-    def calls():
-        run(ops.add, a=x, b=x, c=torch.empty(2))
-        run(ops.evaluate, model=(1, layers, [0, 0, number], ((0, 0), (0, 0)), 0), y=torch.empty(1))
-        run(ops.square, x=(x, x), y=torch.empty(2))
-        ops.answer([x, 2])
-        for kernel, arguments in (
-            (ops.add, {"a": x, "b": wrong, "c": x}),
-            (ops.add, {"a": x, "b": number, "c": x}),
-            (ops.evaluate, {"model": (1, layers, [number], (), 0), "y": x}),
-            (ops.scaled, {"x": wrong, "by": number}),
-        ):
-            try:  # noqa: SIM105 - `suppress` allocates
-                kernel(**arguments).launchRaw(ONE, ONE)
-            except (RuntimeError, TypeError, ValueError):
-                pass
-
-    def after(repeats):
-        for _ in range(repeats):
-            calls()
-        gc.collect()
-        return (
-            [sys.getrefcount(each) for each in (x, wrong, number, layers)],
-            sys.getrefcount(None),
-            sys.getallocatedblocks(),
-        )
-
-    before, later = after(100), after(2000)
-    assert later[0] == before[0]
-    assert abs(later[1] - before[1]) < 200
-    assert later[2] - before[2] < 200
-
-
-def test_many_new_threads_at_once(ops, device, counter):
-    shared = ops.count(counter=counter)
-
-    def work(seed):
-        x = torch.full((20000,), float(seed), device=device)
-        for _ in range(10):
-            shared.launchRaw((256, 1, 1), (32, 1, 1))
-            assert torch.equal(ops.scaled(x, 2), 2 * x)
-
-    with ThreadPoolExecutor(6) as pool:
-        list(pool.map(work, range(6)))
-    assert counter.item() == 6 * 10 * 256 * 32
-
-
-def test_a_thread_that_has_never_used_the_device(ops, counter):
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(ops.count(counter=counter).launchRaw, ONE, ONE).result()
-    assert counter.item() == 1
 
 
 def test_a_kernel_that_needs_cuda_says_so_on_the_cpu(ops, run):

@@ -146,6 +146,32 @@ def test_autograd_notices_an_overwritten_input(ops, run, device):
         loss.backward()
 
 
+@pytest.mark.parametrize("part", [slice(None), slice(1, 2)])
+def test_no_gradient_passes_through_what_a_kernel_overwrote(ops, run, device, part):
+    x = torch.ones(2, device=device, requires_grad=True)
+    y = 2 * x
+    earlier = y.sum()
+    for _ in range(2):
+        run(ops.add, a=x, b=x, c=y[part])
+    earlier.backward(retain_graph=True)
+    assert x.grad.tolist() == [2, 2]
+    with pytest.raises(RuntimeError, match="add wrote to `c` after autograd"):
+        y.sum().backward()
+
+
+def test_a_kernel_may_update_a_leaf(ops, run, device):
+    x = torch.ones(2, device=device, requires_grad=True)
+    run(ops.add, a=x, b=x, c=x.view(-1))
+    (x * x).sum().backward()
+    assert x.grad.tolist() == [4, 4]
+
+
+def test_writing_to_a_lazy_clone_leaves_its_original(ops, run, device):
+    a = torch.ones(1, device=device)
+    run(ops.add, a=a, b=a, c=(clone := torch._lazy_clone(a)))
+    assert (a.item(), clone.item()) == (1, 2)
+
+
 def test_inference_tensors_work(ops, run, device):
     with torch.inference_mode():
         t = torch.ones(1, device=device)
@@ -177,7 +203,7 @@ def fake():
 
 
 def freed():
-    tensor = torch.ones(4)[2:]
+    tensor = torch.empty(2**22)[-2:]  # its offset looks like an address
     tensor.untyped_storage().resize_(0)
     return tensor
 

@@ -40,8 +40,11 @@ class Tables:
         if isinstance(type, Struct) and type.role in (Role.ENUM, Role.TORCH_TENSOR):
             return self._contents(type.fields[0].type)
         size = types.layout(type).size
-        if isinstance(type, Scalar | Pointer):
-            return f"kb::host::Type::scalar, {dtype(UINT64 if isinstance(type, Pointer) else type)}, {size}"
+        if isinstance(type, Scalar):
+            return f"kb::host::Type::scalar, {dtype(type)}, {size}"
+        if isinstance(type, Pointer):
+            alignment = types.layout(type.pointee).alignment
+            return f"kb::host::Type::address, {dtype(UINT64)}, {size}, {alignment}"
         if isinstance(type, Sequence):
             fields = self.array("Field", "fields", [f"{{nullptr, {self.type(type.element)}}}"])
             return f"kb::host::Type::sequence, {{}}, {size}, {type.length}, {fields}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -17,18 +17,36 @@ def address_of(function: Any) -> int:
 
 def stable_entry_points() -> tuple[Any, ...]:
     libtorch = ctypes.CDLL(torch._C.__file__)
-    # `Tensor.is_neg()` would be a third of a small call's time. `at::native::is_neg` does the same, but is no part of
-    # the stable ABI, so it is used only if it exists and a tensor's object starts with the `at::Tensor` that it takes.
-    probe = torch.empty(0, device="cpu")
-    reachable = ctypes.c_void_p.from_address(id(probe) + object.__basicsize__).value == probe._cdata
-    native_is_neg = getattr(libtorch, "_ZN2at6native6is_negERKNS_6TensorE", None) if reachable else None
     return (
         torch.Tensor.__dlpack_c_exchange_api__,
         address_of(libtorch.torch_parallel_for),
-        address_of(native_is_neg),
-        torch.Tensor.is_neg,
         torch._C._increment_version,
+        _hidden_fields,
+        native_getters(libtorch),
     )
+
+
+def _hidden_fields(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """What DLPack leaves out."""
+    return tensor.is_neg(), tensor.requires_grad, tensor.storage_offset()
+
+
+def native_getters(libtorch: ctypes.CDLL) -> list[int]:
+    """The addresses of functions that give the `_hidden_fields`, which through Python would double a call's time.
+
+    They are no part of the stable ABI, so all are null unless each exists, and a tensor's object starts with the
+    `at::Tensor` that they take.
+    """
+    names = (
+        "_ZN2at6native6is_negERKNS_6TensorE",
+        "_ZNK3c1010TensorImpl13requires_gradEv",
+        "aoti_torch_get_storage_offset",
+    )
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        probe = torch.empty(0, device="cpu")
+        reachable = ctypes.c_void_p.from_address(id(probe) + object.__basicsize__).value == probe._cdata
+    usable = reachable and all(hasattr(libtorch, name) for name in names)
+    return [address_of(getattr(libtorch, name)) if usable else 0 for name in names]
 
 
 def raw_stream_getter() -> object:
@@ -78,3 +96,26 @@ def allocate(function: str, shape: tuple[int, ...], dtype: int, device: int) -> 
         return torch.empty(shape, dtype=DTYPES[dtype], device=torch_device(device))
     except RuntimeError as problem:
         raise type(problem)(f"{function}: cannot allocate a tensor of shape {shape}: {problem}") from None
+
+
+class _Overwritten(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, kernel: str, path: str) -> torch.Tensor:
+        ctx.mark_dirty(tensor)
+        ctx.overwritten_by = kernel, path
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> NoReturn:
+        kernel, path = ctx.overwritten_by
+        raise RuntimeError(
+            f"{kernel} wrote to `{path}` after autograd had recorded how it was computed, so its gradient would be "
+            "wrong: call an entry point, or write to a detached tensor if that is meant"
+        )
+
+
+def cut_history(kernel: str, path: str, tensor: torch.Tensor) -> None:
+    """Makes a backward pass fail if it gets to a tensor that no longer holds what its history computed."""
+    whole = tensor if tensor._base is None else tensor._base
+    if whole.grad_fn and not hasattr(whole.grad_fn, "overwritten_by"):
+        _Overwritten.apply(whole, kernel, path)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -17,6 +18,8 @@ _NO_BINARY_FOR_GPU, _OUT_OF_RESOURCES = 209, 701
 _RELAXED_CAPTURE = 2
 _MAX_THREADS_PER_BLOCK, _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 0, 1, 8  # attributes of a function
 _MAX_SHARED_BYTES_ON_REQUEST = 97  # and of a device
+
+_loading = threading.Lock()  # a module that was loaded twice would have two of each `__device__` variable
 
 
 class _DriverError(RuntimeError):
@@ -81,8 +84,7 @@ def load_kernel(
 ) -> tuple[int, ...]:
     """The driver's functions that a launch needs, the device's context, and the kernel's handle and limits."""
     try:
-        context = _primary_context(device)
-        with _inside(context):
+        with _loading, _inside(context := _primary_context(device)):
             function = _cuda_result(
                 ctypes.c_void_p, "cuModuleGetFunction", _cuda_module(fatbin, device), symbol.encode()
             )

@@ -15,7 +15,9 @@ _OUT_OF_BOUNDS, _RACE = 1, 2
 
 
 def fault_buffer(kernel: str, device: int) -> torch.Tensor:
-    if torch.cuda.is_current_stream_capturing():
+    with torch.cuda.device(device):
+        is_capturing = torch.cuda.is_current_stream_capturing()
+    if is_capturing:
         raise RuntimeError(f"{kernel} is a checked build, which waits for each launch, so no CUDA graph can capture it")
     return torch.zeros(_FAULT.size, dtype=torch.uint8, device=torch_device(device))
 

@@ -105,7 +105,7 @@ def _exports(name: str, path: Path, operators: str | None) -> dict[str, Any]:
         from .operators import replace_entry_points
 
         generated = importlib.import_module(f"..{operators}", __package__)
-        replace_entry_points(name, extension, generated.OPERATORS, functions, kernels)
+        replace_entry_points(name, extension, generated, functions, kernels)
     raw = {kernel_name: kernel for kernel_name, kernel in kernels.items() if "." not in kernel_name}
     for kernel_name, kernel in raw.items():
         for mode in ("fwd", "bwd"):

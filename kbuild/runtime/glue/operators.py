@@ -6,6 +6,7 @@ import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,10 +21,11 @@ _AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.Disp
 
 
 def replace_entry_points(
-    module: str, extension: Any, descriptions: Sequence[Description], functions: dict[str, Any], kernels: dict[str, Any]
+    module: str, extension: Any, generated: Any, functions: dict[str, Any], kernels: dict[str, Any]
 ) -> None:
     """Puts the functions that users call in the place of the extension's own."""
-    registrar = Registrar(descriptions[0].namespace)
+    descriptions: Sequence[Description] = generated.OPERATORS
+    registrar = Registrar(descriptions[0].namespace, Path(generated.__file__))
     for description in descriptions:
         entry_points = [functions.pop(instance.entry_point) for instance in description.instances]
         # A library is loaded once, so a second import of it finds the operators that the first one registered.

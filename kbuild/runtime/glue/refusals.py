@@ -56,6 +56,13 @@ def bad_scalar(function: str, path: str, value: Any, type_name: str, dtype: int)
     raise TypeError(f"{function}: `{path}` must be {expected} that fits {type_name}, but got {_shown(value)}")
 
 
+def bad_pointer(function: str, path: str, value: object, type_name: str, alignment: int) -> NoReturn:
+    start = f"{function}: `{path}` is a {type_name}, so it takes an address"
+    if isinstance(value, int):
+        raise ValueError(f"{start} of 64 bits that is a multiple of {alignment}, but got {value:#x}")
+    raise TypeError(f"{start}, such as t.data_ptr(), but got {_shown(value)}")
+
+
 def bad_sequence(function: str, path: str, value: object, type_name: str, length: int) -> NoReturn:
     raise ValueError(
         f"{function}: `{path}` is a {type_name}, so it takes a tuple or list of {length}, but got {_shown(value)}"
@@ -77,7 +84,7 @@ def bad_pair(function: str, path: str, value: object, type_name: str, _: int) ->
 
 
 def check_tensor_type(function: str, path: str, value: object) -> None:
-    if not isinstance(value, torch.Tensor):
+    if not issubclass(type(value), torch.Tensor):  # `isinstance` believes a proxy
         raise TypeError(f"{function}: `{path}` must be a tensor, but got {_shown(value)}")
     if hook := _overridden_hook(type(value)):
         raise RuntimeError(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,9 +20,13 @@ def returns(count: int) -> str:
 class Registrar:
     """Its operators last as long as it does."""
 
-    def __init__(self, namespace: str) -> None:
+    def __init__(self, namespace: str, generated: Path) -> None:
+        """`generated` is the file that describes them."""
         self.library: Any = torch.library.Library(namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
         self._namespace = getattr(torch.ops, namespace)
+        # Now, since a new version may be installed while this one runs.
+        text = b"".join(path.read_bytes() for path in (generated, Path(__file__).with_name("autograd.py")))
+        self._cache_tag = f"+kbuild{hashlib.sha256(text).hexdigest()[:16]}"
 
     def define(
         self, name: str, schema: str, run: Kernel, allocate: Kernel, differentiate: Kernel, mutated: Sequence[int] = ()
@@ -31,6 +37,7 @@ class Registrar:
         op = getattr(self._namespace, name).default
         op._kbuild_library = library  # torch keeps the operator for good
         library.impl(name, run, "CompositeExplicitAutograd")
+        allocate = partial(self._traced, allocate)
         if "Tensor" in schema.rpartition("->")[0]:
             library.impl(name, allocate, "Meta")
         else:  # slower to register, but with no input nothing else would give a fake tensor its device
@@ -38,6 +45,14 @@ class Registrar:
         library.impl(name, partial(differentiate, op), "Autograd", with_keyset=True)
         torch.library.register_vmap(op, partial(_map_over_batch, op, mutated), lib=library)
         return op
+
+    def _traced(self, allocate: Kernel, *arguments: Any) -> Any:
+        """torch.compile's caches on disk know an operator only by its name, and would serve a rebuilt one the old
+        one's shapes and derivative. It asks for shapes before it looks in them, so this is in time to tell it."""
+        config: Any = getattr(torch.compiler, "config", None)
+        if self._cache_tag not in getattr(config, "cache_key_tag", self._cache_tag):  # older releases have no tag
+            config.cache_key_tag += self._cache_tag
+        return allocate(*arguments)
 
 
 def below_autograd(op: Any, keys: Any, arguments: Sequence[Any]) -> Any:

@@ -188,8 +188,8 @@ bool try_launch(const Call& call, const Kernel& kernel, Extent grid, Extent bloc
     if (!within_limits(grid, block)) return refuse_extents(kernel, grid, block);
     if (const char* reason = on_cpu ? nullptr : unwanted_disorder(kernel, grid, block, arguments))
         if (!complain("not_repeatable", "(ss)", signature.parameters->name, reason)) return false;
-    // Versions first: a checked kernel that faults has still written.
-    if (!check_layouts(call, signature, arguments) || !bump_versions(call, signature, arguments)) return false;
+    // Autograd first: a checked kernel that faults has still written.
+    if (!check_layouts(call, signature, arguments) || !announce_writes(call, signature, arguments)) return false;
     if (kernel.bare) return run_bare(kernel, call.device, grid, block, arguments);
     return on_cpu ? run_on_cpu(kernel, grid, block, arguments)
                   : run_on_cuda(kernel, call.device, grid, block, arguments);

@@ -31,7 +31,7 @@ PyObject* Frame::run(const Function& function) {
     if (!choose_device(call, function.kernel) || !check_layouts(call, function.signature, arguments)) return nullptr;
     char* result = static_cast<char*>(alloca(function.result ? function.result->size : 1));
     function.run(call, arguments, result);
-    if (call.failed || !bump_versions(call, function.signature, arguments)) return nullptr;
+    if (call.failed || !announce_writes(call, function.signature, arguments)) return nullptr;
     return function.result ? to_python(call, *function.result, result) : Py_NewRef(Py_None);
 }
 
@@ -159,7 +159,7 @@ PyObject* start(PyObject* object, bool total, PyObject* const* values, Py_ssize_
     // A copy, since other threads may be running the same launch.
     size_t size = kernel.signature.parameters->size;
     char* arguments = static_cast<char*>(memcpy(alloca(size), self.arguments(), size));
-    Call call{&kernel.signature, self.tensors(), nullptr, no_device, false};
+    Call call{&kernel.signature, self.tensors(), nullptr, no_device};
     if (!view_tensors(call, arguments) || !choose_device(call, &kernel)) return nullptr;
     launch(call, kernel, grid, block, arguments);
     return call.failed ? nullptr : Py_NewRef(Py_None);
@@ -219,6 +219,7 @@ PyMethodDef launch_methods[] = {
 PyMemberDef callable_members[] = {
     {"__vectorcalloffset__", T_PYSSIZET, offsetof(Callable, call), READONLY, nullptr},
     {"__dictoffset__", T_PYSSIZET, offsetof(Callable, attributes), READONLY, nullptr},
+    {"__weaklistoffset__", T_PYSSIZET, offsetof(Callable, weak_references), READONLY, nullptr},
     {},
 };
 
@@ -267,7 +268,7 @@ PyObject* connect(PyObject*, PyObject* arguments) {
                               &tensor_type, &parameter_type))
             return nullptr;
         Py_IncRef(arguments);  // kept for good
-        if (connect_torch() && connect_allocators() && connect_operators()) exported = make_exports();
+        if (connect_torch() && connect_tensors() && connect_operators()) exported = make_exports();
     }
     return Py_XNewRef(exported);
 }

@@ -6,7 +6,7 @@
 namespace kb::host {
 namespace {
 
-PyObject *interceptors, *is_grad_enabled, *is_deterministic, *forward_ad, *requires_grad_name, *dual_level_name;
+PyObject *interceptors, *is_grad_enabled, *is_deterministic, *forward_ad, *dual_level_name;
 
 // Takes over a new reference. A failed question counts as yes, which only costs the slower way.
 bool may_hold(PyObject* answer) {
@@ -27,13 +27,6 @@ bool is_intercepted() {
     return duals_exist;
 }
 
-bool needs_gradient(const Call& call) {
-    for (int index = 0; index < call.signature->tensor_count; index++)
-        if (call.tensors[index] && may_hold(PyObject_GetAttr(call.tensors[index], requires_grad_name)))
-            return may_hold(PyObject_CallNoArgs(is_grad_enabled));
-    return false;
-}
-
 // The operator's code, if `object` is one that takes `count` arguments.
 const Function* as_entry_point(PyObject* object, Py_ssize_t count) {
     const Function* function = as_callable(object) ? as_callable(object)->function : nullptr;
@@ -41,9 +34,8 @@ const Function* as_entry_point(PyObject* object, Py_ssize_t count) {
 }
 
 PyObject* call_with(PyObject* callee, PyObject* const* values, Py_ssize_t count) {
-    PyObject* arguments = PyTuple_New(count);
+    PyObject* arguments = tuple_of(count, [=](int index) { return Py_NewRef(values[index]); });
     if (!arguments) return nullptr;
-    for (Py_ssize_t index = 0; index < count; index++) PyTuple_SetItem(arguments, index, Py_NewRef(values[index]));
     PyObject* answer = PyObject_CallObject(callee, arguments);
     Py_DECREF(arguments);
     return answer;
@@ -56,8 +48,8 @@ PyObject* try_entry_point(const Function& function, PyObject* with_autograd, PyO
     if (!read_arguments(Caller::eager, signature, values, frame.arguments, frame.call.tensors) ||
         !view_tensors(frame.call, frame.arguments, true))
         return frame.close(nullptr);
-    return frame.close(needs_gradient(frame.call) ? call_with(with_autograd, values, signature.parameters->count)
-                                                  : frame.run(function));
+    if (!frame.call.requires_grad || !grad_is_enabled()) return frame.close(frame.run(function));
+    return frame.close(call_with(with_autograd, values, signature.parameters->count));
 }
 
 PyObject* call_eagerly(PyObject* choices, PyObject* const* values, Py_ssize_t count) {
@@ -99,15 +91,11 @@ PyObject* rehearse(PyObject*, PyObject* const* values, Py_ssize_t count) { retur
 bool has_own_data(PyObject* tensor) {
     Strided strided;
     View view;
-    int device;
-    bool viewed = is_plain(tensor) && read_tensor(tensor, strided) && item_size(strided.dtype) &&
-                  make_view(tensor, strided.dtype, view, device);
-    PyErr_Clear();
-    return viewed;
+    return is_plain(tensor) && make_view(tensor, DType::none, view, strided);
 }
 
 PyObject* is_unobserved(PyObject*, PyObject* const* values, Py_ssize_t count) {
-    bool unobserved = !is_intercepted() && !may_hold(PyObject_CallNoArgs(is_grad_enabled));
+    bool unobserved = !is_intercepted() && !grad_is_enabled();
     for (Py_ssize_t index = 0; unobserved && index < count; index++)
         unobserved = values[index] == Py_None || has_own_data(values[index]);
     return PyBool_FromLong(unobserved);
@@ -138,10 +126,10 @@ PyMethodDef operator_functions[] = {
 bool connect_operators() {
     PyObject* found = ask(glue.bridge, "eager_tests", "()");  // kept for good
     return found && PyArg_ParseTuple(found, "OOOO", &interceptors, &is_grad_enabled, &is_deterministic, &forward_ad) &&
-           (requires_grad_name = PyUnicode_InternFromString("requires_grad")) &&
            (dual_level_name = PyUnicode_InternFromString("_current_level")) && connect_records();
 }
 
+bool grad_is_enabled() { return may_hold(PyObject_CallNoArgs(is_grad_enabled)); }
 bool must_be_repeatable() { return may_hold(PyObject_CallNoArgs(is_deterministic)); }
 
 }  // namespace kb::host

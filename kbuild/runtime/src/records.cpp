@@ -98,16 +98,13 @@ bool suits_shortcut(Record& record, const Shortcut& shortcut) {
 
 bool can_be_read_in_place(PyObject* gradient, const TensorParameter& parameter, int device) {
     View view;
-    int its_device;
-    if (!make_view(gradient, parameter.dtype, view, its_device)) {
-        PyErr_Clear();
-        return false;
-    }
-    if (parameter.use & Use::escapes)  // perhaps to a pointer to vectors
-        return its_device == device && is_contiguous(view, item_size(parameter.dtype)) && uint64(view.data) % 16 == 0;
+    Strided strided;
+    if (!make_view(gradient, parameter.dtype, view, strided) || strided.device != device) return false;
+    bool is_dense = is_contiguous(view, item_size(parameter.dtype));
+    if (parameter.use & Use::escapes) return is_dense && uint64(view.data) % 16 == 0;  // perhaps a pointer to vectors
     int64 elements = 1;
     for (int64 size : view.size) elements *= size;
-    return its_device == device && (elements < fewest_to_make_dense || is_contiguous(view, item_size(parameter.dtype)));
+    return is_dense || elements < fewest_to_make_dense;
 }
 
 // Gives the kernel a new tensor, with the contents of `model` unless that is None.
@@ -158,10 +155,7 @@ bool run_backward(Record& record, Frame& frame, const Kernel& kernel, const Shor
 }
 
 PyObject* gradients_by_position(Frame& frame, const Route* routes, PyObject* wanted) {
-    Py_ssize_t count = Py_SIZE(wanted);
-    PyObject* answer = PyTuple_New(count);
-    for (Py_ssize_t position = 0; answer && position < count; position++)
-        PyTuple_SetItem(answer, position, Py_NewRef(Py_None));
+    PyObject* answer = tuple_of(Py_SIZE(wanted), [](int) { return Py_NewRef(Py_None); });
     for (int index = 0; answer && index < frame.call.signature->tensor_count; index++)
         if (routes[index].origin == Route::source && PyTuple_GetItem(wanted, routes[index].position) == Py_True)
             PyTuple_SetItem(answer, routes[index].position,

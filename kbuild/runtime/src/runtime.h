@@ -38,6 +38,17 @@ bool complain(const char* problem, const char* format, Values... values) {
 
 // Objects: objects.cpp
 
+// A tuple of what `make` gives for each index, which is a new reference; null if any of them is.
+template <typename Make>
+PyObject* tuple_of(Py_ssize_t count, Make make) {
+    PyObject* tuple = PyTuple_New(count);
+    for (int index = 0; tuple && index < count; index++) {
+        if (PyObject* member = make(index)) PyTuple_SetItem(tuple, index, member);
+        else Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
 // Vectorcall joined the limited API in 3.12, with the values that it already had in 3.10 and 3.11.
 using Vectorcall = PyObject*(PyObject* self, PyObject* const* values, size_t positional, PyObject* keywords);
 
@@ -45,7 +56,7 @@ using Vectorcall = PyObject*(PyObject* self, PyObject* const* values, size_t pos
 struct Callable {
     PyObject_HEAD
     Vectorcall* call;
-    PyObject* attributes;
+    PyObject *attributes, *weak_references;
     PyObject* parameter_names;
     const Kernel* kernel;
     const Function* function;
@@ -90,6 +101,7 @@ struct Frame {
 
 extern PyMethodDef operator_functions[];
 bool connect_operators();
+bool grad_is_enabled();
 bool must_be_repeatable();  // as torch.use_deterministic_algorithms says
 bool connect_records();
 PyObject* make_record(const Kernel& kernel, int device, Extent grid, Extent block, const void* arguments);
@@ -112,18 +124,29 @@ PyObject* field_names(const Type& record);
 
 // Tensors: tensors.cpp. `user` is the kernel or function whose `arguments` they are.
 
+// A tensor's own fields, borrowed.
+struct Strided {
+    char* data;  // null if it has no memory
+    int device;  // `no_device` if it is neither the CPU nor CUDA
+    DType dtype;
+    bool negated, requires_grad;
+    int rank;
+    const int64_t *size, *stride;  // in elements
+};
+
 inline int item_size(DType dtype) { return int(dtype) >> 11; }
 bool is_contiguous(const View& view, int item);
-// On failure an exception may be set.
-bool make_view(PyObject* tensor, DType dtype, View& view, int& device);
-// Fills the Views of the call's tensors as they are now, and finds the call's device.
+// False if no kernel could take the tensor as one of that dtype; `none` is its own. It leaves no exception.
+bool make_view(PyObject* tensor, DType dtype, View& view, Strided& strided);
+// Fills the Views of the call's tensors as they are now, and the call's `device` and `requires_grad`.
 // Failing `quietly` leaves no exception.
 bool view_tensors(Call& call, char* arguments, bool quietly = false);
 bool has_work(const Signature& user, const void* arguments);
 bool check_layouts(const Call& call, const Signature& user, const void* arguments);
-bool bump_versions(const Call& call, const Signature& user, const void* arguments);
+// Tells autograd of the tensors that `user` may write.
+bool announce_writes(const Call& call, const Signature& user, const void* arguments);
 PyObject* tensor_in_slot(const Call& call, int slot);  // borrowed; None for no tensor
-bool connect_allocators();
+bool connect_tensors();
 // An ordinary contiguous tensor, uninitialised. `function` is for messages.
 PyObject* new_tensor(const char* function, DType dtype, int device, const Shape& shape);
 Shape shape_of(const View& view);
@@ -133,16 +156,6 @@ Shape shape_of(const View& view);
 bool choose_device(Call& call, const Kernel* kernel);  // if no tensor has
 
 // The prelude of an ABI: stable.cpp or torch.cpp. Each function that fails sets a Python exception.
-
-// A tensor's own fields, borrowed.
-struct Strided {
-    char* data;
-    int device;  // `no_device` if it is neither the CPU nor CUDA
-    DType dtype;
-    bool negated;
-    int rank;
-    const int64_t *size, *stride;  // in elements
-};
 
 using Worker = void(int64_t first, int64_t last, void* context);
 

@@ -9,14 +9,20 @@ const char abi_name[] = "stable";
 
 static const dlpack::ExchangeApi* exchange;
 static int32_t (*torch_parallel_for)(int64_t first, int64_t last, int64_t grain, Worker* worker, void* context);
-static bool (*native_is_neg)(const void* tensor);  // null unless the glue found that it can be called so
-static PyObject *is_neg, *increment_version;
+static PyObject *increment_version, *hidden_fields;
+
+// libtorch's functions for what DLPack leaves out. They are null unless the glue found that they can be called so.
+static struct {
+    bool (*is_neg)(const void* tensor);
+    bool (*requires_grad)(const void* implementation);
+    int32_t (*storage_offset)(const void* tensor, int64_t* offset);
+} native;
 
 bool connect_torch() {
     PyObject *found = ask(glue.bridge, "stable_entry_points", "()"), *capsule;
     // `found` is kept for good, and with it all that it holds.
-    if (!found ||
-        !PyArg_ParseTuple(found, "OKKOO", &capsule, &torch_parallel_for, &native_is_neg, &is_neg, &increment_version))
+    if (!found || !PyArg_ParseTuple(found, "OKOO(KKK)", &capsule, &torch_parallel_for, &increment_version,
+                                    &hidden_fields, &native.is_neg, &native.requires_grad, &native.storage_offset))
         return false;
     exchange = static_cast<const dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
     if (!exchange) return false;
@@ -26,17 +32,30 @@ bool connect_torch() {
     return false;
 }
 
-bool read_tensor(PyObject* tensor, Strided& strided) {
-    if (native_is_neg) {
-        strided.negated = native_is_neg(tensor + 1);
-    } else {
-        PyObject* answer = PyObject_CallFunctionObjArgs(is_neg, tensor, nullptr);
-        strided.negated = answer == Py_True;
-        if (!succeeded(answer)) return false;
+static bool read_hidden_fields(PyObject* tensor, Strided& strided, int64_t& offset) {
+    if (native.is_neg) {
+        auto handle = reinterpret_cast<const void* const*>(tensor + 1);  // an at::Tensor: one pointer
+        strided.negated = native.is_neg(handle);
+        strided.requires_grad = native.requires_grad(*handle);
+        native.storage_offset(handle, &offset);
+        return true;
     }
+    int negated = 0, requires_grad = 0;
+    PyObject* fields = PyObject_CallFunctionObjArgs(hidden_fields, tensor, nullptr);
+    bool parsed = fields && PyArg_ParseTuple(fields, "ppL", &negated, &requires_grad, &offset);
+    strided.negated = negated;
+    strided.requires_grad = requires_grad;
+    return succeeded(fields) && parsed;
+}
+
+bool read_tensor(PyObject* tensor, Strided& strided) {
     dlpack::Tensor lent;
-    if (exchange->dltensor_from_py_object_no_sync(tensor, &lent)) return false;
-    strided.data = lent.data + lent.byte_offset;
+    int64_t offset = 0;
+    if (exchange->dltensor_from_py_object_no_sync(tensor, &lent) || !read_hidden_fields(tensor, strided, offset))
+        return false;
+    // A tensor with no memory lends its bare offset as an address.
+    uint64 address = uint64(lent.data) + lent.byte_offset;
+    strided.data = address == uint64(offset) * (lent.bits / 8) ? nullptr : reinterpret_cast<char*>(address);
     strided.device = lent.device_type == dlpack::cuda  ? lent.device_id
                      : lent.device_type == dlpack::cpu ? cpu_device
                                                        : no_device;

@@ -4,10 +4,10 @@
 namespace kb::host {
 namespace {
 
-// A tensor with no storage lends its bare offset as an address. No real data lies this low.
-constexpr uint64 lowest_address = 1 << 20;
 constexpr int64 narrow_limit = 0xFFFFFFFF;
 constexpr int accesses = Use::reads | Use::writes;
+
+PyObject *grad_fn_name, *zero_name;
 
 const View& view_of(const TensorParameter& parameter, const void* arguments) {
     return argument<View>(arguments, parameter.offset);
@@ -23,8 +23,13 @@ int empty_dimension(const View& view) {
 bool is_empty(const View& view) { return empty_dimension(view) < max_rank; }
 
 bool refuse_tensor(const Call& call, const char* path, PyObject* tensor, DType dtype) {
-    PyErr_Clear();
-    return complain("bad_tensor", "(ssOi)", call.signature->parameters->name, path, tensor, int(dtype));
+    return complain("bad_tensor", "(szOi)", call.signature->parameters->name, path, tensor, int(dtype));
+}
+
+bool has_history(PyObject* tensor) {
+    PyObject* node = PyObject_GetAttr(tensor, grad_fn_name);
+    if (!node) PyErr_Clear();
+    return succeeded(node) && node != Py_None;
 }
 
 // It cannot, if each stride steps over all that the smaller strides reach.
@@ -82,10 +87,13 @@ bool is_contiguous(const View& view, int item) {
     return true;
 }
 
-bool make_view(PyObject* tensor, DType dtype, View& view, int& device) {
-    Strided strided;
-    if (!read_tensor(tensor, strided) || strided.dtype != dtype || strided.negated || strided.rank > max_rank ||
-        strided.device == no_device)
+bool make_view(PyObject* tensor, DType dtype, View& view, Strided& strided) {
+    if (!read_tensor(tensor, strided)) {
+        PyErr_Clear();
+        return false;
+    }
+    if (dtype == DType::none) dtype = strided.dtype;
+    if (strided.dtype != dtype || strided.negated || strided.rank > max_rank || strided.device == no_device)
         return false;
     int item = item_size(dtype), dimension = 0;
     for (; dimension < strided.rank; dimension++) {
@@ -98,8 +106,7 @@ bool make_view(PyObject* tensor, DType dtype, View& view, int& device) {
     }
     view.data = strided.data;
     view.rank = strided.rank;
-    device = strided.device;
-    return (uint64(view.data) >= lowest_address && !(uint64(view.data) & (item - 1))) || is_empty(view);
+    return (view.data && !(uint64(view.data) & (item - 1))) || is_empty(view);
 }
 
 PyObject* tensor_in_slot(const Call& call, int slot) {
@@ -116,14 +123,13 @@ bool view_tensors(Call& call, char* arguments, bool quietly) {
         PyObject* tensor = call.tensors[index];
         if (!tensor) continue;
         View& view = *reinterpret_cast<View*>(arguments + parameter.offset);
-        int device;
-        if (!make_view(tensor, parameter.dtype, view, device)) {
-            PyErr_Clear();
+        Strided strided;
+        if (!make_view(tensor, parameter.dtype, view, strided))
             return !quietly && refuse_tensor(call, parameter.path, tensor, parameter.dtype);
-        }
         view.slot = index + 1;
-        if (first < 0) first = index, call.device = device;
-        if (device == call.device) continue;
+        call.requires_grad |= strided.requires_grad;
+        if (first < 0) first = index, call.device = strided.device;
+        if (strided.device == call.device) continue;
         if (parameter.use != Use::gradient)
             return !quietly &&
                    complain("mixed_devices", "(ssOsO)", call.signature->parameters->name, parameter.path,
@@ -164,12 +170,19 @@ bool check_layouts(const Call& call, const Signature& user, const void* argument
     return true;
 }
 
-bool bump_versions(const Call& call, const Signature& user, const void* arguments) {
+bool announce_writes(const Call& call, const Signature& user, const void* arguments) {
+    bool is_recording = call.requires_grad && grad_is_enabled();
     for (int index = 0; index < user.tensor_count; index++) {
-        if (!(user.tensors[index].use & Use::writes)) continue;
+        const TensorParameter& parameter = user.tensors[index];
+        int slot = view_of(parameter, arguments).slot;
         // Autograd cannot have seen a tensor that this call allocated.
-        int slot = view_of(user.tensors[index], arguments).slot;
-        if (slot > 0 && slot <= call.signature->tensor_count && !bump_version(call.tensors[slot - 1])) return false;
+        if (!(parameter.use & Use::writes) || slot <= 0 || slot > call.signature->tensor_count) continue;
+        PyObject* tensor = call.tensors[slot - 1];
+        if (!bump_version(tensor)) return false;
+        // One that escapes may well be only read.
+        if (is_recording && !(parameter.use & Use::escapes) && has_history(tensor) &&
+            !succeeded(ask(glue.bridge, "cut_history", "(ssO)", user.parameters->name, parameter.path, tensor)))
+            return false;
     }
     return true;
 }
@@ -182,7 +195,7 @@ namespace {
 constexpr int64 most_bytes_to_fill_here = 1 << 18;
 
 // torch's allocators that skip its dispatcher, or None. The second serves only the current device.
-PyObject *empty_on_cpu, *empty_on_cuda, *current_cuda_device, *dtypes, *zero_name;
+PyObject *empty_on_cpu, *empty_on_cuda, *current_cuda_device, *dtypes;
 
 PyObject* quick_allocator(int device) {
     if (device == cpu_device) return empty_on_cpu;
@@ -193,13 +206,7 @@ PyObject* quick_allocator(int device) {
 }
 
 PyObject* integers(const int64* values, int count) {
-    PyObject* tuple = PyTuple_New(count);
-    for (int index = 0; tuple && index < count; index++) {
-        PyObject* value = PyLong_FromLongLong(values[index]);
-        if (value) PyTuple_SetItem(tuple, index, value);
-        else Py_CLEAR(tuple);
-    }
-    return tuple;
+    return tuple_of(count, [=](int index) { return PyLong_FromLongLong(values[index]); });
 }
 
 void contiguous_strides(const Shape& shape, int item, int64* strides) {
@@ -231,10 +238,10 @@ View shape_only(DType dtype, const Shape& shape) {
 
 }  // namespace
 
-bool connect_allocators() {
+bool connect_tensors() {
     PyObject* found = ask(glue.bridge, "allocators", "()");  // kept for good
     return found && PyArg_ParseTuple(found, "OOOO", &empty_on_cpu, &empty_on_cuda, &current_cuda_device, &dtypes) &&
-           (zero_name = PyUnicode_InternFromString("zero_"));
+           (grad_fn_name = PyUnicode_InternFromString("grad_fn")) && (zero_name = PyUnicode_InternFromString("zero_"));
 }
 
 Shape shape_of(const View& view) {
@@ -263,8 +270,8 @@ View allocate(Call& call, DType dtype, bool zeroed, const Shape& shape) {
     if (!call.allocated && !(call.allocated = PyList_New(0))) return view;
     PyObject* tensor = new_tensor(call.signature->parameters->name, dtype, call.device, shape);
     if (!tensor) return view;
-    int device;
-    if (!make_view(tensor, dtype, view, device)) refuse_tensor(call, nullptr, tensor, dtype);
+    Strided strided;
+    if (!make_view(tensor, dtype, view, strided)) refuse_tensor(call, nullptr, tensor, dtype);
     else call.failed = PyList_Append(call.allocated, tensor);
     Py_DECREF(tensor);
     view.slot = call.signature->tensor_count + int(Py_SIZE(call.allocated));

@@ -55,6 +55,7 @@ bool read_tensor(PyObject* object, Strided& strided) {
         strided.device = tensor.is_cuda() ? int(tensor.get_device()) : tensor.is_cpu() ? cpu_device : no_device;
         strided.dtype = dtype_of(tensor.scalar_type());
         strided.negated = tensor.is_neg();
+        strided.requires_grad = tensor.requires_grad();
         strided.rank = int(tensor.dim());
         strided.size = tensor.sizes().data();
         strided.stride = tensor.strides().data();

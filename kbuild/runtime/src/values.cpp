@@ -82,13 +82,9 @@ PyObject* as_tuple(PyObject* value) {
 }
 
 PyObject* fields_from_dict(const Type& type, PyObject* dict) {
-    PyObject* members = PyDict_Size(dict) == type.count ? PyTuple_New(type.count) : nullptr;
-    for (int index = 0; members && index < type.count; index++) {
-        PyObject* member = PyDict_GetItemString(dict, type.fields[index].name);
-        if (member) PyTuple_SetItem(members, index, Py_NewRef(member));
-        else Py_CLEAR(members);
-    }
-    return members;
+    if (PyDict_Size(dict) != type.count) return nullptr;
+    auto member = [&](int index) { return Py_XNewRef(PyDict_GetItemString(dict, type.fields[index].name)); };
+    return tuple_of(type.count, member);
 }
 
 struct Reader {
@@ -99,6 +95,7 @@ struct Reader {
     bool read(const Type& type, PyObject* value, char* out, const Path& path) {
         switch (type.form) {
             case Type::scalar: return take_scalar(type, value, out) || refuse("bad_scalar", type, value, path);
+            case Type::address: return take_address(type, value, out) || refuse("bad_pointer", type, value, path);
             case Type::tensor: return take_tensor(value, path);
             case Type::diff_tensor: return take_pair(type, value, path);
             default: return read_members(type, value, out, path);
@@ -108,6 +105,11 @@ struct Reader {
     // An operator would lose the gradient of a tensor that it took for a number.
     bool take_scalar(const Type& type, PyObject* value, char* out) {
         return (caller == Caller::raw || !PyObject_TypeCheck(value, tensor_type)) && read_scalar(type.dtype, value, out);
+    }
+
+    // Only an int: a tensor or an array of one integer would pass for the address that it holds.
+    bool take_address(const Type& type, PyObject* value, char* out) {
+        return PyLong_Check(value) && read_integer(type.dtype, value, out) && argument<uint64>(out, 0) % type.count == 0;
     }
 
     bool take_tensor(PyObject* value, const Path& path) {
@@ -162,13 +164,7 @@ struct Reader {
 }  // namespace
 
 PyObject* field_names(const Type& record) {
-    PyObject* names = PyTuple_New(record.count);
-    for (int index = 0; names && index < record.count; index++) {
-        PyObject* name = PyUnicode_InternFromString(record.fields[index].name);
-        if (name) PyTuple_SetItem(names, index, name);
-        else Py_CLEAR(names);
-    }
-    return names;
+    return tuple_of(record.count, [&](int index) { return PyUnicode_InternFromString(record.fields[index].name); });
 }
 
 bool read_arguments(Caller caller, const Signature& signature, PyObject* const* values, char* arguments,
@@ -185,31 +181,24 @@ bool read_arguments(Caller caller, const Signature& signature, PyObject* const* 
 
 PyObject* to_python(const Call& call, const Type& type, const char* value) {
     const View* views = reinterpret_cast<const View*>(value);
-    if (type.form == Type::scalar) return scalar_to_python(type.dtype, value);
+    if (type.form == Type::scalar || type.form == Type::address) return scalar_to_python(type.dtype, value);
     if (type.form == Type::tensor) return Py_NewRef(tensor_in_slot(call, views->slot));
     if (type.form == Type::diff_tensor)
         return PyTuple_Pack(2, tensor_in_slot(call, views[0].slot), tensor_in_slot(call, views[1].slot));
-    PyObject* members = PyTuple_New(type.count);
-    for (int index = 0; members && index < type.count; index++) {
+    return tuple_of(type.count, [&](int index) {
         Field member = member_of(type, index);
-        PyObject* converted = to_python(call, *member.type, value + member.offset);
-        if (converted) PyTuple_SetItem(members, index, converted);
-        else Py_CLEAR(members);
-    }
-    return members;
+        return to_python(call, *member.type, value + member.offset);
+    });
 }
 
 void unmet(Call& call, const char* message, int count, const Number* numbers) {
     call.failed = true;
-    PyObject* values = PyTuple_New(count);
-    if (!values) return;
-    for (int index = 0; index < count; index++) {
+    PyObject* values = tuple_of(count, [=](int index) {
         const Number& number = numbers[index];
-        PyTuple_SetItem(values, index,
-                        number.kind == real    ? PyFloat_FromDouble(number.as_real)
-                        : number.kind == truth ? PyBool_FromLong(number.as_integer)
-                                               : PyLong_FromLongLong(number.as_integer));
-    }
+        return number.kind == real    ? PyFloat_FromDouble(number.as_real)
+               : number.kind == truth ? PyBool_FromLong(number.as_integer)
+                                      : PyLong_FromLongLong(number.as_integer);
+    });
     complain("unmet", "(ssN)", call.signature->parameters->name, message, values);
 }
 

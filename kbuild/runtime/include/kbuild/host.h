@@ -24,12 +24,12 @@ struct Field;
 
 // How a value passes between Python and memory.
 struct Type {
-    enum Form : uint8 { scalar, tensor, diff_tensor, sequence, record };
+    enum Form : uint8 { scalar, address, tensor, diff_tensor, sequence, record };
     const char* name;
     Form form;
     DType dtype;  // of a scalar
     int size;
-    int count;  // of members
+    int count;  // of members; of an address, the bytes that it must be a multiple of
     const Field* fields;  // a sequence has one, for all of its members
 };
 
@@ -133,6 +133,7 @@ struct Call {
     _object* allocated;  // a list, for the slots after those
     int device;
     bool failed;
+    bool requires_grad;  // one of the tensors that it was given does
     _object** record;  // if not null, where a launch leaves its Record
     bool rehearsal;  // outputs get only their shapes, and nothing runs
 };

@@ -100,11 +100,13 @@ def test_stubs(site, tmp_path):
         ("lambda", 'kernel = "square"', "lambda", "cannot be the name of an operator"),
         ("square__backward", 'kernel = "square"', "square__backward", "cannot be the name of an operator"),
         ("many", "", "many", "more than the 64 arguments"),
+        ("pointing", "", "pointing", "`to` holds a pointer"),
     ],
 )
 def test_a_manifest_that_does_not_fit(tmp_path, name, keys, at, said):
     source = Path(__file__).with_name("project").joinpath("kernels.slang").read_text().replace("[AutoPyBindCUDA]", "")
-    (tmp_path / "k.slang").write_text(source + "[CUDAKernel] void many(TensorView<float> all[65]) {}")
+    source += "[CUDAKernel] void many(TensorView<float> all[65]) {} [CUDAKernel] void pointing(float* to[2]) {}"
+    (tmp_path / "k.slang").write_text(source)
     table = f"[modules.ops.entry-points.{name}]\nthreads = 1\n{keys}\n"
     (tmp_path / "kbuild.toml").write_text(f'{PACKAGE}[modules.ops]\nsources = "k.slang"\n{table}')
     try:

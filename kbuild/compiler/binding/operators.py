@@ -14,7 +14,7 @@ from kbuild.compiler.binding.schemas import TENSOR, Argument, arguments_for, lay
 from kbuild.compiler.binding.shapes import ShapeFunction
 from kbuild.compiler.interface import Routine
 from kbuild.compiler.ir import types
-from kbuild.compiler.ir.types import VOID, Scalar
+from kbuild.compiler.ir.types import VOID, Pointer, Scalar
 from kbuild.compiler.options import EntryPoint
 from kbuild.diagnostics import error
 
@@ -68,6 +68,7 @@ class Operator:
         if not (self.name.isascii() and self.name.isidentifier()) or keyword.iskeyword(self.name) or "__" in self.name:
             help = "use ASCII letters, digits and single underscores, and no Python keyword; `kernel` names the kernel"
             raise error(f"`{self.name}` cannot be the name of an operator", entry_point.name.span, help)
+        self._refuse_pointers()
         self.arguments = self._arguments()
         primals = [index for index, tensor in enumerate(self.kernel.access.tensors) if not tensor.is_gradient]
         by_name = {self._tensor(index).name: index for index in primals}
@@ -75,6 +76,16 @@ class Operator:
         self.outputs = [by_name[output.parameter.text] for output in entry_point.outputs]
         self.inputs = [index for index in primals if index not in self.outputs]
         self._check_argument_count()
+
+    def _refuse_pointers(self) -> None:
+        """torch.compile would drop or reorder a call whose schema hides the memory that it uses."""
+        for parameter in self.function.parameters:
+            if any(isinstance(type, Pointer) for type in types.contained_types(parameter.type)):
+                message = (
+                    f"`{parameter.name}` holds a pointer, and an operator must tell torch what it reads and writes"
+                )
+                help = "take a TensorView and call its data_ptr(), or launch the raw kernel"
+                raise error(message, self.entry_point.kernel.span, help)
 
     def _arguments(self) -> list[Argument]:
         def listed(function: Routine) -> list[Argument]:

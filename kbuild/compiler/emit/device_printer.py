@@ -11,8 +11,9 @@ from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.emit.c_printer import CPrinter
 from kbuild.compiler.emit.c_syntax import Expression, address_of, call
 from kbuild.compiler.emit.device import DeviceCode, DeviceKernel, DeviceVariant, Unavailable
+from kbuild.compiler.emit.local_memory import LocalMemory
 from kbuild.compiler.emit.names import Names
-from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Function, FunctionKind, Module, Op, SharedVariable, Value
 from kbuild.compiler.ir.rewriter import callees, reachable
 from kbuild.compiler.ir.types import Pointer
@@ -22,10 +23,7 @@ from kbuild.compiler.passes.checks import add_checks, is_watched
 from kbuild.compiler.passes.device_ops import CHECK_INDEX, SPARE, FaultSite
 from kbuild.compiler.passes.inline import Inliner
 from kbuild.compiler.passes.targets import Obstacles, pick_target
-from kbuild.diagnostics import Remark, error
-
-# CUDA's limit, which also fits the stack of any CPU thread.
-MAX_LOCAL_BYTES = 512 << 10
+from kbuild.diagnostics import Remark
 
 
 def _kernels(module: Module) -> list[Function]:
@@ -62,7 +60,7 @@ class DevicePrinter(CPrinter, ABC):
         self.symbol = symbol
         self.remarks: list[Remark] = []
         self.shared_variables = cache(self._shared_variables)
-        self._local_bytes = cache(self._count_local_bytes)
+        self._local_memory = LocalMemory()
 
     @abstractmethod
     def needs_inlining(self, op: Op) -> bool:
@@ -99,7 +97,7 @@ class DevicePrinter(CPrinter, ABC):
                 results[original] = Unavailable(reason)
                 continue
             kernel, sites = self._guarded(ready[original])
-            self._check_local_memory(kernel)
+            self._local_memory.check(kernel)
             symbol = f"{self.symbol}_{self.target}_{symbols.claim(kernel.name)}"
             lines += self.kernel(kernel, symbol, sites)
             results[original] = DeviceKernel(symbol, sites, self.variants(kernel, symbol, lines))
@@ -128,18 +126,6 @@ class DevicePrinter(CPrinter, ABC):
             elif op.kind is ops.CALL:
                 found |= self.shared_variables(op.attribute)
         return found
-
-    def _count_local_bytes(self, function: Function) -> int:
-        own = sum(types.layout(op.attribute).size for op in function.body.walk() if op.kind is ops.VARIABLE)
-        return own + max(map(self._local_bytes, callees(function)), default=0)
-
-    def _check_local_memory(self, kernel: Function) -> None:
-        if (needed := self._local_bytes(kernel)) > MAX_LOCAL_BYTES:
-            raise error(
-                f"`{kernel.name}` has {needed:,} bytes of local variables, and a thread may have {MAX_LOCAL_BYTES:,}",
-                kernel.span,
-                "keep large arrays in a tensor",
-            )
 
     def expression(self, op: Op) -> Expression:
         if op.kind is ops.SHARED:

@@ -9,6 +9,7 @@ from kbuild.compiler.emit.c_syntax import Expression, call, negation
 from kbuild.compiler.emit.device import DeviceCode, DeviceKernel, Unavailable
 from kbuild.compiler.emit.host_tables import Tables, dtype
 from kbuild.compiler.emit.host_variants import braced, variant_tables
+from kbuild.compiler.emit.local_memory import LocalMemory
 from kbuild.compiler.emit.names import string_literal
 from kbuild.compiler.interface import Interface, Routine, routine_functions
 from kbuild.compiler.ir import ops, types
@@ -58,6 +59,7 @@ class HostPrinter(CPrinter):
         self._routines = routines
         self._externs: dict[str, None] = {}
         self._tables = Tables()
+        self._local_memory = LocalMemory()
         self._argument_structs: dict[Function, Struct] = {}
         self._give_up = ""
 
@@ -140,6 +142,7 @@ class HostPrinter(CPrinter):
         ]
 
     def describe_function(self, function: Function, routine: Routine, is_operator: bool = False) -> None:
+        self._local_memory.check(function)
         self.descriptor(routine)
         arguments = self._unpacked(function)
         destination = "" if function.result is VOID else f"*static_cast<{self.type(function.result)}*>(result) = "

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kbuild.compiler.analysis.pointers import origin_of, tensor_of
-from kbuild.compiler.ir import calculus, ops
+from kbuild.compiler.ir import calculus, ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, Op, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import Pointer
+from kbuild.compiler.ir.types import Pointer, Tensor, Type
 from kbuild.compiler.passes.primal import plain_access
 from kbuild.diagnostics import Diagnostic
+
+_UPDATE = re.compile(r"\A[(*\s]*\$\d[^;=]*([-+*/|&^]=|\+\+|--)")  # of an argument, as in `*$0 += 1`
 
 
 def replay(
@@ -31,11 +34,13 @@ def replay(
     if kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE):
         if origin_of(operands[0]) is ops.SHARED:
             builder.op(kind, *operands, attribute=op.attribute)
-        help = "store that result in a tensor, and write a `[BackwardDerivative]` that reads it"
-        reason = Diagnostic(
-            "the gradient needs the result of this atomic operation, which cannot be repeated", op.span, help
-        )
-        return (builder.value(ops.UNREPEATABLE, zero(op.result.type), attribute=reason),)
+        return (_unrepeatable(builder, op, op.result.type),)
+    outs = [pointer for pointer in pointers if not tensor_of(pointer)]
+    if kind is ops.TEXT and _changes_a_tensor(op, operands, outs):
+        for pointer in outs:
+            assert isinstance(pointer.type, Pointer)
+            builder.store(pointer, _unrepeatable(builder, op, pointer.type.pointee))
+        return tuple(_unrepeatable(builder, op, result.type) for result in op.results)
     if kind is ops.CALL:
         modes = calculus.calculus_of(op.attribute).modes
         passed = [
@@ -46,6 +51,22 @@ def replay(
         ]
         return builder.call(quiet(op.attribute), *passed)
     return plain_access(builder, op, operands) if kind is ops.DIFF_LOAD else None
+
+
+def _unrepeatable(builder: Builder, op: Op, type: Type) -> Value:
+    help = "store that result in a tensor, and write a `[BackwardDerivative]` that reads it"
+    reason = Diagnostic(
+        "the gradient needs the result of this atomic operation, which cannot be repeated", op.span, help
+    )
+    return builder.value(ops.UNREPEATABLE, zero(type), attribute=reason)
+
+
+def _changes_a_tensor(text: Op, operands: Sequence[Value], outs: Sequence[Value]) -> bool:
+    """In a way that would show if it ran twice: it takes one, and has atomics, or is an update that gives nothing."""
+    held = [type for each in operands for type in types.contained_types(each.type)]
+    takes_one = any(isinstance(type, Tensor) for type in held) or any(map(tensor_of, operands))
+    is_update = not text.results and not outs and _UPDATE.search(text.attribute.template) is not None
+    return takes_one and (text.attribute.has_atomics or is_update)
 
 
 class Quiet(Rewriter):

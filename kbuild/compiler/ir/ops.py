@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -209,6 +210,9 @@ class Loop(NamedTuple):
     max_iterations: int | None = None  # only ever a hint
 
 
+_ATOMIC_TEXT = re.compile(r"\batomic[A-Z]|\b__atomic_|\batomic_ref\b|\b(atom|red)\.")
+
+
 class Text(NamedTuple):
     """The attribute of `text`: an `__intrinsic_asm`, whose `$0` and `$T0` are an operand and its type."""
 
@@ -217,6 +221,10 @@ class Text(NamedTuple):
     target: Literal["cuda", "cpu"]
     preludes: tuple[str, ...] = ()  # from `__requirePrelude`
     generic_arguments: tuple[Type | int, ...] = ()  # `$G0`...
+
+    @property
+    def has_atomics(self) -> bool:
+        return any(map(_ATOMIC_TEXT.search, (self.template, *self.preludes)))
 
 
 # Escapes.

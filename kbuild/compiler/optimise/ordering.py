@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.affine import Affines
@@ -16,8 +15,6 @@ from kbuild.compiler.optimise.flatten import flatten
 from kbuild.compiler.optimise.ownership import ONE_THREAD, ONE_THREAD_A_BLOCK, LaunchLimits, Nesting, Ownership
 from kbuild.compiler.optimise.tensors import tensor_uses
 
-_ATOMIC_TEXT = re.compile(r"\batomic[A-Z]|\b__atomic_|\batomic_ref\b|\b(atom|red)\.")
-
 
 class Hazard(NamedTuple):
     """Past these limits the order matters, unless the tensor is absent."""
@@ -29,7 +26,7 @@ class Hazard(NamedTuple):
 
 def _is_atomic(op: Op) -> bool:
     if op.kind is ops.TEXT:
-        return any(map(_ATOMIC_TEXT.search, (op.attribute.template, *op.attribute.preludes)))
+        return bool(op.attribute.has_atomics)
     return op.kind is ops.ATOMIC or op.kind is ops.COMPARE_EXCHANGE
 
 

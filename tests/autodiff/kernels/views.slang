@@ -33,9 +33,22 @@ KERNEL layers(Layer stack[2], int count, DiffTensorView y)
     y[i] = v;
 }
 
+#define ON_BOTH(cpu, gpu) __target_switch { case cpp: __intrinsic_asm cpu; case cuda: __intrinsic_asm gpu; }
+void visit(TensorView<int> t) { ON_BOTH("($0).data_ptr<int>()[0] += 1", "($0).data_ptr<int>()[0] += 1") }
+int ticket(TensorView<int> t)
+{
+    ON_BOTH("__atomic_fetch_add($0.data_ptr<int>(), 1, __ATOMIC_RELAXED)", "atomicAdd($0.data_ptr<int>(), 1)")
+}
+void visit_at(int* count) { ON_BOTH("*$0 += 1", "atomicAdd($0, 1)") }
+void visit_in(inout int count) { ON_BOTH("*$0 += 1", "atomicAdd($0, 1)") }
+
 KERNEL with_by_products(DiffTensorView x, DiffTensorView y, TensorView<int> visits, TensorView<float> copy)
 {
     visits.InterlockedAdd(0, 1);
+    visit(visits);
+    ticket(visits);
+    visit_in(visits[0]);
+    visit_at(visits.data_ptr());
     copy[i] += detach(x[i]);
     y[i] = x[i] * x[i];
 }

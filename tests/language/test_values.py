@@ -11,7 +11,7 @@ from language.cases import read_cases, value_files, write_files
 
 import kbuild
 
-pytestmark = pytest.mark.filterwarnings("ignore:(?s).*(wraps as|every bit)")
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*every bit")
 
 CASES = read_cases("values")
 

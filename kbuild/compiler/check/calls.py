@@ -35,7 +35,8 @@ from kbuild.compiler.check.meanings import (
     describe,
 )
 from kbuild.compiler.check.scopes import Symbol
-from kbuild.compiler.ir.nodes import FunctionKind, Value
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import Constant, FunctionKind, Value
 from kbuild.compiler.ir.types import Type
 from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import Span, error
@@ -161,12 +162,33 @@ def pass_arguments(
         if parameter.mode == "in":
             passed.append(conversions.convert(cx, given, parameter.type))
         else:
-            passed.append(
-                copies_back.enter_context(
-                    changeable(cx, given, parameter).addressed(cx.builder, parameter.mode != "out")
-                )
-            )
+            place = changeable(cx, given, parameter)
+            # A derivative copies arguments in and out, so it is only that of a call which does the same.
+            copies = cx.differentiable and parameter.mode != "ref" and _may_be_among(place, passed)
+            addressed = Place.addressed if copies else type(place).addressed
+            passed.append(copies_back.enter_context(addressed(place, cx.builder, parameter.mode != "out")))
     return passed
+
+
+def _may_be_among(place: Place, passed: list[Value]) -> bool:
+    """Whether it may overlap a part of a variable that was passed by its address."""
+    if not isinstance(place, Address):
+        return False
+    base, *indices = _route(place.pointer)
+    is_variable = base.op is None or base.op.kind is ops.VARIABLE
+    return is_variable and any(
+        other[0] is base and not any(map(_are_distinct, indices, other[1:])) for other in map(_route, passed)
+    )
+
+
+def _route(pointer: Value) -> list[Value]:
+    """The address that it is a part of, and the indices from there."""
+    maker = pointer.op
+    return [*_route(maker.operands[0]), maker.operands[1]] if maker and maker.kind is ops.MEMBER else [pointer]
+
+
+def _are_distinct(first: Value, second: Value) -> bool:
+    return isinstance(first, Constant) and isinstance(second, Constant) and first.number != second.number
 
 
 def default_argument(cx: Context, signature: functions.Signature, parameter: functions.Parameter) -> Argument:

@@ -7,13 +7,13 @@ from functools import cache
 from kbuild.compiler.check import construction, expressions, interfaces
 from kbuild.compiler.check.built_in_types import is_enum
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.meanings import Argument, Braces, Interface, Keyword, Unsized, argument, describe
+from kbuild.compiler.check.meanings import Argument, Braces, Interface, Keyword, Promoted, Unsized, argument, describe
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Constant, Value, constant, zero
 from kbuild.compiler.ir.numbers import integer_range
 from kbuild.compiler.ir.types import BOOL, INT, UINT64, Array, Matrix, Pointer, Role, Scalar, Struct, Type, Vector
-from kbuild.diagnostics import Span, error
+from kbuild.diagnostics import error
 
 TO_INTERFACE = 50
 THROUGH_COPY = 800  # an `out` or `inout` argument of another type
@@ -127,9 +127,8 @@ def cast(cx: Context, given: Argument, target: Type) -> Value:
 def _forced(cx: Context, given: Argument, target: Type) -> Value:
     if isinstance(given.meaning, Braces):
         return convert(cx, given, target)
-    builder, value = cx.builder, expressions.loaded(cx, given)
+    builder, value = cx.builder, unwrapped(cx, given)
     source = value.type
-    warn_if_wrapped(cx, value, target, given.span)
     if isinstance(source, Struct) and source.role in (Role.ENUM, Role.TORCH_TENSOR):
         return cast(cx, argument(builder.extract(value, 0), given.span), target)
     if is_enum(target) and isinstance(source, Scalar):
@@ -142,16 +141,12 @@ def _forced(cx: Context, given: Argument, target: Type) -> Value:
         return builder.value(ops.BITCAST, builder.cast(value, UINT64), attribute=target)
     if reshaped := _reshaped(builder, value, target):
         return reshaped
-    raise error(f"cannot convert `{source}` to `{target}`", given.span)
+    raise error(f"cannot convert `{given.type}` to `{target}`", given.span)
 
 
-def warn_if_wrapped(cx: Context, value: Value, target: Type, span: Span) -> None:
-    """Slang wraps narrow results, but the CUDA that slangc prints often does not, and code may rely on that."""
-    source = value.type
-    if isinstance(source, Scalar) and source.is_integer and source.bits < 32 and isinstance(target, Scalar):
-        computed = value.name is None and value.op and value.op.kind in (ops.ADD, ops.SUB, ops.MUL, ops.SHL)
-        if computed and target.bits > source.bits:
-            cx.warn(f"this wraps as a `{source}` before it becomes a `{target}`", span, "convert an operand first")
+def unwrapped(cx: Context, given: Argument) -> Value:
+    """Its value, for a use that takes any number."""
+    return given.meaning.wide if isinstance(given.meaning, Promoted) else expressions.loaded(cx, given)
 
 
 def _reshaped(builder: Builder, value: Value, target: Type) -> Value | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Constant, Direction, Value
-from kbuild.compiler.ir.types import VOID, Pointer, Type
+from kbuild.compiler.ir.types import VOID, Pointer, Scalar, Type
 from kbuild.diagnostics import Span, UserError, error
 
 if TYPE_CHECKING:
@@ -97,6 +97,19 @@ class Computed(Place):
 
     def store(self, builder: Builder, value: Value) -> None:
         self._store(value)
+
+
+class Promoted(Place):
+    """Arithmetic on 8- or 16-bit integers. It has their type, but is an `int` until it must be one of them."""
+
+    read_only = "it is a temporary, not a variable"
+
+    def __init__(self, type: Scalar, wide: Value) -> None:
+        self.type = self._narrow = type
+        self.wide = wide
+
+    def load(self, builder: Builder) -> Value:
+        return builder.cast(self.wide, self._narrow)
 
 
 class Argument(NamedTuple):

@@ -26,6 +26,7 @@ from kbuild.compiler.check.meanings import (
     Meaning,
     Overloads,
     Place,
+    Promoted,
     argument,
     describe,
 )
@@ -53,7 +54,7 @@ def binary(cx: Context, node: tree.Binary) -> Meaning:
         else:
             right = expressions.operand(cx, link.right)
             cx.at(link.span)
-            result = right.meaning if link.operator == "," else combine(cx, link.operator, left, right, link.span)
+            result = right.meaning if link.operator == "," else _combined(cx, link.operator, left, right, link.span)
         left = expressions.held(cx, result, link.span)
     return left.meaning
 
@@ -78,15 +79,40 @@ def _overloaded(cx: Context, symbol: str, given: list[Argument], span: Span) -> 
 
 
 def combine(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value:
+    return members.loaded(cx, _combined(cx, symbol, left, right, span))
+
+
+def _combined(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | Promoted:
     if result := _overloaded(cx, symbol, [left, right], span):
         return result
     if left.type and right.type and types.scalar_of(left.type) and types.scalar_of(right.type):
-        return _numeric(cx, symbol, expressions.loaded(cx, left), expressions.loaded(cx, right), span)
+        return _on_numbers(cx, symbol, left, right, span)
     for special in (_on_enums, _on_pointers, _on_optionals, _on_tuples, _by_method):
         if result := special(cx, symbol, left, right, span):
             return result
     help = "write a conversion as `T(-x)`" if isinstance(left.meaning, Type) else None
     raise error(f"`{symbol}` does not apply to {describe(left.meaning)} and {describe(right.meaning)}", span, help)
+
+
+def _is_narrow(type: Type | None) -> bool:
+    return isinstance(type, Scalar) and type.is_integer and type.bits < 32
+
+
+def _promoted(cx: Context, given: Argument) -> Value:
+    return cx.builder.cast(conversions.unwrapped(cx, given), INT)
+
+
+def _on_numbers(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | Promoted:
+    """Narrow scalars compute as in C, which is what the CUDA that slangc prints does with them."""
+    assert left.type and right.type
+    common = generics.join(left.type, right.type)
+    if isinstance(common, Scalar) and symbol in ("<<", ">>") and not common.is_float:
+        common = left.type
+    if isinstance(common, Scalar) and _is_narrow(common):
+        wide = _numeric(cx, symbol, _promoted(cx, left), _promoted(cx, right), span)
+        return wide if symbol in _COMPARISONS else Promoted(common, wide)
+    take = expressions.loaded if common is None or _is_narrow(types.scalar_of(common)) else conversions.unwrapped
+    return _numeric(cx, symbol, take(cx, left), take(cx, right), span)
 
 
 def _numeric(cx: Context, symbol: str, left: Value, right: Value, span: Span) -> Value:
@@ -110,8 +136,6 @@ def _numeric(cx: Context, symbol: str, left: Value, right: Value, span: Span) ->
         raise error("division by zero", span)
     if kind is ops.SHL and isinstance(right, Constant) and right.number >= scalar.bits:
         cx.warn(f"this shifts every bit out of a `{scalar}`", span, "convert it to a wider type first")
-    for operand in (left,) if shifts else (left, right):
-        conversions.warn_if_wrapped(cx, operand, scalar, span)
 
     def on_scalars(first: Value, second: Value) -> Value:
         return builder.value(kind, builder.cast(first, scalar), builder.cast(second, UINT if shifts else scalar))
@@ -344,8 +368,11 @@ def unary(cx: Context, node: tree.Unary) -> Meaning:
         raise error(f"`{symbol}` does not apply to `{value.type}`", node.span)
     if symbol == "-" and isinstance(node.operand, tree.Literal) and value is constant(INT64, 1 << 31):
         return constant(INT, -(1 << 31))
-    value = conversions.convert(cx, given, types.with_scalar(value.type, INT if scalar is BOOL else scalar))
     kind = ops.NEG if symbol == "-" else ops.INVERT
+    if _is_narrow(value.type):
+        wide = _promoted(cx, given)
+        return Promoted(scalar, wide if symbol == "+" else builder.value(kind, wide))
+    value = conversions.convert(cx, given, types.with_scalar(value.type, INT if scalar is BOOL else scalar))
     if symbol == "+":
         return value
     return builder.lift(partial(builder.value, kind), value)

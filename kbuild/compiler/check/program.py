@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kbuild.compiler.check import built_in_types, declarations, derivatives, intrinsics, reach
+from kbuild.compiler.check import built_in_types, declarations, derivatives, intrinsics, reach, unset
 from kbuild.compiler.check.context import Context, Program
 from kbuild.compiler.check.library import Library
 from kbuild.compiler.check.modules import load_modules
@@ -68,7 +68,10 @@ def _check(program: Program, path: Path, options: Options, files: Files) -> Modu
         if not symbol.declaration.prefix.generics and not _names_generic(program, symbol):
             message = f"the signature of `{symbol.declaration.name}` fits no function that this attribute names"
             program.report(Diagnostic(message, span))
-    return Module() if program.errors else reach.link(program, entry_points)
+    if program.errors:
+        return Module()
+    unset.clear_unset_variables(program.functions)
+    return reach.link(program, entry_points)
 
 
 def _names_generic(program: Program, symbol: Symbol) -> bool:

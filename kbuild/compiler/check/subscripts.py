@@ -70,5 +70,5 @@ def _has_own_subscript(cx: Context, base: Value | Place, indices: list[Argument]
 
 def _integer(cx: Context, given: Argument) -> Value:
     if given.type in rules.INTEGERS:
-        return expressions.loaded(cx, given)
+        return conversions.unwrapped(cx, given)
     return conversions.convert(cx, given, INT)

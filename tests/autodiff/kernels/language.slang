@@ -343,3 +343,13 @@ CASE(extensions_that_give_derivatives)
     y[0] = gauge.read(x[0]);
     y[1] = length(x.loadTwo(2));
 }
+
+[Differentiable] void both(inout double a, inout double b) { a = a * a; b = b * 3 + a; }
+CASE(one_variable_as_two_arguments)
+{
+    double a = x[0], v[3] = { x[1], x[2], x[3] };
+    both(a, a);
+    both(v[N - 6], v[0]);
+    both(v[1], v[N - 4]);
+    y[0] = a; y[1] = v[0]; y[2] = v[1]; y[3] = v[2];
+}

@@ -45,6 +45,11 @@ class Module(NamedTuple):
     matches: dict[str, list[str]]  # what each pattern in `sources` found
     is_top_level: bool = False  # imported by its own name, outside the package
 
+    @property
+    def subpackages(self) -> list[str]:
+        """Those that it lies in: `a` and `a.b` for `a.b.ops`."""
+        return list(itertools.accumulate(self.name.text.split(".")[:-1], "{}.{}".format))
+
 
 def is_importable(name: str) -> bool:
     return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
@@ -53,12 +58,8 @@ def is_importable(name: str) -> bool:
 def read_module(table: Node, package: str, root: Path, operators: set[str]) -> Module:
     """`operators` has the names of earlier modules' entry points, and gains this one's."""
     name = table.key
-    if (
-        not is_importable(name.text)
-        or name.text.startswith("__")
-        or name.text.startswith("_kbuild")
-        or len(name.text) > 100
-    ):
+    parts = name.text.split(".")
+    if len(name.text) > 100 or any(not is_importable(part) or part.startswith(("__", "_kbuild")) for part in parts):
         table.fault(f"`{name.text}` cannot be the name of a module", "use a name that Python can import", name.span)
     table.allow((*_KEYS, *_NATIVE_KEYS))
     defines = {entry.key.text: entry.value for entry in _define_entries(table.child("defines")) if _is_value(entry)}
@@ -80,14 +81,14 @@ def read_module(table: Node, package: str, root: Path, operators: set[str]) -> M
         # All operators of a package share one namespace in `torch.ops`.
         suffix = f"__{digest_of(chosen)[:8]}" if variants else ""
         entry_points = tuple(
-            each._replace(operator=f"{name.text}__" * (each.name.text in operators) + each.name.text + suffix)
+            each._replace(operator=f"{'_'.join(parts)}__" * (each.name.text in operators) + each.name.text + suffix)
             for each in common.entry_points
         )
         extension = common._replace(label=label, defines=texts, entry_points=entry_points, varied=tuple(values))
         variants.append(Variant(values, extension))
     operators.update(each.name.text for each in common.entry_points)
     top_level = table.child("top-level")
-    if top_level.get(False) and (common.is_bound or len(variants) > 1 or name.text == package):
+    if top_level.get(False) and (common.is_bound or len(variants) > 1 or len(parts) > 1 or name.text == package):
         help = 'it needs abi = "torch", a name of its own, and no Slang, entry points or variants'
         top_level.fault("only a hand-written extension can be a top-level module", help)
     return Module(name, tuple(variants), matches, top_level.value is True)
@@ -133,8 +134,10 @@ def _is_value(node: Node) -> bool:
 
 
 def _combinations(table: Node, defines: Node) -> list[dict[str, DefineValue]]:
+    if table.has(dict, list) and isinstance(table.value, list):
+        return _listed_combinations(table, defines)
     axes: dict[str, list[DefineValue]] = {}
-    for entry in _define_entries(table):
+    for entry in _define_entries(table) if isinstance(table.value, dict) else ():
         values: dict[str, DefineValue] = {}
         for item in filter(_is_value, entry.items()):
             if define_text(item.value) in values:
@@ -153,6 +156,28 @@ def _combinations(table: Node, defines: Node) -> list[dict[str, DefineValue]]:
         table.fault(f"these variants make {count} combinations, and the limit is {MAX_VARIANTS}")
         return []
     return [dict(zip(axes, chosen, strict=True)) for chosen in itertools.product(*axes.values())]
+
+
+def _listed_combinations(array: Node, defines: Node) -> list[dict[str, DefineValue]]:
+    """Those that agree with `defines` come first."""
+    listed: dict[tuple[str, ...], dict[str, DefineValue]] = {}
+    names: list[str] = []
+    for item in array.items()[:MAX_VARIANTS]:
+        values = {entry.name: entry.value for entry in _define_entries(item) if _is_value(entry)}
+        names = names or list(values)
+        if not values or values.keys() != set(names):
+            item.fault(f"each variant needs a value for {', '.join(names) or 'some define'}, and no other")
+        elif (texts := tuple(define_text(values[name]) for name in names)) in listed:
+            item.fault("this variant is listed twice")
+        else:
+            listed[texts] = {name: values[name] for name in names}
+    if not 1 <= len(array.value) <= MAX_VARIANTS:
+        array.fault(f"`variants` takes 1 to {MAX_VARIANTS} combinations")
+    stated = {name: define_text(value) for name in names if type(value := defines.child(name).value) in _DEFINE_KINDS}
+    agreeing = {texts: each for texts, each in listed.items() if stated.items() <= set(zip(names, texts, strict=True))}
+    if listed and not agreeing:
+        defines.fault("these values are not among the variants")
+    return list((agreeing | listed).values())
 
 
 def _paths(node: Node) -> list[Node]:

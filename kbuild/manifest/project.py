@@ -76,6 +76,9 @@ def read_project(root: Path) -> Project:
         tables.fault("the manifest has no modules", 'add [modules.ops] with sources = ["kernels/*.slang"]')
     operators: set[str] = set()
     modules = tuple(read_module(table, import_name, root, operators) for table in tables.entries())
+    subpackages = {subpackage for module in modules for subpackage in module.subpackages}
+    for name in (module.name for module in modules if module.name.text in subpackages):
+        tables.fault(f"the module `{name.text}` cannot hold another", "rename one of them", name.span)
     if faults:
         raise UserError(*sorted(faults, key=_place))
     return Project(root, package, import_name, config, modules)

@@ -28,42 +28,21 @@ class Contents(NamedTuple):
 
 
 def wheel_contents(project: Project, torch_version: str | None) -> Contents:
-    folder = project.python_package
-    copied = {str(path.relative_to(folder or "")): str(path) for path in package_files(project)}
-    libraries: dict[str, str] = {}
-    bound: dict[str, str] = {}
-    generated, top_level, clashes = {}, {}, []
-    for module in project.modules:
-        names = [_library_name(module, variant) for variant in module.variants]
-        libraries |= {name: variant.extension.library for name, variant in zip(names, module.variants, strict=True)}
-        variants = [(each.values, name) for name, each in zip(names, module.variants, strict=True) if each.values]
-        pinned = torch_version if module.variants[0].extension.abi == "torch" else None
-        operators = {}
-        for name, variant in zip(names, module.variants, strict=True):
-            if variant.extension.entry_points:
-                operators[name] = f"{_GLUE}_{name.partition('.')[0].removeprefix('lib-').replace('-', '_')}"
-                bound[f"{operators[name]}.py"] = variant.extension.operators
-        if module.is_top_level:
-            top_level[f"{module.name.text}.py"] = runtime.top_level_text(project.import_name, names[0], pinned or "")
-            continue
-        if (stub := f"{module.name.text}.pyi") not in copied:
-            if module.variants[0].extension.is_bound:
-                bound[stub] = module.variants[0].extension.stub
-            else:
-                generated[stub] = _OPEN_STUB
-        generated[f"{module.name.text}.py"] = runtime.module_text(names[0], variants, pinned, operators)
-        for name in copied:
-            if name in names or _imported_as(name) == module.name.text:
-                message = f"the module `{module.name.text}` clashes with {os.path.relpath(copied[name], project.root)}"
-                clashes.append(Diagnostic(message, module.name.span, "rename one of them"))
-    for name, path in copied.items():
-        if name in bound or name.startswith((f"{_GLUE}.", f"{_GLUE}/")):
-            clashes.append(Diagnostic(f"{os.path.relpath(path, project.root)} has a name that kbuild needs"))
-    if clashes:
-        raise UserError(*clashes)
-    generated |= {name: "" for name in ("__init__.py", "py.typed") if name not in copied}
+    compiled = {source for extension in project.extensions for source in extension.native.sources}
+    own = {
+        str(path.relative_to(project.python_package or "")): str(path)
+        for path in package_files(project)
+        if path not in compiled  # as with setup.py, a binary wheel does not give them away
+    }
     glue = {f"{_GLUE}/{path.name}": str(path) for path in sorted(runtime.GLUE.glob("*.py"))}
-    return Contents(copied | glue, libraries, bound, generated, top_level)
+    contents = Contents(own | glue, {}, {}, {}, {})
+    for module in project.modules:
+        _add_module(contents, module, project.import_name, torch_version)
+    if clashes := list(_clashes(project, own, contents)):
+        raise UserError(*clashes)
+    starts = [f"{_path(subpackage)}/__init__.py" for module in project.modules for subpackage in module.subpackages]
+    contents.generated.update({name: "" for name in ("__init__.py", *starts, "py.typed") if name not in own})
+    return contents
 
 
 def package_files(project: Project) -> list[Path]:
@@ -71,16 +50,59 @@ def package_files(project: Project) -> list[Path]:
     return list(_files(folder, project.root)) if (folder := project.python_package) else []
 
 
-def _library_name(module: Module, variant: Variant) -> str:
-    """The hyphen keeps `import` from taking it for a module: the glue opens it by its path."""
-    distinction = f"-{digest_of(variant.values)[:8]}" if variant.values else ""
-    return f"lib-{module.name.text}{distinction}{'.abi3' * (variant.extension.abi == 'stable')}.so"
+def _add_module(contents: Contents, module: Module, package: str, torch_version: str | None) -> None:
+    default, path = module.variants[0].extension, _path(module.name.text)
+    pinned = torch_version if default.abi == "torch" else None
+    libraries, operators = {}, {}
+    for variant in module.variants:
+        # The hyphen keeps `import` from taking a library for a module: the glue opens it by its path.
+        library = f"lib-{_stem(module, variant)}{'.abi3' * (default.abi == 'stable')}.so"
+        libraries[library] = variant.values
+        contents.libraries[library] = variant.extension.library
+        if default.entry_points:
+            operators[library] = f"{_GLUE}_{_stem(module, variant).replace('-', '_')}"
+            contents.bound[f"{operators[library]}.py"] = variant.extension.operators
+    first = next(iter(libraries))
+    if module.is_top_level:
+        contents.top_level[f"{path}.py"] = runtime.top_level_text(package, first, pinned or "")
+        return
+    variants = [(values, library) for library, values in libraries.items() if values]
+    contents.generated[f"{path}.py"] = runtime.module_text(len(module.subpackages), first, variants, pinned, operators)
+    if f"{path}.pyi" in contents.copied:
+        return
+    if default.is_bound:
+        contents.bound[f"{path}.pyi"] = default.stub
+    else:
+        contents.generated[f"{path}.pyi"] = _OPEN_STUB
 
 
-def _imported_as(name: str) -> str | None:
-    if name.count("/") == 1 and name.endswith("/__init__.py"):
-        return name.partition("/")[0]
-    return name.partition(".")[0] if "/" not in name and name.endswith((".py", ".so")) else None
+def _path(dotted: str) -> str:
+    return dotted.replace(".", "/")
+
+
+def _stem(module: Module, variant: Variant) -> str:
+    distinctions = [each for each in (module.subpackages, variant.values) if each]
+    return module.name.text.rpartition(".")[2] + "".join(f"-{digest_of(each)[:8]}" for each in distinctions)
+
+
+def _clashes(project: Project, own: dict[str, str], contents: Contents) -> Iterator[Diagnostic]:
+    modules = {_path(module.name.text): module for module in project.modules if not module.is_top_level}
+    holders = {_path(subpackage): module for module in project.modules for subpackage in module.subpackages}
+    for name, path in own.items():
+        imported, is_package = _imported_as(name), name.endswith("/__init__.py")
+        if module := modules.get(imported) or (None if is_package else holders.get(imported)):
+            message = f"the module `{module.name.text}` clashes with {os.path.relpath(path, project.root)}"
+            yield Diagnostic(message, module.name.span, "rename one of them")
+        elif name in contents.bound or name in contents.libraries or name.startswith((f"{_GLUE}.", f"{_GLUE}/")):
+            yield Diagnostic(f"{os.path.relpath(path, project.root)} has a name that kbuild needs")
+
+
+def _imported_as(name: str) -> str:
+    """As a path with no suffix; empty if it is no module."""
+    folder, slash, file = name.rpartition("/")
+    if file == "__init__.py":
+        return folder
+    return folder + slash + file.partition(".")[0] if file.endswith((".py", ".so")) else ""
 
 
 def _files(folder: Path, root: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -93,12 +92,13 @@ def _unpack(built: Built, folder: Path) -> None:
         for member in map(Path, wheel.namelist()):
             if member.parts[0] == project.import_name and (name := Path(*member.parts[1:])) not in own:
                 files[name] = wheel.read(str(member))
-    shutil.rmtree(folder / "__pycache__", ignore_errors=True)  # it goes by seconds and sizes
     for name, data in files.items():
         write_if_changed(folder / name, data)
-    for path in list(folder.rglob("*")):
+    for path in sorted(folder.rglob("*"), reverse=True):  # `__pycache__` too, which goes by seconds and sizes
         if path.is_file() and path.relative_to(folder) not in files:
             path.unlink()
+        elif path.is_dir() and not any(path.iterdir()):
+            path.rmdir()
 
 
 def develop(root: Path, overrides: Overrides, observer: Observer, with_dependencies: bool) -> str:

@@ -41,17 +41,22 @@ class _Finder:
         self.options = options
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != self.package:
+        package, *inner = name.split(".")
+        if package != self.package:
             return None
         from importlib.util import spec_from_file_location
         from pathlib import Path
 
-        root, built = Path(self.root), Path(self.folder)
-        if not root.is_dir():
+        root, built = Path(self.root), Path(self.folder, *inner)
+        if inner:
+            if not built.is_dir():  # only a subpackage with compiled modules lies in two places
+                return None
+        elif not root.is_dir():
             raise ImportError(f"{name} is an editable install of {root}, which is gone", name=name)
-        if reason := _why_stale(root, built):
+        elif reason := _why_stale(root, built):
             self._rebuild(reason)
-        folders = [*(folder for folder in (root / name, root / "src" / name) if folder.is_dir()), built]
+        own = Path(package, *inner)
+        folders = [*(folder for folder in (root / own, root / "src" / own) if folder.is_dir()), built]
         start = next(folder / "__init__.py" for folder in folders if (folder / "__init__.py").is_file())
         return spec_from_file_location(name, start, submodule_search_locations=list(map(str, folders)))
 

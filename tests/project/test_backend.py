@@ -185,12 +185,13 @@ def test_an_editable_install_never_runs_stale_code(package, wheelhouse, tmp_path
 
 def test_develop_needs_no_pyproject(project, tmp_path):
     pytest.importorskip("pip")
+    project.write({"kbuild.toml": CPU_ONLY + OPS.replace("ops", '"inner.ops"'), "my_kernels/inner/own.py": ""})
     python = clean_venv(tmp_path / "venv")
     command = [python, "-m", "kbuild", "develop", "--no-deps", project.root]
     subprocess.run(command, env=offline(PYTHONPATH=CHECKOUT, PIP_NO_INDEX=1), check=True)
     (origin,) = (tmp_path / "venv").glob("lib/*/site-packages/my_kernels-1.0.dist-info/direct_url.json")
     assert json.loads(origin.read_text()) == {"url": project.root.as_uri(), "dir_info": {"editable": True}}
-    script = "from importlib.util import find_spec; print(find_spec('my_kernels.ops').origin)"
+    script = "import importlib.util as i, my_kernels.inner.own; print(i.find_spec('my_kernels.inner.ops').origin)"
     assert subprocess.check_output([python, "-I", "-c", script], text=True).startswith(f"{project.root}/.kbuild/")
 
 

@@ -159,6 +159,20 @@ def test_variants_are_chosen_at_run_time(project):
     assert [value_of(module.fill) for module in modules] == [12, 11, 22, 21]
 
 
+def test_a_module_in_a_subpackage_with_listed_variants(project):
+    tables = "defines = { B = 20 }\nvariants = [{ A = 1, B = 10 }, { B = 20, A = 2 }]\n"
+    manifest = CPU_ONLY + OPS.replace("ops", '"inner.most.ops"') + tables
+    project.write({"kbuild.toml": manifest, "kernels/fill.slang": kernel(value="A + B")})
+    project.write({"my_kernels/inner.py": ""})
+    assert "`inner.most.ops` clashes with my_kernels/inner.py" in project.fail("check")
+    (project.root / "my_kernels/inner.py").unlink()
+    project.write({"my_kernels/inner/__init__.py": "from .most import ops\n"}).build()
+    ops = project.import_wheel(module="inner").ops
+    assert [value_of(module.fill) for module in (ops, ops.variant(A=1, B=10))] == [22, 11]
+    with pytest.raises(ValueError, match="has no variant"):
+        ops.variant(A=1)
+
+
 def test_a_checked_wheel_raises_and_is_marked(project):
     project.write({"kernels/fill.slang": kernel(value="y[5]")}).build("--checked")
     assert project.wheel.name.startswith("my_kernels-1.0+checked-")

@@ -38,8 +38,8 @@ def fill_module(
     torch_version: str | None,
     operators: dict[str, str],
 ) -> None:
-    """Fill a wheel's module from the extension beside it."""
-    name, folder = namespace["__name__"], Path(namespace["__file__"]).parent
+    """Fill a wheel's module from its extension, which lies at the top of the package."""
+    name, folder = namespace["__name__"], Path(__file__).parent.parent
     if torch_version:
         hand_written.require_torch(name, torch_version)
 

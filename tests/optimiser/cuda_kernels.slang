@@ -183,3 +183,43 @@ DIFFERENTIABLE rectify(DiffTensorView x, DiffTensorView weights, DiffTensorView 
     else
         y[i] = 0;
 }
+
+DIFFERENTIABLE flattened(DiffTensorView x, DiffTensorView weights, DiffTensorView y)
+{
+    EACH(i, y.size(0) * y.size(1));
+    uint row = i / y.size(1), column = i % y.size(1);
+    y[row, column] = x[row, column] * weights[row % 5, 1] + x[row, column] * x[row, column];
+}
+
+DIFFERENTIABLE flattenedTwice(DiffTensorView x, DiffTensorView weights, DiffTensorView y)
+{
+    int i = id().x, width = y.size(2), plane = y.size(1) * width;
+    int z = i / plane, rest = i - z * plane, row = rest / width, column = rest - row * width;
+    if (z < y.size(0))
+        y[z, row, column] = x[z, row, column] * x[z, row, max(column - 1, 0)] * weights[z, 0];
+}
+
+struct Spot { float3 place; int key; float size; };
+groupshared Spot spots[32];
+
+KERNEL spotted(TensorView<float> x, TensorView<int> keys, TensorView<float> sums)
+{
+    uint i = id().x, thread = cudaThreadIdx().x;
+    if (thread < 32)
+        spots[thread] = { float3(thread * 0.1 - 1.6, 1, 2), keys[thread], 0.3 };
+    GroupMemoryBarrierWithGroupSync();
+    if (i >= x.size(0))
+        return;
+    for (uint j = 0; j < min(32, keys.size(0)); j++)
+    {
+        Spot spot = spots[j];
+        float gap = x[i] - spot.place.x, old;
+        if (abs(gap) > spot.size)
+            continue;
+        int key = j % 5 == 0 && gap > 0 ? 0 : spot.key;
+        sums.InterlockedAdd(uint2(spot.key, 0), spot.place.y, old);
+        if (gap > 0)
+            sums.InterlockedAdd(uint2(key, 1), gap, old);
+        sums.InterlockedAdd(uint2(spot.key, 2), gap * spot.place.z, old);
+    }
+}

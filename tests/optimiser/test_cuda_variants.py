@@ -54,6 +54,9 @@ CASES = {
         [n // 37 + 1, 37],
     ),
     "rectify": lambda n: (differentiable((n,), (n,)), [n]),
+    "flattened": lambda n: (differentiable((37, n // 37 + 1), (37, n // 37 + 1)), [37 * (n // 37 + 1)]),
+    "flattenedTwice": lambda n: (differentiable((3, 6, n // 18 + 3), (3, 6, n // 18 + 3)), [18 * (n // 18 + 3)]),
+    "spotted": lambda n: ({"x": normal(n), "keys": whole(9, 50), "sums": normal(9, 3)}, [n]),
     "series": lambda n: (differentiable((n,), (n,)), [n]),
 }
 KERNELS = [
@@ -121,5 +124,5 @@ def test_variants_compile():
 def test_only_what_is_safe_is_rearranged():
     text = emit_stage(SOURCE, "cuda", Options(), Files())
     tiled = {name for name in CASES if f"tiled_kb_cuda_{name}(" in text}
-    assert tiled == CASES.keys() - {"strides", "tiles"}
+    assert tiled == CASES.keys() - {"strides", "tiles", "spotted"}
     assert "tiled_" not in emit_stage(SOURCE, "cuda", Options(optimise=False), Files())

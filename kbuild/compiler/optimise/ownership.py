@@ -12,10 +12,11 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.affine import Affine, Affines
+from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, OpKind, Region, Value, is_constant
-from kbuild.compiler.optimise.tensors import Touch
+from kbuild.compiler.optimise.tensors import TensorUse, Touch
 
 _MOST = (1 << 31) - 1  # so that no subscript wraps
 _AXES = range(3)
@@ -126,6 +127,7 @@ class Ownership:
         self._nesting = nesting
         self._known: set[Value] = set()
         self._bounds: dict[Index, int] = {}
+        self._is_narrowed = False  # by more than that no subscript wraps
         columns = list(zip(*(touch.subscripts for touch in touches), strict=False))
         self._alike = [at for at, column in enumerate(columns) if len({each.terms for each in column}) == 1]
         # Each is a sum whose value is known, and how far its constant may differ from one touch to another.
@@ -155,6 +157,12 @@ class Ownership:
         """By every index that the kernel uses, so that the launch that it was written for is within the limits."""
         return self._nesting.indices <= self._indices
 
+    @property
+    def holds_in_any_launch(self) -> bool:
+        """That extends only along the axes that the kernel uses."""
+        used = _parts((ops.GLOBAL_INDEX, axis) for _, axis in self._nesting.indices)
+        return used <= self._indices and not self._is_narrowed
+
     def tells_turns_apart(self, around: Iterable[Op]) -> bool:
         loops = [op for op in around if is_loop(op)]
         return all(loop.kind is ops.FOR and loop.regions[0].arguments[0] in self._known for loop in loops)
@@ -164,7 +172,7 @@ class Ownership:
         return tuple(touch.subscripts[at].constant for at in self._alike)
 
     def _solve(self, form: Affine, spread: int) -> None:
-        unknown = [term for term in form.terms if term[0] not in self._known and not self._nesting.is_fixed(term[0])]
+        unknown = [term for term in form.terms if not (self._is_known(term[0]) or self._nesting.is_fixed(term[0]))]
         unknown.sort(key=lambda term: (abs(term[1]), _index(term[0]) is None))
         if not 1 <= len(unknown) <= 2 or spread >= abs(unknown[0][1]):
             return
@@ -175,12 +183,21 @@ class Ownership:
             if high_step == low_step and (count := self._multiples_of_span(high, index)):
                 self._equations.setdefault(self._nesting.affines.of(count), 0)
             elif abs(high_step) > abs(low_step):
-                self._bound(low, abs(high_step) // abs(low_step))
+                self._narrow(low, abs(high_step) // abs(low_step))
             else:
                 return
         for atom, step in unknown:
             self._bound(atom, _MOST // abs(step))
             self._learn(atom)
+
+    def _narrow(self, atom: Value, most: int) -> None:
+        self._is_narrowed = True
+        self._bound(atom, most)
+
+    def _is_known(self, atom: Value) -> bool:
+        """Or is the product of two that are, as in `i - row * n`."""
+        factors = self._factors(atom, depth=1)
+        return atom in self._known or all(each in self._known or self._nesting.is_fixed(each) for each in factors)
 
     def _bound(self, atom: Value, most: int) -> None:
         if index := _index(atom):
@@ -205,12 +222,19 @@ class Ownership:
         if loop := nesting.loops.get(atom):
             start, step = nesting.affines.of(loop.operands[0]).atom, loop.operands[2]
             if start and start not in self._known and _index(start) and isinstance(step, Constant):
-                self._bound(start, int(step.number))
+                self._narrow(start, int(step.number))
                 self._known.add(start)
         elif (op := atom.op) and op.kind in (ops.DIV, ops.MOD) and nesting.is_fixed(op.operands[1]):
             halves = {each.op.kind for each in self._known if each.op and each.op.operands == op.operands}
             if halves >= {ops.DIV, ops.MOD}:
                 self._equations.setdefault(nesting.affines.of(op.operands[0]), 0)
+
+
+def owned_tensors(kernel: Function, uses: Iterable[TensorUse], affines: Affines) -> set[TensorPath]:
+    """Those with no element that two threads touch, in a launch that extends only along the kernel's axes."""
+    plain = [use for use in uses if use.touches and not use.escapes]
+    nesting = Nesting(kernel, affines) if plain else None
+    return {use.path for use in plain if nesting and Ownership(nesting, use.touches).holds_in_any_launch}
 
 
 def _spread(column: Sequence[Affine]) -> int:

@@ -43,24 +43,10 @@ class TensorUse:
     def only_added(self) -> bool:
         return not self.escapes and bool(self.touches) and all(touch.kind == "add" for touch in self.touches)
 
-    def owned(self, axes: set[int]) -> bool:
-        """Whether no two threads touch one element, in a launch that extends along `axes` only."""
-        dimensions = list(zip(*(touch.subscripts for touch in self.touches), strict=False))
-        return not self.escapes and axes <= {_separated_axis(column) for column in dimensions}
-
 
 def global_axis(atom: Value) -> int | None:
     axis: int | None = atom.op.attribute if atom.op and atom.op.kind is ops.GLOBAL_INDEX else None
     return axis
-
-
-def _separated_axis(subscripts: tuple[Affine, ...]) -> int | None:
-    """The axis whose threads these keep apart, as `t[3 * i]` and `t[3 * i + 2]` do."""
-    forms = {
-        (global_axis(each.terms[0][0]), each.terms[0][1]) if len(each.terms) == 1 else (None, 0) for each in subscripts
-    }
-    (axis, step), constants = forms.pop(), [each.constant for each in subscripts]
-    return axis if not forms and max(constants) - min(constants) < abs(step) else None
 
 
 def launch_axes(kernel: Function) -> set[int]:

@@ -29,6 +29,7 @@ from kbuild.compiler.optimise.cpu.shapes import VARYING, Shapes
 from kbuild.compiler.optimise.cpu.values import Values
 from kbuild.compiler.optimise.cuda.layouts import fastest_axis, step_along
 from kbuild.compiler.optimise.flatten import MAX_OPS, cooperates, flatten
+from kbuild.compiler.optimise.ownership import owned_tensors
 from kbuild.compiler.optimise.tensors import TensorUse, launch_axes, tensor_uses
 from kbuild.compiler.passes.dead_code import remove_dead_code
 from kbuild.compiler.passes.exits import open_counted_loops
@@ -69,7 +70,7 @@ def vectorise(kernel: Function) -> Vectorised:
     if flat is None:
         raise NotVectorised(f"it has more than {MAX_OPS:,} operations", kernel.span)
     _refuse_obstacles(flat)
-    uses = tensor_uses(flat, Affines())
+    uses = tensor_uses(flat, affines := Affines())
     if uses is None:
         raise NotVectorised("it chooses among tensors or pointers at run time", kernel.span)
     axes = launch_axes(flat)
@@ -77,7 +78,7 @@ def vectorise(kernel: Function) -> Vectorised:
         raise NotVectorised("all of its threads do the same", kernel.span)
     axis = 0 if cooperates(flat) else fastest_axis(uses, axes)
     atomic = [path for path, use in uses.items() if any(each.kind in ("add", "take") for each in use.touches)]
-    owned = {path for path in atomic if uses[path].owned(axes)}
+    owned = owned_tensors(flat, (uses[path] for path in atomic), affines)
     summed = [path for path in atomic if path not in owned and uses[path].only_added and _scalar(uses[path]).bits >= 32]
 
     if axis:

@@ -10,13 +10,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from kbuild.compiler.analysis.affine import materialise
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.analysis.threads import Threads, Varies
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Effect, Function, Op, OpKind, Region, Value
 from kbuild.compiler.ir.types import Scalar
-from kbuild.compiler.optimise.cuda.gpu_ops import CHANGE, READ
+from kbuild.compiler.optimise.cuda.gpu_ops import CHANGE, QUAD, QUAD_START, READ
 from kbuild.compiler.optimise.flatten import CanonicalSums
 
 _ORDERINGS = (ops.LT, ops.LE, ops.GT, ops.GE)
@@ -33,7 +34,15 @@ class Lane(CanonicalSums):
         self.values = dict(zip(kernel.parameters, builder.function.parameters, strict=False))
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
+        if op.kind is QUAD_START:
+            return (self._quad_start(*self.operands(op)),)
         return (self.index[op.attribute],) if op.kind is ops.GLOBAL_INDEX else super().rewrite(op)
+
+    def _quad_start(self, index: Value) -> Value:
+        form = self.affines.of(index)
+        if any(step % QUAD for _, step in form.terms):
+            return self.builder.mul(self.builder.div(index, QUAD), QUAD)
+        return materialise(self.builder, form._replace(constant=form.constant // QUAD * QUAD))
 
 
 def guards(region: Region, threads: Threads) -> dict[Op, bool]:

@@ -7,28 +7,32 @@ Rows longer than that pass through shared memory, so that a warp still moves one
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import islice
 from math import gcd
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.affine import Affine, Affines, materialise
+from kbuild.compiler.analysis.affine import Affines
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.analysis.threads import Threads, Varies
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value, zero
+from kbuild.compiler.ir.control import is_loop
+from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import FLOAT, INT, UINT, VOID
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, CHANGE, READ, READING, WARP, address, helper
 from kbuild.compiler.optimise.cuda.grouping import Group, groups
 from kbuild.compiler.optimise.cuda.layouts import WIDEST, Layout
+from kbuild.compiler.optimise.cuda.runs import runs_each_turn_out
 from kbuild.compiler.optimise.cuda.sums import Sums, Terms
+from kbuild.compiler.optimise.cuda.tallies import Tallies
 from kbuild.diagnostics import Note
 
 _MAX_STAGED_ROW = 256
 _MAX_KEY_OPS = 32
+_KEEPING_KEYS = (ops.MUL, ops.ADD, ops.SUB, ops.CAST)
 _UNSTAGED_READS = 32  # bytes for each thread, up to which the cache serves as well as staging
 
 
@@ -57,7 +61,10 @@ class Combine(Rewriter):
         self.tiled = tiled
         self.affines = Affines()
         self.threads = Threads(kernel, lambda op: steady(op, layouts))
-        self.sums = Sums(self, layouts, tables, tiled)
+        self.sums = Sums(self.builder, layouts, tables)
+        self.until_the_end = Tallies(self, self.builder.region)
+        self.until_the_turn_ends: Tallies | None = None
+        self.turns = {op.regions[0]: op for op in kernel.body.walk() if is_loop(op)}
         self.read: dict[Op, Value] = {}
         self.places: dict[Op, Group] = {}
         self.longest_row = 0  # that is staged
@@ -76,16 +83,26 @@ class Combine(Rewriter):
         if op.regions or op.kind.terminates or op.kind is ops.FENCE or Effect.COOPERATES in op.kind.effects:
             self.sums.send()
         if op.kind is ops.RETURN and self.builder.region is self.builder.function.body:
-            self.sums.flush()
+            self.until_the_end.send(self.sums, self.tiled)
+            self.sums.close_tables()
+        if op.kind is ops.CONTINUE and self.until_the_turn_ends:
+            self.until_the_turn_ends.send(self.sums, False)
         return super().rewrite(op)
+
+    def rewrite_region(self, old: Region) -> Region:
+        if old not in self.turns:
+            return super().rewrite_region(old)
+        outer, span = self.until_the_turn_ends, self.builder.span
+        with self.builder.inside(self.region_like(old)) as new:
+            self.until_the_turn_ends = Tallies(self, new) if runs_each_turn_out(self.turns[old]) else None
+            self.rewrite_all(old.ops)
+        self.until_the_turn_ends, self.builder.span = outer, span
+        return new
 
     def _remark(self, group: Group, what: str) -> None:
         self.remarks[Note(f"`{self.layouts[group.access.tensor].use.name}` {what}", next(iter(group.members)).span)] = (
             None
         )
-
-    def _base(self, base: Affine, get: Callable[[Value], Value]) -> Value:
-        return materialise(self.builder, base._replace(terms=tuple((get(atom), factor) for atom, factor in base.terms)))
 
     def _read(self, group: Group, op: Op) -> None:
         builder, constants = self.builder, sorted(set(group.members.values()))
@@ -106,39 +123,54 @@ class Combine(Rewriter):
             values[constant] = (
                 builder.add(values[constant], value) if group.access.kind == "add" and constant in values else value
             )
-        atoms = [atom for atom, _ in group.base.terms]
         shared = group.access.kind == "add" and group.access.tensor not in self.owned and _size(group) >= 4
-        if shared and group.access.tensor in self.sums.tables and not self.threads.of(*atoms, group.enabled):
-            self._remark(group, "is summed in registers, then over the block")
-            self.sums.tally(group, op.operands[1], values, lambda get: self._base(group.base, get))
-            return
-        alike = not self.threads.of(*atoms) & (Varies.X if self.tiled else Varies.THREAD)
-        if shared and alike and self.layouts[group.access.tensor].use.only_added:
-            self._remark(group, "is summed over the warp before it is added")
-            place = self.get(op.operands[1]), self._base(group.base, self.get)
-            keys = () if self._converged(op) else self._keys(atoms) or (place[1],)
-            self.sums.post(Terms(group.access, self.get(group.enabled), *place, values), keys)
+        if shared and self._sum(
+            group, op, {at: value for at, value in values.items() if value is not zero(value.type)}
+        ):
             return
         with builder.when(self.get(group.enabled)):
             if shared:
                 self._pass_halo(group, op, values)
-            with self.sums.unless_in_table(group.access, lambda: self._base(group.base, self.get), values):
+            with self.sums.unless_in_table(group.access, lambda: group.offset(builder, self.get), values):
                 for piece in self._pieces(group, op, sorted(values)):
                     self._move(group, op, piece, values)
+
+    def _sum(self, group: Group, op: Op, values: dict[int, Value]) -> bool:
+        """If a warp's lanes are likely to share the address."""
+        atoms = [atom for atom, _ in group.base.terms]
+        if group.access.tensor in self.sums.tables and not self.threads.of(*atoms, group.enabled):
+            self._remark(group, "is summed in registers, then over the block")
+            self.until_the_end.add(group, values)
+            return True
+        lanes, keys = Varies.X if self.tiled else Varies.THREAD, self._keys(atoms)
+        apart = [each for each in keys or atoms if self.threads.of(each) & lanes]
+        if not (all(map(self._is_row_number, apart)) and self.layouts[group.access.tensor].use.only_added):
+            return False
+        self._remark(group, "is summed over the warp before it is added")
+        turn, together = self.until_the_turn_ends, self._converged(op)
+        if keys and turn and turn.scope is not self.builder.region and self.threads.reached(op) & lanes:
+            turn.add(group, values, keys)
+        else:
+            terms = Terms.of(group, self.builder, self.get, values)
+            found = tuple(self.builder.cast(self.get(key), UINT) for key in keys)
+            self.sums.post(terms, None if together and not apart else found or (terms.base,))
+        return True
 
     def _keys(self, atoms: list[Value]) -> tuple[Value, ...]:
         """The indices that an offset is worked out from: lanes that agree on them agree on it. Empty if unusual."""
         pending, keys = list(atoms), dict[Value, None]()
         for value in filter(self.threads.of, islice(pending, _MAX_KEY_OPS)):
-            if (
-                value.op
-                and value.op.kind in (ops.MUL, ops.ADD, ops.SUB, ops.CAST)
-                and value.op.operands[0].type in (INT, UINT)
-            ):
+            if value.op and value.op.kind in _KEEPING_KEYS and value.op.operands[0].type in (INT, UINT):
                 pending += value.op.operands
             else:
-                keys[self.builder.cast(self.get(value), UINT)] = None
+                keys[value] = None
         return tuple(keys) if len(pending) < _MAX_KEY_OPS else ()
+
+    def _is_row_number(self, key: Value) -> bool:
+        """A quotient by a size, which most warps lie within."""
+        if key.op is None or key.op.kind is not ops.DIV or self.threads.of(size := key.op.operands[1]):
+            return False
+        return not isinstance(size, Constant) or size.number >= WARP
 
     def _converged(self, op: Op) -> bool:
         return self.tiled and Varies.X not in self.threads.reached(op)
@@ -162,7 +194,7 @@ class Combine(Rewriter):
                 values[constant % row] = builder.add(values[constant % row], passed)
                 with builder.when(builder.eq(lane, 0 if distance < 0 else WARP - 1)):
                     place = address(
-                        builder, self.get(op.operands[1]), self._base(group.base, self.get), constant, term.type
+                        builder, self.get(op.operands[1]), group.offset(builder, self.get), constant, term.type
                     )
                     builder.op(ops.ATOMIC, place, term, attribute=ops.ADD)
 
@@ -202,7 +234,7 @@ class Combine(Rewriter):
 
     def _move(self, group: Group, op: Op, piece: _Piece, values: dict[int, Value] | None = None) -> tuple[Value, ...]:
         builder, span = self.builder, types.array(group.access.type, len(piece.constants))
-        base = self._base(group.base, self.get)
+        base = group.offset(builder, self.get)
         operands = [address(builder, self.get(op.operands[1]), base, piece.constants[0], group.access.type)]
         operands += [builder.make(span, [values[constant] for constant in piece.constants])] if values else []
         arguments, result = (f"kb::{piece.verb}", span.length), VOID if values else span

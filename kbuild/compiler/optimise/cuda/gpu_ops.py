@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any, Literal, NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath
-from kbuild.compiler.ir import types
+from kbuild.compiler.ir import rules, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Effect, OpKind, Value
-from kbuild.compiler.ir.types import VOID, Scalar, Type
+from kbuild.compiler.ir.types import UINT, VOID, Scalar, Type
 
 WARP = 32
 
@@ -40,6 +40,10 @@ def _helper(operands: tuple[Value, ...], helper: Any) -> list[Type]:
 # (whether to do it, tensor, uint offset in bytes[, value]). A read that is not done gives zero.
 READ = OpKind("read", _access, Effect.READS)
 CHANGE = OpKind("change", _access, Effect.READS | Effect.WRITES)
+
+# (a thread's index), rounded down to a multiple of QUAD: the same for that many neighbours.
+QUAD = 4
+QUAD_START = OpKind("quad_start", rules.fixed([UINT], UINT))
 
 PURE = OpKind("pure_helper", _helper)
 READING = OpKind("reading_helper", _helper, Effect.READS)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from kbuild.compiler.analysis.affine import Affine, Affines
+from kbuild.compiler.analysis.affine import Affine, Affines, materialise
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Effect, Op, Value
 from kbuild.compiler.optimise.cuda.gpu_ops import CHANGE, READ, Scalars
 
@@ -28,6 +29,14 @@ class Group:
     @property
     def place(self) -> Op:
         return next(iter(self.members) if self.access.kind == "read" else reversed(self.members))
+
+    @property
+    def tensor(self) -> Value:
+        return self.place.operands[1]
+
+    def offset(self, builder: Builder, get: Callable[[Value], Value]) -> Value:
+        """`base`, worked out from what `get` gives for its terms."""
+        return materialise(builder, self.base._replace(terms=tuple((get(atom), by) for atom, by in self.base.terms)))
 
 
 def split_offset(affines: Affines, offset: Value) -> tuple[Affine, int]:

@@ -13,6 +13,7 @@ from kbuild.compiler.analysis.affine import Affine
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.nodes import Effect, Value
+from kbuild.compiler.optimise.cuda.gpu_ops import QUAD_START
 from kbuild.compiler.optimise.tensors import TensorUse, global_axis
 
 WIDEST = 16  # bytes that one instruction moves
@@ -30,11 +31,11 @@ class Layout(NamedTuple):
 
 
 def axes_behind(values: Iterable[Value]) -> set[int]:
-    """Those of the thread's indices that the values are worked out from, not counting through memory or loops."""
+    """Those of the thread's indices that the values are worked out from, not through memory, loops or quads."""
     pending = list(values)
     seen = set(pending)
     for value in pending:
-        if value.op and value.op.kind.effects is Effect.NONE:
+        if value.op and value.op.kind.effects is Effect.NONE and value.op.kind is not QUAD_START:
             pending += [operand for operand in value.op.operands if operand not in seen]
             seen.update(value.op.operands)
     return {axis for value in pending if (axis := global_axis(value)) is not None}

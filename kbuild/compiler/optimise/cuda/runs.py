@@ -16,12 +16,16 @@ RUN = 4
 _MAX_BODY = 60
 
 
+def runs_each_turn_out(loop: Op) -> bool:
+    body = loop.regions[0]
+    returns = any(op.kind is ops.RETURN for op in body.walk())
+    return body.ops[-1].kind is ops.CONTINUE and list(loop_exits(body)) == body.ops[-1:] and not returns
+
+
 def counts_by_one(loop: Op) -> bool:
     """And runs every turn to its end."""
-    if loop.kind is not ops.FOR:
-        return False
-    step, body = loop.operands[2], loop.regions[0]
-    return step.type in (INT, UINT) and step is constant(step.type, 1) and list(loop_exits(body)) == body.ops[-1:]
+    step = loop.operands[2] if loop.kind is ops.FOR else None
+    return step in (constant(INT, 1), constant(UINT, 1)) and runs_each_turn_out(loop)
 
 
 def walking_loops(kernel: Function, uses: list[TensorUse]) -> dict[Value, Op]:

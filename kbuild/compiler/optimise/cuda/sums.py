@@ -1,15 +1,16 @@
-"""Adds that many threads make to a few addresses: summed in registers, over the warp, and in a block's own table."""
+"""Adds that many threads make to a few addresses: summed over the warp, and in a block's own table."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Region, SharedVariable, Value, constant, zero
-from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, UINT, VOID, Scalar
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, WARP, Scalars, address, helper
 from kbuild.compiler.optimise.cuda.grouping import Group
@@ -17,7 +18,7 @@ from kbuild.compiler.optimise.cuda.layouts import Layout
 
 TABLE_BYTES = 4096  # a tensor that spans more is added to directly
 
-_Getter = Callable[[Value], Value]
+_WHOLE = constant(UINT, (1 << WARP) - 1)
 
 
 class Terms(NamedTuple):
@@ -27,12 +28,10 @@ class Terms(NamedTuple):
     base: Value
     values: dict[int, Value]  # by their offsets from `base`
 
-
-class _Tally(NamedTuple):
-    group: Group
-    tensor: Value
-    base: Callable[[_Getter], Value]
-    variables: dict[int, Value]
+    @staticmethod
+    def of(group: Group, builder: Builder, get: Callable[[Value], Value], values: dict[int, Value]) -> Terms:
+        """`get` gives what stands here for one of the group's values."""
+        return Terms(group.access, get(group.enabled), get(group.tensor), group.offset(builder, get), values)
 
 
 class _Table(NamedTuple):
@@ -42,14 +41,9 @@ class _Table(NamedTuple):
 
 
 class Sums:
-    def __init__(
-        self, rewriter: Rewriter, layouts: dict[TensorPath, Layout], tables: list[TensorPath], tiled: bool
-    ) -> None:
-        self.rewriter = rewriter
-        self.builder = builder = rewriter.builder
-        self.tiled = tiled
-        self.posted: dict[tuple[tuple[Value, ...], Scalar], list[Terms]] = {}
-        self.tallies: dict[Hashable, _Tally] = {}
+    def __init__(self, builder: Builder, layouts: dict[TensorPath, Layout], tables: list[TensorPath]) -> None:
+        self.builder = builder
+        self.posted: dict[tuple[tuple[Value, ...] | None, Scalar], list[Terms]] = {}  # each of one value
         self.tables: dict[TensorPath, _Table] = {}
         for path in tables:
             use = layouts[path].use
@@ -61,72 +55,59 @@ class Sums:
             memory = builder.value(ops.SHARED, attribute=table)
             self.tables[path] = _Table(memory, tensor, *helper(builder, ACTING, "open_table", (), UINT, memory, tensor))
 
-    def tally(self, group: Group, tensor: Value, values: dict[int, Value], base: Callable[[_Getter], Value]) -> None:
-        builder = self.builder
-        key = (
-            group.access.tensor,
-            self._shape(group.enabled),
-            tuple((self._shape(atom), factor) for atom, factor in group.base.terms),
-        )
-        variables = self.tallies.setdefault(key, _Tally(group, tensor, base, {})).variables
-        for offset, value in values.items():
-            if offset not in variables:
-                with builder.inside(builder.function.body):
-                    variables[offset] = builder.variable(value.type, "sum", zero(value.type))
-            builder.store(variables[offset], builder.add(builder.load(variables[offset]), value))
-
-    def _shape(self, value: Value) -> Hashable:
-        """Equal for values that are computed alike in different regions."""
-        return (value.op.kind, value.op.attribute, *map(self._shape, value.op.operands)) if value.op else value
-
-    def _again(self, value: Value) -> Value:
-        """A value that never varies, computed here."""
-        if value.op is None:
-            return self.rewriter.get(value)
-        return self.builder.value(value.op.kind, *map(self._again, value.op.operands), attribute=value.op.attribute)
-
-    def flush(self) -> None:
+    def close_tables(self) -> None:
         """At the kernel's end, which all threads reach, since a kernel with tables has no other `return`."""
-        builder = self.builder
-        for group, tensor, base, variables in self.tallies.values():
-            totals = {offset: builder.load(variable) for offset, variable in variables.items()}
-            terms = Terms(group.access, self._again(group.enabled), self._again(tensor), base(self._again), totals)
-            self.post(terms, () if self.tiled else (zero(UINT),))
-        self.send()
         for table in self.tables.values():
-            helper(builder, ACTING, "close_table", (), VOID, *table)
+            helper(self.builder, ACTING, "close_table", (), VOID, *table)
 
-    def post(self, terms: Terms, keys: tuple[Value, ...]) -> None:
-        """To be summed with the lanes that have the same `keys`; with none, the whole warp is known to be here."""
-        self.posted.setdefault((keys, terms.access.type), []).append(terms)
+    def post(self, terms: Terms, keys: tuple[Value, ...] | None) -> None:
+        """To be summed with the lanes that have the same `keys`. None promises the whole warp, and one address."""
+        for offset, value in terms.values.items():
+            self.posted.setdefault((keys, terms.access.type), []).append(terms._replace(values={offset: value}))
 
     def send(self) -> None:
         """All that was posted in one go, since finding the other lanes costs more than adding a term."""
         builder, posted, self.posted = self.builder, self.posted, {}
-        for (keys, type), batch in posted.items():
-            peers = (
-                helper(builder, ACTING, "peers_with", (), UINT, *keys)[0] if keys else constant(UINT, (1 << WARP) - 1)
-            )
-            values = [value for terms in batch for value in terms.values.values()]
-            array = builder.make(types.array(type, len(values)), values)
-            totals = iter(builder.members(helper(builder, ACTING, "sum_over", (), array.type, peers, array)[0]))
-            with builder.when(helper(builder, PURE, "leads", (), BOOL, peers)[0]):
-                for terms in batch:
-                    self._add(terms._replace(values=dict(zip(terms.values, totals, strict=False))))
+        for (keys, _), batch in posted.items():
+            peers = _WHOLE if keys is None else helper(builder, ACTING, "peers_with", (), UINT, *keys)[0]
+            with builder.inside(Region()) as whole:
+                for start in range(0, len(batch), WARP):
+                    self._through_all_lanes(batch[start : start + WARP])
+            with builder.inside(Region()) as partial:
+                self._through_one_lane(peers, batch)
+            builder.if_(builder.eq(peers, _WHOLE), whole, partial)
+
+    def _array(self, batch: list[Terms]) -> Value:
+        values = [value for terms in batch for value in terms.values.values()]
+        return self.builder.make(types.array(values[0].type, len(values)), values)
+
+    def _through_all_lanes(self, batch: list[Terms]) -> None:
+        """Lane n gets the total of the nth term, and adds it."""
+        builder = self.builder
+        (lane,) = helper(builder, PURE, "own_lane", (), UINT)
+        (total,) = helper(builder, ACTING, "sum_each", (), batch[0].access.type, self._array(batch))
+        for _, members in groupby(enumerate(batch), lambda each: (each[1].access, each[1].enabled)):
+            run = dict(members)
+            first, offset = min(run), zero(UINT)
+            for position, terms in run.items():
+                own = builder.add(terms.base, constant(UINT, min(terms.values) % (1 << 32)))
+                offset = own if position == first else builder.select(builder.eq(lane, position), own, offset)
+            has_one = builder.and_(run[first].enabled, builder.lt(builder.sub(lane, first), len(run)))
+            self._add(run[first]._replace(enabled=has_one, base=offset, values={0: total}))
+
+    def _through_one_lane(self, peers: Value, batch: list[Terms]) -> None:
+        builder, array = self.builder, self._array(batch)
+        totals = builder.members(*helper(builder, ACTING, "sum_over", (), array.type, peers, array))
+        with builder.when(*helper(builder, PURE, "leads", (), BOOL, peers)):
+            for terms, total in zip(batch, totals, strict=True):
+                self._add(terms._replace(values=dict.fromkeys(terms.values, total)))
 
     def _add(self, terms: Terms) -> None:
         builder = self.builder
         with builder.when(terms.enabled), self.unless_in_table(terms.access, lambda: terms.base, terms.values):
             for offset, total in terms.values.items():
-                helper(
-                    builder,
-                    ACTING,
-                    "add_unless_zero",
-                    (),
-                    VOID,
-                    address(builder, terms.tensor, terms.base, offset, total.type),
-                    total,
-                )
+                place = address(builder, terms.tensor, terms.base, offset, total.type)
+                helper(builder, ACTING, "add_unless_zero", (), VOID, place, total)
 
     @contextmanager
     def unless_in_table(self, access: Scalars, base: Callable[[], Value], values: dict[int, Value]) -> Iterator[None]:

@@ -20,6 +20,7 @@ from kbuild.compiler.ir.nodes import Function, Op
 from kbuild.compiler.optimise.cuda.accesses import LowerAccesses
 from kbuild.compiler.optimise.cuda.coarsen import guards
 from kbuild.compiler.optimise.cuda.combine import Combine, steady
+from kbuild.compiler.optimise.cuda.flat_indices import in_quads
 from kbuild.compiler.optimise.cuda.geometry import WARPS, Tiling, in_blocks, tiled
 from kbuild.compiler.optimise.cuda.gpu_ops import CHANGE, READ, WARP
 from kbuild.compiler.optimise.cuda.interior import without_clamps
@@ -32,9 +33,12 @@ from kbuild.compiler.optimise.cuda.layouts import (
     loose_layout,
     step_along,
 )
+from kbuild.compiler.optimise.cuda.padding import with_padded_records
 from kbuild.compiler.optimise.cuda.prefetch import Prefetch
 from kbuild.compiler.optimise.cuda.runs import InRuns, walking_loops
+from kbuild.compiler.optimise.cuda.turns import with_whole_turns
 from kbuild.compiler.optimise.flatten import MAX_OPS, cooperates, flatten
+from kbuild.compiler.optimise.ownership import owned_tensors
 from kbuild.compiler.optimise.tensors import TensorUse, Touch, global_axis, launch_axes, tensor_uses
 from kbuild.compiler.passes.tidy import tidy
 from kbuild.diagnostics import Note
@@ -67,22 +71,23 @@ def make_variants(kernel: Function) -> tuple[list[Variant], list[Note]]:
     flat = flatten(kernel, small=True)
     if flat is None:
         return [], [Note(f"not optimised: it has more than {MAX_OPS:,} operations", kernel.span)]
-    uses = tensor_uses(flat, Affines())
+    flat = with_whole_turns(flat)
+    uses = tensor_uses(flat, affines := Affines())
     if not uses:
         why = "not optimised: it reaches memory through pointers or CUDA text, or chooses among tensors at run time"
         return [], [Note(why, kernel.span)] if uses is None else []
-    maker = _Maker(flat, uses)
+    maker = _Maker(flat, uses, owned_tensors(flat, (use for use in uses.values() if use.written), affines))
     variants = [variant for make in (maker.tiled, maker.loose) if (variant := make())]
     return variants, list(maker.remarks)
 
 
 class _Maker:
-    def __init__(self, kernel: Function, uses: Uses) -> None:
+    def __init__(self, kernel: Function, uses: Uses, owned: set[TensorPath]) -> None:
         self.kernel = kernel
         self.uses = uses
         self.body = list(kernel.body.walk())
         self.axes = launch_axes(kernel)
-        self.owned = {path for path, use in uses.items() if use.written and use.owned(self.axes)}
+        self.owned = owned
         self.loops = [op for op in self.body if is_loop(op)]
         self.remarks: dict[Note, None] = {}
         summed = [path for path, use in uses.items() if use.only_added and path not in self.owned]
@@ -118,7 +123,7 @@ class _Maker:
             )
             self.remarks[Note(f"threads are not merged: {why}", obstacle.span if obstacle else self.kernel.span)] = None
             return None
-        interior = without_clamps(self.kernel)
+        interior = in_quads(without_clamps(self.kernel))
         uses = self.uses if interior is self.kernel else tensor_uses(interior, Affines()) or {}
         if walking := walking_loops(interior, list(uses.values())):
             interior = tidy(InRuns(interior, walking).run())
@@ -193,7 +198,7 @@ class _Maker:
         lowered = self._lowered(self.kernel, layouts)
         if reads_in_loop and not cooperates(self.kernel):
             lowered = Prefetch(lowered, Threads(lowered, lambda op: steady(op, layouts))).run()
-        return self._finish(in_blocks(lowered, self.persistent), layouts, None)
+        return self._finish(in_blocks(with_padded_records(lowered), self.persistent), layouts, None)
 
 
 def _scalar_size(use: TensorUse) -> int:
@@ -219,5 +224,5 @@ def _is_stencil(use: TensorUse, along: int) -> bool:
 def _turns_to_unroll(loop: Op) -> int | None:
     """Enough for a short innermost loop to have several loads in flight."""
     body = list(loop.regions[0].walk())
-    innermost = not any(is_loop(op) for op in body)
+    innermost = not any(is_loop(op) or op.kind is ops.BARRIER for op in body)
     return (8 if len(body) > 24 else 4) if innermost and len(body) <= 100 else None

@@ -196,20 +196,40 @@ KB_INLINE T from_lane(T value) {
 template <class... Keys>
 KB_INLINE uint peers_with(Keys... keys) {
     uint here = __activemask();
-    int unused;
+    [[maybe_unused]] int unused;
     return (here & ... & __match_all_sync(here, keys, &unused)) ? here : 1u << own_lane();
 }
 
 KB_INLINE bool leads(uint peers) { return (peers & -peers) == 1u << own_lane(); }
 
+KB_INLINE uint lanes_here() { return __activemask(); }
+KB_INLINE uint lanes_with(uint here, bool terms) { return __ballot_sync(here, terms); }
+
+// A lane that has no terms takes the key of one that has, so that it can join in with zeros.
+KB_INLINE uint adopt(uint here, uint users, uint key) {
+    return __shfl_sync(here, key, users >> own_lane() & 1 ? own_lane() : __ffs(users) - 1);
+}
+
+// Lane i gets the warp's total of term i. Partners share out the terms in each round, so all take about N shuffles.
+template <int distance = 1, class T, int N>
+KB_INLINE T sum_each(const Array<T, N>& terms) {
+    if constexpr (distance == 32) {
+        return terms.at[0];
+    } else {
+        bool upper = own_lane() & distance;
+        Array<T, (N + 1) / 2> kept;
+#pragma unroll
+        for (int i = 0; i < N; i += 2) {
+            T even = terms.at[i], odd = terms.at[i + 1 < N ? i + 1 : i];
+            kept.at[i / 2] = combine<Add>(upper ? odd : even, __shfl_xor_sync(full_warp, upper ? even : odd, distance));
+        }
+        return sum_each<2 * distance>(kept);
+    }
+}
+
 // The lowest of the peers gets the totals.
 template <class T, int N>
 KB_INLINE Array<T, N> sum_over(uint peers, Array<T, N> values) {
-    if (peers == full_warp) {
-#pragma unroll
-        for (int i = 0; i < N; i++) values.at[i] = wave_reduce<Add>(full_warp, values.at[i]);
-        return values;
-    }
     // In each round, every second lane that is left takes the terms of the next.
     uint lane = own_lane(), rank = __popc(peers & ((1u << lane) - 1)), above = peers & (~1u << lane);
     for (uint left = __popc(peers); left > 1; left = (left + 1) / 2, rank /= 2) {

@@ -1,0 +1,96 @@
+"""The kernel as it is where a flat index is split by sizes that are multiples of four.
+
+    %t[%i / %n, %i % %n]      ->      if %n % 4 == 0 { %row = (quad_start %i) / %n;  %t[%row, %i - %row * %n] }
+
+Four neighbours then share a row and one division, and their columns follow each other. The result is right only where
+its one `if` is taken, so it serves as the interior of a tiled variant and no more.
+"""
+
+from __future__ import annotations
+
+from kbuild.compiler.analysis.affine import materialise
+from kbuild.compiler.analysis.threads import Threads, Varies
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, constant
+from kbuild.compiler.ir.types import BOOL, INT, UINT
+from kbuild.compiler.optimise.cuda.gpu_ops import QUAD, QUAD_START
+from kbuild.compiler.optimise.cuda.layouts import axes_behind
+from kbuild.compiler.optimise.flatten import CanonicalSums
+from kbuild.compiler.optimise.tensors import global_axis
+from kbuild.compiler.passes.tidy import tidy
+
+
+def _is_division(op: Op) -> bool:
+    return op.kind in (ops.DIV, ops.MOD) and op.result.type in (INT, UINT)
+
+
+def in_quads(kernel: Function) -> Function:
+    divisions = [op for op in kernel.body.walk() if _is_division(op)]
+    if not any(axes_behind(op.operands[:1]) for op in divisions):
+        return kernel
+    return _Splitter(kernel).split(divisions) or kernel
+
+
+class _Splitter(CanonicalSums):
+    def __init__(self, kernel: Function) -> None:
+        super().__init__(kernel, {})
+        self.threads = Threads(kernel, lambda op: False)
+        self.sizes: dict[Value, Value] = {}  # by their quotients
+        self.assumed: Value = constant(BOOL, True)
+        self.sharing: set[Op] = set()  # the divisions that `assumed` covers
+        self.assuming = True
+
+    def split(self, divisions: list[Op]) -> Function | None:
+        builder = self.builder
+        for op in divisions:
+            if Varies.TIME not in self.threads.of(op.result):
+                self.early(op.result)
+        if not self.sharing:
+            return None
+        self.assuming = False
+        with builder.when(self.assumed):
+            self.rewrite_all(self.original.body.ops[:-1])
+        builder.op(ops.RETURN)
+        return tidy(builder.function)
+
+    def rewrite(self, op: Op) -> tuple[Value, ...]:
+        if _is_division(op) and (self.assuming or op in self.sharing) and (row := self._row(op)):
+            if op.kind is ops.DIV:
+                return (row,)
+            index, size = self.operands(op)
+            column = self.affines.of(self.builder.sub(index, self._times(row, size)))
+            return (materialise(self.builder, column, index.type),)
+        if op.kind is ops.MUL:  # as in `i - row * n`, which is another way to write the remainder
+            for row, size in (self.operands(op), self.operands(op)[::-1]):
+                if self.sizes.get(self._plain(row)) is self._plain(size):
+                    return (self._times(row, size),)
+        return super().rewrite(op)
+
+    def _plain(self, value: Value) -> Value:
+        return self.affines.of(value).atom or value
+
+    def _times(self, row: Value, size: Value) -> Value:
+        """In a form that shows it to be a multiple of four."""
+        builder = self.builder
+        quads = builder.div(builder.cast(size, UINT), QUAD)
+        return builder.cast(builder.mul(builder.mul(builder.cast(row, UINT), quads), QUAD), row.type)
+
+    def _row(self, division: Op) -> Value | None:
+        builder, (index, size) = self.builder, self.operands(division)
+        if Varies.TIME in self.threads.of(division.result) or self.threads.of(division.operands[1]):
+            return None
+        form = self.affines.of(index)
+        own = [atom for atom, step in form.terms if step == 1 and global_axis(atom) is not None]
+        rest = {atom: step for atom, step in form.terms if atom not in own}
+        if len(own) != 1 or axes_behind(rest) or any(step % QUAD for step in (form.constant, *rest.values())):
+            return None
+        if isinstance(size, Constant) and (size.number % QUAD or size.number <= 0):
+            return None
+        terms = (builder.value(QUAD_START, own[0]), 1), *rest.items()
+        start = materialise(builder, form._replace(terms=terms), index.type)
+        if self.assuming:
+            self.sharing.add(division)
+            fits = builder.and_(builder.lt(0, size), builder.eq(builder.mod(size, QUAD), 0))
+            self.assumed = builder.and_(self.assumed, builder.and_(fits, builder.lt(-1, builder.cast(start, INT))))
+        self.sizes[row := builder.div(start, size)] = self._plain(size)
+        return row

@@ -165,9 +165,11 @@ def _dependencies(folder: Path, listing: str, searched: Sequence[str]) -> tuple[
     """The headers in a compiler's depfile, and the places where a new file would hide one of them."""
     if not (folder / listing).exists():
         return [], []
-    words = re.findall(r"(?:\\[ #]|\S)+", os.fsdecode((folder / listing).read_bytes()).partition(":")[2])
-    paths = [re.sub(r"\\([ #])", r"\1", word).replace("$$", "$").removeprefix("./") for word in words]
-    read = [path for path in paths if path not in ("\\", os.devnull)]
+    # Only the first rule, since -MP adds one for each header. Other white space is part of a name.
+    rule = os.fsdecode((folder / listing).read_bytes()).replace("\\\n", " ").partition("\n")[0]
+    words = re.findall(r"(?:\\ |[^ ])+", rule.partition(":")[2])
+    paths = [re.sub(r"\\([ \t#])", r"\1", word).replace("$$", "$").removeprefix("./") for word in words]
+    read = [path for path in paths if path != os.devnull]
     absent = []
     for path in read:
         home = next((each for each in searched if path.startswith(f"{each}/")), None)

@@ -249,8 +249,8 @@ def test_odd_paths_give_the_same_bytes_and_track_cuda_headers(tmp_path, nvcc):
         "kbuild.toml": PACKAGE + OPS + f"include-dirs = ['''{include}''']\n",
         FILL: kernel(value="twice(y[1])", before="import lib;") + kernel("other", "native()"),
         f"{include}/lib.slang": prelude,
-        f"{include}/native one.cuh": '#include "deeper.cuh"\n',
-        f"{include}/deeper.cuh": "#define native_value() 1.0f\n",
+        f"{include}/native one.cuh": '#include "deep\u3000er.cuh"\n',
+        f"{include}/deep\u3000er.cuh": "#define native_value() 1.0f\n",
     }
     plain = Scratch(tmp_path / "plain").write(files)
     odd = Scratch(tmp_path / "a b $HOME ${ `:|'\"漢字").write(files)
@@ -263,9 +263,11 @@ def test_odd_paths_give_the_same_bytes_and_track_cuda_headers(tmp_path, nvcc):
         assert not any(tmp_path.name.encode() in wheel.read(name) for name in wheel.namelist())
 
     for_cuda = f"ops: compile {FILL} for CUDA"
-    ran = odd.write({f"{include}/deeper.cuh": "#define native_value() 2.0f\n"}).build("--arch", "8.0+PTX", **options)
+    ran = odd.write({f"{include}/deep\u3000er.cuh": "#define native_value() 2.0f\n"}).build(
+        "--arch", "8.0+PTX", **options
+    )
     assert list(ran) == [for_cuda, "ops: link", "package the wheel"]
-    assert ran[for_cuda] == f"{include}/deeper.cuh changed"
+    assert ran[for_cuda] == f"{include}/deep\u3000er.cuh changed"
 
     said = odd.write({"kernels/native one.cuh": "\nint x = typo;\n"}).fail("build", "--arch", "8.0+PTX", **options)
     assert "kernels/native one.cuh:2:1" in said

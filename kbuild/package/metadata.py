@@ -41,6 +41,8 @@ def read_metadata(project: Project) -> StandardMetadata:
     for path in metadata.license_files or ():
         if path.is_absolute() or ".." in path.parts:
             raise error("license files must lie inside the project", table.child("license-files").span)
+    if metadata.auto_metadata_version == "2.1":
+        metadata.metadata_version = "2.2"  # the least that an sdist may have
     return metadata
 
 
@@ -61,7 +63,8 @@ def wheel_metadata(project: Project, torch_version: str | None, checked: bool) -
         python, torch = f"=={sysconfig.get_python_version()}.*", f"torch=={public}"
         interpreter = f"cp{sys.version_info.major}{sys.version_info.minor}"
         python_tag = f"{interpreter}-{interpreter}{sys.abiflags}"
-        local.append(f"torch{public}")
+        # An sdist's wheel must have its version, or pip discards it.
+        local += [f"torch{public}"] * (not (project.root / "PKG-INFO").exists())
     else:
         python, torch = f">={_STABLE_PYTHON}", f"torch>={_STABLE_TORCH}"
         python_tag = f"cp{_STABLE_PYTHON.replace('.', '')}-abi3"

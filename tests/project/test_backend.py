@@ -10,6 +10,7 @@ import zipfile
 
 import pytest
 import torch
+from packaging.metadata import Metadata
 from packaging.requirements import Requirement
 from project.scratch import CHECKOUT, CPU_ONLY, OPS, Scratch, clean_venv, environment, kernel, offline, pip
 
@@ -102,6 +103,8 @@ def test_an_sdist_builds_the_same_wheel_and_holds_no_secrets(package, wheelhouse
     sdist = tmp_path / "out/my_kernels-1.0.tar.gz"
     added = ["empty", "shared", "PKG-INFO", "pyproject.toml", "src/my_kernels/__init__.py"]
     assert listed(sdist) == sorted([*wanted, *added])
+    with tarfile.open(sdist) as archive:
+        assert Metadata.from_email(archive.extractfile("my_kernels-1.0/PKG-INFO").read()).metadata_version >= "2.2"
     package.build()
     assert (tmp_path / "out" / package.wheel.name).read_bytes() == package.wheel.read_bytes()
 
@@ -144,6 +147,9 @@ def test_requirements_and_settings(package, tmp_path, monkeypatch, capsys, wheel
     metadata = importlib.metadata.Distribution.at(folder)
     assert (metadata.version, metadata.requires) == (f"1.0+torch{version}", [f"torch=={version}"])
     assert backend.build_sdist(str(tmp_path)) == "my_kernels-1.0.tar.gz"
+    shutil.unpack_archive(tmp_path / "my_kernels-1.0.tar.gz", tmp_path)
+    monkeypatch.chdir(tmp_path / "my_kernels-1.0")
+    assert backend.prepare_metadata_for_build_wheel(str(tmp_path)) == "my_kernels-1.0.dist-info"
 
 
 def test_a_private_key_never_gets_into_a_wheel(package):

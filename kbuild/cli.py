@@ -252,6 +252,8 @@ def develop(folder: Path | None, explain: bool, no_deps: bool, **choices: Any) -
 @click.option("-u", "--username", envvar="TWINE_USERNAME", help="The password is TWINE_PASSWORD, or is looked up.")
 @click.option("--cert", type=click.Path(exists=True), envvar="TWINE_CERT", help="A private authority's certificate.")
 @click.option("--client-cert", type=_FILE, help="Your own certificate and key, in one PEM file.")
+@click.option("--allow-http", is_flag=True, help="Send the password and the wheel to another machine unencrypted.")
+@click.option("--allow-unlisted", is_flag=True, help="Upload even if the index does not show what it has.")
 @click.option("--tag", help="Stop unless this tag, such as v1.2.0, names the package's version.")
 @click.option("--sdist", is_flag=True, help="Publish the sources too.")
 @click.option("--dry-run", is_flag=True, help="Build and ask the index, but send nothing.")
@@ -279,6 +281,7 @@ def publish(context: click.Context, /, folder: Path | None, explain: bool, **cho
         password=os.environ.get("TWINE_PASSWORD"),
         interactive=os.isatty(0) and not os.environ.get("TWINE_NON_INTERACTIVE"),
         **{name: choices[name] for name in ("index_url", "config_file", "cert", "client_cert", "username")},
+        **{name: choices[name] for name in ("allow_http", "allow_unlisted")},
     )
     options = {name: choices[name] for name in ("tag", "sdist", "dry_run")}
     for outcome in publishing.publish(_root(folder), Index(destination), overrides, BuildReport(explain), **options):

@@ -90,14 +90,13 @@ class Extension(NamedTuple):
         return f"{self.folder}/stub.pyi"
 
     def options(self, config: Config) -> Options:
-        line_info = config.line_info or config.checked
         instances = sorted({(each.kernel.text, dtype.text) for each in self.entry_points for dtype in each.dtypes})
         return Options(
             self.defines,
             self.include_dirs,
             config.backends,
             config.checked,
-            line_info,
+            config.line_info,
             config.optimise,
             tuple(instances),
             tuple(sorted({each.kernel.text for each in self.entry_points})),

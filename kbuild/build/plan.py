@@ -252,7 +252,7 @@ class Plan:
         flags = ["-fatbin", "-std=c++17", *gencode_flags(self.archs), *self._math_flags]
         flags += [f"-I{runtime_copy.INCLUDE_DIR}"]
         flags += ["--use_fast_math"] * self.config.fast_math
-        flags += ["-lineinfo"] * (self.config.line_info or self.config.checked)
+        flags += ["-lineinfo"] * self.config.line_info
         return (*self.nvcc_program, *flags, *self.config.nvcc_flags)
 
     @cached_property

@@ -33,6 +33,7 @@ from kbuild.diagnostics import UserError, error
 _SECONDS = (15, 120)  # to connect, and of silence
 _MAX_REDIRECTS = 5
 _DENIED = (401, 403)
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _PUBLIC = (repository.WAREHOUSE, repository.OLD_WAREHOUSE, repository.LEGACY_PYPI)
 _CREDENTIALS = "set TWINE_USERNAME and TWINE_PASSWORD, or put them in ~/.pypirc or the keyring"
 
@@ -51,6 +52,8 @@ class Destination(NamedTuple):
     username: str | None
     password: str | None
     interactive: bool
+    allow_http: bool
+    allow_unlisted: bool
 
 
 class Presence(Enum):
@@ -58,7 +61,7 @@ class Presence(Enum):
     SAME = auto()
     DIFFERENT = auto()
     TRUNCATED = auto()  # pypiserver keeps what it got of an upload that was cut off
-    HIDDEN = auto()  # the index would not show its files
+    UNKNOWN = auto()  # the index does not show its files
 
 
 class Index:
@@ -82,6 +85,12 @@ class Index:
         base = re.sub(r"(/legacy|/upload)?/*$", "", self.url, count=1)
         given = destination.index_url and _without_credentials(destination.index_url).rstrip("/")
         self._simple_urls = [given] if given else [f"{base}/simple", f"{base}/+simple"]
+        self._listing_is_named = bool(given)
+        self._may_be_unlisted = destination.allow_unlisted or self.is_public  # which never overwrites
+        for url in () if destination.allow_http else (self.url, *self._simple_urls):
+            if urlsplit(url).scheme == "http" and urlsplit(url).hostname not in _LOOPBACK:
+                message = f"{url} is not encrypted, so others on the network could read the password and the wheel"
+                raise error(message, help="use https, or give --allow-http")
 
     @property
     def is_public(self) -> bool:
@@ -107,37 +116,49 @@ class Index:
 
     def presence(self, path: Path) -> Presence:
         """Indexes answer a second upload each in their own way, and some overwrite, so hashes decide."""
-        found = Presence.ABSENT
         with self._explaining():
-            for page in self._pages(path):
-                if page.status_code in _DENIED:
-                    found = Presence.HIDDEN
-                elif link := _links(page).get(path.name):
+            pages = self._pages(path)
+            for page in pages.values():
+                if link := _links(page).get(path.name):
                     return self._compare(link, path.read_bytes())
-        return found
+            denied = {url: page for url, page in pages.items() if page.status_code in _DENIED}
+            open_urls = [url for url in self._simple_urls if url not in denied]
+            if any(page.ok for page in pages.values()) or any(map(self._is_listing, open_urls)):
+                return Presence.ABSENT
+        if self._may_be_unlisted:
+            return Presence.UNKNOWN
+        problem = f"cannot tell whether {self.url} has {path.name}, which an upload might overwrite"
+        if denied:
+            raise self._refusal(problem, denied.popitem()[1])
+        raise error(
+            problem, help="give the URL that pip reads with --index-url, or upload anyway with --allow-unlisted"
+        )
+
+    def _is_listing(self, simple_url: str) -> bool:
+        """If so, a package that has no page there is new, rather than looked for in the wrong place."""
+        return self._listing_is_named or bool(self._page(f"{simple_url}/", "HEAD"))  # a failure is false
 
     def remove_truncated(self, path: Path) -> bool:
         """Whether it tried. pypiserver removes a version whole, so the file must be the only one of its version."""
         name, version = path.name.removesuffix(".tar.gz").split("-")[:2]
         with self._explaining():
-            files = {file for page in self._pages(path) for file in _links(page)}
+            files = {file for page in self._pages(path).values() for file in _links(page)}
             if {file for file in files if re.search(rf"-{re.escape(version)}(-|\.[a-z])", file)} != {path.name}:
                 return False
             fields = {":action": "remove_pkg", "name": name, "version": version}
             self._repository.session.post(self.url, data=fields, allow_redirects=False)
         return True
 
-    def _pages(self, path: Path) -> Iterator[requests.Response]:
+    def _pages(self, path: Path) -> dict[str, requests.Response]:
+        """The package's, by the listing's URL."""
         name = canonicalize_name(path.name.partition("-")[0])
-        for simple_url in self._simple_urls:
-            if (page := self._page(f"{simple_url}/{name}/")) is not None:
-                yield page
+        return {url: page for url in self._simple_urls if (page := self._page(f"{url}/{name}/")) is not None}
 
-    def _page(self, url: str) -> requests.Response | None:
+    def _page(self, url: str, method: str = "GET") -> requests.Response | None:
         """An index sends requests for what it lacks on to the public one, which must not learn private names."""
         for _ in range(_MAX_REDIRECTS):
             headers = {"Accept": "text/html", "Cache-Control": "no-cache"}
-            page = self._repository.session.get(url, headers=headers, allow_redirects=False)
+            page = self._repository.session.request(method, url, headers=headers, allow_redirects=False)
             if page.status_code >= 500:
                 raise self._refusal(f"cannot read {url}", page)
             if not page.is_redirect:
@@ -255,13 +276,17 @@ class _Anchors(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
         self.targets: list[str] = []
+        self.base = ""
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         self.targets += [value for name, value in attrs if (tag, name) == ("a", "href") and value]
+        if tag == "base":
+            self.base = self.base or dict(attrs).get("href") or ""
 
 
 def _links(page: requests.Response) -> dict[str, str]:
     """By file name."""
     anchors = _Anchors()
     anchors.feed(page.text if page.ok else "")
-    return {unquote(Path(urlsplit(target).path).name): urljoin(page.url, target) for target in anchors.targets}
+    base = urljoin(page.url, anchors.base)
+    return {unquote(Path(urlsplit(target).path).name): urljoin(base, target) for target in anchors.targets}

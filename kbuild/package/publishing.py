@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from packaging.version import InvalidVersion, Version
 
@@ -18,9 +17,6 @@ from kbuild.package.index import Index, Presence
 from kbuild.package.metadata import read_metadata
 from kbuild.package.sdist import write_sdist
 
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
-_LISTING = "give the URL that pip reads with --index-url"
-
 
 def publish(
     root: Path, index: Index, overrides: Overrides, observer: Observer, *, tag: str | None, sdist: bool, dry_run: bool
@@ -28,10 +24,6 @@ def publish(
     """Says what became of each file."""
     project = read_project(root)
     _require_publishable(project, index, tag)
-    if project.config.line_info or overrides.checked:
-        _warn(observer, "the wheel holds this machine's paths", "build a release without `line-info` and --checked")
-    if (address := urlsplit(index.url)).scheme == "http" and address.hostname not in _LOOPBACK:
-        _warn(observer, f"{index.url} is not encrypted, so others on the network can read a password", "use https")
     with built_project(root, overrides, observer) as built, tempfile.TemporaryDirectory() as scratch:
         paths = [built.wheel, *([write_sdist(root, Path(scratch), observer)] if sdist else [])]
         yield from _send(paths, index, observer, dry_run)
@@ -43,6 +35,8 @@ def _require_publishable(project: Project, index: Index, tag: str | None) -> Non
         if index.is_public and classifier.value.startswith("Private ::"):
             advice = "to share it with everyone, remove this classifier"
             raise error(f"{metadata.name} is private, and {index.url} is public", classifier.span, advice)
+    if project.config.line_info:
+        raise error("a wheel with `line-info` holds this machine's paths", help="turn it off in [build] to publish")
     if tag is not None and _tagged_version(tag) != metadata.version:
         span = project.package.child("version").span
         raise error(f"the tag is {tag}, but the version is {metadata.version}", span, f"tag it v{metadata.version}")
@@ -62,8 +56,6 @@ def _send(paths: Sequence[Path], index: Index, observer: Observer, dry_run: bool
         if presence is Presence.SAME:
             yield f"{index.url} already has {path.name}"
         elif dry_run:
-            if presence is Presence.HIDDEN:
-                _warn(observer, "the index refuses to list its files", f"check the credentials, or {_LISTING}")
             yield f"would publish {path.name} to {index.url}"
         else:
             if presence is Presence.TRUNCATED:
@@ -85,8 +77,8 @@ def _upload(path: Path, index: Index, observer: Observer) -> None:
         if found is not Presence.SAME:
             raise _conflict(index, path) if found is Presence.DIFFERENT else problem from None
     else:
-        if _presence(index, path) is not Presence.SAME:
-            _warn(observer, f"the index took {path.name}, but does not list it, so no bytes were compared", _LISTING)
+        if _presence(index, path) not in (Presence.SAME, Presence.UNKNOWN):
+            _warn(observer, f"the index took {path.name}, but does not list it yet, so no bytes were compared")
 
 
 def _presence(index: Index, path: Path) -> Presence:

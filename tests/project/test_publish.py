@@ -160,6 +160,15 @@ def test_a_password_stays_out_of_command_lines_and_compilers(publish):
     assert PASSWORD not in (publish.home.root / "seen").read_text()
 
 
+def test_nothing_private_leaves_unasked(publish):
+    by_another_name = f"http://127.1:{publish.port}/"  # the same server, which kbuild takes for a remote one
+    assert "is not encrypted" in publish(url=by_another_name, status=1)
+    assert "would publish" in publish("--allow-http", "--dry-run", url=by_another_name)
+    publish.project.write({"kbuild.toml": "[build]\nline-info = true\n" + OPS})
+    assert "holds this machine's paths" in publish(status=1)
+    assert publish.stored == {}
+
+
 def test_a_private_certificate(publish):
     certificate, key = publish.home.root / "ca.pem", publish.home.root / "key.pem"
     subject = ["-subj", "/CN=index", "-addext", "subjectAltName=IP:127.0.0.1"]
@@ -195,6 +204,9 @@ def test_an_index_without_hashes_that_redirects_and_echoes(publish):
                 return self.answer(200, pages[self.path])
             return self.answer(303, Location=f"http://127.0.0.1:{elsewhere}/public{self.path}")
 
+        def do_HEAD(self):
+            self.answer(404)
+
         def do_POST(self):
             self.rfile.read(int(self.headers["Content-Length"]))
             self.answer(400, f"<p>Bad {PASSWORD} in {self.headers['Authorization']}</p>".encode())
@@ -204,8 +216,9 @@ def test_an_index_without_hashes_that_redirects_and_echoes(publish):
 
     with serving(Odd) as port, serving(Odd) as elsewhere:
         url = f"http://127.0.0.1:{port}/"
-        assert "400 Bad Request: Bad **** in Basic ****" in publish(url=url, status=1)
-        pages |= {"/+simple/my-kernels/": f'<a href="/files/{name}">'.encode(), f"/files/{name}": data}
+        assert "which an upload might overwrite" in publish(url=url, status=1)
+        assert "400 Bad Request: Bad **** in Basic ****" in publish("--allow-unlisted", url=url, status=1)
+        pages |= {"/+simple/my-kernels/": f'<base href="/files/"><a href="{name}">'.encode(), f"/files/{name}": data}
         assert "already has" in publish(url=url)
     assert not any("public" in path for path in asked)
 

@@ -176,8 +176,10 @@ def test_a_module_in_a_subpackage_with_listed_variants(project):
 def test_a_checked_wheel_raises_and_is_marked(project):
     project.write({"kernels/fill.slang": kernel(value="y[5]")}).build("--checked")
     assert project.wheel.name.startswith("my_kernels-1.0+checked-")
-    with pytest.raises(IndexError, match=r"fill\.slang:5"):
+    with pytest.raises(IndexError, match=r"^kernels/fill\.slang:5"):
         value_of(project.import_wheel().fill)
+    with zipfile.ZipFile(project.wheel) as wheel:
+        assert not any(bytes(project.root) in wheel.read(name) for name in wheel.namelist())
     project.build()
     assert project.wheel.name.startswith("my_kernels-1.0-")
 

@@ -54,7 +54,7 @@ class DevicePrinter(CPrinter, ABC):
     target: Backend
 
     def __init__(self, options: Options, symbol: str) -> None:
-        super().__init__(options.line_info or options.checked)
+        super().__init__(options.line_info)
         self.checked = options.checked
         self.optimises = options.optimise and not options.checked
         self.symbol = symbol

@@ -60,6 +60,14 @@ def is_package_name(name: str) -> bool:
     return bool(re.fullmatch(r"[A-Za-z](?:[\w.-]{0,98}[A-Za-z0-9])?", name)) and is_importable(import_name_of(name))
 
 
+def require_root(folder: Path | None) -> Path:
+    """The project at or above `folder`, or the current one."""
+    if root := find_root(folder or Path()):
+        return root
+    help = "`kbuild init DIR` makes a project"
+    raise error(f"there is no {MANIFEST} in {folder or Path.cwd()} or above it", help=help)
+
+
 def read_project(root: Path) -> Project:
     faults: list[Diagnostic] = []
     document = read_document(root / MANIFEST, faults)

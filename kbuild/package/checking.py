@@ -12,7 +12,7 @@ from kbuild.compiler.interface import kernel_names
 from kbuild.compiler.options import BlockOptions
 from kbuild.compiler.pipeline import check_source, emit_stage
 from kbuild.diagnostics import Diagnostic, UserError
-from kbuild.manifest.project import find_root, read_project
+from kbuild.manifest.project import MANIFEST, find_root, read_project, require_root
 
 
 class Additions(NamedTuple):
@@ -26,6 +26,18 @@ class Additions(NamedTuple):
             defines=tuple((dict(extension.defines) | dict(self.defines)).items()),
             include_dirs=(*(str(folder.absolute()) for folder in self.include_dirs), *extension.include_dirs),
         )
+
+
+def check_paths(paths: Sequence[Path], additions: Additions) -> list[Diagnostic]:
+    """A folder or a manifest stands for its project."""
+    found = _Findings()
+    for path in paths:
+        with found:
+            if path.is_dir() or path.name == MANIFEST:
+                found.add(check_project(require_root(path if path.is_dir() else path.parent), additions))
+            else:
+                found.add(_check_file(path, additions))
+    return found.diagnostics
 
 
 def check_project(root: Path, additions: Additions, files: Files | None = None) -> list[Diagnostic]:
@@ -56,7 +68,7 @@ def check_project(root: Path, additions: Additions, files: Files | None = None) 
     return found.diagnostics
 
 
-def check_file(path: Path, additions: Additions) -> list[Diagnostic]:
+def _check_file(path: Path, additions: Additions) -> list[Diagnostic]:
     found = _Findings()
     with found:
         config, extensions = _uses(path, additions)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import glob
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -126,3 +128,18 @@ def _files(folder: Path, root: Path, above: tuple[Path, ...] = ()) -> Iterator[P
             yield from _files(path, root, above)
         elif path.is_file():
             yield path
+
+
+def metadata_files(project: Project) -> tuple[str, ...]:
+    """The readme and the licences."""
+    table = project.package
+    named = [table.child("readme"), table.child("readme").child("file"), table.child("license").child("file")]
+    names = [node.value for node in named if isinstance(node.value, str)]
+    patterns = table.child("license-files").value
+    for pattern in patterns if isinstance(patterns, list) else ():
+        names += sorted(glob.glob(str(pattern), root_dir=project.root, recursive=True))  # noqa: PTH207
+    return tuple(path for name in names if os.path.isfile(path := str(project.root / name)))  # noqa: PTH113
+
+
+def is_program(path: str | Path) -> bool:
+    return bool(Path(path).stat().st_mode & stat.S_IXUSR)

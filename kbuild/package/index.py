@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import configparser
 import hashlib
 import html
 import logging
@@ -14,21 +13,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from enum import Enum, auto
 from functools import cached_property, partial
-from html.parser import HTMLParser
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import unquote, urldefrag, urljoin, urlsplit
 
 import requests
 from packaging.utils import canonicalize_name
 from requests.adapters import HTTPAdapter
 from requests.auth import HTTPBasicAuth
-from twine import repository, utils
+from twine import repository
 from twine.exceptions import NonInteractive, TwineException
 from twine.package import PackageFile
 from twine.settings import Settings
 
 from kbuild.diagnostics import UserError, error
+from kbuild.package.destination import Destination, pypirc_section, without_credentials
+from kbuild.package.listing import links
 
 _SECONDS = (15, 120)  # to connect, and of silence
 _MAX_REDIRECTS = 5
@@ -38,22 +37,6 @@ _PUBLIC = (repository.WAREHOUSE, repository.OLD_WAREHOUSE, repository.LEGACY_PYP
 _CREDENTIALS = "set TWINE_USERNAME and TWINE_PASSWORD, or put them in ~/.pypirc or the keyring"
 
 logging.getLogger("twine").addHandler(logging.NullHandler())  # it would print the tracebacks of a keyring
-
-
-class Destination(NamedTuple):
-    """What the command line and the environment say."""
-
-    url: str | None
-    section: str | None  # of the .pypirc
-    index_url: str | None
-    config_file: str | None
-    cert: str | None
-    client_cert: str | None
-    username: str | None
-    password: str | None
-    interactive: bool
-    allow_http: bool
-    allow_unlisted: bool
 
 
 class Presence(Enum):
@@ -69,9 +52,9 @@ class Index:
         """Uses no network."""
         self._secrets: list[str] = []
         with self._explaining():
-            section = _section(destination)
+            section = pypirc_section(destination)
             address = urlsplit(destination.url or section["repository"] or "")
-            self.url = _without_credentials(address.geturl())
+            self.url = without_credentials(address.geturl())
             self._settings = Settings(
                 repository_url=self.url,
                 username=destination.username or unquote(address.username or "") or section.get("username"),
@@ -83,7 +66,7 @@ class Index:
             )
         # Where pypiserver, GitLab, Artifactory and Nexus list files; and where devpi does.
         base = re.sub(r"(/legacy|/upload)?/*$", "", self.url, count=1)
-        given = destination.index_url and _without_credentials(destination.index_url).rstrip("/")
+        given = destination.index_url and without_credentials(destination.index_url).rstrip("/")
         self._simple_urls = [given] if given else [f"{base}/simple", f"{base}/+simple"]
         self._listing_is_named = bool(given)
         self._may_be_unlisted = destination.allow_unlisted or self.is_public  # which never overwrites
@@ -119,7 +102,7 @@ class Index:
         with self._explaining():
             pages = self._pages(path)
             for page in pages.values():
-                if link := _links(page).get(path.name):
+                if link := links(page).get(path.name):
                     return self._compare(link, path.read_bytes())
             denied = {url: page for url, page in pages.items() if page.status_code in _DENIED}
             open_urls = [url for url in self._simple_urls if url not in denied]
@@ -142,7 +125,7 @@ class Index:
         """Whether it tried. pypiserver removes a version whole, so the file must be the only one of its version."""
         name, version = path.name.removesuffix(".tar.gz").split("-")[:2]
         with self._explaining():
-            files = {file for page in self._pages(path).values() for file in _links(page)}
+            files = {file for page in self._pages(path).values() for file in links(page)}
             if {file for file in files if re.search(rf"-{re.escape(version)}(-|\.[a-z])", file)} != {path.name}:
                 return False
             fields = {":action": "remove_pkg", "name": name, "version": version}
@@ -235,29 +218,6 @@ class Index:
             raise error("no credentials were given", help=_CREDENTIALS) from None
 
 
-def _section(destination: Destination) -> utils.RepositoryConfig:
-    """The part of the .pypirc that is named, or else that has the URL."""
-    name = destination.config_file or utils.DEFAULT_CONFIG_FILE
-    try:
-        sections = {key: each for key, each in utils.get_config(name).items() if each.get("repository")}
-    except configparser.Error:  # its text quotes the line
-        raise error(f"{name} is not a valid .pypirc") from None
-    if destination.url:
-        wanted = destination.url.rstrip("/")
-        return next((each for each in sections.values() if str(each["repository"]).rstrip("/") == wanted), {})
-    if destination.section not in sections:
-        advice = "list it in `index-servers` under [distutils], and give its section a `repository`"
-        raise error(f"{name} has no repository named `{destination.section}`", help=advice)
-    return sections[destination.section]
-
-
-def _without_credentials(url: str) -> str:
-    address = urlsplit(url)
-    if address.scheme not in ("http", "https") or "@" in address.path + address.query + address.fragment:
-        raise error("the repository's URL is not valid", help="start it with https://, and keep passwords out of it")
-    return address._replace(netloc=address.netloc.rpartition("@")[2]).geturl()
-
-
 def _no_credentials(request: requests.PreparedRequest) -> requests.PreparedRequest:
     return request
 
@@ -270,23 +230,3 @@ def _cause(problem: BaseException) -> str:
     while inner := problem.__cause__ or problem.__context__:
         problem = inner
     return getattr(problem, "strerror", None) or str(problem)
-
-
-class _Anchors(HTMLParser):
-    def __init__(self) -> None:
-        super().__init__()
-        self.targets: list[str] = []
-        self.base = ""
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        self.targets += [value for name, value in attrs if (tag, name) == ("a", "href") and value]
-        if tag == "base":
-            self.base = self.base or dict(attrs).get("href") or ""
-
-
-def _links(page: requests.Response) -> dict[str, str]:
-    """By file name."""
-    anchors = _Anchors()
-    anchors.feed(page.text if page.ok else "")
-    base = urljoin(page.url, anchors.base)
-    return {unquote(Path(urlsplit(target).path).name): urljoin(base, target) for target in anchors.targets}

@@ -15,11 +15,11 @@ from kbuild.build.writing import write_atomically
 from kbuild.compiler.files import Files
 from kbuild.diagnostics import Diagnostic, UserError, error
 from kbuild.manifest.project import MANIFEST, PYPROJECT, Project, read_project
-from kbuild.package.building import DIST, metadata_files
 from kbuild.package.checking import Additions, check_project
-from kbuild.package.contents import package_files
+from kbuild.package.contents import is_program, metadata_files, package_files
 from kbuild.package.ignored import ignored_files
 from kbuild.package.metadata import sdist_metadata
+from kbuild.package.outputs import DIST
 from kbuild.package.secrets import looks_secret
 
 # Only a C++ compiler could say which headers are used.
@@ -43,7 +43,7 @@ def write_sdist(root: Path, folder: Path, observer: Observer) -> Path:
             _add(tar, stem / name, None, 0o755)
         for name in _chosen_files(project, observer):
             path = root / name
-            _add(tar, stem / name, path.read_bytes(), 0o755 if path.stat().st_mode & 0o100 else 0o644)
+            _add(tar, stem / name, path.read_bytes(), 0o755 if is_program(path) else 0o644)
     sdist = folder / f"{stem}.tar.gz"
     write_atomically(sdist, archive.getvalue())
     return sdist

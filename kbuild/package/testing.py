@@ -6,33 +6,19 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
-import zipfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from importlib.util import find_spec
+from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
 from kbuild.build.steps import Observer
 from kbuild.build.writing import write_atomically
-from kbuild.diagnostics import UserError, error
-from kbuild.manifest.project import Project
-from kbuild.package.building import WORKSPACE, Overrides, built_project
+from kbuild.diagnostics import UserError
+from kbuild.package.building import Overrides
+from kbuild.package.extras import require_installed
+from kbuild.package.unpacking import unpacked_wheel
 
 _PLUGIN = "_kbuild_wheel_first"
 _PYTEST_USAGE_ERROR = 4
-
-
-@contextmanager
-def unpacked_wheel(root: Path, overrides: Overrides, observer: Observer, prefix: str) -> Iterator[tuple[Project, str]]:
-    """Builds the project, and gives it with a temporary folder from which its package can be imported."""
-    (root / WORKSPACE).mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=prefix, dir=root / WORKSPACE, ignore_cleanup_errors=True) as site:
-        with built_project(root, overrides, observer) as built, zipfile.ZipFile(built.wheel) as wheel:
-            for member in wheel.infolist():
-                Path(wheel.extract(member, site)).chmod(member.external_attr >> 16 & 0o777)
-        yield built.project, site
 
 
 def run_tests(
@@ -59,9 +45,7 @@ def _failed_build_report(problem: UserError) -> bytes:
 
 
 def _run_pytest(root: Path, overrides: Overrides, observer: Observer, pytest_arguments: Sequence[str]) -> int:
-    for package in ("pytest", "torch"):
-        if find_spec(package) is None:
-            raise error(f"`kbuild test` needs {package}", help=f"run `pip install {package}`")
+    require_installed("test", "pytest", "torch")
     with unpacked_wheel(root, overrides, observer, "test-") as (_, site):
         shutil.copy(Path(__file__).with_name("wheel_first.py"), Path(site, f"{_PLUGIN}.py"))
         # PYTHONPATH cannot hold a colon, but pytest starts in the project.

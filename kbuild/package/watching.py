@@ -12,8 +12,7 @@ from pathlib import Path
 from kbuild.build.digests import Digests
 from kbuild.diagnostics import UserError
 from kbuild.manifest.project import MANIFEST, PYPROJECT, read_project
-from kbuild.package.building import metadata_files
-from kbuild.package.contents import package_files
+from kbuild.package.contents import metadata_files, package_files
 
 _PAUSE = 0.2
 

@@ -123,6 +123,11 @@ def test_check_and_emit_take_a_files_defines_from_its_module(project, tools):
     tools.run("check", "alone.slang", "-D", "V", "-I", "in")
 
 
+def test_a_stray_argument_of_pytest_is_shown_its_place(project):
+    for stray in ("-x", "tests/test_it.py"):
+        assert "go after --" in project.run("test", stray, status=2).stderr
+
+
 def test_tests_see_the_wheel_and_not_the_source_package(project):
     test = """
         import my_kernels

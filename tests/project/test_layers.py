@@ -16,6 +16,7 @@ LAYERS = [
     "build",
     "manifest",
     "package",
+    "bench",
     "slangtorch",
     "report",
     "backend",

@@ -1,4 +1,4 @@
-"""`kbuild bench`: the entry points' times, and their bandwidth beside that of a copy."""
+"""Times each entry point, forward and backward, on each device."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kbuild.bench import examples
+from kbuild.bench.results import Results, Timing
+from kbuild.bench.timing import copy_rate, median_seconds
 from kbuild.build.extension import Extension
 from kbuild.build.steps import Observer
 from kbuild.compiler.files import Files
@@ -20,28 +23,8 @@ from kbuild.compiler.pipeline import kernels_of
 from kbuild.diagnostics import Diagnostic, Note, UserError, error, suggest
 from kbuild.manifest.document import Node, read_document
 from kbuild.manifest.project import MANIFEST, Project
-from kbuild.package import examples
 from kbuild.package.building import Overrides
-from kbuild.package.testing import unpacked_wheel
-from kbuild.package.timing import copy_rate, median_seconds
-
-
-class Timing(NamedTuple):
-    entry_point: str  # with its module, and its dtype if it has several
-    direction: str
-    device: str
-    shapes: dict[str, list[int]]
-    guessed: bool
-    microseconds: float
-    bytes: int
-    gigabytes_per_second: float
-    share_of_copy_rate: float
-
-
-class Results(NamedTuple):
-    timings: list[Timing]
-    copy_gigabytes_per_second: dict[str, float]
-    skipped: list[str]
+from kbuild.package.unpacking import unpacked_wheel
 
 
 class _Entry(NamedTuple):
@@ -186,18 +169,3 @@ class _Session:
                 torch.autograd.grad(results, sources, seeds, retain_graph=True)
 
             yield timing("backward", median_seconds(device, lambda: None, backward), [*saved, *seeds, *sources])
-
-
-def table(results: Results) -> Iterator[str]:
-    rows = [("entry point", "pass", "device", "time (us)", "GB/s", "of a copy", "arguments")]
-    for each in results.timings:
-        shapes = " ".join(f"{name}{shape}" for name, shape in each.shapes.items()) + " (guessed)" * each.guessed
-        figures = f"{each.microseconds:,.1f}", f"{each.gigabytes_per_second:,.1f}", f"{each.share_of_copy_rate:.0%}"
-        rows.append((each.entry_point, each.direction, each.device, *figures, shapes * (each.direction == "forward")))
-    for device, rate in results.copy_gigabytes_per_second.items():
-        rows.append(("a copy", "", device, "", f"{rate:,.1f}", "100%", ""))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(
-            f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<>>><", widths, strict=True)
-        ).rstrip()

@@ -1,0 +1,1 @@
+"""`kbuild bench`: times a project's entry points."""

@@ -1,0 +1,13 @@
+"""The packages that only some commands need."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+from kbuild.diagnostics import error
+
+
+def require_installed(command: str, *packages: str) -> None:
+    for package in packages:
+        if find_spec(package) is None:
+            raise error(f"`kbuild {command}` needs {package}", help=f"run `pip install {package}`")

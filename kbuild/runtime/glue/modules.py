@@ -21,7 +21,7 @@ from .members import DiffTensorView, describe, struct_class
 OLDEST_STABLE_TORCH = (2, 10)
 
 _EXTENSION = "_kbuild_extension"  # the name of the module in every library
-_opening = threading.Lock()
+_opening, _connecting = threading.Lock(), threading.Lock()  # a variant; a library, which keeps what it first makes
 
 
 def open_module(name: str, path: str | os.PathLike[str], operators: str | None = None) -> ModuleType:
@@ -88,13 +88,10 @@ def _spelled(defines: dict[str, Any]) -> str:
 
 def _exports(name: str, path: Path, operators: str | None) -> dict[str, Any]:
     extension = hand_written.run_module(_EXTENSION, path)
-    release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
-    if extension.abi == "stable" and release < OLDEST_STABLE_TORCH:
-        raise ImportError(
-            f"{name} was built for torch {'.'.join(map(str, OLDEST_STABLE_TORCH))} or later, but this is torch "
-            f'{torch.__version__}: upgrade torch, or build it with abi = "torch"'
-        )
-    text, callables = extension.connect(bridge, driver, faults, refusals, torch.Tensor, torch.nn.Parameter)
+    if extension.abi == "stable":
+        _require_stable_torch(name)
+    with _connecting:
+        text, callables = extension.connect(bridge, driver, faults, refusals, torch.Tensor, torch.nn.Parameter)
     description = json.loads(text)
     kernels: dict[str, Any] = {}
     functions: dict[str, Any] = {}
@@ -106,18 +103,34 @@ def _exports(name: str, path: Path, operators: str | None) -> dict[str, Any]:
 
         generated = importlib.import_module(f"..{operators}", __package__)
         replace_entry_points(name, extension, generated, functions, kernels)
-    raw = {kernel_name: kernel for kernel_name, kernel in kernels.items() if "." not in kernel_name}
-    for kernel_name, kernel in raw.items():
-        for mode in ("fwd", "bwd"):
-            setattr(
-                kernel, mode, kernels.get(f"{kernel_name}.{mode}") or partial(refusals.no_derivative, kernel_name, mode)
-            )
-            if kernel_name in functions:  # an entry point took its name
-                setattr(functions[kernel_name], mode, getattr(kernel, mode))
-    for kernel_name in list(raw):
-        if instance := re.fullmatch(r"(.+)\[(\w+)\]", kernel_name):  # of a generic kernel
-            raw.setdefault(instance[1], {})[getattr(torch, instance[2])] = raw.pop(kernel_name)
+    raw = _raw_kernels(kernels, functions)
     structs = {struct_name: struct_class(name, struct_name, fields) for struct_name, fields in description["structs"]}
     always = {"DiffTensorView": DiffTensorView, "kernels": SimpleNamespace(**raw), "defines": description["defines"]}
     exports = {**always, **structs, **raw, **functions}
     return {**exports, "__all__": sorted(exports)}
+
+
+def _require_stable_torch(name: str) -> None:
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST_STABLE_TORCH:
+        raise ImportError(
+            f"{name} was built for torch {'.'.join(map(str, OLDEST_STABLE_TORCH))} or later, but this is torch "
+            f'{torch.__version__}: upgrade torch, or build it with abi = "torch"'
+        )
+
+
+def _raw_kernels(kernels: dict[str, Any], functions: dict[str, Any]) -> dict[str, Any]:
+    """Derivatives become attributes of their kernel, and the instances of a generic one a dict by dtype."""
+    raw: dict[str, Any] = {}
+    for name, kernel in kernels.items():
+        if "." in name:
+            continue
+        for mode in ("fwd", "bwd"):
+            derivative = kernels.get(f"{name}.{mode}") or partial(refusals.no_derivative, name, mode)
+            setattr(kernel, mode, derivative)
+            if name in functions:  # an entry point took its name
+                setattr(functions[name], mode, derivative)
+        if instance := re.fullmatch(r"(.+)\[(\w+)\]", name):
+            raw.setdefault(instance[1], {})[getattr(torch, instance[2])] = kernel
+        else:
+            raw[name] = kernel
+    return raw

@@ -112,6 +112,14 @@ class Program:
         statements = [self.statement(counters, depth, in_loop) for _ in range(self.random.randint(1, 2))]
         return f"{{ {' '.join(statements)} }}"
 
+    def sums(self, counters, depth, in_loop):
+        """The body of a loop whose turns are often independent."""
+        pick = self.random
+        skip = f"if ({self.condition(counters)}) continue; s.tag++;" * pick.randrange(2)
+        first, second = (f"{pick.choice(['a', 'b', 'v.x'])} += 0.3 * {self.expression(counters, 1)};" for _ in range(2))
+        inner = self.loop("stepped", counters, depth) if depth and pick.random() < 0.3 else second
+        return f"{{ {skip} {first} if ({self.condition(counters)}) {inner} }}"
+
     def leave(self, value):
         return f"{{ y[i, 0] = {value} + x[i, 0] * x[i, 1]; return; }}" if self.in_kernel else f"return {value};"
 
@@ -119,7 +127,9 @@ class Program:
         pick = self.random
         kinds = ["assign"] * 4 + ["update", "method", "swizzle", "copy", "squash"]
         kinds += ["output"] * self.in_kernel + ["jump"] * 2 * in_loop
-        kinds += ["if", "if", "for", "for", "while", "do", "long", "switch", "return"] if depth else []
+        kinds += (
+            ["if", "if", "for", "for", "while", "do", "long", "stepped", "stepped", "switch", "return"] if depth else []
+        )
         kind, value = pick.choice(kinds), self.expression(counters, pick.randint(1, 2))
         if kind == "if":
             arms = [self.block(counters, depth - 1, in_loop) for _ in range(pick.randint(1, 2))]
@@ -127,7 +137,7 @@ class Program:
         if kind == "switch":
             arms = [self.block(counters, depth - 1, in_loop) + pick.choice([" break;"] * 2 + [""]) for _ in range(3)]
             return f"switch ({self.index(counters, 3)}) {{ case 0: {arms[0]} case 1: {arms[1]} default: {arms[2]} }}"
-        if kind in ("for", "while", "do", "long"):
+        if kind in ("for", "while", "do", "long", "stepped"):
             return self.loop(kind, counters, depth)
         return {
             "assign": f"{self.place(counters)} = {value};",
@@ -150,6 +160,12 @@ class Program:
                 f"{self.place(inner)} += 0.003 * sin({self.place(inner)} * {self.place(inner)});" for _ in range(2)
             ]
             return f"for (int {counter} = 0; {counter} < 100 * n; {counter}++) {{ {' '.join(steps)} }}"
+        if kind == "stepped":
+            head = pick.choice(
+                ["0; {0} < 5; {0} += n / 2", "n; {0} >= 0; {0}--", "1; {0} <= n; {0}++", "2; {0} != 0; {0}--"]
+            )
+            body = pick.choice([self.block, self.sums])(inner, depth - 1, True)
+            return f"for (int {counter} = {head.format(counter)}) {body}"
         stop = pick.choice(["n", "2", "n + 1", pick.choice(counters) + " % 3"])
         hint = pick.choice(["", "", "[MaxIters(2)]", "[ForceUnroll]" * (stop == "2")])
         body = self.block(inner, depth - 1, True)

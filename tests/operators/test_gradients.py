@@ -22,6 +22,7 @@ PLANE = {"threads": ["x.shape[0]", "x.shape[1]"], "block": [4, 2]}
 FLAT = {"threads": "x.numel()"}
 LOOP = "for (uint c = 0; c < columns; c++)"
 THREE = "for (int c = 0; c < 3; c++)"
+BLOCK, GRID = "cudaBlockDim().x", "cudaBlockDim().x * cudaGridDim().x"
 
 # Each with its launch; then, for 10 rows of 3 and n = 10, whether y's gradient is copied and whether x's is filled.
 CASES = [
@@ -43,6 +44,16 @@ CASES = [
     ("if (i < rows && j < columns) { y[i, j] = 5 * x[i, j]; if (n > 3) y[i, j] = exp(x[i, j]); }", PLANE, True, False),
     ("if (i < rows && j < columns) for (int k = 0; k < n; k++) y[i, j] = k * x[i, j];", PLANE, True, False),
     (f"if (i < rows) {LOOP} y[i, c] = x[i, c] * (c > 0 ? y[i, c - 1] : 1.0);", ROWS, True, False),
+    (f"for (uint r = i; r < rows; r += {GRID}) {THREE} y[r, c] = exp(x[r, c]);", {"threads": 8}, False, False),
+    (
+        f"float s = 0; for (int c = t; c < columns; c += {BLOCK}) s += x[b, c] * x[b, c]; "
+        f"for (int c = t; c < columns; c += {BLOCK}) y[b, c] = x[b, c] * s;",
+        {"grid": "x.shape[0]"},
+        False,
+        False,
+    ),
+    # Two threads share some elements, since the step is not their number.
+    (f"for (uint r = i; r < rows; r += {BLOCK}) {THREE} y[r, c] = exp(x[r, c]);", {"threads": 8}, True, True),
     # Threads along y repeat each other's work, which only the launch tells.
     (f"if (i < rows) {THREE} y[i, c] = exp(x[i, c]);", {"threads": ["x.shape[0]", 2]}, True, True),
     # A barrier keeps the returns, which must not skip a sum's store.

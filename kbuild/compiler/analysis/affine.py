@@ -82,6 +82,16 @@ class Affines:
         return Affine(tuple(terms), _wrapped(sum(part.constant * factor for part, factor in parts)))
 
 
+def subscript_form(affines: Affines, subscript: Value) -> Affine:
+    """Right where it is below 2^31."""
+    widened = (
+        subscript.op is not None and subscript.op.kind is ops.CAST and subscript.op.operands[0].type in (INT, UINT)
+    )
+    if isinstance(subscript, Constant):
+        return Affine((), int(subscript.number))
+    return affines.of(subscript.op.operands[0] if subscript.op and widened else subscript)
+
+
 def materialise(builder: Builder, form: Affine, type: Type = UINT) -> Value:
     """The constant comes last, so that sums which differ only in it share the rest."""
     total: Value = constant(UINT, 0)

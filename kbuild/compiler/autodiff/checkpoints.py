@@ -3,6 +3,8 @@
 Each turn is reversed by running it again from its starting state. Only the state that the adjoints need counts, and
 often there is none. Otherwise a stack holds states: one for every turn where they fit, and else spaced by Griewank's
 binomial rule. With room for s states, and no turn run more than r times, that reverses C(s + r, r) turns.
+
+A loop whose turns are independent is spared all that: it runs once more as it is, each turn forwards and back.
 """
 
 from __future__ import annotations
@@ -13,6 +15,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from kbuild.compiler.analysis.pointers import base_of, origin_of
+from kbuild.compiler.autodiff.independence import has_independent_turns
 from kbuild.compiler.autodiff.sites import sites_in
 from kbuild.compiler.ir import control, ops, types
 from kbuild.compiler.ir.builder import Builder
@@ -90,6 +93,7 @@ class LoopReverser:
         self.loop = loop
         (self.body,) = loop.regions
         counted = loop.kind is ops.FOR
+        self.is_counted = counted and not control.is_stepped(loop)  # its bounds tell how many turns it has
         self.carried = control.carried(loop)
         self.initial = control.initial(loop)
         *self.turn, end = self.body.ops
@@ -109,18 +113,19 @@ class LoopReverser:
         reverse, builder = self.reverse, self.builder
         changing = [variable for variable in self.used if reverse.overwritten(variable, self.loop)]
         self.on_entry = {variable: reverse.keep(builder.load(reverse.get(variable))) for variable in changing}
-        if self.loop.kind is ops.FOR:
+        if self.is_counted:
             return reverse.rewrite(self.loop)
         self.turns = reverse.keep(zero(self.index_type))
         with builder.inside(reverse.region_like(self.body)) as body:
             builder.store(self.turns, builder.add(builder.load(self.turns), 1))
             reverse.rewrite_all(self.body.ops)
         builder.span = self.loop.span
-        return builder.loop(body, *reverse.operands(self.loop), hints=self.loop.attribute)
+        add = builder.for_ if self.loop.kind is ops.FOR else builder.loop
+        return add(body, *reverse.operands(self.loop), hints=self.loop.attribute)
 
     def _count(self) -> Value:
         builder = self.builder
-        if self.loop.kind is ops.LOOP:
+        if not self.is_counted:
             return builder.load(self.turns)
         start, stop, step = self.reverse.operands(self.loop)[:3]
         first, last, stride = (builder.cast(each, self.index_type) for each in (start, stop, step))
@@ -129,15 +134,18 @@ class LoopReverser:
             count = builder.add(builder.div(builder.sub(count, 1), stride), 1)
         return builder.named(builder.select(builder.lt(start, stop), count, zero(self.index_type)), "turns")
 
-    def _enter(self, index: Value, state: Sequence[Value]) -> None:
-        """Binds the body's arguments for turn `index`."""
-        reverse, builder = self.reverse, self.builder
-        if self.loop.kind is ops.FOR:
-            counter, (start, _, step) = self.body.arguments[0], reverse.operands(self.loop)[:3]
-            reverse.values[counter] = builder.named(
-                builder.add(start, builder.mul(builder.cast(index, counter.type), step)), counter.name
-            )
-        reverse.values.update(zip(self.carried, map(builder.load, state), strict=True))
+    def _enter(self, state: Sequence[Value]) -> None:
+        """Binds the body's arguments to what their variables hold."""
+        for argument, variable in zip(self.body.arguments, [*self.counter, *state], strict=True):
+            self.reverse.values[argument] = self.builder.load(variable)
+
+    def _run(self, turn: Region, index: Value) -> None:
+        """`turn` is a copy of the body, forwards or both ways."""
+        builder = self.builder
+        for variable in self.counter:
+            start, _, step = self.reverse.operands(self.loop)[:3]
+            builder.store(variable, builder.add(start, builder.mul(builder.cast(index, start.type), step)))
+        builder.splice(turn)
 
     def backwards(self) -> None:
         reverse, builder, adjoints = self.reverse, self.builder, self.reverse.adjoints
@@ -156,37 +164,52 @@ class LoopReverser:
             builder.variable(each.type, each.name, reverse.get(first))
             for each, first in zip(self.carried, self.initial, strict=True)
         ]
-        index = builder.variable(self.index_type, "turn")
-        count = self._count()
+        self.counter = [builder.variable(each.type, each.name) for each in self.body.arguments[:counted]]
 
         with builder.inside(Region()) as reversed_turn, reverse.scope(self.body):
-            self._enter(builder.load(index), state)
+            self._enter(state)
             seeds = zip((*self.following, *self.leaving), map(builder.load, following + leaving), strict=True)
             reverse.sweep(self.body, self.turn, list(seeds))
             for variable, total in zip(following, [adjoints.total(each) for each in self.carried], strict=True):
                 builder.store(variable, total)
             for variable, total in zip(leaving, totals, strict=False):
                 builder.store(variable, zero(total.type))
-        with builder.inside(Region()) as advance:
-            self._enter(builder.load(index), state)
-            reverse.rewrite_all(self.turn)
-            for variable, value in zip(state, [*map(reverse.get, self.following)], strict=True):
-                builder.store(variable, value)
 
         builder.span = self.loop.span
-        # The state that a reversed turn reads, and all that it takes to work that out.
-        candidates = [*state, *map(reverse.get, self.written)]
-        needed = live_variables(reversed_turn, candidates, [], reverse.effects)
-        if needed or self.loop in reverse.replayed_from_start:
-            needed = live_variables(advance, candidates, needed, reverse.effects)
-            self._with_stack(count, index, needed, advance, reversed_turn)
-        else:
-            with _counting(builder, count, "done") as done:
-                builder.store(index, builder.sub(builder.sub(count, 1), done))
-                builder.splice(reversed_turn)
+        self._run_all(reversed_turn, state)
         adjoints.region = here
         for first, variable in zip(self.initial, following, strict=True):
             adjoints.add(first, builder.load(variable))
+
+    def _run_all(self, reversed_turn: Region, state: list[Value]) -> None:
+        reverse, builder = self.reverse, self.builder
+        candidates = [*state, *map(reverse.get, self.written)]
+        needed = live_variables(reversed_turn, candidates, [], reverse.effects)
+        replays = bool(needed) or self.loop in reverse.replayed_from_start
+        may_keep_order = self.loop.kind is ops.FOR and not self.written and (replays or not self.is_counted)
+        if may_keep_order and has_independent_turns(self.loop, reverse.activity):
+            counter = Value(self.body.arguments[0].type, self.body.arguments[0].name)
+            with builder.inside(Region(counter)) as body:
+                builder.store(self.counter[0], counter)
+                builder.splice(reversed_turn)
+                self._pass_on(state)
+            builder.for_(body, *reverse.operands(self.loop)[:3], hints=ops.Loop(test=self.loop.attribute.test))
+        elif replays:
+            with builder.inside(Region()) as advance:
+                self._enter(state)
+                reverse.rewrite_all(self.turn)
+                self._pass_on(state)
+            builder.span = self.loop.span
+            # The state that a reversed turn reads, and all that it takes to work that out.
+            self._with_stack(live_variables(advance, candidates, needed, reverse.effects), advance, reversed_turn)
+        else:
+            count = self._count()
+            with _counting(builder, count, "done") as done:
+                self._run(reversed_turn, builder.named(builder.sub(builder.sub(count, 1), done), "turn"))
+
+    def _pass_on(self, state: list[Value]) -> None:
+        for variable, value in zip(state, [*map(self.reverse.get, self.following)], strict=True):
+            self.builder.store(variable, value)
 
     def _depth(self, count: Value, state: list[Value]) -> int:
         if self.loop in self.reverse.replayed_from_start:
@@ -197,9 +220,7 @@ class LoopReverser:
         affordable = max(_STACK_BYTES // size, min(_LARGE_STACK_BYTES // size, _LARGE_STATE_DEPTH), 2)
         return max(min(wanted, affordable), 1)
 
-    def _with_stack(
-        self, count: Value, index: Value, state: list[Value], advance: Region, reversed_turn: Region
-    ) -> None:
+    def _with_stack(self, state: list[Value], advance: Region, reversed_turn: Region) -> None:
         """
         push(0)
         for wanted in reversed(range(count)):
@@ -210,7 +231,8 @@ class LoopReverser:
             if the top is `wanted`: pop
             reverse the turn
         """
-        builder, depth = self.builder, self._depth(count, state)
+        builder, count = self.builder, self._count()
+        index, depth = builder.variable(self.index_type, "turn"), self._depth(count, state)
         saved = [index, *state]
         stacks = [
             builder.variable(types.array(pointee(each), depth), f"{each.name or 'state'}_stack") for each in saved
@@ -236,11 +258,11 @@ class LoopReverser:
             mark = builder.variable(self.index_type, "mark", next_mark(wanted))
             builder.store(top, builder.sub(builder.load(top), builder.cast(builder.eq(distance, 0), self.index_type)))
             with _counting(builder, distance, "step"):
-                builder.splice(advance)
+                self._run(advance, builder.load(index))
                 at = builder.add(builder.load(index), 1)
                 builder.store(index, at)
                 with builder.when(builder.and_(builder.eq(at, builder.load(mark)), builder.lt(at, wanted))):
                     builder.store(top, builder.add(builder.load(top), 1))
                     push()
                     builder.store(mark, next_mark(wanted))
-            builder.splice(reversed_turn)
+            self._run(reversed_turn, wanted)

@@ -39,7 +39,7 @@ class Cooperation:
         loads: defaultdict[SharedVariable, list[Site]] = defaultdict(list)
         stores: defaultdict[SharedVariable, list[Site]] = defaultdict(list)
         for op, site in self.sites.items():
-            loaded, stored = _shared_uses(op)
+            loaded, stored = shared_uses(op)
             for variable in loaded:
                 loads[variable].append(site)
             for variable in stored:
@@ -84,11 +84,11 @@ class Cooperation:
         return None
 
 
-def _shared_uses(op: Op) -> tuple[list[SharedVariable], list[SharedVariable]]:
+def shared_uses(op: Op) -> tuple[list[SharedVariable], list[SharedVariable]]:
     """Those that it loads, and those that it stores. A callee that fills a variable needs nothing that was in it."""
     if op.kind is ops.CALL:
         inner = [each for function in reachable([op.attribute]) for each in function.body.walk()]
-        uses = [_shared_uses(each) for each in inner if each.kind is not ops.CALL]
+        uses = [shared_uses(each) for each in inner if each.kind is not ops.CALL]
         stored = [variable for _, stored in uses for variable in stored]
         loaded = [variable for loaded, _ in uses for variable in loaded if variable not in stored]
         return loaded if op.results else [], stored

@@ -9,8 +9,10 @@ from kbuild.compiler.autodiff.differentiator import Differentiator
 from kbuild.compiler.autodiff.prepare import differentiable, is_automatic, substituted
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.control import is_stepped
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module, Region
 from kbuild.compiler.ir.rewriter import reachable
+from kbuild.compiler.passes.exits import open_counted_loops
 from kbuild.diagnostics import Diagnostic, UserError
 
 
@@ -50,6 +52,9 @@ def differentiate(
             warnings += [spill.diagnostic for spill in differentiator.losses(function).spills]
     derived = [function for pair in zip(forwards, backwards, strict=True) for function in pair]
     module = replace(module, functions=reachable([*roots, *derived]), differentiable=[])
+    for function in module.functions:
+        if any(map(is_stepped, function.body.walk())):
+            function.body = open_counted_loops(function, is_stepped).body
     return module, [each._replace(severity="warning") for each in dict.fromkeys(warnings)]
 
 

@@ -19,7 +19,9 @@ from kbuild.compiler.analysis.pointers import source_of
 from kbuild.compiler.autodiff.conduct import STORES
 from kbuild.compiler.autodiff.sites import Site, sites_in
 from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.control import is_stepped
 from kbuild.compiler.ir.nodes import FALSE, TRUE, Constant, Effect, Function, Op, Value
+from kbuild.compiler.ir.numbers import convert
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, Pointer
 from kbuild.diagnostics import Diagnostic, Note
@@ -205,8 +207,15 @@ def _order(load: _Touch, store: _Touch) -> tuple[bool, bool]:
             counter = shared[depth].regions[0].arguments[0] if shared[depth].kind is ops.FOR else None
             turns = next((gap for subscript, gap in gaps if counter and subscript.base is counter), None)
             if turns != 0:
-                return (True, True) if turns is None else (turns < 0, turns > 0)
+                ahead = turns * _direction(shared[depth]) if turns else 0
+                return ahead <= 0, ahead >= 0
     return store.site.position <= load.site.position, store.site.position >= load.site.position
+
+
+def _direction(loop: Op) -> int:
+    """Positive if its counter rises, negative if it falls, and zero if that is not known."""
+    step = loop.operands[2]
+    return 1 if not is_stepped(loop) else int(convert(step.number, types.INT)) if isinstance(step, Constant) else 0
 
 
 class ForwardCells(Rewriter):

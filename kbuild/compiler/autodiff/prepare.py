@@ -19,7 +19,7 @@ from kbuild.compiler.ir.control import exits_by, is_loop
 from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import Derivative
-from kbuild.compiler.passes.counted_loops import FindCountedLoops
+from kbuild.compiler.passes.counted_loops import FindSteppedLoops
 from kbuild.compiler.passes.exits import open_counted_loops, remove_exits, remove_returns
 from kbuild.compiler.passes.primal import plain_access
 from kbuild.compiler.passes.tidy import tidied
@@ -85,7 +85,7 @@ class Preparer:
     def _structured(self, function: Function) -> Function:
         function = self.tidy(function)
         if any(op.kind is ops.LOOP for op in function.body.walk()):
-            function = FindCountedLoops(function, {}).run()
+            function = FindSteppedLoops(function, {}).run()
         mark_single_turns(function)
         if not any(op.regions for op in function.body.ops):
             return function

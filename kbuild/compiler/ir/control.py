@@ -12,6 +12,11 @@ def is_loop(op: Op) -> bool:
     return op.kind is ops.FOR or op.kind is ops.LOOP
 
 
+def is_stepped(op: Op) -> bool:
+    """Whether it is a `for` with a test of its own."""
+    return op.kind is ops.FOR and op.attribute.test is not None
+
+
 def carried(loop: Op) -> tuple[Value, ...]:
     """Its region's arguments, but for a counter."""
     return loop.regions[0].arguments[loop.kind is ops.FOR :]

@@ -208,6 +208,9 @@ class Loop(NamedTuple):
     results: tuple[Type, ...] = ()  # of a `loop`; a `for` gives its carried values
     unroll: int | None = None  # 0 for all the way, 1 for not at all
     max_iterations: int | None = None  # only ever a hint
+    # Only while differentiating: this `for` is like C's. It takes any step, may wrap, and runs while this comparison
+    # of its counter with `stop` holds.
+    test: OpKind | None = None
 
 
 _ATOMIC_TEXT = re.compile(r"\batomic[A-Z]|\b__atomic_|\batomic_ref\b|\b(atom|red)\.")

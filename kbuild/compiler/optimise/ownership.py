@@ -12,9 +12,10 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.affine import Affine, Affines
+from kbuild.compiler.analysis.counting import count_of
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.control import is_loop
+from kbuild.compiler.ir.control import exits_by, is_loop
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, OpKind, Region, Value, is_constant
 from kbuild.compiler.optimise.tensors import TensorUse, Touch
 
@@ -54,13 +55,19 @@ def _parts(indices: Iterable[Index]) -> set[Index]:
     return {(part, axis) for kind, axis in indices for part in (whole if kind is ops.GLOBAL_INDEX else [kind])}
 
 
+class _Counting(NamedTuple):
+    loop: Op
+    start: Value
+    step: Value
+
+
 class Nesting:
     """Where the ops and values of a flattened kernel lie."""
 
     def __init__(self, kernel: Function, affines: Affines) -> None:
         self.kernel, self.affines = kernel, affines
         self.home: dict[Op | Value, Region] = {}
-        self.loops: dict[Value, Op] = {}  # by their counters
+        self.loops: dict[Value, _Counting] = {}  # by their counters
         self._owners: dict[Region, Op] = {}
         self._survey(kernel.body)
         self.indices = _parts((op.kind, op.attribute) for op in kernel.body.walk() if op.kind in _SPANS)
@@ -72,7 +79,10 @@ class Nesting:
         for op in region.ops:
             self.home.update(dict.fromkeys((op, *op.results), region))
             if op.kind is ops.FOR:
-                self.loops[op.regions[0].arguments[0]] = op
+                self.loops[op.regions[0].arguments[0]] = _Counting(op, op.operands[0], op.operands[2])
+            elif (count := count_of(op)) and count.ascends and len(exits_by(op, ops.BREAK)) == 1:
+                counter = op.regions[0].arguments[count.position]
+                self.loops[counter] = _Counting(op, op.operands[count.position], count.step)
             for inner in op.regions:
                 self._owners[inner] = op
                 self._survey(inner)
@@ -164,8 +174,8 @@ class Ownership:
         return used <= self._indices and not self._is_narrowed
 
     def tells_turns_apart(self, around: Iterable[Op]) -> bool:
-        loops = [op for op in around if is_loop(op)]
-        return all(loop.kind is ops.FOR and loop.regions[0].arguments[0] in self._known for loop in loops)
+        known = {counting.loop for counter, counting in self._nesting.loops.items() if counter in self._known}
+        return all(op in known for op in around if is_loop(op))
 
     def place(self, touch: Touch) -> tuple[int, ...]:
         """In one turn of one thread, touches whose places differ touch different elements."""
@@ -180,8 +190,8 @@ class Ownership:
         if len(unknown) == 2:  # they are two digits of a number, if the lower stays below the base
             if (index := _index(low)) is None:
                 return
-            if high_step == low_step and (count := self._multiples_of_span(high, index)):
-                self._equations.setdefault(self._nesting.affines.of(count), 0)
+            if high_step == low_step and (rest := self._beside_span(high, index)) and len(rest) == 1:
+                self._equations.setdefault(self._nesting.affines.of(rest[0]), 0)
             elif abs(high_step) > abs(low_step):
                 self._narrow(low, abs(high_step) // abs(low_step))
             else:
@@ -203,12 +213,12 @@ class Ownership:
         if index := _index(atom):
             self._bounds[index] = min(most, self._bounds.get(index, _MOST))
 
-    def _multiples_of_span(self, product: Value, index: Index) -> Value | None:
-        """The other factor, if it is a product with the size that the index stays below."""
+    def _beside_span(self, product: Value, index: Index) -> list[Value] | None:
+        """The other factors, if it is a multiple of the size that the index stays below."""
         factors, wanted = self._factors(product), [(kind, index[1]) for kind in _SPANS[index[0]]]
         rest = [each for each in factors if not each.op or (each.op.kind, each.op.attribute) not in wanted]
         sizes = {(each.op.kind, each.op.attribute) for each in factors if each.op and each not in rest}
-        return rest[0] if len(rest) == 1 and len(factors) == len(wanted) + 1 and sizes == set(wanted) else None
+        return rest if len(factors) == len(wanted) + len(rest) and sizes == set(wanted) else None
 
     def _factors(self, value: Value, depth: int = 2) -> list[Value]:
         value = self._nesting.affines.of(value).atom or value
@@ -219,10 +229,13 @@ class Ownership:
     def _learn(self, atom: Value) -> None:
         nesting = self._nesting
         self._known.add(atom)
-        if loop := nesting.loops.get(atom):
-            start, step = nesting.affines.of(loop.operands[0]).atom, loop.operands[2]
-            if start and start not in self._known and _index(start) and isinstance(step, Constant):
+        if counting := nesting.loops.get(atom):
+            start, step = nesting.affines.of(counting.start).atom, counting.step
+            if start is None or start in self._known or (index := _index(start)) is None:
+                return
+            if isinstance(step, Constant):
                 self._narrow(start, int(step.number))
+            if isinstance(step, Constant) or self._beside_span(step, index) == []:
                 self._known.add(start)
         elif (op := atom.op) and op.kind in (ops.DIV, ops.MOD) and nesting.is_fixed(op.operands[1]):
             halves = {each.op.kind for each in self._known if each.op and each.op.operands == op.operands}

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from kbuild.compiler.analysis.affine import Affine, Affines
+from kbuild.compiler.analysis.affine import Affine, Affines, subscript_form
 from kbuild.compiler.analysis.paths import TensorPath, tensor_path
 from kbuild.compiler.analysis.pointers import source_of
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value
-from kbuild.compiler.ir.types import INT, UINT, Pointer, Tensor
+from kbuild.compiler.ir.types import Pointer, Tensor
 
 # `add` is an atomic add whose result is unused, `take` an atomic exchange, and `atomic` any other.
 Kind = Literal["read", "write", "add", "take", "atomic"]
@@ -52,16 +52,6 @@ def global_axis(atom: Value) -> int | None:
 def launch_axes(kernel: Function) -> set[int]:
     """Those along which its threads can tell themselves apart."""
     return {op.attribute for op in kernel.body.walk() if op.kind in _LAUNCH_INDICES}
-
-
-def subscript_form(affines: Affines, subscript: Value) -> Affine:
-    """Right where it is below 2^31."""
-    widened = (
-        subscript.op is not None and subscript.op.kind is ops.CAST and subscript.op.operands[0].type in (INT, UINT)
-    )
-    if isinstance(subscript, Constant):
-        return Affine((), int(subscript.number))
-    return affines.of(subscript.op.operands[0] if subscript.op and widened else subscript)
 
 
 def tensor_uses(kernel: Function, affines: Affines) -> dict[TensorPath, TensorUse] | None:

@@ -227,8 +227,8 @@ class _LoopExits(_Flagging):
     def _flag_body(self, loop: Op) -> None:
         builder, (old,) = self.builder, loop.regions
         passed = {
-            kind: [builder.variable(value.type, value.name) for value in values]
-            for kind, values in ((ops.CONTINUE, carried(loop)), (ops.BREAK, loop.results))
+            ops.CONTINUE: [builder.variable(each.type, each.name, self.get(each)) for each in carried(loop)],
+            ops.BREAK: [builder.variable(each.type, each.name) for each in loop.results],
         }
         flags = _Flags(builder.variable(BOOL, "left", FALSE), passed, builder.variable(BOOL, "broke", FALSE))
         start = 0
@@ -277,8 +277,8 @@ class _CountedLoops(Rewriter):
     def _open(self, op: Op) -> tuple[Value, ...]:
         builder, (start, stop, _, *initial) = self.builder, self.operands(op)
         with builder.inside(self.region_like(op.regions[0])) as body:
-            with builder.when(builder.not_(builder.lt(body.arguments[0], stop))):
+            with builder.when(builder.not_(builder.value(op.attribute.test or ops.LT, body.arguments[0], stop))):
                 builder.op(ops.BREAK, *body.arguments[1:])
             self.rewrite_all(op.regions[0].ops)
         builder.span = op.span
-        return builder.loop(body, start, *initial, hints=op.attribute)
+        return builder.loop(body, start, *initial, hints=op.attribute._replace(test=None))

@@ -7,9 +7,13 @@ Loops must have been through `remove_exits`.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import accumulate, repeat, takewhile
+
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.control import exits_by, loop_exits
+from kbuild.compiler.ir.control import exits_by, is_stepped, loop_exits
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, constant
+from kbuild.compiler.ir.numbers import Number, convert
 from kbuild.compiler.ir.rewriter import Rewriter
 
 # In ops after unrolling. Past them the loop stays, which changes no result.
@@ -47,7 +51,7 @@ class Unroll(Rewriter):
             carried = self.operands(body.ops[-1])
         return tuple(carried)
 
-    def _counters(self, loop: Op) -> range | None:
+    def _counters(self, loop: Op) -> Sequence[Number] | None:
         """None if it stays a loop."""
         counters, (body,) = self._range(loop), loop.regions
         if counters is None or loop.attribute.unroll == 1 or list(loop_exits(body)) != body.ops[-1:]:
@@ -58,9 +62,18 @@ class Unroll(Rewriter):
         self.budget -= size
         return counters
 
-    def _range(self, op: Op) -> range | None:
-        bounds = [int(bound.number) for bound in self.operands(op)[:3] if isinstance(bound, Constant)]
-        return range(*bounds) if op.kind is ops.FOR and len(bounds) == 3 else None
+    def _range(self, op: Op) -> Sequence[Number] | None:
+        """The counter's values, or more of them than would be unrolled."""
+        bounds = [bound for bound in self.operands(op)[:3] if isinstance(bound, Constant)]
+        if op.kind is not ops.FOR or len(bounds) < 3:
+            return None
+        counter, stop, step = (int(bound.number) for bound in bounds)
+        if not is_stepped(op):
+            return range(counter, stop, step)
+        counters = accumulate(
+            repeat(step, _ASKED), lambda at, by: int(convert(at + by, bounds[0].type)), initial=counter
+        )
+        return list(takewhile(lambda at: op.attribute.test.fold(at, stop), counters))
 
     def _unrolled_size(self, op: Op) -> int:
         inside = sum(self._unrolled_size(inner) for region in op.regions for inner in region.ops)

@@ -160,6 +160,52 @@ CASE(discarded_nans)
     y[2] = max(sqrt(x[2]), x[0]) + saturate(exp(1000 * x[1]));
 }
 
+// Loops that are not reversed, and some like them that must be.
+
+void stir(inout uint seed) { seed = seed * 1664525u + 1013904223u; }
+CASE(sums_with_other_state)
+{
+    uint seed = N;
+    double2 sums = x[0];
+    for (int i = 9 * N; i >= 0; i -= N / 3)
+    {
+        stir(seed);
+        if (seed % 5 == 0 || sums.x > 6) continue;
+        sums.x += x[(seed >> 8) % 6] * x[1];
+        for (int j = 0; j < i % 3; j++) sums.y -= sin(x[j] * i);
+    }
+    y[0] = sums.x * sums.y;
+}
+
+CASE(not_quite_sums)
+{
+    double doubled = x[0], reset = x[0], negated = x[0], prefix = x[0], read = x[0], other = 0;
+    for (int i = 0; i < N; i += N / 6) doubled = doubled + (doubled + x[i]);
+    for (int i = 0; i < N; i += N / 6) reset = (i == 2 ? 0 : reset) + x[i];
+    for (int i = 0; i < N; i += N / 6) negated = x[i] - negated;
+    for (int i = 0; i < N; i += N / 6) { other += read; read += x[i]; }
+    for (int i = 0; i < 3; i += N / 6) { prefix += x[i]; y[i] = prefix; }
+    y[3] = doubled + reset * negated + other;
+}
+
+CASE(stores_that_meet)
+{
+    for (int i = 0; i < N; i += N / 6) y[i / 3] = x[i] * x[i];
+    for (int i = 2; i < 3 + N / 6; i += N / 6) { s[i] = x[i]; s[i + 1] = x[0] * i; }
+    y[2] = s[3]; y[3] = s[4];
+}
+
+CASE(counters_that_wrap_or_fall)
+{
+    int turn = 0;
+    double a = x[0];
+    for (uint8_t i = 200; i < uint8_t(244 + N); i += 100) a = sin(a + i * x[turn++ % N]);
+    for (uint i = 3; i != 0; i--) a *= x[i];
+    s[5] = a;
+    for (int i = N - 2; i >= 0; i--) s[i] = sin(s[i + 1]) + x[i];
+    y[0] = s[0];
+}
+
 // Tensors that are read back.
 
 CASE(sum_in_the_output)
@@ -228,6 +274,20 @@ CASE(threads_with_tiles)
         GroupMemoryBarrierWithGroupSync();
     }
     y[t] = a;
+}
+
+CASE(threads_that_stride_and_sum_tiles)
+{
+    uint t = cudaThreadIdx().x;
+    double sum = 0;
+    for (int base = 0; base < 2 * N; base += cudaBlockDim().x)
+    {
+        tile[t] = 0.1 * (base + t);
+        GroupMemoryBarrierWithGroupSync();
+        for (int j = 0; j < N - 2; j++) sum += sin(x[t] * tile[j]) * x[(base + j) % N];
+        GroupMemoryBarrierWithGroupSync();
+    }
+    for (uint i = t; i < y.size(0); i += cudaBlockDim().x) y[i] = sum * x[i + 1];
 }
 
 CASE(threads_with_a_reduction_that_has_no_derivative)

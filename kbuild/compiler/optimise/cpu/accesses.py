@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from kbuild.compiler.analysis.affine import Affine, Affines, materialise
+from kbuild.compiler.analysis.affine import Affine, Affines, materialise, subscript_form
 from kbuild.compiler.analysis.paths import TensorPath, tensor_path
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.analysis.threads import Threads
@@ -21,7 +21,6 @@ from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import INT, INT64, UINT, Pointer, Scalar, Struct, Tensor, Type, Vector
 from kbuild.compiler.optimise.cpu.native import NotVectorised
 from kbuild.compiler.optimise.cpu.scalarise import ADDRESS
-from kbuild.compiler.optimise.tensors import subscript_form
 
 _POINTER_USES = (ops.LOAD, ops.STORE, ops.ATOMIC, ops.COMPARE_EXCHANGE)
 _DERIVATIONS = (ops.MEMBER, ops.OFFSET, ops.BITCAST)

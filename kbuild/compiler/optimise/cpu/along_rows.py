@@ -6,7 +6,7 @@ for %j in 0..%n { %t[%i, %j] }    ->    for %j in 0..%n - %n % 4 by 4 { %t[%i, %
 
 from __future__ import annotations
 
-from kbuild.compiler.analysis.affine import Affines
+from kbuild.compiler.analysis.affine import Affines, subscript_form
 from kbuild.compiler.analysis.threads import Threads, Varies
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import loop_exits
@@ -14,7 +14,6 @@ from kbuild.compiler.ir.nodes import Function, Op, Region, Value, constant
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import INT, UINT
 from kbuild.compiler.optimise.cpu.rows import LONGEST
-from kbuild.compiler.optimise.tensors import subscript_form
 
 _MAX_OPS = 80
 

@@ -7,7 +7,7 @@ An exchange on an element that the thread owns needs no atomic, and becomes a re
 
 from __future__ import annotations
 
-from kbuild.compiler.analysis.affine import Affine, Affines, materialise
+from kbuild.compiler.analysis.affine import Affine, Affines, materialise, subscript_form
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.threads import Threads
 from kbuild.compiler.ir import ops, types
@@ -16,7 +16,7 @@ from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, INT, UINT, Pointer, Vector
 from kbuild.compiler.optimise.cuda.gpu_ops import CHANGE, PURE, READ, Scalars, helper
 from kbuild.compiler.optimise.cuda.layouts import Layout
-from kbuild.compiler.optimise.tensors import Touch, subscript_form
+from kbuild.compiler.optimise.tensors import Touch
 
 
 class LowerAccesses(Rewriter):

@@ -9,13 +9,13 @@ from __future__ import annotations
 
 from functools import reduce
 
-from kbuild.compiler.analysis.affine import Affines
+from kbuild.compiler.analysis.affine import Affines, subscript_form
 from kbuild.compiler.analysis.threads import Threads, Varies
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Function, Op, Value
 from kbuild.compiler.ir.types import INT, UINT
 from kbuild.compiler.optimise.flatten import CanonicalSums
-from kbuild.compiler.optimise.tensors import global_axis, subscript_form
+from kbuild.compiler.optimise.tensors import global_axis
 from kbuild.compiler.passes.tidy import tidy
 
 

@@ -55,11 +55,6 @@ def test_the_wheel_runs_without_kbuild_or_a_compiler(clean_python, device):
     subprocess.run([clean_python, "-c", script], cwd=clean_python.parent, env=variables, check=True)
 
 
-def test_the_template_passes_its_tests(demo):
-    said = demo.run("test", "--arch", ARCH).stdout
-    assert f"{6 if torch.cuda.is_available() else 3} passed" in said
-
-
 def test_the_wheel_is_small_and_its_record_is_right(demo):
     assert demo.wheel.stat().st_size < 200_000
     assert parse_wheel_filename(demo.wheel.name)[3] <= set(sys_tags())

@@ -91,6 +91,11 @@ def test_a_counter_beside_a_derivative_counts_once(via, x):
     assert calls.item() == 5
 
 
+def test_a_kernel_may_not_overwrite_what_is_saved_through_another_argument(via, x):
+    with pytest.raises(RuntimeError, match="writes to `calls`, which is a view of the same tensor as `x`"):
+        via.counting(x.requires_grad_(), x.detach().view(torch.int32))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_derivatives_have_their_tensors_dtype(via, x, dtype):
     a = x.to(dtype).requires_grad_()

@@ -39,6 +39,7 @@ class Autograd:
         self.saved_inputs = [slot for slot in inputs if slot.saved]
         self.saved_outputs = [slot for slot in outputs if slot.saved]
         self.constant_outputs = [slot for slot in outputs if not slot.differentiable]
+        self.mutated = [slot for slot in inputs if slot.mutated]
         self.refusing = [slot for slot in inputs if slot.no_gradient]
         self.has_derivatives = bool(self.sources and self.results)
 
@@ -81,6 +82,8 @@ class Autograd:
         flat = arguments.flatten(operator.name, operator.parameters, values) if operator.nests else values
         if self.refusing:
             self.refuse_gradients(flat)
+        if self.mutated:
+            self.announce_writes(flat, self.has_derivatives)
         if not self.has_derivatives:
             return operator.entry_points[instance](*values)
         return self.eager_functions[instance].apply(*flat)
@@ -95,9 +98,7 @@ class Autograd:
         for slot in duals:
             if slot.no_tangent:
                 raise RuntimeError(f"{self.operator.name}: `{slot.name}` has a tangent, but {slot.no_tangent}")
-        for slot in inputs:
-            if slot.mutated:  # the launch does so too, but sees neither a subclass nor a tensor that is being traced
-                torch.autograd.graph.increment_version(flat[slot.position])
+        self.announce_writes(flat, self.has_derivatives and needs_gradient)
         if not (self.has_derivatives and (needs_gradient or duals)):
             return below_autograd(op, keys, flat)
         return _apply(self.dispatched_functions[self.operator.choose(flat)], *flat, _Redispatch.here(op, keys))
@@ -106,6 +107,18 @@ class Autograd:
         for slot in self.refusing:
             if flat[slot.position].requires_grad:
                 raise RuntimeError(f"{self.operator.name}: `{slot.name}` requires grad, but {slot.no_gradient}")
+
+    def announce_writes(self, flat: Sequence[Any], will_save: bool) -> None:
+        """The launch does so too, but sees neither a subclass nor a tensor that is being traced."""
+        for slot in self.mutated:
+            saved = [(each, flat[each.position]._version) for each in self.saved_inputs] if will_save else []
+            torch.autograd.graph.increment_version(flat[slot.position])
+            for each, version in saved:
+                if flat[each.position]._version != version:
+                    raise RuntimeError(
+                        f"{self.operator.name}: the kernel writes to `{slot.name}`, which is a view of the same tensor "
+                        f"as `{each.name}`, whose values its derivative needs: clone one of them"
+                    )
 
     # Reverse mode.
 

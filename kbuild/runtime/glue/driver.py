@@ -19,7 +19,7 @@ _RELAXED_CAPTURE = 2
 _MAX_THREADS_PER_BLOCK, _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 0, 1, 8  # attributes of a function
 _MAX_SHARED_BYTES_ON_REQUEST = 97  # and of a device
 
-_loading = threading.Lock()  # a module that was loaded twice would have two of each `__device__` variable
+_loading = threading.RLock()  # a module that was loaded twice would have two of each `__device__` variable
 
 
 class _DriverError(RuntimeError):

@@ -57,7 +57,7 @@ class Operator:
         name = _free_name(description)
         self.autograd = Autograd(self, kernels)
         schema = f"({', '.join(map(' '.join, description.arguments))}) -> {returns(len(self.outputs))}"
-        mutated = [slot.position for slot in self.inputs if slot.mutated]
+        mutated = [slot.position for slot in self.autograd.mutated]
         self.op = registrar.define(name, schema, self.run, self.allocate, self.autograd.differentiate, mutated)
         self.autograd.register_derivatives(registrar, name)
         for device_type, key in _AUTOCAST_KEYS.items() if self.inputs else ():

@@ -14,6 +14,7 @@ from kbuild.build.digests import digest_of
 from kbuild.diagnostics import Diagnostic, UserError, error
 from kbuild.manifest.modules import Module, Variant
 from kbuild.manifest.project import Project
+from kbuild.package.secrets import local_secrets
 
 _GLUE = "_kbuild"
 _OPEN_STUB = "from typing import Any\n\ndef __getattr__(name: str) -> Any: ...\n"
@@ -31,10 +32,12 @@ class Contents(NamedTuple):
 
 def wheel_contents(project: Project, torch_version: str | None) -> Contents:
     compiled = {source for extension in project.extensions for source in extension.native.sources}
+    files = package_files(project)
+    secrets = local_secrets(project.root, files)
     own = {
         str(path.relative_to(project.python_package or "")): str(path)
-        for path in package_files(project)
-        if path not in compiled  # as with setup.py, a binary wheel does not give them away
+        for path in files
+        if path not in secrets and path not in compiled  # as with setup.py, a binary wheel keeps its sources back
     }
     glue = {f"{_GLUE}/{path.name}": str(path) for path in sorted(runtime.GLUE.glob("*.py"))}
     contents = Contents(own | glue, {}, {}, {}, {})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -129,4 +130,6 @@ def _record_origin(name: str, root: Path) -> None:
         for file in installed.files or ():
             if file.name == "direct_url.json":
                 write_atomically(Path(file.locate()), json.dumps(origin).encode())
+                record = Path(file.locate()).with_name("RECORD")  # where a file need not have a hash and a size
+                write_atomically(record, re.sub(rb"(/direct_url\.json),\S*", rb"\1,,", record.read_bytes()))
         return

@@ -17,7 +17,7 @@ def ignored_files(root: Path, names: Collection[Path]) -> set[Path]:
     """`names` are relative to the project, and pass through no link."""
     if not which("git"):
         if any((root / folder / ".gitignore").exists() for name in names for folder in name.parents):
-            raise error("an sdist leaves out what .gitignore lists, and that needs git", help="install git")
+            raise error("kbuild needs git to tell which files .gitignore lists", help="install git")
         return set()
     found = _check(root, {*names, Path(MANIFEST)})
     if found is None or Path(MANIFEST) in found:  # no repository, or one that the project is no part of

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 _NAMES = re.compile(
@@ -20,3 +22,15 @@ def holds_private_key(data: bytes) -> bool:
 
 def looks_secret(path: Path) -> bool:
     return _NAMES.fullmatch(path.name) is not None or holds_private_key(path.read_bytes())
+
+
+def local_secrets(root: Path, paths: Iterable[Path]) -> set[Path]:
+    """Those that are named like secrets, and that git ignores. One that is committed is meant to be shared."""
+    suspects = {
+        Path(os.path.relpath(path.resolve(), root.resolve())): path for path in paths if _NAMES.fullmatch(path.name)
+    }
+    if not suspects:
+        return set()
+    from kbuild.package.ignored import ignored_files
+
+    return {suspects[name] for name in ignored_files(root, [name for name in suspects if ".." not in name.parts])}

@@ -152,6 +152,12 @@ def test_requirements_and_settings(package, tmp_path, monkeypatch, capsys, wheel
     assert backend.prepare_metadata_for_build_wheel(str(tmp_path)) == "my_kernels-1.0.dist-info"
 
 
+def test_a_wheel_leaves_out_secrets_that_git_ignores(package):
+    package.write({"src/my_kernels/prod.env": "A=1", "src/my_kernels/tokens.json": "[]", ".gitignore": "*.env"}).build()
+    with zipfile.ZipFile(package.wheel) as wheel:
+        assert {"my_kernels/prod.env", "my_kernels/tokens.json"} & set(wheel.namelist()) == {"my_kernels/tokens.json"}
+
+
 def test_a_private_key_never_gets_into_a_wheel(package):
     assert "src/my_kernels/a.txt holds a private key" in package.write({"src/my_kernels/a.txt": KEY}).fail("build")
 

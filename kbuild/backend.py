@@ -14,7 +14,8 @@ from kbuild.build.torch_install import find_torch
 from kbuild.build.writing import write_atomically
 from kbuild.compiler.options import BACKENDS
 from kbuild.diagnostics import UserError, error, suggest
-from kbuild.manifest.project import MANIFEST, PYPROJECT, Project, read_project
+from kbuild.manifest.package import PYPROJECT
+from kbuild.manifest.project import MANIFEST, Project, read_project
 from kbuild.package.building import Overrides, built_project
 from kbuild.package.editable import write_editable_wheel
 from kbuild.package.metadata import read_metadata, wheel_metadata

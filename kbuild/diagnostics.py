@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import errno
 from bisect import bisect_right
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import accumulate
 from typing import Literal, NamedTuple
+
+MAX_ERRORS = 100  # in one run; and as many warnings
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NO_ROOM_HELP = "make room on the disk, and run the command again"
+
+_LONGEST_MISSPELLING = 200  # comparing takes quadratic time
 
 
 class Source:
@@ -22,6 +29,12 @@ class Source:
 
     def line_text(self, line: int) -> str:
         return self.text[self.line_starts[line - 1] : self.line_starts[line] - 1]
+
+    def require_text(self, signs: str) -> None:
+        """`signs` are the characters that another encoding leaves when it is read as UTF-8."""
+        for sign in signs:
+            if (found := self.text.find(sign)) >= 0:
+                raise not_utf8(Span(self, found, found + 1))
 
 
 class Span(NamedTuple):
@@ -92,14 +105,33 @@ class UserError(RuntimeError):
         return "\n".join(map(str, self.diagnostics))
 
 
+class LimitExceeded(UserError):
+    """Ends the whole run: no recovery and no trial goes past it."""
+
+
 def error(message: str, span: Span | None = None, help: str | None = None, *notes: Note) -> UserError:
     return UserError(Diagnostic(message, span, help, notes))
+
+
+def os_fault(problem: OSError) -> Diagnostic:
+    message = f"{problem.filename}: {problem.strerror}" if problem.filename else str(problem)
+    return Diagnostic(message, help=NO_ROOM_HELP if problem.errno in NO_ROOM else None)
+
+
+def too_many_errors() -> LimitExceeded:
+    return LimitExceeded(Diagnostic(f"stopping after {MAX_ERRORS} errors"))
+
+
+def not_utf8(span: Span) -> UserError:
+    return error("this file is not UTF-8 text", span, "it may be in UTF-16 or Latin-1: save it as UTF-8")
 
 
 def suggest(name: str, known: Iterable[str]) -> str | None:
     """A help line that names the nearest of `known`, if one is near."""
     from difflib import get_close_matches
 
+    if len(name) > _LONGEST_MISSPELLING:
+        return None
     by_lower_case = {candidate.lower(): candidate for candidate in sorted(known) if candidate != name}
     near = get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.7)
     return f"did you mean `{by_lower_case[near[0]]}`?" if near else None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from kbuild.build.steps import Observer, Ran
-from kbuild.diagnostics import Diagnostic, Remark, Span, UserError
+from kbuild.diagnostics import Diagnostic, Remark, Span, UserError, os_fault
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rich.text import Text
 
 MAX_LINE = 160
+MAX_MESSAGE = 2000
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold green"}
 _GUTTER = "bold blue"
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -28,7 +29,9 @@ def _console() -> Console:
 
 
 def _printable(text: str) -> str:
-    """A file's contents must not steer the terminal."""
+    """A file's contents must neither steer the terminal nor flood it."""
+    if len(text) > MAX_MESSAGE:
+        text = f"{text[: MAX_MESSAGE // 2]}...{text[-MAX_MESSAGE // 2 :]}"
     return _CONTROLS.sub("\ufffd", text).replace("\t", "    ")
 
 
@@ -93,7 +96,7 @@ def _place(span: Span | None) -> dict[str, object]:
 def diagnostics_of(problem: UserError | OSError) -> tuple[Diagnostic, ...]:
     if isinstance(problem, UserError):
         return problem.diagnostics
-    return (Diagnostic(f"{problem.filename}: {problem.strerror}" if problem.filename else str(problem)),)
+    return (os_fault(problem),)
 
 
 def show(diagnostics: Sequence[Diagnostic]) -> None:

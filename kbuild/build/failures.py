@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from itertools import islice, takewhile
 
 from kbuild.build.steps import Step
 from kbuild.build.workspace import Workspace
-from kbuild.diagnostics import Diagnostic, Note, Source, Span
+from kbuild.diagnostics import NO_ROOM, NO_ROOM_HELP, Diagnostic, Note, Source, Span
 
 _KILLED = re.compile(r"Killed signal terminated|died due to signal 9|^Killed$|virtual memory exhausted", re.M)
 _KILLED_STATUS = 128 + 9
@@ -25,6 +27,7 @@ _GCC_TRACE = re.compile(
 _NVCC_TRACE = re.compile(r".* at line (?P<line>\d+) of \"?(?P<file>.+?)\"?$")
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 _TORCH_HEADER = re.compile(r"((torch|ATen|c10|pybind11)/\S*|Python\.h): No such file")
+_NEARLY_NOTHING = 16 << 10  # bytes
 _MOST_WARNINGS = 10  # of a step
 _ERROR = re.compile(r"\b(error|fatal)\b ?.*:|undefined reference|multiple definition|not found|cannot find", re.I)
 
@@ -35,6 +38,8 @@ def explain_failure(workspace: Workspace, step: Step, status: int) -> Diagnostic
     if status == _KILLED_STATUS or _KILLED.search(log):
         advice = "run fewer compilers at once: `-j 1`, or MAX_JOBS=1"
         return Diagnostic(f"`{step.name}` was killed, most likely for lack of memory", None, advice, notes)
+    if reason := _lack_of_room(workspace, log):
+        return Diagnostic(f"`{step.name}` could not write its files: {reason}", None, NO_ROOM_HELP, notes)
     lines = log.strip().splitlines()
     if "Traceback (most recent call last):" in lines:
         return Diagnostic(f"internal error in `{step.name}`: {lines[-1]}", None, "this is a bug in kbuild", notes)
@@ -57,6 +62,14 @@ def compiler_warnings(workspace: Workspace, step: Step) -> list[Diagnostic]:
     spans = ((text, _line(workspace, file, int(line))) for file, line, text in dict.fromkeys(said))
     warnings = (Diagnostic(text, span, severity="warning") for text, span in spans if span and _is_own(span))
     return list(islice(warnings, _MOST_WARNINGS))
+
+
+def _lack_of_room(workspace: Workspace, log: str) -> str | None:
+    """On a full disk, even the log may be cut short."""
+    disk = shutil.disk_usage(workspace.folder)
+    if disk.free < _NEARLY_NOTHING < disk.total:  # some file systems report no sizes
+        return os.strerror(errno.ENOSPC)
+    return next((said for said in (*map(os.strerror, NO_ROOM), "File size limit exceeded") if said in log), None)
 
 
 def _log(workspace: Workspace, step: Step) -> str:

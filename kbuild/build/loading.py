@@ -21,6 +21,7 @@ from kbuild.build.processors import own_instruction_sets
 from kbuild.build.workspace import Workspace, open_workspace
 from kbuild.build.writing import write_if_changed
 from kbuild.compiler.options import BACKENDS, Backend
+from kbuild.diagnostics import UserError, os_fault
 from kbuild.runtime.glue import open_module
 
 StrPath = str | os.PathLike[str]
@@ -82,19 +83,27 @@ def load(
         nvcc_flags=tuple(nvcc_flags),
     )
 
-    folder = private_folder("load") / digest_of(extension, config, sys.prefix)
     messages = Messages(verbose)
-    with open_workspace(folder, source.parent, messages) as workspace:
+    try:
+        module = _build(extension, config, messages)
+    except OSError as problem:
+        help = "kbuild.load builds in its cache, which KBUILD_CACHE_DIR moves"
+        raise UserError(os_fault(problem)._replace(help=help)) from None
+    for diagnostic in messages.warnings:
+        warnings.warn(str(diagnostic), stacklevel=2)
+    return module
+
+
+def _build(extension: Extension, config: Config, messages: Messages) -> ModuleType:
+    folder = private_folder("load") / digest_of(extension, config, sys.prefix)
+    with open_workspace(folder, extension.sources[0].parent, messages) as workspace:
         try:
             Plan(workspace, config, 'backends=["cpu"]').build([extension], None)
-            module = _import(workspace, extension)
+            return _import(workspace, extension)
         finally:
             mark_used(folder)
             if workspace.has_run:
                 note_growth(folder)
-    for diagnostic in messages.warnings:
-        warnings.warn(str(diagnostic), stacklevel=2)
-    return module
 
 
 def _import(workspace: Workspace, extension: Extension) -> ModuleType:

@@ -67,7 +67,7 @@ class NativeFlags:
 
     @cached_property
     def _defines(self) -> list[tuple[str, str]]:
-        defines = list(self.extension.defines)
+        defines = [(name, " ".join(text.splitlines())) for name, text in self.extension.defines]
         if self.uses_torch:
             defines += [
                 ("TORCH_API_INCLUDE_EXTENSION_H", "1"),

@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 from kbuild.build.plain_paths import plain_folder
 from kbuild.build.requests import Bind, Describe, Export, ListKernels, Precompile, Request, Translate
 from kbuild.build.steps import Report, depfile, flags_file
-from kbuild.build.writing import write_if_changed
+from kbuild.build.writing import write_atomically, write_if_changed
 from kbuild.compiler.files import Files
-from kbuild.diagnostics import Diagnostic, UserError
+from kbuild.diagnostics import Diagnostic, UserError, os_fault
 
 _FOREIGN_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include\b(?![ \t]*[<"]kbuild/)', re.M)
 
@@ -28,8 +28,8 @@ def main() -> NoReturn:
     except UserError as problem:
         report = Report(problem.diagnostics)
     except OSError as problem:
-        report = Report((Diagnostic(f"{problem.strerror}: {problem.filename}"),))
-    report_path.write_bytes(pickle.dumps(report))
+        report = Report((os_fault(problem),))
+    write_atomically(report_path, pickle.dumps(report))
     os._exit(any(found.severity == "error" for found in report.diagnostics))  # freeing the IR would take longer
 
 

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
+from kbuild.diagnostics import error
+
 _FRAMES = 200_000
 _STACK_BYTES = 256 << 20  # reserved, not touched
 
@@ -33,6 +35,8 @@ def on_deep_stack(function: Callable[_P, _T]) -> Callable[_P, _T]:
         thread.start()
         threading.stack_size(usual)
         thread.join()
+        if problems and isinstance(problems[0], MemoryError):
+            raise error("the compiler ran out of memory", help="split the source, or run fewer jobs at once")
         if problems:
             raise problems[0]
         return results[0]

@@ -11,11 +11,22 @@ from typing import Any, NamedTuple, TypeVar
 import tomli
 
 from kbuild.compiler.options import Located
-from kbuild.diagnostics import Diagnostic, Source, Span, UserError, error, suggest
+from kbuild.diagnostics import (
+    MAX_ERRORS,
+    Diagnostic,
+    LimitExceeded,
+    Source,
+    Span,
+    UserError,
+    error,
+    suggest,
+    too_many_errors,
+)
 from kbuild.manifest.locator import KeyPath, Locator
 
 MAX_BYTES = 1 << 20
 MAX_NESTING = 100
+MAX_KEYS = 2000  # of one table
 
 T = TypeVar("T")
 _KINDS = {str: "a string", int: "an integer", float: "a float", bool: "a boolean", list: "an array", dict: "a table"}
@@ -46,6 +57,8 @@ class Node(NamedTuple):
 
     def fault(self, message: str, help: str | None = None, span: Span | None = None) -> None:
         self.faults.append(Diagnostic(message, span or self.span, help))
+        if len(self.faults) >= MAX_ERRORS:
+            raise LimitExceeded(*in_order(self.faults), *too_many_errors().diagnostics)
 
     @contextmanager
     def noting_faults(self) -> Iterator[None]:
@@ -76,6 +89,8 @@ class Node(NamedTuple):
         return choices[0]
 
     def entries(self) -> list[Node]:
+        if type(self.value) is dict and len(self.value) > MAX_KEYS:
+            raise error(f"this table has more than the limit of {MAX_KEYS:,} keys", self.locator.key(self.path))
         return [self.child(key) for key in self.value] if self.has(dict) else []
 
     def items(self) -> list[Node]:
@@ -88,6 +103,13 @@ class Node(NamedTuple):
 
     def strings(self) -> list[Node]:
         return [item for item in self.one_or_more() if item.has(str)]
+
+    def words(self) -> list[Node]:
+        """Strings for a command line."""
+        for item in (items := self.strings()):
+            if not item.value.isprintable():
+                item.fault(f"each item of `{self.name}` must be one line of text")
+        return items
 
     def allow(self, keys: Collection[str]) -> None:
         for entry in self.entries():
@@ -102,10 +124,15 @@ class Node(NamedTuple):
         return self.child(key)
 
 
+def in_order(faults: list[Diagnostic]) -> list[Diagnostic]:
+    return sorted(faults, key=lambda fault: (fault.span.source.name, fault.span.start) if fault.span else ("", 0))
+
+
 def read_document(path: Path, faults: list[Diagnostic]) -> Node:
     if path.stat().st_size > MAX_BYTES:
         raise error(f"{path.name} is larger than the limit of {MAX_BYTES >> 20} MiB")
     source = Source(path.name, path.read_text(encoding="utf-8-sig", errors="replace"))
+    source.require_text("\0\ufffd")
     too_deep = error(f"values are nested more than {MAX_NESTING} deep", Span(source, 0, 0))
     try:
         data = tomli.loads(source.text)

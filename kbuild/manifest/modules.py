@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import glob
 import itertools
 import keyword
 import math
-import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +13,9 @@ from kbuild.build.defines import DefineValue, define_text, require_define_name
 from kbuild.build.digests import digest_of
 from kbuild.build.extension import ABIS, NATIVE_SUFFIXES, Extension, Native
 from kbuild.compiler.options import Located
-from kbuild.diagnostics import suggest
 from kbuild.manifest.document import Node
 from kbuild.manifest.entry_points import read_entry_point
+from kbuild.manifest.paths import read_folders, read_sources
 
 MAX_VARIANTS = 256
 
@@ -31,7 +29,6 @@ _KEYED_FLAGS = {
     r"(-rdc|--relocatable-device-code|-dc|--device-c)(=.*)?": "set `relocatable-device-code = true`",
 }
 _DEFINE_KINDS = (str, int, float, bool)
-_OUTPUT_FOLDERS = (".kbuild", "dist")
 
 
 class Variant(NamedTuple):
@@ -63,12 +60,12 @@ def read_module(table: Node, package: str, root: Path, operators: set[str]) -> M
         table.fault(f"`{name.text}` cannot be the name of a module", "use a name that Python can import", name.span)
     table.allow((*_KEYS, *_NATIVE_KEYS))
     defines = {entry.key.text: entry.value for entry in _define_entries(table.child("defines")) if _is_value(entry)}
-    sources, matches = _sources(table.require("sources", 'such as sources = ["kernels/*.slang"]'), root)
+    sources, matches = read_sources(table.require("sources", 'such as sources = ["kernels/*.slang"]'), root)
     common = Extension(
         name=f"{package}.{name.text}",
         label=name.text,
         sources=tuple(path for path in sources if path.suffix not in NATIVE_SUFFIXES),
-        include_dirs=tuple(_folder(item, root) for item in _paths(table.child("include-dirs"))),
+        include_dirs=read_folders(table.child("include-dirs"), root),
         abi=table.child("abi").choice(ABIS),
         entry_points=tuple(read_entry_point(entry) for entry in table.child("entry-points").entries()),
         native=_native(table, tuple(path for path in sources if path.suffix in NATIVE_SUFFIXES), root),
@@ -104,14 +101,14 @@ def _native(table: Node, sources: tuple[Path, ...], root: Path) -> Native:
         nvcc_flags=_flags(table.child("nvcc-flags")),
         link_flags=_flags(table.child("link-flags")),
         libraries=_flags(table.child("libraries")),
-        library_dirs=tuple(_folder(item, root) for item in _paths(table.child("library-dirs"))),
+        library_dirs=read_folders(table.child("library-dirs"), root),
         relocatable=table.child("relocatable-device-code").get(False),
     )
 
 
 def _flags(node: Node) -> tuple[str, ...]:
-    for item in (items := node.strings()):
-        if not (item.value and item.value.isprintable()):
+    for item in (items := node.words()):
+        if not item.value:
             item.fault(f"each item of `{node.name}` must be one line of text")
         for pattern, help in _KEYED_FLAGS.items():
             if re.fullmatch(pattern, item.value):
@@ -130,6 +127,8 @@ def _define_entries(table: Node) -> list[Node]:
 def _is_value(node: Node) -> bool:
     if isinstance(node.value, float) and not math.isfinite(node.value):
         node.fault(f"`{node.name}` must be finite")
+    if isinstance(node.value, str) and "\0" in node.value:
+        node.fault("a define cannot hold a null character")
     return node.has(*_DEFINE_KINDS)
 
 
@@ -153,7 +152,8 @@ def _combinations(table: Node, defines: Node) -> list[dict[str, DefineValue]]:
                 default.fault(f"`{entry.name}` is {text}, which is not among its variants: {', '.join(values)}")
         axes[entry.name] = list(values.values())
     if (count := math.prod(map(len, axes.values()))) > MAX_VARIANTS:
-        table.fault(f"these variants make {count} combinations, and the limit is {MAX_VARIANTS}")
+        shown = count if count < 10**9 else "over a billion"
+        table.fault(f"these variants make {shown} combinations, and the limit is {MAX_VARIANTS}")
         return []
     return [dict(zip(axes, chosen, strict=True)) for chosen in itertools.product(*axes.values())]
 
@@ -178,47 +178,3 @@ def _listed_combinations(array: Node, defines: Node) -> list[dict[str, DefineVal
     if listed and not agreeing:
         defines.fault("these values are not among the variants")
     return list((agreeing | listed).values())
-
-
-def _paths(node: Node) -> list[Node]:
-    for item in (items := node.strings()):
-        if "\0" in item.value:
-            item.fault("a path cannot hold a null character")
-    return [item for item in items if "\0" not in item.value]
-
-
-def _folder(item: Node, root: Path) -> str:
-    folder = str(root / item.value)
-    if not os.path.isdir(folder):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
-        item.fault(f"there is no folder `{item.value}`", _near_path(root, item.value))
-    return folder
-
-
-def _sources(node: Node, root: Path) -> tuple[tuple[Path, ...], dict[str, list[str]]]:
-    if node.value == []:
-        node.fault("`sources` needs at least one file")
-    sources: dict[tuple[int, int], Path] = {}
-    matches = {}
-    for item in _paths(node):
-        # Path.glob takes no absolute pattern, and enters hidden folders.
-        names = matches[item.value] = sorted(glob.glob(item.value, root_dir=root, recursive=True))  # noqa: PTH207
-        names = [name for name in names if name.partition("/")[0] not in _OUTPUT_FOLDERS]
-        paths = [root / name for name in names or [item.value] if os.path.isfile(root / name)]  # noqa: PTH113
-        if not paths:
-            item.fault(f"no file matches `{item.value}`", _near_path(root, item.value))
-        for path in paths:
-            if path.suffix in (".h", ".hpp", ".cuh"):
-                item.fault(f"{path.name} is a header, not a source", "leave it out: kbuild follows includes")
-            status = path.stat()
-            sources.setdefault((status.st_dev, status.st_ino), path)
-    return tuple(sources.values()), matches
-
-
-def _near_path(root: Path, text: str) -> str | None:
-    """Mends the first part of the path that does not exist."""
-    parts = Path(text).parts
-    for index, part in enumerate(parts):
-        names = glob.glob("*", root_dir=root.joinpath(*parts[:index]))  # noqa: PTH207 - it hides unreadable folders
-        if part not in names and (near := suggest(part, names)):
-            return near
-    return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,19 +9,16 @@ from kbuild.build.archs import Arch, parse_archs
 from kbuild.build.extension import Config, Extension
 from kbuild.compiler.options import BACKENDS
 from kbuild.diagnostics import Diagnostic, UserError, error
-from kbuild.manifest.document import Node, read_document
-from kbuild.manifest.modules import Module, is_importable, read_module
+from kbuild.manifest.document import Node, in_order, read_document
+from kbuild.manifest.modules import Module, read_module
+from kbuild.manifest.package import is_taken, python_packages, read_import_name, read_package
 
-MANIFEST, PYPROJECT = "kbuild.toml", "pyproject.toml"
+MANIFEST = "kbuild.toml"
 FORMAT = 1
+MAX_LIBRARIES = 1024  # modules, with each variant counted
 
 _KEYS = ("manifest-version", "package", "build", "modules")
 _BUILD_KEYS = ("backends", "cuda-archs", "fast-math", "line-info", "optimise", "launcher")
-_PACKAGE_KEYS = (
-    *("name", "version", "description", "readme", "requires-python", "license", "license-files", "authors"),
-    *("maintainers", "keywords", "classifiers", "urls", "scripts", "gui-scripts", "entry-points", "dependencies"),
-    *("optional-dependencies", "import-names", "import-namespaces", "dynamic"),
-)
 
 
 class Project(NamedTuple):
@@ -42,22 +38,13 @@ class Project(NamedTuple):
 
     @property
     def python_package(self) -> Path | None:
-        return next(iter(_python_packages(self.root, self.import_name)), None)
+        return next(iter(python_packages(self.root, self.import_name)), None)
 
 
 def find_root(start: Path) -> Path | None:
     """The nearest folder at or above `start` that has a manifest."""
     start = start.resolve()
     return next((folder for folder in (start, *start.parents) if (folder / MANIFEST).is_file()), None)
-
-
-def import_name_of(name: str) -> str:
-    return re.sub(r"[-.]", "_", name)
-
-
-def is_package_name(name: str) -> bool:
-    """Whether both pip and `import` can use it."""
-    return bool(re.fullmatch(r"[A-Za-z](?:[\w.-]{0,98}[A-Za-z0-9])?", name)) and is_importable(import_name_of(name))
 
 
 def require_root(folder: Path | None) -> Path:
@@ -76,55 +63,32 @@ def read_project(root: Path) -> Project:
         message = f"this kbuild reads manifests of version {FORMAT}, not {version.value}"
         raise error(message, version.span, "a newer manifest needs a newer kbuild")
     document.allow(_KEYS)
-    package = _package(document, root)
-    import_name = _import_name(package, root)
+    package = read_package(document, root)
+    import_name = read_import_name(package, root)
     config = _config(document.child("build"))
     tables = document.child("modules")
     if tables.value in (None, {}):
         tables.fault("the manifest has no modules", 'add [modules.ops] with sources = ["kernels/*.slang"]')
-    operators: set[str] = set()
-    modules = tuple(read_module(table, import_name, root, operators) for table in tables.entries())
-    subpackages = {subpackage for module in modules for subpackage in module.subpackages}
-    for name in (module.name for module in modules if module.name.text in subpackages):
-        tables.fault(f"the module `{name.text}` cannot hold another", "rename one of them", name.span)
+    modules = _modules(tables, import_name, root)
     if faults:
-        raise UserError(*sorted(faults, key=_place))
+        raise UserError(*in_order(faults))
     return Project(root, package, import_name, config, modules)
 
 
-def _place(fault: Diagnostic) -> tuple[str, int]:
-    return (fault.span.source.name, fault.span.start) if fault.span else ("", 0)
-
-
-def _package(document: Node, root: Path) -> Node:
-    table = document.child("package")
-    if table.value is None and (root / PYPROJECT).is_file():
-        table = read_document(root / PYPROJECT, document.faults).child("project")
-    if table.value is None:
-        document.fault("the package has no name or version", "add [package] here, or [project] to pyproject.toml")
-    table.allow(_PACKAGE_KEYS)
-    table.require("version", 'such as version = "0.1.0"').has(str)
-    if (dynamic := table.child("dynamic")).value:
-        dynamic.fault("kbuild works out no metadata, so no key can be `dynamic`", "give each its value")
-    return table
-
-
-def _import_name(package: Node, root: Path) -> str:
-    name = package.require("name")
-    if not name.has(str):
-        return ""
-    if not is_package_name(name.value):
-        advice = "use letters, digits, `-` and `_`, starting with a letter, and no Python keyword"
-        name.fault(f"`{name.value}` cannot be the name of a package", advice)
-        return ""
-    import_name = import_name_of(name.value)
-    if len(_python_packages(root, import_name)) > 1:
-        name.fault(f"both {import_name}/ and src/{import_name}/ could be the package", "keep one of them")
-    return import_name
-
-
-def _python_packages(root: Path, name: str) -> list[Path]:
-    return [folder for folder in (root / name, root / "src" / name) if folder.is_dir()]
+def _modules(tables: Node, import_name: str, root: Path) -> tuple[Module, ...]:
+    operators: set[str] = set()
+    modules, libraries = [], 0
+    for table in tables.entries():
+        modules.append(module := read_module(table, import_name, root, operators))
+        if module.is_top_level and is_taken(module.name.text):
+            table.fault(f"a top-level `{module.name.text}` would clash with another module", span=module.name.span)
+        if (libraries := libraries + len(module.variants)) > MAX_LIBRARIES:
+            table.fault(f"modules and their variants pass the limit of {MAX_LIBRARIES:,} here", span=module.name.span)
+            break
+    subpackages = {subpackage for module in modules for subpackage in module.subpackages}
+    for name in (module.name for module in modules if module.name.text in subpackages):
+        tables.fault(f"the module `{name.text}` cannot hold another", "rename one of them", name.span)
+    return tuple(modules)
 
 
 def _config(table: Node) -> Config:
@@ -144,5 +108,5 @@ def _config(table: Node) -> Config:
         fast_math=table.child("fast-math").get(False),
         line_info=table.child("line-info").get(False),
         optimise=table.child("optimise").get(True),
-        launcher=tuple(item.value for item in launcher.strings() if item.value),
+        launcher=tuple(item.value for item in launcher.words() if item.value),
     )

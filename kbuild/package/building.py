@@ -16,9 +16,10 @@ from kbuild.build.steps import Observer, Step
 from kbuild.build.workspace import Workspace, open_workspace
 from kbuild.build.writing import write_atomically, write_if_changed
 from kbuild.compiler.options import BACKENDS
+from kbuild.manifest.paths import DIST
 from kbuild.manifest.project import Project, read_project
 from kbuild.package.contents import is_program, metadata_files, wheel_contents
-from kbuild.package.outputs import DIST, WHEEL_NAME, WORKSPACE, remove_outdated, remove_superseded
+from kbuild.package.outputs import WHEEL_NAME, remove_superseded, set_aside_outdated, workspace_of
 
 _METADATA = "package/metadata.pickle"
 _UNLISTED_NAME = "package/unlisted/wheel-name"  # like `WHEEL_NAME`, for the wheel beside it
@@ -49,7 +50,7 @@ class Built(NamedTuple):
 @contextmanager
 def built_project(root: Path, overrides: Overrides, observer: Observer, in_dist: bool = True) -> Iterator[Built]:
     """No other build touches the wheel until the block ends. An installer's wheel is kept out of dist/."""
-    with open_workspace(root / WORKSPACE, root, observer) as workspace:
+    with open_workspace(workspace_of(root), root, observer) as workspace:
         write_if_changed(workspace.folder / ".gitignore", b"*\n")
         project = None
         try:
@@ -57,7 +58,7 @@ def built_project(root: Path, overrides: Overrides, observer: Observer, in_dist:
             built = _build(workspace, project, overrides, in_dist)
         except BaseException:
             if in_dist:
-                remove_outdated(root, project)
+                set_aside_outdated(root, project)
             raise
         yield built
 

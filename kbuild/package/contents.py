@@ -13,6 +13,7 @@ from kbuild import runtime
 from kbuild.build.digests import digest_of
 from kbuild.diagnostics import Diagnostic, UserError, error
 from kbuild.manifest.modules import Module, Variant
+from kbuild.manifest.paths import is_output
 from kbuild.manifest.project import Project
 from kbuild.package.secrets import local_secrets
 
@@ -140,7 +141,8 @@ def metadata_files(project: Project) -> tuple[str, ...]:
     names = [node.value for node in named if isinstance(node.value, str)]
     patterns = table.child("license-files").value
     for pattern in patterns if isinstance(patterns, list) else ():
-        names += sorted(glob.glob(str(pattern), root_dir=project.root, recursive=True))  # noqa: PTH207
+        found = glob.glob(str(pattern), root_dir=project.root, recursive=True)  # noqa: PTH207
+        names += sorted(name for name in found if not is_output(name))
     return tuple(path for name in names if os.path.isfile(path := str(project.root / name)))  # noqa: PTH113
 
 

@@ -22,11 +22,11 @@ from kbuild.build.steps import Observer
 from kbuild.build.toolchain import which
 from kbuild.build.writing import write_atomically, write_if_changed
 from kbuild.diagnostics import UserError, error
+from kbuild.manifest.paths import WORKSPACE
 from kbuild.manifest.project import MANIFEST
 from kbuild.package import editable_hook
 from kbuild.package.building import Built, Overrides, built_project
 from kbuild.package.contents import package_files
-from kbuild.package.outputs import WORKSPACE
 from kbuild.package.wheel import Member, dist_info_of, wheel_bytes
 
 

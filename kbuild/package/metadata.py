@@ -6,6 +6,7 @@ import re
 import sys
 import sysconfig
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from pyproject_metadata.errors import ExceptionGroup
 
 from kbuild.diagnostics import Diagnostic, UserError, error
 from kbuild.manifest.document import Node
+from kbuild.manifest.paths import is_output
 from kbuild.manifest.project import Project
 
 _STABLE_PYTHON, _STABLE_TORCH = "3.10", "2.10"
@@ -36,11 +38,19 @@ def read_metadata(project: Project) -> StandardMetadata:
             metadata = StandardMetadata.from_pyproject({"project": table.value}, project.root, all_errors=True)
     except ExceptionGroup as group:
         raise UserError(*(_located(table, problem) for problem in group.exceptions)) from None
-    except (ConfigurationError, ValueError) as problem:
+    except UnicodeDecodeError:
+        named = table.child("readme" if table.child("readme").value else "license")
+        raise error("the readme or license file is not UTF-8 text", named.span, "save it as UTF-8") from None
+    except (ConfigurationError, ValueError, OSError) as problem:
         raise UserError(_located(table, problem)) from None
+    if metadata.license_files:
+        metadata.license_files = [path for path in metadata.license_files if not is_output(path)]
     for path in metadata.license_files or ():
-        if path.is_absolute() or ".." in path.parts:
-            raise error("license files must lie inside the project", table.child("license-files").span)
+        if path.is_absolute() or ".." in path.parts or not str(path).isprintable():
+            message = "license files must lie inside the project, and have printable names"
+            raise error(message, table.child("license-files").span)
+    if metadata.readme:
+        metadata.readme = replace(metadata.readme, text=metadata.readme.text.removeprefix("\ufeff"))
     if metadata.auto_metadata_version == "2.1":
         metadata.metadata_version = "2.2"  # the least that an sdist may have
     return metadata

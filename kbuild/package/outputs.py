@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 from collections.abc import Sequence
@@ -11,21 +12,51 @@ from pathlib import Path
 from kbuild.build.lock import locked
 from kbuild.build.steps import Observer
 from kbuild.build.writing import PARTIAL
-from kbuild.diagnostics import UserError
+from kbuild.diagnostics import UserError, error
+from kbuild.manifest.paths import DIST, WORKSPACE
 from kbuild.manifest.project import Project, read_project
 
-WORKSPACE, DIST = ".kbuild", "dist"
 WHEEL_NAME = "package/wheel-name"  # in the workspace: the name of the last wheel in dist/
+_OUTDATED = ".kbuild-outdated"
+
+
+def workspace_of(root: Path) -> Path:
+    """It may be a link to another disk, but not to a folder with files that a build could overwrite."""
+    folder = root / WORKSPACE
+    if folder.is_symlink():
+        names = os.listdir(folder) if folder.is_dir() else None  # noqa: PTH208
+        if names is None or (names and "lock" not in names):
+            message = f"{WORKSPACE} is a link to {folder.readlink()}, which is neither an empty folder nor kbuild's own"
+            raise error(message, help="remove the link, or point it at an empty folder")
+        if not names:
+            (folder / "lock").touch()
+    return folder
+
+
+def _last_wheel(root: Path) -> list[str]:
+    with suppress(OSError, ValueError):
+        return [Path((root / WORKSPACE / WHEEL_NAME).read_text()).name]
+    return []
 
 
 def _wheels_like(wheel: Path, any_version: bool = False) -> list[Path]:
-    """kbuild's wheels beside it of the same package and, but for what follows a `+`, the same version."""
+    """kbuild's wheels beside it of the same package and, but for what follows a `+`, the same version.
+
+    A folder that dist/ links to may be shared, so there only the last build's wheel counts.
+    """
     from kbuild.package.wheel import made_by_kbuild
 
     def identity(path: Path) -> list[str]:
         return re.split(r"[-+]", path.name)[: 1 if any_version else 2]
 
-    return [path for path in wheel.parent.glob("*.whl") if identity(path) == identity(wheel) and made_by_kbuild(path)]
+    folder = wheel.parent
+    found = map(folder.joinpath, _last_wheel(folder.parent)) if folder.is_symlink() else folder.glob("*.whl")
+    return [path for path in found if identity(path) == identity(wheel) and made_by_kbuild(path)]
+
+
+def _leftovers(folder: Path) -> list[Path]:
+    """Of killed and failed builds."""
+    return [] if folder.is_symlink() else [*folder.glob(f".*{PARTIAL}"), *folder.glob(f".*{_OUTDATED}")]
 
 
 def _wheels(root: Path, project: Project | None, any_version: bool) -> list[Path]:
@@ -33,10 +64,7 @@ def _wheels(root: Path, project: Project | None, any_version: bool) -> list[Path
     from packaging.utils import canonicalize_name
     from packaging.version import InvalidVersion, Version
 
-    names = []
-    if any_version or project is None:
-        with suppress(OSError, ValueError):
-            names.append(Path((root / WORKSPACE / WHEEL_NAME).read_text()).name)
+    names = _last_wheel(root) if any_version or project is None else []
     if project:
         with suppress(InvalidVersion):
             name, version = (project.package.value[key] for key in ("name", "version"))
@@ -50,15 +78,16 @@ def _remove(paths: Sequence[Path]) -> None:
 
 
 def remove_superseded(wheel: Path, any_version: bool) -> None:
-    """Other builds of the package beside it, and what a killed build left."""
+    """Other builds of the package beside it, and what killed and failed builds left."""
     _remove([other for other in _wheels_like(wheel, any_version) if other != wheel])
-    _remove(list(wheel.parent.glob(f".*{PARTIAL}")))
+    _remove(_leftovers(wheel.parent))
 
 
-def remove_outdated(root: Path, project: Project | None) -> None:
-    """After a failed build, an older wheel must not pass for its result."""
+def set_aside_outdated(root: Path, project: Project | None) -> None:
+    """After a failed build, an older wheel must not pass for its result. Nor may a full disk cost the last good one."""
     with suppress(OSError):
-        _remove(_wheels(root, project, any_version=False))
+        for wheel in _wheels(root, project, any_version=False):
+            wheel.replace(wheel.with_name(f".{wheel.name}{_OUTDATED}"))
 
 
 def clean(root: Path, observer: Observer) -> list[Path]:
@@ -66,7 +95,7 @@ def clean(root: Path, observer: Observer) -> list[Path]:
     project = None
     with suppress(UserError):
         project = read_project(root)
-    removed = [*_wheels(root, project, any_version=True), *(root / DIST).glob(f".*{PARTIAL}")]
+    removed = [*_wheels(root, project, any_version=True), *_leftovers(root / DIST)]
     _remove(removed)
     if removed:
         with suppress(OSError):  # it holds the user's own files

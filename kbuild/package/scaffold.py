@@ -5,18 +5,17 @@ from __future__ import annotations
 import json
 import os
 import re
-import sys
 from pathlib import Path
 from urllib.parse import quote
 
 import kbuild
 from kbuild.build.workspace import KBUILD_FOLDER
 from kbuild.diagnostics import error
-from kbuild.manifest.project import import_name_of, is_package_name
+from kbuild.manifest.package import import_name_of, is_package_name, is_taken
 
 _INSTALLED_TEMPLATES = KBUILD_FOLDER / "templates"  # in a checkout, they lie beside the package
 _URL_PUNCTUATION = "%/:@+#=&?[]"  # none of it ends a string in TOML or YAML
-_TAKEN = frozenset({"torch", "kbuild", "pytest", "numpy", "tests", "kernels", "dist", *sys.stdlib_module_names})
+_TAKEN_BY_TEMPLATES = ("pytest", "numpy", "tests", "kernels")
 
 
 def create_project(folder: Path, template: str, name: str | None, ci: str | None, kbuild_url: str | None) -> str:
@@ -25,7 +24,7 @@ def create_project(folder: Path, template: str, name: str | None, ci: str | None
     Isolated builds and CI get kbuild from `kbuild_url`, or else from their index.
     """
     name = name or _name_after(folder)
-    if not is_package_name(name) or import_name_of(name) in _TAKEN:
+    if not _is_usable(name):
         raise error(f"`{name}` cannot be the name of the package", help="choose another with --name")
     source = f" @ {quote(kbuild_url, safe=_URL_PUNCTUATION)}" if kbuild_url else f"~={kbuild.__version__}"
     words = {"@NAME@": name, "@PACKAGE@": import_name_of(name), "@SOURCE@": source}
@@ -47,10 +46,13 @@ def create_project(folder: Path, template: str, name: str | None, ci: str | None
     return name
 
 
+def _is_usable(name: str) -> bool:
+    return is_package_name(name) and not is_taken(import_name_of(name)) and name not in _TAKEN_BY_TEMPLATES
+
+
 def _name_after(folder: Path) -> str:
     name = re.sub(r"[^a-z0-9_]+", "-", folder.resolve().name.lower()).strip("-_")
-    usable = is_package_name(name) and import_name_of(name) not in _TAKEN
-    return name if usable else f"my-{name[:90] or 'kernels'}".rstrip("-_")
+    return name if _is_usable(name) else f"my-{name[:90] or 'kernels'}".rstrip("-_")
 
 
 def own_url() -> str | None:

@@ -14,12 +14,13 @@ from kbuild.build.steps import Observer
 from kbuild.build.writing import write_atomically
 from kbuild.compiler.files import Files
 from kbuild.diagnostics import Diagnostic, UserError, error
-from kbuild.manifest.project import MANIFEST, PYPROJECT, Project, read_project
+from kbuild.manifest.package import PYPROJECT
+from kbuild.manifest.paths import DIST
+from kbuild.manifest.project import MANIFEST, Project, read_project
 from kbuild.package.checking import Additions, check_project
 from kbuild.package.contents import is_program, metadata_files, package_files
 from kbuild.package.ignored import ignored_files
 from kbuild.package.metadata import sdist_metadata
-from kbuild.package.outputs import DIST
 from kbuild.package.secrets import looks_secret
 
 # Only a C++ compiler could say which headers are used.

@@ -11,14 +11,15 @@ from pathlib import Path
 from kbuild.build.steps import Observer
 from kbuild.manifest.project import Project
 from kbuild.package.building import Overrides, built_project
-from kbuild.package.outputs import WORKSPACE
+from kbuild.package.outputs import workspace_of
 
 
 @contextmanager
 def unpacked_wheel(root: Path, overrides: Overrides, observer: Observer, prefix: str) -> Iterator[tuple[Project, str]]:
     """Builds the project, and gives it with a temporary folder from which its package can be imported."""
-    (root / WORKSPACE).mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=prefix, dir=root / WORKSPACE, ignore_cleanup_errors=True) as site:
+    folder = workspace_of(root)
+    folder.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=folder, ignore_cleanup_errors=True) as site:
         with built_project(root, overrides, observer) as built, zipfile.ZipFile(built.wheel) as wheel:
             for member in wheel.infolist():
                 Path(wheel.extract(member, site)).chmod(member.external_attr >> 16 & 0o777)

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from kbuild.build.digests import Digests
 from kbuild.diagnostics import UserError
-from kbuild.manifest.project import MANIFEST, PYPROJECT, read_project
+from kbuild.manifest.package import PYPROJECT
+from kbuild.manifest.project import MANIFEST, read_project
 from kbuild.package.contents import metadata_files, package_files
 
 _PAUSE = 0.2

@@ -5,8 +5,6 @@ import re
 import pytest
 from language.cases import diagnose, files_of, read_cases, write_files
 
-from kbuild.compiler.syntax.cursor import MAX_NESTING
-
 CASES = read_cases("errors")
 MARK = re.compile(r"// (error|warning): (.*)")
 
@@ -44,60 +42,17 @@ def test_other_encodings(tmp_path):
     path = tmp_path / "main.slang"
     path.write_bytes("// größe\nint f() { return 1; }".encode("latin-1"))
     assert not diagnose(path)
-    path.write_bytes("int f() { return 1; }".encode("utf-16"))
-    assert "not UTF-8" in diagnose(path)[0].message
+    for text, encoding in [("int f;", "utf-16"), ("int größe;", "latin-1"), ('void f() { printf("ö"); }', "latin-1")]:
+        path.write_bytes(text.encode(encoding))
+        assert "not UTF-8" in diagnose(path)[0].message
+
+
+def test_a_define_is_checked_like_a_macro(tmp_path):
+    write_files(tmp_path, {"main.slang": "int f() { return A; }"})
+    assert "`##` needs a token" in diagnose(tmp_path / "main.slang", defines=(("A", "## x"),))[0].message
 
 
 def test_defines_and_include_folders(tmp_path):
     write_files(tmp_path, {"main.slang": "import far;", "lib/far.slang": 'void f() { static_assert(N == 3, "N"); }'})
     assert not diagnose(tmp_path / "main.slang", defines=(("N", "1 + 2"),), include_dirs=("lib",))
     assert "assertion" in diagnose(tmp_path / "main.slang", defines=(("N", "4"),), include_dirs=("lib",))[0].message
-
-
-def chain(count, line):
-    return "\n".join(line.replace("THIS", str(index + 1)).replace("LAST", str(index)) for index in range(count))
-
-
-PAST_LIMITS = {
-    "parentheses": ("static const int a = " + "(" * 5000 + "1" + ")" * 5000 + ";", "nested"),
-    "blocks": ("void f() " + "{" * 5000 + "}" * 5000, "nested"),
-    "signs": ("static const int a = " + "- " * 5000 + "1;", "nested"),
-    "generic arguments": ("typealias T = " + "Ptr<" * 5000 + "int" + ">" * 5000 + ";", "nested"),
-    "macros": ("#define M0 " + "x " * 500 + "\n" + chain(60, "#define MTHIS MLAST MLAST") + "\nM60", "macros expand"),
-    "structs": ("struct S0 {}\n" + chain(200, "struct STHIS { SLAST s; }"), "hold each other"),
-    "constants": (chain(500, "static const int cLAST = cTHIS;") + "static const int c500 = 1;", "depend on each other"),
-    "instances": ("int f<let N : int>() { return f<N + 1>(); } int g() { return f<0>(); }", "instantiated"),
-    "growing types": ("void f<T>(T t) { f(makeTuple(t, t)); } void g() { f(1); }", "grown"),
-    "array": ("void f() { float a[100000][100000]; }", "MiB"),
-    "$for": ("void f() { $for (i in Range(1000000000)) {} }", "at most"),
-}
-
-
-@pytest.mark.parametrize("name", PAST_LIMITS)
-def test_past_a_limit(name, tmp_path):
-    text, words = PAST_LIMITS[name]
-    write_files(tmp_path, {"main.slang": text})
-    problem = diagnose(tmp_path / "main.slang")[0]
-    assert problem.span and words in problem.message
-
-
-def test_within_the_limits(tmp_path):
-    deep = MAX_NESTING - 10
-    text = f"""
-        #if {" + ".join(["1"] * 3000)}
-        int f0(int x) {{ return {"(" * deep}x{")" * deep}; }}
-        #endif
-        {chain(1000, "int fTHIS(int x) { return fLAST(x); }")}
-        [CUDAKernel] void run(TensorView<int> y)
-        {{
-            {"if (y[0] > 0) " * deep} y[0] = f1000({" + ".join(["y[1]"] * 2000)});
-            {chain(1000, "if (y[0] == THIS) y[1] = LAST; else")} y[1] = 0;
-        }}"""
-    write_files(tmp_path, {"main.slang": text})
-    assert not diagnose(tmp_path / "main.slang")
-
-
-def test_errors_stop_at_a_hundred(tmp_path):
-    write_files(tmp_path, {"main.slang": chain(300, "int fTHIS() { return absent; }")})
-    *located, last = diagnose(tmp_path / "main.slang")
-    assert len(located) == 100 and "stopping" in last.message

@@ -25,8 +25,8 @@ LAYERS = [
 
 
 COMPILER_LAYERS = [
-    *("deep_stack", "files", "options", "ir", "syntax", "stdlib", "check", "analysis", "passes", "autodiff"),
-    *("optimise", "interface", "emit", "native", "binding", "pipeline"),
+    *("budget", "deep_stack", "files", "options", "ir", "syntax", "stdlib", "check", "analysis", "passes"),
+    *("autodiff", "optimise", "interface", "emit", "native", "binding", "pipeline"),
 ]
 
 

@@ -5,6 +5,7 @@ import tomli
 from project.scratch import OPS, PACKAGE
 
 from kbuild.diagnostics import Source, UserError
+from kbuild.manifest import paths
 from kbuild.manifest.locator import Locator
 from kbuild.manifest.project import read_project
 from kbuild.package.metadata import read_metadata
@@ -47,6 +48,21 @@ FAULTS = [
     (PACKAGE + 'dependencies = ["numpy", "a b c"]\n' + OPS, "a b c", "dependencies"),
     (PACKAGE + 'readme = "absent.md"\n' + OPS, "absent.md", "not found"),
     (PACKAGE + 'dynamic = ["readme"]\n' + OPS, '["readme"]', "dynamic"),
+    (PACKAGE.replace("my-kernels", "torch") + OPS, "torch", "has a use for that name"),
+    (PACKAGE.replace("1.0", "1" * 65) + OPS, "1" * 65, "up to 64 characters"),
+    (PACKAGE + 'authors = [{ name = "a\\rRequires-Dist: b" }]\n' + OPS, "a\\rRequires-Dist: b", "one line"),
+    (PACKAGE + 'urls = { "a\\nb" = "c" }\n' + OPS, '"a\\nb"', "a key must be one line"),
+    (PACKAGE + 'scripts = { "../up" = "a:b" }\n' + OPS, '"../up"', "name of a script"),
+    (PACKAGE + 'scripts = { run = "a b" }\n' + OPS, "a b", "does not name a Python object"),
+    (PACKAGE + "optional-dependencies = { 'a\"' = [] }\n" + OPS, "'a\"'", "name of an extra"),
+    (PACKAGE + OPS + '[build]\nlauncher = "a\\u0000"\n', "a\\u0000", "one line of text"),
+    (PACKAGE + OPS + 'defines = { A = "\\u0000" }\n', "\\u0000", "cannot hold a null"),
+    (PACKAGE + OPS + "[modules.ops.defines]\n" + "".join(f"D{i} = 1\n" for i in range(2001)), "defines", "2,000 keys"),
+    (
+        PACKAGE + "".join(OPS.replace("ops", name) + f"variants.A = {[*range(256)]}\n" for name in "abcdef"),
+        "e",
+        "1,024",
+    ),
     ('[package]\nname = "a"\n' + OPS, "package", "needs `version`"),
     (OPS, "", "no name or version"),
     (PACKAGE, "", "no modules"),
@@ -87,6 +103,35 @@ def test_a_bom_crlf_and_accents_are_read(project):
     assert extension.defines == (("A", "é"), ("B", "1"), ("C", "1.5"))
 
 
+@pytest.mark.parametrize(("encoding", "line"), [("utf-16", 1), ("utf-16-le", 1), ("latin-1", 4)])
+def test_another_encoding_is_named(project, encoding, line):
+    (project.root / "kbuild.toml").write_bytes((PACKAGE + 'description = "déjà"\n' + OPS).encode(encoding))
+    with pytest.raises(UserError, match=rf"kbuild.toml:{line}:\d+: error: this file is not UTF-8"):
+        read_project(project.root)
+
+
+def test_a_readme_may_have_a_bom_but_no_other_encoding(project):
+    manifest = PACKAGE + 'readme = "README.md"\n' + OPS
+    project.write({"kbuild.toml": manifest, "README.md": "\ufeff# déjà"})
+    assert read_metadata(read_project(project.root)).readme.text == "# déjà"
+    (project.root / "README.md").write_bytes("déjà".encode("latin-1"))
+    (fault,) = faults_of(project, manifest)
+    assert fault.span.text == "README.md" and "not UTF-8" in fault.message
+
+
+def test_faults_stop_at_a_hundred(project):
+    *located, last = faults_of(project, PACKAGE + "".join(f"key{i} = 1\n" for i in range(300)) + OPS)
+    assert len(located) == 100 and "stopping" in last.message
+
+
+def test_a_glob_through_links_that_loop_ends(project, monkeypatch):
+    monkeypatch.setattr(paths, "MAX_MATCHES", 100)
+    for name in ("a", "b"):
+        (project.root / name).symlink_to(".")
+    (fault,) = faults_of(project, PACKAGE + '[modules.ops]\nsources = ["**/**/*.slang"]')
+    assert "may loop" in fault.help
+
+
 def test_pyproject_stands_in_for_the_package(project):
     project.write({"pyproject.toml": '[project]\nname = "Other.Name"\nversion = "x"\n'})
     (fault,) = faults_of(project, OPS)
@@ -96,7 +141,7 @@ def test_pyproject_stands_in_for_the_package(project):
 
 def test_globs_skip_outputs_and_name_each_file_once(project):
     project.write(dict.fromkeys(("dist/a.slang", ".hidden/b.slang", "kernels/deep/c.slang", "odd[1].slang"), ""))
-    project.write({"kbuild.toml": PACKAGE + '[modules.ops]\nsources = ["odd[1].slang", "**/*.slang", "./kernels/f*"]'})
+    project.write({"kbuild.toml": PACKAGE + '[modules.ops]\nsources = ["odd[1].slang", "./**/*.slang", "kernels/f*"]'})
     (extension,) = read_project(project.root).extensions
     assert [path.name for path in extension.sources] == ["odd[1].slang", "c.slang", "fill.slang"]
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from kbuild.compiler.autodiff.differentiator import Differentiator
 from kbuild.compiler.autodiff.prepare import differentiable, is_automatic, substituted
+from kbuild.compiler.budget import DERIVATIVE_STEPS, DERIVATIVE_STEPS_PER_OP, Budget, spending
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.control import is_stepped
@@ -23,6 +24,14 @@ def differentiate(
 
     `forwards` and `backwards` are further kernels to export. Like `.fwd` and `.bwd`, they may turn out unavailable.
     """
+    size = sum(function.size() for function in {*module.functions, *module.differentiable})
+    with spending(Budget(DERIVATIVE_STEPS + DERIVATIVE_STEPS_PER_OP * size, "the derivative of this")):
+        return _differentiate(module, forwards, backwards)
+
+
+def _differentiate(
+    module: Module, forwards: Sequence[Function], backwards: Sequence[Function]
+) -> tuple[Module, list[Diagnostic]]:
     roots = [function for function in module.functions if function.exported]
     kernels = [function for function in roots if function.kind is FunctionKind.KERNEL and differentiable(function)]
     forwards = [*forwards, *(calculus.derivative(kernel, "fwd") for kernel in kernels)]

@@ -29,6 +29,7 @@ from kbuild.diagnostics import Span, error
 
 MAX_VALUE_BYTES = 16 << 20
 MAX_LENGTH = 64  # of a vector, and of each side of a matrix
+MAX_ARRAY_DIMENSIONS = 64  # nvcc's templates nest only so deep
 MAX_TYPE_NAME = 2000  # stops generics that grow without end
 
 _SCALARS = {scalar.name: scalar for scalar in types.SCALARS}
@@ -75,7 +76,13 @@ def array_of(element: GenericArgument, length: int, span: Span) -> Array:
         raise error(f"an array needs at least one element, not {length}", span)
     if types.layout(element).size * length > MAX_VALUE_BYTES:
         raise error(f"this array is larger than the limit of {MAX_VALUE_BYTES >> 20} MiB", span)
+    if _dimensions(element) >= MAX_ARRAY_DIMENSIONS:
+        raise error(f"this array has more than the limit of {MAX_ARRAY_DIMENSIONS} dimensions", span)
     return types.array(element, length)
+
+
+def _dimensions(type: Type) -> int:
+    return 1 + _dimensions(type.element) if isinstance(type, Array) else 0
 
 
 def _shape(name: str, arguments: Arguments, dimensions: int, span: Span) -> tuple[Scalar, list[int]]:

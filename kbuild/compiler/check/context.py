@@ -9,21 +9,20 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
+from kbuild.compiler.budget import EXPRESSION_STEPS
 from kbuild.compiler.check.meanings import GenericArgument, Place, Silent
 from kbuild.compiler.check.scopes import Scope, Symbol
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, Region, Value
 from kbuild.compiler.ir.types import VOID, Struct, Type
 from kbuild.compiler.syntax import tree
-from kbuild.compiler.syntax.cursor import LimitExceeded
-from kbuild.diagnostics import Diagnostic, Note, Span, UserError, error
+from kbuild.diagnostics import MAX_ERRORS, Diagnostic, LimitExceeded, Note, Span, UserError, error, too_many_errors
 
 if TYPE_CHECKING:
     from kbuild.compiler.check.functions import Signature
     from kbuild.compiler.check.library import Library
     from kbuild.compiler.check.statements import Breakable
 
-MAX_ERRORS = 100
 MAX_DEPENDENCY_DEPTH = 200
 
 _T = TypeVar("_T")
@@ -103,11 +102,12 @@ class Program:
 
     def report(self, diagnostic: Diagnostic) -> None:
         key = diagnostic.span, diagnostic.message
-        if key not in self.diagnostics:
+        is_surplus = diagnostic.severity == "warning" and len(self.diagnostics) - self.errors >= MAX_ERRORS
+        if key not in self.diagnostics and not is_surplus:
             self.diagnostics[key] = diagnostic
             self.errors += diagnostic.severity == "error"
         if self.errors >= MAX_ERRORS:
-            raise LimitExceeded(Diagnostic(f"stopping after {MAX_ERRORS} errors"))
+            raise too_many_errors()
 
     def recover(self, problem: UserError, origin: Origin | None = None) -> None:
         if isinstance(problem, LimitExceeded):
@@ -232,6 +232,7 @@ class Context:
 
     def succeeds(self, action: Callable[[], object]) -> bool:
         """Try it out, keeping neither its ops nor its errors."""
+        self.builder.budget.spend(4 * EXPRESSION_STEPS, self.builder.span)
         try:
             with self.builder.inside(Region()):
                 action()

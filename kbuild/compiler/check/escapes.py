@@ -15,6 +15,8 @@ from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import error
 
 _TARGET_LABELS: dict[Literal["cuda", "cpu"], str] = {"cuda": "cuda", "cpu": "cpp"}
+MAX_PRINTED = 32
+
 _PLACEHOLDER = re.compile(r"\$(?:\[(\d+)]|([TSN*]?)(\d+)|G(\d+))")
 _CONVERSION = re.compile(r"%(?:([-+ #0]*\d{0,3}(?:\.\d{0,3})?)(?:hh|h|ll|l|z)?([diuoxXcfFeEgGaAsp])|(%))?")
 
@@ -117,6 +119,10 @@ def printf(cx: Context, call: Invocation) -> Value:
     text = _CONVERSION.sub(rewritten, _string(format))
     if extra := next(rest, None):
         cx.warn("the format has no `%` for this argument", extra.span)
+    if len(operands) > MAX_PRINTED:
+        raise error(
+            f"CUDA prints at most {MAX_PRINTED} numbers at once, not {len(operands)}", call.span, "split the call"
+        )
     cx.builder.op(ops.PRINT, *operands, attribute=text)
     return NO_VALUE
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from kbuild.compiler.budget import EXPRESSION_STEPS
 from kbuild.compiler.check import built_in_types, calls, conversions, members, names, operators, subscripts
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.meanings import (
@@ -27,11 +28,11 @@ from kbuild.compiler.ir.evaluator import Evaluator
 from kbuild.compiler.ir.nodes import Constant, Value, constant
 from kbuild.compiler.ir.types import BOOL, VOID, Scalar, Type
 from kbuild.compiler.syntax import tree
-from kbuild.compiler.syntax.cursor import LimitExceeded
-from kbuild.diagnostics import Diagnostic, Span, UserError, error
+from kbuild.diagnostics import Diagnostic, LimitExceeded, Span, UserError, error
 
 
 def evaluate(cx: Context, node: tree.Expression) -> Meaning:
+    cx.builder.budget.spend(EXPRESSION_STEPS, None if cx.scope.module.is_library else node.span)
     return _EVALUATORS[type(node)](cx, node)
 
 

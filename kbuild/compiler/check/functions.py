@@ -25,8 +25,7 @@ from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Direction, Function, FunctionKind, Region, Value, zero
 from kbuild.compiler.ir.types import VOID, Type
 from kbuild.compiler.syntax import tree
-from kbuild.compiler.syntax.cursor import LimitExceeded
-from kbuild.diagnostics import Diagnostic, Note, Span, error
+from kbuild.diagnostics import Diagnostic, LimitExceeded, Note, Span, error
 
 MAX_GENERIC_DEPTH = 100
 MAX_GENERIC_INSTANCES = 20_000

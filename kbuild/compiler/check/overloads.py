@@ -13,8 +13,7 @@ from kbuild.compiler.ir import types
 from kbuild.compiler.ir.nodes import Value
 from kbuild.compiler.ir.types import BOOL, Matrix, Struct, Type, Vector
 from kbuild.compiler.syntax import tree
-from kbuild.compiler.syntax.cursor import LimitExceeded
-from kbuild.diagnostics import Note, Span, UserError, error
+from kbuild.diagnostics import LimitExceeded, Note, Span, UserError, error
 
 CLOSE_FIT = 100  # below the cost of any conversion that changes a value's scalar type
 _UNCONSTRAINED = 20

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from kbuild.compiler.budget import STEPS, Budget, spending
 from kbuild.compiler.check import built_in_types, declarations, derivatives, intrinsics, reach, unset
 from kbuild.compiler.check.context import Context, Program
 from kbuild.compiler.check.library import Library
@@ -26,7 +27,7 @@ def check_program(path: Path, options: Options, files: Files) -> tuple[Module, t
     module = Module()
     fatal: tuple[Diagnostic, ...] = ()
     try:
-        with _collector_paused():
+        with _collector_paused(), spending(Budget(STEPS)):
             module = _check(program, path, options, files)
     except UserError as problem:
         fatal = problem.diagnostics

@@ -35,6 +35,7 @@ class Breakable:
 def execute(cx: Context, statement: tree.Statement) -> None:
     with cx.recovering():
         cx.at(statement.span)
+        cx.builder.budget.spend(1, cx.builder.span)
         match statement:
             case tree.Evaluate():
                 expressions.evaluate(cx, statement.expression)

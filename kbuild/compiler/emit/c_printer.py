@@ -21,6 +21,7 @@ from kbuild.compiler.emit.c_declarations import is_large
 from kbuild.compiler.emit.c_expressions import ExpressionPrinter
 from kbuild.compiler.emit.c_syntax import Expression, address_of, binary, call, negation
 from kbuild.compiler.emit.c_text import TextFunctions
+from kbuild.compiler.emit.growth import Growth
 from kbuild.compiler.emit.names import Names, line_directive
 from kbuild.compiler.emit.placement import Placement
 from kbuild.compiler.ir import ops
@@ -55,6 +56,7 @@ class CPrinter(ExpressionPrinter):
         self.definitions: list[str] = []
         self._texts = TextFunctions(self.declarations)
         self._effects = Effects()
+        self._growth = Growth()
         self._function_names: dict[Function, str] = {}
         self._context_users = Holding(self.uses_context)
         # Of the function being printed:
@@ -71,7 +73,9 @@ class CPrinter(ExpressionPrinter):
         return False
 
     def qualifier(self, function: Function) -> str:
-        return {True: "KB_INLINE", False: "KB_NOINLINE", None: "KB_FUNCTION"}[function.inline]
+        if self._growth.must_stay_a_call(function):
+            return "KB_NOINLINE"
+        return "KB_INLINE" if function.inline else "KB_FUNCTION"
 
     def unroll_pragma(self, count: int) -> str | None:
         """`count` is 0 for all the way."""

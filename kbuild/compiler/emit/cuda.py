@@ -5,12 +5,12 @@ from __future__ import annotations
 from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.emit.c_expressions import combiner
 from kbuild.compiler.emit.c_printer import Context
-from kbuild.compiler.emit.c_syntax import Expression, call
+from kbuild.compiler.emit.c_syntax import Expression, address_of, call
 from kbuild.compiler.emit.cuda_variants import describe_variant
 from kbuild.compiler.emit.device import DeviceCode, DeviceVariant
 from kbuild.compiler.emit.device_printer import DevicePrinter, verify_functions
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.nodes import Function, Module, Op, SharedVariable
+from kbuild.compiler.ir.nodes import ConstantAggregate, Function, Module, Op, SharedVariable
 from kbuild.compiler.ir.types import Array, Type
 from kbuild.compiler.optimise.cuda.geometry import WARPS
 from kbuild.compiler.optimise.cuda.gpu_ops import WARP, Helper
@@ -22,6 +22,7 @@ from kbuild.diagnostics import Note, Remark, error
 
 MAX_SHARED_BYTES = 48 << 10
 
+_MAX_ASSIGNED_CONSTANTS = 1024  # nvcc makes a store of each, in quadratic time
 _LAUNCH = {
     ops.THREAD_INDEX: "threadIdx",
     ops.BLOCK_INDEX: "blockIdx",
@@ -121,6 +122,10 @@ class CudaPrinter(DevicePrinter):
                 self.type(each) if isinstance(each, Type) else str(each) for each in op.attribute.arguments
             )
             return call(f"kb::{op.attribute.name}{f'<{listed}>' * bool(listed)}", self.operands(op))
+        if op.kind is ops.STORE and isinstance(table := op.operands[1], ConstantAggregate):
+            if table.leaves > _MAX_ASSIGNED_CONSTANTS:
+                place, source = self.operands(op)
+                return call("::memcpy", [place, address_of(source), f"sizeof({source})"])
         if op.kind is ops.FENCE:
             return call("__threadfence_block" if op.attribute == "block" else "__threadfence", [])
         if is_wave_op(op):

@@ -7,10 +7,22 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
+from kbuild.compiler.budget import current_budget
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.control import loop_exits
 from kbuild.compiler.ir.folding import simplify
-from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, OpKind, Region, Value, constant, is_constant
+from kbuild.compiler.ir.nodes import (
+    Constant,
+    ConstantAggregate,
+    Effect,
+    Function,
+    Op,
+    OpKind,
+    Region,
+    Value,
+    constant,
+    is_constant,
+)
 from kbuild.compiler.ir.numbers import Number
 from kbuild.compiler.ir.types import BOOL, DOUBLE, INT, INT64, Matrix, Scalar, Type, Vector
 from kbuild.diagnostics import Span
@@ -25,6 +37,7 @@ class Builder:
         self.function = function
         self.region = function.body
         self.span: Span | None = function.span  # given to each new op
+        self.budget = current_budget()
         self._pure: dict[tuple[Any, ...], Value] = {}
         self._pure_in_region: list[tuple[Any, ...]] = []
 
@@ -49,12 +62,15 @@ class Builder:
         self, kind: OpKind, *operands: Value, attribute: Any = None, regions: tuple[Region, ...] = ()
     ) -> tuple[Value, ...]:
         """Add any op, and give its results."""
+        self.budget.spend(1 + len(operands), self.span)
         pure = kind.effects is Effect.NONE
         key = kind, attribute, operands
         if pure and (known := self._pure.get(key)):
             return (known,)
         result_types = kind.rule(operands, attribute)
         if pure and (simpler := simplify(kind, operands, result_types[0])):
+            if kind is ops.MAKE and isinstance(simpler, ConstantAggregate):
+                self.budget.spend(simpler.leaves, self.span)
             return (simpler,)
         op = Op(kind, operands, attribute, regions, result_types, self.span)
         if not self.terminated:

@@ -45,11 +45,12 @@ class Constant(Value):
 class ConstantAggregate(Value):
     """A vector, matrix, array or struct of constants."""
 
-    __slots__ = ("members",)
+    __slots__ = ("leaves", "members")
 
     def __init__(self, type: Type, members: tuple[Value, ...]) -> None:
         super().__init__(type)
         self.members = members
+        self.leaves: int = sum([each.leaves if isinstance(each, ConstantAggregate) else 1 for each in members])
 
 
 class Zero(Value):

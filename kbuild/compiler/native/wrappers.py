@@ -30,7 +30,7 @@ def cpu_symbol(symbol: str, index: int) -> str:
 
 def define_lines(defines: Sequence[tuple[str, str]]) -> str:
     """The comment keeps a last backslash from joining lines."""
-    return "".join(f"#define {name} {' '.join(text.splitlines())} /**/\n" for name, text in defines)
+    return "".join(f"#define {name} {text} /**/\n" for name, text in defines)
 
 
 def opening(source: str, symbol: str, defines: Sequence[tuple[str, str]]) -> str:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
+from kbuild.compiler.budget import EXPRESSION_STEPS, STEPS, STEPS_PER_TOKEN, Budget
 from kbuild.compiler.syntax.lexer import Token
-from kbuild.diagnostics import Span, UserError, error
+from kbuild.diagnostics import LimitExceeded, Span, UserError, error, not_utf8
 
 MAX_NESTING = 500
 
@@ -18,18 +19,17 @@ RESERVED = frozenset(
 )
 
 
-class LimitExceeded(UserError):
-    """Ends the whole run: no recovery and no trial parse goes past it."""
-
-
 class Cursor:
     def __init__(self, tokens: list[Token], end: Span) -> None:
         self.tokens = [*tokens, *[Token("end", "", end)] * 3]
-        self.position = 0
+        self.position, self.end = 0, len(tokens)
         self.token = self.tokens[0]
         self.depth = 0
+        self.budget = Budget(STEPS + STEPS_PER_TOKEN * len(tokens))
 
     def seek(self, position: int) -> None:
+        if position < self.position:  # trial parses can nest
+            self.budget.spend(EXPRESSION_STEPS + self.position - position, self.token.span)
         self.position = position
         self.token = self.tokens[position]
 
@@ -98,11 +98,11 @@ class Cursor:
         token = self.token
         if token.kind == "open_comment":
             return error("this comment is never closed", token.span._replace(end=token.span.start + 2))
+        if token.kind == "open_string":
+            return error("this string is never closed", token.span._replace(end=token.span.start + 1))
         if token.kind == "invalid":
-            if token.text == '"':
-                return error("this string is never closed", token.span)
             if token.text in "\0\ufffd":
-                return error("this file is not UTF-8 text", token.span, "save it as UTF-8")
+                return not_utf8(token.span)
             return error(f"unexpected character {token.text!r} (U+{ord(token.text):04X})", token.span)
         span = token.span
         if self.position and (token.kind == "end" or (after_previous and token.starts_line)):

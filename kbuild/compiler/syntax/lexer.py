@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import re
 
-from kbuild.diagnostics import Source, Span
+from kbuild.diagnostics import Diagnostic, LimitExceeded, Source, Span
+
+MAX_TOKENS = 2_000_000
 
 # `>` always stands alone, since it may close generic arguments; the parser joins `>>`, `>=` and `>>=`.
+# An open string takes in every quote that it has looked past, so that no text is searched again and again.
 _TOKEN = re.compile(
     r"""
-    (?P<space>   (?: [^\S\n]+ | \\[ \t]*\n | //(?:[^\n\\]|\\\n?)* | /\*[\s\S]*?\*/ )+ )
+    (?P<space>   [^\S\n]+ | \\[ \t]*\n | //[^\n]* (?: (?<=\\)\n[^\n]* )* | /\*[\s\S]*?\*/ )
   | (?P<newline> \n )
-  | (?P<string>  R"(?P<delimiter>\w{0,16})\([\s\S]*?\)(?P=delimiter)" | "(?:[^"\\\n]|\\[\s\S])*" )
+  | (?P<string>  R"(?P<delimiter>\w{0,16})\([\s\S]*?\)(?P=delimiter)" | "[^"\\\n]* (?: \\[\s\S][^"\\\n]* )* " )
+  | (?P<open_string> R"\w{0,16}\([\s\S]* | " (?: [^\\\n]*\\[\s\S] )* )
   | (?P<name>    [^\W\d]\w* )
   | (?P<number>  0[xX][\da-fA-F]*\.?[\da-fA-F]*[pP][+-]?\d+\w*
                | (?: \d[\d_]* (?:\.(?![xr])\d*)? | \.\d+ ) (?:\#INF|[eE][+-]?\d+)? \w* )
@@ -57,7 +61,14 @@ def tokenize(source: Source, start: int = 0, end: int | None = None) -> list[Tok
         elif kind is not None:
             tokens.append(Token(kind, match[0], Span(source, *match.span()), spaced, starts_line))
             spaced = starts_line = False
+            if len(tokens) > MAX_TOKENS:
+                raise too_many_tokens(tokens[-1].span)
     return tokens
+
+
+def too_many_tokens(span: Span | None) -> LimitExceeded:
+    message = f"this source and what it includes pass the limit of {MAX_TOKENS:,} tokens"
+    return LimitExceeded(Diagnostic(message, span, "pass large tables as tensors"))
 
 
 def spell(tokens: list[Token]) -> str:

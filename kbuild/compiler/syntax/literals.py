@@ -10,7 +10,7 @@ from kbuild.compiler.ir import types
 from kbuild.compiler.ir.numbers import Number, integer_range
 from kbuild.compiler.ir.types import INT, INT64, UINT, UINT64, Scalar
 from kbuild.compiler.syntax.lexer import Token
-from kbuild.diagnostics import error
+from kbuild.diagnostics import error, not_utf8
 
 _INTEGER = re.compile(r"(0x[\da-f]+|0b[01]+|0[0-7]*|[1-9]\d*)(u?(?:l{0,2}|z)|(?:l{1,2}|z)u)", re.ASCII)
 _FLOAT = re.compile(r"(0x.*p[+-]?\d+|(?:\d+(?:\.\d*)?|\.\d+)(?:#inf|e[+-]?\d+)?)(|f|h|hf|fh|l|lf|fl)", re.ASCII)
@@ -53,6 +53,8 @@ def _integer(digits: str, suffix: str, token: Token) -> tuple[int, Scalar]:
 
 
 def string(token: Token) -> str:
+    if "\ufffd" in token.text:
+        raise not_utf8(token.span)
     if token.text[0] == "R":
         return token.text[token.text.index("(") + 1 : token.text.rindex(")")]
     return _ESCAPE.sub(_unescape, token.text[1:-1])

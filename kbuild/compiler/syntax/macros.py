@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from kbuild.compiler.syntax.cursor import MAX_NESTING, Cursor, LimitExceeded
+from kbuild.compiler.syntax.cursor import MAX_NESTING, Cursor
 from kbuild.compiler.syntax.lexer import Token, spell, tokenize
-from kbuild.diagnostics import Source, Span, error
+from kbuild.diagnostics import LimitExceeded, Source, Span, error
 
 MAX_EXPANDED_TOKENS = 1_000_000
 
@@ -32,13 +32,22 @@ def parse_definition(cursor: Cursor) -> tuple[str, Macro]:
                 break
         cursor.expect(")")
     body = [token for token in cursor.tokens[cursor.position :] if token.kind != "end"]
+    return name, Macro(checked_body(body), parameters, variadic)
+
+
+def checked_body(body: list[Token]) -> list[Token]:
     if body and "##" in (body[0].text, body[-1].text):
         raise error("`##` needs a token on each side", body[0 if body[0].text == "##" else -1].span)
-    return name, Macro(body, parameters, variadic)
+    return body
 
 
 def _quoted(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def _size(tokens: list[Token]) -> int:
+    """Long strings count for more, since they may be joined."""
+    return len(tokens) + sum([len(token.text) for token in tokens]) // 32
 
 
 def _hiding(token: Token, hidden: frozenset[str]) -> Token:
@@ -114,7 +123,7 @@ class Expander:
         self, macro: Macro, use: Token, arguments: dict[str, list[Token]], hidden: frozenset[str], depth: int
     ) -> list[Token]:
         hidden |= {use.text}
-        self._spend(len(macro.body), use.span, depth + len(hidden))
+        self._spend(_size(macro.body), use.span, depth + len(hidden))
         if macro.parameters is None and all(token.text != "##" for token in macro.body):
             return [Token(token.kind, token.text, use.span, token.spaced, False, hidden) for token in macro.body]
         body, expanded = macro.body, {}
@@ -138,7 +147,7 @@ class Expander:
                 if token.text not in expanded:
                     expanded[token.text] = self.expand(arguments[token.text], depth + 1)
                 part = expanded[token.text]
-            self._spend(len(part) - 1, use.span, depth)
+            self._spend(_size(part) - 1, use.span, depth)
             part = [_hiding(each, hidden) for each in part]
             if part:
                 part[0].spaced = token.spaced or not result
@@ -152,6 +161,5 @@ class Expander:
         return result
 
     def _paste(self, left: Token, right: Token, span: Span, hidden: frozenset[str]) -> list[Token]:
-        self._spend(len(left.text) // 64, span, 0)
         pasted = tokenize(Source("", left.text + right.text))
         return [Token(each.kind, each.text, span, left.spaced and each.spaced, False, hidden) for each in pasted]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
+from kbuild.compiler.budget import STEPS_PER_TOKEN, current_budget
 from kbuild.compiler.files import Files
 from kbuild.compiler.options import Options
 from kbuild.compiler.syntax import tree
@@ -26,6 +27,7 @@ def parse_file(path: Path, options: Options, files: Files, named_at: Span | None
     complete = all(diagnostic.severity != "error" for diagnostic in preprocessor.diagnostics)
     source = files.source(path)
     end = Span(source, len(source.text), len(source.text))
+    current_budget().grant(STEPS_PER_TOKEN * len(tokens))
     parser = DeclarationParser(tokens if complete else [], end, preprocessor.language)
     declarations = parser.declarations()
     return ParsedFile(declarations, preprocessor.diagnostics + parser.errors, preprocessor.paths, complete)

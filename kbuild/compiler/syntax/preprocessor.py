@@ -13,15 +13,15 @@ from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.types import INT64
 from kbuild.compiler.options import Options
 from kbuild.compiler.syntax import tree
-from kbuild.compiler.syntax.cursor import Cursor, LimitExceeded
+from kbuild.compiler.syntax.cursor import Cursor
 from kbuild.compiler.syntax.expressions import ExpressionParser
-from kbuild.compiler.syntax.lexer import Token, spell, tokenize
-from kbuild.compiler.syntax.macros import Expander, Macro, parse_definition
-from kbuild.diagnostics import Diagnostic, Source, Span, UserError, error, suggest
+from kbuild.compiler.syntax.lexer import MAX_TOKENS, Token, spell, tokenize, too_many_tokens
+from kbuild.compiler.syntax.macros import Expander, Macro, checked_body, parse_definition
+from kbuild.diagnostics import MAX_ERRORS, Diagnostic, LimitExceeded, Source, Span, UserError, error, suggest
 
 MAX_INCLUDE_DEPTH = 64
-MAX_INCLUDED_TOKENS = 5_000_000
 
+_TOKENS_PER_INCLUDE = 100  # what finding a file costs, even an empty one
 _PREDEFINED = (("__SLANG__", "1"), ("__SLANG_COMPILER__", "1"), ("__HLSL__", "0"), ("__KBUILD__", "1"))
 _OTHER_DIRECTIVES = ("define", "undef", "include", "pragma", "error", "warning", "line", "language", "lang", "version")
 _CONDITIONALS = ("if", "ifdef", "ifndef", "elif", "else", "endif")
@@ -55,9 +55,9 @@ class Preprocessor:
         self._expander = Expander()
         self._once: set[Path] = set()
         self._tokens: dict[Source, list[Token]] = {}
-        self._budget = MAX_INCLUDED_TOKENS
+        self._tokens_left = MAX_TOKENS
         for name, value in (*_PREDEFINED, *options.defines):
-            self._expander.macros[name] = Macro(tokenize(Source(name, value)))
+            self._expander.macros[name] = Macro(checked_body(tokenize(Source(name, value))))
 
     def run(self, path: Path, named_at: Span | None = None) -> list[Token]:
         self._file(path, named_at, 0)
@@ -66,12 +66,13 @@ class Preprocessor:
     def _file(self, path: Path, named_at: Span | None, depth: int) -> None:
         source = self.files.source(path, named_at)
         self.paths[source] = path
-        if "\0" in source.text:
-            raise error("this file is not UTF-8 text", Span(source, 0, 1), "save it as UTF-8")
+        source.require_text("\0")  # a comment may be in any encoding
         tokens = self._tokens.get(source) or self._tokens.setdefault(source, tokenize(source))
-        self._budget -= len(tokens) + 100
-        if depth > MAX_INCLUDE_DEPTH or self._budget < 0:
-            message = f"includes go more than {MAX_INCLUDE_DEPTH} deep, or past {MAX_INCLUDED_TOKENS:,} tokens"
+        self._tokens_left -= len(tokens) + _TOKENS_PER_INCLUDE * (depth > 0)
+        if self._tokens_left < 0:
+            raise too_many_tokens(named_at)
+        if depth > MAX_INCLUDE_DEPTH:
+            message = f"includes go more than {MAX_INCLUDE_DEPTH} deep"
             raise LimitExceeded(Diagnostic(message, named_at, "a file that includes itself needs `#pragma once`"))
         conditionals: list[_Conditional] = []
         start = 0
@@ -89,6 +90,8 @@ class Preprocessor:
                 raise
             except UserError as problem:
                 self.diagnostics += problem.diagnostics
+            if sum(each.severity == "error" for each in self.diagnostics) >= MAX_ERRORS:
+                return
             start = end
         self.diagnostics += [Diagnostic("this conditional has no `#endif`", each.opener) for each in conditionals]
 
@@ -113,7 +116,10 @@ class Preprocessor:
             self.language = 2026 if re.search(r"202[6-9a-z]|latest", spell(rest)) else 0
         elif name.text in ("error", "warning"):
             said = Diagnostic(f"#{name.text} {spell(rest)}", name.span.to(line[-1].span))
-            self.diagnostics.append(said if name.text == "error" else said._replace(severity="warning"))
+            if name.text == "error":
+                raise UserError(said)
+            if len(self.diagnostics) < MAX_ERRORS:
+                self.diagnostics.append(said._replace(severity="warning"))
         elif name.text not in _OTHER_DIRECTIVES:
             raise error(
                 f"unknown directive `#{name.text}`", name.span, suggest(name.text, _OTHER_DIRECTIVES + _CONDITIONALS)

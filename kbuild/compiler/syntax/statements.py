@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from kbuild.compiler.syntax import tree
-from kbuild.compiler.syntax.cursor import LimitExceeded, unsupported
+from kbuild.compiler.syntax.cursor import unsupported
 from kbuild.compiler.syntax.expressions import ExpressionParser
 from kbuild.compiler.syntax.lexer import Token
-from kbuild.diagnostics import Diagnostic, Span, UserError, error
+from kbuild.diagnostics import MAX_ERRORS, Diagnostic, LimitExceeded, Span, UserError, error
 
 _S = TypeVar("_S", bound=tree.Statement)
 
@@ -38,6 +38,9 @@ class StatementParser(ExpressionParser):
                 raise
             except UserError as problem:
                 self.errors += problem.diagnostics
+                if len(self.errors) >= MAX_ERRORS:
+                    self.seek(self.end)
+                    break
                 self.depth = depth
                 items += self._skip_broken(start)
         return items

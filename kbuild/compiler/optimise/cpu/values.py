@@ -78,6 +78,8 @@ class Values:
 
     def compute(self, op: Op) -> None:
         """An op that has no effects, or the same for any number of threads."""
+        if any(operand in self.shapes.varying_variables for operand in op.operands):
+            raise NotVectorised("this uses the address of a thread's own variable", op.span)
         if op.kind.effects is Effect.NONE and self.shapes.of(op.result) == VARYING:
             self.define(op.result, self._in_lanes(op))
             return

@@ -1,0 +1,113 @@
+"""`[package]`, or pyproject.toml's `[project]`. Its text must stay text in the wheel's metadata."""
+
+from __future__ import annotations
+
+import re
+import sys
+from pathlib import Path
+
+from kbuild.manifest.document import Node, read_document
+from kbuild.manifest.modules import is_importable
+from kbuild.manifest.paths import DIST
+
+PYPROJECT = "pyproject.toml"
+MAX_VERSION_LENGTH = 64  # it is part of a file's name
+
+_KEYS = (
+    *("name", "version", "description", "readme", "requires-python", "license", "license-files", "authors"),
+    *("maintainers", "keywords", "classifiers", "urls", "scripts", "gui-scripts", "entry-points", "dependencies"),
+    *("optional-dependencies", "import-names", "import-namespaces", "dynamic"),
+)
+_TAKEN = frozenset({"torch", "kbuild", DIST, *sys.stdlib_module_names})
+# Python compiles these on first use, which most manifests never come to.
+_CONTROL = r"[\x00-\x08\x0a-\x1f\x7f\x85\u2028\u2029]"
+_SCRIPT_NAME = r"\w[\w.+-]*"
+_ENTRY_NAME = r"[^=\[\s#;]([^=]*[^=\s])?"
+_OBJECT = r"\w+(\.\w+)*( *: *\w+(\.\w+)*)?( *\[[\w, .-]*\])?"
+_EXTRA = r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?"
+
+
+def import_name_of(name: str) -> str:
+    return re.sub(r"[-.]", "_", name)
+
+
+def is_package_name(name: str) -> bool:
+    """Whether both pip and `import` can use it."""
+    return bool(re.fullmatch(r"[A-Za-z](?:[\w.-]{0,98}[A-Za-z0-9])?", name)) and is_importable(import_name_of(name))
+
+
+def is_taken(import_name: str) -> bool:
+    """Whether it would be hidden by another module, overwrite one, or be mistaken for an output folder."""
+    return import_name in _TAKEN
+
+
+def python_packages(root: Path, name: str) -> list[Path]:
+    return [folder for folder in (root / name, root / "src" / name) if folder.is_dir()]
+
+
+def read_package(document: Node, root: Path) -> Node:
+    table = document.child("package")
+    if table.value is None and (root / PYPROJECT).is_file():
+        table = read_document(root / PYPROJECT, document.faults).child("project")
+    if table.value is None:
+        document.fault("the package has no name or version", "add [package] here, or [project] to pyproject.toml")
+    table.allow(_KEYS)
+    version = table.require("version", 'such as version = "0.1.0"')
+    if version.has(str) and len(version.value) > MAX_VERSION_LENGTH:
+        version.fault(f"a version may have up to {MAX_VERSION_LENGTH} characters")
+    if (dynamic := table.child("dynamic")).value:
+        dynamic.fault("kbuild works out no metadata, so no key can be `dynamic`", "give each its value")
+    _require_single_lines(table)
+    _require_names(table)
+    return table
+
+
+def read_import_name(package: Node, root: Path) -> str:
+    name = package.require("name")
+    if not name.has(str):
+        return ""
+    if not is_package_name(name.value):
+        advice = "use letters, digits, `-` and `_`, starting with a letter, and no Python keyword"
+        name.fault(f"`{name.value}` cannot be the name of a package", advice)
+        return ""
+    import_name = import_name_of(name.value)
+    if is_taken(import_name):
+        name.fault(f"`{name.value}` cannot be the name of a package", "Python, torch or kbuild has a use for that name")
+    if len(python_packages(root, import_name)) > 1:
+        name.fault(f"both {import_name}/ and src/{import_name}/ could be the package", "keep one of them")
+    return import_name
+
+
+def _breaks_line(text: str) -> bool:
+    return not text.isprintable() and re.search(_CONTROL, text) is not None
+
+
+def _require_single_lines(node: Node) -> None:
+    """A line break would start another field of the metadata."""
+    if isinstance(node.value, str) and node.path[1:] not in (("readme", "text"), ("license", "text")):
+        if _breaks_line(node.value):
+            node.fault(f"`{node.name}` must be one line of text")
+    for member in node.entries() if isinstance(node.value, dict) else ():
+        if _breaks_line(member.name):
+            member.fault("a key must be one line of text", span=member.key.span)
+        _require_single_lines(member)
+    for member in node.items() if isinstance(node.value, list) else ():
+        _require_single_lines(member)
+
+
+def _require_names(table: Node) -> None:
+    scripts = [*table.child("scripts").entries(), *table.child("gui-scripts").entries()]
+    plugins = [entry for group in table.child("entry-points").entries() for entry in group.entries()]
+    extras = table.child("optional-dependencies").entries()
+    named = {
+        "a script": (scripts, _SCRIPT_NAME),
+        "an entry point": (plugins, _ENTRY_NAME),
+        "an extra": (extras, _EXTRA),
+    }
+    for what, (entries, pattern) in named.items():
+        for entry in entries:
+            if not re.fullmatch(pattern, entry.name):
+                entry.fault(f"`{entry.name}` cannot be the name of {what}", span=entry.key.span)
+    for entry in scripts + plugins:
+        if entry.has(str) and not re.fullmatch(_OBJECT, entry.value):
+            entry.fault(f"`{entry.value}` does not name a Python object", "write it as `package.module:function`")

@@ -15,6 +15,7 @@ from kbuild.compiler.interface import Interface, describe
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module
 from kbuild.compiler.ir.printer import print_module
 from kbuild.compiler.optimise.gradients import add_shortcuts
+from kbuild.compiler.optimise.ordering import find_hazards
 from kbuild.compiler.options import BlockOptions, Options
 from kbuild.compiler.passes.simplify import simplify
 from kbuild.compiler.syntax.dump import dump
@@ -59,7 +60,7 @@ def compile_source(path: Path, options: Options, files: Files, symbol: str) -> U
     cuda = emit_cuda(module, options, symbol) if "cuda" in options.backends else None
     cpu = emit_cpu(module, options, symbol) if "cpu" in options.backends else None
     interface = describe(module, symbol)
-    host = emit_host(module, interface, cuda, cpu, shortcuts)
+    host = emit_host(module, interface, cuda, cpu, shortcuts, find_hazards)
     remarks += [remark for code in (cuda, cpu) if code for remark in code.remarks]
     return Unit(cuda.text if cuda else None, cpu.text if cpu else None, host, interface, warnings, tuple(remarks))
 

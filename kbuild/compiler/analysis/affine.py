@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from kbuild.compiler.ir import numbers, ops
+from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Constant, Op, Value, constant
 from kbuild.compiler.ir.types import INT, UINT, Type
 
 _MAX_TERMS = 8
+_ZERO, _ONE = constant(UINT, 0), constant(UINT, 1)
+_LINEAR = frozenset([ops.ADD, ops.SUB, ops.NEG, ops.MUL, ops.SHL, ops.CAST])
 
 
 class Affine(NamedTuple):
@@ -26,18 +28,18 @@ class Affine(NamedTuple):
 
 
 def _wrapped(number: int) -> int:
-    return int(numbers.convert(number, INT))
+    return (number + (1 << 31)) % (1 << 32) - (1 << 31)
 
 
 def is_linear(op: Op) -> bool:
     """Whether `Affines` looks through it."""
-    if not op.results or op.results[0].type not in (INT, UINT) or not op.operands:
+    if op.kind not in _LINEAR or op.results[0].type not in (INT, UINT):
         return False
     if op.kind is ops.MUL:
         return any(isinstance(operand, Constant) for operand in op.operands)
     if op.kind is ops.SHL:
         return isinstance(op.operands[1], Constant)
-    return op.kind in (ops.ADD, ops.SUB, ops.NEG) or (op.kind is ops.CAST and op.operands[0].type in (INT, UINT))
+    return op.kind is not ops.CAST or op.operands[0].type in (INT, UINT)
 
 
 class Affines:
@@ -94,8 +96,12 @@ def subscript_form(affines: Affines, subscript: Value) -> Affine:
 
 def materialise(builder: Builder, form: Affine, type: Type = UINT) -> Value:
     """The constant comes last, so that sums which differ only in it share the rest."""
-    total: Value = constant(UINT, 0)
-    for atom, coefficient in (*form.terms, (constant(UINT, 1), form.constant)):
-        term = builder.mul(builder.cast(atom, UINT), abs(coefficient))
-        total = builder.add(total, term) if coefficient >= 0 else builder.sub(total, term)
+    total: Value = _ZERO
+    for atom, coefficient in (*form.terms, (_ONE, form.constant)) if form.constant else form.terms:
+        term = builder.cast(atom, UINT)
+        if abs(coefficient) != 1:
+            term = builder.value(ops.MUL, term, constant(UINT, abs(coefficient)))
+        if coefficient < 0 or total is not _ZERO:
+            term = builder.value(ops.SUB if coefficient < 0 else ops.ADD, total, term)
+        total = term
     return builder.cast(total, type)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import exits_by
-from kbuild.compiler.ir.nodes import Constant, Effect, Op, OpKind, Value
+from kbuild.compiler.ir.nodes import Constant, Op, OpKind, Value
 from kbuild.compiler.ir.types import Scalar
 
 _RELATIONS = (ops.LT, ops.LE, ops.GT, ops.GE, ops.NE)
@@ -31,7 +31,7 @@ def count_of(loop: Op) -> Count | None:
     if loop.kind is not ops.LOOP:
         return None
     (body,) = loop.regions
-    test = next(op for op in body.ops if op.kind.effects is not Effect.NONE)
+    test = next(op for op in body.ops if not op.kind.is_pure)
     if test.kind is not ops.IF or [[op.kind for op in arm.ops] for arm in test.regions] != [[ops.BREAK], [ops.YIELD]]:
         return None
     negation = test.operands[0].op
@@ -64,7 +64,7 @@ def count_of(loop: Op) -> Count | None:
 
 def _can_hoist(op: Op) -> bool:
     """Floats stay, since a loop of no turns would pay for them; and a subscript may be out of range until then."""
-    if op.kind.effects is not Effect.NONE or (op.kind is ops.EXTRACT and not isinstance(op.operands[1], Constant)):
+    if not op.kind.is_pure or (op.kind is ops.EXTRACT and not isinstance(op.operands[1], Constant)):
         return False
     return not (isinstance(op.result.type, Scalar) and op.result.type.is_float) or op.kind is ops.EXTRACT
 

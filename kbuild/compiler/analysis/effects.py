@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.pointers import base_of
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value
+from kbuild.compiler.ir.nodes import OBSERVABLE, Effect, Function, Op, Region
 from kbuild.compiler.ir.types import Pointer
 
 
@@ -29,10 +31,10 @@ class Effects:
             return self.of_function(op.attribute)
         if not op.regions:
             return Effect.NONE if op.kind.terminates else op.kind.effects
-        effects = Effect.NONE
-        for region in op.regions:
-            effects |= self.of_region(region)
-        return effects
+        return _union(set(map(self.of_region, op.regions)))
+
+    def is_observable(self, op: Op) -> bool:
+        return bool(self.of(op) & OBSERVABLE) if op.regions or op.kind is ops.CALL else op.kind.is_observable
 
     def of_function(self, function: Function) -> Effect:
         summary = self._summary(function)
@@ -40,33 +42,34 @@ class Effects:
 
     def of_region(self, region: Region) -> Effect:
         if region not in self._regions:
-            effects = Effect.NONE
-            for op in region.ops:
-                if op.kind.effects is not Effect.NONE:
-                    effects |= self.of(op)
-            self._regions[region] = effects
+            self._regions[region] = _union({self.of(op) for op in region.ops if not op.kind.is_pure})
         return self._regions[region]
 
     def _summary(self, function: Function) -> _Summary:
         if function in self._functions:
             return self._functions[function]
-        through_parameters = Effect.NONE
+        through_parameters: set[Effect] = set()
         # A hand-written derivative must run even where its primal does nothing.
-        elsewhere = Effect.WRITES if function.calculus and function.calculus.custom else Effect.NONE
+        elsewhere = {Effect.WRITES} if function.calculus and function.calculus.custom else set()
         for op in function.body.walk():
-            pointers: list[Value] = []
             if op.kind is ops.CALL:
                 effects, others = self._summary(op.attribute)
-                elsewhere |= others
+                elsewhere.add(others)
                 pointers = [operand for operand in op.operands if isinstance(operand.type, Pointer)]
             elif op.kind is ops.LOAD or op.kind is ops.STORE:
                 effects, pointers = op.kind.effects, [op.operands[0]]
-            elif op.kind.effects is not Effect.NONE and not op.regions and op.kind is not ops.VARIABLE:
-                elsewhere |= self.of(op)
+            else:
+                if not op.kind.is_pure and not op.regions and op.kind is not ops.VARIABLE:
+                    elsewhere.add(self.of(op))
+                continue
             for base in map(base_of, pointers):
                 if base in function.parameters:
-                    through_parameters |= effects
+                    through_parameters.add(effects)
                 elif base.op is None or base.op.kind is not ops.VARIABLE:
-                    elsewhere |= effects
-        self._functions[function] = _Summary(through_parameters, elsewhere)
+                    elsewhere.add(effects)
+        self._functions[function] = _Summary(_union(through_parameters), _union(elsewhere))
         return self._functions[function]
+
+
+def _union(effects: set[Effect]) -> Effect:
+    return reduce(or_, effects) if effects else Effect.NONE

@@ -19,14 +19,18 @@ class Holding:
         return self.first(code) is not None
 
     def first(self, code: Op | Region | Function) -> Op | None:
-        if isinstance(code, Function):
-            return self.first(code.body)
-        if isinstance(code, Region):
-            if code not in self._regions:
-                self._regions[code] = next(filter(None, map(self.first, code.ops)), None)
-            return self._regions[code]
-        if self._wanted(code):
-            return code
-        if code.kind is ops.CALL:
-            return self.first(code.attribute.body)
-        return next(filter(None, map(self.first, code.regions)), None) if code.regions else None
+        if isinstance(code, Op):
+            return self._first_of([code])
+        region = code.body if isinstance(code, Function) else code
+        if region not in self._regions:
+            self._regions[region] = self._first_of(region.ops)
+        return self._regions[region]
+
+    def _first_of(self, several: list[Op]) -> Op | None:
+        for op in several:
+            if self._wanted(op):
+                return op
+            for inner in (op.attribute,) if op.kind is ops.CALL else op.regions:
+                if found := self.first(inner):
+                    return found
+        return None

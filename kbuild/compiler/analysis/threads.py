@@ -12,7 +12,7 @@ from typing import TypeVar
 from kbuild.compiler.analysis.pointers import base_of, origin_of
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import carried, initial, is_loop
-from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value
+from kbuild.compiler.ir.nodes import Function, Op, Region, Value
 
 _Key = TypeVar("_Key")
 
@@ -42,7 +42,11 @@ class Threads:
         self._paths: dict[Op, int] = {}
         self._returned = 0
         self._nesting: list[Op] = []
-        self._lives = _lives(function)
+        self._addresses: set[Value] = set()  # that lie in variables
+        for op in function.body.walk():
+            if op.kind is ops.VARIABLE or (op.kind in (ops.MEMBER, ops.OFFSET) and self._takes_address(op)):
+                self._addresses.add(op.result)
+        self._lives = _lives(function) if self._addresses else {}
         self._changed = True
         while self._changed:
             self._changed = False
@@ -60,7 +64,11 @@ class Threads:
         return Varies(self._paths.get(op, 0))
 
     def _of(self, values: Iterable[Value]) -> int:
-        return reduce(or_, [self._values.get(value, 0) for value in values], 0)
+        varies, known = 0, self._values
+        for value in values:
+            if value in known:
+                varies |= known[value]
+        return varies
 
     def _raise(self, table: dict[_Key, int], key: _Key, varies: int) -> None:
         old = table.get(key, 0)
@@ -77,6 +85,10 @@ class Threads:
         for op in region.ops:
             kind = op.kind
             self._reached[op] = reached | self._returned
+            if kind.is_pure and op.operands and not self._takes_address(op):  # most are
+                if varies := self._of(op.operands):
+                    self._raise(self._values, op.results[0], varies)
+                continue
             self._nesting += [op] * bool(op.regions)
             if kind is ops.IF:
                 choice = self._paths[op] = self._of(op.operands)
@@ -101,6 +113,9 @@ class Threads:
             else:
                 self._visit_simple(op)
 
+    def _takes_address(self, op: Op) -> bool:
+        return not self._addresses.isdisjoint(op.operands)
+
     def _visit_simple(self, op: Op) -> None:
         kind, varies = op.kind, self._of(op.operands)
         if kind in (ops.THREAD_INDEX, ops.GLOBAL_INDEX):
@@ -109,15 +124,14 @@ class Threads:
             varies = Varies.BLOCK
         elif kind is ops.WHOLE_WARP:
             varies = varies & ~Varies.X | _TIME
-        elif kind.effects is not Effect.NONE:
+        elif not kind.is_pure:
             own = kind is ops.VARIABLE or (kind is ops.LOAD and origin_of(op.operands[0]) is ops.VARIABLE)
             varies = varies | _TIME if own or self._steady(op) else _ALWAYS
         for result in op.results:
             self._raise(self._values, result, int(varies))
         if kind not in (ops.LOAD, ops.MEMBER, ops.OFFSET):
-            for operand in op.operands:
-                if origin_of(operand) is ops.VARIABLE:  # its address goes where we cannot follow
-                    self._raise(self._values, base_of(operand), _ALWAYS)
+            for address in self._addresses.intersection(op.operands):  # it goes where we cannot follow
+                self._raise(self._values, base_of(address), _ALWAYS)
 
     def _visit_loop(self, op: Op, reached: int) -> None:
         (body,) = op.regions

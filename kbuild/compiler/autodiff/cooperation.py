@@ -14,7 +14,7 @@ from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.conduct import STORES
 from kbuild.compiler.autodiff.sites import Site, sites_in
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Effect, Function, Op, SharedVariable
+from kbuild.compiler.ir.nodes import Function, Op, SharedVariable
 from kbuild.compiler.ir.rewriter import reachable
 from kbuild.compiler.ir.types import Pointer
 from kbuild.diagnostics import Diagnostic
@@ -69,7 +69,7 @@ class Cooperation:
         return {
             op: Diagnostic(message, op.span, _BY_HAND)
             for op, site in self.sites.items()
-            if op.results and Effect.COOPERATES in op.kind.effects and self.divergent.intersection(self._replayed(site))
+            if op.results and op.kind.cooperates and self.divergent.intersection(self._replayed(site))
         }
 
     def mismatched_barrier(self) -> Diagnostic | None:
@@ -103,7 +103,7 @@ def _divergent(function: Function) -> set[Op]:
     """The branches and loops that a block's threads may take differently."""
 
     def tells_threads_apart(op: Op) -> bool:
-        meets = Effect.COOPERATES in op.kind.effects or op.kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.TEXT)
+        meets = op.kind.cooperates or op.kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.TEXT)
         return op.kind is ops.THREAD_INDEX or (meets and bool(op.results))
 
     personal = Holding(tells_threads_apart)

@@ -19,7 +19,7 @@ from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.cooperation import shared_uses
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import carried, handovers, is_loop, is_stepped
-from kbuild.compiler.ir.nodes import Effect, Op, Value
+from kbuild.compiler.ir.nodes import Op, Value
 
 # For each op that can add to a sum, the positions in which the sum may stand.
 _ADDING = {ops.ADD: ([0], [1]), ops.SUM: ([0], [1]), ops.SUB: ([0],), ops.FMA: ([2],), ops.SELECT: ([1, 2],)}
@@ -117,7 +117,7 @@ class _Turn:
     def _is_invariant(self, value: Value) -> bool:
         op = value.op
         return value not in self.inside or (
-            op is not None and op.kind.effects is Effect.NONE and all(map(self.is_invariant, op.operands))
+            op is not None and op.kind.is_pure and all(map(self.is_invariant, op.operands))
         )
 
     def _tells_threads_apart(self, value: Value) -> bool:

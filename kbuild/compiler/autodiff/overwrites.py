@@ -20,7 +20,7 @@ from kbuild.compiler.autodiff.conduct import STORES
 from kbuild.compiler.autodiff.sites import Site, sites_in
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.control import is_stepped
-from kbuild.compiler.ir.nodes import FALSE, TRUE, Constant, Effect, Function, Op, Value
+from kbuild.compiler.ir.nodes import FALSE, TRUE, Constant, Function, Op, Value
 from kbuild.compiler.ir.numbers import convert
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, Pointer
@@ -80,7 +80,7 @@ class Overwrites:
 
     def _shape(self, value: Value) -> tuple[Hashable, int]:
         op = value.op
-        if op is None or op.kind.effects is not Effect.NONE:
+        if op is None or not op.kind.is_pure:
             return value, self.depths.get(value, 0)
         shapes = [self.shape(operand) for operand in op.operands]
         key = self._shapes.setdefault((op.kind, op.attribute, *(shape for shape, _ in shapes)), len(self._shapes))

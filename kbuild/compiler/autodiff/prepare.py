@@ -16,7 +16,7 @@ from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.control import exits_by, is_loop
-from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value, zero
+from kbuild.compiler.ir.nodes import Function, Op, Region, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import Derivative
 from kbuild.compiler.passes.counted_loops import FindSteppedLoops
@@ -68,7 +68,7 @@ class Preparer:
         self.wrapper = cache(self._wrapper)
         self.opaque = cache(self._opaque)
         # Whether it uses memory or threads that its caller's derivative must see it use.
-        self.shares = Holding(lambda op: op.kind in (ops.SHARED, ops.STATIC) or Effect.COOPERATES in op.kind.effects)
+        self.shares = Holding(lambda op: op.kind in (ops.SHARED, ops.STATIC) or op.kind.cooperates)
 
     def callee(self, call: Op) -> Function:
         function: Function = call.attribute

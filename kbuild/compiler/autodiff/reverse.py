@@ -19,7 +19,7 @@ from kbuild.compiler.autodiff.adjoints import Adjoints
 from kbuild.compiler.autodiff.derivation import Derivation, only_active, with_inactive
 from kbuild.compiler.autodiff.replay import replay
 from kbuild.compiler.ir import calculus, ops
-from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value, is_aggregate, zero
+from kbuild.compiler.ir.nodes import Function, Op, Region, Value, is_aggregate, zero
 from kbuild.compiler.ir.types import FLOAT, Scalar, Type
 from kbuild.diagnostics import Diagnostic
 
@@ -97,7 +97,7 @@ class Reverse(Derivation):
         if home not in self.finished_arms or op is None or op.kind is ops.VARIABLE:
             return self.values.get(old, old)
         cheap = not isinstance(old.type, Scalar) or op.kind in (ops.EXTRACT, ops.TENSOR_SIZE) or not op.operands
-        if op.kind.effects is Effect.NONE and cheap:
+        if op.kind.is_pure and cheap:
             return self.builder.value(op.kind, *self.operands(op), attribute=op.attribute)
         if old not in self.kept:
             self.kept[old] = self.declare(old.type, old.name, None, self.prologues[home])

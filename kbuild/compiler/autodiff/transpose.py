@@ -8,7 +8,7 @@ from functools import partial, reduce
 from kbuild.compiler.analysis.pointers import tensor_of
 from kbuild.compiler.ir import calculus, ops, types
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import Direction, Effect, Function, Op, Value, constant, is_aggregate, zero
+from kbuild.compiler.ir.nodes import Direction, Function, Op, Value, constant, is_aggregate, zero
 from kbuild.compiler.ir.rewriter import reachable
 from kbuild.compiler.ir.types import Role, Struct, Type
 
@@ -43,7 +43,7 @@ def wanted_ports(function: Function, direction: Direction) -> list[calculus.Port
 def _acts(op: Op) -> bool:
     """Whether it changes more than variables."""
     stores_to_tensor = op.kind is ops.STORE and tensor_of(op.operands[0]) is not None
-    return stores_to_tensor or op.kind in _ACTING or Effect.COOPERATES in op.kind.effects
+    return stores_to_tensor or op.kind in _ACTING or op.kind.cooperates
 
 
 def is_possible(function: Function, direction: Direction, complete: Callable[[Function], None]) -> bool:

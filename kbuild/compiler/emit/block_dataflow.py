@@ -15,7 +15,7 @@ from typing import NamedTuple
 from kbuild.compiler.analysis.access import Access, TensorAccess
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.control import is_loop
-from kbuild.compiler.ir.nodes import FALSE, TRUE, Constant, Effect, Function, Op, Region, Value, is_aggregate
+from kbuild.compiler.ir.nodes import FALSE, TRUE, Constant, Function, Op, Region, Value, is_aggregate
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import Role, Scalar, Struct, Tensor, Type, Vector
 from kbuild.compiler.passes.counted_loops import FindCountedLoops
@@ -182,7 +182,7 @@ class _Flattener(Rewriter):
         kind, operands = op.kind, self.operands(op)
         if kind in _OBSTACLES:
             raise refusal(self.original, _OBSTACLES[kind], op.span)
-        if Effect.COOPERATES in kind.effects:
+        if kind.cooperates:
             raise refusal(self.original, "a wave operation passes values between threads", op.span)
         if kind is ops.LOAD:
             held = [self._held(lane, self.state) for lane in self._lanes(operands[0], op.span)]
@@ -194,7 +194,7 @@ class _Flattener(Rewriter):
             return (self._select(*operands),)
         if kind is ops.EXTRACT:
             return (self._extract(*operands),)
-        if kind is ops.TENSOR_DATA or kind.effects is not Effect.NONE:
+        if kind is ops.TENSOR_DATA or not kind.is_pure:
             raise refusal(self.original, _POINTERS, op.span)
         return super().rewrite(op)
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from kbuild.compiler.emit.c_printer import Context, CPrinter
 from kbuild.compiler.emit.c_syntax import Expression, call, negation
@@ -16,9 +18,11 @@ from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module, Op, Value
 from kbuild.compiler.ir.rewriter import reachable
 from kbuild.compiler.ir.types import BOOL, DOUBLE, INT64, VOID, Scalar, Struct, Vector
-from kbuild.compiler.optimise.gradients import Shortcut
-from kbuild.compiler.optimise.ordering import Hazard, find_hazards
 from kbuild.compiler.passes.targets import pick_target
+
+if TYPE_CHECKING:  # the binding step prints host code too, and need not import the optimiser
+    from kbuild.compiler.optimise.gradients import Shortcut
+    from kbuild.compiler.optimise.ordering import Hazard
 
 _MAY_FAIL = (ops.ALLOCATE, ops.ALLOCATE_LIKE, ops.ZERO_FILL, ops.DISPATCH, ops.REQUIRE, ops.UNAVAILABLE)
 
@@ -29,6 +33,7 @@ def emit_host(
     cuda: DeviceCode | None,
     cpu: DeviceCode | None,
     shortcuts: dict[Function, Shortcut],
+    hazards_of: Callable[[Function], list[Hazard]],
 ) -> str:
     has_functions = not all(routine.is_kernel for routine in interface.routines)
     for_host = routine_functions(pick_target(module, "cpu") if has_functions else module)
@@ -38,7 +43,7 @@ def emit_host(
         if routine.is_kernel:
             on_cuda = cuda.kernels[original] if cuda else Unavailable("it was built without the cuda back end")
             on_cpu = cpu.kernels[original] if cpu else Unavailable("it was built without the cpu back end")
-            hazards = printer.describe_hazards(routine, find_hazards(original))
+            hazards = printer.describe_hazards(routine, hazards_of(original))
             found = shortcuts.get(original)
             shortcut = printer.describe_shortcut(routines[found.kernel], found) if found else "nullptr"
             printer.describe_kernel(routine, f"{interface.symbol}_fatbin", on_cuda, on_cpu, hazards, shortcut)

@@ -11,7 +11,6 @@ from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Value, is_aggregate
 
 MAX_NESTING = 10
-_ORDERED = Effect.WRITES | Effect.COOPERATES
 _BUILT_IN_VARIABLES = (ops.THREAD_INDEX, ops.BLOCK_INDEX, ops.BLOCK_SIZE, ops.GRID_SIZE)
 
 
@@ -32,10 +31,10 @@ class Placement:
         self._uses: dict[Value, _Uses] = {}
         self._assigned: set[Value] = set()
         self._epoch = 0
-        self._order: list[tuple[Op, Effect, _Uses]] = []
+        self._order: list[tuple[Op, bool, _Uses]] = []
         self._number(function.body, 0)
-        for op, effect, here in reversed(self._order):
-            self._place(op, effect, here)
+        for op, ordered, here in reversed(self._order):
+            self._place(op, ordered, here)
 
     def is_used(self, value: Value) -> bool:
         return value in self._uses
@@ -44,44 +43,50 @@ class Placement:
         return op not in self.folded and op not in self.unused
 
     def _number(self, region: Region, loops: int) -> None:
+        here = _Uses(1, self._epoch, loops)
         for op in region.ops:
-            effect = self._effects.of(op)
-            self._order.append((op, effect, _Uses(1, self._epoch, loops)))
-            if (is_loop(op) or not op.regions) and effect & _ORDERED:  # a loop's last write comes before its next read
+            ordered = not op.kind.is_pure and self._effects.is_observable(op)
+            here = here if here.epoch == self._epoch else _Uses(1, self._epoch, loops)
+            self._order.append((op, ordered, here))
+            if ordered and (is_loop(op) or not op.regions):  # a loop's last write comes before its next read
                 self._epoch += 1
             for inner in op.regions:
                 self._number(inner, loops + is_loop(op))
 
-    def _place(self, op: Op, effect: Effect, here: _Uses) -> None:
-        if len(op.results) == 1 and not op.regions and not effect & _ORDERED:
+    def _place(self, op: Op, ordered: bool, here: _Uses) -> None:
+        if len(op.results) == 1 and not op.regions and not ordered:
             uses = self._uses.get(op.results[0])
             if uses is None:
                 self.unused.add(op)
                 return
             # A value that is only assigned to a variable has that variable to name it.
             named = op.results[0].name is not None and op.results[0] not in self._assigned
-            if _may_fold(op, effect, here, uses, named):
+            is_stale = uses.epoch != here.epoch and not op.kind.is_pure and Effect.READS in self._effects.of(op)
+            if not is_stale and _may_fold(op, here, uses, named):
                 self.folded.add(op)
+                within = _Uses(uses.times, uses.epoch, uses.loops, uses.nesting + 1)
                 for operand in op.operands:
-                    self._use(operand, _Uses(uses.times, uses.epoch, uses.loops, uses.nesting + 1))
+                    self._use(operand, within)
                 return
         if op.kind in (ops.YIELD, ops.CONTINUE, ops.BREAK):
             self._assigned.update(op.operands)
         for index, operand in enumerate(op.operands):
             if op.kind is ops.FOR and index in (1, 2):  # evaluated on every iteration
                 self._use(operand, _Uses(1, here.epoch + 1, here.loops + 1))
-            elif effect & _ORDERED and not op.regions and op.kind is not ops.STORE and is_large(operand.type):
+            elif ordered and not op.regions and op.kind is not ops.STORE and is_large(operand.type):
                 self._use(operand, here._replace(epoch=here.epoch + 1))  # passed by reference, so read during the op
             else:
                 self._use(operand, here)
 
     def _use(self, value: Value, new: _Uses) -> None:
+        if value.op is None:  # it has no expression to place
+            return
         old = self._uses.get(value)
         self._uses[value] = _Uses(old.times + new.times, *map(max, old[1:], new[1:])) if old else new
 
 
-def _may_fold(op: Op, effect: Effect, here: _Uses, uses: _Uses, named: bool) -> bool:
-    if op.kind is ops.VARIABLE or (Effect.READS in effect and uses.epoch != here.epoch):
+def _may_fold(op: Op, here: _Uses, uses: _Uses, named: bool) -> bool:
+    if op.kind is ops.VARIABLE:
         return False
     if _only_names_a_place(op):
         return True

@@ -14,7 +14,6 @@ from kbuild.compiler.ir.folding import simplify
 from kbuild.compiler.ir.nodes import (
     Constant,
     ConstantAggregate,
-    Effect,
     Function,
     Op,
     OpKind,
@@ -38,7 +37,7 @@ class Builder:
         self.region = function.body
         self.span: Span | None = function.span  # given to each new op
         self.budget = current_budget()
-        self._pure: dict[tuple[Any, ...], Value] = {}
+        self._pure: dict[tuple[Any, ...], tuple[Value, ...]] = {}
         self._pure_in_region: list[tuple[Any, ...]] = []
 
     @property
@@ -62,27 +61,35 @@ class Builder:
         self, kind: OpKind, *operands: Value, attribute: Any = None, regions: tuple[Region, ...] = ()
     ) -> tuple[Value, ...]:
         """Add any op, and give its results."""
-        self.budget.spend(1 + len(operands), self.span)
-        pure = kind.effects is Effect.NONE
-        key = kind, attribute, operands
-        if pure and (known := self._pure.get(key)):
-            return (known,)
-        result_types = kind.rule(operands, attribute)
-        if pure and (simpler := simplify(kind, operands, result_types[0])):
-            if kind is ops.MAKE and isinstance(simpler, ConstantAggregate):
-                self.budget.spend(simpler.leaves, self.span)
-            return (simpler,)
-        op = Op(kind, operands, attribute, regions, result_types, self.span)
-        if not self.terminated:
-            self.region.ops.append(op)
-        if pure:
-            self._pure_in_region.append(key)
-            self._pure[key] = op.results[0]
-        return op.results
+        return self.add_op(kind, operands, attribute, regions)
 
     def value(self, kind: OpKind, *operands: Value, attribute: Any = None) -> Value:
         """Add an op that has one result."""
-        return self.op(kind, *operands, attribute=attribute)[0]
+        return self.add_op(kind, operands, attribute, ())[0]
+
+    def add_op(
+        self, kind: OpKind, operands: tuple[Value, ...], attribute: Any, regions: tuple[Region, ...]
+    ) -> tuple[Value, ...]:
+        """`op`, without the cost of keywords: every pass calls this for every op."""
+        self.budget.spend(1 + len(operands), self.span)
+        if kind.is_pure:
+            key = kind, attribute, operands
+            if known := self._pure.get(key):
+                return known
+            result_types = kind.rule(operands, attribute)
+            if simpler := simplify(kind, operands, result_types[0]):
+                if kind is ops.MAKE and isinstance(simpler, ConstantAggregate):
+                    self.budget.spend(simpler.leaves, self.span)
+                return (simpler,)
+            op = Op(kind, operands, attribute, regions, result_types, self.span)
+            self._pure_in_region.append(key)
+            self._pure[key] = op.results
+        else:
+            op = Op(kind, operands, attribute, regions, kind.rule(operands, attribute), self.span)
+        added = self.region.ops
+        if not (added and added[-1].kind.terminates):
+            added.append(op)
+        return op.results
 
     def named(self, value: Value, name: str | None) -> Value:
         if value.name is None and not is_constant(value):
@@ -92,16 +99,18 @@ class Builder:
     # Scalar arithmetic. Operands are promoted to one type; a Python number takes the type of the others.
 
     def cast(self, value: Operand, type: Type) -> Value:
-        return self.value(ops.CAST, value, attribute=type) if isinstance(value, Value) else constant(type, value)
+        if not isinstance(value, Value):
+            return constant(type, value)
+        return value if value.type is type else self.add_op(ops.CAST, (value,), type, ())[0]
 
     def arithmetic(self, kind: OpKind, *operands: Operand) -> Value:
         known = [
             operand.type for operand in operands if isinstance(operand, Value) and isinstance(operand.type, Scalar)
         ]
         type = reduce(types.promote, known) if known else INT64
-        if not type.is_float and any(isinstance(operand, float) for operand in operands):
+        if len(known) < len(operands) and not type.is_float and any(isinstance(each, float) for each in operands):
             type = DOUBLE
-        return self.value(kind, *[self.cast(operand, type) for operand in operands])
+        return self.add_op(kind, tuple([self.cast(operand, type) for operand in operands]), None, ())[0]
 
     def add(self, left: Operand, right: Operand) -> Value:
         return self.arithmetic(ops.ADD, left, right)

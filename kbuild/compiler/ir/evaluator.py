@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kbuild.compiler.ir import numbers, ops
-from kbuild.compiler.ir.nodes import Constant, Effect, Op, OpKind, Value, is_constant
+from kbuild.compiler.ir.nodes import Constant, Op, OpKind, Value, is_constant
 from kbuild.compiler.ir.numbers import Number
 from kbuild.compiler.ir.types import Scalar
 from kbuild.diagnostics import error
@@ -52,7 +52,7 @@ class Evaluator:
                 pending.pop()
             elif isinstance(top, Constant):
                 self._memo[top] = top.number
-            elif top.op is None or top.op.kind.effects is not Effect.NONE:
+            elif top.op is None or not top.op.kind.is_pure:
                 self._memo[top] = self._inputs.get(top)
             elif unknown := [operand for operand in self._needed(top.op) if operand not in self._memo]:
                 pending += unknown

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import (
     FALSE,
@@ -20,37 +22,49 @@ from kbuild.compiler.ir.types import BOOL, Scalar, Type, has_floats
 
 def simplify(kind: OpKind, operands: tuple[Value, ...], result: Type) -> Value | None:
     """A value that exists already or is constant, and equals the op's result."""
-    if kind is ops.EXTRACT:
-        return _known_member(operands[0], operands[1], result)
-    if kind is ops.MAKE:
-        return _known_aggregate(operands, result)
-    if kind is ops.SELECT:
-        return _known_choice(*operands)
-    if kind is ops.DETACH or kind is ops.UNTRACKED:
-        return operands[0] if is_constant(operands[0]) or not has_floats(result) else None
-    if (kind is ops.CAST or kind is ops.BITCAST) and operands[0].type is result:
-        return operands[0]
-    if not operands or not isinstance(result, Scalar):
-        return None
-    if kind is ops.SUM or kind is ops.SCALE:
-        nothing = [operand for operand in operands if isinstance(operand, Constant) and operand.number == 0]
-        if nothing:
-            return zero(result) if kind is ops.SCALE else operands[operands[0] is nothing[0]]
-    known = [operand.number for operand in operands if isinstance(operand, Constant)]
-    if len(known) == len(operands):
-        try:
-            number = ops.fold(kind, known, operands[0].type, result)
-        except ZeroDivisionError:
-            return None  # the evaluator reports it, where the value must be known
-        return None if number is None else constant(result, number)
-    if known and len(operands) == 2:
-        return _identity(kind, operands[0], operands[1], result)
-    if kind in (ops.NOT, ops.NEG) and (inner := operands[0].op) and inner.kind is kind:
-        return inner.operands[0]
+    if kind in _RULES:
+        return _RULES[kind](kind, operands, result)
+    for operand in operands:
+        if type(operand) is Constant:
+            return _with_constants(kind, operands, result)
     return None
 
 
-def _known_member(aggregate: Value, index: Value, result: Type) -> Value | None:
+def _with_constants(kind: OpKind, operands: tuple[Value, ...], result: Type) -> Value | None:
+    known = [operand.number for operand in operands if type(operand) is Constant]
+    if not known or not isinstance(result, Scalar):
+        return None
+    if len(known) < len(operands):
+        return _identity(kind, operands[0], operands[1], result) if len(operands) == 2 else None
+    try:
+        number = ops.fold(kind, known, operands[0].type, result)
+    except ZeroDivisionError:
+        return None  # the evaluator reports it, where the value must be known
+    return None if number is None else constant(result, number)
+
+
+def _conversion(kind: OpKind, operands: tuple[Value, ...], result: Type) -> Value | None:
+    return operands[0] if operands[0].type is result else _with_constants(kind, operands, result)
+
+
+def _without_derivative(kind: OpKind, operands: tuple[Value, ...], result: Type) -> Value | None:
+    return operands[0] if is_constant(operands[0]) or not has_floats(result) else None
+
+
+def _on_derivatives(kind: OpKind, operands: tuple[Value, ...], result: Type) -> Value | None:
+    nothing = [operand for operand in operands if isinstance(operand, Constant) and operand.number == 0]
+    if nothing:
+        return zero(result) if kind is ops.SCALE else operands[operands[0] is nothing[0]]
+    return _with_constants(kind, operands, result)
+
+
+def _own_inverse(kind: OpKind, operands: tuple[Value, ...], result: Type) -> Value | None:
+    inner = operands[0].op
+    return inner.operands[0] if inner and inner.kind is kind else _with_constants(kind, operands, result)
+
+
+def _known_member(kind: OpKind, operands: tuple[Value, ...], result: Type) -> Value | None:
+    aggregate, index = operands
     if isinstance(aggregate, Zero):
         return zero(result)
     if not isinstance(index, Constant) or not 0 <= index.number < types.member_count(aggregate.type):
@@ -62,7 +76,7 @@ def _known_member(aggregate: Value, index: Value, result: Type) -> Value | None:
     return None
 
 
-def _known_aggregate(members: tuple[Value, ...], type: Type) -> Value | None:
+def _known_aggregate(kind: OpKind, members: tuple[Value, ...], type: Type) -> Value | None:
     if all(map(is_constant, members)):
         return (
             zero(type) if all(member is zero(member.type) for member in members) else ConstantAggregate(type, members)
@@ -77,7 +91,8 @@ def _known_aggregate(members: tuple[Value, ...], type: Type) -> Value | None:
     return whole if reassembled else None
 
 
-def _known_choice(condition: Value, if_true: Value, if_false: Value) -> Value | None:
+def _known_choice(kind: OpKind, operands: tuple[Value, ...], result: Type) -> Value | None:
+    condition, if_true, if_false = operands
     if isinstance(condition, Constant):
         return if_true if condition.number else if_false
     if if_true is TRUE and if_false is FALSE:
@@ -101,3 +116,14 @@ def _identity(kind: OpKind, left: Value, right: Value, type: Scalar) -> Value | 
     if type is BOOL:
         return left if kind is ops.AND else right if kind is ops.OR else None
     return None
+
+
+_RULES: dict[OpKind, Callable[[OpKind, tuple[Value, ...], Type], Value | None]] = {
+    ops.EXTRACT: _known_member,
+    ops.MAKE: _known_aggregate,
+    ops.SELECT: _known_choice,
+    **dict.fromkeys([ops.CAST, ops.BITCAST], _conversion),
+    **dict.fromkeys([ops.DETACH, ops.UNTRACKED], _without_derivative),
+    **dict.fromkeys([ops.SUM, ops.SCALE], _on_derivatives),
+    **dict.fromkeys([ops.NOT, ops.NEG], _own_inverse),
+}

@@ -87,11 +87,11 @@ def pointee(pointer: Value) -> Type:
 
 
 def is_constant(value: Value) -> bool:
-    return isinstance(value, Constant | ConstantAggregate | Zero)
+    return type(value) is not Value
 
 
 def is_aggregate(type: Type) -> bool:
-    return isinstance(type, Sequence | Struct)
+    return isinstance(type, (Sequence, Struct))
 
 
 class Effect(Flag):
@@ -103,6 +103,8 @@ class Effect(Flag):
     TERMINATES = auto()  # ends its region
     NESTED = auto()  # has the effects of its regions or its callee
 
+
+OBSERVABLE = Effect.WRITES | Effect.COOPERATES  # such an op stays, and in its place, even if its results are unused
 
 # Checks the operands and the attribute, and gives the result types. Raises AssertionError on a misfit.
 TypeRule = Callable[[tuple[Value, ...], Any], list[Type]]
@@ -121,6 +123,20 @@ class OpKind:
     libm: str | None = None
     # Its derivative by each operand, in Python, over the operands x, y, z and the result r. Finite where none exists.
     partials: tuple[str, ...] = ()
+
+    # Passes ask these of every op, and a test of a flag is slow.
+
+    @cached_property
+    def is_pure(self) -> bool:
+        return self.effects is Effect.NONE
+
+    @cached_property
+    def cooperates(self) -> bool:
+        return Effect.COOPERATES in self.effects
+
+    @cached_property
+    def is_observable(self) -> bool:
+        return bool(self.effects & OBSERVABLE)
 
     @cached_property
     def terminates(self) -> bool:
@@ -146,7 +162,11 @@ class Op:
         self.operands = operands
         self.attribute = attribute
         self.regions = regions
-        self.results = tuple([Value(type, None, self) for type in result_types])
+        self.results: tuple[Value, ...] = (
+            (Value(result_types[0], None, self),)
+            if len(result_types) == 1
+            else tuple([Value(type, None, self) for type in result_types])
+        )
         self.span = span
 
     @property
@@ -174,8 +194,9 @@ class Region:
         while pending:
             op = pending.pop()
             yield op
-            for region in reversed(op.regions):
-                pending += reversed(region.ops)
+            if op.regions:
+                for region in reversed(op.regions):
+                    pending += reversed(region.ops)
 
 
 class FunctionKind(Enum):

@@ -30,7 +30,7 @@ class Rewriter:
         return self.values.get(old, old)  # constants stand for themselves
 
     def operands(self, op: Op) -> list[Value]:
-        return [self.values.get(operand, operand) for operand in op.operands]
+        return list(map(self.values.get, op.operands, op.operands))
 
     def region_like(self, old: Region) -> Region:
         """An empty region whose arguments stand for `old`'s."""
@@ -43,10 +43,15 @@ class Rewriter:
         for op in old_ops:
             builder.span = op.span
             results = self.rewrite(op)
-            if builder.terminated:
+            added = builder.region.ops
+            if added and added[-1].kind.terminates:
                 return
-            for old, new in zip(op.results, results, strict=True):
-                self.values[old] = builder.named(new, old.name)
+            if len(results) == 1:  # nearly always, and `zip` is slow to start
+                (old,), (new,) = op.results, results
+                self.values[old] = builder.named(new, old.name) if old.name else new
+            elif results or op.results:
+                for old, new in zip(op.results, results, strict=True):
+                    self.values[old] = builder.named(new, old.name)
 
     def rewrite_region(self, old: Region) -> Region:
         span = self.builder.span
@@ -65,13 +70,15 @@ class Rewriter:
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         """Add what stands for `op`, and give what stands for its results."""
         operands = self.operands(op)
+        if not op.regions:
+            attribute = self.callees.get(op.attribute, op.attribute) if type(op.attribute) is Function else op.attribute
+            return self.builder.add_op(op.kind, tuple(operands), attribute, ())
         regions = tuple([self.rewrite_region(region) for region in op.regions])
         if op.kind is ops.IF:
             return self.builder.if_(operands[0], *regions)
         if op.kind is ops.LOOP:
             return self.builder.loop(regions[0], *operands, hints=op.attribute)
-        attribute = self.callees.get(op.attribute, op.attribute) if isinstance(op.attribute, Function) else op.attribute
-        return self.builder.op(op.kind, *operands, attribute=attribute, regions=regions)
+        return self.builder.add_op(op.kind, tuple(operands), op.attribute, regions)
 
 
 def rewrite_module(module: Module, rewriter: Callable[[Function, dict[Function, Function]], Rewriter]) -> Module:

@@ -55,7 +55,9 @@ class Uniform:
     def __call__(self, operands: Operands, attribute: Any) -> list[Type]:
         type = operands[0].type
         assert type in self.domain, f"not defined for {type}"
-        expect(operands, [type] * self.arity)
+        assert len(operands) == self.arity, f"expected {self.arity} operands, found {operands}"
+        for operand in operands:
+            assert operand.type is type, f"expected operands of {type}, found {operands}"
         return [self.result or type]
 
 
@@ -74,8 +76,9 @@ def shift(operands: Operands, attribute: None) -> list[Type]:
 
 
 def select(operands: Operands, attribute: None) -> list[Type]:
-    expect(operands, [BOOL, operands[1].type, operands[1].type])
-    return [operands[1].type]
+    condition, if_true, if_false = operands
+    assert condition.type is BOOL and if_true.type is if_false.type, f"cannot select with {operands}"
+    return [if_true.type]
 
 
 def cast(operands: Operands, target: Type) -> list[Type]:

@@ -6,7 +6,7 @@ import os
 from typing import NamedTuple
 
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Effect, Function, Module, Op, Region, Value, is_constant
+from kbuild.compiler.ir.nodes import Function, Module, Op, Region, Value, is_constant
 from kbuild.compiler.ir.printer import print_function
 from kbuild.compiler.ir.rules import expect
 from kbuild.compiler.ir.types import VOID, Type
@@ -62,7 +62,7 @@ class _Verifier:
         assert region.terminator, "a region has no terminator"
         self.define(region.arguments)
         for op in region.ops:
-            assert op is region.terminator or Effect.TERMINATES not in op.kind.effects, f"ops follow `{op.kind}`"
+            assert op is region.terminator or not op.kind.terminates, f"ops follow `{op.kind}`"
             self.op(op, exits)
         self.visible.difference_update(region.arguments, *(op.results for op in region.ops))
 

@@ -7,12 +7,14 @@ cooperate, the kernel returns only at its end.
 
 from __future__ import annotations
 
+from weakref import WeakKeyDictionary
+
 from kbuild.compiler.analysis.affine import Affine, Affines, is_linear, materialise
 from kbuild.compiler.analysis.effects import Effects
 from kbuild.compiler.analysis.paths import path_of
 from kbuild.compiler.analysis.pointers import tensor_of
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, OpKind, Region, Value
+from kbuild.compiler.ir.nodes import Constant, Function, Op, OpKind, Region, Value
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, INT, UINT
 from kbuild.compiler.passes.counted_loops import FindCountedLoops, FindStridedLoops
@@ -25,15 +27,27 @@ from kbuild.compiler.passes.unroll import Unroll
 MAX_OPS = 6000  # past this, a second copy of the kernel costs more build time than it is likely to be worth
 _MAX_SPECULATED = 24
 
+_flattened: WeakKeyDictionary[Function, dict[tuple[bool, bool], Function | None]] = WeakKeyDictionary()
+
 
 def cooperates(function: Function) -> bool:
     """Of a flattened kernel: whether it matters which of its threads run together."""
     tied = (ops.SHARED, ops.TEXT, ops.FENCE)
-    return any(Effect.COOPERATES in op.kind.effects or op.kind in tied for op in function.body.walk())
+    return any(op.kind.cooperates or op.kind in tied for op in function.body.walk())
 
 
 def flatten(kernel: Function, small: bool = False, keep_returns: bool = False) -> Function | None:
-    """None if it is too large. `small` promises that tensors' sizes and the launch's extents are below 2^31."""
+    """None if it is too large. `small` promises that tensors' sizes and the launch's extents are below 2^31.
+
+    Several callers get the same function, so none may change it.
+    """
+    known = _flattened.setdefault(kernel, {})
+    if (small, keep_returns) not in known:
+        known[small, keep_returns] = _flatten(kernel, small, keep_returns)
+    return known[small, keep_returns]
+
+
+def _flatten(kernel: Function, small: bool, keep_returns: bool) -> Function | None:
 
     def has(*kinds: OpKind) -> bool:
         return any(op.kind in kinds for op in kernel.body.walk())
@@ -115,7 +129,7 @@ class _Regularise(CanonicalSums):
         if op.regions:
             self.loaded = {}
         results = super().rewrite(op)
-        if op.regions or op.kind.effects & (Effect.WRITES | Effect.COOPERATES):
+        if op.regions or op.kind.is_observable:
             self.loaded = {}
         return results
 
@@ -195,4 +209,4 @@ class _Regularise(CanonicalSums):
 def _is_cheap(op: Op) -> bool:
     """And safe to run when it was not asked for, as a subscript at run time is not."""
     indexes = op.kind is ops.EXTRACT and not isinstance(op.operands[1], Constant)
-    return op.kind.effects is Effect.NONE and not (op.kind.libm or indexes or op.kind in (ops.DIV, ops.MOD, ops.POW))
+    return op.kind.is_pure and not (op.kind.libm or indexes or op.kind in (ops.DIV, ops.MOD, ops.POW))

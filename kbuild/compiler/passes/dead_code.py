@@ -13,9 +13,8 @@ from typing import TypeVar
 from kbuild.compiler.analysis.effects import Effects
 from kbuild.compiler.analysis.pointers import base_of
 from kbuild.compiler.ir import control, ops
-from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value
+from kbuild.compiler.ir.nodes import Function, Op, Region, Value
 
-_OBSERVABLE = Effect.WRITES | Effect.COOPERATES
 _T = TypeVar("_T")
 
 
@@ -46,6 +45,7 @@ class _Liveness:
     def __init__(self, effects: Effects) -> None:
         self.effects = effects
         self.needs: defaultdict[Op | Value, list[Op | Value]] = defaultdict(list)
+        self.parents: dict[Op, Op | None] = {}  # of pure ops
         self.roots: list[Op | Value] = []
         self.live: set[Op | Value] = set()
         self.variables: dict[Value, Value] = {}  # the variable that each address lies in
@@ -55,6 +55,9 @@ class _Liveness:
         needs = self.needs
         for op in region.ops:
             kind = op.kind
+            if kind.is_pure and kind is not ops.MEMBER:  # most are, and `propagate` knows what they need
+                self.parents[op] = parent
+                continue
             if parent:
                 needs[op].append(parent)
             if kind is ops.YIELD or kind is ops.BREAK or kind is ops.CONTINUE:
@@ -77,11 +80,11 @@ class _Liveness:
                 needs[op] += op.operands
                 for inner in op.regions:
                     self.survey(inner, op, loop)
-                if kind.effects is not Effect.NONE and not op.regions and self._is_root(op):
+                if not kind.is_pure and not op.regions and self._is_root(op):
                     self.roots.append(op)
 
     def _is_root(self, op: Op) -> bool:
-        return op.kind is ops.RETURN or bool(self.effects.of(op) & _OBSERVABLE)
+        return op.kind is ops.RETURN or self.effects.is_observable(op)
 
     def _survey_loop(self, op: Op) -> None:
         carried = control.carried(op)
@@ -100,14 +103,22 @@ class _Liveness:
             self.needs[receiver].append(source)
 
     def propagate(self) -> None:
-        pending, live = self.roots, self.live
+        pending, live, needs, parents = self.roots, self.live, self.needs, self.parents
         while pending:
             item = pending.pop()
-            if item not in live:
-                live.add(item)
-                pending += self.needs.get(item, ())
-                if isinstance(item, Value) and item.op:
-                    pending.append(item.op)
+            if item in live:
+                continue
+            live.add(item)
+            if item in needs:
+                pending += needs[item]
+            if isinstance(item, Value) and (op := item.op):
+                if op not in parents:
+                    pending.append(op)
+                    continue
+                live.add(op)
+                pending += op.operands
+                if (parent := parents[op]) and parent not in live:
+                    pending.append(parent)
 
     def _kept(self, items: Sequence[_T], receivers: Sequence[Value]) -> tuple[_T, ...]:
         """Items before the last `len(receivers)` all stay."""

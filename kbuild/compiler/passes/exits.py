@@ -17,7 +17,6 @@ from kbuild.compiler.ir.control import carried, is_loop
 from kbuild.compiler.ir.nodes import (
     FALSE,
     TRUE,
-    Effect,
     Function,
     Op,
     OpKind,
@@ -82,7 +81,7 @@ def _used_in(run: list[Op]) -> list[Value]:
 
 def _is_addressing(op: Op) -> bool:
     """Whether it is pure, safe with any operands, and gives no float."""
-    if op.kind.effects is not Effect.NONE or has_floats(op.result.type):
+    if not op.kind.is_pure or has_floats(op.result.type):
         return False
     return op.kind is not ops.EXTRACT or is_constant(op.operands[1])
 

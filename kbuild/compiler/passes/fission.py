@@ -23,7 +23,7 @@ from kbuild.compiler.analysis.pointers import base_of
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.control import loop_exits
-from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value, constant, is_constant
+from kbuild.compiler.ir.nodes import Function, Op, Region, Value, constant, is_constant
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import UINT, Field, Pointer, Struct, Type
 from kbuild.compiler.passes.device_ops import THREAD_RANK
@@ -68,7 +68,7 @@ class Schedule(NamedTuple):
 
 
 def cooperates(op: Op) -> bool:
-    return Effect.COOPERATES in op.kind.effects
+    return op.kind.cooperates
 
 
 def fission(kernel: Function, spill_length: int = _SPILL_LENGTH) -> Schedule:
@@ -133,7 +133,7 @@ class _Plan:
         self._escaped.update(
             base_of(each) for each in op.operands[only_accesses_first:] if isinstance(each.type, Pointer)
         )
-        if op.kind.effects is Effect.NONE and not op.kind.libm:
+        if op.kind.is_pure and not op.kind.libm:
             cost = sum(
                 0 if is_constant(each) else self.costs.get(each, _MAX_RECOMPUTED_OPS + 1) for each in op.operands
             )

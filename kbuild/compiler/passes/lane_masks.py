@@ -16,14 +16,14 @@ from collections.abc import Iterable
 from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import is_loop
-from kbuild.compiler.ir.nodes import TRUE, Constant, Effect, Function, Op, Region, Value, constant
+from kbuild.compiler.ir.nodes import TRUE, Constant, Function, Op, Region, Value, constant
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import UINT
 from kbuild.compiler.passes.exits import Exits, hoist_loop_exits, open_counted_loops
 
 
 def is_wave_op(op: Op) -> bool:
-    return Effect.COOPERATES in op.kind.effects and op.kind is not ops.BARRIER
+    return op.kind.cooperates and op.kind is not ops.BARRIER
 
 
 def add_lane_masks(kernel: Function) -> Function:

@@ -95,7 +95,7 @@ class Promote(Rewriter):
         for op in region.ops:
             if op.kind is ops.VARIABLE:
                 self.addresses[op.result] = _Variable(op.result, op.attribute, region), ()
-            for position, operand in enumerate(op.operands):
+            for position, operand in enumerate(op.operands if self.addresses else ()):
                 if operand not in self.addresses:
                     continue
                 variable, indices = self.addresses[operand]
@@ -142,6 +142,8 @@ class Promote(Rewriter):
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         kind = op.kind
+        if kind.is_pure:
+            return Rewriter.rewrite(self, op)
         if kind is ops.LOAD and op.operands[0] in self.addresses:
             return (self._load(op.operands[0]),)
         if kind is ops.STORE and op.operands[0] in self.addresses:

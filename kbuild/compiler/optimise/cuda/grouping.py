@@ -52,7 +52,9 @@ def _orders_memory(op: Op) -> bool:
     if op.kind.terminates:
         return op.kind is not ops.YIELD
     own = op.kind in (ops.LOAD, ops.STORE) and origin_of(op.operands[0]) in (ops.VARIABLE, ops.SHARED)
-    return not own and bool(op.kind.effects & (Effect.READS | Effect.WRITES | Effect.COOPERATES))
+    return (
+        not own and not op.kind.is_pure and bool(op.kind.effects & (Effect.READS | Effect.WRITES | Effect.COOPERATES))
+    )
 
 
 def groups(region_ops: Sequence[Op], affines: Affines) -> list[Group]:

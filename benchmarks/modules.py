@@ -1,7 +1,7 @@
 """Times cold builds of a slangtorch project's modules, one after another as its program would, beside slangtorch.
 
 Each tool gets a fresh copy of FOLDER, empty caches and a process of its own, whose imports are not timed. kbuild builds
-what `loadModule` would on a machine with one GPU: CUDA for its architecture, and the CPU back end. Needs no GPU.
+what `loadModule` would on a machine with one GPU, unless --backends adds the CPU's code. Needs no GPU.
 """
 
 import argparse
@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("modules", nargs="+", help="Slang files, relative to the folder")
     parser.add_argument("-D", dest="defines", action="append", default=[], metavar="NAME=VALUE")
     parser.add_argument("--arch", default="9.0")
-    parser.add_argument("--backends", nargs="+", default=["cuda", "cpu"])
+    parser.add_argument("--backends", nargs="+", default=["cuda"])
     parser.add_argument("--no-peers", action="store_true")
     options = parser.parse_args()
     tools = ["kbuild", *["slangtorch"] * (not options.no_peers)]

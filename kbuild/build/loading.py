@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -18,11 +20,12 @@ from kbuild.build.lock import locked, remove_locked
 from kbuild.build.messages import Messages
 from kbuild.build.plan import Plan
 from kbuild.build.processors import own_instruction_sets
+from kbuild.build.snapshots import Snapshot
 from kbuild.build.workspace import Workspace, open_workspace
 from kbuild.build.writing import write_if_changed
 from kbuild.compiler.options import BACKENDS, Backend
-from kbuild.diagnostics import UserError, os_fault
-from kbuild.runtime.glue import open_module
+from kbuild.diagnostics import UserError, error, os_fault
+from kbuild.runtime.glue import borrow_cpu_code, open_module
 
 StrPath = str | os.PathLike[str]
 
@@ -46,8 +49,8 @@ def load(
 ) -> ModuleType:
     """Builds a Slang file, unless the cache has it as it now stands, and gives its module.
 
-    By default it is built for the CPU and for this machine's GPUs. A fault in the file or the toolchain raises
-    `kbuild.UserError`, which is a RuntimeError.
+    By default it is built for this machine's GPUs, and for the CPU if there are none or once it is first run there.
+    A fault in the file or the toolchain raises `kbuild.UserError`, which is a RuntimeError.
     """
     lists = {"include_dirs": include_dirs, "backends": backends, "cuda_archs": cuda_archs, "nvcc_flags": nvcc_flags}
     for name, value in lists.items():
@@ -72,7 +75,7 @@ def load(
     )
     gpus = tuple(visible_gpus()) if backends is None or "cuda" in backends else ()
     config = Config(
-        backends=tuple(each for each in BACKENDS if each in (backends or (BACKENDS if gpus else ["cpu"]))),
+        backends=tuple(each for each in BACKENDS if each in (backends or ["cuda" if gpus else "cpu"])),
         cuda_archs=tuple(parse_archs(" ".join(cuda_archs or ()))),
         gpus=gpus,
         fast_math=bool(fast_math),
@@ -84,31 +87,46 @@ def load(
     )
 
     messages = Messages(verbose)
-    try:
-        module = _build(extension, config, messages)
-    except OSError as problem:
-        help = "kbuild.load builds in its cache, which KBUILD_CACHE_DIR moves"
-        raise UserError(os_fault(problem)._replace(help=help)) from None
+    with _built(extension, config, messages) as workspace:
+        cpu_later = backends is None and "cpu" not in config.backends
+        snapshot = Snapshot.of(workspace) if cpu_later else None
+        module = _import(workspace, extension, snapshot)
+        if snapshot:
+            borrow_cpu_code(module, partial(_for_the_cpu, extension, config, snapshot, verbose))
     for diagnostic in messages.warnings:
         warnings.warn(str(diagnostic), stacklevel=2)
     return module
 
 
-def _build(extension: Extension, config: Config, messages: Messages) -> ModuleType:
-    folder = private_folder("load") / digest_of(extension, config, sys.prefix)
-    with open_workspace(folder, extension.sources[0].parent, messages) as workspace:
-        try:
-            Plan(workspace, config, 'backends=["cpu"]').build([extension], None)
-            return _import(workspace, extension)
-        finally:
-            mark_used(folder)
-            if workspace.has_run:
-                note_growth(folder)
+def _for_the_cpu(extension: Extension, config: Config, snapshot: Snapshot, verbose: bool) -> ModuleType:
+    config = config._replace(backends=("cpu",), cuda_archs=(), gpus=(), nvcc_flags=())
+    with snapshot.restored(extension) as same, _built(same, config, Messages(verbose)) as workspace:
+        if Snapshot.of(workspace).texts != snapshot.texts:
+            raise error(f"a file that {extension.sources[0].name} needs has changed", help="load it again")
+        return _import(workspace, same, None)
 
 
-def _import(workspace: Workspace, extension: Extension) -> ModuleType:
+@contextmanager
+def _built(extension: Extension, config: Config, messages: Messages) -> Iterator[Workspace]:
+    try:
+        folder = private_folder("load") / digest_of(extension, config, sys.prefix)
+        with open_workspace(folder, extension.sources[0].parent, messages) as workspace:
+            try:
+                Plan(workspace, config, 'backends=["cpu"]').build([extension], None)
+                yield workspace
+            finally:
+                mark_used(folder)
+                if workspace.has_run:
+                    note_growth(folder)
+    except OSError as problem:
+        help = "kbuild.load builds in its cache, which KBUILD_CACHE_DIR moves"
+        raise UserError(os_fault(problem)._replace(help=help)) from None
+
+
+def _import(workspace: Workspace, extension: Extension, snapshot: Snapshot | None) -> ModuleType:
     """The dynamic linker knows a library by its path, so each build gets a path of its own."""
-    path = workspace.folder / "loaded" / f"{workspace.digests.file(extension.library)}.so"
+    name = digest_of(workspace.digests.file(extension.library), snapshot and snapshot.texts)
+    path = workspace.folder / "loaded" / f"{name}.so"
     if path not in _modules:
         write_if_changed(path, (workspace.folder / extension.library).read_bytes())
         for older in path.parent.iterdir():

@@ -1,5 +1,6 @@
 import inspect
 import os
+import shutil
 import stat
 import subprocess
 import sys
@@ -31,6 +32,21 @@ def test_an_edit_gives_a_fresh_module_and_leaves_the_old_one_working(source, dev
     second = kbuild.load(source, **options)
     assert (value_of(first.fill, device), value_of(second.fill, device)) == (11, 21)
     assert sorted(path.name for path in source.parent.iterdir()) == ["fill.slang", "in"]
+
+
+def test_with_a_gpu_the_cpus_code_waits_for_its_first_launch(source, monkeypatch, capsys, nvcc):
+    monkeypatch.setattr(loading, "visible_gpus", lambda: [Arch(9, 0)])
+    library = source.parent / "in/lib.slang"
+    options = {"defines": {"V": 1}, "include_dirs": [library.parent], "verbose": True}
+    modules = []
+    for value in (10, 20):  # the two builds for CUDA are the same
+        library.write_text(f"float base() {{ __target_switch {{ case cpp: return {value}; default: return 0; }} }}")
+        modules.append(kbuild.load(source, **options))
+    assert "for the CPU" not in capsys.readouterr().err
+    assert value_of(modules[1].fill, "cpu") == 21
+    assert "for the CPU" in capsys.readouterr().err
+    shutil.rmtree(source.parent)
+    assert [value_of(module.fill, "cpu") for module in modules] == [11, 21]
 
 
 def test_modules_share_the_runtime_through_a_private_cache(source, capsys):

@@ -43,7 +43,8 @@ def bind_module(
     """`varied` names the defines that the module's variants differ in. `native` is None if all sources are Slang."""
     interfaces, values = list(interfaces), dict(defines)
     by_name: dict[str, dict[tuple[str, str], Routine]] = {}
-    for routine in (routine for interface in interfaces for routine in interface.routines):
+    every = [routine for interface in interfaces for routine in interface.routines]
+    for routine in every:
         by_name.setdefault(routine.name, {}).setdefault((routine.file, routine.digest), routine)
     namesakes = {routine_name: list(distinct.values()) for routine_name, distinct in by_name.items()}
     exported = [routine for routines in namesakes.values() for routine in routines if routine.exported]
@@ -103,7 +104,7 @@ def bind_module(
         structs.setdefault(struct.python_name or "", struct)
     functions = [instance.function for operator in operators for instance in operator.instances]
     return Binding(
-        printer.text(*_exports(printer, exported + functions, structs, values)),
+        printer.text(*_exports(printer, exported + functions, every, structs, values)),
         operators_module(operators, namespace=name.partition(".")[0]),
         module_stub(exported, operators, structs, varied),
     )
@@ -174,7 +175,11 @@ def _declaration(kernel: Routine) -> Function:
 
 
 def _exports(
-    printer: HostPrinter, exported: list[Routine], structs: dict[str, Struct], defines: dict[str, str]
+    printer: HostPrinter,
+    exported: list[Routine],
+    every: list[Routine],
+    structs: dict[str, Struct],
+    defines: dict[str, str],
 ) -> list[str]:
     kernels = [routine for routine in exported if routine.is_kernel]
     functions = [routine for routine in exported if not routine.is_kernel]
@@ -192,10 +197,10 @@ def _exports(
     values = {name: text if (number := define_number(text)) is None else number for name, text in defines.items()}
     description = json.dumps({"callables": callables, "structs": fields, "defines": values})
     lines = []
-    for kind, routines in (("Kernel", kernels), ("Function", functions)):
+    lists = {"kernels": kernels, "functions": functions, "all_kernels": [each for each in every if each.is_kernel]}
+    for name, routines in lists.items():
+        kind = "Function" if routines is functions else "Kernel"
         rows = [f"    &{printer.descriptor(routine)},  // {string_literal(routine.name)}" for routine in routines]
-        lines += [f"static const kb::host::{kind}* const {kind.lower()}s[] = {{", *rows, "    nullptr,", "};"]
-    return [
-        *lines,
-        f"const kb::host::Exports kb::host::exports = {{{string_literal(description)}, ::kernels, ::functions}};",
-    ]
+        lines += [f"static const kb::host::{kind}* const {name}[] = {{", *rows, "    nullptr,", "};"]
+    members = ", ".join([string_literal(description), *(f"::{name}" for name in lists)])
+    return [*lines, f"const kb::host::Exports kb::host::exports = {{{members}}};"]

@@ -4,6 +4,6 @@ The extension does what each call needs. It calls back for what is rare, into `b
 `refusals`.
 """
 
-from .modules import fill_module, open_module
+from .modules import borrow_cpu_code, fill_module, open_module
 
-__all__ = ["fill_module", "open_module"]
+__all__ = ["borrow_cpu_code", "fill_module", "open_module"]

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -29,6 +29,15 @@ def open_module(name: str, path: str | os.PathLike[str], operators: str | None =
     module = ModuleType(name)
     vars(module).update(_exports(name, Path(path), operators), __file__=str(path))
     return module
+
+
+def borrow_cpu_code(module: ModuleType, build: Callable[[], ModuleType]) -> None:
+    """At its first launch on the CPU, the module calls `build` for another that has the same kernels."""
+
+    def extension_of(opened: ModuleType) -> ModuleType:
+        return hand_written.run_module(_EXTENSION, Path(opened.__file__ or ""))
+
+    extension_of(module).borrow_cpu_code(lambda: extension_of(build()).exports_address())
 
 
 def fill_module(

@@ -178,6 +178,19 @@ bool run_bare(const Kernel& kernel, int device, Extent grid, Extent block, const
     return submit(kernel, load(kernel, nullptr, device), narrowed(grid), narrowed(block), shared_bytes, parameters);
 }
 
+// The same kernel in the library that `cpu_lender` builds.
+const Kernel* borrowed(const Kernel& kernel) {
+    static const Exports* lent;
+    if (!lent) {
+        PyObject* address = PyObject_CallNoArgs(cpu_lender);
+        if (address) lent = static_cast<const Exports*>(PyLong_AsVoidPtr(address));
+        if (!succeeded(address) || !lent) return nullptr;
+    }
+    int index = 0;
+    while (exports.all_kernels[index] != &kernel) index++;
+    return lent->all_kernels[index];
+}
+
 bool try_launch(const Call& call, const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
     const Signature& signature = kernel.signature;
     bool on_cpu = call.device == cpu_device;
@@ -197,6 +210,8 @@ bool try_launch(const Call& call, const Kernel& kernel, Extent grid, Extent bloc
 
 }  // namespace
 
+PyObject* cpu_lender;
+
 bool choose_device(Call& call, const Kernel* kernel) {
     if (call.device != no_device) return true;
     PyObject* device = ask(glue.bridge, "default_device", "(i)", !kernel || !kernel->cuda.absence);
@@ -205,8 +220,9 @@ bool choose_device(Call& call, const Kernel* kernel) {
 }
 
 void launch(Call& call, const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
-    call.failed = (call.record && !(*call.record = make_record(kernel, call.device, grid, block, arguments))) ||
-                  (!call.rehearsal && !try_launch(call, kernel, grid, block, arguments));
+    const Kernel* chosen = cpu_lender && call.device == cpu_device ? borrowed(kernel) : &kernel;
+    call.failed = !chosen || (call.record && !(*call.record = make_record(kernel, call.device, grid, block, arguments))) ||
+                  (!call.rehearsal && !try_launch(call, *chosen, grid, block, arguments));
 }
 
 }  // namespace kb::host

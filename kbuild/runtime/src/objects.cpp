@@ -273,12 +273,21 @@ PyObject* connect(PyObject*, PyObject* arguments) {
     return Py_XNewRef(exported);
 }
 
+PyObject* borrow_cpu_code(PyObject*, PyObject* lender) {
+    if (!cpu_lender) cpu_lender = Py_NewRef(lender);  // kept for good
+    return Py_NewRef(Py_None);
+}
+
+PyObject* exports_address(PyObject*, PyObject*) { return PyLong_FromVoidPtr(const_cast<Exports*>(&exports)); }
+
 int fill_module(PyObject* module) {
     return PyModule_AddStringConstant(module, "abi", abi_name) ? -1 : PyModule_AddFunctions(module, operator_functions);
 }
 
 PyMethodDef module_methods[] = {
     {"connect", connect, METH_VARARGS, "Takes the glue's modules, Tensor and Parameter; gives the exports."},
+    {"borrow_cpu_code", borrow_cpu_code, METH_O, "Takes a function that gives another library's exports_address()."},
+    {"exports_address", exports_address, METH_NOARGS, nullptr},
     {}};
 PyModuleDef_Slot module_slots[] = {{Py_mod_exec, slot(fill_module)}, {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kbuild_extension", nullptr, 0, module_methods, module_slots};

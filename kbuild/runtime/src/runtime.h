@@ -153,6 +153,8 @@ Shape shape_of(const View& view);
 
 // Launches: launch.cpp
 
+extern PyObject* cpu_lender;  // if not null, it builds the CPU's code in another library, and gives that one's Exports
+
 bool choose_device(Call& call, const Kernel* kernel);  // if no tensor has
 
 // The prelude of an ABI: stable.cpp or torch.cpp. Each function that fails sets a Python exception.

@@ -151,6 +151,7 @@ struct Exports {
     const char* description;  // JSON, for the glue
     const Kernel* const* kernels;
     const Function* const* functions;
+    const Kernel* const* all_kernels;  // with those that only functions launch
 };
 
 extern const Exports exports;

@@ -52,6 +52,7 @@ def loadModule(
         fast_math=cudaFastMath,
         line_info=slangGenLineInfo and cudaGenLineInfo and flags.line_directives,
         nvcc_flags=_nvcc_flags(extraCudaFlags or []),
+        checked=os.environ.get("KBUILD_CHECKED") == "1",  # slangtorch has no such argument
         verbose=verbose,
     )
 

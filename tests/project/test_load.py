@@ -116,6 +116,13 @@ def test_load_module_honours_or_refuses_flags(source, device, monkeypatch):
         slangtorch.loadModule("fill.slang", includePaths=["in"])
 
 
+def test_a_variable_makes_load_module_checked(source, monkeypatch):
+    monkeypatch.setenv("KBUILD_CHECKED", "1")
+    module = slangtorch.loadModule(source, defines={"V": "y[7]"}, includePaths=[source.parent / "in"])
+    with pytest.raises(IndexError, match="index 7"):
+        value_of(module.fill)
+
+
 def test_extra_cuda_flags_reach_nvcc(source, monkeypatch, nvcc):
     if not torch.cuda.is_available():
         monkeypatch.setattr(loading, "visible_gpus", lambda: [Arch(9, 0)])

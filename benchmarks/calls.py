@@ -53,7 +53,7 @@ def candidates(ops: ModuleType, device: str, scratch: Path, tools: list[str]) ->
     return calls | {"kbuild, entry point": lambda: ops.add(a, b), "torch.add, allocating": lambda: torch.add(a, b)}
 
 
-def microseconds(calls: dict[str, Callable[[], object]], device: str) -> dict[str, float]:
+def microseconds(calls: dict[str, Callable[[], object]], device: str, batch: int = CALLS) -> dict[str, float]:
     """Batches take turns, so that a slow moment falls on all alike."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(BATCHES):
@@ -61,9 +61,9 @@ def microseconds(calls: dict[str, Callable[[], object]], device: str) -> dict[st
             if device == "cuda":
                 torch.cuda.synchronize()
             began = time.perf_counter()
-            for _ in range(CALLS):
+            for _ in range(batch):
                 call()
-            times[name].append((time.perf_counter() - began) / CALLS * 1e6)
+            times[name].append((time.perf_counter() - began) / batch * 1e6)
     return {name: statistics.median(values) for name, values in times.items()}
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import peers
 import torch
-from calls import SHAPE, SIZE, microseconds
+from calls import CALLS, SHAPE, SIZE, microseconds
 
 from kbuild.build.steps import Observer
 from kbuild.package.building import Overrides, built_project
@@ -77,7 +77,7 @@ def both_ways(function: Callable[..., torch.Tensor], x: torch.Tensor, incoming: 
 
 
 def report(title: str, calls: Calls, device: str, count: int = 1) -> None:
-    times = microseconds(calls, device)
+    times = microseconds(calls, device, CALLS // count)
     print(f"  {title}")
     for name, cost in times.items():
         print(f"    {name:46}{cost / count:8.2f} us{cost / next(iter(times.values())):7.2f}x", flush=True)

@@ -11,6 +11,12 @@ import kbuild
 
 # For a longer search, set KBUILD_RANDOM_KERNELS to a number of batches.
 BATCHES, BATCH = int(os.environ.get("KBUILD_RANDOM_KERNELS", "1")), 4
+INDEXING = {
+    "line": "c = id.x, r = 0",
+    "image": "c = id.x, r = id.y",
+    "swapped": "c = id.y, r = id.x",
+    "split": "r = id.x / width, c = id.x % width",
+}
 
 
 class Kernel:
@@ -22,7 +28,7 @@ class Kernel:
         self.flat = pick.random() < 0.5
         self.row = pick.choice([1, 1, 2, 3, 4, 7])
         self.element = pick.choice(["float", "float", "float", "int", "half", "double"])
-        self.swapped = not self.flat and pick.random() < 0.3
+        self.indexing = "line" if self.flat else pick.choice(["image", "image", "swapped", "split"])
         self.uses = pick.sample(["near", "few", "table", "neighbour", "loop"], pick.randint(1, 4))
 
     def at(self, tensor, step=0, down=0):
@@ -51,6 +57,7 @@ class Kernel:
             inner = f"k{depth}" if kind == "loop" else counter
             body = " ".join(self.statement(depth - 1, inner) for _ in range(pick.randint(1, 3)))
             if kind == "loop":
+                body = f"if ({self.value(inner)} < 0) continue; " * (pick.random() < 0.4) + body
                 return (
                     f"for (int {inner} = 0; {inner} < {pick.choice(['3', 'n', 'n', 'c % 3'])}; {inner}++) {{ {body} }}"
                 )
@@ -78,8 +85,8 @@ void {self.name}(TensorView<{self.element}> x, TensorView<{self.element}> y,
     TensorView<float> table, TensorView<float> near, TensorView<float> few, int n)
 {{
     uint3 id = cudaBlockIdx() * cudaBlockDim() + cudaThreadIdx();
-    int c = id.{"y" if self.swapped else "x"}, r = {"0" if self.flat else "id.x" if self.swapped else "id.y"};
     int width = y.size({int(not self.flat)}), height = {"1" if self.flat else "y.size(0)"};
+    int {INDEXING[self.indexing]};
     if (c >= width || r >= height)
         return;
     float a = 1, b = -2, old;
@@ -101,8 +108,8 @@ void {self.name}(TensorView<{self.element}> x, TensorView<{self.element}> y,
             )
             arguments[name] = buffer[32 + shift :][: math.prod(padded)].view(padded)[tuple(map(slice, sizes))]
             buffers.append(buffer)
-        extent = [width * height, 1] if self.flat else [height, width] if self.swapped else [width, height]
-        block = (96, 1, 1) if self.flat else (16, 4, 1)
+        extent = {"image": [width, height], "swapped": [height, width]}.get(self.indexing, [width * height, 1])
+        block = (16, 4, 1) if self.indexing in ("image", "swapped") else (96, 1, 1)
         grid = (math.ceil(extent[0] / block[0]), math.ceil(extent[1] / block[1]), 1)
         getattr(module, self.name)(**arguments, n=4 + shift).launchRaw(block, grid)
         return buffers

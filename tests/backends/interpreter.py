@@ -29,10 +29,15 @@ def run_together(kernel, block):
 
 
 def run_as_cuda(kernel, block):
-    """As a GPU does: a wave op waits for exactly the lanes of its mask that have not exited."""
+    """As a GPU does: a wave op waits for exactly the lanes of its mask that have not exited, and a barrier for all."""
 
     def choose(stops, live):
+        if all(stop.op.kind is ops.BARRIER for stop in stops.values()):
+            assert len({(rank // 32, stop.op) for rank, stop in stops.items()}) == len({rank // 32 for rank in stops})
+            return list(stops)
         for rank, stop in stops.items():
+            if stop.op.kind is ops.BARRIER:
+                continue
             assert stop.op.kind is not ops.ACTIVE_MASK
             mask = stop.operands[0]
             named = [rank // 32 * 32 + lane for lane in range(32) if mask >> lane & 1]
@@ -62,9 +67,9 @@ def _run(kernel, block, choose):
                 stops.pop(rank, None)
         if not stops:
             return y
-        group = {rank % 32: rank for rank in choose(stops, set(stops))}
-        values = {lane: stops[rank].operands[1:] for lane, rank in group.items()}
-        replies = {rank: _wave(stops[rank].op, lane, values) for lane, rank in group.items()}
+        group = choose(stops, set(stops))
+        values = {rank % 32: stops[rank].operands[1:] for rank in group}
+        replies = {rank: _wave(stops[rank].op, rank % 32, values) for rank in group}
 
 
 def _wave(op, own, lanes):

@@ -39,6 +39,12 @@ def test_threads_may_return_from_a_loop_of_barriers_and_waves(module, device):
     assert y.tolist() == [[56 - 14 * round if round < t % 5 else 0 for round in range(4)] for t in range(70)]
 
 
+def test_lanes_that_skip_a_barrier_are_back_for_the_next_wave_operation(module, device):
+    y = torch.zeros(64, 3, dtype=torch.int32, device=device)
+    launch(module.skipBarriers(y=y), (64, 1, 1))
+    assert y.tolist() == [[2432 if (t + round) % 4 else 32 for round in range(3)] for t in range(64)]
+
+
 def test_a_barrier_that_only_some_threads_reach_does_not_hang_the_cpu(module):
     y = torch.zeros(40, dtype=torch.int32)
     launch(module.divergentBarriers(y=y), (40, 1, 1))

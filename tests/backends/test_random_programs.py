@@ -33,8 +33,8 @@ def expected(seed, barriers=False):
     return run_together(kernel(seed, barriers), BLOCK)
 
 
-def inlined(seed):
-    return Inliner(lambda callee, arguments: True).inline(kernel(seed))
+def inlined(seed, barriers=False):
+    return Inliner(lambda callee, arguments: True).inline(kernel(seed, barriers))
 
 
 def has_barriers(seed, device):
@@ -54,11 +54,12 @@ def test_compiled_code_matches_the_interpreter(compiled, seed):
     assert [each % 2**32 for each in found.tolist()] == expected(seed, barriers)
 
 
+@pytest.mark.parametrize("barriers", [False, True])
 @pytest.mark.parametrize("seed", SEEDS)
-def test_lane_masks_are_exact_and_never_deadlock(seed):
-    masked = add_lane_masks(inlined(seed))
+def test_lane_masks_are_exact_and_never_deadlock(seed, barriers):
+    masked = add_lane_masks(inlined(seed, barriers))
     verify(Module([masked]))
-    assert run_as_cuda(masked, BLOCK) == expected(seed, False)
+    assert run_as_cuda(masked, BLOCK) == expected(seed, barriers)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

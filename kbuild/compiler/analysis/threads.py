@@ -9,6 +9,7 @@ from itertools import takewhile
 from operator import or_
 from typing import TypeVar
 
+from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.analysis.pointers import base_of, origin_of
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import carried, initial, is_loop
@@ -151,6 +152,18 @@ class Threads:
             self._flow(op.operands, carried(loop), within_loop)
         elif op.kind is ops.BREAK:
             self._flow(op.operands, loop.results, self._paths.get(loop, 0))
+
+
+def divergent_ops(function: Function) -> set[Op]:
+    """The branches and loops that a block's threads may take differently."""
+
+    def tells_threads_apart(op: Op) -> bool:
+        meets = op.kind.cooperates or op.kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.TEXT)
+        return op.kind is ops.THREAD_INDEX or (meets and bool(op.results))
+
+    personal = Holding(tells_threads_apart)
+    threads = Threads(function, lambda op: not personal(op))
+    return {op for op in function.body.walk() if threads.paths(op) & Varies.THREAD}
 
 
 def _lives(function: Function) -> dict[Value, tuple[Region, ...]]:

@@ -9,12 +9,12 @@ from collections import defaultdict
 
 from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.analysis.pointers import source_of
-from kbuild.compiler.analysis.threads import Threads, Varies
+from kbuild.compiler.analysis.threads import divergent_ops
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.conduct import STORES
 from kbuild.compiler.autodiff.sites import Site, sites_in
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Function, Op, SharedVariable
+from kbuild.compiler.ir.nodes import Op, SharedVariable
 from kbuild.compiler.ir.rewriter import reachable
 from kbuild.compiler.ir.types import Pointer
 from kbuild.diagnostics import Diagnostic
@@ -28,7 +28,7 @@ class Cooperation:
     def __init__(self, activity: Activity) -> None:
         self.activity = activity
         self.sites = sites_in(activity.prepared)
-        self.divergent = _divergent(activity.prepared)
+        self.divergent = divergent_ops(activity.prepared)
         self.replayed_from_start: set[Op] = set()  # loops that refill shared memory, which no checkpoint holds
         self.hazards = self._stale_loads() | self._divergent_waves()  # ops whose results a replay would get wrong
 
@@ -97,15 +97,3 @@ def shared_uses(op: Op) -> tuple[list[SharedVariable], list[SharedVariable]]:
     sources = [source_of(operand) for operand in op.operands if isinstance(operand.type, Pointer)]
     variables = [source.attribute for source in sources if source and source.kind is ops.SHARED]
     return variables if op.results else [], [] if op.kind is ops.LOAD else variables
-
-
-def _divergent(function: Function) -> set[Op]:
-    """The branches and loops that a block's threads may take differently."""
-
-    def tells_threads_apart(op: Op) -> bool:
-        meets = op.kind.cooperates or op.kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.TEXT)
-        return op.kind is ops.THREAD_INDEX or (meets and bool(op.results))
-
-    personal = Holding(tells_threads_apart)
-    threads = Threads(function, lambda op: not personal(op))
-    return {op for op in function.body.walk() if threads.paths(op) & Varies.THREAD}

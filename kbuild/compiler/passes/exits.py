@@ -33,7 +33,12 @@ _LOOP_EXITS = frozenset([ops.BREAK, ops.CONTINUE])
 
 def remove_exits(function: Function) -> Function:
     """It returns only at its end, and each loop's only exits are a last `if (...) break` and `continue`."""
-    return _LoopExits(remove_returns(function), lambda loop: True, early_breaks=False).run()
+    return remove_loop_exits(remove_returns(function), lambda loop: True)
+
+
+def remove_loop_exits(function: Function, chosen: Callable[[Op], bool]) -> Function:
+    """A chosen loop continues only at its end, and breaks only there or by a last `if (...) break`."""
+    return _LoopExits(function, chosen, early_breaks=False).run()
 
 
 def remove_returns(function: Function) -> Function:

@@ -20,6 +20,7 @@ from kbuild.compiler.ir.nodes import TRUE, Constant, Function, Op, Region, Value
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import UINT
 from kbuild.compiler.passes.exits import Exits, hoist_loop_exits, open_counted_loops
+from kbuild.compiler.passes.warp_barriers import converge_barriers
 
 
 def is_wave_op(op: Op) -> bool:
@@ -28,7 +29,7 @@ def is_wave_op(op: Op) -> bool:
 
 def add_lane_masks(kernel: Function) -> Function:
     """Its wave ops must all be in its own body."""
-    waves = Holding(is_wave_op)
+    kernel, waves = converge_barriers(kernel), Holding(is_wave_op)
 
     def may_diverge(loop: Op) -> bool:
         return waves(loop) and not all(isinstance(bound, Constant) for bound in loop.operands[:3])

@@ -25,6 +25,18 @@ float blockSum(float value)
 }
 
 [AutoPyBindCUDA][CUDAKernel]
+void skipBarriers(TensorView<int> y)
+{
+    for (uint round = 0; round < y.size(1); round++)
+    {
+        y[rank(), round] = WaveActiveSum(1);
+        if ((rank() + round) % 4 == 0) continue;
+        GroupMemoryBarrierWithGroupSync();
+        y[rank(), round] += WaveActiveSum(100);
+    }
+}
+
+[AutoPyBindCUDA][CUDAKernel]
 void centre(TensorView<float> x, TensorView<float> y)
 {
     uint3 block = cudaBlockIdx();

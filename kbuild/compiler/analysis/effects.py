@@ -48,6 +48,7 @@ class Effects:
     def _summary(self, function: Function) -> _Summary:
         if function in self._functions:
             return self._functions[function]
+        assert function.body.terminator, f"{function} has no body yet"
         through_parameters: set[Effect] = set()
         # A hand-written derivative must run even where its primal does nothing.
         elsewhere = {Effect.WRITES} if function.calculus and function.calculus.custom else set()

@@ -94,6 +94,7 @@ class Summary:
     """`uses`, `memory` and `result` tell callers what the function does with its parameters."""
 
     def __init__(self, function: Function, callees: dict[Function, Summary]) -> None:
+        assert function.body.terminator, f"{function} has no body yet"
         self.callees = callees
         self.uses: dict[Value, dict[_Path, Usage]] = {}  # by the root and path of a tensor or pointer
         self.memory: dict[Value, _Holdings] = {}  # what was stored through each root

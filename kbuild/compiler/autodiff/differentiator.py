@@ -180,7 +180,7 @@ class Differentiator:
         rereads = any(each.usage.loaded and each.usage.stored for each in self.access(prepared).tensors)
         shares = self.preparer.shares(prepared)
         if not rereads and not shares:
-            return Reverse(activity, self.quiet, self.effects, {}, set()).run()
+            return Reverse(activity, self.quiet, self.complete, self.effects, {}, set()).run()
 
         def body_of(call: Op) -> Function | None:
             callee = self.preparer.callee(call)
@@ -206,7 +206,9 @@ class Differentiator:
         if reason := cooperation.mismatched_barrier():
             return _refusal(function, "bwd", reason)
         hazards |= cooperation.hazards
-        made = Reverse(activity, self.quiet, self.effects, hazards, cooperation.replayed_from_start).run()
+        made = Reverse(
+            activity, self.quiet, self.complete, self.effects, hazards, cooperation.replayed_from_start
+        ).run()
         return replace(made, first_values=tuple(first_values))
 
 

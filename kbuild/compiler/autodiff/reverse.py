@@ -31,6 +31,7 @@ class Reverse(Derivation):
         self,
         activity: Activity,
         quiet: Callable[[Function], Function],
+        complete: Callable[[Function], None],
         effects: Effects,
         hazards: dict[Op, Diagnostic],
         replayed_from_start: set[Op],
@@ -39,6 +40,7 @@ class Reverse(Derivation):
         super().__init__(activity)
         prepared = activity.prepared
         self.quiet = quiet
+        self.complete = complete
         self.effects = effects
         self.hazards = hazards
         self.replayed_from_start = replayed_from_start
@@ -248,7 +250,9 @@ class Reverse(Derivation):
         seeds = only_active(
             ports, calculus.unpack(builder, [self.adjoints.total(each) for each in op.results], len(ports))
         )
-        calculus.calculus_of(calculus.derivative(callee, "bwd")).seeded_with_zeros = True
+        backward = calculus.derivative(callee, "bwd")
+        calculus.calculus_of(backward).seeded_with_zeros = True
+        self.complete(backward)  # a loop around the call asks what it does, to know which state to keep
         results = calculus.call_derivative(builder, callee, "bwd", self.operands(op) + seeds)
         for operand, adjoint in zip(self.activity.active_operands(op), results, strict=True):
             self.adjoints.add(operand, adjoint)

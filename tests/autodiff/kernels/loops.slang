@@ -242,6 +242,15 @@ CASE(read_back_in_callees)
     y[0] = squareOf(s, 0);
 }
 
+[Differentiable] [PreferRecompute] void putSquare(View to, int i, no_diff double by, View from) { to[i] = by * from[i] * from[i]; }
+CASE(callees_whose_derivatives_give_nothing_back)
+{
+    double sum = 0, by = 1;
+    for (int i = 0; i < N; i++) sum += squareOf(x, i);
+    for (int i = 0; i < N / 2; i++) { by *= 1.5; putSquare(y, i, by, x); }
+    y[3] = sin(sum);
+}
+
 void clear(View view, int i) { view[i] = 0; }
 CASE(overwritten_by_a_plain_function)
 {

@@ -18,6 +18,7 @@ from kbuild.compiler.pipeline import compile_header
 
 SHAPES = (KERNELS / "shapes.slang").read_text()
 OTHER = '[CudaDeviceExport] float max(float v) { __intrinsic_asm "max($0, 4.0f)"; }'
+OTHER += '[CudaDeviceExport] void say(float v) { printf("%f", v); }'
 
 
 def header(folder, text, stem="shapes"):

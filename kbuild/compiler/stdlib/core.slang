@@ -97,6 +97,15 @@ struct DiffTensorView<T : __BuiltinFloatingPointType = float, A = AtomicAdd> whe
     A diff;
 }
 
+// The derivatives of `load` and `store`, by the names that hand-written ones call them.
+extension<T : __BuiltinFloatingPointType> DiffTensorView<T>
+{
+    DifferentialPair<T> __load_forward<let N : int>(vector<uint, N> index) { return { primal[index], diff.load_forward<T, N>(index) }; }
+    void __load_backward<let N : int>(vector<uint, N> index, T gradient) { diff.load_backward<T, N>(index, gradient); }
+    void __store_forward<let N : int>(vector<uint, N> index, DifferentialPair<T> pair) { (primal[index] = pair.p, diff.store_forward<T, N>(index, pair.d)); }
+    void __store_backward<let N : int>(vector<uint, N> index, inout DifferentialPair<T> pair) { pair.d = diff.store_backward<T, N>(index); }
+}
+
 struct TorchTensor<T>
 {
     TensorView<T> view;

@@ -353,3 +353,10 @@ CASE(one_variable_as_two_arguments)
     both(v[1], v[N - 4]);
     y[0] = a; y[1] = v[0]; y[2] = v[1]; y[3] = v[2];
 }
+
+[ForwardDerivative(tripled_forward)] [BackwardDerivative(tripled_backward)]
+void tripled(View x, View y) { y[0] = 3 * x[1]; }
+void tripled_forward(View x, View y) { let v = x.__load_forward(1); y.__store_forward(0, diffPair(3 * v.p, 3 * v.d)); }
+void tripled_backward(View x, View y) { Pair v; y.__store_backward(0, v); x.__load_backward(1, 3 * v.d); }
+
+CASE(derivatives_of_load_and_store_by_name) { tripled(x, y); }

@@ -9,7 +9,9 @@ namespace kb {
 
 template <class... Values>
 KB_INLINE void print(const char* format, Values... values) {
+#ifdef __CUDA_ARCH__  // nvcc also reads an exported header for the host, where nothing has declared it
     ::printf(format, values...);
+#endif
 }
 
 #else

@@ -42,7 +42,7 @@ def examine(config: Config, needs_torch: bool) -> Iterator[Finding]:
             yield Finding(subject, check())
         except UserError as problem:
             lines = str(problem).splitlines()
-            yield Finding(subject, lines if needed else [f"not needed: {problem.diagnostics[0].message}"], needed)
+            yield Finding(subject, lines if needed else [f"not needed here ({problem.diagnostics[0].message})"], needed)
 
 
 def _python() -> list[str]:

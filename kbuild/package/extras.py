@@ -8,6 +8,5 @@ from kbuild.diagnostics import error
 
 
 def require_installed(command: str, *packages: str) -> None:
-    for package in packages:
-        if find_spec(package) is None:
-            raise error(f"`kbuild {command}` needs {package}", help=f"run `pip install {package}`")
+    if missing := [package for package in packages if find_spec(package) is None]:
+        raise error(f"`kbuild {command}` needs {' and '.join(missing)}", help=f"run `pip install {' '.join(missing)}`")

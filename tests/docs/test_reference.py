@@ -7,7 +7,7 @@ import shlex
 
 import pytest
 import tomli
-from docs.pages import MANUAL, PAGES, README, examples
+from docs.pages import MANUAL, PAGES, README, anchors, examples, links
 from project.scratch import CHECKOUT, Scratch
 
 from kbuild.cli import main
@@ -21,6 +21,17 @@ DOCS = CHECKOUT / "docs"
 
 def text_of(*pages):
     return "\n".join(page.read_text(encoding="utf-8") for page in pages)
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for page in PAGES:
+        for link in (link for link in links(page) if "://" not in link):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert broken == []
 
 
 def test_the_readme_lists_every_page():

@@ -223,3 +223,22 @@ KERNEL spotted(TensorView<float> x, TensorView<int> keys, TensorView<float> sums
         sums.InterlockedAdd(uint2(spot.key, 2), gap * spot.place.z, old);
     }
 }
+
+DIFFERENTIABLE normalised(DiffTensorView x, DiffTensorView weights, DiffTensorView y)
+{
+    EACH(i, y.size(0));
+    float squares = 1;
+    for (uint j = 0; j < x.size(1); j++)
+        squares += x[i, j] * x[i, j];
+    for (int j = 1; j < x.size(1); j++)
+        y[i, j] = x[i, j] / squares;
+}
+
+DIFFERENTIABLE filtered(DiffTensorView x, DiffTensorView weights, DiffTensorView y)
+{
+    EACH(i, y.size(0));
+    float total = 0;
+    for (uint j = 0; j < x.size(0) - y.size(0); j++)
+        total += x[i + j] * x[j];
+    y[i] = total;
+}

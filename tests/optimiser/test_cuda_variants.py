@@ -49,6 +49,8 @@ CASES = {
     "volume": lambda n: (differentiable((3, 6, n // 18 + 1), (3, 6, n // 18 + 1)), [n // 18 + 1, 6, 3]),
     "clamped": lambda n: (differentiable((37, n // 37 + 3), (37, n // 37 + 3)), [n // 37 + 3, 37]),
     "rowSums": lambda n: (differentiable((n, 8 + n % 7), (n,)), [n]),
+    "normalised": lambda n: (differentiable((n, 8 + n % 7), (n, 8 + n % 7)), [n]),
+    "filtered": lambda n: (differentiable((n + 8 + n % 7,), (n,)), [n]),
     "product": lambda n: (
         {"x": normal(37, 14), "w": normal(14, n // 37 + 1), "y": normal(37, n // 37 + 1)},
         [n // 37 + 1, 37],

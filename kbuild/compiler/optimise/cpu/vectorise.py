@@ -10,16 +10,16 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.affine import Affines
+from kbuild.compiler.analysis.affine import Affine, Affines
 from kbuild.compiler.analysis.effects import Effects
 from kbuild.compiler.analysis.paths import TensorPath
+from kbuild.compiler.analysis.threads import Threads, Varies
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, FLOAT, UINT
 from kbuild.compiler.optimise.cpu.accesses import CHANGE, LowerAccesses, is_access, place_of
-from kbuild.compiler.optimise.cpu.along_rows import UnrollAlongRows
 from kbuild.compiler.optimise.cpu.masking import Masking
 from kbuild.compiler.optimise.cpu.memory import Memory
 from kbuild.compiler.optimise.cpu.native import NotVectorised, lanes, native
@@ -30,6 +30,7 @@ from kbuild.compiler.optimise.cpu.values import Values
 from kbuild.compiler.optimise.cuda.layouts import fastest_axis, step_along
 from kbuild.compiler.optimise.flatten import MAX_OPS, cooperates, flatten
 from kbuild.compiler.optimise.ownership import owned_tensors
+from kbuild.compiler.optimise.runs import in_runs
 from kbuild.compiler.optimise.tensors import TensorUse, launch_axes, tensor_uses
 from kbuild.compiler.passes.dead_code import remove_dead_code
 from kbuild.compiler.passes.exits import open_counted_loops
@@ -84,7 +85,7 @@ def vectorise(kernel: Function) -> Vectorised:
     if axis:
         flat = _Turned(flat, axis).run()
     if any(op.kind is ops.FOR for op in flat.body.walk()):
-        flat = open_counted_loops(UnrollAlongRows(flat).run(), lambda loop: True)
+        flat = open_counted_loops(_along_rows(flat), lambda loop: True)
     flat = _swept(Scalarise(flat, {}))
     flat = _swept(LowerAccesses(flat, owned, set(summed)))
     shapes = Shapes(flat)
@@ -110,6 +111,18 @@ def vectorise(kernel: Function) -> Vectorised:
             *_remarks(accesses, shapes, rows, uses, owned),
         ],
     )
+
+
+def _along_rows(kernel: Function) -> Function:
+    """Where each thread walks along a row of its own, rows.py can then join the accesses."""
+    threads = Threads(kernel, lambda op: op.kind is ops.LOAD)
+
+    def is_own_row(loop: Op, element: Op, last: Affine) -> bool:
+        # Where only the last subscript varies, and by one from thread to thread, lanes are contiguous as they are.
+        apart = [atom for atom, factor in last.terms if factor != 1 or not atom.op or atom.op.operands]
+        return bool(threads.of(*element.operands[1:-1], *apart) & Varies.X)
+
+    return in_runs(kernel, is_own_row)
 
 
 def _swept(rewriter: Rewriter) -> Function:

@@ -25,9 +25,9 @@ from kbuild.compiler.ir.types import FLOAT, INT, UINT, VOID
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, CHANGE, READ, READING, WARP, address, helper
 from kbuild.compiler.optimise.cuda.grouping import Group, groups
 from kbuild.compiler.optimise.cuda.layouts import WIDEST, Layout
-from kbuild.compiler.optimise.cuda.runs import runs_each_turn_out
 from kbuild.compiler.optimise.cuda.sums import Sums, Terms
 from kbuild.compiler.optimise.cuda.tallies import Tallies
+from kbuild.compiler.optimise.runs import runs_each_turn_out
 from kbuild.diagnostics import Note
 
 _MAX_STAGED_ROW = 256
@@ -185,13 +185,15 @@ class Combine(Rewriter):
         """A stencil's terms for a neighbouring lane's elements go to that lane, to join its own."""
         builder, row = self.builder, self._row(group, op)
         lane = builder.value(ops.THREAD_INDEX, attribute=0)
+        rows = [constant // row for constant in sorted(values, key=abs)] if row else [0]
+        own = max(rows, key=rows.count)
         for constant in list(values) if row else ():
-            distance = constant // row
-            if abs(distance) == 1 and constant % row in values:
+            distance = constant // row - own
+            if abs(distance) == 1 and (home := constant - distance * row) in values:
                 self._remark(group, "gathers its neighbours' terms before it is added")
                 term = values.pop(constant)
                 (passed,) = helper(builder, ACTING, "from_lane", (-distance,), term.type, term)
-                values[constant % row] = builder.add(values[constant % row], passed)
+                values[home] = builder.add(values[home], passed)
                 with builder.when(builder.eq(lane, 0 if distance < 0 else WARP - 1)):
                     place = address(
                         builder, self.get(op.operands[1]), group.offset(builder, self.get), constant, term.type

@@ -13,7 +13,9 @@ from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Val
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, UINT, VOID
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, READ, WARP, address, helper
-from kbuild.compiler.optimise.cuda.runs import counts_by_one
+from kbuild.compiler.optimise.runs import counts_by_one
+
+_MAX_STREAMS = 2  # each takes 4 kB of shared memory
 
 
 class Prefetch(Rewriter):
@@ -42,9 +44,11 @@ class Prefetch(Rewriter):
 
             lane = helper(builder, PURE, "own_lane", (), UINT)[0]
             known = {old.arguments[0]: within(builder.add(lane, WARP), builder.sub(left, 1))}
-            for read in streams:
+            for slot, read in enumerate(streams[:_MAX_STREAMS]):
                 tensor, offset = (self._at(each, inside, known) for each in read.operands[1:])
-                helper(builder, ACTING, "prefetch", (), VOID, address(builder, tensor, offset, 0, read.attribute.type))
+                helper(
+                    builder, ACTING, "prefetch", (slot,), VOID, address(builder, tensor, offset, 0, read.attribute.type)
+                )
             end = within(constant(UINT, WARP), left)
             builder.op(
                 ops.CONTINUE, *builder.for_(self.rewrite_region(old), first, end, step, *carried, hints=op.attribute)

@@ -11,12 +11,12 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.affine import Affines
+from kbuild.compiler.analysis.affine import Affine, Affines
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.threads import Threads, Varies, axis
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.control import is_loop
-from kbuild.compiler.ir.nodes import Function, Op
+from kbuild.compiler.ir.nodes import Constant, Function, Op
 from kbuild.compiler.optimise.cuda.accesses import LowerAccesses
 from kbuild.compiler.optimise.cuda.coarsen import guards
 from kbuild.compiler.optimise.cuda.combine import Combine, steady
@@ -35,10 +35,10 @@ from kbuild.compiler.optimise.cuda.layouts import (
 )
 from kbuild.compiler.optimise.cuda.padding import with_padded_records
 from kbuild.compiler.optimise.cuda.prefetch import Prefetch
-from kbuild.compiler.optimise.cuda.runs import InRuns, walking_loops
 from kbuild.compiler.optimise.cuda.turns import with_whole_turns
 from kbuild.compiler.optimise.flatten import MAX_OPS, cooperates, flatten
 from kbuild.compiler.optimise.ownership import owned_tensors
+from kbuild.compiler.optimise.runs import in_runs
 from kbuild.compiler.optimise.tensors import TensorUse, Touch, global_axis, launch_axes, tensor_uses
 from kbuild.compiler.passes.tidy import tidy
 from kbuild.diagnostics import Note
@@ -124,10 +124,9 @@ class _Maker:
             self.remarks[Note(f"threads are not merged: {why}", obstacle.span if obstacle else self.kernel.span)] = None
             return None
         interior = in_quads(without_clamps(self.kernel))
+        if (walking := in_runs(interior, _may_be_aligned)) is not interior:
+            interior = tidy(walking)
         uses = self.uses if interior is self.kernel else tensor_uses(interior, Affines()) or {}
-        if walking := walking_loops(interior, list(uses.values())):
-            interior = tidy(InRuns(interior, walking).run())
-            uses = tensor_uses(interior, Affines()) or {}
         along = fastest_axis(uses, self.axes)
         layouts = {path: dense_layout(uses.get(path, use), along) for path, use in self.uses.items()}
         scattered = [
@@ -199,6 +198,10 @@ class _Maker:
         if reads_in_loop and not cooperates(self.kernel):
             lowered = Prefetch(lowered, Threads(lowered, lambda op: steady(op, layouts))).run()
         return self._finish(in_blocks(with_padded_records(lowered), self.persistent), layouts, None)
+
+
+def _may_be_aligned(loop: Op, element: Op, last: Affine) -> bool:
+    return isinstance(loop.operands[0], Constant) and not axes_behind(atom for atom, _ in last.terms)
 
 
 def _scalar_size(use: TensorUse) -> int:

@@ -91,11 +91,16 @@ KB_INLINE T after(T loaded, T value, const View& tensor) {
     return bit_cast<T>(Bits<T>(bit_cast<Bits<T>>(value) | (bit_cast<Bits<T>>(loaded) & nothing)));
 }
 
-// A copy that nothing waits for brings the line into the L1 cache; the prefetch instruction measured slower than none.
+KB_INLINE uint rank_in_block() { return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z); }
+
+// A copy that nothing reads brings the line into the L1 cache; the prefetch instruction measured slower than none.
+// Streams are fetched in order. Each thread has its own slots, and waits for its last copies, so that none race.
+template <int stream>
 KB_INLINE void prefetch(const void* address) {
 #if __CUDA_ARCH__ >= 800
-    __shared__ uint nowhere[32];
-    uint to = uint(__cvta_generic_to_shared(nowhere + own_lane()));
+    __shared__ uint nowhere[1024];
+    uint to = uint(__cvta_generic_to_shared(nowhere + rank_in_block()));
+    if (stream == 0) asm volatile("cp.async.wait_all;");
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(reinterpret_cast<uint64>(address) & ~3ull));
 #endif
 }
@@ -249,8 +254,6 @@ template <class T>
 KB_INLINE void add_unless_zero(T* place, T value) {
     if (value != T(0)) atomic<Add>(place, value);
 }
-
-KB_INLINE uint rank_in_block() { return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z); }
 
 // A block's own copy of a small tensor, laid out as that is. Gives how many of its scalars are used; 0 if too few.
 template <class T, int N>

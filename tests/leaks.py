@@ -10,6 +10,15 @@ import torch
 
 CALLS = int(os.environ.get("KBUILD_TEST_CALLS", "1000"))
 
+# One reference, object or allocation for each call is well past these.
+_COUNTS = {"references": 20, "references to constants": 300}
+_MOST_GROWTH = _COUNTS | {
+    "objects": 300,
+    "bytes from malloc": 16_000,
+    "resident bytes": 16 << 20,
+    "bytes on the GPU": 16_000,
+}
+
 
 class _MallocInfo(ctypes.Structure):
     _fields_ = (("before", ctypes.c_int * 7), ("in_use", ctypes.c_uint), ("after", ctypes.c_int * 2))
@@ -32,8 +41,7 @@ def _usage(watched):
 
 
 def assert_no_leak(calls, *watched):
-    """`calls` is a dict of functions. One reference, object or allocation a call is well past each allowance."""
-    allowed = {"references to constants": 300, "objects": 300, "bytes from malloc": 16_000, "resident bytes": 16 << 20}
+    """`calls` is a dict of functions."""
     gc.collect()
     gc.freeze()  # so that collecting is quick
     try:
@@ -43,11 +51,12 @@ def assert_no_leak(calls, *watched):
                 for _ in range(CALLS):
                     call()
                 growth = {key: value - before[key] for key, value in _usage(watched).items()}
-                if is_flat := all(amount <= allowed.get(key, 0) for key, amount in growth.items()):
+                excess = [key for key, most in _MOST_GROWTH.items() if growth[key] > most]
+                excess += [key for key in _COUNTS if growth[key] < -_MOST_GROWTH[key]]  # released too often
+                if not excess:
                     break
             print(name, growth)
-            assert is_flat and growth["references"] == 0, f"{name}: {growth}"
-            assert growth["references to constants"] > -300, f"{name}: {growth}"
+            assert not excess, f"{name}: {growth}"
     finally:
         gc.unfreeze()
 

@@ -50,7 +50,8 @@ def test_dlpack_declarations_match_the_real_header():
 @pytest.fixture(scope="module")
 def stable_library(load_text):
     return load_text(
-        "[CUDAKernel] [AutoPyBindCUDA] void put(TensorView<float> x, TensorView<float> y) { y[0] = x[0]; }"
+        "[CUDAKernel] [AutoPyBindCUDA] void put(TensorView<float> x, TensorView<float> y) { y[0] = x[0]; }",
+        backends=["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"],
     ).__file__
 
 

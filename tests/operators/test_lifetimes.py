@@ -42,6 +42,7 @@ def test_calls_leak_nothing(ops, x):
 @pytest.mark.filterwarnings("ignore:.*is taken")
 def test_many_threads_make_the_first_calls(site, tmp_path, monkeypatch, device):
     package, count = f"operated_on_{device}", 8
+    importlib.import_module("operated.scaled").variant(FACTOR=100)  # so that the copy does not take its names
     shutil.copytree(site / "operated", tmp_path / package)
     monkeypatch.syspath_prepend(tmp_path)
     together = threading.Barrier(count)

@@ -20,6 +20,7 @@ LAYERS = [
     "slangtorch",
     "report",
     "backend",
+    "terminal",
     "cli",
 ]
 

@@ -13,10 +13,10 @@ import click
 from click.core import ParameterSource
 
 import kbuild
-from kbuild.cli.options import FILE, Build, ForwardsToPytest, build_options, project_folder, source_options
 from kbuild.compiler.options import BACKENDS, STAGES, BlockOptions
 from kbuild.diagnostics import Diagnostic, UserError
 from kbuild.package.extras import require_installed
+from kbuild.terminal.options import FILE, Build, ForwardsToPytest, build_options, project_folder, source_options
 
 if TYPE_CHECKING:
     from kbuild.package.checking import Additions
@@ -72,7 +72,7 @@ def init(folder: Path, template: str, name: str | None, ci: str | None, kbuild_u
 @click.option("--json", "in_json", is_flag=True, help="Print the result as one JSON object.")
 def build(asked: Build, watch: bool, in_json: bool) -> None:
     """Compile the project and write its wheel to dist/."""
-    from kbuild.cli.results import build_and_tell
+    from kbuild.terminal.results import build_and_tell
 
     if not watch:
         if not build_and_tell(asked, asked.report(), in_json):
@@ -179,8 +179,8 @@ def publish(
 @click.option("--json", "in_json", is_flag=True, help="Print the diagnostics as one JSON object.")
 def check(paths: tuple[Path, ...], additions: Additions, in_json: bool) -> None:
     """Report faults in a project or a file. Needs no toolchain."""
-    from kbuild.cli.results import tell_diagnostics
     from kbuild.package.checking import check_paths
+    from kbuild.terminal.results import tell_diagnostics
 
     sys.exit(0 if tell_diagnostics(check_paths(paths or [Path.cwd()], additions), in_json) else 1)
 
@@ -235,10 +235,10 @@ def doctor(folder: Path | None) -> None:
 @project_folder
 def clean(folder: Path | None) -> None:
     """Remove what kbuild built."""
-    from kbuild.cli.results import shown
     from kbuild.manifest.project import require_root
     from kbuild.package.outputs import clean as remove_outputs
     from kbuild.report import BuildReport
+    from kbuild.terminal.results import shown
 
     removed = remove_outputs(require_root(folder), BuildReport())
     click.echo("\n".join(f"removed {shown(path)}" for path in removed) or "nothing to remove")

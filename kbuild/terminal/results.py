@@ -9,9 +9,9 @@ from pathlib import Path
 
 import click
 
-from kbuild.cli.options import Build
 from kbuild.diagnostics import Diagnostic, UserError
 from kbuild.report import BuildReport, as_json, diagnostics_of, show
+from kbuild.terminal.options import Build
 
 
 def build_and_tell(asked: Build, report: BuildReport, in_json: bool) -> bool:

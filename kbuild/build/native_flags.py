@@ -120,7 +120,7 @@ class NativeFlags:
             flags.append(f"-std=c++{self.plan.torch.standard if self.uses_torch else 17}")
         flags += ["-rdc=true"] * (self.native.relocatable and (for_host_too or not self.uses_torch))
         flags += ["--use_fast_math"] * config.fast_math
-        flags += ["-lineinfo"] * config.line_info
+        flags += self.plan.line_info_flags
         return [*flags, *own]
 
     # Linking.

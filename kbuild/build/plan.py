@@ -247,12 +247,17 @@ class Plan:
         ccbin = f"{self.reach(str(host.parent))}/{host.name}" if host.is_absolute() else str(host)
         return (program, "-ccbin", ccbin, *flags)
 
+    @property
+    def line_info_flags(self) -> list[str]:
+        """nvcc would write this folder's path into PTX, where ptxas takes no quotation mark."""
+        return ["-lineinfo"] * (self.config.line_info and '"' not in os.path.realpath(self.workspace.folder))
+
     @cached_property
     def _nvcc_command(self) -> tuple[str, ...]:
         flags = ["-fatbin", "-std=c++17", *gencode_flags(self.archs), *self._math_flags]
         flags += [f"-I{runtime_copy.INCLUDE_DIR}"]
         flags += ["--use_fast_math"] * self.config.fast_math
-        flags += ["-lineinfo"] * self.config.line_info
+        flags += self.line_info_flags
         return (*self.nvcc_program, *flags, *self.config.nvcc_flags)
 
     @cached_property

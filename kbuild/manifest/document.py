@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -151,7 +152,9 @@ def _syntax_error(source: Source, said: str) -> UserError:
     place = re.search(r" \(at line (\d+), column (\d+)\)$", said)
     offset = source.line_starts[int(place[1]) - 1] + int(place[2]) - 1 if place else len(source.text.rstrip("\n"))
     message = said.rpartition(" (at ")[0]
-    return error(f"invalid TOML: {message[:1].lower()}{message[1:]}", Span(source, offset, offset + 1))
+    span = Span(source, offset, offset + 1)
+    help = None if span.text.isascii() else f"this is U+{ord(span.text):04X} {unicodedata.name(span.text, '')}"
+    return error(f"invalid TOML: {message[:1].lower()}{message[1:]}", span, help)
 
 
 def _is_deeper(value: object, limit: int) -> bool:

@@ -18,7 +18,8 @@ _KEYS = (
     *("maintainers", "keywords", "classifiers", "urls", "scripts", "gui-scripts", "entry-points", "dependencies"),
     *("optional-dependencies", "import-names", "import-namespaces", "dynamic"),
 )
-_TAKEN = frozenset({"torch", "kbuild", DIST, *sys.stdlib_module_names})
+_IN_TORCH_OPS = ("aten", "prim", "prims", "higher_order", "import_module", "load_library", "loaded_libraries")
+_TAKEN = frozenset({"torch", "kbuild", DIST, *_IN_TORCH_OPS, *sys.stdlib_module_names})
 # Python compiles these on first use, which most manifests never come to.
 _CONTROL = r"[\x00-\x08\x0a-\x1f\x7f\x85\u2028\u2029]"
 _SCRIPT_NAME = r"\w[\w.+-]*"

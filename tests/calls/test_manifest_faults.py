@@ -108,6 +108,11 @@ def test_several_faults_a_run(interface):
     }
 
 
+def test_chains_within_chains_stay_small(interface):
+    nested = "(0 <= " * 20 + "n" + " < 9)" * 20
+    assert len(bind_module("package.ops", [interface], [entry_point(require=[nested])], DEFINES).operators) < 5000
+
+
 def test_a_kernel_in_two_sources_is_exported_once_if_it_is_the_same(tmp_path):
     (tmp_path / "shared.slang").write_text("[CUDAKernel] [AutoPyBindCUDA] void put(TensorView<float> y) { y[0] = N; }")
     interfaces = []

@@ -68,6 +68,7 @@ FAULTS = [
     (PACKAGE, "", "no modules"),
     ("manifest-version = 2\nfuture = 1\n", "2", "newer kbuild"),
     (PACKAGE + "[modules.ops\n", "\n", "invalid TOML"),
+    (PACKAGE + OPS + "abi\u00a0= 1\n", "\u00a0", "NO-BREAK SPACE"),
     ("a = " + "[" * 5000 + "]" * 5000, "", "nested"),
     (ENTRY + "block = 1\n", "f", "needs `threads`"),
     (ENTRY + "threads = 1\ngrid = 1\n", "grid", "not both"),

@@ -272,3 +272,10 @@ def test_odd_paths_give_the_same_bytes_and_track_cuda_headers(tmp_path, nvcc):
     said = odd.write({"kernels/native one.cuh": "\nint x = typo;\n"}).fail("build", "--arch", "8.0+PTX", **options)
     assert "kernels/native one.cuh:2:1" in said
     assert 'identifier "typo" is undefined' in said
+
+
+def test_line_info_survives_quotation_marks(tmp_path, nvcc):
+    manifest = PACKAGE + '[build]\nbackends = ["cuda"]\nline-info = true\n' + OPS
+    for folder, file in (('a"b', "fill"), ("plain", 'a"b')):
+        project = Scratch(tmp_path / folder).write({"kbuild.toml": manifest, f"kernels/{file}.slang": kernel()})
+        assert "ops: link" in project.build("--arch", "8.0")

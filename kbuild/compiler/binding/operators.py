@@ -29,8 +29,9 @@ from ._kbuild.descriptions import Description, Instance, Layout, Slot
 
 OPERATORS = []
 """
-# Generated functions use the first three, and torch takes `self` for `input`.
-_RESERVED = ("is_dynamo_compiling", "eager_call", "traced_call", "__debug__", "self")
+_SCHEMA_KEYWORDS = ("NoneType", "Ellipsis")  # beyond Python's
+# Generated functions and stubs use the first five, and torch takes `self` for `input`.
+_RESERVED = ("is_dynamo_compiling", "eager_call", "traced_call", "_self", "_cls", "__debug__", "self")
 
 
 class Instance(NamedTuple):
@@ -44,12 +45,16 @@ class Instance(NamedTuple):
     is_bare: bool = False  # its kernel is hand-written CUDA
 
 
+def _is_keyword(name: str) -> bool:
+    return keyword.iskeyword(name) or name in _SCHEMA_KEYWORDS
+
+
 def python_names(names: Iterable[str]) -> list[str]:
     """Distinct, and fit for parameters of both a function and a schema."""
     chosen: dict[str, None] = {}
     for name in names:
         name = re.sub(r"[^A-Za-z0-9_]", lambda letter: f"u{ord(letter[0]):04x}", name)
-        while keyword.iskeyword(name) or name in _RESERVED or name in chosen:
+        while _is_keyword(name) or name in _RESERVED or name in chosen:
             name += "_"
         chosen[name] = None
     return list(chosen)
@@ -65,7 +70,7 @@ class Operator:
         self.entry_point, self.instances = entry_point, instances
         self.name = entry_point.name.text
         self.function, self.kernel = instances[0].function, instances[0].kernel
-        if not (self.name.isascii() and self.name.isidentifier()) or keyword.iskeyword(self.name) or "__" in self.name:
+        if not (self.name.isascii() and self.name.isidentifier()) or _is_keyword(self.name) or "__" in self.name:
             help = "use ASCII letters, digits and single underscores, and no Python keyword; `kernel` names the kernel"
             raise error(f"`{self.name}` cannot be the name of an operator", entry_point.name.span, help)
         self._refuse_pointers()

@@ -156,18 +156,30 @@ class _Speller:
                 side = self.truth if self.type(node) is BOOL else number
                 return f"({side(if_true)} if {self.truth(test)} else {side(if_false)})"
             case ast.Compare(left, operators, rights):
-                return f"({' and '.join(map(self.comparison, [left, *rights], operators, rights))})"
+                return self.chain(operators, [left, *rights])
             case ast.Call(ast.Attribute(owner)):
                 return f"{self.value(owner)}.numel()"
             case ast.Call(ast.Name(name), arguments):
                 return f"shapes.{_FUNCTIONS[name]}({', '.join(map(number, arguments))})"
         raise AssertionError(f"{node} passed the checks")
 
-    def comparison(self, left: ast.expr, operator: ast.cmpop, right: ast.expr) -> str:
-        if not isinstance(self.expression.evaluated[left], Shape):
-            return f"{self.number(left)} {_OPERATORS[type(operator)]} {self.number(right)}"
-        same = f"shapes.same_shape({self.value(left)}, {self.value(right)})"
-        return same if isinstance(operator, ast.Eq) else f"shapes.negation({same})"
+    def chain(self, operators: list[ast.cmpop], operands: list[ast.expr]) -> str:
+        """An operand between two comparisons is spelled once, since it may hold a chain of its own."""
+        of_shapes = isinstance(self.expression.evaluated[operands[0]], Shape)
+        left, *rights = map(self.value if of_shapes else self.number, operands)
+        links = []
+        for operator, node, right in zip(operators, operands[1:], rights, strict=True):
+            kept = f"at{node.col_offset}"
+            right = right if node is operands[-1] else f"({kept} := {right})"
+            compared = f"{left} {_OPERATORS[type(operator)]} {right}"
+            links.append(_same_shape(left, operator, right) if of_shapes else compared)
+            left = kept
+        return f"({' and '.join(links)})"
+
+
+def _same_shape(left: str, operator: ast.cmpop, right: str) -> str:
+    same = f"shapes.same_shape({left}, {right})"
+    return same if isinstance(operator, ast.Eq) else f"shapes.negation({same})"
 
 
 def _member(owner: Type | None, name: str) -> str:

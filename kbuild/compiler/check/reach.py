@@ -24,6 +24,11 @@ _DEVICE_ONLY = {
 }
 
 
+def is_pythons_own(name: str) -> bool:
+    """Such as `__name__` and `__getattr__`, which a module cannot spare."""
+    return len(name) > 4 and name.startswith("__") and name.endswith("__")
+
+
 def link(program: Program, entry_points: list[tuple[tree.Function, Function]]) -> Module:
     _refuse_recursion(program)
     if program.errors:
@@ -40,6 +45,8 @@ def link(program: Program, entry_points: list[tuple[tree.Function, Function]]) -
                 program.report(
                     Diagnostic(f"Python would see two functions named `{first.name}`", function.span, None, (note,))
                 )
+            if is_pythons_own(declaration.name):
+                program.report(Diagnostic(f"Python keeps names like `{declaration.name}` for itself", function.span))
             function.name, function.exported = declaration.name, True
             exported[function.name] = function
     functions = reachable(exported.values())

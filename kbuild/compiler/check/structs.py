@@ -6,6 +6,7 @@ from kbuild.compiler.check import differentials, expressions, generics, interfac
 from kbuild.compiler.check.built_in_types import MAX_VALUE_BYTES, storable
 from kbuild.compiler.check.context import Context, StructInfo
 from kbuild.compiler.check.meanings import GenericArgument, Interface, Silent, Template, spell_generic
+from kbuild.compiler.check.reach import is_pythons_own
 from kbuild.compiler.check.scopes import Scope, Symbol
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.types import Array, Field, Role, Scalar, Struct, Type
@@ -73,10 +74,12 @@ def instance(cx: Context, symbol: Symbol, arguments: tuple[GenericArgument, ...]
     return type
 
 
-def _python_name(declaration: tree.Container) -> str:
+def _python_name(declaration: tree.Container) -> str | None:
+    """None if it cannot be a member of a module. Callers then pass a tuple or a dict."""
     export = declaration.prefix.attributes.get("pyexport")
     named = export.arguments[0] if export and export.arguments else None
-    return named.text if isinstance(named, tree.String) else declaration.name
+    name = named.text if isinstance(named, tree.String) else declaration.name
+    return name if name.isprintable() and not is_pythons_own(name) else None
 
 
 def _define_enum(cx: Context, declaration: tree.Container, enum: Struct) -> None:

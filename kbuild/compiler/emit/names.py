@@ -73,4 +73,5 @@ def string_literal(text: str) -> str:
 
 
 def line_directive(span: Span) -> str:
-    return f"#line {span.line} {string_literal(span.source.name)}"
+    name = span.source.name.replace('"', "'")  # ptxas takes no quotation mark, even escaped
+    return f"#line {span.line} {string_literal(name)}"

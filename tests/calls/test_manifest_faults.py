@@ -119,7 +119,8 @@ def test_a_kernel_in_two_sources_is_exported_once_if_it_is_the_same(tmp_path):
     for index, value in enumerate([1, 1, 2]):
         (path := tmp_path / f"source{index}.slang").write_text(f'#define N {value}\n#include "shared.slang"\n')
         interfaces.append(interface_of(path))
-    assert bind_module("ops", interfaces[:2], [], ()) == bind_module("ops", interfaces[:1], [], ())
+    both, one = (bind_module("ops", interfaces[:count], [], ()) for count in (2, 1))
+    assert both.stub == one.stub and both.cpp.count("Launch") == 1
     with pytest.raises(UserError, match="2 different kernels or functions named `put`"):
         bind_module("ops", interfaces, [], ())
 

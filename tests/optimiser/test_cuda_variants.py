@@ -8,8 +8,9 @@ import torch
 
 import kbuild
 from kbuild.compiler.files import Files
+from kbuild.compiler.optimise import budget
 from kbuild.compiler.options import Options
-from kbuild.compiler.pipeline import emit_stage
+from kbuild.compiler.pipeline import compile_source, emit_stage
 
 SOURCE = Path(__file__).with_name("cuda_kernels.slang")
 LAYOUTS = ["dense", "shifted", "padded", "transposed", "overlapping"]
@@ -128,3 +129,11 @@ def test_only_what_is_safe_is_rearranged():
     tiled = {name for name in CASES if f"tiled_kb_cuda_{name}(" in text}
     assert tiled == CASES.keys() - {"strides", "tiles", "spotted"}
     assert "tiled_" not in emit_stage(SOURCE, "cuda", Options(optimise=False), Files())
+
+
+def test_a_file_past_its_budget_optimises_its_smallest_kernels(monkeypatch):
+    monkeypatch.setattr(budget, "MAX_OPS_A_FILE", 100)
+    unit = compile_source(SOURCE, Options(backends=("cuda",)), Files(), "kb")
+    assert "tiled_kb_cuda_bytes(" in unit.cuda
+    assert "tiled_kb_cuda_laplacian(" not in unit.cuda
+    assert any(each.kernel == "laplacian" and "split the file" in each.note.message for each in unit.remarks)

@@ -21,7 +21,7 @@ from kbuild.compiler.optimise.cpu.vectorise import vectorise
 from kbuild.compiler.options import Options
 from kbuild.compiler.passes.device_ops import CHECK_RACE, FaultSite
 from kbuild.compiler.passes.fission import Meeting, cooperates, fission
-from kbuild.diagnostics import Note, Remark
+from kbuild.diagnostics import Note
 
 
 def emit_cpu(module: Module, options: Options, symbol: str) -> DeviceCode:
@@ -35,6 +35,7 @@ def emit_cpu(module: Module, options: Options, symbol: str) -> DeviceCode:
 
 class _ScalarPrinter(CpuPrinter, DevicePrinter):
     target = "cpu"
+    place = "on the CPU"
     each = "kb::each_thread(thread"
     waiting = "kb::waiting"
 
@@ -87,7 +88,7 @@ class _ScalarPrinter(CpuPrinter, DevicePrinter):
             block.append(f"kb::each_thread(thread, [&] {{ {one_thread}; }});")
         body = self.with_heap(heap, ["for (; first < last; first++, kb::next_block(thread)) {", *indented(block), "}"])
         head = [f'extern "C" void {symbol}({KERNEL_PARAMETERS}) {{']
-        if self.optimises and self._vectorised(kernel, symbol):
+        if kernel in self.optimised and self._vectorised(kernel, symbol):
             forms = f"avx2_{symbol}, avx512_{symbol}"
             head = [f'extern "C" KB_IF_BUILT kb::VectorKernel {forms};', "", *head]
             setup.insert(0, f"if (kb::ran_in_lanes({forms}, launch, first, last)) return;")
@@ -97,14 +98,11 @@ class _ScalarPrinter(CpuPrinter, DevicePrinter):
         try:
             vectorised = vectorise(kernel)
         except NotVectorised as obstacle:
-            self._remark(kernel, [Note(f"not vectorised: {obstacle.reason}", obstacle.span)])
+            self.remark(kernel, [Note(f"not vectorised: {obstacle.reason}", obstacle.span)])
             return False
-        self._remark(kernel, vectorised.remarks)
+        self.remark(kernel, vectorised.remarks)
         self.vector_kernels += self.vectors.kernel(kernel, vectorised, symbol)
         return True
-
-    def _remark(self, kernel: Function, remarks: list[Note]) -> None:
-        self.remarks += [Remark(kernel.name, "on the CPU", note) for note in remarks]
 
     def meeting(self, step: Meeting, plan: Plan, waiting: str) -> str:
         kind, masks = step.op.kind, "nullptr" if step.mask is None else plan.arrays[step.mask]

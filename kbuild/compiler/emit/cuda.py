@@ -18,7 +18,7 @@ from kbuild.compiler.optimise.cuda.variants import make_variants
 from kbuild.compiler.options import Options
 from kbuild.compiler.passes.device_ops import FaultSite
 from kbuild.compiler.passes.lane_masks import add_lane_masks, is_wave_op
-from kbuild.diagnostics import Note, Remark, error
+from kbuild.diagnostics import Note, error
 
 MAX_SHARED_BYTES = 48 << 10
 
@@ -57,6 +57,7 @@ def _check_shared_memory(kernel: Function, variables: list[SharedVariable]) -> N
 
 class CudaPrinter(DevicePrinter):
     target = "cuda"
+    place = "on CUDA"
     context = Context("kb::Fault*", "fault")
     # Nothing else is linked with a fatbin, and nvcc would name an unnamed namespace after the file's path.
     namespace = ("namespace slang {", "}  // namespace slang")
@@ -80,10 +81,10 @@ class CudaPrinter(DevicePrinter):
         return self._global_function(kernel, symbol, sites)
 
     def variants(self, kernel: Function, symbol: str, lines: list[str]) -> tuple[DeviceVariant, ...]:
-        if not self.optimises:
+        if kernel not in self.optimised:
             return ()
         variants, remarks = make_variants(kernel)
-        self.remarks += [Remark(kernel.name, "on CUDA", note) for note in remarks]
+        self.remark(kernel, remarks)
         described = []
         for variant in variants:
             verify_functions([variant.kernel])

@@ -18,12 +18,13 @@ from kbuild.compiler.ir.nodes import Constant, Function, FunctionKind, Module, O
 from kbuild.compiler.ir.rewriter import callees, reachable
 from kbuild.compiler.ir.types import Pointer
 from kbuild.compiler.ir.verifier import verified
+from kbuild.compiler.optimise.budget import MAX_OPS_A_FILE, within_budget
 from kbuild.compiler.options import Backend, Options
 from kbuild.compiler.passes.checks import add_checks, is_watched
 from kbuild.compiler.passes.device_ops import CHECK_INDEX, SPARE, FaultSite
 from kbuild.compiler.passes.inline import Inliner
 from kbuild.compiler.passes.targets import Obstacles, pick_target
-from kbuild.diagnostics import Remark
+from kbuild.diagnostics import Note, Remark
 
 
 def _kernels(module: Module) -> list[Function]:
@@ -52,11 +53,13 @@ def _specialise_text(module: Module) -> Module:
 
 class DevicePrinter(CPrinter, ABC):
     target: Backend
+    place: str  # as remarks name the target
 
     def __init__(self, options: Options, symbol: str) -> None:
         super().__init__(options.line_info)
         self.checked = options.checked
-        self.optimises = options.optimise and not options.checked
+        self._optimises = options.optimise and not options.checked
+        self.optimised: set[Function] = set()  # the kernels that are to get variants
         self.symbol = symbol
         self.remarks: list[Remark] = []
         self.shared_variables = cache(self._shared_variables)
@@ -89,6 +92,11 @@ class DevicePrinter(CPrinter, ABC):
         available = iter(_kernels(self._inlined(module)))
         ready = {original: next(available) for original, reason in reasons.items() if reason is None}
         self.prepare(list(ready.values()))
+        if self._optimises:
+            self.optimised = within_budget(ready.values())
+            why = f"not optimised: its file's kernels have more than {MAX_OPS_A_FILE:,} operations, so split the file"
+            for kernel in ready.values():
+                self.remark(kernel, [] if kernel in self.optimised else [Note(why, kernel.span)])
 
         symbols, lines = Names(), []
         results: dict[Function, DeviceKernel | Unavailable] = {}
@@ -102,6 +110,9 @@ class DevicePrinter(CPrinter, ABC):
             lines += self.kernel(kernel, symbol, sites)
             results[original] = DeviceKernel(symbol, sites, self.variants(kernel, symbol, lines))
         return DeviceCode(self.file(*lines) if ready else None, results, tuple(self.remarks))
+
+    def remark(self, kernel: Function, notes: list[Note]) -> None:
+        self.remarks += [Remark(kernel.name, self.place, note) for note in notes]
 
     def _inlined(self, module: Module) -> Module:
         wanted = Holding(lambda op: self.needs_inlining(op) or (self.checked and is_watched(op)))

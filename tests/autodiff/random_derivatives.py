@@ -70,7 +70,9 @@ class Program:
         self.helpers = []
         self.slopes = []  # functions that take a derivative themselves
         self.counter = 0
-        self.in_kernel = False
+        self.users = []  # functions that take the kernel's tensors
+        self.in_kernel = self.has_views = False
+        self.reads_back = seed % 2 == 0  # then reverse mode inlines every function that takes tensors
         self.has_long_loop = False
 
     def fresh(self, prefix):
@@ -87,13 +89,13 @@ class Program:
             f"v[{self.index(counters, 3)}]",
             f"m[{self.index(counters, 2)}][0]",
         ]
-        return self.random.choice(choices + ["t[i, 0]", "t[i, 1]"] * self.in_kernel)
+        return self.random.choice(choices + ["t[i, 0]", "t[i, 1]"] * (self.has_views and self.reads_back))
 
     def expression(self, counters, depth=2):
         pick = self.random
         if depth == 0:
             leaves = [self.place(counters)] * 6 + [f"{pick.uniform(-1, 1):.2f}L"]
-            return pick.choice(leaves + [f"x[i, {self.index(counters, 3)}]"] * self.in_kernel)
+            return pick.choice(leaves + [f"x[i, {self.index(counters, 3)}]"] * self.has_views)
         x, y = (self.expression(counters, depth - 1) for _ in range(2))
         forms = [f"({x} + {y}) * 0.5", f"({x} - {y}) * 0.5", f"sin({x} * {y})", f"tanh({x})", f"{x} / (2 + cos({y}))"]
         forms += [f"({self.condition(counters)} ? {x} : {y})", "tanh(s.energy())", f"sin(mul(m, v.xy).x + {x})"]
@@ -126,11 +128,14 @@ class Program:
     def statement(self, counters, depth, in_loop):
         pick = self.random
         kinds = ["assign"] * 4 + ["update", "method", "swizzle", "copy", "squash"]
-        kinds += ["output"] * self.in_kernel + ["jump"] * 2 * in_loop
+        kinds += ["output"] * self.has_views + ["use"] * 3 * bool(self.users) + ["jump"] * 2 * in_loop
         kinds += (
             ["if", "if", "for", "for", "while", "do", "long", "stepped", "stepped", "switch", "return"] if depth else []
         )
         kind, value = pick.choice(kinds), self.expression(counters, pick.randint(1, 2))
+        if kind == "use":
+            call = f"{pick.choice(self.users)}(x, y, t, i, {value}, {pick.choice(counters)})"
+            return pick.choice([f"{call};", f"{self.place(counters)} += tanh({call});"])
         if kind == "if":
             arms = [self.block(counters, depth - 1, in_loop) for _ in range(pick.randint(1, 2))]
             return f"if ({self.condition(counters)}) {' else '.join(arms)}"
@@ -146,7 +151,7 @@ class Program:
             "swizzle": f"v.zx = double2({value}, v.z);",
             "copy": "{ double old[4] = w; w[0] = old[3]; w[3] = old[0] * cos(old[1]); m = transpose(m); }",
             "squash": f"squash({self.place(counters)});",
-            "output": f"y[i, {self.index(counters, 2)}] += {value};",
+            "output": f"y[i, {self.index(counters, 2)}] += {value};" if self.reads_back else f"y[i, 0] = {value};",
             "jump": f"if ({self.condition(counters)}) {pick.choice(['break', 'continue'])};",
             "return": f"if ({self.condition(counters)}) {self.leave(value)}",
         }[kind]
@@ -178,7 +183,8 @@ class Program:
 
     def body(self, depth):
         statements = [self.statement(["n"], depth, False) for _ in range(self.random.randint(2, 3))]
-        end = f"y[i, 1] += {SUMMARY} + t[i, 0] * t[i, 1];" if self.in_kernel else self.leave(SUMMARY)
+        last = f"y[i, 1] += {SUMMARY} + t[i, 0] * t[i, 1];" if self.reads_back else f"y[i, 1] = {SUMMARY};"
+        end = last if self.in_kernel else self.leave(SUMMARY)
         return "\n".join(["double2x2 m = double2x2(a, 0.4, b, v.y);", *statements, end])
 
     def helper(self):
@@ -195,8 +201,19 @@ class Program:
         return f"""{text}\n[Differentiable] double {name}_slope(Body s, double w[4], double a, int n)
             {{ var ds = diffPair(s); var dw = diffPair(w); {pick.choice([forwards, backwards])} }}"""
 
+    def user(self):
+        name, hint = f"{self.name}_{self.fresh('u')}", self.random.choice(["", "[PreferRecompute]"])
+        mode = self.random.choice(["", "no_diff"])
+        text = f"""[Differentiable] {hint} double {name}(View x, View y, View t, uint i, {mode} double given, int n)
+            {{ double a = {"0.4" if mode else "given"}, b = x[i, n % 3], w[4] = {{ a, b, 0.2, a * b }};
+               double3 v = double3(a, b, 0.5); Body s = {{ v.xy, b, n }}; {self.body(1)} }}"""
+        self.users.append(name)
+        return text
+
     def text(self):
         helpers = [self.helper() for _ in range(self.random.randint(0, 2))]
+        self.has_views = True
+        helpers += [self.user() for _ in range(self.random.randint(0, 1))]
         self.in_kernel = True
         return "\n".join([*helpers, KERNEL.format(name=self.name, body=self.body(3))])
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from kbuild.build import cache, ninja
+from kbuild.build.depfiles import dependencies, generated_headers
 from kbuild.build.digests import digest_of
 from kbuild.build.failures import compiler_warnings, explain_failure
 from kbuild.build.machine import Jobs, default_jobs
 from kbuild.build.plain_paths import LINKS
-from kbuild.build.steps import Ran, Report, Step, depfile, flags_file
+from kbuild.build.steps import Ran, Report, Step
 from kbuild.build.workspace import UNSETTLED, Record, Workspace
 from kbuild.build.writing import write_atomically, write_if_changed
 from kbuild.diagnostics import Diagnostic, UserError
@@ -116,10 +116,10 @@ class _Execution:
 
     def _report(self, step: Step) -> Report:
         if step.source:
-            return _headers(self.folder, step.source)
+            return generated_headers(self.folder, step.source)
         report = self.workspace.last_report(step)
         if step.headers:
-            read, absent = _dependencies(self.folder, step.headers.depfile, step.headers.searched)
+            read, absent = dependencies(self.folder, step.headers.depfile, step.headers.searched)
             # The workspace's other files are inputs already, or follow from the step's settings.
             read = [path for path in read if path.startswith(("/", f"{LINKS}/")) or path in step.after]
             read = [path for path in read if not path.startswith(step.headers.ignored)]
@@ -153,26 +153,3 @@ class _Execution:
         if found and status and status.st_ctime_ns < self.began + (self.began % 10**9 != 0):
             return found
         return UNSETTLED
-
-
-def _headers(folder: Path, source: str) -> Report:
-    searched = [flag[2:] for flag in (folder / flags_file(source)).read_text().split() if flag.startswith("-I")]
-    read, absent = _dependencies(folder, depfile(source), searched) if searched else ([], [])
-    return Report(read=tuple(path for path in read if path != source), absent=tuple(absent))
-
-
-def _dependencies(folder: Path, listing: str, searched: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The headers in a compiler's depfile, and the places where a new file would hide one of them."""
-    if not (folder / listing).exists():
-        return [], []
-    # Only the first rule, since -MP adds one for each header. Other white space is part of a name.
-    rule = os.fsdecode((folder / listing).read_bytes()).replace("\\\n", " ").partition("\n")[0]
-    words = re.findall(r"(?:\\ |[^ ])+", rule.partition(":")[2])
-    paths = [re.sub(r"\\([ \t#])", r"\1", word).replace("$$", "$").removeprefix("./") for word in words]
-    read = [path for path in paths if path != os.devnull]
-    absent = []
-    for path in read:
-        home = next((each for each in searched if path.startswith(f"{each}/")), None)
-        if home:
-            absent += [earlier + path.removeprefix(home) for earlier in searched[: searched.index(home)]]
-    return read, [path for path in absent if not (folder / path).exists()]

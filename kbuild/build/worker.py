@@ -100,7 +100,7 @@ def _header_flags(source: str, folders: list[str]) -> list[str]:
 
 
 def _bind(request: Bind) -> Report:
-    from kbuild.compiler.binding import bind_module
+    from kbuild.compiler.binding.module import bind_module
 
     interfaces = _unpickled(request.interfaces)
     native = None if request.descriptions is None else _unpickled(request.descriptions)

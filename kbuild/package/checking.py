@@ -42,7 +42,7 @@ def check_paths(paths: Sequence[Path], additions: Additions) -> list[Diagnostic]
 
 def check_project(root: Path, additions: Additions, files: Files | None = None) -> list[Diagnostic]:
     """Every source under every variant, the entry points, and what the wheel would hold."""
-    from kbuild.compiler.binding import bind_module
+    from kbuild.compiler.binding.module import bind_module
     from kbuild.package.contents import wheel_contents
     from kbuild.package.metadata import read_metadata
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from kbuild.compiler.binding import bind_module
+from kbuild.compiler.binding.module import bind_module
 from kbuild.compiler.files import Files
 from kbuild.compiler.options import EntryPoint, Located, Options, Output
 from kbuild.compiler.pipeline import check_source

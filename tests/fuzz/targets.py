@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fuzz import mutations, seeds
 
-from kbuild.compiler.binding import bind_module
+from kbuild.compiler.binding.module import bind_module
 from kbuild.compiler.files import Files
 from kbuild.compiler.options import Options
 from kbuild.compiler.pipeline import check_source, compile_source, emit_stage

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from kbuild.compiler.analysis.paths import TensorPath, part_name
 from kbuild.compiler.analysis.provenance import Summary, holds_tensor
 from kbuild.compiler.analysis.usage import Usage
 from kbuild.compiler.ir import types
@@ -13,8 +14,8 @@ from kbuild.compiler.ir.types import Role, Struct, Tensor, Type
 
 
 class TensorAccess(NamedTuple):
-    path: tuple[int, ...]  # the parameter's index, then members' indices
-    name: str  # as a Python caller would write it: `scene.layers[1].grad`
+    path: TensorPath
+    name: str
     offset: int  # within a struct of the parameters
     element: Type
     is_gradient: bool  # of the DiffTensorView whose primal comes just before it
@@ -55,36 +56,27 @@ class AccessAnalysis:
 
     def of(self, function: Function) -> Access:
         summary = self._summaries[function]
-        offsets = types.record_layout([parameter.type for parameter in function.parameters]).offsets
-        tensors = []
-        for index, parameter in enumerate(function.parameters):
-            for leaf in _tensors_in(parameter.type, (index,), parameter.name or f"_{index}", offsets[index]):
-                tensors.append(leaf._replace(usage=summary.usage(parameter, leaf.path[1:])))
+        fields = [types.Field(each.name or f"_{at}", each.type) for at, each in enumerate(function.parameters)]
+        tensors = [
+            tensor._replace(usage=summary.usage(function.parameters[tensor.path[0]], tensor.path[1:]))
+            for tensor in tensors_among(fields)
+        ]
         blocks = self._blocks.get(function, set())
         return Access(tuple(tensors), summary.loops, next(iter(blocks)) if len(blocks) == 1 else None)
 
 
 def tensors_among(parameters: list[types.Field]) -> list[TensorAccess]:
     """With no usage."""
+
+    def within(type: Type, path: TensorPath, offset: int, is_gradient: bool) -> Iterator[TensorAccess]:
+        if isinstance(type, Tensor):
+            name = part_name(parameters[path[0]].name, parameters[path[0]].type, path[1:])
+            yield TensorAccess(path, name, offset, type.element, is_gradient, Usage())
+        elif holds_tensor(type):
+            members = types.member_types(type)
+            is_view = isinstance(type, Struct) and type.role is Role.DIFF_TENSOR
+            for index, (member, start) in enumerate(zip(members, types.record_layout(members).offsets, strict=True)):
+                yield from within(member, (*path, index), offset + start, is_gradient or (is_view and index == 1))
+
     offsets = types.record_layout([parameter.type for parameter in parameters]).offsets
-    return [
-        tensor
-        for index, parameter in enumerate(parameters)
-        for tensor in _tensors_in(parameter.type, (index,), parameter.name, offsets[index])
-    ]
-
-
-def _tensors_in(
-    type: Type, path: tuple[int, ...], name: str, offset: int, gradient: bool = False
-) -> Iterator[TensorAccess]:
-    if isinstance(type, Tensor):
-        yield TensorAccess(path, name, offset, type.element, gradient, Usage())
-    elif isinstance(type, Struct):
-        for index, (field, start) in enumerate(zip(type.fields, types.layout(type).offsets, strict=True)):
-            is_gradient = type.role is Role.DIFF_TENSOR and index == 1
-            suffix = ".grad" if is_gradient else f".{field.name}" if type.role is Role.PLAIN and not gradient else ""
-            yield from _tensors_in(field.type, (*path, index), name + suffix, offset + start, gradient or is_gradient)
-    elif isinstance(type, types.Sequence) and holds_tensor(type):
-        size = types.layout(type.element).size
-        for index in range(type.length):
-            yield from _tensors_in(type.element, (*path, index), f"{name}[{index}]", offset + index * size)
+    return [tensor for at, each in enumerate(parameters) for tensor in within(each.type, (at,), offsets[at], False)]

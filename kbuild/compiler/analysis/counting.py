@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from kbuild.compiler.analysis.effects import may_run_early
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import exits_by
-from kbuild.compiler.ir.nodes import Constant, Op, OpKind, Value
+from kbuild.compiler.ir.nodes import Op, OpKind, Value
 from kbuild.compiler.ir.types import Scalar
 
 _RELATIONS = (ops.LT, ops.LE, ops.GT, ops.GE, ops.NE)
@@ -63,8 +64,8 @@ def count_of(loop: Op) -> Count | None:
 
 
 def _can_hoist(op: Op) -> bool:
-    """Floats stay, since a loop of no turns would pay for them; and a subscript may be out of range until then."""
-    if not op.kind.is_pure or (op.kind is ops.EXTRACT and not isinstance(op.operands[1], Constant)):
+    """Floats stay, since a loop of no turns would pay for them."""
+    if not may_run_early(op):
         return False
     return not (isinstance(op.result.type, Scalar) and op.result.type.is_float) or op.kind is ops.EXTRACT
 

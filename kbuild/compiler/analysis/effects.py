@@ -8,8 +8,13 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.pointers import base_of
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import OBSERVABLE, Effect, Function, Op, Region
+from kbuild.compiler.ir.nodes import OBSERVABLE, Constant, Effect, Function, Op, Region
 from kbuild.compiler.ir.types import Pointer
+
+
+def may_run_early(op: Op) -> bool:
+    """Whether it is safe where it was not asked for, as a subscript that may be out of range is not."""
+    return op.kind.is_pure and (op.kind is not ops.EXTRACT or isinstance(op.operands[1], Constant))
 
 
 class _Summary(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Function, Value
+from kbuild.compiler.ir.types import Role, Struct, Type, member_type
 
 # A region's argument, then indices into it. None stands for an index, or a whole, that cannot be told.
 Path = tuple[Value | int | None, ...]
@@ -31,3 +32,18 @@ def tensor_path(kernel: Function, tensor: Value) -> TensorPath | None:
     if not isinstance(root, Value) or root not in kernel.parameters or None in indices:
         return None
     return (kernel.parameters.index(root), *(index for index in indices if isinstance(index, int)))
+
+
+def part_name(name: str, type: Type, indices: TensorPath) -> str:
+    """Of a part of a parameter, as a Python caller would write it: `scene.layers[1].grad`."""
+    for index in indices:
+        if isinstance(type, Struct) and type.role is not Role.PLAIN:
+            return name + ".grad" * (type.role is Role.DIFF_TENSOR and index == 1)
+        name += f".{type.fields[index].name}" if isinstance(type, Struct) else f"[{index}]"
+        type = member_type(type, index)
+    return name
+
+
+def name_at(kernel: Function, path: TensorPath) -> str:
+    parameter = kernel.parameters[path[0]]
+    return part_name(parameter.name or f"_{path[0]}", parameter.type, path[1:])

@@ -62,10 +62,8 @@ class Adjoints:
         if not is_aggregate(type):
             builder.store(address, builder.value(ops.SUM, builder.load(address), term))
         elif isinstance(type, Array) and part_count(type) > MAX_PARTS:
-            index = Value(INT, "index")
-            with builder.inside(Region(index)) as body:
+            with builder.counting(constant(INT, type.length), "index") as index:
                 self.add_at(builder.member(address, index), builder.extract(term, index))
-            builder.for_(body, constant(INT, 0), constant(INT, type.length), constant(INT, 1))
         else:
             for position, member in enumerate(builder.members(term)):
                 self.add_at(builder.member(address, position), member)

@@ -3,7 +3,7 @@
     %y = sin %x      ->      %y = sin %x;  ...;  %dx += scale %dy, (cos %x)
 
 Values from the arms of an `if` are kept for the way back. A call is recomputed by its callee's derivative, and a loop
-one turn at a time, as `checkpoints.py` arranges. What no adjoint needs is removed afterwards as dead code.
+one turn at a time, as `loops.py` arranges. What no adjoint needs is removed afterwards as dead code.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ from contextlib import contextmanager
 
 from kbuild.compiler.analysis.effects import Effects
 from kbuild.compiler.analysis.holding import Holding
-from kbuild.compiler.autodiff import checkpoints, partials
+from kbuild.compiler.autodiff import partials
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.adjoints import Adjoints
 from kbuild.compiler.autodiff.derivation import Derivation, only_active, with_inactive
+from kbuild.compiler.autodiff.loops import LoopReverser, Overwritten
 from kbuild.compiler.autodiff.replay import replay
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value, is_aggregate, zero
@@ -44,7 +45,7 @@ class Reverse(Derivation):
         self.effects = effects
         self.hazards = hazards
         self.replayed_from_start = replayed_from_start
-        self.overwritten = checkpoints.Overwritten(prepared)
+        self.overwritten = Overwritten(prepared)
         self.has_barrier = Holding(lambda op: op.kind is ops.BARRIER)
         regions = [prepared.body, *(region for op in prepared.body.walk() for region in op.regions)]
         self.homes = {value: region for region in regions for value in region.arguments}
@@ -55,7 +56,7 @@ class Reverse(Derivation):
         self.prologue = Region()
         self.finished_arms: dict[Region, Region] = {}  # the forward copy of each arm that we are now outside of
         self.kept: dict[Value, Value] = {}
-        self.loops: dict[Op, checkpoints.LoopReverser] = {}
+        self.loops: dict[Op, LoopReverser] = {}
         self.is_active = activity.is_active
 
     def run(self) -> Function:
@@ -130,7 +131,7 @@ class Reverse(Derivation):
             elif op.kind in (ops.IF, ops.TARGET_SWITCH) and self.is_active(op):
                 results = self._record_branch(op)
             elif op.regions and self.is_active(op):
-                self.loops[op] = checkpoints.LoopReverser(self, op)
+                self.loops[op] = LoopReverser(self, op)
                 results = self.loops[op].forwards()
             else:
                 results = self.rewrite(op)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 
 from kbuild.compiler.analysis.access import TensorAccess
@@ -13,6 +12,7 @@ from kbuild.compiler.analysis.filling import is_written
 from kbuild.compiler.analysis.uniforms import Launch
 from kbuild.compiler.analysis.usage import Use
 from kbuild.compiler.binding.arithmetic import Arithmetic
+from kbuild.compiler.binding.defines import define_value
 from kbuild.compiler.binding.expressions import AXES, Expression, Shape, tensor_in, tensor_type_in
 from kbuild.compiler.binding.shapes import ShapeFunction
 from kbuild.compiler.interface import Routine
@@ -20,8 +20,6 @@ from kbuild.compiler.ir import numbers, ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Region, Value, constant, zero
 from kbuild.compiler.ir.types import (
-    BOOL,
-    DOUBLE,
     INT64,
     MAX_RANK,
     VOID,
@@ -41,8 +39,6 @@ MAX_BLOCK_THREADS = 1024
 MAX_DEPENDENCY_DEPTH = 12
 
 _LAUNCH_NAMES = ("block", "grid")
-_C_INTEGER = re.compile(r"([-+]?(?:0[xX][0-9a-fA-F]+|0[bB][01]+|\d+))[uUlL]*")
-_C_FLOAT = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)[fFhHlL]*")
 
 
 def build_entry_point(
@@ -158,7 +154,7 @@ class _EntryPointBuilder:
         if name in self.types:
             return self.computed(name, span)
         if name in self.defines:
-            return _define_value(name, self.defines[name], span)
+            return define_value(name, self.defines[name], span)
         if name in _LAUNCH_NAMES:
             raise error(f"`{name}` needs an axis", span, f"write `{name}.x`, `{name}.y` or `{name}.z`")
         help = suggest(name, [*self.types, *self.defines, *_LAUNCH_NAMES])
@@ -299,25 +295,3 @@ class _EntryPointBuilder:
                 f"`{name}` is given rank {rank}, but kernel `{self.kernel.name}` uses it with rank {wanted}", span
             )
         return sizes
-
-
-def define_number(text: str) -> bool | int | float | None:
-    """Its value, if a define's text is a plain number."""
-    literal = text.strip().removeprefix("(").removesuffix(")").strip()
-    if literal in ("true", "false"):
-        return literal == "true"
-    with suppress(ValueError):
-        if whole := _C_INTEGER.fullmatch(literal):
-            return int(whole[1], 8 if re.fullmatch(r"[-+]?0\d+", whole[1]) else 0)
-        if real := _C_FLOAT.fullmatch(literal):
-            return float(real[1])
-    return None
-
-
-def _define_value(name: str, text: str, span: Span) -> Value:
-    number = define_number(text)
-    if isinstance(number, bool | float):
-        return constant(BOOL if isinstance(number, bool) else DOUBLE, number)
-    if number is not None and number in numbers.integer_range(INT64):
-        return constant(INT64, number)
-    raise error(f"the define `{name}` is `{text}`, but an expression can use only a plain number", span)

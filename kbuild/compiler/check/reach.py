@@ -16,7 +16,7 @@ _HOST_ONLY = {
     ops.DISPATCH: "launching a kernel",
 }
 _DEVICE_ONLY = {
-    **dict.fromkeys([ops.THREAD_INDEX, ops.BLOCK_INDEX, ops.BLOCK_SIZE, ops.GRID_SIZE], "asking about the launch"),
+    **dict.fromkeys(ops.LAUNCH, "asking about the launch"),
     **dict.fromkeys(
         [ops.TENSOR_ELEMENT, ops.TENSOR_DATA, ops.DIFF_LOAD, ops.DIFF_STORE], "reaching a tensor's elements"
     ),

@@ -13,11 +13,12 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.access import Access, TensorAccess
+from kbuild.compiler.analysis.paths import name_at
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import FALSE, TRUE, Constant, Function, Op, Region, Value, is_aggregate
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import Role, Scalar, Struct, Tensor, Type, Vector
+from kbuild.compiler.ir.types import Scalar, Tensor, Type, Vector
 from kbuild.compiler.passes.counted_loops import FindCountedLoops
 from kbuild.compiler.passes.exits import remove_exits
 from kbuild.compiler.passes.inline import Inliner
@@ -118,23 +119,23 @@ class _Flattener(Rewriter):
 
     def flatten(self) -> Dataflow:
         for index, parameter in enumerate(self.original.parameters):
-            self.values[parameter] = self._parameter(parameter.type, (index,), parameter.name or f"_{index}")
+            self.values[parameter] = self._parameter(parameter.type, (index,))
         self._copy(self.original.body)
         state = self.returns.pop()[1] if self.returns else self.state
         for condition, earlier in reversed(self.returns):
             state = self._merge(condition, earlier, state)
         return replace(self.flow, body=self.builder.region.ops, after=state.stored, storing=state.storing)
 
-    def _parameter(self, type: Type, path: tuple[int, ...], name: str) -> Value:
+    def _parameter(self, type: Type, path: tuple[int, ...]) -> Value:
         if is_aggregate(type):
             members = enumerate(types.member_types(type))
-            parts = [self._parameter(member, (*path, at), name + _suffix(type, at)) for at, member in members]
+            parts = [self._parameter(member, (*path, at)) for at, member in members]
             return self.builder.make(type, parts) if parts else Value(type)
         leaf = Value(type)
         if isinstance(type, Tensor):
             self.flow.tensors[leaf] = self.accesses[path]
         elif isinstance(type, Scalar):
-            self.flow.scalars[leaf] = name
+            self.flow.scalars[leaf] = name_at(self.original, path)
         return leaf
 
     def _copy(self, region: Region) -> list[Value] | None:
@@ -234,9 +235,3 @@ class _Flattener(Rewriter):
         self.flow.elements.append(source)
         element = self.flow.tensors[tensor].element
         return [Lane(tensor, at) for at in (range(element.length) if isinstance(element, Vector) else [None])]
-
-
-def _suffix(aggregate: Type, index: int) -> str:
-    if isinstance(aggregate, Struct):
-        return f".{aggregate.fields[index].name}" if aggregate.role is Role.PLAIN else ""
-    return f"[{index}]"

@@ -18,7 +18,6 @@ from kbuild.compiler.ir.types import BOOL, Scalar
 
 MAX_DIMENSIONS = 4
 
-_LAUNCH = (ops.THREAD_INDEX, ops.BLOCK_INDEX, ops.BLOCK_SIZE, ops.GRID_SIZE)
 _MIRRORED = {ops.LT: ops.GT, ops.GT: ops.LT, ops.LE: ops.GE, ops.GE: ops.LE}
 _OWN_INDEX = "each subscript must be a component of `cudaBlockIdx() * cudaBlockDim() + cudaThreadIdx()`"
 _BOUNDS = "the index may be compared only with the size of its own dimension, to skip the threads that lie outside"
@@ -207,7 +206,7 @@ def _require_no_position(flow: Dataflow) -> None:
     """Reports where a position first becomes a condition or a float, or else where it is stored."""
     why, positional = "this value depends on the thread's index or the launch's size", set[Value]()
     for op in flow.body:
-        if op.kind in _LAUNCH or not positional.isdisjoint(op.operands):
+        if op.kind in ops.LAUNCH or not positional.isdisjoint(op.operands):
             positional.add(op.result)
             if op.result.type is BOOL:
                 raise refusal(flow.kernel, "this test of the index is not the bounds guard", op.span, _BOUNDS)

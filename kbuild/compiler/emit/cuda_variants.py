@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from kbuild.compiler.analysis.access import tensors_among
 from kbuild.compiler.emit.device import DeviceVariant, TensorLayout
 from kbuild.compiler.ir import types
 from kbuild.compiler.optimise.cuda.gpu_ops import WARP
@@ -13,10 +14,11 @@ _MOST_THREADS = (1 << 31) - (1 << 21)
 
 def describe_variant(variant: Variant, symbol: str) -> DeviceVariant:
     tiling, axes = variant.tiling, range(3)
-    parameters = [parameter.type for parameter in variant.kernel.parameters]
+    tensors = tensors_among([types.Field("", parameter.type) for parameter in variant.kernel.parameters])
+    offsets = {tensor.path: tensor.offset for tensor in tensors}
     return DeviceVariant(
         symbol,
-        tuple(_tensor(layout, parameters) for layout in variant.layouts),
+        tuple(_tensor(layout, offsets[layout.use.path]) for layout in variant.layouts),
         tuple(tiling.tile.get(axis, 1) if tiling else 0 for axis in axes),
         # With less than one warp's worth along its rows, most of a tiled variant's lanes would idle.
         tuple(WARP * tiling.lanes[0] if tiling and axis == tiling.axes[0] else 1 for axis in axes),
@@ -27,11 +29,7 @@ def describe_variant(variant: Variant, symbol: str) -> DeviceVariant:
     )
 
 
-def _tensor(layout: Layout, parameters: list[types.Type]) -> TensorLayout:
-    offset, members = 0, parameters
-    for index in layout.use.path:
-        offset += types.record_layout(members).offsets[index]
-        members = [] if isinstance(members[index], types.Tensor) else types.member_types(members[index])
+def _tensor(layout: Layout, offset: int) -> TensorLayout:
     size = types.layout(layout.use.type.element).size
     strides = tuple(layout.strides.get(dimension, 0) for dimension in range(types.MAX_RANK))
     return TensorLayout(offset, size, layout.use.written, layout.alignment, layout.pitch_alignment, strides)

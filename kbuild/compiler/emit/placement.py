@@ -11,7 +11,6 @@ from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Value, is_aggregate
 
 MAX_NESTING = 10
-_BUILT_IN_VARIABLES = (ops.THREAD_INDEX, ops.BLOCK_INDEX, ops.BLOCK_SIZE, ops.GRID_SIZE)
 
 
 class _Uses(NamedTuple):
@@ -100,4 +99,4 @@ def _only_names_a_place(op: Op) -> bool:
         return is_aggregate(result.type) or (result.name is None and isinstance(op.operands[1], Constant))
     if op.kind is ops.LOAD:
         return is_large(result.type)
-    return op.kind is ops.MEMBER or op.kind is ops.SHARED or (op.kind in _BUILT_IN_VARIABLES and result.name is None)
+    return op.kind is ops.MEMBER or op.kind is ops.SHARED or (op.kind in ops.LAUNCH and result.name is None)

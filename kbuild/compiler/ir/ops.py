@@ -172,6 +172,7 @@ THREAD_INDEX = OpKind("thread_index", rules.fixed([], UINT))
 BLOCK_INDEX = OpKind("block_index", rules.fixed([], UINT))
 BLOCK_SIZE = OpKind("block_size", rules.fixed([], UINT))
 GRID_SIZE = OpKind("grid_size", rules.fixed([], UINT))
+LAUNCH = (THREAD_INDEX, BLOCK_INDEX, BLOCK_SIZE, GRID_SIZE)
 # The optimiser's own: block_index * block_size + thread_index; and whether a bool holds in all 32 lanes, all present.
 GLOBAL_INDEX = OpKind("global_index", rules.fixed([], UINT))
 WHOLE_WARP = OpKind("whole_warp", rules.fixed([BOOL], BOOL), WRITES)

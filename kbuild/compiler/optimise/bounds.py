@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.affine import Affine, Affines
 from kbuild.compiler.analysis.coverage import countdown
-from kbuild.compiler.analysis.paths import tensor_path
+from kbuild.compiler.analysis.paths import name_at, tensor_path
 from kbuild.compiler.deep_stack import on_deep_stack
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, zero
 from kbuild.compiler.ir.types import INT, UINT, Vector
 from kbuild.compiler.optimise.flatten import flatten
 from kbuild.compiler.optimise.ownership import Nesting
-from kbuild.compiler.optimise.tensors import launch_axes, tensor_name, tensor_uses
+from kbuild.compiler.optimise.tensors import launch_axes, tensor_uses
 from kbuild.diagnostics import error
 
 Dimension = tuple[str, int]  # of the tensor of that name
@@ -89,4 +89,4 @@ class _Finder:
         if op.kind is not ops.TENSOR_SIZE or not isinstance(dimension := op.operands[1], Constant):
             return None
         path = tensor_path(kernel := self.nesting.kernel, op.operands[0])
-        return (tensor_name(kernel.parameters[path[0]], path[1:]), int(dimension.number)) if path else None
+        return (name_at(kernel, path), int(dimension.number)) if path else None

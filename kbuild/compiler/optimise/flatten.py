@@ -10,7 +10,7 @@ from __future__ import annotations
 from weakref import WeakKeyDictionary
 
 from kbuild.compiler.analysis.affine import Affine, Affines, is_linear, materialise
-from kbuild.compiler.analysis.effects import Effects
+from kbuild.compiler.analysis.effects import Effects, may_run_early
 from kbuild.compiler.analysis.paths import path_of
 from kbuild.compiler.analysis.pointers import tensor_of
 from kbuild.compiler.ir import ops
@@ -207,6 +207,4 @@ class _Regularise(CanonicalSums):
 
 
 def _is_cheap(op: Op) -> bool:
-    """And safe to run when it was not asked for, as a subscript at run time is not."""
-    indexes = op.kind is ops.EXTRACT and not isinstance(op.operands[1], Constant)
-    return op.kind.is_pure and not (op.kind.libm or indexes or op.kind in (ops.DIV, ops.MOD, ops.POW))
+    return may_run_early(op) and not (op.kind.libm or op.kind in (ops.DIV, ops.MOD, ops.POW))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from kbuild.compiler.analysis.affine import Affine, Affines, subscript_form
-from kbuild.compiler.analysis.paths import TensorPath, tensor_path
+from kbuild.compiler.analysis.paths import TensorPath, name_at, tensor_path
 from kbuild.compiler.analysis.pointers import source_of
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value
@@ -76,9 +76,7 @@ def tensor_uses(kernel: Function, affines: Affines) -> dict[TensorPath, TensorUs
         if (path := tensor_path(kernel, op.operands[0])) is None:
             return None
         assert isinstance(op.operands[0].type, Tensor)
-        use = uses.setdefault(
-            path, TensorUse(path, op.operands[0].type, tensor_name(kernel.parameters[path[0]], path[1:]))
-        )
+        use = uses.setdefault(path, TensorUse(path, op.operands[0].type, name_at(kernel, path)))
         use.escapes |= op.kind is ops.TENSOR_DATA
         subscripts = tuple(subscript_form(affines, subscript) for subscript in op.operands[1:])
         _follow(use, op, op.result, subscripts, None, users)
@@ -115,13 +113,3 @@ def _kind(op: Op, users: dict[Value, list[Op]]) -> Kind:
     if op.kind is ops.ATOMIC and op.attribute is None:
         return "take"
     return "add" if op.attribute is ops.ADD and op.result not in users else "atomic"
-
-
-def tensor_name(parameter: Value, indices: TensorPath) -> str:
-    name, type = parameter.name or "", parameter.type
-    for index in indices:
-        if isinstance(type, types.Struct) and type.role is types.Role.DIFF_TENSOR:
-            return name + ".grad" * index
-        name += f".{type.fields[index].name}" if isinstance(type, types.Struct) else f"[{index}]"
-        type = types.member_type(type, index)
-    return name

@@ -9,12 +9,13 @@ loop (%i = %a, %s = 0) {                          for %a, %n, 1 (%i, %s = 0) {
 from __future__ import annotations
 
 from kbuild.compiler.analysis.counting import Count, count_of
+from kbuild.compiler.analysis.integers import operands_of, uncast
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import exits_by, loop_exits
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.numbers import integer_range
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import INT, INT64, UINT, Scalar
+from kbuild.compiler.ir.types import UINT, Scalar
 
 
 class FindCountedLoops(Rewriter):
@@ -85,8 +86,8 @@ class FindStridedLoops(FindCountedLoops):
     """Also `for (i = ...; i < t.size(d); i += threads)`, given that sizes and the launch's extents are below 2^31."""
 
     def never_wraps(self, count: Count) -> bool:
-        size, step = _uncast(count.stop), _uncast(count.step)
-        factors = [_uncast(each) for each in step.op.operands] if step.op and step.op.kind is ops.MUL else [step]
+        size, step = uncast(count.stop), uncast(count.step)
+        factors = operands_of(step, ops.MUL) or [step]
         makers = [(each.op.kind, each.op.attribute) for each in factors if each.op]
         strides = [[(ops.BLOCK_SIZE, axis), *[(ops.GRID_SIZE, axis)] * whole] for axis in range(3) for whole in (0, 1)]
         small = (isinstance(step, Constant) and 0 < step.number < 1 << 20) or (
@@ -99,14 +100,3 @@ class FindStridedLoops(FindCountedLoops):
             and count.relation is ops.LT
         )
         return (small and bounded and count.ascends) or super().never_wraps(count)
-
-
-def _uncast(value: Value) -> Value:
-    while (
-        value.op
-        and value.op.kind is ops.CAST
-        and value.type in (INT, UINT)
-        and value.op.operands[0].type in (INT, UINT, INT64)
-    ):
-        value = value.op.operands[0]
-    return value

@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from kbuild.compiler.analysis.effects import may_run_early
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import carried, is_loop
 from kbuild.compiler.ir.nodes import (
@@ -22,7 +23,6 @@ from kbuild.compiler.ir.nodes import (
     OpKind,
     Region,
     Value,
-    is_constant,
     zero,
 )
 from kbuild.compiler.ir.rewriter import Rewriter
@@ -82,13 +82,6 @@ def _types(values: Sequence[Value]) -> list[Type]:
 def _used_in(run: list[Op]) -> list[Value]:
     nested = [inner for op in run for region in op.regions for inner in region.walk()]
     return [operand for op in run + nested for operand in op.operands]
-
-
-def _is_addressing(op: Op) -> bool:
-    """Whether it is pure, safe with any operands, and gives no float."""
-    if not op.kind.is_pure or has_floats(op.result.type):
-        return False
-    return op.kind is not ops.EXTRACT or is_constant(op.operands[1])
 
 
 class _Flags(NamedTuple):
@@ -166,7 +159,7 @@ class _Flagging(Rewriter):
         """Addresses and subscripts that are `wanted` later are worked out again, so that analyses can follow them."""
         builder, repeated = self.builder, []
         for op in reversed(run):
-            if _is_addressing(op) and op.result in wanted:
+            if may_run_early(op) and not has_floats(op.result.type) and op.result in wanted:
                 repeated.append(op)
                 wanted.remove(op.result)
                 wanted.update(op.operands)

@@ -49,7 +49,6 @@ _LANES_TO_SHARE_WORK = 4
 _ROWS_TO_SHARE_WORK = 4
 _MAX_TABLES = 3
 _THREADS_TO_FILL_A_GPU = 1 << 18  # with fewer, a loop or a stencil needs them all to hide latency
-_OWN_PLACE = (ops.THREAD_INDEX, ops.BLOCK_INDEX, ops.BLOCK_SIZE, ops.GRID_SIZE)
 
 Uses = dict[TensorPath, TensorUse]
 
@@ -114,7 +113,7 @@ class _Maker:
         )
 
     def tiled(self) -> Variant | None:
-        obstacle = next((op for op in self.body if op.kind in _OWN_PLACE or op.kind is ops.PRINT), None)
+        obstacle = next((op for op in self.body if op.kind in ops.LAUNCH or op.kind is ops.PRINT), None)
         if cooperates(self.kernel) or obstacle or not self.axes:
             why = (
                 "its threads cooperate"

@@ -1,0 +1,207 @@
+"""Joins a module's sources and its manifest's entry points into what Python sees."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from kbuild.compiler.analysis.access import AccessAnalysis
+from kbuild.compiler.binding.defines import define_number
+from kbuild.compiler.binding.entry_points import build_entry_point
+from kbuild.compiler.binding.operators import Instance, Operator, operators_module
+from kbuild.compiler.binding.shapes import ShapeFunction
+from kbuild.compiler.binding.stubs import module_stub
+from kbuild.compiler.emit.host import HostPrinter
+from kbuild.compiler.emit.names import string_literal
+from kbuild.compiler.interface import Interface, Routine, kernel_names
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.nodes import Function, FunctionKind, Module, Region, Value
+from kbuild.compiler.ir.types import VOID, Field, Struct
+from kbuild.compiler.ir.verifier import verified
+from kbuild.compiler.native.kernels import BareKernels
+from kbuild.compiler.native.signatures import Description
+from kbuild.compiler.options import BACKENDS, EntryPoint, instance_name
+from kbuild.diagnostics import Diagnostic, UserError, error, suggest
+
+
+class Binding(NamedTuple):
+    cpp: str  # the module's one further C++ file: its entry points, and its table of exports
+    operators: str  # Python
+    stub: str
+
+
+def bind_module(
+    name: str,
+    interfaces: Iterable[Interface],
+    entry_points: Sequence[EntryPoint],
+    defines: Iterable[tuple[str, str]],
+    varied: Sequence[str] = (),
+    native: Sequence[Description] | None = None,
+    backends: Sequence[str] = BACKENDS,
+) -> Binding:
+    """`varied` names the defines that the module's variants differ in. `native` is None if all sources are Slang."""
+    interfaces, values = list(interfaces), dict(defines)
+    by_name: dict[str, dict[tuple[str, str], Routine]] = {}
+    every = [routine for interface in interfaces for routine in interface.routines]
+    for routine in every:
+        by_name.setdefault(routine.name, {}).setdefault((routine.file, routine.digest), routine)
+    namesakes = {routine_name: list(distinct.values()) for routine_name, distinct in by_name.items()}
+    exported = [routine for routines in namesakes.values() for routine in routines if routine.exported]
+    problems = [problem for routines in namesakes.values() for problem in _clashes(name, routines)]
+
+    kernels: dict[Function, Routine] = {}
+    printer = HostPrinter(kernels)
+
+    def host_function(entry_point: EntryPoint, kernel: Routine, symbol: str) -> tuple[Routine, ShapeFunction]:
+        stand_in = _declaration(kernel)
+        function, shapes = build_entry_point(entry_point, kernel, stand_in, values)
+        kernels[stand_in] = kernel
+        verified(Module([stand_in, function]))
+        routine = kernel._replace(
+            name=function.name,
+            symbol=symbol,
+            is_kernel=False,
+            parameters=tuple(Field(value.name or "", value.type) for value in function.parameters),
+            result=function.result,
+            access=AccessAnalysis(Module([function])).of(function),
+        )
+        printer.describe_function(function, routine, is_operator=True)
+        return routine, shapes
+
+    def bind_instance(entry_point: EntryPoint, kernel: Routine) -> Instance:
+        routine, shapes = host_function(entry_point, kernel, f"kb_entry_point_{len(kernels) + 1}")
+        forward, backward = (_derivative(kernel, mode, namesakes) for mode in ("fwd", "bwd"))
+        # Messages go by the descriptor's name, and the glue by this one, which tells the instances apart.
+        return Instance(routine._replace(name=f"{routine.name}: {kernel.name}"), kernel, forward, backward, shapes)
+
+    def bind_bare(entry_point: EntryPoint) -> Iterator[Instance]:
+        _require_free_name(entry_point, namesakes)
+        for forward, backward in bare.instances(entry_point, slang_kernels):
+            instance = bind_instance(*forward)._replace(is_bare=True)
+            exported.append(forward.kernel)
+            if backward:
+                host_function(*backward, backward.launcher)
+                exported.append(backward.kernel)
+            yield instance._replace(backward=backward.kernel if backward else None)
+
+    bare, slang_kernels = BareKernels(native or (), backends, printer), kernel_names(interfaces)
+
+    operators = []
+    for entry_point in entry_points:
+        try:
+            if native is not None and entry_point.kernel.text not in slang_kernels:
+                instances = list(bind_bare(entry_point))
+            else:
+                instances = [bind_instance(entry_point, kernel) for kernel in _kernels_for(entry_point, namesakes)]
+            operators.append(Operator(entry_point, instances))
+        except UserError as problem:
+            problems += problem.diagnostics
+    if problems:
+        raise UserError(*problems)
+    structs: dict[str, Struct] = {}
+    for struct in (*(struct for interface in interfaces for struct in interface.structs), *bare.structs):
+        structs.setdefault(struct.python_name or "", struct)
+    functions = [instance.function for operator in operators for instance in operator.instances]
+    return Binding(
+        printer.text(*_exports(printer, exported + functions, every, structs, values)),
+        operators_module(operators, namespace=name.partition(".")[0]),
+        module_stub(exported, operators, structs, varied),
+    )
+
+
+def _clashes(module: str, namesakes: list[Routine]) -> list[Diagnostic]:
+    exported = [routine for routine in namesakes if routine.exported]
+    if len(exported) < 2:
+        return []
+    files = " and ".join(dict.fromkeys(routine.file for routine in exported))
+    message = (
+        f"{module} would have {len(exported)} different kernels or functions named `{exported[0].name}`, from {files}"
+    )
+    return [Diagnostic(message, help="rename one, or put them in separate modules")]
+
+
+def _require_free_name(entry_point: EntryPoint, namesakes: dict[str, list[Routine]]) -> None:
+    """A bare kernel goes by the name of its entry point."""
+    name = entry_point.name
+    for routine in (each for routines in namesakes.values() for each in routines if each.exported):
+        if routine.name.partition("[")[0] == name.text:
+            raise error(f"`{name.text}` is already in {routine.file}", name.span, "give the entry point another name")
+
+
+def _kernels_for(entry_point: EntryPoint, namesakes: dict[str, list[Routine]]) -> list[Routine]:
+    """Its kernel, or that kernel's instance for each dtype."""
+
+    def find(name: str, is_kernel: bool = True) -> list[Routine]:
+        return [routine for routine in namesakes.get(name, []) if routine.is_kernel == is_kernel]
+
+    wanted, dtypes = entry_point.kernel, entry_point.dtypes
+    if taken := find(entry_point.name.text, is_kernel=False):
+        message = f"`{taken[0].name}` is already a [TorchEntryPoint] function, in {taken[0].file}"
+        raise error(message, entry_point.name.span, "give the entry point another name")
+    kernels = []
+    for name in [instance_name(wanted.text, dtype.text) for dtype in dtypes] or [wanted.text]:
+        found = find(name)
+        if not found and dtypes and find(wanted.text):
+            help = f"give it a type parameter, as in `void {wanted.text}<T>(TensorView<T> x)`"
+            raise error(f"kernel `{wanted.text}` is not generic, so it cannot have `dtypes`", dtypes[0].span, help)
+        if not found:
+            known = list(dict.fromkeys(name.partition("[")[0] for name in namesakes if "." not in name and find(name)))
+            listed = f"its kernels are {', '.join(known[:20])}" if known else "mark a function with [CUDAKernel]"
+            near = suggest(wanted.text, [name for name in known if name != wanted.text])
+            help = near or f"{listed}; a generic one counts only with `dtypes`"
+            raise error(f"the module has no kernel `{wanted.text}`", wanted.span, help)
+        found = [routine for routine in found if routine.exported] or found
+        if len(found) > 1:
+            raise error(f"the module has {len(found)} different kernels named `{wanted.text}`", wanted.span)
+        kernels += found
+    if given := entry_point.backward.kernel if entry_point.backward else entry_point.shared_memory or entry_point.cpu:
+        help = "Slang kernels declare `groupshared` memory, run on the CPU as they are, and can be [Differentiable]"
+        raise error(f"this is for hand-written CUDA, but `{wanted.text}` is a Slang kernel", given.span, help)
+    return kernels
+
+
+def _derivative(kernel: Routine, mode: str, namesakes: dict[str, list[Routine]]) -> Routine | None:
+    found = namesakes.get(f"{kernel.name}.{mode}", []) if kernel.exported else []
+    return next((routine for routine in found if routine.exported), None)
+
+
+def _declaration(kernel: Routine) -> Function:
+    """Stands in the IR for a kernel whose code is in another file."""
+    body = Region(*(Value(parameter.type, parameter.name) for parameter in kernel.parameters))
+    function = Function(kernel.name, body, kind=FunctionKind.KERNEL)
+    Builder(function).op(ops.RETURN)
+    return function
+
+
+def _exports(
+    printer: HostPrinter,
+    exported: list[Routine],
+    every: list[Routine],
+    structs: dict[str, Struct],
+    defines: dict[str, str],
+) -> list[str]:
+    kernels = [routine for routine in exported if routine.is_kernel]
+    functions = [routine for routine in exported if not routine.is_kernel]
+    fields = [[name, [field.name for field in struct.fields]] for name, struct in structs.items()]
+    callables = [
+        {
+            "name": routine.name,
+            "kernel": routine.is_kernel,
+            "parameters": [[parameter.name, parameter.type.name] for parameter in routine.parameters],
+            "result": "Launch" if routine.is_kernel else "None" if routine.result is VOID else routine.result.name,
+            "doc": routine.doc,
+        }
+        for routine in kernels + functions
+    ]
+    values = {name: text if (number := define_number(text)) is None else number for name, text in defines.items()}
+    description = json.dumps({"callables": callables, "structs": fields, "defines": values})
+    lines = []
+    lists = {"kernels": kernels, "functions": functions, "all_kernels": [each for each in every if each.is_kernel]}
+    for name, routines in lists.items():
+        kind = "Function" if routines is functions else "Kernel"
+        rows = [f"    &{printer.descriptor(routine)},  // {string_literal(routine.name)}" for routine in routines]
+        lines += [f"static const kb::host::{kind}* const {name}[] = {{", *rows, "    nullptr,", "};"]
+    members = ", ".join([string_literal(description), *(f"::{name}" for name in lists)])
+    return [*lines, f"const kb::host::Exports kb::host::exports = {{{members}}};"]

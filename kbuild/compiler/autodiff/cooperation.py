@@ -7,19 +7,22 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from kbuild.compiler.analysis.effects import Effects
 from kbuild.compiler.analysis.holding import Holding
-from kbuild.compiler.analysis.pointers import source_of
+from kbuild.compiler.analysis.pointers import base_of
 from kbuild.compiler.analysis.threads import divergent_ops
 from kbuild.compiler.autodiff.activity import Activity
-from kbuild.compiler.autodiff.conduct import STORES
+from kbuild.compiler.autodiff.conduct import STORES, memory_of
 from kbuild.compiler.autodiff.sites import Site, sites_in
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Op, SharedVariable
+from kbuild.compiler.ir.nodes import Effect, Function, Op, SharedVariable, Value
 from kbuild.compiler.ir.rewriter import reachable
 from kbuild.compiler.ir.types import Pointer
 from kbuild.diagnostics import Diagnostic
 
 _BY_HAND = "write a `[BackwardDerivative]` for this function"
+
+_Uses = tuple[list[SharedVariable], list[SharedVariable]]
 
 
 class Cooperation:
@@ -38,8 +41,9 @@ class Cooperation:
     def _stale_loads(self) -> dict[Op, Diagnostic]:
         loads: defaultdict[SharedVariable, list[Site]] = defaultdict(list)
         stores: defaultdict[SharedVariable, list[Site]] = defaultdict(list)
+        uses = _SharedUses(self.activity.prepared)
         for op, site in self.sites.items():
-            loaded, stored = shared_uses(op)
+            loaded, stored = uses.of(op)
             for variable in loaded:
                 loads[variable].append(site)
             for variable in stored:
@@ -84,16 +88,41 @@ class Cooperation:
         return None
 
 
-def shared_uses(op: Op) -> tuple[list[SharedVariable], list[SharedVariable]]:
-    """Those that it loads, and those that it stores. A callee that fills a variable needs nothing that was in it."""
-    if op.kind is ops.CALL:
-        inner = [each for function in reachable([op.attribute]) for each in function.body.walk()]
-        uses = [shared_uses(each) for each in inner if each.kind is not ops.CALL]
-        stored = [variable for _, stored in uses for variable in stored]
-        loaded = [variable for loaded, _ in uses for variable in loaded if variable not in stored]
+class _SharedUses:
+    def __init__(self, function: Function) -> None:
+        self.effects = Effects()
+        # A pointer that cannot be followed may be into any variable whose address was kept.
+        kept = [
+            memory_of(operand)
+            for each in reachable([function])
+            for op in each.body.walk()
+            if op.kind not in (ops.MEMBER, ops.OFFSET, ops.BITCAST, ops.CALL, ops.TEXT)
+            for operand in op.operands[op.kind is ops.LOAD or op.kind in STORES :]
+            if isinstance(operand.type, Pointer)
+        ]
+        self.escaped = [memory for memory in dict.fromkeys(kept) if isinstance(memory, SharedVariable)]
+
+    def of(self, op: Op) -> _Uses:
+        """Those that it loads, and that it stores. A callee that fills a variable needs nothing that was in it."""
+        loaded, stored = self._through_operands(op, ())
+        if op.kind is ops.CALL:
+            inner = [
+                (each, function.parameters) for function in reachable([op.attribute]) for each in function.body.walk()
+            ]
+            uses = [self._through_operands(*each) for each in inner]
+            filled = [variable for _, variables in uses for variable in variables]
+            loaded += [variable for variables, _ in uses for variable in variables if variable not in filled]
+            stored += filled
         return loaded if op.results else [], stored
-    if op.kind is not ops.LOAD and op.kind is not ops.TEXT and op.kind not in STORES:
-        return [], []
-    sources = [source_of(operand) for operand in op.operands if isinstance(operand.type, Pointer)]
-    variables = [source.attribute for source in sources if source and source.kind is ops.SHARED]
-    return variables if op.results else [], [] if op.kind is ops.LOAD else variables
+
+    def _through_operands(self, op: Op, parameters: tuple[Value, ...]) -> _Uses:
+        """But for `parameters`, which the caller answers for."""
+        if op.kind not in (ops.LOAD, ops.TEXT, ops.CALL, *STORES):
+            return [], []
+        pointers = [each for each in op.operands if isinstance(each.type, Pointer) and base_of(each) not in parameters]
+        memories = list(map(memory_of, pointers))
+        variables = [each for each in memories if isinstance(each, SharedVariable)] + self.escaped * (
+            "unknown" in memories
+        )
+        effects = self.effects.of(op)
+        return variables * (Effect.READS in effects), variables * (Effect.WRITES in effects)

@@ -78,6 +78,8 @@ class Differentiator:
                 self.ready(substituted(callee))
 
     def _access(self, function: Function) -> Access:
+        if not function.body.terminator:  # a derivative that only the primal of a hand-written one calls
+            self.complete(function)
         for callee in callees(function):
             self.access(callee)
         self.accesses.add([function])

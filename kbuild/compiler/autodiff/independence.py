@@ -16,7 +16,7 @@ from kbuild.compiler.analysis.affine import Affine, Affines, subscript_form
 from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.analysis.paths import Path, may_overlap, path_of
 from kbuild.compiler.autodiff.activity import Activity
-from kbuild.compiler.autodiff.cooperation import shared_uses
+from kbuild.compiler.autodiff.conduct import STORES, memory_of
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import carried, handovers, is_loop, is_stepped
 from kbuild.compiler.ir.nodes import Op, Value
@@ -77,7 +77,9 @@ class _Turn:
     def hides_nothing(self) -> bool:
         """A callee's stores cannot be told apart, and an inner loop that is reversed disturbs shared memory."""
         conducts = [self.activity.conduct_of(self.activity.callee_of(call)) for call in self.calls]
-        fills_shared = Holding(lambda op: op.kind is ops.TEXT or bool(shared_uses(op)[1]))
+        fills_shared = Holding(
+            lambda op: op.kind is ops.TEXT or (op.kind in STORES and bool(memory_of(op.operands[0])))
+        )
         inner = [op for op in self.body if is_loop(op) and self.activity.is_active(op)]
         return not any(each.writes or each.custom for each in conducts) and not any(map(fills_shared, inner))
 

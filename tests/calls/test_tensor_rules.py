@@ -138,6 +138,17 @@ def test_only_written_tensors_change_version(ops, run, device):
     assert (a._version, c._version, counter._version) == (0, 1, 1)
 
 
+def test_a_tensor_with_no_version_is_written_or_refused_as_torch_would(ops, run, device):
+    a = torch.ones(2, device=device)
+    with torch.inference_mode():
+        c = torch.zeros(2, device=device)
+        run(ops.add, a=a, b=a, c=c)
+    assert c.tolist() == [2, 2]
+    c.data = a.clone()  # no longer an inference tensor, but still without a counter
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        run(ops.add, a=a, b=a, c=c)
+
+
 def test_autograd_notices_an_overwritten_input(ops, run, device):
     x = torch.ones(2, device=device, requires_grad=True)
     loss = (x * x).sum()

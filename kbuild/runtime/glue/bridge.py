@@ -22,7 +22,7 @@ def stable_entry_points() -> tuple[Any, ...]:
         address_of(libtorch.torch_parallel_for),
         torch._C._increment_version,
         _hidden_fields,
-        native_getters(libtorch),
+        native_functions(libtorch),
     )
 
 
@@ -31,22 +31,36 @@ def _hidden_fields(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.is_neg(), tensor.requires_grad, tensor.storage_offset()
 
 
-def native_getters(libtorch: ctypes.CDLL) -> list[int]:
-    """The addresses of functions that give the `_hidden_fields`, which through Python would double a call's time.
+def native_functions(libtorch: ctypes.CDLL) -> list[int]:
+    """The addresses of what gives the `_hidden_fields` and bumps a version, and which word holds a version counter.
 
-    They are no part of the stable ABI, so all are null unless each exists, and a tensor's object starts with the
-    `at::Tensor` that they take.
+    Python's ways would double a call's time. These are no part of the stable ABI, so all are null unless each exists,
+    and a tensor's object starts with the `at::Tensor` that they take.
     """
     names = (
         "_ZN2at6native6is_negERKNS_6TensorE",
         "_ZNK3c1010TensorImpl13requires_gradEv",
         "aoti_torch_get_storage_offset",
+        "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
     )
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         probe = torch.empty(0, device="cpu")
         reachable = ctypes.c_void_p.from_address(id(probe) + object.__basicsize__).value == probe._cdata
-    usable = reachable and all(hasattr(libtorch, name) for name in names)
-    return [address_of(getattr(libtorch, name)) if usable else 0 for name in names]
+        words = _counter_words()
+    if not (reachable and len(words) == 1 and all(hasattr(libtorch, name) for name in names)):
+        return [0] * (len(names) + 1)
+    return [*(address_of(getattr(libtorch, name)) for name in names), *words]
+
+
+def _counter_words() -> list[int]:
+    """Where a TensorImpl points to its version counter: an alias shares it, `.data` has its own, inference none."""
+    with torch.inference_mode(False):
+        base = torch.empty(1, device="cpu")
+        tensors = [base, base.detach(), base.data]
+    with torch.inference_mode():
+        tensors.append(torch.empty(1, device="cpu"))
+    columns = zip(*((ctypes.c_void_p * 12).from_address(tensor._cdata) for tensor in tensors), strict=True)
+    return [at for at, (own, alias, data, none) in enumerate(columns) if own and own == alias != data and not none]
 
 
 def raw_stream_getter() -> object:

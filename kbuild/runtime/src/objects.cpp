@@ -31,7 +31,8 @@ PyObject* Frame::run(const Function& function) {
     if (!choose_device(call, function.kernel) || !check_layouts(call, function.signature, arguments)) return nullptr;
     char* result = static_cast<char*>(alloca(function.result ? function.result->size : 1));
     function.run(call, arguments, result);
-    if (call.failed || !announce_writes(call, function.signature, arguments)) return nullptr;
+    // An operator writes only in its launch, which has announced that.
+    if (call.failed || !(function.is_operator || announce_writes(call, function.signature, arguments))) return nullptr;
     return function.result ? to_python(call, *function.result, result) : Py_NewRef(Py_None);
 }
 

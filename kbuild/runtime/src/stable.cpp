@@ -16,13 +16,16 @@ static struct {
     bool (*is_neg)(const void* tensor);
     bool (*requires_grad)(const void* implementation);
     int32_t (*storage_offset)(const void* tensor, int64_t* offset);
+    void (*bump_version)(const void* tensor);  // throws if it has no version counter
+    int counter_word;  // of a tensor's implementation, which points to that
 } native;
 
 bool connect_torch() {
     PyObject *found = ask(glue.bridge, "stable_entry_points", "()"), *capsule;
     // `found` is kept for good, and with it all that it holds.
-    if (!found || !PyArg_ParseTuple(found, "OKOO(KKK)", &capsule, &torch_parallel_for, &increment_version,
-                                    &hidden_fields, &native.is_neg, &native.requires_grad, &native.storage_offset))
+    if (!found || !PyArg_ParseTuple(found, "OKOO(KKKKi)", &capsule, &torch_parallel_for, &increment_version,
+                                    &hidden_fields, &native.is_neg, &native.requires_grad, &native.storage_offset,
+                                    &native.bump_version, &native.counter_word))
         return false;
     exchange = static_cast<const dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
     if (!exchange) return false;
@@ -67,6 +70,11 @@ bool read_tensor(PyObject* tensor, Strided& strided) {
 }
 
 bool bump_version(PyObject* tensor) {
+    auto handle = reinterpret_cast<void* const* const*>(tensor + 1);
+    if (native.bump_version && (*handle)[native.counter_word]) {
+        native.bump_version(handle);
+        return true;
+    }
     PyObject* tensors = PyTuple_Pack(1, tensor);
     bool done = tensors && succeeded(PyObject_CallFunctionObjArgs(increment_version, tensors, nullptr));
     Py_XDECREF(tensors);

@@ -139,6 +139,11 @@ def test_an_output_that_is_read_before_it_is_written(via, x):
     torch.testing.assert_close(*(torch.autograd.grad(each, x) for each in (y + top, x.sum().sin() + x.max())))
 
 
+def test_a_gradient_passes_through_an_output_that_the_caller_ignores(via, x):
+    _, y = via.by_way_of(x.requires_grad_())
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (y, (x * x).sin())))
+
+
 def test_a_tensor_is_no_number(ops, x):
     by = torch.tensor(2.0, requires_grad=True)
     for call in (lambda: ops.square(x, by), lambda: func.vmap(ops.square, (0, None))(x[None], by)):

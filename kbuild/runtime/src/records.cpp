@@ -133,8 +133,10 @@ bool run_backward(Record& record, Frame& frame, const Kernel& kernel, const Shor
         auto [origin, position] = routes[index];
         PyObject* given = origin ? PyTuple_GetItem(origins[origin - 1], position) : Py_None;
         if (!given || !fill_slot(record, frame, index, origin, given)) return false;
-        // A hand-written kernel cannot tell that a gradient is absent.
-        if (kernel.bare && origin > Route::saved && !call.tensors[index] && !frame.view(index).slot) {
+        // A hand-written kernel cannot tell that a gradient is absent. And if an output is read back, derivatives pass
+        // through its gradient even when the caller did not use it.
+        bool is_read_back = origin == Route::incoming && record.kernel->signature.tensors[index - 1].use & Use::reads;
+        if ((kernel.bare || is_read_back) && origin > Route::saved && !call.tensors[index] && !frame.view(index).slot) {
             if (!provide(record, frame, index, Py_None)) return false;
             if (origin == Route::incoming) zero_fill(call, frame.view(index));
             if (call.failed) return false;

@@ -70,6 +70,14 @@ void summed_in_place(DiffTensorView x, DiffTensorView y, DiffTensorView top)
     y[0] = sin(y[0]);
 }
 
+[CUDAKernel] [Differentiable]
+void by_way_of(DiffTensorView x, DiffTensorView squares, DiffTensorView y)
+{
+    if (thread() != 0) return;
+    for (int k = 0; k < x.size(0); k++) squares[k] = x[k] * x[k];
+    for (int k = 0; k < x.size(0); k++) y[k] = sin(squares[k]);
+}
+
 [CUDAKernel]
 void positive(TensorView<float> x, TensorView<bool> y) { if (thread() < x.size(0)) y[thread()] = x[thread()] > 0; }
 

@@ -167,7 +167,7 @@ class Program:
             return f"for (int {counter} = 0; {counter} < 100 * n; {counter}++) {{ {' '.join(steps)} }}"
         if kind == "stepped":
             head = pick.choice(
-                ["0; {0} < 5; {0} += n / 2", "n; {0} >= 0; {0}--", "1; {0} <= n; {0}++", "2; {0} != 0; {0}--"]
+                ["0; {0} < 5; {0} += 1 + n / 2", "n; {0} >= 0; {0}--", "1; {0} <= n; {0}++", "2; {0} != 0; {0}--"]
             )
             body = pick.choice([self.block, self.sums])(inner, depth - 1, True)
             return f"for (int {counter} = {head.format(counter)}) {body}"

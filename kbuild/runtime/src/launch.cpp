@@ -221,7 +221,8 @@ bool choose_device(Call& call, const Kernel* kernel) {
 
 void launch(Call& call, const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
     const Kernel* chosen = cpu_lender && call.device == cpu_device ? borrowed(kernel) : &kernel;
-    call.failed = !chosen || (call.record && !(*call.record = make_record(kernel, call.device, grid, block, arguments))) ||
+    call.failed = !chosen ||
+                  (call.record && !(*call.record = make_record(kernel, call.device, grid, block, arguments))) ||
                   (!call.rehearsal && !try_launch(call, *chosen, grid, block, arguments));
 }
 

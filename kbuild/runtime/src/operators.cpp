@@ -48,7 +48,7 @@ PyObject* try_entry_point(const Function& function, PyObject* with_autograd, PyO
     if (!read_arguments(Caller::eager, signature, values, frame.arguments, frame.call.tensors) ||
         !view_tensors(frame.call, frame.arguments, true))
         return frame.close(nullptr);
-    if (!frame.call.requires_grad || !grad_is_enabled()) return frame.close(frame.run(function));
+    if (!frame.call.requiring_grad || !grad_is_enabled()) return frame.close(frame.run(function));
     return frame.close(call_with(with_autograd, values, signature.parameters->count));
 }
 

@@ -138,7 +138,7 @@ inline int item_size(DType dtype) { return int(dtype) >> 11; }
 bool is_contiguous(const View& view, int item);
 // False if no kernel could take the tensor as one of that dtype; `none` is its own. It leaves no exception.
 bool make_view(PyObject* tensor, DType dtype, View& view, Strided& strided);
-// Fills the Views of the call's tensors as they are now, and the call's `device` and `requires_grad`.
+// Fills the Views of the call's tensors as they are now, and the call's `device` and `requiring_grad`.
 // Failing `quietly` leaves no exception.
 bool view_tensors(Call& call, char* arguments, bool quietly = false);
 bool has_work(const Signature& user, const void* arguments);

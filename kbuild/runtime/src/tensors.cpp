@@ -127,13 +127,12 @@ bool view_tensors(Call& call, char* arguments, bool quietly) {
         if (!make_view(tensor, parameter.dtype, view, strided))
             return !quietly && refuse_tensor(call, parameter.path, tensor, parameter.dtype);
         view.slot = index + 1;
-        call.requires_grad |= strided.requires_grad;
+        call.requiring_grad |= uint64(strided.requires_grad) << view.slot % 64;
         if (first < 0) first = index, call.device = strided.device;
         if (strided.device == call.device) continue;
         if (parameter.use != Use::gradient)
-            return !quietly &&
-                   complain("mixed_devices", "(ssOsO)", call.signature->parameters->name, parameter.path,
-                            tensor, parameters[first].path, call.tensors[first]);
+            return !quietly && complain("mixed_devices", "(ssOsO)", call.signature->parameters->name, parameter.path,
+                                        tensor, parameters[first].path, call.tensors[first]);
         view = {};  // a placeholder for a gradient that nothing touches
     }
     return true;
@@ -171,7 +170,6 @@ bool check_layouts(const Call& call, const Signature& user, const void* argument
 }
 
 bool announce_writes(const Call& call, const Signature& user, const void* arguments) {
-    bool is_recording = call.requires_grad && grad_is_enabled();
     for (int index = 0; index < user.tensor_count; index++) {
         const TensorParameter& parameter = user.tensors[index];
         int slot = view_of(parameter, arguments).slot;
@@ -179,8 +177,8 @@ bool announce_writes(const Call& call, const Signature& user, const void* argume
         if (!(parameter.use & Use::writes) || slot <= 0 || slot > call.signature->tensor_count) continue;
         PyObject* tensor = call.tensors[slot - 1];
         if (!bump_version(tensor)) return false;
-        // One that escapes may well be only read.
-        if (is_recording && !(parameter.use & Use::escapes) && has_history(tensor) &&
+        bool may_be_only_read = parameter.use & Use::escapes;
+        if (call.requiring_grad >> slot % 64 & 1 && !may_be_only_read && has_history(tensor) && grad_is_enabled() &&
             !succeeded(ask(glue.bridge, "cut_history", "(ssO)", user.parameters->name, parameter.path, tensor)))
             return false;
     }

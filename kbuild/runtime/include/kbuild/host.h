@@ -133,7 +133,7 @@ struct Call {
     _object* allocated;  // a list, for the slots after those
     int device;
     bool failed;
-    bool requires_grad;  // one of the tensors that it was given does
+    uint64 requiring_grad;  // for each of its tensors that does, the bit of its slot modulo 64
     _object** record;  // if not null, where a launch leaves its Record
     bool rehearsal;  // outputs get only their shapes, and nothing runs
 };

@@ -16,10 +16,8 @@ SOURCE_FLAGS = ("-O1", "-fopenmp", "-fno-strict-aliasing", "-fno-plt")
 
 def sources(abi: str) -> list[Path]:
     """The runtime's C++ files, slowest first. They depend on no module."""
-    return [
-        _HERE / "src" / f"{name}.cpp"
-        for name in (abi, "objects", "tensors", "operators", "records", "values", "launch")
-    ]
+    names = ("torch", "common") if abi == "torch" else ("common", "stable")
+    return [_HERE / "src" / f"{name}.cpp" for name in names]
 
 
 def top_level_text(package: str, library: str, torch_version: str) -> str:

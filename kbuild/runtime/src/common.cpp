@@ -1,0 +1,7 @@
+// All that the two ABIs share, as one unit: apart, these files would spend half of their time on Python.h.
+#include "launch.cpp"
+#include "objects.cpp"
+#include "operators.cpp"
+#include "records.cpp"
+#include "tensors.cpp"
+#include "values.cpp"

@@ -12,13 +12,13 @@ from functools import cache
 
 from kbuild.compiler.analysis.effects import Effects
 from kbuild.compiler.analysis.holding import Holding
-from kbuild.compiler.analysis.pointers import origin_of
+from kbuild.compiler.analysis.pointers import origin_of, tensor_of
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.control import exits_by, is_loop
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import Derivative
+from kbuild.compiler.ir.types import Derivative, Pointer
 from kbuild.compiler.passes.counted_loops import FindSteppedLoops
 from kbuild.compiler.passes.exits import open_counted_loops, remove_exits, remove_returns
 from kbuild.compiler.passes.primal import plain_access
@@ -98,7 +98,9 @@ class Preparer:
             return None
         limit = {None: _MAX_INLINED_OPS, False: _MAX_CHECKPOINTED_OPS, True: 0}[calculus.calculus_of(callee).recompute]
         body = self.prepared(callee)
-        return body if self.weight(body.body) <= limit or self.shares(body) else None
+        # What a pointer leads to may have changed by the time that the callee's derivative would run it again.
+        points = any(isinstance(each.type, Pointer) and not tensor_of(each) for each in call.operands)
+        return body if points or self.weight(body.body) <= limit or self.shares(body) else None
 
     def inline(self, function: Function, body_of: Callable[[Op], Function | None]) -> Function:
         """`body_of` gives a function that returns only at its end, or None to keep the call."""

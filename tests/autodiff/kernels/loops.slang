@@ -206,6 +206,15 @@ CASE(counters_that_wrap_or_fall)
     y[0] = s[0];
 }
 
+[Differentiable] [PreferRecompute] double counted(int* calls, double* a) { *calls += 1; *a *= *a; return *a * *calls; }
+CASE(a_callee_that_takes_pointers)
+{
+    int calls = 0;
+    double a = x[0];
+    y[0] = counted(&calls, &a);
+    y[1] = counted(&calls, &a) + a;
+}
+
 // Tensors that are read back.
 
 CASE(sum_in_the_output)

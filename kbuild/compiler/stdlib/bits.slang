@@ -5,7 +5,7 @@
 // Both give all ones if there is no such bit. A negative number's highest bit is its highest zero.
 [__elementwise] uint firstbithigh<T : __BuiltinIntegerType>(T x) { return __op("bit_length", __word(x < T(0) ? ~x : x)) - 1; }
 [__elementwise] uint firstbitlow<T : __BuiltinIntegerType>(T x) { return __op("bit_length", __word(x & -x)) - 1; }
-[__elementwise] T bitfieldExtract<T : __BuiltinIntegerType>(T x, uint offset, uint bits) { return bits == 0 ? T(0) : x << (8 * sizeof(T) - offset - bits) >> (8 * sizeof(T) - bits); }
+[__elementwise] T bitfieldExtract<T : __BuiltinIntegerType>(T x, uint offset, uint bits) { return bits == 0 ? T(0) : T(x << (8 * sizeof(T) - offset - bits)) >> (8 * sizeof(T) - bits); }
 [__elementwise] T bitfieldInsert<T : __BuiltinIntegerType>(T x, T field, uint offset, uint bits) { return x ^ ((x ^ field << offset) & ~(~T(0) << bits) << offset); }
 
 [__elementwise] float asfloat(float x) { return x; }

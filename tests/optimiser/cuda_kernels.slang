@@ -242,3 +242,11 @@ DIFFERENTIABLE filtered(DiffTensorView x, DiffTensorView weights, DiffTensorView
         total += x[i + j] * x[j];
     y[i] = total;
 }
+
+DIFFERENTIABLE lookup(DiffTensorView x, DiffTensorView weights, DiffTensorView y)
+{
+    EACH(i, y.size(0));
+    uint key = uint(abs(detach(x[i / 3, 0])) * 65536) % x.size(0);
+    y[i, 0] = x[key, 0] * x[key, 3];
+    y[i, 1] = x[key, 1] - x[key, 2];
+}

@@ -52,6 +52,7 @@ CASES = {
     "rowSums": lambda n: (differentiable((n, 8 + n % 7), (n,)), [n]),
     "normalised": lambda n: (differentiable((n, 8 + n % 7), (n, 8 + n % 7)), [n]),
     "filtered": lambda n: (differentiable((n + 8 + n % 7,), (n,)), [n]),
+    "lookup": lambda n: (differentiable((n // 3 + 1, 4), (n, 2)), [n]),
     "product": lambda n: (
         {"x": normal(37, 14), "w": normal(14, n // 37 + 1), "y": normal(37, n // 37 + 1)},
         [n // 37 + 1, 37],
@@ -128,6 +129,7 @@ def test_only_what_is_safe_is_rearranged():
     text = emit_stage(SOURCE, "cuda", Options(), Files())
     tiled = {name for name in CASES if f"tiled_kb_cuda_{name}(" in text}
     assert tiled == CASES.keys() - {"strides", "tiles", "spotted"}
+    assert {name for name in CASES if f"gathering_kb_cuda_{name}(" in text} == {"lookup", "spotted"}
     assert "tiled_" not in emit_stage(SOURCE, "cuda", Options(optimise=False), Files())
 
 

@@ -88,7 +88,7 @@ class CudaPrinter(DevicePrinter):
         described = []
         for variant in variants:
             verify_functions([variant.kernel])
-            described.append(describe_variant(variant, f"{'tiled' if variant.tiling else 'loose'}_{symbol}"))
+            described.append(describe_variant(variant, f"{variant.name}_{symbol}"))
             bounds = f"__launch_bounds__({WARP * WARPS}) " * bool(variant.tiling)
             lines += self._global_function(variant.kernel, bounds + described[-1].symbol, ())
         return tuple(described)

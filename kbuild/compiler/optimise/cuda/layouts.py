@@ -84,14 +84,21 @@ def dense_layout(use: TensorUse, axis: int) -> Layout:
     if step > 0 and covered and step * size * len(trailing) <= _MAX_ROW:
         strides = list(accumulate([size, *reversed(lengths)], mul))[::-1]
         return Layout(use, dict(zip(range(leading, count), strides, strict=True)), WIDEST, row=step * strides[0])
+    return layout_in_runs(use)
+
+
+def layout_in_runs(use: TensorUse) -> Layout:
+    """Contiguous in the last dimension, if a thread takes whole runs of it."""
+    leading, size = _leading_dimension(use), types.layout(use.type.element).size
+    if leading is None:
+        return loose_layout(use)
+    last = len(use.touches[0].subscripts) - 1
     neighbours = Counter(
         (*touch.subscripts[:-1], touch.subscripts[-1].terms)
         for touch in {each.subscripts: each for each in use.touches}.values()
     )
     # With a subscript that varies, a pair such as `t[k]` and `t[k + 1]` is aligned only half of the time.
-    if max(neighbours.values()) > 1 and max(neighbours.values()) * size in (
-        8 * bool(lengths),
-        *range(WIDEST, _MAX_ROW, WIDEST),
-    ):
-        return Layout(use, {count - 1: size}, WIDEST)
+    run = max(neighbours.values()) * size
+    if run > size and (run in range(WIDEST, _MAX_ROW, WIDEST) or (run == 8 and leading < last)):
+        return Layout(use, {last: size}, WIDEST)
     return loose_layout(use)

@@ -1,9 +1,10 @@
 """Chooses and makes a kernel's variants. The host launches the first whose conditions hold, or else the kernel itself.
 
 - The tiled one is for dense tensors. It lays warps along the last subscript, and runs several threads in each.
+- The gathering one keeps the user's blocks, and needs only short runs to be contiguous. It is for scattered rows.
 - The loose one keeps the user's blocks and takes any strides. It is made only where it has something to gain.
 
-Both need tensors under 2 GB, none of them overlapping one that is written.
+All need tensors under 2 GB, none of them overlapping one that is written.
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ from kbuild.compiler.optimise.cuda.layouts import (
     axes_behind,
     dense_layout,
     fastest_axis,
+    layout_in_runs,
     loose_layout,
     step_along,
 )
@@ -54,6 +56,7 @@ Uses = dict[TensorPath, TensorUse]
 
 
 class Variant(NamedTuple):
+    name: str
     kernel: Function
     layouts: list[Layout]
     flat_axes: set[int]  # along which the launch must have one thread
@@ -76,7 +79,7 @@ def make_variants(kernel: Function) -> tuple[list[Variant], list[Note]]:
         why = "not optimised: it reaches memory through pointers or CUDA text, or chooses among tensors at run time"
         return [], [Note(why, kernel.span)] if uses is None else []
     maker = _Maker(flat, uses, owned_tensors(flat, (use for use in uses.values() if use.written), affines))
-    variants = [variant for make in (maker.tiled, maker.loose) if (variant := make())]
+    variants = [variant for make in (maker.tiled, maker.gathering, maker.loose) if (variant := make())]
     return variants, list(maker.remarks)
 
 
@@ -88,6 +91,7 @@ class _Maker:
         self.axes = launch_axes(kernel)
         self.owned = owned
         self.loops = [op for op in self.body if is_loop(op)]
+        self.reads_in_loop = any(op.kind is ops.LOAD for loop in self.loops for op in loop.regions[0].walk())
         self.remarks: dict[Note, None] = {}
         summed = [path for path, use in uses.items() if use.only_added and path not in self.owned]
         self.contended = [path for path in summed if not _follows_threads(uses[path]) and _scalar_size(uses[path]) >= 4]
@@ -100,7 +104,7 @@ class _Maker:
         own = {path: layouts[path]._replace(use=use) for path, use in uses.items()}
         return tidy(LowerAccesses(kernel, own, self.owned).run())
 
-    def _finish(self, kernel: Function, layouts: dict[TensorPath, Layout], tiling: Tiling | None) -> Variant:
+    def _finish(self, name: str, kernel: Function, layouts: dict[TensorPath, Layout], tiling: Tiling | None) -> Variant:
         combine = Combine(kernel, layouts, self.owned, self.tables, tiling is not None)
         kernel = tidy(combine.run())
         self.remarks |= combine.remarks
@@ -109,7 +113,14 @@ class _Maker:
                 loop.attribute = loop.attribute._replace(unroll=turns)
         flat_axes = {0, 1, 2} - self.axes if tiling or self.owned else set()
         return Variant(
-            kernel, list(layouts.values()), flat_axes, self.persistent, tiling, 0, WARPS * WARP * combine.longest_row
+            name,
+            kernel,
+            list(layouts.values()),
+            flat_axes,
+            self.persistent,
+            tiling,
+            0,
+            WARPS * WARP * combine.longest_row,
         )
 
     def tiled(self) -> Variant | None:
@@ -148,7 +159,7 @@ class _Maker:
         whole_warps = prod(tiling.lanes) > 1 or any(each.row not in (0, 4, 8, WIDEST) for each in layouts.values())
         edge = self._lowered(self.kernel, layouts) if interior is not self.kernel else lowered
         whole = (lowered, threads) if whole_warps or interior is not self.kernel else None
-        variant = self._finish(tiled(edge, whole, tiling, self.persistent), layouts, tiling)
+        variant = self._finish("tiled", tiled(edge, whole, tiling, self.persistent), layouts, tiling)
         return variant._replace(
             fewest_threads=_THREADS_TO_FILL_A_GPU * ((bool(self.loops) and tiling.lanes[0] > 1) + tiling.lanes[1] // 2)
         )
@@ -188,15 +199,25 @@ class _Maker:
         across = min(_ROWS_TO_SHARE_WORK, _MAX_JAMMED_OPS // kernel.size() // along) if shared or stencil else 1
         return along, max(across, 1)
 
-    def loose(self) -> Variant | None:
-        reads_in_loop = any(op.kind is ops.LOAD for loop in self.loops for op in loop.regions[0].walk())
-        if not (reads_in_loop or self.contended):
+    def gathering(self) -> Variant | None:
+        layouts = {path: layout_in_runs(use) for path, use in self.uses.items()}
+        elements = [touch.element.result for each in layouts.values() if each.strides for touch in each.use.touches]
+        if not elements:
             return None
-        layouts = {path: loose_layout(use) for path, use in self.uses.items()}
+        threads, looked_up = Threads(self.kernel, lambda op: op.kind is ops.LOAD), Varies.X | Varies.TIME
+        scattered = [each for each in elements if looked_up in threads.of(each) and not axes_behind([each])]
+        return self._in_blocks("gathering", layouts) if scattered else None
+
+    def loose(self) -> Variant | None:
+        if not (self.reads_in_loop or self.contended):
+            return None
+        return self._in_blocks("loose", {path: loose_layout(use) for path, use in self.uses.items()})
+
+    def _in_blocks(self, name: str, layouts: dict[TensorPath, Layout]) -> Variant:
         lowered = self._lowered(self.kernel, layouts)
-        if reads_in_loop and not cooperates(self.kernel):
+        if self.reads_in_loop and not cooperates(self.kernel):
             lowered = Prefetch(lowered, Threads(lowered, lambda op: steady(op, layouts))).run()
-        return self._finish(in_blocks(with_padded_records(lowered), self.persistent), layouts, None)
+        return self._finish(name, in_blocks(with_padded_records(lowered), self.persistent), layouts, None)
 
 
 def _may_be_aligned(loop: Op, element: Op, last: Affine) -> bool:

@@ -96,7 +96,7 @@ def test_races(module, place, what, distance, subject, comments, threads):
 
 
 def test_cuda_text_compiles_and_profilers_see_the_users_lines(emit, kernels, tmp_path):
-    text = emit(kernels / "checked.slang", checked=True)
+    text = emit(kernels / "checked.slang", checked=True, line_info=True)
     assert set(re.findall(r'#line \d+ "(.*)"', text)) == {"checked.slang"}
     assert b"checked.slang" in nvcc(text, tmp_path, "-lineinfo", "--no-compress")
 

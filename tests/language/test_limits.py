@@ -11,6 +11,7 @@ from kbuild.compiler.options import Options
 from kbuild.compiler.pipeline import compile_source
 from kbuild.compiler.syntax import cursor, lexer, preprocessor
 from kbuild.compiler.syntax.cursor import MAX_NESTING
+from kbuild.diagnostics import UserError
 
 
 def chain(count, line):
@@ -101,6 +102,12 @@ def test_a_tree_of_calls_is_not_left_for_compilers_to_inline(tmp_path):
     small, vast = tree(6), tree(40)
     assert "NOINLINE" not in small.cuda + small.cpu
     assert vast.cuda.count("KB_NOINLINE") == vast.cpu.count("KB_NOINLINE") >= 3
+
+
+def test_too_many_static_variables(tmp_path):
+    text = chain(300, "static int sTHIS;") + f"[CUDAKernel] void run() {{ {chain(300, 'sTHIS++;')} }}"
+    with pytest.raises(UserError, match=r"main.slang:300:.*256 `static` variables"):
+        compiled(text, tmp_path)
 
 
 def test_a_large_initial_value_is_copied_whole(load_text, device):

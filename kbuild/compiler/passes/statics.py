@@ -13,6 +13,8 @@ from kbuild.compiler.ir.nodes import Function, FunctionKind, Module, Op, StaticV
 from kbuild.compiler.ir.rewriter import Rewriter, reachable
 from kbuild.diagnostics import error
 
+MAX_STATICS = 256  # each is a parameter of every function on the way to it
+
 
 def localise_statics(module: Module) -> Module:
     if not any(op.kind is ops.STATIC for function in module.functions for op in function.body.walk()):
@@ -37,7 +39,10 @@ class _Localiser:
                     found += [*self.statics(op.attribute.initial), op.attribute]
                 elif op.kind is ops.CALL:
                     found += self.statics(op.attribute)
-            self.used[function] = list(dict.fromkeys(found))
+            found = self.used[function] = list(dict.fromkeys(found))
+            if len(found) > MAX_STATICS:
+                message = f"`{function.name}` reaches more than the limit of {MAX_STATICS} `static` variables"
+                raise error(message, function.span, "gather them in a struct or an array")
         used = self.used[function]
         if used is None:
             raise error("a `static` variable's initial value depends on the variable itself", function.span)

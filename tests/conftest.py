@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+pytest.register_assert_rewrite("project.scratch")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):

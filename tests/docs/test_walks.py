@@ -10,8 +10,6 @@ from docs.pages import README, examples
 from project.indexes import PASSWORD, USER, pypiserver
 from project.scratch import CHECKOUT, TWINE_VARIABLES, Scratch, clean_venv, offline
 
-pytest.importorskip("pip")
-
 ARCH = "native" if torch.cuda.is_available() else "9.0"
 
 

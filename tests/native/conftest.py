@@ -3,10 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-
-pytest.register_assert_rewrite("project.scratch")
-
-from project.scratch import Scratch  # noqa: E402
+from project.scratch import Scratch
 
 
 @pytest.fixture(scope="session")

@@ -6,12 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from project.scratch import CHECKOUT, Scratch
 
 from kbuild.build.writing import write_if_changed
-
-pytest.register_assert_rewrite("project.scratch")
-
-from project.scratch import CHECKOUT, Scratch  # noqa: E402
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,5 @@
 import pytest
-
-pytest.register_assert_rewrite("project.scratch")
-
-from project.scratch import CPU_ONLY, OPS, Scratch, kernel  # noqa: E402
+from project.scratch import CPU_ONLY, OPS, Scratch, kernel
 
 
 @pytest.fixture

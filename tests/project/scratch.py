@@ -12,7 +12,6 @@ import venv
 import zipfile
 from pathlib import Path
 
-import pytest
 import torch
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -49,7 +48,6 @@ def offline(**changes):
 
 
 def pip(python, *arguments, **variables):
-    pytest.importorskip("pip")
     command = [python, "-m", "pip", "--quiet", "--disable-pip-version-check", "--no-cache-dir", *arguments]
     subprocess.run(command, env=offline(**variables), check=True)
 

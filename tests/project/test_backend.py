@@ -196,7 +196,6 @@ def test_an_editable_install_never_runs_stale_code(package, wheelhouse, tmp_path
 
 
 def test_develop_needs_no_pyproject(project, tmp_path):
-    pytest.importorskip("pip")
     project.write({"kbuild.toml": CPU_ONLY + OPS.replace("ops", '"inner.ops"'), "my_kernels/inner/own.py": ""})
     python = clean_venv(tmp_path / "venv")
     command = [python, "-m", "kbuild", "develop", "--no-deps", project.root]

@@ -2,7 +2,6 @@ import base64
 import csv
 import email
 import hashlib
-import importlib.util
 import math
 import re
 import shutil
@@ -33,11 +32,7 @@ def demo(tmp_path_factory):
 @pytest.fixture(scope="module")
 def clean_python(demo):
     python = clean_venv(demo.root.parent / "venv")
-    if importlib.util.find_spec("pip"):
-        subprocess.run([python, "-I", "-m", "pip", "install", "-q", "--no-index", "--no-deps", demo.wheel], check=True)
-    else:
-        with zipfile.ZipFile(demo.wheel) as wheel:
-            wheel.extractall(next(python.parents[1].glob("lib/python*/site-packages")))
+    subprocess.run([python, "-I", "-m", "pip", "install", "-q", "--no-index", "--no-deps", demo.wheel], check=True)
     return python
 
 

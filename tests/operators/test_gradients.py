@@ -52,6 +52,14 @@ CASES = [
         False,
         False,
     ),
+    # The second loop gives a thread other elements than the first did.
+    (
+        f"float s = 0; for (int c = t; c < columns; c += {BLOCK}) s += x[b, c] * x[b, c]; "
+        f"for (int c = {BLOCK} - 1 - t; c < columns; c += {BLOCK}) y[b, c] = x[b, c] * s;",
+        {"grid": "x.shape[0]"},
+        None,
+        True,
+    ),
     # Two threads share some elements, since the step is not their number.
     (f"for (uint r = i; r < rows; r += {BLOCK}) {THREE} y[r, c] = exp(x[r, c]);", {"threads": 8}, True, True),
     # Threads along y repeat each other's work, which only the launch tells.

@@ -70,6 +70,12 @@ class Nesting:
         self.loops: dict[Value, _Counting] = {}  # by their counters
         self._owners: dict[Region, Op] = {}
         self._survey(kernel.body)
+        firsts: dict[tuple[Region, Affine, Affine], Value] = {}
+        # Loops side by side that count alike give each thread the same values, so one counter stands for them all.
+        self.namesakes = {
+            counter: firsts.setdefault((self.home[loop], affines.of(start), affines.of(step)), counter)
+            for counter, (loop, start, step) in self.loops.items()
+        }
         self.indices = _parts((op.kind, op.attribute) for op in kernel.body.walk() if op.kind in _SPANS)
         self.is_fixed = cache(self._is_fixed)
         self.is_free_of_data = cache(self._is_free_of_data)
@@ -86,6 +92,9 @@ class Nesting:
             for inner in op.regions:
                 self._owners[inner] = op
                 self._survey(inner)
+
+    def by_namesakes(self, form: Affine) -> Affine:
+        return form._replace(terms=tuple((self.namesakes.get(atom, atom), step) for atom, step in form.terms))
 
     def chain(self, op: Op) -> list[Op]:
         """The ops that hold it, outermost first, and then itself."""
@@ -138,7 +147,7 @@ class Ownership:
         self._known: set[Value] = set()
         self._bounds: dict[Index, int] = {}
         self._is_narrowed = False  # by more than that no subscript wraps
-        columns = list(zip(*(touch.subscripts for touch in touches), strict=False))
+        columns = list(zip(*(map(nesting.by_namesakes, touch.subscripts) for touch in touches), strict=False))
         self._alike = [at for at, column in enumerate(columns) if len({each.terms for each in column}) == 1]
         # Each is a sum whose value is known, and how far its constant may differ from one touch to another.
         self._equations = {columns[at][0]: _spread(columns[at]) for at in self._alike[::-1]}
@@ -174,7 +183,12 @@ class Ownership:
         return used <= self._indices and not self._is_narrowed
 
     def tells_turns_apart(self, around: Iterable[Op]) -> bool:
-        known = {counting.loop for counter, counting in self._nesting.loops.items() if counter in self._known}
+        nesting = self._nesting
+        known = {
+            nesting.loops[counter].loop
+            for counter, first in nesting.namesakes.items()
+            if {counter, first} & self._known
+        }
         return all(op in known for op in around if is_loop(op))
 
     def place(self, touch: Touch) -> tuple[int, ...]:

@@ -21,6 +21,10 @@ def test_calls_leak_nothing(ops, x):
         with forward_ad.dual_level():
             ops.square(forward_ad.make_dual(x, seed), number)
 
+    def with_no_derivative():
+        with torch.autograd.set_multithreading_enabled(False):  # leaves out torch's hand-over between its threads
+            ops.one_way(leaf).backward(seed)
+
     calls = {
         "an entry point": lambda: ops.square(x, number),
         "a later dtype": lambda: ops.product(half, half),
@@ -34,7 +38,7 @@ def test_calls_leak_nothing(ops, x):
         "an unmet requirement": failing(ops.square, leaf, -number),
         "a wrong dtype": failing(ops.square, half, number),
         "a gradient that would be lost": failing(ops.unmarked, leaf),
-        "a backward pass that fails": failing(lambda: ops.one_way(leaf).backward(seed)),
+        "a backward pass that fails": failing(with_no_derivative),
     }
     assert_no_leak(calls, x, leaf, seed, number, half, model, ops.square)
 

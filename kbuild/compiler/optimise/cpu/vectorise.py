@@ -16,6 +16,7 @@ from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.threads import Threads, Varies
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, FLOAT, UINT
@@ -37,7 +38,7 @@ from kbuild.compiler.passes.exits import open_counted_loops
 from kbuild.diagnostics import Note
 
 MAX_LOCAL_BYTES = 32 << 10  # of one thread; a group's must fit the stack
-_MAX_COPIED_OPS = 80
+_MAX_COPIED_OPS, _MAX_COPIED_OPS_WITH_LOOPS = 80, 200
 _WIDEST_ROW, _TILE_WIDTH = 1 << 30, 16
 _LAUNCH = (ops.THREAD_INDEX, ops.BLOCK_INDEX, ops.GLOBAL_INDEX, ops.BLOCK_SIZE, ops.GRID_SIZE)
 
@@ -97,6 +98,7 @@ def vectorise(kernel: Function) -> Vectorised:
             apart[min(one, other), max(one, other)] = False
     accesses = [op for op in flat.body.walk() if is_access(op)]
     own_place = (op.kind in (ops.THREAD_INDEX, ops.BLOCK_INDEX) and op.attribute == 0 for op in flat.body.walk())
+    most_copied = _MAX_COPIED_OPS_WITH_LOOPS if any(map(is_loop, flat.body.walk())) else _MAX_COPIED_OPS
     return Vectorised(
         _in_lanes(flat, shapes, rows, {path: uses[path] for path in summed}),
         uses,
@@ -105,7 +107,7 @@ def vectorise(kernel: Function) -> Vectorised:
         axis,
         {0, 1, 2} - axes if owned else set(),
         0 if cooperates(flat) or any(own_place) else _TILE_WIDTH if _transposes(uses, axis) else _WIDEST_ROW,
-        _contiguous_dimensions(accesses, shapes) if flat.size() <= _MAX_COPIED_OPS else [],
+        _contiguous_dimensions(accesses, shapes) if flat.size() <= most_copied else [],
         [
             Note(f"vectorised across threads along {'xyz'[axis]}", kernel.span),
             *_remarks(accesses, shapes, rows, uses, owned),

@@ -25,6 +25,11 @@ class Options(NamedTuple):
     instances: tuple[tuple[str, str], ...] = ()  # the name of a generic kernel, and a dtype to build it for
     entry_kernels: tuple[str, ...] = ()  # the names of those that entry points launch
 
+    @property
+    def optimises(self) -> bool:
+        """A checked build watches the kernel as it was written."""
+        return self.optimise and not self.checked
+
 
 def instance_name(kernel: str, dtype: str) -> str:
     return f"{kernel}[{dtype}]"

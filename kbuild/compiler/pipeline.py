@@ -55,8 +55,7 @@ def compile_source(path: Path, options: Options, files: Files, symbol: str) -> U
     """`symbol` is a C identifier that no other source of the module has; the unit's link names start with it."""
     module, warnings = _lower(path, options, files)
     module = simplify(module)
-    optimises = options.optimise and not options.checked
-    module, shortcuts, remarks = add_shortcuts(module, options.entry_kernels if optimises else ())
+    module, shortcuts, remarks = add_shortcuts(module, options.entry_kernels if options.optimises else ())
     cuda = emit_cuda(module, options, symbol) if "cuda" in options.backends else None
     cpu = emit_cpu(module, options, symbol) if "cpu" in options.backends else None
     interface = describe(module, symbol)

@@ -58,6 +58,10 @@ class Affines:
             self._known[value] = found
         return self._known[value]
 
+    def plain(self, value: Value) -> Value:
+        """Without casts, or sums that come to just one value."""
+        return self.of(value).atom or value
+
     def _derive(self, value: Value) -> Affine | None:
         op = value.op
         if isinstance(value, Constant):

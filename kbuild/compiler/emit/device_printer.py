@@ -58,7 +58,7 @@ class DevicePrinter(CPrinter, ABC):
     def __init__(self, options: Options, symbol: str) -> None:
         super().__init__(options.line_info)
         self.checked = options.checked
-        self._optimises = options.optimise and not options.checked
+        self._optimises = options.optimises
         self.optimised: set[Function] = set()  # the kernels that are to get variants
         self.symbol = symbol
         self.remarks: list[Remark] = []

@@ -235,7 +235,7 @@ class Ownership:
         return rest if len(factors) == len(wanted) + len(rest) and sizes == set(wanted) else None
 
     def _factors(self, value: Value, depth: int = 2) -> list[Value]:
-        value = self._nesting.affines.of(value).atom or value
+        value = self._nesting.affines.plain(value)
         if not depth or value.op is None or value.op.kind is not ops.MUL:
             return [value]
         return [factor for operand in value.op.operands for factor in self._factors(operand, depth - 1)]
@@ -260,8 +260,10 @@ class Ownership:
 def owned_tensors(kernel: Function, uses: Iterable[TensorUse], affines: Affines) -> set[TensorPath]:
     """Those with no element that two threads touch, in a launch that extends only along the kernel's axes."""
     plain = [use for use in uses if use.touches and not use.escapes]
-    nesting = Nesting(kernel, affines) if plain else None
-    return {use.path for use in plain if nesting and Ownership(nesting, use.touches).holds_in_any_launch}
+    if not plain:
+        return set()
+    nesting = Nesting(kernel, affines)
+    return {use.path for use in plain if Ownership(nesting, use.touches).holds_in_any_launch}
 
 
 def _spread(column: Sequence[Affine]) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from kbuild.compiler.analysis.affine import Affine, Affines, subscript_form
 from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.control import is_loop, loop_exits
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.types import INT, UINT
@@ -28,6 +29,11 @@ def counts_by_one(loop: Op) -> bool:
     """And runs every turn to its end."""
     step = loop.operands[2] if loop.kind is ops.FOR else None
     return step in (constant(INT, 1), constant(UINT, 1)) and runs_each_turn_out(loop)
+
+
+def turns_between(builder: Builder, start: Value, stop: Value) -> Value:
+    """Of a loop that counts by one."""
+    return builder.select(builder.lt(start, stop), builder.cast(builder.sub(stop, start), UINT), zero(UINT))
 
 
 def in_runs(kernel: Function, is_wanted: Callable[[Op, Op, Affine], bool]) -> Function:
@@ -53,8 +59,7 @@ class _InRuns(CanonicalSums):
         if op not in self.backwards:
             return super().rewrite(op)
         builder, (start, stop, step, *carried) = self.builder, self.operands(op)
-        turns = builder.select(builder.lt(start, stop), builder.cast(builder.sub(stop, start), UINT), zero(UINT))
-        runs = builder.div(turns, RUN)
+        runs = builder.div(turns_between(builder, start, stop), RUN)
         length = builder.cast(builder.mul(runs, RUN), start.type)
 
         def singly(first: Value, end: Value, carried: Sequence[Value]) -> tuple[Value, ...]:

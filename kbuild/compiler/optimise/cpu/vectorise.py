@@ -40,7 +40,7 @@ from kbuild.diagnostics import Note
 MAX_LOCAL_BYTES = 32 << 10  # of one thread; a group's must fit the stack
 _MAX_COPIED_OPS, _MAX_COPIED_OPS_WITH_LOOPS = 80, 200
 _WIDEST_ROW, _TILE_WIDTH = 1 << 30, 16
-_LAUNCH = (ops.THREAD_INDEX, ops.BLOCK_INDEX, ops.GLOBAL_INDEX, ops.BLOCK_SIZE, ops.GRID_SIZE)
+_LAUNCH = (*ops.LAUNCH, ops.GLOBAL_INDEX)
 
 Uses = dict[TensorPath, TensorUse]
 

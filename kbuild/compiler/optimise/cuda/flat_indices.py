@@ -62,12 +62,9 @@ class _Splitter(CanonicalSums):
             return (materialise(self.builder, column, index.type),)
         if op.kind is ops.MUL:  # as in `i - row * n`, which is another way to write the remainder
             for row, size in (self.operands(op), self.operands(op)[::-1]):
-                if self.sizes.get(self._plain(row)) is self._plain(size):
+                if self.sizes.get(self.affines.plain(row)) is self.affines.plain(size):
                     return (self._times(row, size),)
         return super().rewrite(op)
-
-    def _plain(self, value: Value) -> Value:
-        return self.affines.of(value).atom or value
 
     def _times(self, row: Value, size: Value) -> Value:
         """In a form that shows it to be a multiple of four."""
@@ -92,5 +89,5 @@ class _Splitter(CanonicalSums):
             self.sharing.add(division)
             fits = builder.and_(builder.lt(0, size), builder.eq(builder.mod(size, QUAD), 0))
             self.assumed = builder.and_(self.assumed, builder.and_(fits, builder.lt(-1, builder.cast(start, INT))))
-        self.sizes[row := builder.div(start, size)] = self._plain(size)
+        self.sizes[row := builder.div(start, size)] = self.affines.plain(size)
         return row

@@ -13,7 +13,7 @@ from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Val
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, UINT, VOID
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, READ, WARP, address, helper
-from kbuild.compiler.optimise.runs import counts_by_one
+from kbuild.compiler.optimise.runs import counts_by_one, turns_between
 
 _MAX_STREAMS = 2  # each takes 4 kB of shared memory
 
@@ -32,7 +32,7 @@ class Prefetch(Rewriter):
         if not streams:
             return super().rewrite(op)
         start, stop, step, *initial = self.operands(op)
-        turns = builder.select(builder.lt(start, stop), builder.cast(builder.sub(stop, start), UINT), zero(UINT))
+        turns = turns_between(builder, start, stop)
         stretch, carried = Value(UINT, "stretch"), [Value(each.type, each.name) for each in old.arguments[1:]]
         with builder.inside(Region(stretch, *carried)) as outer:
             done = builder.mul(stretch, WARP)

@@ -72,7 +72,7 @@ KB_INLINE void move(T* to, Array<T, N> values) {
         Whole word;
         __builtin_memcpy(&word, &values, sizeof word);
         *reinterpret_cast<Whole*>(to) = word;
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201  // 12.0 adds no vectors
     } else if constexpr (is_same<T, float> && N == 4) {
         atomicAdd(reinterpret_cast<::float4*>(to), ::float4{values.at[0], values.at[1], values.at[2], values.at[3]});
     } else if constexpr (is_same<T, float> && N == 2) {

@@ -129,7 +129,7 @@ class Combine(Rewriter):
         ):
             return
         with builder.when(self.get(group.enabled)):
-            if shared:
+            if shared and self.layouts[group.access.tensor].use.only_added:
                 self._pass_halo(group, op, values)
             with self.sums.unless_in_table(group.access, lambda: group.offset(builder, self.get), values):
                 for piece in self._pieces(group, op, sorted(values)):

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
 
 from kbuild.compiler.analysis.affine import Affine, Affines, materialise
 from kbuild.compiler.analysis.paths import TensorPath
@@ -24,7 +27,6 @@ class Group:
     enabled: Value
     base: Affine
     members: dict[Op, int] = field(default_factory=dict)  # each with its constant
-    overwritten: set[int] = field(default_factory=set)  # since a group of reads began
 
     @property
     def place(self) -> Op:
@@ -46,9 +48,7 @@ def split_offset(affines: Affines, offset: Value) -> tuple[Affine, int]:
 
 def _orders_memory(op: Op) -> bool:
     if op.regions:
-        return any(
-            inner.kind in (READ, CHANGE) or _orders_memory(inner) for region in op.regions for inner in region.ops
-        )
+        return any(_is_access(inner) or _orders_memory(inner) for region in op.regions for inner in region.ops)
     if op.kind.terminates:
         return op.kind is not ops.YIELD
     own = op.kind in (ops.LOAD, ops.STORE) and origin_of(op.operands[0]) in (ops.VARIABLE, ops.SHARED)
@@ -58,28 +58,72 @@ def _orders_memory(op: Op) -> bool:
 
 
 def groups(region_ops: Sequence[Op], affines: Affines) -> list[Group]:
-    """Different tensors do not overlap, so only accesses to the same one must keep their order."""
+    """The region's accesses in groups. Different tensors do not overlap, so each tensor's are grouped apart."""
     found: list[Group] = []
-    growing: dict[TensorPath, dict[tuple[str, Value, Affine], Group]] = {}
-    for op in region_ops:
-        if op.kind is not READ and op.kind is not CHANGE:
-            if _orders_memory(op):
-                growing.clear()
-            continue
-        access, (base, constant) = op.attribute, split_offset(affines, op.operands[2])
-        same_tensor = growing.setdefault(access.tensor, {})
-        key = access.kind, op.operands[0], base
-        for other_key, other in list(same_tensor.items()):
-            if other_key == key or (access.kind == other.access.kind != "write"):
-                continue
-            if other.base != base or (other.access.kind != "read" and constant in other.members.values()):
-                del same_tensor[other_key]
-                if access.kind == "read":  # so it cannot join reads that began before that change is done
-                    same_tensor.pop(key, None)
-            else:
-                other.overwritten.add(constant)
-        if key not in same_tensor or (access.kind == "read" and constant in same_tensor[key].overwritten):
-            same_tensor[key] = Group(access, op.operands[0], base)
-            found.append(same_tensor[key])
-        same_tensor[key].members[op] = constant
+    ordered = [op for op in region_ops if _is_access(op) or _orders_memory(op)]
+    for are_accesses, run in groupby(ordered, _is_access):
+        by_tensor: dict[TensorPath, list[_Access]] = {}
+        for op in run if are_accesses else ():
+            by_tensor.setdefault(op.attribute.tensor, []).append(_Access(op, *split_offset(affines, op.operands[2])))
+        for accesses in by_tensor.values():
+            changes = _sink_changes(accesses)
+            found += changes + _hoist_reads(accesses, changes)
     return found
+
+
+def _is_access(op: Op) -> bool:
+    return op.kind is READ or op.kind is CHANGE
+
+
+class _Access(NamedTuple):
+    op: Op
+    base: Affine
+    constant: int
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for accesses that can be in one group."""
+        return self.op.attribute.kind, self.op.operands[0], self.base
+
+
+class _Growing:
+    """The groups so far, and those of them that later accesses may still join."""
+
+    def __init__(self) -> None:
+        self.all: list[Group] = []
+        self.open: dict[Hashable, Group] = {}
+
+    def add(self, access: _Access) -> None:
+        if access.key not in self.open:
+            self.open[access.key] = Group(access.op.attribute, access.op.operands[0], access.base)
+            self.all.append(self.open[access.key])
+        self.open[access.key].members[access.op] = access.constant
+
+
+def _sink_changes(accesses: list[_Access]) -> list[Group]:
+    """Groups of changes. None moves down past an access that may be to its element, unless both only add."""
+    growing = _Growing()
+    for access in accesses:
+        for key, group in list(growing.open.items()):
+            commute = key == access.key or group.access.kind == access.op.attribute.kind == "add"
+            if not commute and (group.base != access.base or access.constant in group.members.values()):
+                del growing.open[key]
+        if access.op.kind is CHANGE:
+            growing.add(access)
+    return growing.all
+
+
+def _hoist_reads(accesses: list[_Access], changes: list[Group]) -> list[Group]:
+    """Groups of reads. None moves up past the place where a change that may be to its element is now done."""
+    growing, done_at = _Growing(), {group.place: group for group in changes}
+    overwritten: defaultdict[Group, set[int]] = defaultdict(set)
+    for access in accesses:
+        if change := done_at.get(access.op):
+            growing.open = {key: group for key, group in growing.open.items() if group.base == change.base}
+            for group in growing.open.values():
+                overwritten[group].update(change.members.values())
+        elif access.op.kind is READ:
+            if access.key in growing.open and access.constant in overwritten[growing.open[access.key]]:
+                del growing.open[access.key]
+            growing.add(access)
+    return growing.all

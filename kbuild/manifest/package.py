@@ -18,6 +18,7 @@ _KEYS = (
     *("maintainers", "keywords", "classifiers", "urls", "scripts", "gui-scripts", "entry-points", "dependencies"),
     *("optional-dependencies", "import-names", "import-namespaces", "dynamic"),
 )
+_DYNAMIC = ("dependencies", "requires-python")  # kbuild adds the needs of the ABI to them
 _IN_TORCH_OPS = ("aten", "prim", "prims", "higher_order", "import_module", "load_library", "loaded_libraries")
 _TAKEN = frozenset({"torch", "kbuild", DIST, *_IN_TORCH_OPS, *sys.stdlib_module_names})
 # Python compiles these on first use, which most manifests never come to.
@@ -56,8 +57,9 @@ def read_package(document: Node, root: Path) -> Node:
     version = table.require("version", 'such as version = "0.1.0"')
     if version.has(str) and len(version.value) > MAX_VERSION_LENGTH:
         version.fault(f"a version may have up to {MAX_VERSION_LENGTH} characters")
-    if (dynamic := table.child("dynamic")).value:
-        dynamic.fault("kbuild works out no metadata, so no key can be `dynamic`", "give each its value")
+    for key in table.child("dynamic").strings():
+        if key.value not in _DYNAMIC:
+            key.fault(f"kbuild cannot work out `{key.value}`, so it cannot be `dynamic`", "give it its value")
     _require_single_lines(table)
     _require_names(table)
     return table

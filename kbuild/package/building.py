@@ -32,6 +32,7 @@ class Overrides(NamedTuple):
     cuda_archs: Sequence[Arch] = ()
     checked: bool = False
     jobs: int | None = None
+    labels_version: bool = True  # with what sets the wheel apart, as in 1.0+checked
 
     def applied_to(self, config: Config) -> Config:
         return config._replace(
@@ -45,6 +46,18 @@ class Built(NamedTuple):
     project: Project
     wheel: Path
     plan: Plan
+
+    def sources(self) -> dict[str, str | None]:
+        """The files that compilers read or looked for, with their digests.
+
+        The toolchain's are left out, since those of an isolated build are temporary.
+        """
+        toolchain = [Path(self.plan.nvcc.toolkit)] if self.plan.nvcc else []
+        if self.project.needs_torch:
+            toolchain += [self.plan.torch.folder, self.plan.torch.folder.parent / "nvidia"]
+        toolchain = [folder.resolve() for folder in toolchain]
+        sources = self.plan.workspace.sources()
+        return {path: sources[path] for path in sources if not any(map(Path(path).resolve().is_relative_to, toolchain))}
 
 
 @contextmanager
@@ -67,7 +80,7 @@ def _build(workspace: Workspace, project: Project, overrides: Overrides, in_dist
     plan = Plan(workspace, overrides.applied_to(project.config), "--backend cpu")
     torch_version = plan.torch.version if project.needs_torch else None
     contents = wheel_contents(project, torch_version)
-    plan.build(project.extensions, overrides.jobs, _metadata_step(plan, project, torch_version))
+    plan.build(project.extensions, overrides.jobs, _metadata_step(plan, project, torch_version, overrides))
     settings = {
         "kbuild": workspace.kbuild_version,
         "the project's folder": str(project.root),
@@ -93,13 +106,13 @@ def _build(workspace: Workspace, project: Project, overrides: Overrides, in_dist
     return Built(project, destination / (workspace.folder / name_file).read_text(), plan)
 
 
-def _metadata_step(plan: Plan, project: Project, torch_version: str | None) -> Step:
+def _metadata_step(plan: Plan, project: Project, torch_version: str | None, overrides: Overrides) -> Step:
     def write() -> list[str]:
         import pickle
 
         from kbuild.package.metadata import wheel_metadata
 
-        metadata = wheel_metadata(project, torch_version, plan.config.checked)
+        metadata = wheel_metadata(project, torch_version, overrides.checked, overrides.labels_version)
         write_atomically(plan.workspace.folder / _METADATA, pickle.dumps(tuple(metadata)))
         return []
 
@@ -109,5 +122,6 @@ def _metadata_step(plan: Plan, project: Project, torch_version: str | None) -> S
         "the package's metadata": digest_of(project.package.value, files),
         "torch": f"{torch_version} for {sys.version}" if torch_version else "",
         "checked": str(plan.config.checked).lower(),
+        "the version's label": str(overrides.labels_version).lower(),
     }
     return Step("write the metadata", "package/metadata", (_METADATA,), files, settings, action=write)

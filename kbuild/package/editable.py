@@ -27,6 +27,8 @@ from kbuild.manifest.project import MANIFEST
 from kbuild.package import editable_hook
 from kbuild.package.building import Built, Overrides, built_project
 from kbuild.package.contents import package_files
+from kbuild.package.settings import setting_flags
+from kbuild.package.uv import running_uv
 from kbuild.package.wheel import Member, dist_info_of, wheel_bytes
 
 
@@ -36,11 +38,12 @@ def write_editable_wheel(root: Path, destination: Path, overrides: Overrides, ob
         "cuda_archs": " ".join(map(str, overrides.cuda_archs)),
         "checked": overrides.checked,
     }
+    uv = [program, *setting_flags(overrides)] if (program := running_uv()) else []
     folder = root / WORKSPACE / "editable" / digest_of(options, sys.version_info[:2])[:12]
     with _built_into(folder, root, overrides, observer) as built:
         package = built.project.import_name
         hook = f"_kbuild_editable_{package}"
-        start = f"import {hook}; {hook}.install({package!a}, {str(root)!a}, {str(folder)!a}, {options!a})\n"
+        start = f"import {hook}; {hook}.install{(package, str(root), str(folder), options, uv)!a}\n"
         members = {
             f"{hook}.py": Member(Path(editable_hook.__file__).read_bytes()),
             f"{hook}.pth": Member(start.encode()),
@@ -76,13 +79,11 @@ def _built_into(folder: Path, root: Path, overrides: Overrides, observer: Observ
         stamp = folder / editable_hook.STAMP
         stamp.unlink(missing_ok=True)
         _unpack(built, folder)
-        workspace, nvcc = built.plan.workspace, built.plan.nvcc
         files = {MANIFEST: manifest}
-        for path, digest in workspace.sources().items():
-            if not (nvcc and Path(path).resolve().is_relative_to(nvcc.toolkit)):  # an isolated build's is temporary
-                files[workspace.shown(path)] = digest
+        files |= {built.plan.workspace.shown(path): digest for path, digest in built.sources().items()}
+        torch = built.plan.torch.version.partition("+")[0] if built.project.needs_torch else None
         patterns = {pattern: names for module in built.project.modules for pattern, names in module.matches.items()}
-        write_atomically(stamp, json.dumps({"files": files, "patterns": patterns}).encode())
+        write_atomically(stamp, json.dumps({"files": files, "patterns": patterns, "torch": torch}).encode())
         yield built
 
 

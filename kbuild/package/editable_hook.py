@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 STAMP = "made-from.json"
 
 
-def install(package: str, root: str, folder: str, options: dict[str, Any]) -> None:
-    sys.meta_path.insert(0, _Finder(package, root, folder, options))
+def install(package: str, root: str, folder: str, options: dict[str, Any], uv: list[str]) -> None:
+    """If uv made the install, `uv` is that program and the settings that it was given."""
+    sys.meta_path.insert(0, _Finder(package, root, folder, options, uv))
 
 
 def file_digest(path: Path) -> str | None:
@@ -34,17 +35,18 @@ def file_digest(path: Path) -> str | None:
 
 
 class _Finder:
-    def __init__(self, package: str, root: str, folder: str, options: dict[str, Any]) -> None:
+    def __init__(self, package: str, root: str, folder: str, options: dict[str, Any], uv: list[str]) -> None:
         self.package = package
         self.root = root
         self.folder = folder
         self.options = options
+        self.uv = uv
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         package, *inner = name.split(".")
         if package != self.package:
             return None
-        from importlib.util import spec_from_file_location
+        from importlib.util import find_spec, spec_from_file_location
         from pathlib import Path
 
         root, built = Path(self.root), Path(self.folder, *inner)
@@ -53,6 +55,9 @@ class _Finder:
                 return None
         elif not root.is_dir():
             raise ImportError(f"{name} is an editable install of {root}, which is gone", name=name)
+        elif self.uv and find_spec("torch") is None:
+            message = f"{name} needs torch, which uv installs only if pyproject.toml lists it: run `uv add torch`"
+            raise ModuleNotFoundError(message, name="torch")
         elif reason := _why_stale(root, built):
             self._rebuild(reason)
         own = Path(package, *inner)
@@ -63,16 +68,49 @@ class _Finder:
     def _rebuild(self, reason: str) -> None:
         from importlib.util import find_spec
 
-        if find_spec("kbuild") is None:
+        has_kbuild = find_spec("kbuild") is not None
+        if not has_kbuild and not self.uv:
             raise ImportError(
                 f"{self.package} is out of date, since {reason}: run `pip install -e {self.root}` again, "
                 "or install kbuild in this environment, and imports will rebuild it",
                 name=self.package,
             )
-        from kbuild.package.editable import rebuild
-
         print(f"kbuild: rebuilding {self.package}, since {reason}", file=sys.stderr)
-        rebuild(self.package, self.root, self.folder, self.options)
+        if has_kbuild:
+            from kbuild.package.editable import rebuild
+
+            rebuild(self.package, self.root, self.folder, self.options)
+        elif problem := self._rebuild_with_uv():
+            raise ImportError(
+                f"{self.package} is out of date, and did not build:\n{problem}\n"
+                f"If no source is at fault, run `uv sync --reinstall-package {self.package}`",
+                name=self.package,
+            )
+
+    def _rebuild_with_uv(self) -> str | None:
+        """Runs the isolated build again, from uv's cache alone and into no environment. Returns what went wrong."""
+        import os
+        import shutil
+        import subprocess
+        import tempfile
+        from pathlib import Path
+
+        program, *settings = self.uv
+        uv = shutil.which(program) or shutil.which(os.environ.get("UV") or "uv")
+        if uv is None:
+            return "uv is not on PATH"
+        with tempfile.TemporaryDirectory() as scratch:
+            command = [uv, "pip", "install", "--offline", "--no-deps", "--python", sys.executable, "--target", scratch]
+            done = subprocess.run(
+                [*command, *settings, "--editable", "."],
+                cwd=self.root,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                check=False,
+            )
+        if done.returncode:
+            return done.stderr.decode(errors="replace").strip()
+        return _why_stale(Path(self.root), Path(self.folder))
 
 
 def _why_stale(root: Path, built: Path) -> str | None:
@@ -89,4 +127,10 @@ def _why_stale(root: Path, built: Path) -> str | None:
     for pattern, names in stamp["patterns"].items():
         if sorted(glob.glob(pattern, root_dir=root, recursive=True)) != names:  # noqa: PTH207 - as in the manifest
             return f"other files now match {pattern}"
+    if built_for := stamp.get("torch"):
+        from importlib.metadata import distributions
+
+        torch = next(iter(distributions(name="torch")), None)
+        if torch and torch.version.partition("+")[0] != built_for:
+            return f"torch is no longer {built_for}"
     return None

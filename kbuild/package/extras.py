@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from importlib.util import find_spec
 
 from kbuild.diagnostics import error
@@ -9,4 +10,5 @@ from kbuild.diagnostics import error
 
 def require_installed(command: str, *packages: str) -> None:
     if missing := [package for package in packages if find_spec(package) is None]:
-        raise error(f"`kbuild {command}` needs {' and '.join(missing)}", help=f"run `pip install {' '.join(missing)}`")
+        install = "uv add --dev" if os.environ.get("UV") else "pip install"
+        raise error(f"`kbuild {command}` needs {' and '.join(missing)}", help=f"run `{install} {' '.join(missing)}`")

@@ -63,7 +63,7 @@ def _located(table: Node, problem: Exception) -> Diagnostic:
     return Diagnostic(str(problem).replace('"project.', '"').partition("\n")[0], span)
 
 
-def wheel_metadata(project: Project, torch_version: str | None, checked: bool) -> Metadata:
+def wheel_metadata(project: Project, torch_version: str | None, checked: bool, labels_version: bool = True) -> Metadata:
     """`torch_version` is None under the stable ABI."""
     metadata = read_metadata(project)
     assert metadata.version
@@ -79,7 +79,8 @@ def wheel_metadata(project: Project, torch_version: str | None, checked: bool) -
         python, torch = f">={_STABLE_PYTHON}", f"torch>={_STABLE_TORCH}"
         python_tag = f"cp{_STABLE_PYTHON.replace('.', '')}-abi3"
     local += ["checked"] * checked
-    metadata.version = Version(metadata.version.public + (f"+{'.'.join(local)}" if local else ""))
+    if labels_version and local:
+        metadata.version = Version(f"{metadata.version.public}+{'.'.join(local)}")
     metadata.requires_python = (metadata.requires_python or SpecifierSet()) & python
     if Requirement(torch) not in metadata.dependencies:
         metadata.dependencies.append(Requirement(torch))

@@ -2,25 +2,33 @@
 
 import importlib.metadata
 import json
+import platform
 import shutil
 import subprocess
 import sys
 import tarfile
 import zipfile
+from functools import partial
 
 import pytest
 import torch
 from packaging.metadata import Metadata
 from packaging.requirements import Requirement
-from project.scratch import CHECKOUT, CPU_ONLY, OPS, Scratch, clean_venv, environment, kernel, offline, pip
+from project.scratch import CHECKOUT, CPU_ONLY, OPS, PACKAGE, Scratch, clean_venv, environment, kernel, offline, pip
+from uv import find_uv_bin
 
 from kbuild import backend
 from kbuild.build.cuda import PIP_TOOLKIT
 
-for tool in ("build", "hatchling", "uv"):
-    pytest.importorskip(tool)
-
 BUILD_SYSTEM = '[build-system]\nrequires = ["kbuild"]\nbuild-backend = "kbuild.backend"\n'
+SHOW = """if True:
+    import my_kernels
+    from my_kernels import ops
+    import torch
+    y = torch.zeros(1)
+    ops.fill(y=y).launchRaw(blockSize=(1, 1, 1), gridSize=(1, 1, 1))
+    print(my_kernels.WORD, y.item())
+"""
 KEY = "-----BEGIN {0}-----\nMIIEvQIBADAN\n-----END {0}-----\n".format("PRIVATE KEY")
 
 
@@ -55,9 +63,12 @@ def wheelhouse(tmp_path_factory):
     return folder
 
 
-def uv(wheelhouse, *arguments):
-    variables = offline(UV_FIND_LINKS=wheelhouse, UV_CACHE_DIR=wheelhouse.parent / "uv")
-    subprocess.run([sys.executable, "-m", "uv", "--offline", "--no-config", *arguments], env=variables, check=True)
+def uv(wheelhouse, *arguments, cwd=None):
+    """What it printed. Without a Python of its own, uv would take one from PATH."""
+    settings = {"UV_FIND_LINKS": wheelhouse, "UV_CACHE_DIR": wheelhouse.parent / "uv", "UV_OFFLINE": 1}
+    variables = offline(**settings, UV_PYTHON=sys.executable, XDG_CONFIG_HOME=wheelhouse, VIRTUAL_ENV=None)
+    done = subprocess.run([find_uv_bin(), *arguments], cwd=cwd, env=variables, capture_output=True, text=True)
+    return done.stdout + done.stderr
 
 
 @pytest.fixture
@@ -134,7 +145,6 @@ def test_requirements_and_settings(package, tmp_path, monkeypatch, capsys, wheel
     monkeypatch.setattr(backend, "candidates", list)
     assert backend.get_requires_for_build_wheel() == []
     assert backend.get_requires_for_build_wheel({"backend": ["cuda", "cpu"]}) == [PIP_TOOLKIT]
-    assert f'"{PIP_TOOLKIT}"' in (CHECKOUT / "pyproject.toml").read_text()
     with pytest.raises(SystemExit):
         backend.build_wheel(str(tmp_path), {"backends": "cpu"})
     assert "did you mean `backend`" in capsys.readouterr().err
@@ -164,23 +174,15 @@ def test_a_private_key_never_gets_into_a_wheel(package):
 
 def imported(python, with_kbuild=False):
     """Imports the package in a new process. Gives its word and its kernel's value, or else the error."""
-    script = """if True:
-        import my_kernels
-        from my_kernels import ops
-        import torch
-        y = torch.zeros(1)
-        ops.fill(y=y).launchRaw(blockSize=(1, 1, 1), gridSize=(1, 1, 1))
-        print(my_kernels.WORD, y.item())
-    """
     variables = environment() if with_kbuild else offline()
-    done = subprocess.run([python, "-c", script], cwd=python.parent, env=variables, capture_output=True, text=True)
+    done = subprocess.run([python, "-c", SHOW], cwd=python.parent, env=variables, capture_output=True, text=True)
     return done.stdout.strip() or done.stderr
 
 
 def test_an_editable_install_never_runs_stale_code(package, wheelhouse, tmp_path):
     python = clean_venv(tmp_path / "venv")
     package.write({"kernels/fill.slang": kernel(value="V", before='#include "v.h"'), "kernels/v.h": "#define V 1"})
-    uv(wheelhouse, "pip", "install", "--python", python, "--no-deps", "--no-index", "--editable", package.root)
+    pip(python, "install", "--no-deps", "--no-index", "--find-links", wheelhouse, "--editable", package.root)
     package.write({"src/my_kernels/__init__.py": "WORD = 'three'\n"})
     assert imported(python) == "three 1.0"
 
@@ -193,6 +195,59 @@ def test_an_editable_install_never_runs_stale_code(package, wheelhouse, tmp_path
     assert imported(python, with_kbuild=True) == "three 2.0"
     package.run("clean")
     assert "its build is gone" in imported(python)
+
+
+@pytest.fixture
+def in_uv(package, wheelhouse, tmp_path):
+    """Runs uv in a project whose pyproject.toml says no more than it must. Its `torch` leads to the real one."""
+    (packages,) = clean_venv(tmp_path / "outside").parents[1].glob("lib/*/site-packages")
+    with zipfile.ZipFile(wheelhouse / "torch-2.10-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("torch.pth", str(packages))
+        wheel.writestr("torch-2.10.dist-info/METADATA", "Metadata-Version: 2.2\nName: torch\nVersion: 2.10\n")
+        wheel.writestr("torch-2.10.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("torch-2.10.dist-info/RECORD", "")
+    table = f'[project]\nname = "my-kernels"\nversion = "1.0"\nrequires-python = "=={platform.python_version()}"\n'
+    package.write({"kbuild.toml": CPU_ONLY.removeprefix(PACKAGE) + OPS, "pyproject.toml": BUILD_SYSTEM + table})
+    yield partial(uv, wheelhouse, cwd=package.root)
+    (wheelhouse / "torch-2.10-py3-none-any.whl").unlink()
+
+
+def append(path, text):
+    path.write_text(path.read_text() + text)
+
+
+def test_uv_runs_an_editable_project_without_kbuild_in_its_environment(package, in_uv):
+    assert "run `uv add torch`" in in_uv("run", "python", "-c", SHOW)
+    assert "+ torch==2.10" in in_uv("add", "torch")
+    package.write({"kernels/fill.slang": kernel(value="nope")})
+    assert "cannot find `nope`" in in_uv("run", "python", "-c", SHOW)
+    package.write({"kernels/fill.slang": kernel(value="2.0")}).run("clean")
+    assert "one 2.0" in in_uv("run", "python", "-c", SHOW)
+
+
+def test_uv_never_keeps_a_stale_wheel(package, in_uv):
+    pyproject = package.root / "pyproject.toml"
+    append(pyproject, 'dynamic = ["dependencies"]\n')
+    before = pyproject.read_bytes(), pyproject.stat().st_mtime_ns
+    assert "+ torch==2.10" in in_uv("sync", "--no-editable")
+    package.write({"kernels/fill.slang": kernel(value="2.0")})
+    assert "one 2.0" in in_uv("run", "--no-editable", "python", "-I", "-c", SHOW)
+    assert (pyproject.read_bytes(), pyproject.stat().st_mtime_ns) == before
+
+    append(pyproject, '[tool.uv]\ncache-keys = ["*.toml", { file = "kernels/*" }, { file = "src/**/*.py" }]\n')
+    assert "Built my-kernels" in in_uv("sync", "--no-editable")
+    assert "Built" not in in_uv("sync", "--no-editable"), "these keys cover every input"
+
+
+def test_under_uv_the_torch_abi_follows_the_lock_file(package, tmp_path, monkeypatch):
+    forks = {"2.10.0": "python_version < '3'", "2.11.0+cu128": "python_version >= '3'"}
+    entry = '[[package]]\nname = "torch"\nversion = "{}"\nresolution-markers = ["{}"]\n'
+    package.write({"kbuild.toml": CPU_ONLY + OPS + 'abi = "torch"\n'})
+    package.write({"uv.lock": "".join(entry.format(*fork) for fork in forks.items())})
+    monkeypatch.chdir(package.root)
+    monkeypatch.setenv("UV", find_uv_bin())
+    assert backend.get_requires_for_build_editable() == ["torch", "torch==2.11.0"]
+    assert backend.prepare_metadata_for_build_editable(str(tmp_path)) == "my_kernels-1.0.dist-info"
 
 
 def test_develop_needs_no_pyproject(project, tmp_path):

@@ -47,7 +47,7 @@ FAULTS = [
     (PACKAGE.replace("1.0", "1/../2") + OPS, "1/../2", "version"),
     (PACKAGE + 'dependencies = ["numpy", "a b c"]\n' + OPS, "a b c", "dependencies"),
     (PACKAGE + 'readme = "absent.md"\n' + OPS, "absent.md", "not found"),
-    (PACKAGE + 'dynamic = ["readme"]\n' + OPS, '["readme"]', "dynamic"),
+    (PACKAGE + 'dynamic = ["readme"]\n' + OPS, "readme", "dynamic"),
     (PACKAGE.replace("my-kernels", "torch") + OPS, "torch", "has a use for that name"),
     (PACKAGE.replace("1.0", "1" * 65) + OPS, "1" * 65, "up to 64 characters"),
     (PACKAGE + 'authors = [{ name = "a\\rRequires-Dist: b" }]\n' + OPS, "a\\rRequires-Dist: b", "one line"),

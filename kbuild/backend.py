@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kbuild.build.cuda import PIP_TOOLKIT, candidates
-from kbuild.build.toolchain import probe_afresh
+from kbuild.build.cuda import NoToolkit, find_nvcc
+from kbuild.build.cuda_versions import major_of, wanted_cuda_version
+from kbuild.build.extension import Config
+from kbuild.build.toolchain import find_cxx, probe_afresh
 from kbuild.build.torch_install import find_torch
 from kbuild.build.writing import write_atomically
 from kbuild.diagnostics import UserError, error
@@ -23,14 +25,13 @@ from kbuild.package.sdist import write_sdist
 from kbuild.package.settings import Settings, read_settings
 from kbuild.report import BuildReport, diagnostics_of, show
 
+_FIRST_NVCC_ON_PYPI = 13
 _SYSTEM_HEADERS = ("/usr/include/", "/usr/lib/")
 
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
     with _project() as project:
-        required = []
-        if "cuda" in read_settings(config_settings).applied_to(project.config).backends and not any(candidates()):
-            required.append(PIP_TOOLKIT)
+        required = _pip_toolkit(project, read_settings(config_settings).applied_to(project.config))
         if project.needs_torch:
             required += [str(each) for each in read_metadata(project).dependencies if each.name == "torch"] or ["torch"]
             if version := uv.locked_torch(project.root):  # the wheel will pin the torch that it is built with
@@ -72,6 +73,18 @@ def build_editable(
 def build_sdist(sdist_directory: str, config_settings: Settings = None) -> str:
     with _project() as project:
         return write_sdist(project.root, Path(sdist_directory), BuildReport()).name
+
+
+def _pip_toolkit(project: Project, config: Config) -> list[str]:
+    """The requirement that brings nvcc, if the build needs one that this machine lacks and PyPI has."""
+    if "cuda" not in config.backends:
+        return []
+    with suppress(NoToolkit):
+        find_nvcc(find_cxx(probe_afresh), probe_afresh, "-C backend=cpu", config.cuda_version)
+        return []
+    # torch pins the release that it brings. Without torch, the first release's PTX runs on the most drivers.
+    version = wanted_cuda_version(config.cuda_version) or ("13" if project.needs_torch else "13.0")
+    return [f"cuda-toolkit[nvcc,cccl]=={version}.*"] if major_of(version) >= _FIRST_NVCC_ON_PYPI else []
 
 
 def _editable(settings: Settings) -> Overrides:

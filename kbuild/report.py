@@ -147,6 +147,9 @@ class BuildReport(Observer):
     def waiting(self, folder: str) -> None:
         self._say(f"waiting for another build in {folder}")
 
+    def installing(self, what: str) -> None:
+        self._say(f"installing {what}")
+
     def starting(self, most_steps: int) -> None:
         if self._on_terminal:
             from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import os
 import platform
+import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from kbuild.build.archs import choose_archs
 from kbuild.build.cache import cache_folder, size_limit
-from kbuild.build.cuda import candidates, find_nvcc
+from kbuild.build.conda import find_installer
+from kbuild.build.cuda import NoToolkit, Nvcc, candidates, find_nvcc
+from kbuild.build.cuda_versions import OLDEST_MAJOR, drivers_for, major_of, oldest_driver, wanted_cuda_version
 from kbuild.build.extension import MEMORY_PER_JOB, Config
 from kbuild.build.machine import available_memory, job_count
 from kbuild.build.ninja import find_ninja
@@ -33,7 +37,7 @@ def examine(config: Config, needs_torch: bool) -> Iterator[Finding]:
         ("ninja", _ninja, True),
         ("launcher", lambda: [" ".join(find_launcher(config.launcher)) or "none"], True),
         ("torch", _torch, needs_torch),
-        ("GPUs", _gpus, False),
+        ("GPUs", lambda: _gpus(config), False),
         ("jobs", _jobs, False),
         ("cache", lambda: [f"{cache_folder()}, up to {size_limit() / (1 << 30):.3g} GiB"], True),
     ]
@@ -54,19 +58,38 @@ def _cxx() -> list[str]:
     return [f"{cxx.version} at {cxx.program}, because {cxx.reason}"]
 
 
+def _find_nvcc(config: Config) -> Nvcc:
+    return find_nvcc(find_cxx(probe_afresh), probe_afresh, "--backend cpu", config.cuda_version)
+
+
 def _nvcc(config: Config) -> list[str]:
-    nvcc = find_nvcc(find_cxx(probe_afresh), probe_afresh, "--backend cpu")
+    try:
+        nvcc = _find_nvcc(config)
+    except NoToolkit:
+        wanted, installer = wanted_cuda_version(config.cuda_version), find_installer()
+        if wanted is None or installer is None:
+            raise
+        return [f"a build will install CUDA {wanted} from conda-forge, with {installer}", _driver_needs(wanted)]
     origin = "TORCH_CUDA_ARCH_LIST" if os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip() else "the default"
     archs = ", ".join(map(str, choose_archs(config.cuda_archs, nvcc)))
-    chosen = (nvcc.program, f"{nvcc.toolkit}/bin/nvcc")
-    others = [each for each in candidates() if os.path.realpath(each.program) not in map(os.path.realpath, chosen)]
+    others = {os.path.realpath(each.program): each for each in reversed(list(candidates()))}
+    for program in (nvcc.program, f"{nvcc.toolkit}/bin/nvcc"):
+        others.pop(os.path.realpath(program), None)
     return [
         f"{nvcc.version} at {nvcc.program}, because {nvcc.reason}",
         f"toolkit in {nvcc.toolkit}",
         f"host compiler {nvcc.host.version} at {nvcc.host.program}, because {nvcc.host.reason}",
         f"architectures {archs}, from {'the manifest' if config.cuda_archs else origin}",
-        *(f"passed over {each.program}, though {each.reason}" for each in others),
+        _driver_needs(nvcc.version),
+        *(f"passed over {each.program}, though {each.reason}" for each in reversed(others.values())),
     ]
+
+
+def _driver_needs(version: str) -> str:
+    needs = f"its code needs {drivers_for(version)}"
+    if major_of(version) == OLDEST_MAJOR:
+        return needs
+    return f'{needs}; with cuda-version = "{OLDEST_MAJOR}" in [build], {drivers_for(str(OLDEST_MAJOR))}'
 
 
 def _ninja() -> list[str]:
@@ -79,10 +102,16 @@ def _torch() -> list[str]:
     return [f"{torch.version} in {torch.folder}"]
 
 
-def _gpus() -> list[str]:
+def _gpus(config: Config) -> list[str]:
     if not which("nvidia-smi"):
         return ["none found; a build needs none"]
-    return ask("nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader").splitlines()
+    lines = ask("nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader").splitlines()
+    driver = re.search(r", ([0-9]+)[0-9.]*$", lines[0]) if lines else None
+    with suppress(UserError):  # the finding on nvcc tells of it
+        version = _find_nvcc(config).version
+        if driver and int(driver[1]) < (oldest_driver(version) or 0):
+            lines.append(f"driver {driver[1]} is too old for code from nvcc {version}")
+    return lines
 
 
 def _jobs() -> list[str]:

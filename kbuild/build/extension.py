@@ -24,6 +24,7 @@ class Config(NamedTuple):
     backends: tuple[Backend, ...] = BACKENDS
     cuda_archs: tuple[Arch, ...] = ()
     gpus: tuple[Arch, ...] = ()  # built for when no architecture is named
+    cuda_version: str | None = None  # of the toolkit, such as "12"
     fast_math: bool = False
     checked: bool = False
     line_info: bool = False

@@ -16,6 +16,9 @@ class Messages(Observer):
     def waiting(self, folder: str) -> None:
         sys.stderr.write(f"kbuild: waiting for another build in {folder}\n")  # whole, since ranks share the stream
 
+    def installing(self, what: str) -> None:
+        sys.stderr.write(f"kbuild: installing {what}\n")
+
     def finished(self, ran: Ran) -> None:
         if self.verbose:
             print(f"kbuild: {ran.name} ({'from the cache' if ran.cached else ran.reason})", file=sys.stderr)

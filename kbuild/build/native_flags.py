@@ -45,7 +45,7 @@ class NativeFlags:
         major = torch.cuda.partition(".")[0]
         if major != version.partition(".")[0]:
             message = f"torch {torch.version} was built with CUDA {torch.cuda}, but nvcc is {version}"
-            raise error(message, help=f"point CUDA_HOME at a CUDA {major} toolkit, or install a torch that matches")
+            raise error(message, help=f'set cuda-version = "{major}" in [build], or install a torch that matches')
 
     # Compiling.
 

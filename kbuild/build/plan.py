@@ -22,7 +22,8 @@ from typing import TYPE_CHECKING
 from kbuild import runtime
 from kbuild.build import runtime_copy
 from kbuild.build.archs import Arch, archs_for_gpus, choose_archs, gencode_flags
-from kbuild.build.cuda import Nvcc, find_nvcc
+from kbuild.build.cuda import Nvcc, find_or_install_nvcc
+from kbuild.build.cuda_versions import oldest_driver
 from kbuild.build.digests import digest_of
 from kbuild.build.extension import (
     MEMORY_PER_JOB,
@@ -66,7 +67,9 @@ class Plan:
         self.nvcc: Nvcc | None = None
         self.archs: list[Arch] = []
         if "cuda" in config.backends:
-            self.nvcc = find_nvcc(self.cxx, workspace.remember, without_cuda)
+            self.nvcc = find_or_install_nvcc(
+                self.cxx, workspace.remember, without_cuda, config.cuda_version, workspace.observer
+            )
             self.archs = choose_archs(config.cuda_archs or archs_for_gpus(config.gpus, self.nvcc), self.nvcc)
         self._math_flags = ("-DKB_FAST_MATH",) * config.fast_math
         python = (os.path.realpath(sys.executable), "-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}")
@@ -292,6 +295,7 @@ class Plan:
         stem = f"{extension.folder}/link"
         embedded = [f"{stem}.s"] if fatbins else []
         settings = {**self.cxx_settings, "the list of sources": digest_of(objects, list(fatbins))}
+        settings |= {"nvcc": self.nvcc.version} if self.nvcc else {}
         libraries = native.flags.link() if native else []
         if extension.abi == "stable":
             libraries += ["-nodefaultlibs", "-lm", "-ldl", "-lc", "-lgcc"]
@@ -305,7 +309,7 @@ class Plan:
         # A shell command holds 128 kB, which a few hundred sources would fill.
         command = (*self.cxx.command, *flags, f"@{stem}.objects", *embedded, *libraries, "-o", extension.library)
         inputs = (*objects, *dict.fromkeys(fatbins.values()), *(native.flags.own_libraries if native else ()))
-        files = partial(_link_files, stem, objects, fatbins)
+        files = partial(_link_files, stem, objects, fatbins, self.nvcc.version if self.nvcc else "")
         return Step(f"{extension.label}: link", stem, (extension.library,), inputs, settings, command, files=files)
 
 
@@ -333,12 +337,14 @@ def _pickled(name: str, request: Request) -> dict[str, bytes]:
     return {name: pickle.dumps(request)}
 
 
-def _link_files(stem: str, objects: Sequence[str], fatbins: Mapping[str, str]) -> dict[str, bytes]:
+def _link_files(stem: str, objects: Sequence[str], fatbins: Mapping[str, str], cuda: str) -> dict[str, bytes]:
+    """The 16 bytes before each fatbin say which CUDA made it and which driver that needs, for the glue's errors."""
     lines = [".section .rodata"]
     symbols: dict[str, list[str]] = {}  # relocatable device code becomes one file for several sources
     for symbol, path in fatbins.items():
         symbols.setdefault(path, []).extend([f".globl {symbol}", f".hidden {symbol}", f"{symbol}:"])
     for path, labels in symbols.items():
-        lines += [".balign 16", *labels, f'.incbin "{path}"']
+        major, minor = cuda.split(".")[:2]
+        lines += [".balign 16", f".long {major}, {minor}, {oldest_driver(cuda) or 0}, 0", *labels, f'.incbin "{path}"']
     lines += ['.section .note.GNU-stack,"",%progbits', ""]
     return {f"{stem}.s": "\n".join(lines).encode(), f"{stem}.objects": "\n".join(objects).encode()}

@@ -75,6 +75,9 @@ class Observer:
     def waiting(self, folder: str) -> None:
         pass
 
+    def installing(self, what: str) -> None:
+        pass
+
     def starting(self, most_steps: int) -> None:
         pass
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -47,6 +48,20 @@ def find_torch(remember: Remember) -> Torch:
     return Torch(folder, **remember(str(folder), partial(_probe, folder)))
 
 
+def torch_cuda_version() -> str | None:
+    """The CUDA that the installed torch was built with, or None if there is no such torch."""
+    with suppress(OSError, ValueError):
+        spec = find_spec("torch")
+        if spec and spec.origin:
+            return _cuda_version(Path(spec.origin).parent)
+    return None
+
+
+def _cuda_version(folder: Path) -> str | None:
+    found = re.search(r"^cuda\b.*= ['\"]([0-9][0-9.]*)['\"]", (folder / "version.py").read_text(), re.M)
+    return found[1] if found else None
+
+
 def _probe(folder: Path) -> Probe:
     watched = [folder / "version.py", *(folder / "lib" / f"lib{name}.so" for name in LIBRARIES)]
     version = re.search(r"^__version__ = ['\"](.+)['\"]", watched[0].read_text(), re.M)
@@ -54,13 +69,12 @@ def _probe(folder: Path) -> Probe:
         raise error(f"cannot tell torch's version from {watched[0]}")
     config = folder / "share/cmake/Torch/TorchConfig.cmake"
     standard = re.search(r"CXX_STANDARD (\d+)", config.read_text()) if config.exists() else None
-    cuda = re.search(r"^cuda\b.*= ['\"](.+)['\"]", watched[0].read_text(), re.M)
     paths = list(map(str, watched))
     facts = {
         "version": version[1],
         "standard": int(standard[1]) if standard else 20,
         "cxx11_abi": b"NSt7__cxx1112basic_string" in (folder / "lib/libc10.so").read_bytes(),
         "identity": installation(paths),
-        "cuda": cuda[1] if cuda else None,
+        "cuda": _cuda_version(folder),
     }
     return Probe(facts, paths)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kbuild.build.archs import Arch, parse_archs
+from kbuild.build.cuda_versions import parse_cuda_version
 from kbuild.build.extension import Config, Extension
 from kbuild.compiler.options import BACKENDS
 from kbuild.diagnostics import Diagnostic, UserError, error
@@ -18,7 +19,7 @@ FORMAT = 1
 MAX_LIBRARIES = 1024  # modules, with each variant counted
 
 _KEYS = ("manifest-version", "package", "build", "modules")
-_BUILD_KEYS = ("backends", "cuda-archs", "fast-math", "line-info", "optimise", "launcher")
+_BUILD_KEYS = ("backends", "cuda-archs", "cuda-version", "fast-math", "line-info", "optimise", "launcher")
 
 
 class Project(NamedTuple):
@@ -101,10 +102,15 @@ def _config(table: Node) -> Config:
     for item in listed_archs.strings():
         with item.noting_faults():
             archs += parse_archs(item.value, item.span)
+    version, cuda_version = table.child("cuda-version"), None
+    if version.has(str, int):
+        with version.noting_faults():
+            cuda_version = parse_cuda_version(str(version.value), version.span)
     launcher = table.child("launcher")
     return Config(
         backends=tuple(backend for backend in BACKENDS if backend in chosen),
         cuda_archs=tuple(archs),
+        cuda_version=cuda_version,
         fast_math=table.child("fast-math").get(False),
         line_info=table.child("line-info").get(False),
         optimise=table.child("optimise").get(True),

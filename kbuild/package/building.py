@@ -32,12 +32,14 @@ class Overrides(NamedTuple):
     cuda_archs: Sequence[Arch] = ()
     checked: bool = False
     jobs: int | None = None
+    cuda_version: str | None = None
     labels_version: bool = True  # with what sets the wheel apart, as in 1.0+checked
 
     def applied_to(self, config: Config) -> Config:
         return config._replace(
             backends=tuple(backend for backend in BACKENDS if backend in (self.backends or config.backends)),
             cuda_archs=tuple(self.cuda_archs or config.cuda_archs),
+            cuda_version=self.cuda_version or config.cuda_version,
             checked=self.checked,
         )
 

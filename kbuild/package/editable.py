@@ -37,6 +37,7 @@ def write_editable_wheel(root: Path, destination: Path, overrides: Overrides, ob
         "backends": list(overrides.backends),
         "cuda_archs": " ".join(map(str, overrides.cuda_archs)),
         "checked": overrides.checked,
+        "cuda_version": overrides.cuda_version,
     }
     uv = [program, *setting_flags(overrides)] if (program := running_uv()) else []
     folder = root / WORKSPACE / "editable" / digest_of(options, sys.version_info[:2])[:12]
@@ -58,7 +59,12 @@ def write_editable_wheel(root: Path, destination: Path, overrides: Overrides, ob
 
 def rebuild(package: str, root: str, folder: str, options: Mapping[str, Any]) -> None:
     """The hook calls this from `import`."""
-    overrides = Overrides(options["backends"], parse_archs(options["cuda_archs"]), options["checked"])
+    overrides = Overrides(
+        options["backends"],
+        parse_archs(options["cuda_archs"]),
+        options["checked"],
+        cuda_version=options.get("cuda_version"),
+    )
     messages = Messages(verbose=False)
     try:
         with _built_into(Path(folder), Path(root), overrides, messages) as built:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from kbuild.build.archs import parse_archs
+from kbuild.build.cuda_versions import parse_cuda_version
 from kbuild.compiler.options import BACKENDS
 from kbuild.diagnostics import error, suggest
 from kbuild.package.building import Overrides
@@ -12,7 +13,7 @@ from kbuild.package.building import Overrides
 Settings = Mapping[str, str | list[str]] | None
 
 _CHOICES = {"backend": BACKENDS, "checked": ("false", "true")}
-_SETTINGS = ("arch", "jobs", *_CHOICES)
+_SETTINGS = ("arch", "cuda-version", "jobs", *_CHOICES)
 
 
 def read_settings(settings: Settings) -> Overrides:
@@ -30,6 +31,7 @@ def read_settings(settings: Settings) -> Overrides:
         cuda_archs=parse_archs(" ".join(values.get("arch", ()))),
         checked=values.get("checked", [])[-1:] == ["true"],
         jobs=int(values["jobs"][-1]) if values.get("jobs") else None,
+        cuda_version=parse_cuda_version(values["cuda-version"][-1]) if values.get("cuda-version") else None,
     )
 
 
@@ -37,5 +39,6 @@ def setting_flags(overrides: Overrides) -> list[str]:
     """The installer's arguments that ask for the same build."""
     settings = [f"backend={backend}" for backend in overrides.backends]
     settings += [f"arch={arch}" for arch in overrides.cuda_archs]
+    settings += [f"cuda-version={overrides.cuda_version}"] if overrides.cuda_version else []
     settings += ["checked=true"] if overrides.checked else []
     return [f"-C{setting}" for setting in settings]

@@ -49,6 +49,7 @@ def build_options(command: Command) -> Command:
     @project_folder
     @click.option("--backend", multiple=True, type=click.Choice(BACKENDS), help="Build only this back end.")
     @click.option("--arch", multiple=True, metavar="ARCH", help="A GPU architecture, such as 8.0 or 9.0+PTX.")
+    @click.option("--cuda-version", metavar="VERSION", help="The toolkit to build with; 12 suits older drivers.")
     @click.option("--checked", is_flag=True, help="Raise on an index out of bounds or a race.")
     @click.option("-j", "--jobs", type=click.IntRange(min=1), help="How many compilers to run at once.")
     @click.option("--explain", is_flag=True, help="Say why each step ran, and what the optimiser did.")
@@ -57,16 +58,20 @@ def build_options(command: Command) -> Command:
         folder: Path | None,
         backend: Sequence[str],
         arch: Sequence[str],
+        cuda_version: str | None,
         checked: bool,
         jobs: int | None,
         explain: bool,
         **rest: Any,
     ) -> None:
         from kbuild.build.archs import parse_archs
+        from kbuild.build.cuda_versions import parse_cuda_version
         from kbuild.package.building import Overrides
 
         with _value_of("--arch"):
-            overrides = Overrides(backend, parse_archs(" ".join(arch)), checked, jobs)
+            archs = parse_archs(" ".join(arch))
+        with _value_of("--cuda-version"):
+            overrides = Overrides(backend, archs, checked, jobs, cuda_version and parse_cuda_version(cuda_version))
         command(asked=Build(folder, overrides, explain), **rest)
 
     return run

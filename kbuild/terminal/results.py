@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from kbuild.build.cuda_versions import drivers_for, oldest_driver
 from kbuild.diagnostics import Diagnostic, UserError
 from kbuild.report import BuildReport, as_json, diagnostics_of, show
 from kbuild.terminal.options import Build
@@ -22,6 +23,7 @@ def build_and_tell(asked: Build, report: BuildReport, in_json: bool) -> bool:
     try:
         with built_project(asked.root(), asked.overrides, report) as built:
             backends, archs = built.plan.config.backends, list(map(str, built.plan.archs))
+            cuda = built.plan.nvcc.version if built.plan.nvcc else None
     except (UserError, OSError) as problem:
         errors = diagnostics_of(problem)
         if in_json:
@@ -31,9 +33,12 @@ def build_and_tell(asked: Build, report: BuildReport, in_json: bool) -> bool:
         return False
     if in_json:
         steps = {"ran": [ran.name for ran in report.ran], "reasons": {ran.name: ran.reason for ran in report.ran}}
-        _print_json({"wheel": str(built.wheel), **steps, "backends": backends, "cuda_archs": archs}, report.warnings)
+        needs = {"cuda_archs": archs, "cuda_version": cuda, "oldest_driver": oldest_driver(cuda) if cuda else None}
+        _print_json({"wheel": str(built.wheel), **steps, "backends": backends, **needs}, report.warnings)
     else:
-        targets = [f"cuda ({', '.join(archs)})" if each == "cuda" else each for each in backends]
+        targets = [
+            f"cuda ({', '.join(archs)}; {drivers_for(cuda)})" if cuda and each == "cuda" else each for each in backends
+        ]
         wheel = f"{shown(built.wheel)} for {' and '.join(targets)}"
         click.echo(f"built {wheel} in {time.perf_counter() - began:.1f} s" if report.ran else f"up to date: {wheel}")
     return True

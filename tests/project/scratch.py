@@ -16,7 +16,7 @@ import torch
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 KBUILD = [sys.executable, "-m", "kbuild"]
-TOOLCHAIN_VARIABLES = ("TORCH_CUDA_ARCH_LIST", "MAX_JOBS", "FORCE_COLOR", "MAKEFLAGS")
+TOOLCHAIN_VARIABLES = ("TORCH_CUDA_ARCH_LIST", "KBUILD_CUDA_VERSION", "MAX_JOBS", "FORCE_COLOR", "MAKEFLAGS")
 TWINE_VARIABLES = [name for name in os.environ if name.startswith("TWINE_")]
 
 PACKAGE = '[package]\nname = "my-kernels"\nversion = "1.0"\n'

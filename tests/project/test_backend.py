@@ -18,7 +18,7 @@ from project.scratch import CHECKOUT, CPU_ONLY, OPS, PACKAGE, Scratch, clean_ven
 from uv import find_uv_bin
 
 from kbuild import backend
-from kbuild.build.cuda import PIP_TOOLKIT
+from kbuild.build import cuda
 
 BUILD_SYSTEM = '[build-system]\nrequires = ["kbuild"]\nbuild-backend = "kbuild.backend"\n'
 SHOW = """if True:
@@ -142,9 +142,13 @@ def test_an_sdist_follows_the_repository_and_refuses_what_would_not_build(packag
 
 def test_requirements_and_settings(package, tmp_path, monkeypatch, capsys, wheelhouse):
     monkeypatch.chdir(package.root)
-    monkeypatch.setattr(backend, "candidates", list)
+    monkeypatch.setattr(cuda, "candidates", list)
+    for name in ("CUDA_HOME", "CUDA_PATH"):
+        monkeypatch.delenv(name, raising=False)
     assert backend.get_requires_for_build_wheel() == []
-    assert backend.get_requires_for_build_wheel({"backend": ["cuda", "cpu"]}) == [PIP_TOOLKIT]
+    for version, toolkit in {"": ["13.0"], "13.2": ["13.2"], "12": []}.items():
+        required = backend.get_requires_for_build_wheel({"backend": ["cuda", "cpu"], "cuda-version": version.split()})
+        assert required == [f"cuda-toolkit[nvcc,cccl]=={each}.*" for each in toolkit]
     with pytest.raises(SystemExit):
         backend.build_wheel(str(tmp_path), {"backends": "cpu"})
     assert "did you mean `backend`" in capsys.readouterr().err

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from kbuild.build.archs import parse_archs, visible_gpus
 from kbuild.build.cache import mark_used, note_growth, private_folder
@@ -26,10 +27,12 @@ from kbuild.build.writing import write_if_changed
 from kbuild.compiler.options import BACKENDS, Backend
 from kbuild.diagnostics import UserError, error, os_fault
 from kbuild.runtime.glue import borrow_cpu_code, open_module
+from kbuild.runtime.glue.origins import Reduced
 
 StrPath = str | os.PathLike[str]
 
 _modules: dict[Path, ModuleType] = {}
+_pickled: dict[str, ModuleType] = {}  # by the names that their pickles hold
 
 
 def load(
@@ -86,24 +89,47 @@ def load(
         nvcc_flags=tuple(nvcc_flags),
     )
 
+    options = {
+        "defines": dict(extension.defines),
+        "include_dirs": extension.include_dirs,
+        "abi": abi,
+        "backends": backends and tuple(backends),
+        "cuda_archs": tuple(cuda_archs or ()),
+        **{name: getattr(config, name) for name in ("fast_math", "checked", "line_info", "optimise", "nvcc_flags")},
+    }
     messages = Messages(verbose)
     with _built(extension, config, messages) as workspace:
+        snapshot = Snapshot.of(workspace, extension)
         cpu_later = backends is None and "cpu" not in config.backends
-        snapshot = Snapshot.of(workspace) if cpu_later else None
-        module = _import(workspace, extension, snapshot)
-        if snapshot:
-            borrow_cpu_code(module, partial(_for_the_cpu, extension, config, snapshot, verbose))
+        module = _import(workspace, extension, snapshot, options, snapshot.texts if cpu_later else ())
+        if cpu_later:
+            borrow_cpu_code(module, partial(_for_the_cpu, extension, config, snapshot, options, verbose))
     for diagnostic in messages.warnings:
         warnings.warn(str(diagnostic), stacklevel=2)
     return module
 
 
-def _for_the_cpu(extension: Extension, config: Config, snapshot: Snapshot, verbose: bool) -> ModuleType:
+def _for_the_cpu(
+    extension: Extension, config: Config, snapshot: Snapshot, options: dict[str, Any], verbose: bool
+) -> ModuleType:
     config = config._replace(backends=("cpu",), cuda_archs=(), gpus=(), nvcc_flags=())
-    with snapshot.restored(extension) as same, _built(same, config, Messages(verbose)) as workspace:
-        if Snapshot.of(workspace).texts != snapshot.texts:
-            raise error(f"a file that {extension.sources[0].name} needs has changed", help="load it again")
-        return _import(workspace, same, None)
+    with snapshot.restored() as root:
+        sources = tuple(Path(f"{root}{source}") for source in extension.sources)
+        same = extension._replace(sources=sources, include_dirs=tuple(root + each for each in extension.include_dirs))
+        with _built(same, config, Messages(verbose)) as workspace:
+            if Snapshot.of(workspace, same).texts != snapshot.texts:
+                raise error(f"a file that {extension.sources[0].name} needs has changed", help="load it again")
+            return _import(workspace, same, snapshot, options)
+
+
+def load_pickled(name: str, path: str, options: dict[str, Any], files: Any, headers: Any) -> ModuleType:
+    """The module that was pickled: the same one, or else one that is built from the sources as they were."""
+    if name not in _pickled:
+        with Snapshot(files, headers).restored() as root:
+            options = dict(options)
+            options["include_dirs"] = [root + folder for folder in options["include_dirs"]]
+            _pickled[name] = load(root + path, **options)
+    return _pickled[name]
 
 
 @contextmanager
@@ -123,17 +149,29 @@ def _built(extension: Extension, config: Config, messages: Messages) -> Iterator
         raise UserError(os_fault(problem)._replace(help=help)) from None
 
 
-def _import(workspace: Workspace, extension: Extension, snapshot: Snapshot | None) -> ModuleType:
-    """The dynamic linker knows a library by its path, so each build gets a path of its own."""
-    name = digest_of(workspace.digests.file(extension.library), snapshot and snapshot.texts)
+def _import(
+    workspace: Workspace, extension: Extension, snapshot: Snapshot, options: dict[str, Any], texts: Sequence[bytes] = ()
+) -> ModuleType:
+    """The dynamic linker knows a library by its path, so each build gets a path of its own.
+
+    `texts` are sources that more will be built from, which the library therefore does not stand for.
+    """
+    name = digest_of(workspace.digests.file(extension.library), texts)
     path = workspace.folder / "loaded" / f"{name}.so"
-    if path not in _modules:
-        write_if_changed(path, (workspace.folder / extension.library).read_bytes())
-        for older in path.parent.iterdir():
-            if older != path:
-                older.unlink()
-        _modules[path] = open_module(extension.name, str(path))
-    return _modules[path]
+    if path in _modules:
+        return _modules[path]
+
+    def reduce() -> Reduced:
+        known_as = digest_of(path.parts[-3:], options)
+        _pickled[known_as] = module
+        return load_pickled, (known_as, str(extension.sources[0]), options, *snapshot)
+
+    write_if_changed(path, (workspace.folder / extension.library).read_bytes())
+    for older in path.parent.iterdir():
+        if older != path:
+            older.unlink()
+    module = _modules[path] = open_module(extension.name, str(path), reduce)
+    return module
 
 
 def forget_modules() -> None:

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.access import Access, AccessAnalysis
+from kbuild.compiler.analysis.access import Access, AccessAnalysis, with_any_rank
 from kbuild.compiler.analysis.coverage import Cover, find_covers
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module
@@ -60,6 +60,7 @@ def describe(module: Module, symbol: str) -> Interface:
     analysis, exposer = AccessAnalysis(module), StoreExposer()
     primals = [each for each in functions if each.kind is FunctionKind.KERNEL and "." not in each.name]
     covers = {kernel: find_covers(exposer.exposed(kernel)) for kernel in primals}
+    accesses = {kernel.name: analysis.of(kernel) for kernel in primals}
     digests: dict[Function, str] = {}
     for function in module.functions:
         text = print_function(function) + "".join(digests[callee] for callee in callees(function))
@@ -72,7 +73,7 @@ def describe(module: Module, symbol: str) -> Interface:
             exported=function.exported,
             parameters=tuple(Field(value.name or f"_{at}", value.type) for at, value in enumerate(function.parameters)),
             result=function.result,
-            access=analysis.of(function),
+            access=with_any_rank(analysis.of(function), accesses.get(function.name.partition(".")[0])),
             covers=covers.get(function, ()),
             doc=function.doc,
             file=function.span.source.name if function.span else "",

@@ -30,6 +30,9 @@ void dimensions(Settings grid, TensorView<int3> seen)
 void report(int64_t a, int64_t b, double f, double value, TensorView<double> y) { y[0] = value; }
 
 [CUDAKernel]
+void report_unsigned(uint64_t u, uint64_t v, int64_t a, uint64_t value, TensorView<uint64_t> y) { y[0] = value; }
+
+[CUDAKernel]
 void report_shapes(TensorView<float> x, TensorView<float> z, int i, double value, TensorView<double> y) { y[0] = value; }
 
 [CUDAKernel] [AutoPyBindCUDA]

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from kbuild import runtime
 from kbuild.build.toolchain import probe_afresh
@@ -63,6 +64,7 @@ def test_a_stable_extension_needs_only_an_old_libc(stable_library):
 
 def test_what_dlpack_hides_is_seen_without_libtorchs_shortcuts(stable_library, tmp_path, monkeypatch, run):
     monkeypatch.setattr(glue.bridge, "native_functions", lambda libtorch: [0] * 5)
+    monkeypatch.setattr(glue.bridge, "added_keys", lambda: (0, 0, "", 0))
     module, y = glue.open_module("copy", shutil.copy(stable_library, tmp_path)), torch.zeros(1)
     run(module.put, x=torch.ones(1), y=y)
     assert y.item() == 1
@@ -71,6 +73,12 @@ def test_what_dlpack_hides_is_seen_without_libtorchs_shortcuts(stable_library, t
     run(module.put, x=y, y=(computed := torch.ones(1, requires_grad=True) * 2))
     with pytest.raises(RuntimeError, match="put wrote to `y`"):
         computed.backward()
+    with torch.inference_mode():
+        run(module.put, x=y, y=(inferred := torch.zeros(1)))
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        run(module.put, x=y, y=inferred)
+    with pytest.raises(RuntimeError, match="entry point"):
+        make_fx(lambda x: run(module.put, x=x, y=y))(y)
     freed = torch.ones(4)[2:]
     freed.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="no data"):

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import pickle
 from functools import partial
 
 import numpy as np
@@ -140,6 +141,16 @@ def test_a_kernel_without_derivatives_says_so(ops):
     for mode in ("fwd", "bwd"):
         with pytest.raises(ValueError, match=f"add has no {mode}-mode derivative"):
             getattr(ops.add, mode)(a=1)
+
+
+def test_a_loaded_module_and_its_members_are_pickled_and_copied_as_themselves(ops):
+    for member in (ops, ops.add, ops.scaled):
+        for protocol in (2, pickle.HIGHEST_PROTOCOL):
+            assert pickle.loads(pickle.dumps(member, protocol)) is member
+        assert copy.deepcopy(member) is copy.copy(member) is member
+    layer = ops.Layer(torch.ones(1), 2)
+    for other in (pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer)):
+        assert (type(other), other, other.weights is layer.weights) == (ops.Layer, layer, False)
 
 
 def test_exports_describe_themselves(ops):

@@ -1,5 +1,7 @@
 """Calls of a manifest's entry points and variants, from real wheels."""
 
+import ast
+import contextlib
 import importlib.util
 import itertools
 import json
@@ -29,6 +31,15 @@ NUMBER_EXPRESSIONS = [
     "a // b if b else TILE",
     "min(a, b, f) + max(a, True)",
     "int(f * 1.5) + float(a > b)",
+]
+UNSIGNED_EXPRESSIONS = [
+    "u - v + a",
+    "u * a // -3",
+    "u % a + 7",
+    "ceildiv(u, a) + a % v",
+    "max(u - v, a, 0) if u > a else min(v, 0xF000000000000000)",
+    "(u <= a) + 2 * (a - v < -u) + 4 * (u == v) + 8 * (u and v != 0 or not a) ** 2 % 5",
+    "int(float(-u) / -4) + int(a // v != 0)",
 ]
 SHAPE_EXPRESSIONS = [
     "x.shape[i]",
@@ -80,7 +91,7 @@ variants = { TILE = [8, 16], WIDE = [false, true] }
 CALCULATION = """
 [modules.ops.entry-points.{name}]
 kernel = "{kernel}"
-outputs = {{ y = ["201 + int(max(min(16 * value, 200), -200))"] }}
+outputs = {{ y = ["201 + int(max(min(16.0 * value, 200), -200))"] }}
 bind = {{ value = "{expression}" }}
 threads = 1
 block = 1
@@ -94,7 +105,11 @@ def package_folder(tmp_path_factory):
     (project / "tiled.slang").write_text("[TorchEntryPoint] int2 built_with() { return int2(TILE, WIDE); }")
     tables = [
         CALCULATION.format(name=f"{kernel}_{index}", kernel=kernel, expression=expression)
-        for kernel, expressions in (("report", NUMBER_EXPRESSIONS), ("report_shapes", SHAPE_EXPRESSIONS))
+        for kernel, expressions in (
+            ("report", NUMBER_EXPRESSIONS),
+            ("report_shapes", SHAPE_EXPRESSIONS),
+            ("report_unsigned", UNSIGNED_EXPRESSIONS),
+        )
         for index, expression in enumerate(expressions)
     ]
     (project / "kbuild.toml").write_text(MANIFEST + "".join(tables))
@@ -205,6 +220,27 @@ def assert_as_python(function, expression, arguments):
 def test_arithmetic_is_pythons(called, index, expression):
     for a, b, f in itertools.product([-7, -6, 0, 1, 7], [-3, -1, 0, 2], [-2.5, 0.0, 0.1, 3.0]):
         assert_as_python(getattr(called, f"report_{index}"), expression, {"a": a, "b": b, "f": f})
+
+
+@pytest.mark.parametrize(("index", "expression"), list(enumerate(UNSIGNED_EXPRESSIONS)))
+def test_unsigned_arithmetic_is_exact_or_refused(called, index, expression):
+    function, naturals = getattr(called, f"report_unsigned_{index}"), [0, 1, 10, 2**63 - 1, 2**63 + 5, 2**64 - 1]
+    parts = [node for node in ast.walk(ast.parse(expression)) if isinstance(node, ast.BinOp)]
+    answered = 0
+    for u, v, a in itertools.product(naturals, naturals, [-(2**63), -7, -1, 0, 1, 3]):
+        names = {"u": u, "v": v, "a": a, "ceildiv": lambda a, b: -(-a // b)}
+        try:
+            y = function(u, v, a)
+        except RuntimeError as problem:
+            with pytest.raises(ZeroDivisionError) if "by zero" in str(problem) else contextlib.nullcontext():
+                assert eval(expression, names) < 0 or any(abs(eval(ast.unparse(p), names)) >= 2**64 for p in parts)
+        else:
+            assert y[0].item() == eval(expression, names), (u, v, a)
+            flat = function.arguments(u, v, a)
+            assert function.op(*flat).equal(y)
+            assert function.op.redispatch(torch.DispatchKeySet(torch.DispatchKey.Meta), *flat).shape == y.shape
+            answered += 1
+    assert answered > 50
 
 
 @pytest.mark.parametrize(("index", "expression"), list(enumerate(SHAPE_EXPRESSIONS)))

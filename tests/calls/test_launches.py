@@ -1,10 +1,17 @@
 """Launch objects, limits, threads, streams and graphs."""
 
+import contextlib
+import ctypes
+import faulthandler
 import gc
+import subprocess
+import sys
+import threading
 import weakref
 
 import pytest
 import torch
+from project.scratch import environment
 
 ONE = (1, 1, 1)
 
@@ -111,6 +118,58 @@ def test_graph_capture_and_replay(ops, run):
     a.fill_(3)
     graph.replay()
     assert result.tolist() == [60] * 4
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("how", ["context", "stream"])
+def test_launches_follow_a_green_context(ops, run, how):
+    contexts = pytest.importorskip("torch.cuda.green_contexts")
+    a, c = torch.zeros(2, 4, device="cuda")
+    run(ops.add, a=a, b=a, c=c)
+    green = contexts.GreenContext.create(num_sms=16, device_id=0)
+    with contextlib.ExitStack() as stack:
+        if how == "context":
+            green.set_context()
+            stack.callback(green.pop_context)
+        else:
+            stack.enter_context(torch.cuda.stream(green.Stream()))
+        for value in (1, 2):  # the first may wait while the driver loads kernels
+            torch.cuda._sleep(100_000_000)
+            a.fill_(value)
+            run(ops.add, a=a, b=a, c=c)
+            assert c.tolist() == [2 * value] * 4
+
+
+@pytest.mark.cuda
+def test_launches_follow_a_context_that_is_not_the_primary_one(ops):
+    script = """if True:
+        import ctypes, sys, torch
+        from kbuild.runtime.glue import open_module
+        ops, driver, context = open_module("ops", sys.argv[1]), ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        torch.cuda.init()
+        assert not driver.cuCtxCreate_v2(ctypes.byref(context), 0, 0)
+        a = torch.zeros(2, device="cuda")
+        for value in (1, 2):
+            torch.cuda._sleep(100_000_000)
+            print(ops.scaled(a.fill_(value), 3).tolist())
+    """
+    done = subprocess.run([sys.executable, "-c", script, ops.__file__], env=environment(), capture_output=True)
+    assert done.stdout == b"[3.0, 3.0]\n[6.0, 6.0]\n", done.stderr
+
+
+@pytest.mark.cuda
+def test_other_threads_run_while_the_drivers_queue_is_full(ops):
+    counter, driver = torch.zeros(1, dtype=torch.int32, device="cuda"), ctypes.CDLL("libcuda.so.1")
+    launch, gate = ops.count(counter=counter), torch.zeros(1, dtype=torch.int32, device="cpu").pin_memory()
+    launch.launchRaw(ONE, ONE)
+    # The stream waits for a word that only another Python thread sets.
+    assert not driver.cuStreamWaitValue32_v2(None, ctypes.c_void_p(gate.data_ptr()), 1, 0)
+    threading.Timer(0.5, gate.fill_, [1]).start()
+    faulthandler.dump_traceback_later(30, exit=True, file=sys.__stderr__)  # or holding the GIL would hang the tests
+    for _ in range(20_000):
+        launch.launchRaw(ONE, ONE)
+    faulthandler.cancel_dump_traceback_later()
+    assert counter.item() == 20_001
 
 
 ONE_KERNEL = "[CUDAKernel] [AutoPyBindCUDA] void put(TensorView<float> y) { y[0] = 5; }"

@@ -86,17 +86,26 @@ def test_a_thread_that_has_never_used_the_device(ops, device):
     assert counter.item() == 1
 
 
-@pytest.mark.parametrize("ops", ["stable"], indirect=True)
-def test_a_forked_worker_and_an_exit_during_calls(ops):
+def test_forked_children_and_an_exit_during_calls(ops, tmp_path):
     script = """if True:
-        import atexit, os, sys, threading, torch
+        import atexit, os, signal, sys, threading, torch
         from kbuild.runtime.glue import open_module
+        torch.set_num_threads(2)
         ops, x = open_module("ops", sys.argv[1]), torch.ones(100_000)
-        ops.scaled(x, 2)
-        if not os.fork():
-            torch.set_num_threads(1)  # as a DataLoader's worker does
-            os._exit(int(ops.scaled(x, 7)[-1]))
-        print(os.waitstatus_to_exitcode(os.wait()[1]))
+        ops.scaled(x, 2)  # which starts the pool
+        def forked(work, *arguments):
+            if not os.fork():
+                signal.alarm(30)
+                os._exit(int(work(*arguments)))
+            return os.waitstatus_to_exitcode(os.wait()[1])
+        def child(ops, threads, depth=0):
+            torch.set_num_threads(threads)
+            y = torch.empty(600, 3)
+            ops.copy2(x=x[:1800].view(600, 3), y=y).launchRaw((32, 1, 1), (19, 1, 1))
+            assert y.sum() == 1800 and ops.answer((x, 100_000))[2][-1] == 0
+            return forked(child, ops, 2) if depth else ops.scaled(x, 7)[-1]
+        opening_late = lambda: child(open_module("new", sys.argv[2]), 2)
+        print(forked(child, ops, 1), forked(child, ops, 2, 1), forked(opening_late))
         launch = ops.total(x=x.view(-1, 1), y=torch.zeros(1))
         def forever():
             while True:
@@ -104,7 +113,6 @@ def test_a_forked_worker_and_an_exit_during_calls(ops):
         threading.Thread(target=forever, daemon=True).start()
         atexit.register(lambda: print(ops.scaled(x, 3)[0].item()))
     """
-    done = subprocess.run(
-        [sys.executable, "-c", script, ops.__file__], env=environment(), capture_output=True, timeout=120
-    )
-    assert (done.returncode, done.stdout) == (0, b"7\n3.0\n"), done.stderr
+    command = [sys.executable, "-c", script, ops.__file__, shutil.copy(ops.__file__, tmp_path)]
+    done = subprocess.run(command, env=environment(), capture_output=True, timeout=200)
+    assert (done.returncode, done.stdout) == (0, b"7 7 7\n3.0\n"), done.stderr

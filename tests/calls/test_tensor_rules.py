@@ -183,12 +183,14 @@ def test_writing_to_a_lazy_clone_leaves_its_original(ops, run, device):
     assert (a.item(), clone.item()) == (1, 2)
 
 
-def test_inference_tensors_work(ops, run, device):
+def test_an_inference_tensor_is_written_only_in_inference_mode(ops, run, device):
     with torch.inference_mode():
         t = torch.ones(1, device=device)
         run(ops.add, a=t, b=t, c=t)
-    run(ops.add, a=t, b=t, c=t)
-    assert t.item() == 4
+    for write in (lambda: run(ops.add, a=t, b=t, c=t), lambda: ops.scale_twice(t, 32)):
+        with pytest.raises(RuntimeError, match=r"writes to `[cx]`. Inplace update to inference tensor outside"):
+            write()
+    assert (t.item(), ops.scaled(t, 2).item()) == (2, 4)
 
 
 class Plain(torch.Tensor):

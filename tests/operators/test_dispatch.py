@@ -232,6 +232,61 @@ def test_inference_mode(ops, x):
             via.in_place(y.clone(), y)
             assert y.is_inference()
             assert_close(y, 3 * x * x)
+    for via in (ops, torch.ops.operated):
+        with pytest.raises(RuntimeError, match="Inplace update to inference tensor outside InferenceMode"):
+            via.in_place(x, y)
+        assert_close(via.square(y, 1.0), 9 * x**4)
+
+
+@pytest.mark.parametrize("how", ["eager", "dispatcher", "aot_eager", "inductor"])
+def test_unsigned_arguments_have_all_64_bits(ops, x, how):
+    def model(x, seed, key):
+        return ops.seeded(x, seed, (-3, [1, key]))
+
+    torch.compiler.reset()
+    function = model if how in ("eager", "dispatcher") else torch.compile(model, fullgraph=True, backend=how)
+    x.requires_grad_()
+    for seed, key in ((2**63 + 5, 2**64 - 1), (2**64 - 2, 2**63), (2**63 + 9, 2**63 + 2**57), (6, 2**62)):
+        by = (seed >> 60) + (key >> 56) + (seed + 1) % 8 - 3
+        y = (
+            function(x, seed, key)
+            if how != "dispatcher"
+            else torch.func.vmap(model, (0, None, None))(x[None], seed, key)[0]
+        )
+        assert_close(
+            (y, *torch.autograd.grad(y.sum(), x, create_graph=how == "eager")), (by * x, torch.full_like(x, by))
+        )
+
+
+@pytest.mark.parametrize("place", ["cpu", "meta"])
+def test_an_unsigned_argument_is_refused_alike_by_each_way(ops, place):
+    x = torch.ones(2, device=place)
+    for key in (-1, 2**64):
+        with pytest.raises(OverflowError, match=rf"`stream.keys\[1\]` is {key}, which does not fit uint64_t"):
+            ops.seeded(x, 1, (0, [0, key]))
+    with pytest.raises(RuntimeError, match=f"is required, but seed = {2**63}"):
+        ops.seeded(x, 2**63, (0, [0, 0]))
+
+
+def test_a_kernel_that_asks_for_a_rank_has_derivatives_at_each(ops, x):
+    check(ops.any_rank, torch.square, x, devices=[x.device], opcheck=False)
+    check(ops.any_rank, lambda x: 3 * x, x.outer(x), devices=[x.device], opcheck=False)
+
+
+def test_compiled_autograd(ops, x):
+    def loss(x, by):
+        sine, _, cube = ops.several(ops.square(x, by), x.detach())
+        return (ops.total(sine, torch.ops.operated.product(cube, x)) + ops.seeded(x, 2**63 + 1, (0, [0, 0]))).sum()
+
+    x.requires_grad_()
+    expected = {by: torch.autograd.grad(loss(x, by), x)[0] for by in (0.5, 0.25)}
+    torch.compiler.reset()
+    for by in expected:
+        x.grad, total = None, loss(x, by)
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+            total.backward()
+        assert_close(x.grad, expected[by])
+    torch.compiler.reset()
 
 
 @pytest.mark.cuda

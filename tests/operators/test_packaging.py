@@ -1,5 +1,6 @@
 """Names in `torch.ops`, stubs, and manifests that do not fit."""
 
+import copy
 import importlib
 import inspect
 import pickle
@@ -58,6 +59,24 @@ def test_an_entry_point_is_an_ordinary_function(ops):
     assert ops.square.__doc__.startswith('Squares each element,\nand multiplies it by "by" \\ nothing else.\n')
     assert str(inspect.signature(ops.nested)) == "(x, model, mix, lambda_)"
     assert pickle.loads(pickle.dumps(ops.square)) is ops.square
+
+
+def test_every_member_is_pickled_and_copied_as_itself(ops, site):
+    scaled = importlib.import_module("operated.scaled")
+    variant, pinned = scaled.variant(FACTOR=100), importlib.import_module("operated.pinned")
+    kernels = [variant.kernels.square, ops.kernels.square, ops.kernels.product[torch.float16], pinned.kernels.square]
+    members = [variant.square, variant, ops, scaled.variant, ops.Model, pinned.pinned_square, *kernels]
+    members += [derivative for kernel in kernels for derivative in (kernel.fwd, kernel.bwd)]
+    for copies in (copy.deepcopy(members), *(pickle.loads(pickle.dumps(members, protocol)) for protocol in (2, 5))):
+        assert list(map(id, copies)) == list(map(id, members))
+    script = """if True:
+        import pickle, sys, torch
+        sys.modules["kbuild"] = None
+        square, variant, *others = pickle.load(sys.stdin.buffer)
+        print(square(torch.ones(1)).item(), square is variant.square, others[-1].__name__)
+    """
+    done = subprocess.run([sys.executable, "-c", script], input=pickle.dumps(members), cwd=site, capture_output=True)
+    assert done.stdout == b"100.0 True square.bwd\n", done.stderr
 
 
 def test_stubs(site, tmp_path):

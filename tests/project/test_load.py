@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from project.scratch import environment, kernel, value_of
+from project.scratch import CHECKOUT, environment, kernel, value_of
 
 import kbuild
 import kbuild.slangtorch as slangtorch
@@ -47,6 +47,27 @@ def test_with_a_gpu_the_cpus_code_waits_for_its_first_launch(source, monkeypatch
     assert "for the CPU" in capsys.readouterr().err
     shutil.rmtree(source.parent)
     assert [value_of(module.fill, "cpu") for module in modules] == [11, 21]
+
+
+def test_a_pickle_keeps_its_code_in_another_process_after_an_edit(source):
+    prelude = '__requirePrelude("#include \\"more.h\\""); __intrinsic_asm "MORE";'
+    (source.parent / "in/lib.slang").write_text(
+        f"float base() {{ __target_switch {{ case cpp: {prelude} default: return 0; }} }}"
+    )
+    (source.parent / "in/more.h").write_text("#define MORE() 10")
+    module = slangtorch.loadModule(source, defines={"V": 1}, includePaths=[source.parent / "in"])
+    torch.save([module.fill, module], saved := source.with_name("saved.pt"))
+    script = """if True:
+        import pathlib, sys, torch
+        from project.scratch import value_of
+        kernel, module = torch.load(sys.argv[1], weights_only=False)
+        print(value_of(kernel), kernel is module.fill)
+    """
+    for value in (10, 20):
+        (source.parent / "in/more.h").write_text(f"#define MORE() {value}")
+        options = {"cwd": CHECKOUT / "tests", "env": environment(), "capture_output": True, "text": True}
+        done = subprocess.run([sys.executable, "-c", script, saved], **options)
+        assert done.stdout == "11.0 True\n", done.stderr
 
 
 def test_modules_share_the_runtime_through_a_private_cache(source, capsys):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath, part_name
 from kbuild.compiler.analysis.provenance import Summary, holds_tensor
-from kbuild.compiler.analysis.usage import Usage
+from kbuild.compiler.analysis.usage import Usage, Use
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.nodes import Constant, Function, Module
 from kbuild.compiler.ir.types import Role, Struct, Tensor, Type
@@ -63,6 +63,25 @@ class AccessAnalysis:
         ]
         blocks = self._blocks.get(function, set())
         return Access(tuple(tensors), summary.loops, next(iter(blocks)) if len(blocks) == 1 else None)
+
+
+def with_any_rank(access: Access, primal: Access | None) -> Access:
+    """If a kernel calls `dims()`, each tensor need fit only one of the ways in which it is subscripted.
+
+    `primal` is the kernel's own, or that of the kernel whose derivative it is. A derivative may have lost the call
+    or some of the subscripts, but takes whatever its kernel took, with gradients of the same shapes.
+    """
+    original = {tensor.path: tensor.usage for tensor in (primal or access).tensors}
+    if not any(Use.RANK in usage.use for usage in (*original.values(), *(each.usage for each in access.tensors))):
+        return access
+    tensors = []
+    for index, tensor in enumerate(access.tensors):
+        owner = access.tensors[index - tensor.is_gradient]
+        subscripts = original.get(owner.path, Usage()).subscripts | owner.usage.subscripts
+        if tensor.usage.subscripts:
+            tensor = tensor._replace(usage=tensor.usage | Usage(Use.RANK, subscripts))
+        tensors.append(tensor)
+    return access._replace(tensors=tuple(tensors))
 
 
 def tensors_among(parameters: list[types.Field]) -> list[TensorAccess]:

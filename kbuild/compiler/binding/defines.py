@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from kbuild.compiler.ir import numbers
 from kbuild.compiler.ir.nodes import Value, constant
-from kbuild.compiler.ir.types import BOOL, DOUBLE, INT64
+from kbuild.compiler.ir.types import BOOL, DOUBLE, INT64, UINT64
 from kbuild.diagnostics import Span, error
 
 _C_INTEGER = re.compile(r"([-+]?(?:0[xX][0-9a-fA-F]+|0[bB][01]+|\d+))[uUlL]*")
@@ -31,6 +31,7 @@ def define_value(name: str, text: str, span: Span) -> Value:
     number = define_number(text)
     if isinstance(number, bool | float):
         return constant(BOOL if isinstance(number, bool) else DOUBLE, number)
-    if number is not None and number in numbers.integer_range(INT64):
-        return constant(INT64, number)
+    for type in (INT64, UINT64):
+        if number is not None and number in numbers.integer_range(type):
+            return constant(type, number)
     raise error(f"the define `{name}` is `{text}`, but an expression can use only a plain number", span)

@@ -16,7 +16,7 @@ from kbuild.compiler.binding.defines import define_value
 from kbuild.compiler.binding.expressions import AXES, Expression, Shape, tensor_in, tensor_type_in
 from kbuild.compiler.binding.shapes import ShapeFunction
 from kbuild.compiler.interface import Routine
-from kbuild.compiler.ir import numbers, ops, types
+from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Region, Value, constant, zero
 from kbuild.compiler.ir.types import (
@@ -234,13 +234,11 @@ class _EntryPointBuilder:
         if not isinstance(scalar, Scalar):
             raise error(f"`{name}` is a {type}, but only a scalar can be bound", parameter.span)
         expression = self.expression(located)
-        value = expression.integer() if scalar.is_integer else expression.number()
         if scalar.is_integer:
-            allowed = numbers.integer_range(scalar)
-            fits = self.arithmetic.between(value, allowed[0], min(allowed[-1], 2**63 - 1))
-            message = f"`{name}` is bound to {expression.place.quoted}, which is {{}} and does not fit {scalar}"
-            self.arithmetic.require(fits, located.span, message, value)
-        value = builder.cast(value, scalar)
+            subject = f"`{name}` is bound to {expression.place.quoted}, which"
+            value = self.arithmetic.fitted(expression.whole_number(), scalar, located.span, subject)
+        else:
+            value = self.arithmetic.cast(expression.number(), scalar)
         return value if scalar is type else builder.make(type, [value])
 
     def allocate(self, output: Output) -> Value:

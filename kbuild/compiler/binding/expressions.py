@@ -10,8 +10,9 @@ from itertools import zip_longest
 from typing import NamedTuple, Protocol
 
 from kbuild.compiler.binding.arithmetic import Arithmetic, Place
+from kbuild.compiler.binding.wide_integers import WIDE
 from kbuild.compiler.emit.host import as_message
-from kbuild.compiler.ir import numbers, ops, types
+from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import OpKind, Value, constant
 from kbuild.compiler.ir.types import BOOL, DOUBLE, INT64, MAX_RANK, UINT64, Role, Scalar, Struct, Tensor, Type, Vector
@@ -123,29 +124,31 @@ class Expression:
     # What the whole must be.
 
     def number(self, node: ast.expr | None = None) -> Value:
-        """A bool, an int64 or a double."""
+        """A bool, an int64, a wide integer or a double."""
         node = node or self.root
         value = self._evaluate(node)
         if isinstance(value, Shape):
             raise self._misfit(node, "is a shape, but a number is needed here", "subscript it, as in `t.shape[0]`")
+        if value.type is WIDE:
+            return value
         if isinstance(value.type, Struct) and value.type.role is Role.ENUM:
             value = self.builder.extract(value, 0)
         if not isinstance(value.type, Scalar):
             help = _TENSOR_HELP if isinstance(value.type, Tensor) else None
             raise self._misfit(node, f"is a {value.type}, but a number is needed here", help)
-        wide = BOOL if value.type is BOOL else DOUBLE if value.type.is_float else INT64
-        widened = self.builder.cast(value, wide)
-        if value.type is UINT64:
-            place = self._place(node)
-            self.arithmetic.require(self.builder.lt(-1, widened), place.span, f"{place.quoted} must be below 2^63")
-        return widened
+        return self.arithmetic.widened(value)
 
-    def integer(self, node: ast.expr | None = None) -> Value:
+    def whole_number(self, node: ast.expr | None = None) -> Value:
         value = self.number(node)
         if value.type is DOUBLE:
             help = "use `//`, `ceildiv(a, b)` or `int(...)`"
             raise self._misfit(node or self.root, "is a float, but an integer is needed here", help)
-        return self.builder.cast(value, INT64)
+        return value
+
+    def integer(self, node: ast.expr | None = None) -> Value:
+        """An int64."""
+        place = self._place(node or self.root)
+        return self.arithmetic.fitted(self.whole_number(node), INT64, place.span, place.quoted)
 
     def shape(self, node: ast.expr | None = None) -> Shape:
         value = self._evaluate(node or self.root)
@@ -195,9 +198,9 @@ class Expression:
             case ast.Constant(bool(truth)):
                 return constant(BOOL, truth)
             case ast.Constant(int(whole)):
-                if whole not in numbers.integer_range(INT64):
+                if whole >= 2**64:
                     raise self._misfit(node, "does not fit 64 bits")
-                return constant(INT64, whole)
+                return constant(INT64 if whole < 2**63 else UINT64, whole)
             case ast.Constant(float(real)):
                 return constant(DOUBLE, real)
             case ast.Tuple(members) | ast.List(members):
@@ -248,7 +251,7 @@ class Expression:
     def _compare(self, kind: OpKind, left: Value | Shape, right: Value | Shape) -> Value:
         builder = self.builder
         if isinstance(left, Value) and isinstance(right, Value):
-            return builder.value(kind, *self.arithmetic.alike(left, right))
+            return self.arithmetic.compare(kind, left, right)
         assert isinstance(left, Shape) and isinstance(right, Shape)
         sizes = zip_longest(left.sizes, right.sizes, fillvalue=constant(INT64, 1))
         same = reduce(builder.and_, [builder.eq(*pair) for pair in sizes], builder.eq(left.rank, right.rank))
@@ -309,14 +312,13 @@ class Expression:
                     return reduce(builder.mul, self._shape_of(tensor).sizes)
                 raise self._misfit(owner, "is not a tensor")
             case ast.Name("ceildiv"), [left, right]:
-                return arithmetic.ceildiv(self.integer(left), self.integer(right), self._place(node))
+                return arithmetic.ceildiv(self.whole_number(left), self.whole_number(right), self._place(node))
             case ast.Name("min" | "max" as name), [_, _, *_]:
-                values = arithmetic.alike(*map(self.number, node.args))
-                return reduce(partial(builder.value, ops.BUILT_INS[name]), values)
+                return reduce(partial(arithmetic.extreme, name), arithmetic.alike(*map(self.number, node.args)))
             case ast.Name("int"), [operand]:
                 return arithmetic.to_integer(self.number(operand), self._place(node))
             case ast.Name("float"), [operand]:
-                return builder.cast(self.number(operand), DOUBLE)
+                return arithmetic.cast(self.number(operand), DOUBLE)
             case ast.Name(name), _ if name in _ARGUMENT_COUNTS:
                 raise self._misfit(
                     node.func, f"was given {len(node.args)} arguments, but takes {_ARGUMENT_COUNTS[name]}"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.access import TensorAccess
 from kbuild.compiler.analysis.usage import Usage, Use
-from kbuild.compiler.binding.schemas import TENSOR, Argument, arguments_for, layout_text
+from kbuild.compiler.binding.schemas import TENSOR, Argument, arguments_for, layout_text, unsigned_texts
 from kbuild.compiler.binding.shapes import ShapeFunction
 from kbuild.compiler.interface import Routine
 from kbuild.compiler.ir import types
@@ -25,7 +25,7 @@ _HEAD = """\
 from torch.compiler import is_dynamo_compiling
 
 from ._kbuild import shapes
-from ._kbuild.descriptions import Description, Instance, Layout, Slot
+from ._kbuild.descriptions import Description, Instance, Layout, Slot, Unsigned
 
 OPERATORS = []
 """
@@ -98,11 +98,11 @@ class Operator:
             return list(islice(chain.from_iterable(split), MAX_ARGUMENTS + 1))
 
         each = [listed(instance.function) for instance in self.instances]
-        if len({tuple((name, type == TENSOR, "[" in type) for name, type in one) for one in each}) > 1:
+        if len({tuple((name, type == TENSOR, "[" in type) for name, type, _ in one) for one in each}) > 1:
             message = f"the parameters of `{self.name}` take different forms for different dtypes"
             raise error(message, self.entry_point.dtypes[0].span, "list integers and floats in separate entry points")
         merged = []
-        for name, versions in zip(python_names(name for name, _ in each[0]), zip(*each, strict=True), strict=True):
+        for name, versions in zip(python_names(first.name for first in each[0]), zip(*each, strict=True), strict=True):
             type = versions[0].type
             is_uniform = all(version.type == type for version in versions)
             merged.append(Argument(name, type if is_uniform else "Scalar[]" if "[" in type else "Scalar"))
@@ -207,12 +207,14 @@ class Operator:
         inputs = dict(zip(positions, self.inputs, strict=True))
         arguments = tuple(
             (f"Tensor(m{at}!)" if at in inputs and self._usage(inputs[at]).stored else type, name)
-            for at, (name, type) in enumerate(self.arguments)
+            for at, (name, type, _) in enumerate(self.arguments)
         )
         lines, instances = [], []
         for at, instance in enumerate(self.instances):
             lines += ["", "", *instance.shapes.lines(f"outputs_{number}_{at}")]
-            instances.append(f"Instance({instance.function.name!a}, {instance.kernel.name!a}, outputs_{number}_{at})")
+            names = f"{instance.function.name!a}, {instance.kernel.name!a}"
+            unsigned = _tuple(unsigned_texts(instance.function.parameters))
+            instances.append(f"Instance({names}, outputs_{number}_{at}, {unsigned})")
         parameters = ", ".join(python_names(parameter.name for parameter in self.function.parameters))
         local = python_names([self.name])[0]
         fields = {

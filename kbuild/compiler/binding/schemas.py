@@ -6,11 +6,12 @@ What holds only numbers of one kind becomes one flat list. Any other struct or a
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from kbuild.compiler.binding.expressions import tensor_type_in
 from kbuild.compiler.ir import types
-from kbuild.compiler.ir.types import BOOL, Role, Scalar, Sequence, Struct, Type
+from kbuild.compiler.ir.types import BOOL, UINT64, Field, Role, Scalar, Sequence, Struct, Type
 
 TENSOR = "Tensor"
 
@@ -18,6 +19,7 @@ TENSOR = "Tensor"
 class Argument(NamedTuple):
     name: str  # `scene_layers_0`
     type: str  # as a schema spells it
+    length: int = 0  # of a list
 
 
 def number_kind(type: Type) -> str | None:
@@ -48,13 +50,33 @@ def arguments_for(name: str, type: Type) -> Iterator[Argument]:
     if kind := TENSOR if tensor_type_in(type) else number_kind(type):
         yield Argument(name, kind)
     elif listed := _listed(type):
-        yield Argument(name, f"{listed[0]}[]")
+        yield Argument(name, f"{listed[0]}[]", listed[1])
     elif isinstance(type, Struct):
         for field in type.fields:
             yield from arguments_for(f"{name}_{field.name}", field.type)
     else:
         for index, member in enumerate(types.member_types(type)):
             yield from arguments_for(f"{name}_{index}", member)
+
+
+def _leaves(path: str, type: Type) -> Iterator[tuple[str, Type]]:
+    """Each number or tensor that it holds, under the name that an error gives it."""
+    if tensor_type_in(type) or number_kind(type):
+        yield path, type.fields[0].type if isinstance(type, Struct) and type.role is Role.ENUM else type
+    else:
+        for index, member in enumerate(types.member_types(type)):
+            suffix = f".{type.fields[index].name}" if isinstance(type, Struct) else f"[{index}]"
+            yield from _leaves(path + suffix, member)
+
+
+def unsigned_texts(parameters: tuple[Field, ...]) -> Iterator[str]:
+    """The runtime's `Unsigned` for each uint64, which a schema's integers cannot hold as it is."""
+    leaves = (leaf for parameter in parameters for leaf in _leaves(parameter.name, parameter.type))
+    arguments = [each for parameter in parameters for each in arguments_for(parameter.name, parameter.type)]
+    for position, argument in enumerate(arguments):
+        for index, (path, type) in enumerate(islice(leaves, argument.length or 1)):
+            if type is UINT64:
+                yield f"Unsigned({path!a}, {position}, {index if argument.length else None})"
 
 
 def layout_text(name: str, type: Type, in_list: bool = False) -> str:

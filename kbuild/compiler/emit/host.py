@@ -17,7 +17,7 @@ from kbuild.compiler.interface import Interface, Routine, routine_functions
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module, Op, Value
 from kbuild.compiler.ir.rewriter import reachable
-from kbuild.compiler.ir.types import BOOL, DOUBLE, INT64, VOID, Scalar, Struct, Vector
+from kbuild.compiler.ir.types import BOOL, DOUBLE, INT64, UINT64, VOID, Scalar, Struct, Vector
 from kbuild.compiler.passes.targets import pick_target
 
 if TYPE_CHECKING:  # the binding step prints host code too, and need not import the optimiser
@@ -218,7 +218,7 @@ class HostPrinter(CPrinter):
         assert isinstance(value.type, Scalar)
         if value.type.is_float:
             return f"{{kb::host::real, 0, {self.cast(self.value(value), value.type, DOUBLE)}}}"
-        kind = "truth" if value.type is BOOL else "integer"
+        kind = {BOOL: "truth", UINT64: "natural"}.get(value.type, "integer")
         return f"{{kb::host::{kind}, {self.cast(self.value(value), value.type, INT64)}}}"
 
 

@@ -17,7 +17,6 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
 
-from . import arguments
 from .descriptions import Slot
 from .registration import Registrar, below_autograd, returns
 
@@ -79,7 +78,7 @@ class Autograd:
     def call(self, instance: int, *values: Any) -> Any:
         """From the extension, for plain tensors of which one requires grad."""
         operator = self.operator
-        flat = arguments.flatten(operator.name, operator.parameters, values) if operator.nests else values
+        flat = operator.flatten(*values) if operator.nests else values
         if self.refusing:
             self.refuse_gradients(flat)
         if self.mutated:
@@ -235,7 +234,13 @@ class _Redispatch(NamedTuple):
             return below_autograd(self.op, self.keys, flat)
 
 
-class _Eager(_SingleLevelFunction):
+class _Function(_SingleLevelFunction):
+    """torch.autograd.Function without its handling of `torch.func`, which operators get from the dispatcher."""
+
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
+class _Eager(_Function):
     """For a call that skips the dispatcher. So does its backward pass, unless something has begun to watch."""
 
     @staticmethod
@@ -259,7 +264,7 @@ class _Eager(_SingleLevelFunction):
         return ctx.record.backward(kernel, autograd.routes, saved, incoming, ctx.needs_input_grad)
 
 
-class _Dispatched(_SingleLevelFunction):
+class _Dispatched(_Function):
     """Like torch's own derivatives, it serves one level of `torch.func`, and so works beneath the dispatcher."""
 
     @staticmethod
@@ -288,7 +293,7 @@ class _Dispatched(_SingleLevelFunction):
         return _placed(autograd.results, _each(result), len(autograd.operator.outputs))
 
 
-class _FirstOrder(_SingleLevelFunction):
+class _FirstOrder(_Function):
     """Around a derivative. It fails only once something asks for a derivative of that."""
 
     @staticmethod

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from contextlib import suppress
 from functools import cache
 from typing import Any, NoReturn
 
@@ -20,10 +21,16 @@ def stable_entry_points() -> tuple[Any, ...]:
     return (
         torch.Tensor.__dlpack_c_exchange_api__,
         address_of(libtorch.torch_parallel_for),
-        torch._C._increment_version,
+        _bump_version,
         _hidden_fields,
         native_functions(libtorch),
     )
+
+
+def _bump_version(tensor: torch.Tensor) -> bool:
+    """False if it has none."""
+    torch._C._increment_version((tensor,))
+    return not tensor.is_inference()
 
 
 def _hidden_fields(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -67,16 +74,33 @@ def raw_stream_getter() -> object:
     return getattr(torch._C, "_cuda_getCurrentRawStream", None)  # a CPU-only torch has none, and needs none
 
 
+def added_keys() -> tuple[int, int, str, int]:
+    """How a thread finds the word that holds the dispatch keys that it has switched, and those that mean no tracer.
+
+    That is `dlsym`, a library and a symbol. They are no part of the stable ABI, so the first is null unless the word
+    is seen to follow a change.
+    """
+    libtorch, symbol = ctypes.CDLL(torch._C.__file__), "_ZN3c104impl26raw_local_dispatch_key_setE"
+    of_inference = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView).raw_repr()
+    probe, follows = torch._C.DispatchKey.FuncTorchVmapMode, False
+    with suppress(ValueError):
+        word = ctypes.c_uint64.in_dll(libtorch, symbol)
+        expected = word.value | torch._C.DispatchKeySet(probe).raw_repr()
+        with torch._C._IncludeDispatchKeyGuard(probe):
+            follows = word.value == expected
+    return address_of(libtorch.dlsym) if follows else 0, libtorch._handle, symbol, of_inference
+
+
+def thread_count() -> int:
+    return torch.get_num_threads()
+
+
 def eager_tests() -> tuple[Any, ...]:
     """What tells whether a call may skip the dispatcher. Autocast is absent, as it spares tensors that already fit."""
-    interceptors = (
-        torch._C._is_torch_function_mode_enabled,
-        torch._C._len_torch_dispatch_stack,
-        torch._C._are_functorch_transforms_active,
-        torch._C._is_tracing,
-        torch._C._autograd._profiler_enabled,
-    )
-    return interceptors, torch.is_grad_enabled, torch._C._get_deterministic_algorithms, torch.autograd.forward_ad
+    interceptors = torch._C._is_torch_function_mode_enabled, torch._C._autograd._profiler_enabled
+    with_keys = torch._C._len_torch_dispatch_stack, torch._C._are_functorch_transforms_active, torch._C._is_tracing
+    settings = torch.is_grad_enabled, torch.is_inference_mode_enabled, torch._C._get_deterministic_algorithms
+    return interceptors, with_keys, *settings, torch.autograd.forward_ad
 
 
 # By `kb::host::DType`.

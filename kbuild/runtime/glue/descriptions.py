@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .arguments import Layout
+from .unsigned import Unsigned
 
-__all__ = ["Description", "Instance", "Layout", "Slot"]
+__all__ = ["Description", "Instance", "Layout", "Slot", "Unsigned"]
 
 
 class Slot(NamedTuple):
@@ -31,6 +32,7 @@ class Instance(NamedTuple):
     entry_point: str
     kernel: str
     outputs: Callable[..., list[Any]]  # takes a device and the call's arguments, and allocates
+    unsigned: tuple[Unsigned, ...] = ()
 
 
 class Description(NamedTuple):

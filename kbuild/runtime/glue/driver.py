@@ -16,10 +16,10 @@ from .bridge import address_of
 
 _NO_BINARY_FOR_GPU, _OUT_OF_RESOURCES = 209, 701
 _RELAXED_CAPTURE = 2
-_MAX_THREADS_PER_BLOCK, _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 0, 1, 8  # attributes of a function
+_MAX_THREADS_PER_BLOCK, _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 0, 1, 8  # attributes of a kernel
 _MAX_SHARED_BYTES_ON_REQUEST = 97  # and of a device
 
-_loading = threading.RLock()  # a module that was loaded twice would have two of each `__device__` variable
+_loading = threading.RLock()  # a library that was loaded twice would have two of each `__device__` variable
 
 
 class _DriverError(RuntimeError):
@@ -50,7 +50,7 @@ def _cuda_result(result_type: Any, function: str, *arguments: object) -> Any:
 @cache
 def _primary_context(device: int) -> Any:
     _cuda("cuInit", 0)
-    return _cuda_result(ctypes.c_void_p, "cuDevicePrimaryCtxRetain", _cuda_result(ctypes.c_int, "cuDeviceGet", device))
+    return _cuda_result(ctypes.c_void_p, "cuDevicePrimaryCtxRetain", device)
 
 
 @contextmanager
@@ -67,30 +67,33 @@ def _inside(context: ctypes.c_void_p) -> Iterator[None]:
 
 
 @cache
-def _cuda_module(fatbin: int, device: int) -> Any:
-    return _cuda_result(ctypes.c_void_p, "cuModuleLoadData", ctypes.c_void_p(fatbin))
+def _library(fatbin: int) -> Any:
+    """Unlike a module, a library belongs to no context: the driver loads it into each that launches from it."""
+    return _cuda_result(ctypes.c_void_p, "cuLibraryLoadData", ctypes.c_void_p(fatbin), None, None, 0, None, None, 0)
 
 
-def _allow_all_shared_memory(function: Any, device: int) -> None:
+def _attribute(attribute: int, handle: ctypes.c_void_p, device: int) -> int:
+    return int(_cuda_result(ctypes.c_int, "cuKernelGetAttribute", attribute, handle, device).value)
+
+
+def _allow_all_shared_memory(handle: ctypes.c_void_p, device: int) -> None:
     """A kernel gets more than 48 kB only if it has asked for that."""
-    handle = _cuda_result(ctypes.c_int, "cuDeviceGet", device)
-    most = _cuda_result(ctypes.c_int, "cuDeviceGetAttribute", _MAX_SHARED_BYTES_ON_REQUEST, handle).value
-    taken = _cuda_result(ctypes.c_int, "cuFuncGetAttribute", _STATIC_SHARED_BYTES, function).value
-    _cuda("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, most - taken)
+    most = _cuda_result(ctypes.c_int, "cuDeviceGetAttribute", _MAX_SHARED_BYTES_ON_REQUEST, device).value
+    room = most - _attribute(_STATIC_SHARED_BYTES, handle, device)
+    _cuda("cuKernelSetAttribute", _MAX_DYNAMIC_SHARED_BYTES, room, handle, device)
 
 
 def load_kernel(
     kernel: str, fatbin: int, symbol: str, device: int, shared_bytes: int, may_want_more: int
 ) -> tuple[int, ...]:
-    """The driver's functions that a launch needs, the device's context, and the kernel's handle and limits."""
+    """The driver's functions that a launch needs, the device's primary context, and the kernel's handle and limits."""
     try:
         with _loading, _inside(context := _primary_context(device)):
-            function = _cuda_result(
-                ctypes.c_void_p, "cuModuleGetFunction", _cuda_module(fatbin, device), symbol.encode()
-            )
+            handle = _cuda_result(ctypes.c_void_p, "cuLibraryGetKernel", _library(fatbin), symbol.encode())
+            function = _cuda_result(ctypes.c_void_p, "cuKernelGetFunction", handle)
             if may_want_more:
-                _allow_all_shared_memory(function, device)
-            most = _cuda_result(ctypes.c_int, "cuFuncGetAttribute", _MAX_THREADS_PER_BLOCK, function).value
+                _allow_all_shared_memory(handle, device)
+            most = _attribute(_MAX_THREADS_PER_BLOCK, handle, device)
             occupancy = "cuOccupancyMaxActiveBlocksPerMultiprocessor", function, 128, ctypes.c_size_t(shared_bytes)
             blocks = max(_cuda_result(ctypes.c_int, *occupancy).value, 1)
     except _DriverError as problem:
@@ -100,9 +103,9 @@ def load_kernel(
             f"{kernel} cannot be loaded: it was built for CUDA architectures {', '.join(architectures(fatbin))}, and "
             f"cuda:{device} is {torch.cuda.get_device_name(device)}, of architecture {major}.{minor}: {advice}"
         ) from None
-    needed = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
+    needed = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxGetDevice", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
     resident = 128 * blocks * torch.cuda.get_device_properties(device).multi_processor_count
-    return *(address_of(getattr(_driver(), name)) for name in needed), context.value, function.value, resident, most
+    return *(address_of(getattr(_driver(), name)) for name in needed), context.value, handle.value, resident, most
 
 
 def architectures(fatbin: int) -> list[str]:
@@ -118,16 +121,14 @@ def architectures(fatbin: int) -> list[str]:
     return [name + "+PTX" * ptx for name, ptx in has_ptx.items()]
 
 
-def launch_failed(kernel: str, status: int, context: int, function: int, threads: int, shared_bytes: int) -> NoReturn:
+def launch_failed(kernel: str, status: int, device: int, handle: int, threads: int, shared_bytes: int) -> NoReturn:
     message = f"{kernel} could not be launched: {_DriverError(status)}"
     if status in (1, _OUT_OF_RESOURCES):
-        with _inside(ctypes.c_void_p(context)):
-            limit = _cuda_result(ctypes.c_int, "cuFuncGetAttribute", _MAX_THREADS_PER_BLOCK, ctypes.c_void_p(function))
-            room = _cuda_result(
-                ctypes.c_int, "cuFuncGetAttribute", _MAX_DYNAMIC_SHARED_BYTES, ctypes.c_void_p(function)
-            )
-        if shared_bytes > room.value:
-            message += f"; it asks for {shared_bytes} bytes of dynamic shared memory, and the limit is {room.value}"
-        if threads > limit.value:
-            message += f"; a block has {threads} threads, and this kernel's registers limit it to {limit.value}"
+        with _inside(_primary_context(device)):
+            limit = _attribute(_MAX_THREADS_PER_BLOCK, ctypes.c_void_p(handle), device)
+            room = _attribute(_MAX_DYNAMIC_SHARED_BYTES, ctypes.c_void_p(handle), device)
+        if shared_bytes > room:
+            message += f"; it asks for {shared_bytes} bytes of dynamic shared memory, and the limit is {room}"
+        if threads > limit:
+            message += f"; a block has {threads} threads, and this kernel's registers limit it to {limit}"
     raise RuntimeError(message)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib
 import json
 import os
@@ -15,8 +16,9 @@ from typing import Any
 
 import torch
 
-from . import bridge, driver, faults, hand_written, refusals
+from . import bridge, driver, faults, forks, hand_written, refusals
 from .members import DiffTensorView, describe, struct_class
+from .origins import Origin, Reduced
 
 OLDEST_STABLE_TORCH = (2, 10)
 
@@ -24,10 +26,18 @@ _EXTENSION = "_kbuild_extension"  # the name of the module in every library
 _opening, _connecting = threading.Lock(), threading.Lock()  # a variant; a library, which keeps what it first makes
 
 
-def open_module(name: str, path: str | os.PathLike[str], operators: str | None = None) -> ModuleType:
-    """The extension at `path` as a module. A process can load only one version of each path."""
-    module = ModuleType(name)
-    vars(module).update(_exports(name, Path(path), operators), __file__=str(path))
+def open_module(name: str, path: str | os.PathLike[str], reduce: Callable[[], Reduced] | None = None) -> ModuleType:
+    """The extension at `path` as a module. A process can load only one version of each path.
+
+    `reduce` gives the call that opens the module in another process; by default, from the same path.
+    """
+    origin = Origin(name, reduce or (lambda: (open_module, (name, Path(path).absolute()))), name)
+    return _new_module(origin, Path(path), _exports(origin, Path(path), None))
+
+
+def _new_module(origin: Origin, path: Path, members: dict[str, Any]) -> ModuleType:
+    module = ModuleType(origin.name)
+    vars(module).update(members | origin.module_members(lambda: module), __file__=str(path))
     return module
 
 
@@ -52,34 +62,51 @@ def fill_module(
     if torch_version:
         hand_written.require_torch(name, torch_version)
 
-    def members(shown: str, imported_as: str, file_name: str) -> dict[str, Any]:
+    def members(origin: Origin, imported_as: str, file_name: str) -> dict[str, Any]:
         path = folder / file_name
         own = hand_written.own_members(imported_as, path) if torch_version else {}
         if torch_version and not hand_written.has_module(_EXTENSION, path):
             return own
-        exports = _exports(shown, path, operators.get(file_name))
+        exports = _exports(origin, path, operators.get(file_name))
         public = [key for key in own if not key.startswith("_")]
         return {**exports, **own, "__all__": sorted({*exports["__all__"], *public})}
 
-    namespace.update(members(name, name, extension))
+    origin = Origin(name, lambda: (importlib.import_module, (name,)), name)
+    namespace.update(members(origin, name, extension) | origin.module_members(partial(importlib.import_module, name)))
     if not variants:
         return
     default = next(defines for defines, file_name in variants if file_name == extension)
     files = {_spelled(default | defines): file_name for defines, file_name in variants}
-    opened = SimpleNamespace()
+    # Pickles hold these, so they depend on the defines alone.
+    keys = {spelling: f"variant_{hashlib.sha256(ascii(spelling).encode()).hexdigest()[:12]}" for spelling in files}
+
+    class Variants:
+        """Has each by its key, and opens it on first use."""
+
+        def __reduce__(self) -> Reduced:
+            return getattr, (origin, "_variants")
+
+        def __getattr__(self, key: str) -> ModuleType:
+            spelling = next((spelling for spelling in keys if keys[spelling] == key), None)
+            if spelling is None:
+                raise AttributeError(f"{name} has no {key}; it was built for ({'), ('.join(files)})")
+            own = Origin(f"{name}.variant({spelling})", lambda: (getattr, (self, key)), name, f"_variants.{key}.")
+            imported_as = f"{name}.{key}.{name.rpartition('.')[2]}"  # pybind11 keeps one module for each name
+            with _opening:
+                if key not in vars(self):
+                    file_name = files[spelling]
+                    setattr(self, key, _new_module(own, folder / file_name, members(own, imported_as, file_name)))
+            opened: ModuleType = vars(self)[key]
+            return opened
+
+    opened = namespace["_variants"] = Variants()
 
     def open_variant(**defines: object) -> str:
         spelling = _spelled(default | defines)
         if spelling not in files:
             raise ValueError(f"{name} has no variant ({spelling}); it was built for ({'), ('.join(files)})")
-        key, file_name = f"variant_{list(files).index(spelling)}", files[spelling]
-        with _opening:
-            if not hasattr(opened, key):
-                module = ModuleType(f"{name}.variant({spelling})")
-                imported_as = f"{name}.{key}.{name.rpartition('.')[2]}"  # pybind11 keeps one module for each name
-                vars(module).update(members(module.__name__, imported_as, file_name), __file__=str(folder / file_name))
-                setattr(opened, key, module)
-        return key
+        getattr(opened, keys[spelling])
+        return keys[spelling]
 
     # As `torch.compiler.assume_constant_result` does, which would import the whole of the compiler.
     open_variant._dynamo_marked_constant = True  # type: ignore[attr-defined]
@@ -88,6 +115,7 @@ def fill_module(
         """This module as built with other values of its defines. One that is left out keeps its default."""
         return getattr(opened, open_variant(**defines))
 
+    origin.adopt(variant, "variant")
     namespace["variant"] = variant
 
 
@@ -95,28 +123,29 @@ def _spelled(defines: dict[str, Any]) -> str:
     return ", ".join(f"{name}={int(value) if isinstance(value, bool) else value}" for name, value in defines.items())
 
 
-def _exports(name: str, path: Path, operators: str | None) -> dict[str, Any]:
+def _exports(origin: Origin, path: Path, operators: str | None) -> dict[str, Any]:
     extension = hand_written.run_module(_EXTENSION, path)
     if extension.abi == "stable":
-        _require_stable_torch(name)
+        _require_stable_torch(origin.name)
     with _connecting:
         text, callables = extension.connect(bridge, driver, faults, refusals, torch.Tensor, torch.nn.Parameter)
+    forks.report_to(extension.note_fork)
     description = json.loads(text)
     kernels: dict[str, Any] = {}
     functions: dict[str, Any] = {}
     for callable, entry in zip(callables, description["callables"], strict=True):
-        describe(callable, name, entry)
+        describe(callable, origin, entry)
         (kernels if entry["kernel"] else functions)[entry["name"]] = callable
     if operators:
         from .operators import replace_entry_points
 
         generated = importlib.import_module(f"..{operators}", __package__)
-        replace_entry_points(name, extension, generated, functions, kernels)
+        replace_entry_points(origin, extension, generated, functions, kernels)
     raw = _raw_kernels(kernels, functions)
-    structs = {struct_name: struct_class(name, struct_name, fields) for struct_name, fields in description["structs"]}
+    structs = {name: struct_class(origin, name, fields) for name, fields in description["structs"]}
     always = {"DiffTensorView": DiffTensorView, "kernels": SimpleNamespace(**raw), "defines": description["defines"]}
     exports = {**always, **structs, **raw, **functions}
-    return {**exports, "__all__": sorted(exports)}
+    return {**exports, "__all__": sorted(exports), "_callables": {each.__name__: each for each in callables}}
 
 
 def _require_stable_torch(name: str) -> None:

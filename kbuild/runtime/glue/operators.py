@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from . import arguments
+from . import arguments, unsigned
 from .autograd import Autograd
 from .descriptions import Description, Slot
+from .origins import Origin
 from .refusals import mixed_devices
 from .registration import Registrar, returns
 
@@ -21,7 +22,7 @@ _AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.Disp
 
 
 def replace_entry_points(
-    module: str, extension: Any, generated: Any, functions: dict[str, Any], kernels: dict[str, Any]
+    origin: Origin, extension: Any, generated: Any, functions: dict[str, Any], kernels: dict[str, Any]
 ) -> None:
     """Puts the functions that users call in the place of the extension's own."""
     descriptions: Sequence[Description] = generated.OPERATORS
@@ -33,8 +34,7 @@ def replace_entry_points(
             entry_points[0]._operator = Operator(description, extension, entry_points, kernels, registrar)
         operator = entry_points[0]._operator
         function = functions[description.name] = description.define(operator.eager, operator.dispatch)
-        function.__name__ = function.__qualname__ = description.name
-        function.__module__ = module
+        origin.adopt(function, description.name)
         function.op, function.arguments, function._operator = operator.op, operator.arguments_of, operator
 
 
@@ -50,7 +50,11 @@ class Operator:
         self.description, self.extension, self.entry_points = description, extension, entry_points
         self.name, self.parameters = description.name, description.parameters
         self.inputs, self.outputs = description.inputs, description.outputs
-        self.nests = any(layout.form in ("struct", "sequence") for layout in self.parameters)
+        self.unsigned = [instance.unsigned for instance in description.instances]
+        self.always_unsigned = min(self.unsigned, key=len)
+        self.has_unsigned = any(self.unsigned)
+        # Whether the operator's arguments differ from the function's.
+        self.nests = self.has_unsigned or any(layout.form in ("struct", "sequence") for layout in self.parameters)
         self.dtypes = [
             [getattr(torch, slot.dtypes[instance]) for slot in self.inputs] for instance in range(len(entry_points))
         ]
@@ -70,18 +74,32 @@ class Operator:
 
     def dispatch(self, *values: Any) -> Any:
         """torch.compile traces this."""
-        return self.op(*arguments.flatten(self.name, self.parameters, values))
+        return self.op(*self.flatten(*values))
 
     def arguments_of(self, *values: Any, **named: Any) -> tuple[Any, ...]:
         """The operator's arguments for a call of the function."""
-        take: Callable[..., tuple[Any, ...]] = self.description.define(self._flatten, self._flatten)
+        take: Callable[..., tuple[Any, ...]] = self.description.define(self.flatten, self.flatten)
         return take(*values, **named)
 
-    def _flatten(self, *values: Any) -> tuple[Any, ...]:
-        return tuple(arguments.flatten(self.name, self.parameters, values))
+    def flatten(self, *values: Any) -> tuple[Any, ...]:
+        flat = arguments.flatten(self.name, self.parameters, values)
+        return tuple(unsigned.to_signed(self.name, self._unsigned_in(flat), flat) if self.has_unsigned else flat)
 
     def nest(self, flat: Sequence[Any]) -> Sequence[Any]:
-        return arguments.nest(self.name, self.parameters, flat) if self.nests else flat
+        if not self.nests:
+            return flat
+        if self.has_unsigned:
+            flat = unsigned.from_signed(self._unsigned_in(flat), flat)
+        return arguments.nest(self.name, self.parameters, flat)
+
+    def _unsigned_in(self, flat: Sequence[Any]) -> Sequence[unsigned.Unsigned]:
+        """A parameter of a generic type is one only for some dtypes. Autocast may not have made those fit yet."""
+        if len(self.dtypes) > 1:
+            given = [flat[slot.position].dtype for slot in self.inputs]
+            for places, dtypes in zip(self.unsigned, self.dtypes, strict=True):
+                if all(one is other for one, other in zip(given, dtypes, strict=True)):
+                    return places
+        return self.always_unsigned
 
     def device_types(self) -> list[str]:
         """Those that it can run on here."""

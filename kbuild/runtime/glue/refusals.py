@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from .bridge import DTYPES, torch_device
+from .tracers import CURE, blind_tracer
 
 MAX_RANK = 6
 
@@ -85,11 +86,12 @@ def bad_pair(function: str, path: str, value: object, type_name: str, _: int) ->
 
 def check_tensor_type(function: str, path: str, value: object) -> None:
     if not issubclass(type(value), torch.Tensor):  # `isinstance` believes a proxy
-        raise TypeError(f"{function}: `{path}` must be a tensor, but got {_shown(value)}")
+        cure = f"; for a tracer to see the call, {CURE}" * isinstance(value, torch.fx.Proxy)
+        raise TypeError(f"{function}: `{path}` must be a tensor, but got {_shown(value)}{cure}")
     if hook := _overridden_hook(type(value)):
         raise RuntimeError(
             f"{function}: `{path}` must be a plain tensor, but got a {type(value).__name__}, "
-            f"whose {hook} a kernel would bypass"
+            f"whose {hook} a kernel would bypass: {CURE}"
         )
 
 
@@ -102,10 +104,13 @@ def _overridden_hook(subclass: type) -> str | None:
 
 
 def bad_tensor(function: str, path: str | None, tensor: torch.Tensor, dtype: int) -> NoReturn:
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor):
+        problem = f"has no data of its own inside a torch.func transform: {CURE}"
+    elif tensor.layout != torch.strided or tensor.is_nested:
         problem = f"must be a dense tensor, but is {'nested' if tensor.is_nested else tensor.layout}"
     elif tensor.device.type not in ("cpu", "cuda") or (tensor.is_cuda and torch.version.hip):
         problem = f"must be on the CPU or a CUDA device, but is on {tensor.device}"
+        problem += f": to work out shapes, {CURE}" * tensor.is_meta
     elif tensor.dtype != DTYPES[dtype]:
         problem = f"must have dtype {DTYPES[dtype]}, but has {tensor.dtype}"
     elif tensor.dim() > MAX_RANK:
@@ -115,7 +120,7 @@ def bad_tensor(function: str, path: str | None, tensor: torch.Tensor, dtype: int
     elif _is_misaligned(tensor):
         problem = f"must be aligned to {tensor.element_size()} bytes, but is at {tensor.data_ptr():#x}"
     else:
-        problem = "has no data of its own, like a fake, zero or freed tensor, or one inside a torch.func transform"
+        problem = "has no data of its own, like a fake, zero or freed tensor"
     raise RuntimeError(f"{function}: {f'`{path}`' if path else 'a tensor that it allocates'} {problem}")
 
 
@@ -171,7 +176,20 @@ def bad_address(kernel: str, path: str, address: int, alignment: int) -> NoRetur
     raise RuntimeError(f"{kernel}: `{path}` must be aligned to {alignment} bytes, but is at {address:#x}")
 
 
+def inference_write(function: str, path: str) -> NoReturn:
+    """The message has torch's own words."""
+    raise RuntimeError(
+        f"{function} writes to `{path}`. Inplace update to inference tensor outside InferenceMode is not allowed: "
+        "clone it first"
+    )
+
+
 # Launches.
+
+
+def check_untraced(function: str) -> None:
+    if tracer := blind_tracer():
+        raise RuntimeError(f"{function} is not an operator, so {tracer} cannot see it: {CURE}")
 
 
 def no_derivative(kernel: str, mode: str, /, *arguments: object, **named: object) -> NoReturn:

@@ -4,4 +4,5 @@
 #include "operators.cpp"
 #include "records.cpp"
 #include "tensors.cpp"
+#include "threads.cpp"
 #include "values.cpp"

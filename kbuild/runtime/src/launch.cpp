@@ -64,11 +64,7 @@ bool run_on_cpu(const Kernel& kernel, Extent grid, Extent block, const void* arg
     }
     SharedBlocks blocks{kernel.cpu_code, launch, count, (share + 3) / 4, min((count - 1) / share + 1, most_shares), 0};
     if (unwanted_disorder(kernel, grid, block, arguments)) blocks.shares = 1;  // one worker keeps one order
-    PyThreadState* thread = PyEval_SaveThread();
-    bool ran = parallel_for(blocks.shares, work, &blocks);
-    PyEval_RestoreThread(thread);
-    if (!ran) PyErr_Format(PyExc_RuntimeError, "%s: torch's thread pool failed", kernel.signature.parameters->name);
-    return ran && report(kernel, kernel.cpu, fault);
+    return share_out(blocks.shares, work, &blocks) && report(kernel, kernel.cpu, fault);
 }
 
 // CUDA. The glue finds the driver and loads kernels.
@@ -77,6 +73,7 @@ struct {
     int (*launch_kernel)(void* function, uint grid_x, uint grid_y, uint grid_z, uint block_x, uint block_y,
                          uint block_z, uint shared_bytes, void* stream, void** parameters, void** extra);
     int (*get_context)(void** context);
+    int (*get_device)(int* device);  // of the current context
     int (*push_context)(void* context);
     int (*pop_context)(void** context);
 } driver;
@@ -89,27 +86,35 @@ LoadedKernel load(const Kernel& kernel, const Variant* variant, int device) {
     PyObject* found = ask(glue.driver, "load_kernel", "(sKsiii)", kernel.signature.parameters->name, kernel.fatbin,
                           variant ? variant->symbol : kernel.cuda_symbol, device, variant ? variant->staging_bytes : 0,
                           kernel.bare && kernel.bare->shared_offset >= 0);
-    if (found && PyArg_ParseTuple(found, "KKKKKKii", &driver.launch_kernel, &driver.get_context, &driver.push_context,
-                                  &driver.pop_context, &loaded.context, &loaded.function, &loaded.resident_threads,
-                                  &loaded.most_threads))
+    if (found && PyArg_ParseTuple(found, "KKKKKKKii", &driver.launch_kernel, &driver.get_context, &driver.get_device,
+                                  &driver.push_context, &driver.pop_context, &loaded.context, &loaded.function,
+                                  &loaded.resident_threads, &loaded.most_threads))
         cached = loaded;
     Py_DecRef(found);
     return loaded;
 }
 
+// As in CUDA's runtime, any context of the device will do. Failing that, a launch is made in its primary one.
+bool suits(void* context, const LoadedKernel& loaded) {
+    int device;
+    return context == loaded.context || (context && !driver.get_device(&device) && device == loaded.device);
+}
+
 bool submit(const Kernel& kernel, const LoadedKernel& loaded, Dim3 grid, Dim3 block, uint shared_bytes, void** parameters) {
     void *stream = nullptr, *context = nullptr;
     if (!loaded.function || !current_stream(loaded.device, &stream)) return false;
+    PyThreadState* thread = PyEval_SaveThread();  // the driver waits when its queue is full
     int status = driver.get_context(&context);
-    bool elsewhere = context != loaded.context;
+    bool elsewhere = !suits(context, loaded);
     if (!status && elsewhere) status = driver.push_context(loaded.context);
     if (!status) {
         status = driver.launch_kernel(loaded.function, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes,
                                       stream, parameters, nullptr);
         if (elsewhere) driver.pop_context(&context);
     }
-    return !status || succeeded(ask(glue.driver, "launch_failed", "(siKKII)", kernel.signature.parameters->name, status,
-                                    loaded.context, loaded.function, block.x * block.y * block.z, shared_bytes));
+    PyEval_RestoreThread(thread);
+    return !status || succeeded(ask(glue.driver, "launch_failed", "(siiKII)", kernel.signature.parameters->name, status,
+                                    loaded.device, loaded.function, block.x * block.y * block.z, shared_bytes));
 }
 
 bool enqueue(const Kernel& kernel, int device, Dim3 grid, Dim3 block, const void* arguments, void* fault) {

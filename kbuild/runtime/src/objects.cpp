@@ -95,6 +95,11 @@ bool read_call(Callable& self, const Signature& signature, PyObject* const* valu
            read_arguments(caller, signature, ordered, arguments, tensors);
 }
 
+// Only an operator shows in a trace.
+bool refuse_tracers(const Signature& signature) {
+    return may_be_traced() && !complain("check_untraced", "(s)", signature.parameters->name);
+}
+
 PyObject* call_kernel(PyObject* object, PyObject* const* values, size_t positional, PyObject* keywords) {
     Callable& self = *reinterpret_cast<Callable*>(object);
     const Signature& signature = self.kernel->signature;
@@ -112,6 +117,7 @@ PyObject* call_kernel(PyObject* object, PyObject* const* values, size_t position
 PyObject* call_function(PyObject* object, PyObject* const* values, size_t positional, PyObject* keywords) {
     Callable& self = *reinterpret_cast<Callable*>(object);
     const Function& function = *self.function;
+    if (!function.is_operator && refuse_tracers(function.signature)) return nullptr;
     Frame frame(function.signature, alloca(Frame::size_for(function.signature)));
     bool ready =
         read_call(self, function.signature, values, positional, keywords, frame.arguments, frame.call.tensors) &&
@@ -151,6 +157,7 @@ PyObject* start(PyObject* object, bool total, PyObject* const* values, Py_ssize_
     Launch& self = *reinterpret_cast<Launch*>(object);
     const Kernel& kernel = *self.kernel;
     self.used = true;
+    if (refuse_tracers(kernel.signature)) return nullptr;
     PyObject *names = total ? total_launch_names : raw_launch_names, *ordered[2];
     Extent block, grid;
     if (!arrange(total ? "launchTotal" : "launchRaw", names, false, values, int(positional), keywords, ordered) ||
@@ -269,7 +276,8 @@ PyObject* connect(PyObject*, PyObject* arguments) {
                               &tensor_type, &parameter_type))
             return nullptr;
         Py_IncRef(arguments);  // kept for good
-        if (connect_torch() && connect_tensors() && connect_operators()) exported = make_exports();
+        if (connect_torch() && connect_threads() && connect_tensors() && connect_operators())
+            exported = make_exports();
     }
     return Py_XNewRef(exported);
 }
@@ -288,6 +296,7 @@ int fill_module(PyObject* module) {
 PyMethodDef module_methods[] = {
     {"connect", connect, METH_VARARGS, "Takes the glue's modules, Tensor and Parameter; gives the exports."},
     {"borrow_cpu_code", borrow_cpu_code, METH_O, "Takes a function that gives another library's exports_address()."},
+    {"note_fork", note_fork, METH_O, "In a forked process, takes the identifier of the thread that forked."},
     {"exports_address", exports_address, METH_NOARGS, nullptr},
     {}};
 PyModuleDef_Slot module_slots[] = {{Py_mod_exec, slot(fill_module)}, {}};

@@ -6,7 +6,7 @@
 namespace kb::host {
 namespace {
 
-PyObject *interceptors, *is_grad_enabled, *is_deterministic, *forward_ad, *dual_level_name;
+PyObject *interceptors, *keyed_interceptors, *is_grad_enabled, *is_inference, *is_deterministic, *forward_ad, *dual_level_name;
 
 // Takes over a new reference. A failed question counts as yes, which only costs the slower way.
 bool may_hold(PyObject* answer) {
@@ -16,10 +16,15 @@ bool may_hold(PyObject* answer) {
     return holds;
 }
 
+bool any_holds(PyObject* tests) {
+    for (Py_ssize_t index = 0; index < Py_SIZE(tests); index++)
+        if (may_hold(PyObject_CallNoArgs(PyTuple_GetItem(tests, index)))) return true;
+    return false;
+}
+
 // Whether a mode, transform, tracer or profiler expects to see each operator.
 bool is_intercepted() {
-    for (Py_ssize_t index = 0; index < Py_SIZE(interceptors); index++)
-        if (may_hold(PyObject_CallNoArgs(PyTuple_GetItem(interceptors, index)))) return true;
+    if (any_holds(interceptors) || (may_be_traced() && any_holds(keyed_interceptors))) return true;
     PyObject* level = PyObject_GetAttr(forward_ad, dual_level_name);
     if (!level) PyErr_Clear();
     bool duals_exist = !level || PyLong_AsLong(level) >= 0;
@@ -125,11 +130,14 @@ PyMethodDef operator_functions[] = {
 
 bool connect_operators() {
     PyObject* found = ask(glue.bridge, "eager_tests", "()");  // kept for good
-    return found && PyArg_ParseTuple(found, "OOOO", &interceptors, &is_grad_enabled, &is_deterministic, &forward_ad) &&
+    return found &&
+           PyArg_ParseTuple(found, "OOOOOO", &interceptors, &keyed_interceptors, &is_grad_enabled, &is_inference,
+                            &is_deterministic, &forward_ad) &&
            (dual_level_name = PyUnicode_InternFromString("_current_level")) && connect_records();
 }
 
 bool grad_is_enabled() { return may_hold(PyObject_CallNoArgs(is_grad_enabled)); }
+bool inference_is_enabled() { return may_hold(PyObject_CallNoArgs(is_inference)); }
 bool must_be_repeatable() { return may_hold(PyObject_CallNoArgs(is_deterministic)); }
 
 }  // namespace kb::host

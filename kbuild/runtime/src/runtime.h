@@ -102,6 +102,7 @@ struct Frame {
 extern PyMethodDef operator_functions[];
 bool connect_operators();
 bool grad_is_enabled();
+bool inference_is_enabled();
 bool must_be_repeatable();  // as torch.use_deterministic_algorithms says
 bool connect_records();
 PyObject* make_record(const Kernel& kernel, int device, Extent grid, Extent block, const void* arguments);
@@ -157,14 +158,24 @@ extern PyObject* cpu_lender;  // if not null, it builds the CPU's code in anothe
 
 bool choose_device(Call& call, const Kernel* kernel);  // if no tensor has
 
-// The prelude of an ABI: stable.cpp or torch.cpp. Each function that fails sets a Python exception.
+// Threads: threads.cpp
 
 using Worker = void(int64_t first, int64_t last, void* context);
+
+bool connect_threads();
+// False only if no tracer, dispatch mode or torch.func transform is at work. It costs a few instructions.
+bool may_be_traced();
+PyObject* note_fork(PyObject* module, PyObject* thread);
+bool has_lost_its_pool();  // in a fork, so that torch's own parallel operators may hang
+// Runs `count` shares on torch's threads, without the GIL. It may first lower the count.
+bool share_out(int64& count, Worker* worker, void* context);
+
+// The prelude of an ABI: stable.cpp or torch.cpp. Each function that fails sets a Python exception.
 
 extern const char abi_name[];
 bool connect_torch();
 bool read_tensor(PyObject* tensor, Strided& strided);
-bool bump_version(PyObject* tensor);
+bool bump_version(PyObject* tensor, bool& has_version);  // an inference tensor has none
 bool current_stream(int device, void** stream);
 // Called without the GIL, so it fails without an exception.
 bool parallel_for(int64 count, Worker* worker, void* context);

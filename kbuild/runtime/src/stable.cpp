@@ -69,16 +69,15 @@ bool read_tensor(PyObject* tensor, Strided& strided) {
     return true;
 }
 
-bool bump_version(PyObject* tensor) {
-    auto handle = reinterpret_cast<void* const* const*>(tensor + 1);
-    if (native.bump_version && (*handle)[native.counter_word]) {
-        native.bump_version(handle);
+bool bump_version(PyObject* tensor, bool& has_version) {
+    if (native.bump_version) {
+        auto handle = reinterpret_cast<void* const* const*>(tensor + 1);
+        if ((has_version = (*handle)[native.counter_word])) native.bump_version(handle);
         return true;
     }
-    PyObject* tensors = PyTuple_Pack(1, tensor);
-    bool done = tensors && succeeded(PyObject_CallFunctionObjArgs(increment_version, tensors, nullptr));
-    Py_XDECREF(tensors);
-    return done;
+    PyObject* bumped = PyObject_CallFunctionObjArgs(increment_version, tensor, nullptr);
+    has_version = bumped == Py_True;
+    return succeeded(bumped);
 }
 
 bool current_stream(int device, void** stream) { return !exchange->current_work_stream(dlpack::cuda, device, stream); }

@@ -176,7 +176,11 @@ bool announce_writes(const Call& call, const Signature& user, const void* argume
         // Autograd cannot have seen a tensor that this call allocated.
         if (!(parameter.use & Use::writes) || slot <= 0 || slot > call.signature->tensor_count) continue;
         PyObject* tensor = call.tensors[slot - 1];
-        if (!bump_version(tensor)) return false;
+        bool has_version;
+        if (!bump_version(tensor, has_version)) return false;
+        if (!has_version && !inference_is_enabled())
+            return complain("inference_write", "(ss)", call.signature->parameters->name,
+                            call.signature->tensors[slot - 1].path);
         bool may_be_only_read = parameter.use & Use::escapes;
         if (call.requiring_grad >> slot % 64 & 1 && !may_be_only_read && has_history(tensor) && grad_is_enabled() &&
             !succeeded(ask(glue.bridge, "cut_history", "(ssO)", user.parameters->name, parameter.path, tensor)))
@@ -196,6 +200,7 @@ constexpr int64 most_bytes_to_fill_here = 1 << 18;
 PyObject *empty_on_cpu, *empty_on_cuda, *current_cuda_device, *dtypes;
 
 PyObject* quick_allocator(int device) {
+    if (may_be_traced()) return Py_None;  // a tracer would take what it did not see allocated for a constant
     if (device == cpu_device) return empty_on_cpu;
     if (empty_on_cuda == Py_None) return Py_None;
     PyObject* current = PyObject_CallNoArgs(current_cuda_device);
@@ -284,7 +289,8 @@ View allocate_like(Call& call, DType dtype, bool zeroed, const View& model) {
 void zero_fill(Call& call, const View& view) {
     if (call.rehearsal || is_empty(view)) return;
     int64 bytes = view.size[0] * view.stride[0];
-    if (call.device == cpu_device && view.rank && bytes <= most_bytes_to_fill_here) memset(view.data, 0, bytes);
+    if (call.device == cpu_device && view.rank && (bytes <= most_bytes_to_fill_here || has_lost_its_pool()))
+        memset(view.data, 0, bytes);
     else call.failed = !succeeded(PyObject_CallMethodObjArgs(tensor_in_slot(call, view.slot), zero_name, nullptr));
 }
 

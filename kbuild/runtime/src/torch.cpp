@@ -62,10 +62,11 @@ bool read_tensor(PyObject* object, Strided& strided) {
     });
 }
 
-bool bump_version(PyObject* object) {
+bool bump_version(PyObject* object, bool& has_version) {
     return guarded([&] {
         at::TensorBase tensor = unpack(object);
-        if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+        c10::TensorImpl& implementation = *tensor.unsafeGetTensorImpl();
+        if ((has_version = implementation.version_counter().enabled())) implementation.bump_version();
     });
 }
 

@@ -195,9 +195,10 @@ void unmet(Call& call, const char* message, int count, const Number* numbers) {
     call.failed = true;
     PyObject* values = tuple_of(count, [=](int index) {
         const Number& number = numbers[index];
-        return number.kind == real    ? PyFloat_FromDouble(number.as_real)
-               : number.kind == truth ? PyBool_FromLong(number.as_integer)
-                                      : PyLong_FromLongLong(number.as_integer);
+        return number.kind == real      ? PyFloat_FromDouble(number.as_real)
+               : number.kind == truth   ? PyBool_FromLong(number.as_integer)
+               : number.kind == natural ? PyLong_FromUnsignedLongLong(number.as_integer)
+                                        : PyLong_FromLongLong(number.as_integer);
     });
     complain("unmet", "(ssN)", call.signature->parameters->name, message, values);
 }

@@ -114,3 +114,22 @@ struct Window { float scale; int2 step; };
 
 [CUDAKernel]
 void shaped(TensorView<float> x, Window window, int rows, TensorView<float> y, TensorView<int> z) {}
+
+struct Stream { int step; uint64_t keys[2]; };
+
+[CUDAKernel] [Differentiable]
+void seeded(DiffTensorView x, uint64_t seed, Stream stream, uint64_t next, DiffTensorView y)
+{
+    float by = float((seed >> 60) + (stream.keys[1] >> 56) + (next & 7)) + stream.step;
+    if (thread() < x.size(0)) y[thread()] = x[thread()] * by;
+}
+
+// Its derivatives read `x` with only one of the ranks, and never ask for that of `y`.
+[CUDAKernel] [Differentiable]
+void any_rank(DiffTensorView x, DiffTensorView y)
+{
+    uint i = thread();
+    if (i >= x.size(0)) return;
+    if (x.dims() == 1) y[i] = x[i] * x[i];
+    else for (uint j = 0; j < x.size(1); j++) y[i, j] = 3.0 * x[i, j];
+}

@@ -74,7 +74,7 @@ struct Target {
 
 struct LoadedKernel {
     int device;
-    void *context, *function;
+    void *context, *function;  // the device's primary context, and a CUkernel, which belongs to none
     int resident_threads;  // on the whole device at once
     int most_threads;  // in a block
 };
@@ -161,7 +161,7 @@ struct Shape {
     int64 size[max_rank + 1];  // one more than works, so that a vector's length fits and the excess can be reported
 };
 
-enum NumberKind { integer, real, truth };
+enum NumberKind { integer, natural, real, truth };
 
 struct Number {
     NumberKind kind;

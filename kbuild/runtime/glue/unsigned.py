@@ -1,0 +1,61 @@
+"""Unsigned 64-bit arguments, which pass through torch's dispatcher as the signed integers with the same bits."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from .refusals import bad_scalar
+
+_UINT64 = 0x4001  # kb::host::DType
+
+
+class Unsigned(NamedTuple):
+    """Where one is among an operator's arguments."""
+
+    path: str
+    position: int
+    index_in_list: int | None = None
+
+
+def to_signed(function: str, places: Sequence[Unsigned], flat: Sequence[Any]) -> list[Any]:
+    """torch.compile traces this."""
+
+    def convert(path: str, value: Any) -> Any:
+        if not isinstance(value, (int, torch.SymInt)):
+            if isinstance(value, (torch.Tensor, torch.fx.Proxy)) or not hasattr(value, "__index__"):
+                return value  # a tracer's stand-in, or something that the call will refuse
+            value = operator.index(value)
+        if _is_known(value < 0) or _is_known(value >= 2**64):
+            bad_scalar(function, path, value, "uint64_t", _UINT64)
+        return value - 2**64 if _is_known(value >= 2**63) else value
+
+    return _converted(places, flat, convert)
+
+
+def from_signed(places: Sequence[Unsigned], flat: Sequence[Any]) -> list[Any]:
+    return _converted(places, flat, lambda _, value: value + 2**64 if _is_known(value < 0) else value)
+
+
+def _converted(places: Sequence[Unsigned], flat: Sequence[Any], convert: Callable[[str, Any], Any]) -> list[Any]:
+    converted = list(flat)
+    for path, position, index in places:
+        if index is None:
+            converted[position] = convert(path, converted[position])
+        elif index < len(converted[position]):  # a wrong length is refused later
+            converted[position] = list(converted[position])
+            converted[position][index] = convert(path, converted[position][index])
+    return converted
+
+
+def _is_known(condition: Any) -> bool:
+    """A number that was read from a tensor has no value while it is traced, but is within int64."""
+    if is_dynamo_compiling() or isinstance(condition, torch.SymBool):
+        from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+        return guard_or_false(condition)
+    return bool(condition)

@@ -29,9 +29,12 @@ from kbuild.diagnostics import UserError, error
 from kbuild.package.destination import Destination, pypirc_section, without_credentials
 from kbuild.package.listing import links
 
+UNLISTED_ADVICE = "give the URL that pip reads with --index-url, or upload anyway with --allow-unlisted"
+
 _SECONDS = (15, 120)  # to connect, and of silence
 _MAX_REDIRECTS = 5
 _DENIED = (401, 403)
+_NOT_FOUND = 404
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _PUBLIC = (repository.WAREHOUSE, repository.OLD_WAREHOUSE, repository.LEGACY_PYPI)
 _CREDENTIALS = "set TWINE_USERNAME and TWINE_PASSWORD, or put them in ~/.pypirc or the keyring"
@@ -44,6 +47,7 @@ class Presence(Enum):
     SAME = auto()
     DIFFERENT = auto()
     TRUNCATED = auto()  # pypiserver keeps what it got of an upload that was cut off
+    NO_PAGE = auto()  # the index has no root page either, so the package is new, or is listed somewhere else
     UNKNOWN = auto()  # the index does not show its files
 
 
@@ -110,16 +114,21 @@ class Index:
                 return Presence.ABSENT
         if self._may_be_unlisted:
             return Presence.UNKNOWN
+        if not denied and any(page.status_code == _NOT_FOUND for page in pages.values()):
+            return Presence.NO_PAGE
         problem = f"cannot tell whether {self.url} has {path.name}, which an upload might overwrite"
         if denied:
             raise self._refusal(problem, denied.popitem()[1])
-        raise error(
-            problem, help="give the URL that pip reads with --index-url, or upload anyway with --allow-unlisted"
-        )
+        raise error(problem, help=UNLISTED_ADVICE)
 
     def _is_listing(self, simple_url: str) -> bool:
         """If so, a package that has no page there is new, rather than looked for in the wrong place."""
-        return self._listing_is_named or bool(self._page(f"{simple_url}/", "HEAD"))  # a failure is false
+        if self._listing_is_named:
+            return True
+        try:
+            return bool(self._page(f"{simple_url}/", "HEAD"))  # a failure is false
+        except UserError:  # 501, from an index that has no such page
+            return False
 
     def remove_truncated(self, path: Path) -> bool:
         """Whether it tried. pypiserver removes a version whole, so the file must be the only one of its version."""

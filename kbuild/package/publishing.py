@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,9 +14,11 @@ from kbuild.build.steps import Observer
 from kbuild.diagnostics import Diagnostic, UserError, error
 from kbuild.manifest.project import Project, read_project
 from kbuild.package.building import Overrides, built_project
-from kbuild.package.index import Index, Presence
+from kbuild.package.index import UNLISTED_ADVICE, Index, Presence
 from kbuild.package.metadata import read_metadata
 from kbuild.package.sdist import write_sdist
+
+_LISTING_PAUSES = (0.5, 1.5, 3.0)  # in seconds
 
 
 def publish(
@@ -77,8 +80,21 @@ def _upload(path: Path, index: Index, observer: Observer) -> None:
         if found is not Presence.SAME:
             raise _conflict(index, path) if found is Presence.DIFFERENT else problem from None
     else:
-        if _presence(index, path) not in (Presence.SAME, Presence.UNKNOWN):
-            _warn(observer, f"the index took {path.name}, but does not list it yet, so no bytes were compared")
+        _confirm(path, index, observer)
+
+
+def _confirm(path: Path, index: Index, observer: Observer) -> None:
+    """Looks for a file that the index took. With no root page, nothing else shows that its listing was found."""
+    found = _presence(index, path)
+    for pause in _LISTING_PAUSES:
+        if found is Presence.NO_PAGE:
+            time.sleep(pause)
+            found = _presence(index, path)
+    if found is Presence.NO_PAGE:
+        message = f"{index.url} took {path.name}, but shows no page for it, so publishing again might overwrite it"
+        raise error(message, help=UNLISTED_ADVICE)
+    if found not in (Presence.SAME, Presence.UNKNOWN):
+        _warn(observer, f"the index took {path.name}, but does not list it yet, so no bytes were compared")
 
 
 def _presence(index: Index, path: Path) -> Presence:

@@ -1,5 +1,6 @@
 """Every index here is on loopback, and every run has a home and a keyring of its own."""
 
+import http.client
 import http.server
 import json
 import os
@@ -7,6 +8,7 @@ import shutil
 import ssl
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from project.indexes import PASSWORD, USER, free_port, pypiserver, relay, serving
@@ -221,6 +223,39 @@ def test_an_index_without_hashes_that_redirects_and_echoes(publish):
         pages |= {"/+simple/my-kernels/": f'<base href="/files/"><a href="{name}">'.encode(), f"/files/{name}": data}
         assert "already has" in publish(url=url)
     assert not any("public" in path for path in asked)
+
+
+def test_an_index_with_no_root_page(publish):
+    """As CodeArtifact's: it has pages for its packages, and says 404 to all else."""
+    listing = "/simple/my-kernels/"
+
+    class Rootless(http.server.BaseHTTPRequestHandler):
+        def forward(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if self.command != "POST" and not self.path.startswith((listing, "/packages/")):
+                return self.send_error(404)
+            with closing(http.client.HTTPConnection("127.0.0.1", publish.port)) as server:
+                server.request(self.command, self.path, body, dict(self.headers))
+                answer = server.getresponse()
+                self.send_response(answer.status)
+                self.end_headers()
+                return self.wfile.write(answer.read())
+
+        do_GET = do_HEAD = do_POST = forward
+
+        def log_message(self, *arguments):
+            pass
+
+    with serving(Rootless) as port:
+        url = f"http://127.0.0.1:{port}/"
+        said = publish(url=url)
+        assert ("published my_kernels-1.0-" in said, "warning" in said) == (True, False)
+        assert publish.stored == publish.built
+        assert "already has" in publish(url=url)
+
+        listing = "/elsewhere/"
+        (publish.packages / publish.project.wheel.name).unlink()
+        assert "shows no page for it" in publish(url=url, status=1)
 
 
 def test_there_is_no_default_index_and_a_private_package_stays_private(publish):

@@ -44,6 +44,11 @@ def oldest_driver(version: str) -> int | None:
     return _OLDEST_DRIVERS.get(major_of(version))
 
 
+def served_majors(version: str) -> list[int]:
+    """The major versions of CUDA whose drivers run a toolkit's code."""
+    return sorted({major_of(version), *(major for major in _OLDEST_DRIVERS if major > major_of(version))})
+
+
 def drivers_for(version: str) -> str:
     """The drivers that run a toolkit's code, in words."""
     oldest = oldest_driver(version)

@@ -21,7 +21,7 @@ from kbuild.manifest.document import Node
 from kbuild.manifest.paths import is_output
 from kbuild.manifest.project import Project
 
-_STABLE_PYTHON, _STABLE_TORCH = "3.10", "2.10"
+_STABLE_PYTHON, STABLE_TORCH = "3.10", "2.10"
 
 
 class Metadata(NamedTuple):
@@ -76,7 +76,7 @@ def wheel_metadata(project: Project, torch_version: str | None, checked: bool, l
         # An sdist's wheel must have its version, or pip discards it.
         local += [f"torch{public}"] * (not (project.root / "PKG-INFO").exists())
     else:
-        python, torch = f">={_STABLE_PYTHON}", f"torch>={_STABLE_TORCH}"
+        python, torch = f">={_STABLE_PYTHON}", f"torch>={STABLE_TORCH}"
         python_tag = f"cp{_STABLE_PYTHON.replace('.', '')}-abi3"
     local += ["checked"] * checked
     if labels_version and local:

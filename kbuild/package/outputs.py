@@ -17,6 +17,7 @@ from kbuild.manifest.paths import DIST, WORKSPACE
 from kbuild.manifest.project import Project, read_project
 
 WHEEL_NAME = "package/wheel-name"  # in the workspace: the name of the last wheel in dist/
+HUB_REPOSITORY = f"{DIST}/kernels"  # what `--format kernels` writes
 _OUTDATED = ".kbuild-outdated"
 
 
@@ -90,6 +91,12 @@ def set_aside_outdated(root: Path, project: Project | None) -> None:
             wheel.replace(wheel.with_name(f".{wheel.name}{_OUTDATED}"))
 
 
+def hub_variants(root: Path) -> list[Path]:
+    """The folders that kbuild wrote in the repository for `kernels`, which may hold the user's files too."""
+    folders = [glue.parent for glue in (root / HUB_REPOSITORY).glob("build/*/_kbuild")]
+    return sorted(folder for folder in folders if not folder.is_symlink())
+
+
 def clean(root: Path, observer: Observer) -> list[Path]:
     """Gives what it removed."""
     project = None
@@ -97,9 +104,12 @@ def clean(root: Path, observer: Observer) -> list[Path]:
         project = read_project(root)
     removed = [*_wheels(root, project, any_version=True), *_leftovers(root / DIST)]
     _remove(removed)
-    if removed:
+    for variant in hub_variants(root):
+        shutil.rmtree(variant)
+        removed.append(variant)
+    for emptied in (f"{HUB_REPOSITORY}/build", HUB_REPOSITORY, DIST) if removed else ():
         with suppress(OSError):  # it holds the user's own files
-            (root / DIST).rmdir()
+            (root / emptied).rmdir()
     folder = root / WORKSPACE
     if folder.is_symlink():
         folder.unlink()

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -14,16 +15,24 @@ from kbuild.diagnostics import Diagnostic, UserError
 from kbuild.report import BuildReport, as_json, diagnostics_of, show
 from kbuild.terminal.options import Build
 
+if TYPE_CHECKING:
+    from kbuild.build.plan import Plan
 
-def build_and_tell(asked: Build, report: BuildReport, in_json: bool) -> bool:
-    """Whether it built."""
+
+def build_and_tell(asked: Build, report: BuildReport, in_json: bool, for_hub: bool) -> bool:
+    """Whether it built. `for_hub` asks for the layout of Hugging Face's `kernels`, in place of a wheel in dist/."""
     from kbuild.package.building import built_project
 
     began = time.perf_counter()
     try:
-        with built_project(asked.root(), asked.overrides, report) as built:
-            backends, archs = built.plan.config.backends, list(map(str, built.plan.archs))
-            cuda = built.plan.nvcc.version if built.plan.nvcc else None
+        if for_hub:
+            from kbuild.package.hub import build_repository
+
+            built, product, variants, changed = build_repository(asked.root(), asked.overrides, report)
+            layout = {"kernels": str(product), "variants": variants}
+        else:
+            with built_project(asked.root(), asked.overrides, report) as built:
+                product, changed, layout = built.wheel, False, {}
     except (UserError, OSError) as problem:
         errors = diagnostics_of(problem)
         if in_json:
@@ -33,15 +42,26 @@ def build_and_tell(asked: Build, report: BuildReport, in_json: bool) -> bool:
         return False
     if in_json:
         steps = {"ran": [ran.name for ran in report.ran], "reasons": {ran.name: ran.reason for ran in report.ran}}
-        needs = {"cuda_archs": archs, "cuda_version": cuda, "oldest_driver": oldest_driver(cuda) if cuda else None}
-        _print_json({"wheel": str(built.wheel), **steps, "backends": backends, **needs}, report.warnings)
+        _print_json({"wheel": str(built.wheel), **layout, **steps, **_targets_as_json(built.plan)}, report.warnings)
+    elif report.ran or changed:
+        click.echo(f"built {shown(product)} for {_targets(built.plan)} in {time.perf_counter() - began:.1f} s")
     else:
-        targets = [
-            f"cuda ({', '.join(archs)}; {drivers_for(cuda)})" if cuda and each == "cuda" else each for each in backends
-        ]
-        wheel = f"{shown(built.wheel)} for {' and '.join(targets)}"
-        click.echo(f"built {wheel} in {time.perf_counter() - began:.1f} s" if report.ran else f"up to date: {wheel}")
+        click.echo(f"up to date: {shown(product)} for {_targets(built.plan)}")
     return True
+
+
+def _targets(plan: Plan) -> str:
+    cuda = f"cuda ({', '.join(map(str, plan.archs))}; {drivers_for(plan.nvcc.version)})" if plan.nvcc else ""
+    return " and ".join(cuda if backend == "cuda" else backend for backend in plan.config.backends)
+
+
+def _targets_as_json(plan: Plan) -> dict[str, object]:
+    return {
+        "backends": plan.config.backends,
+        "cuda_archs": list(map(str, plan.archs)),
+        "cuda_version": plan.nvcc.version if plan.nvcc else None,
+        "oldest_driver": oldest_driver(plan.nvcc.version) if plan.nvcc else None,
+    }
 
 
 def tell_diagnostics(found: Sequence[Diagnostic], in_json: bool) -> bool:

@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +14,8 @@ from typing import Any
 
 from kbuild.build.archs import parse_archs, visible_gpus
 from kbuild.build.cache import mark_used, note_growth, private_folder
+from kbuild.build.cuda import Nvcc
+from kbuild.build.cuda_versions import oldest_driver
 from kbuild.build.defines import DefineValue, define_text, require_define_name
 from kbuild.build.digests import digest_of
 from kbuild.build.extension import ABIS, Abi, Config, Extension, require_slang
@@ -27,6 +29,7 @@ from kbuild.build.writing import write_if_changed
 from kbuild.compiler.options import BACKENDS, Backend
 from kbuild.diagnostics import UserError, error, os_fault
 from kbuild.runtime.glue import borrow_cpu_code, open_module
+from kbuild.runtime.glue.driver import driver_shortfall
 from kbuild.runtime.glue.origins import Reduced
 
 StrPath = str | os.PathLike[str]
@@ -138,7 +141,10 @@ def _built(extension: Extension, config: Config, messages: Messages) -> Iterator
         folder = private_folder("load") / digest_of(extension, config, sys.prefix)
         with open_workspace(folder, extension.sources[0].parent, messages) as workspace:
             try:
-                Plan(workspace, config, 'backends=["cpu"]').build([extension], None)
+                plan = Plan(workspace, config, 'backends=["cpu"]')
+                if plan.nvcc and config.gpus:
+                    _require_driver_for(plan.nvcc)
+                plan.build([extension], None)
                 yield workspace
             finally:
                 mark_used(folder)
@@ -147,6 +153,13 @@ def _built(extension: Extension, config: Config, messages: Messages) -> Iterator
     except OSError as problem:
         help = "kbuild.load builds in its cache, which KBUILD_CACHE_DIR moves"
         raise UserError(os_fault(problem)._replace(help=help)) from None
+
+
+def _require_driver_for(nvcc: Nvcc) -> None:
+    major, minor = map(int, nvcc.version.split(".")[:2])
+    with suppress(OSError):  # a build needs no driver
+        if shortfall := driver_shortfall(major, minor, oldest_driver(nvcc.version)):
+            raise error(f"{nvcc.program} belongs to {shortfall}")
 
 
 def _import(

@@ -6,18 +6,21 @@ import ctypes
 import struct
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
 from .bridge import address_of
 
-_NO_BINARY_FOR_GPU, _OUT_OF_RESOURCES = 209, 701
+_NO_BINARY_FOR_GPU, _UNSUPPORTED_PTX_VERSION, _OUT_OF_RESOURCES = 209, 222, 701
 _RELAXED_CAPTURE = 2
 _MAX_THREADS_PER_BLOCK, _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 0, 1, 8  # attributes of a kernel
 _MAX_SHARED_BYTES_ON_REQUEST = 97  # and of a device
+_TOOLKIT = struct.Struct("<3I4x")  # before each fatbin: the major and minor version of its CUDA, and the oldest driver
+_DRIVER_RELEASE = Path("/sys/module/nvidia/version")
 
 _loading = threading.RLock()  # a library that was loaded twice would have two of each `__device__` variable
 
@@ -97,15 +100,53 @@ def load_kernel(
             occupancy = "cuOccupancyMaxActiveBlocksPerMultiprocessor", function, 128, ctypes.c_size_t(shared_bytes)
             blocks = max(_cuda_result(ctypes.c_int, *occupancy).value, 1)
     except _DriverError as problem:
-        major, minor = torch.cuda.get_device_capability(device)
-        advice = f'add "{major}.{minor}" to cuda-archs' if problem.status == _NO_BINARY_FOR_GPU else problem
-        raise RuntimeError(
-            f"{kernel} cannot be loaded: it was built for CUDA architectures {', '.join(architectures(fatbin))}, and "
-            f"cuda:{device} is {torch.cuda.get_device_name(device)}, of architecture {major}.{minor}: {advice}"
-        ) from None
+        raise RuntimeError(f"{kernel} cannot be loaded: {_why_not_loaded(problem, fatbin, device)}") from None
     needed = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxGetDevice", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
     resident = 128 * blocks * torch.cuda.get_device_properties(device).multi_processor_count
     return *(address_of(getattr(_driver(), name)) for name in needed), context.value, handle.value, resident, most
+
+
+def _why_not_loaded(problem: _DriverError, fatbin: int, device: int) -> str:
+    *cuda, oldest_driver = _TOOLKIT.unpack(ctypes.string_at(fatbin - _TOOLKIT.size, _TOOLKIT.size))
+    if shortfall := driver_shortfall(cuda[0], cuda[1], oldest_driver):
+        return f"it was built with {shortfall}"
+    architecture = "{}.{}".format(*torch.cuda.get_device_capability(device))
+    advice = str(problem)
+    if problem.status == _NO_BINARY_FOR_GPU:
+        advice = f'add "{architecture}" to cuda-archs'
+    elif problem.status == _UNSUPPORTED_PTX_VERSION:
+        advice = (
+            f"its PTX needs a driver for CUDA {cuda[0]}.{cuda[1]}, but {_describe_driver()}; "
+            f'update the driver, or add "{architecture}" to cuda-archs'
+        )
+    return (
+        f"it was built for CUDA architectures {', '.join(architectures(fatbin))}, and "
+        f"cuda:{device} is {torch.cuda.get_device_name(device)}, of architecture {architecture}: {advice}"
+    )
+
+
+def driver_shortfall(major: int, minor: int, oldest_driver: int | None) -> str | None:
+    """Why this driver cannot run code from that CUDA, and the cure; or None if it can."""
+    own_major = _driver_cuda_version()[0]
+    if own_major >= major:
+        return None
+    needed = f"driver {oldest_driver} or later" if oldest_driver else f"a driver for CUDA {major}"
+    return (
+        f"CUDA {major}.{minor}, whose code needs {needed}, but {_describe_driver()}. Update the driver, or build with "
+        f'CUDA {own_major}: set cuda-version = "{own_major}" under [build], or KBUILD_CUDA_VERSION={own_major}'
+    )
+
+
+def _driver_cuda_version() -> tuple[int, int]:
+    number = _cuda_result(ctypes.c_int, "cuDriverGetVersion").value
+    return number // 1000, number % 1000 // 10
+
+
+def _describe_driver() -> str:
+    release = ""
+    with suppress(OSError):
+        release = f", {_DRIVER_RELEASE.read_text().strip()},"
+    return "this machine's driver{} is for CUDA {}.{}".format(release, *_driver_cuda_version())
 
 
 def architectures(fatbin: int) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import stat
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -48,6 +49,8 @@ class Digests:
         status = self.status(path)
         if status is None:
             return None
+        if stat.S_ISDIR(status.st_mode):
+            return "folder"  # so that one which was missing counts as new
         current = signature(status)
         if (known := self.known.get(path)) and known[0] == current:
             return known[1]

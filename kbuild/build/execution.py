@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import os
+import stat
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from kbuild.build import cache, ninja
-from kbuild.build.depfiles import dependencies, generated_headers
+from kbuild.build.depfiles import headers_of, libraries_of
 from kbuild.build.digests import digest_of
 from kbuild.build.failures import compiler_warnings, explain_failure
 from kbuild.build.machine import Jobs, default_jobs
-from kbuild.build.plain_paths import LINKS
-from kbuild.build.steps import Ran, Report, Step
+from kbuild.build.steps import Ran, Report, Step, depfile
 from kbuild.build.workspace import UNSETTLED, Record, Workspace
 from kbuild.build.writing import write_atomically, write_if_changed
 from kbuild.diagnostics import Diagnostic, UserError
@@ -58,15 +59,29 @@ class _Execution:
         return (*step.inputs, *(path for path in step.after if record and path in record.inputs))
 
     def fetch(self, step: Step) -> bool:
-        data = cache.fetch_object(self._cache_key(step))
+        """If the step can find headers of the user's, the cache also says which it looked for last time."""
+        key, report = self._cache_key(step), Report()
+        if step.headers:
+            read, absent = json.loads(cache.fetch_object(key) or b"[[], []]")
+            report = Report(read=tuple(read), absent=tuple(absent))
+        data = cache.fetch_object(self._cache_key(step, report))
         if data is None:
             return False
         write_if_changed(self.folder / step.outputs[0], data)
-        self.succeeded(step, Report(), cached=True)
+        self.succeeded(step, report, cached=True)
         return True
 
-    def _cache_key(self, step: Step) -> str:
-        return digest_of(step.settings, step.command, [self.workspace.digests.file(path) for path in step.inputs])
+    def _store(self, step: Step, report: Report) -> None:
+        if UNSETTLED in self.workspace.records[step.stem].inputs.values():
+            return
+        if step.headers:
+            cache.store_object(self._cache_key(step), json.dumps([report.read, report.absent]).encode())
+        cache.store_object(self._cache_key(step, report), (self.folder / step.outputs[0]).read_bytes())
+
+    def _cache_key(self, step: Step, report: Report | None = None) -> str:
+        """Of its object; or with no report, of its list of headers."""
+        paths = (*step.inputs, *report.read, *report.absent) if report else step.inputs
+        return digest_of(step.settings, step.command, bool(report), list(map(self.workspace.digests.file, paths)))
 
     def run(self, steps: Sequence[Step], jobs: Jobs) -> None:
         must_run = {step.stem for step in steps if self._reason(step)}
@@ -90,7 +105,7 @@ class _Execution:
                 continue
             self.succeeded(step, report)
             if step.shared:
-                cache.store_object(self._cache_key(step), (self.folder / step.outputs[0]).read_bytes())
+                self._store(step, report)
         # Instruction sets, variants, and sources with an import in common, find the same faults.
         by_source = {step.source or step.stem: errors[step.stem] for step in steps if errors[step.stem]}
         if distinct := {str(found): found for of_source in by_source.values() for found in of_source}:
@@ -102,7 +117,8 @@ class _Execution:
             write_atomically(self.folder / name, data)
         log = self.folder / step.log
         log.parent.mkdir(parents=True, exist_ok=True)
-        (self.folder / step.report).unlink(missing_ok=True)
+        for name in (step.report, depfile(step.stem)):
+            (self.folder / name).unlink(missing_ok=True)
         if must_run:
             log.unlink(missing_ok=True)
         else:
@@ -115,15 +131,13 @@ class _Execution:
         return self.stale.get(step.stem) or self.workspace.why_stale(step, self.workspace.digests.file)
 
     def _report(self, step: Step) -> Report:
-        if step.source:
-            return generated_headers(self.folder, step.source)
         report = self.workspace.last_report(step)
+        if step.libraries:
+            return libraries_of(self.workspace, step, step.libraries)
         if step.headers:
-            read, absent = dependencies(self.folder, step.headers.depfile, step.headers.searched)
-            # The workspace's other files are inputs already, or follow from the step's settings.
-            read = [path for path in read if path.startswith(("/", f"{LINKS}/")) or path in step.after]
-            read = [path for path in read if not path.startswith(step.headers.ignored)]
-            return Report((*report.diagnostics, *compiler_warnings(self.workspace, step)), tuple(read), tuple(absent))
+            is_users = not (step.source or step.shared)
+            warnings = compiler_warnings(self.workspace, step) if is_users else []
+            return headers_of(self.workspace, step, step.headers)._replace(diagnostics=(*report.diagnostics, *warnings))
         return report
 
     def succeeded(self, step: Step, report: Report, outputs: Iterable[str] = (), cached: bool = False) -> None:
@@ -138,7 +152,12 @@ class _Execution:
 
     def _inputs(self, step: Step, report: Report) -> dict[str, str | None]:
         """The user's files that a step depended on."""
-        inputs: dict[str, str | None] = dict.fromkeys(report.absent)
+        inputs: dict[str, str | None] = {}
+        for path in report.absent:
+            if (status := self.workspace.digests.status(path)) is None:
+                inputs[path] = None
+            elif not stat.S_ISDIR(status.st_mode) and not self._is_settled(status):
+                inputs[path] = UNSETTLED  # it may have come after the step looked
         inputs |= {path: self._digest_as_read(path) for path in step.inputs if Path(path).is_absolute()}
         inputs |= {path: self._digest_as_read(path) for path in report.read}
         inputs |= {path: self.workspace.digests.file(path) for path in step.after if path in inputs}  # ours
@@ -149,7 +168,8 @@ class _Execution:
         """The digest of what a step read from a user's file, if the file cannot have changed since."""
         found = self.workspace.digests.file(path)
         status = self.workspace.digests.status(path)
-        # Where the clock is fine, its tick is over before a step gets to read anything.
-        if found and status and status.st_ctime_ns < self.began + (self.began % 10**9 != 0):
-            return found
-        return UNSETTLED
+        return found if found and status and self._is_settled(status) else UNSETTLED
+
+    def _is_settled(self, status: os.stat_result) -> bool:
+        """Where the clock is fine, its tick is over before a step gets to read anything."""
+        return status.st_ctime_ns < self.began + (self.began % 10**9 != 0)

@@ -24,7 +24,7 @@ from kbuild.build.native_flags import NativeFlags
 from kbuild.build.plan import RUNTIME_SETTING, Plan
 from kbuild.build.precompiled import PrecompiledHeaders
 from kbuild.build.requests import Describe, Export, ListKernels, Translate
-from kbuild.build.steps import Headers, Step, depfile
+from kbuild.build.steps import Search, Step, tracking_flags
 from kbuild.compiler.native.names import wanted_names
 from kbuild.compiler.native.wrappers import define_lines, opening
 from kbuild.diagnostics import error
@@ -95,10 +95,12 @@ class NativeSteps:
         settings = dict(plan.nvcc_settings if source.suffix == ".cu" else plan.cxx_settings)
         settings |= {"defines": ascii(self.extension.defines), "its folder": str(source.parent)}
         del settings[RUNTIME_SETTING]  # a new kbuild is no reason to compile torch's headers again
-        ignored: tuple[str, ...] = ()
+        search = plan.nvcc_search(command) if source.suffix == ".cu" else Search(tuple(command), plan.cxx.command)
+        search = search._replace(fixed=(*search.fixed, *self.flags.system_includes))
         if self.flags.uses_torch:
             settings |= plan.torch_settings
             ignored = (f"{plan.torch.folder}/", f"{plan.reach(str(plan.torch.include_dirs[0]))}/")
+            search = search._replace(ignored=ignored)
         return Step(
             f"{self.extension.label}: {doing.format(self._shown(source))}",
             output,
@@ -109,7 +111,7 @@ class NativeSteps:
             files=partial(_encoded, {**self._files, **files}),
             launcher=plan.launcher,
             after=self._exported,
-            headers=Headers(depfile(output), (plan.reach(str(source.parent)), *self.flags.searched), ignored),
+            headers=search,
         )
 
     def _describe(self, source: Path, command: list[str], wanted: tuple[tuple[str, str], ...]) -> str:
@@ -129,7 +131,7 @@ class NativeSteps:
             command=tuple(command),
             cxx=self.plan.cxx,
         )
-        step = self._step("read the signatures in {}", source, request.signatures, [], {})
+        step = self._step("read the signatures in {}", source, request.signatures, command, {})
         step = step._replace(
             outputs=(request.signatures, request.wrapper),
             inputs=(*step.inputs, *filter(None, [self._slang_kernels])),
@@ -150,7 +152,7 @@ class NativeSteps:
             wrappers = [main := self._describe(source, [*plan.cxx.command, *flags], wanted)]
         output = f"{self.extension.folder}/{self._unit(source)}.o"
         header = self.precompiled.header_for(source, flags) if self.flags.uses_torch and not is_c else None
-        command = [*plan.cxx.command, *(header.flags if header else ()), *flags, *_tracking(output), "-c", main]
+        command = [*plan.cxx.command, *(header.flags if header else ()), *flags, *tracking_flags(output), "-c", main]
         step = self._step("compile {}", source, output, [*command, "-o", output], header.files if header else {})
         if wrappers:  # which include the runtime's headers
             step = step._replace(inputs=(*step.inputs, *wrappers), settings={**step.settings, **plan.cxx_settings})
@@ -180,7 +182,7 @@ class NativeSteps:
     def _nvcc(
         self, doing: str, source: Path, command: list[str], wrapper: str, output: str, files: Mapping[str, str]
     ) -> None:
-        command = [*command, *_tracking(output), "-x", "cu", "-include", wrapper, os.devnull, "-o", output]
+        command = [*command, *tracking_flags(output), "-x", "cu", "-include", wrapper, os.devnull, "-o", output]
         step = self._step(doing, source, output, command, files)
         inputs = step.inputs if wrapper in files else (*step.inputs, wrapper)
         self.steps.append(step._replace(inputs=inputs, parts=len(self.plan.archs)))
@@ -195,10 +197,6 @@ class NativeSteps:
         self.steps.append(Step(name, output, (output,), inputs, self.plan.nvcc_settings, command))
         if not as_object:
             self.fatbins = dict.fromkeys(self.fatbins, output)
-
-
-def _tracking(output: str) -> list[str]:
-    return ["-MD", "-MF", depfile(output)]
 
 
 def _forwarders(folder: str, exported: Mapping[str, str], macros: Sequence[str]) -> dict[str, str]:

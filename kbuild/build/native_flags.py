@@ -13,6 +13,7 @@ from kbuild.build import runtime_copy
 from kbuild.build.archs import Arch, gencode_flags
 from kbuild.build.extension import Extension
 from kbuild.build.plan import Plan
+from kbuild.build.steps import Search
 from kbuild.build.toolchain import python_headers, words_of
 from kbuild.diagnostics import error
 
@@ -59,7 +60,7 @@ class NativeFlags:
         return [*sorted(toolkit.glob("targets/*/")), toolkit, *beside_torch]
 
     @cached_property
-    def _system_includes(self) -> list[str]:
+    def system_includes(self) -> list[str]:
         folders = [*self.plan.torch.include_dirs, python_headers()] if self.uses_torch else []
         folders += [root / name for root in self._cuda_roots for name in ("include", "include/cccl")]
         # The compiler's own folder must keep its place in the order.
@@ -103,7 +104,7 @@ class NativeFlags:
             flags = ["-O3", "-std=c++17", "-fvisibility=hidden", "-ffunction-sections", "-fdata-sections"]
             flags += ["-include", runtime_copy.GLIBC_HEADER]
         flags += ["-fPIC", "-pipe", *self._includes, *self._prefix_maps]
-        flags += [word for folder in self._system_includes for word in ("-isystem", folder)]
+        flags += [word for folder in self.system_includes for word in ("-isystem", folder)]
         flags += [*(f"-D{name}={value}" for name, value in self._defines), *self.native.cxx_flags]
         return ["-x", "c", *(flag for flag in flags if not flag.startswith("-std=c++"))] if is_c else flags
 
@@ -114,7 +115,7 @@ class NativeFlags:
         flags += [f"-Xcompiler={flag}" for flag in self._prefix_maps]
         flags += [f"-D{name}={value}" for name, value in self._defines if _is_early(name, value)]
         if self.uses_torch:
-            flags += [word for folder in self._system_includes for word in ("-isystem", self.plan.reach(folder))]
+            flags += [word for folder in self.system_includes for word in ("-isystem", self.plan.reach(folder))]
             flags += _TORCH_NVCC_FLAGS
         if not any(flag.startswith(("-std", "--std")) for flag in own):
             flags.append(f"-std=c++{self.plan.torch.standard if self.uses_torch else 17}")
@@ -160,6 +161,15 @@ class NativeFlags:
         if self.plan.nvcc and self.plan.torch.cuda:
             names += ["cudadevrt"] * self.native.relocatable + list(_TORCH_CUDA_LIBRARIES)
         return [*self._library_flags(names), *words_of("LDFLAGS"), *self.native.link_flags]
+
+    def library_search(self) -> Search | None:
+        """None if the user names no library. torch's and CUDA's are large, and their versions answer for them."""
+        named = [*(words_of("LDFLAGS") if self.uses_torch else ()), *self.native.link_flags]
+        if not (named or self.native.libraries):
+            return None
+        roots = [*self._cuda_roots, *([self.plan.torch.folder] if self.uses_torch else [])]
+        ignored = tuple(f"{self.plan.reach(str(each))}/" for each in self._library_dirs if set(each.parents) & {*roots})
+        return Search((*self._library_flags(self.native.libraries), *named), self.plan.cxx.command, ignored=ignored)
 
     def device_link(self) -> list[str]:
         archives = [str(path) for path in map(self._library, self.native.libraries) if path and path.suffix == ".a"]

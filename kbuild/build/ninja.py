@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kbuild.build.machine import Jobs
 from kbuild.build.plain_paths import is_plain
-from kbuild.build.steps import Step, flags_file
+from kbuild.build.steps import Step, flags_file, tracking_flags
 from kbuild.build.writing import write_atomically
 from kbuild.diagnostics import error
 
@@ -101,6 +101,7 @@ def _shell_line(step: Step, threads: int) -> str:
     if step.launcher:
         line += " 9<&-"  # it may start a server that outlives the build
     if step.source:
-        line = f"read -r flags <{flags_file(step.source)}; {line} $flags"
+        tracking = "" if "-MD" in step.command else f" ${{flags:+{' '.join(tracking_flags(step.stem))}}}"
+        line = f"read -r flags <{flags_file(step.source)}; {line} $flags{tracking}"
         line = f"if [ -s {step.source} ]; then {line}; else {_NOTHING} >{step.outputs[0]}; fi"
     return f"{line} >{step.log} 2>&1"

@@ -35,7 +35,8 @@ from kbuild.build.extension import (
 from kbuild.build.plain_paths import is_plain, plain_folder
 from kbuild.build.processors import INSTRUCTION_SETS, VECTOR_FLAGS, portable_instruction_sets
 from kbuild.build.requests import Bind, Request, Translate
-from kbuild.build.steps import Step, flags_file
+from kbuild.build.search_paths import HEADER_VARIABLES, Flags
+from kbuild.build.steps import Search, Step, flags_file, tracking_flags
 from kbuild.build.toolchain import find_cxx, find_launcher, python_headers
 from kbuild.build.torch_install import LIBRARIES, Torch, find_torch
 from kbuild.build.workspace import KBUILD_FOLDER, Workspace
@@ -52,7 +53,7 @@ _CXX_FLAGS = (
     *(f"-I{runtime_copy.INCLUDE_DIR}", "-include", runtime_copy.GLIBC_HEADER),
 )
 _GENERATED_FLAGS = ("-std=c++17", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-exceptions", "-fno-rtti")
-_CXX_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
+_CXX_VARIABLES = (*HEADER_VARIABLES, "LIBRARY_PATH")
 _NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 _WORKER = "import gc, sys; gc.disable(); sys.path.append(sys.argv[1]); from kbuild.build.worker import main; main()"
 
@@ -136,7 +137,10 @@ class Plan:
         for path in runtime.sources(abi):
             name, stem = f"{abi} runtime: compile {path.name}", f"runtime/{abi}/{path.stem}"
             step = self._cxx(name, stem, runtime_copy.copy_of(path), flags)
-            steps.append(step._replace(settings=settings, shared=True))
+            # Its settings answer for the headers that it reads, unless the user's can hide them.
+            fixed = tuple(map(str, headers))
+            search = Search(step.command, self.cxx.command, fixed=fixed, ignored=fixed)
+            steps.append(step._replace(settings=settings, shared=True, headers=search if self._cxx_tracks else None))
         return steps
 
     @property
@@ -144,9 +148,31 @@ class Plan:
         return {"torch": f"{self.torch.version} ({self.torch.identity})"}
 
     def _cxx(self, name: str, stem: str, source: str, flags: Sequence[str]) -> Step:
-        command = (*self.cxx.command, *flags, "-c", source, "-o", f"{stem}.o")
+        tracking = tracking_flags(stem) if self._cxx_tracks else ()
+        command = (*self.cxx.command, *flags, *tracking, "-c", source, "-o", f"{stem}.o")
         inputs = (source, runtime_copy.GLIBC_HEADER)
-        return Step(name, stem, (f"{stem}.o",), inputs, self.cxx_settings, command, launcher=self.launcher)
+        step = Step(name, stem, (f"{stem}.o",), inputs, self.cxx_settings, command, launcher=self.launcher)
+        return step._replace(headers=Search(command, self.cxx.command))
+
+    @cached_property
+    def _cxx_tracks(self) -> bool:
+        """Whether even kbuild's own code may read the user's headers."""
+        return Flags.of(self.cxx.command, self.workspace.folder).leads_to_headers
+
+    @cached_property
+    def _nvcc_tracks(self) -> bool:
+        return Flags.of(self.config.nvcc_flags, self.workspace.folder, is_nvcc=True).leads_to_headers
+
+    def nvcc_search(self, command: Sequence[str]) -> Search:
+        assert self.nvcc
+        return Search(tuple(command), self.nvcc.host.command, True, self._toolkit_headers)
+
+    @cached_property
+    def _toolkit_headers(self) -> tuple[str, ...]:
+        assert self.nvcc
+        toolkit = self.reach(self.nvcc.toolkit)
+        roots = (f"{toolkit}/targets/{os.uname().machine.replace('aarch64', 'sbsa')}-linux", toolkit)
+        return tuple(f"{root}/{name}" for root in roots for name in ("include", "include/cccl"))
 
     def _generated_cxx(self, name: str, source: str, *flags: str) -> Step:
         return self._cxx(name, source, source, (*flags, *_GENERATED_FLAGS, *_CXX_FLAGS))
@@ -283,11 +309,12 @@ class Plan:
         # file avoids both.
         main = ("-x", "cu", "-include", source, os.devnull)
         settings = self.nvcc_settings
-        command = (*self._nvcc_command, *main, "-o", f"{source}.fatbin")
+        tracking = tracking_flags(source) if self._nvcc_tracks else ()
+        command = (*self._nvcc_command, *tracking, *main, "-o", f"{source}.fatbin")
         step = Step(
             name, source, (command[-1],), (source,), settings, command, launcher=self.launcher, parts=len(self.archs)
         )
-        return _optional(step, source)
+        return _optional(step._replace(headers=self.nvcc_search(command)), source)
 
     def _link_step(
         self, extension: Extension, objects: list[str], fatbins: Mapping[str, str], native: NativeSteps | None
@@ -310,7 +337,8 @@ class Plan:
         command = (*self.cxx.command, *flags, f"@{stem}.objects", *embedded, *libraries, "-o", extension.library)
         inputs = (*objects, *dict.fromkeys(fatbins.values()), *(native.flags.own_libraries if native else ()))
         files = partial(_link_files, stem, objects, fatbins, self.nvcc.version if self.nvcc else "")
-        return Step(f"{extension.label}: link", stem, (extension.library,), inputs, settings, command, files=files)
+        step = Step(f"{extension.label}: link", stem, (extension.library,), inputs, settings, command, files=files)
+        return step._replace(libraries=native.flags.library_search() if native else None)
 
 
 def _optional(step: Step, source: str) -> Step:

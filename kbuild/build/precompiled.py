@@ -15,12 +15,15 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from kbuild.build import runtime_copy
 from kbuild.build.cache import private_folder
 from kbuild.build.digests import digest_of
 from kbuild.build.native_flags import is_for_system_headers
 from kbuild.build.plan import RUNTIME_SETTING, Plan
 from kbuild.build.requests import Precompile
+from kbuild.build.search_paths import Flags, built_in_folders
 from kbuild.build.steps import Step
+from kbuild.build.toolchain import python_headers
 from kbuild.build.workspace import Probe
 
 MOST_KEPT = 4  # each takes most of a gigabyte
@@ -64,7 +67,7 @@ class PrecompiledHeaders:
         if plan.cxx.gcc_major is None or plan.launcher or "-include" in flags:  # launchers cannot cache its users
             return None
         includes = plan.workspace.remember(f"includes of {source}", partial(_probe, source))["includes"]
-        if not includes:
+        if not includes or self._may_be_hidden(tuple(flags)):
             return None
         text, command = "".join(f"#include <{name}>\n" for name in includes), (*plan.cxx.command, *_shared(flags))
         settings = {name: value for name, value in plan.cxx_settings.items() if name != RUNTIME_SETTING}
@@ -72,6 +75,18 @@ class PrecompiledHeaders:
         with suppress(OSError):  # a project builds without a cache
             return Header(f"kbuild-{key}.h", text, command, private_folder(_FOLDER))
         return None
+
+    def _may_be_hidden(self, flags: tuple[str, ...]) -> bool:
+        """Whether a folder of the user's has a namesake of one of those headers, which gcc would not notice."""
+        plan, workspace = self.plan, self.plan.workspace
+        built_in = built_in_folders(plan.cxx.command, workspace.remember)
+        homes = [str(plan.torch.include_dirs[0]), *(folder for folder in built_in if "c++" in folder)]
+        systems = (*built_in, str(python_headers()), runtime_copy.INCLUDE_DIR)
+        systems += (f"{plan.torch.folder}/", f"{plan.torch.folder.parent}/nvidia/")
+        systems += (plan.nvcc.toolkit,) if plan.nvcc else ()
+        searched = Flags.of([*plan.cxx.command, *flags], workspace.folder).header_folders([])
+        own = [str(workspace.folder / each) for each in searched if each != "." and not each.startswith(systems)]
+        return bool(own and workspace.remember(f"namesakes in {own}", partial(_namesakes, own, homes))["names"])
 
     def used_by(self, step: Step, header: Header) -> Step:
         """Sees to it that the header is precompiled, if the step is going to run."""
@@ -98,6 +113,15 @@ def _shared(flags: Sequence[str]) -> list[str]:
         for flag in flags
         if not flag.startswith(unneeded) and (flag[:2] != "-D" or flag == "-D" or is_for_system_headers(flag[2:]))
     ]
+
+
+def _namesakes(own: list[str], homes: list[str]) -> Probe:
+    def names_in(folders: list[str]) -> set[str]:
+        return {path.name for folder in map(Path, folders) if folder.is_dir() for path in folder.iterdir()}
+
+    known = names_in(homes)
+    found = [name for name in names_in(own) if name in known or (name.endswith(".h") and _LIGHT.fullmatch(name))]
+    return Probe({"names": sorted(found)}, [*own, *homes])
 
 
 def _probe(source: Path) -> Probe:

@@ -8,12 +8,14 @@ from typing import NamedTuple
 from kbuild.diagnostics import Diagnostic, Remark
 
 
-class Headers(NamedTuple):
-    """Where a compiler of the user's own C++ tells which headers it read."""
+class Search(NamedTuple):
+    """How a step's compiler or linker looks for files that the plan does not know of."""
 
-    depfile: str
-    searched: tuple[str, ...]  # folders, in order
-    ignored: tuple[str, ...]  # starts of paths that the step's settings answer for
+    command: tuple[str, ...]  # or those of its words that lead to them
+    compiler: tuple[str, ...]  # the C++ compiler behind it
+    is_nvcc: bool = False
+    fixed: tuple[str, ...] = ()  # the toolchain's folders, where no new file is expected
+    ignored: tuple[str, ...] = ()  # starts of paths that the step's settings answer for
 
 
 class Step(NamedTuple):
@@ -32,7 +34,8 @@ class Step(NamedTuple):
     parts: int = 1  # how many threads nvcc could use
     shared: bool = False  # its one output depends on no project, so the cache keeps it for all
     after: tuple[str, ...] = ()  # outputs that must be there first, but are inputs only if it reads them
-    headers: Headers | None = None
+    headers: Search | None = None  # those that it read are in its `depfile`, if it wrote one
+    libraries: Search | None = None
 
     @property
     def log(self) -> str:
@@ -48,8 +51,12 @@ def flags_file(source: str) -> str:
     return f"{source}.flags"
 
 
-def depfile(source: str) -> str:
-    return f"{source}.d"
+def depfile(stem: str) -> str:
+    return f"{stem}.d"
+
+
+def tracking_flags(stem: str) -> tuple[str, ...]:
+    return "-MD", "-MF", depfile(stem)
 
 
 class Report(NamedTuple):
@@ -57,7 +64,7 @@ class Report(NamedTuple):
 
     diagnostics: tuple[Diagnostic, ...] = ()
     read: tuple[str, ...] = ()
-    absent: tuple[str, ...] = ()  # looked for in vain
+    absent: tuple[str, ...] = ()  # looked for, in vain unless it was there before the build
     remarks: tuple[Remark, ...] = ()
 
 

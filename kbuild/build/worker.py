@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from kbuild.build.plain_paths import plain_folder
 from kbuild.build.requests import Bind, Describe, Export, ListKernels, Precompile, Request, Translate
-from kbuild.build.steps import Report, depfile, flags_file
+from kbuild.build.steps import Report, flags_file
 from kbuild.build.writing import write_atomically, write_if_changed
 from kbuild.compiler.files import Files
 from kbuild.diagnostics import Diagnostic, UserError, os_fault
@@ -85,7 +85,7 @@ def _translate(request: Translate) -> Report:
     for path, text in ((request.cuda, unit.cuda), (request.cpu, unit.cpu), (request.host, unit.host)):
         write_if_changed(Path(path), (text or "").encode(errors="surrogateescape"))
         # Tracking headers costs nvcc a second pass of the preprocessor, so only code that has some pays for it.
-        flags = _header_flags(path, folders) if _FOREIGN_INCLUDE.search(text or "") else []
+        flags = _header_flags(folders) if _FOREIGN_INCLUDE.search(text or "") else []
         write_if_changed(Path(flags_file(path)), " ".join(flags).encode() + b"\n")
     write_if_changed(Path(request.interface), pickle.dumps(unit.interface))
     return _report(unit.warnings, files)._replace(remarks=unit.remarks)
@@ -95,8 +95,8 @@ def _report(diagnostics: Sequence[Diagnostic], files: Files) -> Report:
     return Report(tuple(diagnostics), tuple(map(str, files.read)), tuple(sorted(map(str, files.absent))))
 
 
-def _header_flags(source: str, folders: list[str]) -> list[str]:
-    return [*(f"-I{plain_folder(folder, Path())}" for folder in folders), "-MD", "-MF", depfile(source)]
+def _header_flags(folders: list[str]) -> list[str]:
+    return [f"-I{plain_folder(folder, Path())}" for folder in folders]
 
 
 def _bind(request: Bind) -> Report:

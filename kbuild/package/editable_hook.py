@@ -30,6 +30,8 @@ def file_digest(path: Path) -> str | None:
 
     try:
         return hashlib.sha256(path.read_bytes()).hexdigest()[:32]
+    except IsADirectoryError:
+        return "folder"
     except OSError:
         return None
 

@@ -81,3 +81,8 @@ def test_extensions_build_unchanged_and_share_precompiled_headers(tmp_path, arch
         with zipfile.ZipFile(project.wheel) as wheel:
             wheel.extractall(tmp_path / "site")
     subprocess.run([sys.executable, "-c", USES], cwd=tmp_path / "site", env=environment(), check=True)
+
+    # gcc would take the precompiled form without looking for the headers.
+    outside.write({"kbuild.toml": OUTSIDE["kbuild.toml"] + 'include-dirs = ["in"]', "in/other.h": ""}).build(*arch)
+    outside.write({"in/torch/library.h": "#error is hidden\n#include <stop>"})
+    assert "is hidden" in outside.fail("build", *arch)

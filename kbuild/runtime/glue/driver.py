@@ -89,7 +89,7 @@ def _allow_all_shared_memory(handle: ctypes.c_void_p, device: int) -> None:
 def load_kernel(
     kernel: str, fatbin: int, symbol: str, device: int, shared_bytes: int, may_want_more: int
 ) -> tuple[int, ...]:
-    """The driver's functions that a launch needs, the device's primary context, and the kernel's handle and limits."""
+    """The driver's functions that a launch needs, the device's primary context, and the kernel's handles and limits."""
     try:
         with _loading, _inside(context := _primary_context(device)):
             handle = _cuda_result(ctypes.c_void_p, "cuLibraryGetKernel", _library(fatbin), symbol.encode())
@@ -103,7 +103,8 @@ def load_kernel(
         raise RuntimeError(f"{kernel} cannot be loaded: {_why_not_loaded(problem, fatbin, device)}") from None
     needed = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxGetDevice", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
     resident = 128 * blocks * torch.cuda.get_device_properties(device).multi_processor_count
-    return *(address_of(getattr(_driver(), name)) for name in needed), context.value, handle.value, resident, most
+    addresses = (address_of(getattr(_driver(), name)) for name in needed)
+    return *addresses, context.value, function.value, handle.value, resident, most
 
 
 def _why_not_loaded(problem: _DriverError, fatbin: int, device: int) -> str:

@@ -82,13 +82,13 @@ struct {
 LoadedKernel load(const Kernel& kernel, const Variant* variant, int device) {
     LoadedKernel& cached = (variant ? variant->loaded : kernel.loaded)[device % loaded_kernel_slots];
     if (cached.function && cached.device == device) return cached;
-    LoadedKernel loaded{device, nullptr, nullptr, 0, 0};
+    LoadedKernel loaded{device};
     PyObject* found = ask(glue.driver, "load_kernel", "(sKsiii)", kernel.signature.parameters->name, kernel.fatbin,
                           variant ? variant->symbol : kernel.cuda_symbol, device, variant ? variant->staging_bytes : 0,
                           kernel.bare && kernel.bare->shared_offset >= 0);
-    if (found && PyArg_ParseTuple(found, "KKKKKKKii", &driver.launch_kernel, &driver.get_context, &driver.get_device,
+    if (found && PyArg_ParseTuple(found, "KKKKKKKKii", &driver.launch_kernel, &driver.get_context, &driver.get_device,
                                   &driver.push_context, &driver.pop_context, &loaded.context, &loaded.function,
-                                  &loaded.resident_threads, &loaded.most_threads))
+                                  &loaded.handle, &loaded.resident_threads, &loaded.most_threads))
         cached = loaded;
     Py_DecRef(found);
     return loaded;
@@ -107,14 +107,16 @@ bool submit(const Kernel& kernel, const LoadedKernel& loaded, Dim3 grid, Dim3 bl
     int status = driver.get_context(&context);
     bool elsewhere = !suits(context, loaded);
     if (!status && elsewhere) status = driver.push_context(loaded.context);
+    // The driver is quicker with a function, but any stream except the default one may have another context.
+    void* function = !stream && (elsewhere || context == loaded.context) ? loaded.function : loaded.handle;
     if (!status) {
-        status = driver.launch_kernel(loaded.function, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes,
+        status = driver.launch_kernel(function, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes,
                                       stream, parameters, nullptr);
         if (elsewhere) driver.pop_context(&context);
     }
     PyEval_RestoreThread(thread);
     return !status || succeeded(ask(glue.driver, "launch_failed", "(siiKII)", kernel.signature.parameters->name, status,
-                                    loaded.device, loaded.function, block.x * block.y * block.z, shared_bytes));
+                                    loaded.device, loaded.handle, block.x * block.y * block.z, shared_bytes));
 }
 
 bool enqueue(const Kernel& kernel, int device, Dim3 grid, Dim3 block, const void* arguments, void* fault) {

@@ -74,7 +74,8 @@ struct Target {
 
 struct LoadedKernel {
     int device;
-    void *context, *function;  // the device's primary context, and a CUkernel, which belongs to none
+    void *context, *function;  // the device's primary context, and the kernel's CUfunction there
+    void* handle;  // its CUkernel, which belongs to no context
     int resident_threads;  // on the whole device at once
     int most_threads;  // in a block
 };

@@ -2,10 +2,12 @@
 
 import importlib
 import runpy
+from functools import partial
 
 import pytest
 import torch
 from project.scratch import CHECKOUT
+from torch.autograd.function import once_differentiable
 
 from kbuild.testing import check
 
@@ -69,6 +71,83 @@ def test_check_leaves_out_derivatives_that_the_operator_refuses(ops):
     x, calls = torch.rand(3), torch.zeros(1, dtype=torch.int32)
     check(ops.counting, lambda x, calls: (calls.add_(3), x.exp())[1], x, calls)
     check(ops.in_place, lambda x, target: (target.copy_(3 * x), None)[1], x, x)
+
+
+def test_check_takes_keywords_and_broadcast_inputs(ops, device):
+    for x in (torch.randn(1).expand(8), torch.randn(8)):
+        check(ops.square, lambda x, by: x * x * by, x, by=3.0, devices=[device])
+    check(ops.any_rank, lambda x: 3 * x, x=torch.randn(6).unfold(0, 3, 1), devices=[device])
+
+
+class Gain(torch.nn.Module):
+    def __init__(self, multiply):
+        super().__init__()
+        self.multiply, self.weight = multiply, torch.nn.Parameter(torch.randn(5))
+
+    def forward(self, x):
+        return self.multiply(x, self.weight)
+
+
+def test_check_takes_any_callable(ops, x):
+    class Raw(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, by):
+            ctx.save_for_backward(x), setattr(ctx, "by", by)
+            ops.kernels.square(x=x, by=by, y=(y := torch.empty_like(x))).launchRaw((8, 1, 1), (1, 1, 1))
+            return y
+
+        @staticmethod
+        def backward(ctx, gradient):
+            (x,) = ctx.saved_tensors
+            pairs = {"x": (x, found := torch.zeros_like(x)), "y": (torch.empty_like(x), gradient.clone())}
+            ops.kernels.square.bwd(**pairs, by=ctx.by).launchRaw((8, 1, 1), (1, 1, 1))
+            return found, None
+
+    check(Raw.apply, lambda x, by: x * x * by, x, 2.0)
+    check(partial(ops.square, by=1.0), torch.square, x)
+    # Its second input can have no gradient.
+    check(lambda x, w: {"a": ops.several(x, w)[0]}, lambda x, w: {"a": x.sin() * w}, x, x + 1, opcheck=False)
+    layer = Gain(ops.product)
+    for reference in (Gain(torch.mul), lambda x: x * layer.weight):
+        check(layer, reference, x, opcheck=False)
+    assert layer.weight.grad is None
+    with pytest.raises(AssertionError, match=r"Gain on .*gradient of `weight`"):
+        check(layer, lambda x: x * Doubled.apply(layer.weight), x)
+    with pytest.raises(AssertionError, match="no output requires grad"):
+        check(lambda x: ops.square(x.detach(), 1.0), torch.square, x)
+    with pytest.raises(RuntimeError, match="`weight` requires grad, but"):
+        check(lambda x, w: ops.several(x, w)[0], lambda x, w: x.sin() * w, x, x.clone().requires_grad_())
+
+
+@pytest.mark.parametrize(("fault", "said"), [("frozen", "`.*0.*` with `.*1.*` frozen"), ("unused", "output 1 unused")])
+def test_check_freezes_each_input_and_leaves_out_each_output(fault, said):
+    class Mixed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            ctx.set_materialize_grads(False)
+            return a + b, a - b
+
+        @staticmethod
+        def backward(ctx, total, gap):
+            total, gap = 0 if total is None else total, int(fault == "unused") if gap is None else gap
+            return (total + gap) * (fault != "frozen" or ctx.needs_input_grad[1]), total - gap
+
+    with pytest.raises(AssertionError, match=f"gradient of .*{said}"):
+        check(Mixed.apply, lambda a, b: (a + b, a - b), *torch.randn(2, 4))
+
+
+@pytest.mark.parametrize("first_order", [once_differentiable, torch.no_grad()])
+def test_check_needs_no_second_derivative_of_the_reference(ops, first_order):
+    class Squared(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: (ctx.save_for_backward(x), ctx.save_for_forward(x), x * x)[-1])
+        backward = staticmethod(first_order(lambda ctx, gradient: 2 * ctx.saved_tensors[0] * gradient))
+        jvp = staticmethod(lambda ctx, tangent: 2.1 * ctx.saved_tensors[0] * tangent)
+
+    x = torch.linspace(-1, 2, 1000)
+    check(ops.square, lambda x, by: Squared.apply(x) * by, x, 2.0, opcheck=False)
+    for reference, said in ((Squared.apply, "tangents: along"), (torch.square, "tangent of output 0")):
+        with pytest.raises(AssertionError, match=said):
+            check(Squared.apply, reference, x)
 
 
 def test_check_refuses_what_it_cannot_check(ops):

@@ -15,6 +15,8 @@ from kbuild.build.writing import write_if_changed
 from kbuild.compiler.native import debug_info, wrappers
 from kbuild.compiler.native.reading import DebugInfo
 from kbuild.compiler.native.signatures import Description, Signature
+from kbuild.compiler.native.variables import refuse_shared_variables
+from kbuild.diagnostics import Source
 
 
 def describe(request: Describe) -> None:
@@ -81,6 +83,9 @@ def _read(request: Describe, wanted: dict[int, str]) -> dict[str, Signature]:
             found[wanted[index]] = signature._replace(symbol=wrappers.cpu_symbol(request.symbol, index))
         elif signature and debug_info.is_kernel(assembly, symbol):
             found[wanted[index]] = signature
+    if request.is_cuda and not request.is_needed_anyway:  # its host code is built too
+        source = Source(request.shown, Path(request.source).read_text(encoding="utf-8-sig", errors="replace"))
+        refuse_shared_variables(source, assembly, {name: signature.symbol for name, signature in found.items()})
     return found
 
 

@@ -64,6 +64,7 @@ KERNEL either_rank(TensorView<float> x, TensorView<float> y)
 }
 
 KERNEL by_pointer(TensorView<float> x, TensorView<float> y, int at) { y[0] = x.data_ptr()[at]; }
+KERNEL to_pointer(TensorView<float> y) { y.data_ptr()[1] = 1; }
 KERNEL by_address(float* x, TensorView<float> y) { y[0] = x[1]; }
 KERNEL count(TensorView<int> counter) { int old; counter.InterlockedAdd(0, 1, old); }
 KERNEL nothing() {}

@@ -170,6 +170,16 @@ def test_no_gradient_passes_through_what_a_kernel_overwrote(ops, run, device, pa
         y.sum().backward()
 
 
+def test_nor_through_what_it_overwrote_by_a_pointer(ops, run, device):
+    x = torch.ones(2, device=device, requires_grad=True)
+    read, written = 2 * x, 2 * x
+    run(ops.by_pointer, x=read, y=torch.zeros_like(x), at=0)
+    run(ops.to_pointer, y=written)
+    read.sum().backward()
+    with pytest.raises(RuntimeError, match="to_pointer wrote to `y` after autograd"):
+        written.sum().backward()
+
+
 def test_a_kernel_may_update_a_leaf(ops, run, device):
     x = torch.ones(2, device=device, requires_grad=True)
     run(ops.add, a=x, b=x, c=x.view(-1))

@@ -108,6 +108,10 @@ def test_transforms_point_to_entry_points(doubled, x):
             call()
 
 
+def test_a_transform_allows_a_call_on_tensors_that_are_not_its_own(ops, x):
+    assert torch.func.grad(lambda w: (w * ops.scaled(x, 2)).sum())(x + 1).equal(2 * x)
+
+
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_custom_operator_may_launch_under_any_tracer(doubled, x, tracer):
     name = f"traced::doubled_{next(NUMBERS)}"

@@ -184,6 +184,23 @@ def test_faults_of_the_manifest(empty, line, expected):
     assert "--> kbuild.toml:" in said
 
 
+def test_a_bare_kernel_cannot_share_a_variable_with_host_code(empty, arch):
+    source = """
+        namespace ns { static __constant__ float gains[2]; }
+        __device__ float unset, unused;
+        __device__ float gain() { return ns::gains[1] + unset; }
+        __global__ void fill(float* y) { y[0] = gain(); }
+        void set(float* to) {
+            cudaMemcpyToSymbol(unused, to, 4);  // not cudaMemcpyToSymbol(unset, to, 4)
+            cudaMemcpyToSymbol(ns::gains, to, 8);
+        }
+        """
+    manifest = PACKAGE + '[modules.ops]\nabi = "torch"\nsources = "a.cu"\n' + entry_point("fill")
+    said = empty.write({"kbuild.toml": manifest, "a.cu": source}).fail("build", *arch)
+    assert "host code uses `gains`, but bare kernel `fill` has a copy of its own" in said
+    assert "a.cu:8:28" in said
+
+
 def test_a_build_for_the_cpu_alone_needs_the_cpu_implementation(empty):
     empty.write({"kbuild.toml": MODULE + entry_point("fill"), "a.cu": FILL, "b.cpp": ""})
     assert "name a C++ function in `cpu`" in empty.fail("build", "--backend", "cpu")

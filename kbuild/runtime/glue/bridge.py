@@ -99,8 +99,8 @@ def eager_tests() -> tuple[Any, ...]:
     """What tells whether a call may skip the dispatcher. Autocast is absent, as it spares tensors that already fit."""
     interceptors = torch._C._is_torch_function_mode_enabled, torch._C._autograd._profiler_enabled
     with_keys = torch._C._len_torch_dispatch_stack, torch._C._are_functorch_transforms_active, torch._C._is_tracing
-    settings = torch.is_grad_enabled, torch.is_inference_mode_enabled, torch._C._get_deterministic_algorithms
-    return interceptors, with_keys, *settings, torch.autograd.forward_ad
+    settings = torch.is_grad_enabled, torch.is_inference_mode_enabled, torch._C._is_tracing
+    return interceptors, with_keys, *settings, torch._C._get_deterministic_algorithms, torch.autograd.forward_ad
 
 
 # By `kb::host::DType`.
@@ -148,7 +148,7 @@ class _Overwritten(torch.autograd.Function):
         kernel, path = ctx.overwritten_by
         raise RuntimeError(
             f"{kernel} wrote to `{path}` after autograd had recorded how it was computed, so its gradient would be "
-            "wrong: call an entry point, or write to a detached tensor if that is meant"
+            "wrong: call an entry point, or give the kernel a detached tensor if that is meant"
         )
 
 

@@ -6,7 +6,8 @@
 namespace kb::host {
 namespace {
 
-PyObject *interceptors, *keyed_interceptors, *is_grad_enabled, *is_inference, *is_deterministic, *forward_ad, *dual_level_name;
+PyObject *interceptors, *keyed_interceptors, *is_grad_enabled, *is_inference, *is_tracing, *is_deterministic;
+PyObject *forward_ad, *dual_level_name;
 
 // Takes over a new reference. A failed question counts as yes, which only costs the slower way.
 bool may_hold(PyObject* answer) {
@@ -131,13 +132,14 @@ PyMethodDef operator_functions[] = {
 bool connect_operators() {
     PyObject* found = ask(glue.bridge, "eager_tests", "()");  // kept for good
     return found &&
-           PyArg_ParseTuple(found, "OOOOOO", &interceptors, &keyed_interceptors, &is_grad_enabled, &is_inference,
-                            &is_deterministic, &forward_ad) &&
+           PyArg_ParseTuple(found, "OOOOOOO", &interceptors, &keyed_interceptors, &is_grad_enabled, &is_inference,
+                            &is_tracing, &is_deterministic, &forward_ad) &&
            (dual_level_name = PyUnicode_InternFromString("_current_level")) && connect_records();
 }
 
 bool grad_is_enabled() { return may_hold(PyObject_CallNoArgs(is_grad_enabled)); }
 bool inference_is_enabled() { return may_hold(PyObject_CallNoArgs(is_inference)); }
+bool is_jit_tracing() { return may_hold(PyObject_CallNoArgs(is_tracing)); }
 bool must_be_repeatable() { return may_hold(PyObject_CallNoArgs(is_deterministic)); }
 
 }  // namespace kb::host

@@ -103,6 +103,7 @@ extern PyMethodDef operator_functions[];
 bool connect_operators();
 bool grad_is_enabled();
 bool inference_is_enabled();
+bool is_jit_tracing();
 bool must_be_repeatable();  // as torch.use_deterministic_algorithms says
 bool connect_records();
 PyObject* make_record(const Kernel& kernel, int device, Extent grid, Extent block, const void* arguments);

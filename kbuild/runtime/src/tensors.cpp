@@ -181,8 +181,7 @@ bool announce_writes(const Call& call, const Signature& user, const void* argume
         if (!has_version && !inference_is_enabled())
             return complain("inference_write", "(ss)", call.signature->parameters->name,
                             call.signature->tensors[slot - 1].path);
-        bool may_be_only_read = parameter.use & Use::escapes;
-        if (call.requiring_grad >> slot % 64 & 1 && !may_be_only_read && has_history(tensor) && grad_is_enabled() &&
+        if (call.requiring_grad >> slot % 64 & 1 && has_history(tensor) && grad_is_enabled() &&
             !succeeded(ask(glue.bridge, "cut_history", "(ssO)", user.parameters->name, parameter.path, tensor)))
             return false;
     }
@@ -200,7 +199,8 @@ constexpr int64 most_bytes_to_fill_here = 1 << 18;
 PyObject *empty_on_cpu, *empty_on_cuda, *current_cuda_device, *dtypes;
 
 PyObject* quick_allocator(int device) {
-    if (may_be_traced()) return Py_None;  // a tracer would take what it did not see allocated for a constant
+    // torch.jit.trace would take a tensor that it did not see allocated for a constant.
+    if (may_be_traced() && is_jit_tracing()) return Py_None;
     if (device == cpu_device) return empty_on_cpu;
     if (empty_on_cuda == Py_None) return Py_None;
     PyObject* current = PyObject_CallNoArgs(current_cuda_device);

@@ -5,6 +5,8 @@ import torch
 
 pytest.register_assert_rewrite("project.scratch")
 
+from emulator.targets import Emulator, Hardware  # noqa: E402  (it imports project.scratch)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
@@ -35,3 +37,29 @@ def load_text(tmp_path_factory):
         return kbuild.load(path, **options)
 
     return load
+
+
+@pytest.fixture(scope="session")
+def cpu(tmp_path_factory):
+    return Hardware("cpu", tmp_path_factory.mktemp("cpu"))
+
+
+@pytest.fixture(scope="session")
+def cuda(tmp_path_factory):
+    return Hardware("cuda", tmp_path_factory.mktemp("cuda"))
+
+
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory):
+    return Emulator(tmp_path_factory.mktemp("emulator"))
+
+
+@pytest.fixture(scope="module", params=["emulator", pytest.param("cuda", marks=pytest.mark.cuda)])
+def gpu(request):
+    """Builds and runs CUDA code."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module", params=["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.cuda)])
+def target(request):
+    return request.getfixturevalue(request.param)

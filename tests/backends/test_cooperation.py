@@ -10,8 +10,13 @@ import kbuild
 
 
 @pytest.fixture(scope="module")
-def module(kernels):
-    return kbuild.load(kernels / "cooperation.slang")
+def module(kernels, target):
+    return target.build((kernels / "cooperation.slang").read_text())
+
+
+@pytest.fixture
+def device(target):
+    return target.device
 
 
 def launch(call, block, grid=(1, 1, 1)):
@@ -45,7 +50,8 @@ def test_lanes_that_skip_a_barrier_are_back_for_the_next_wave_operation(module, 
     assert y.tolist() == [[2432 if (t + round) % 4 else 32 for round in range(3)] for t in range(64)]
 
 
-def test_a_barrier_that_only_some_threads_reach_does_not_hang_the_cpu(module):
+def test_a_barrier_that_only_some_threads_reach_does_not_hang_the_cpu(kernels, cpu):
+    module = cpu.build((kernels / "cooperation.slang").read_text())
     y = torch.zeros(40, dtype=torch.int32)
     launch(module.divergentBarriers(y=y), (40, 1, 1))
     assert y.tolist() == [10, 11, 11, 12] * 10

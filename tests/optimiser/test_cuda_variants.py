@@ -63,6 +63,12 @@ CASES = {
     "spotted": lambda n: ({"x": normal(n), "keys": whole(9, 50), "sums": normal(9, 3)}, [n]),
     "series": lambda n: (differentiable((n,), (n,)), [n]),
 }
+# Their tiled variants wait for this many threads. Those beyond a small tensor return at once, and so cost little.
+CROWDS = dict.fromkeys(["series", "rowSums", "filtered"], 1 << 18) | {
+    "laplacian": 2 << 18,
+    "clamped": 2 << 18,
+    "product": 3 << 18,
+}
 KERNELS = [
     (name, mode)
     for name, case in CASES.items()
@@ -71,32 +77,33 @@ KERNELS = [
 
 
 @pytest.fixture(scope="module")
-def modules():
-    return [kbuild.load(SOURCE, backends=["cuda"], optimise=optimise) for optimise in (True, False)]
+def modules(gpu):
+    return [gpu.build(SOURCE.read_text(), optimise=optimise) for optimise in (True, False)]
 
 
-def laid_out(tensor, layout):
+def laid_out(tensor, layout, device):
     """The same values, in a buffer whose other elements must stay as they are."""
     shape = list(tensor.shape)
     if layout == "transposed" and tensor.ndim > 1 and shape[-1] > 4:
-        buffer = tensor.transpose(0, -1).contiguous().cuda()
+        buffer = tensor.transpose(0, -1).contiguous().to(device)
         return buffer.transpose(0, -1), buffer
     padding = [2 * (layout == "padded") + (layout == "transposed" and tensor.ndim == 1)] * tensor.ndim
     padded = [size + extra for size, extra in zip(shape, padding, strict=True)]
     start = 64 + (layout == "shifted")
-    buffer = torch.ones(math.prod(padded) + 200, dtype=tensor.dtype, device="cuda")
+    buffer = torch.ones(math.prod(padded) + 200, dtype=tensor.dtype, device=device)
     view = buffer[start : start + math.prod(padded)].view(padded)[tuple(map(slice, shape))]
     return view.copy_(tensor), buffer
 
 
-def run(module, name, mode, size, layout, fraction=1.0):
+def run(module, device, name, mode, size, layout, grid="exact"):
     torch.manual_seed(size)
     tensors, extent = CASES[name](size)
     arguments, buffers = {}, []
     for key, tensor in tensors.items():
         wants_gradient = mode and (mode != "bwd of x" or key != "weights")
         placed = [
-            laid_out(each, layout) for each in [tensor, *[torch.randn_like(tensor.float())] * bool(wants_gradient)]
+            laid_out(each, layout, device)
+            for each in [tensor, *[torch.randn_like(tensor.float())] * bool(wants_gradient)]
         ]
         views = [view for view, _ in placed]
         arguments[key] = tuple(views) if wants_gradient else views[0]
@@ -104,22 +111,34 @@ def run(module, name, mode, size, layout, fraction=1.0):
     if layout == "overlapping" and name in ("halves", "rereads", "escapeTime"):
         arguments["x"] = arguments["y"]
     block = [(96, 1, 1), (16, 6, 1), (8, 4, 2)][len(extent) - 1]
-    grid = tuple(math.ceil(fraction * count / along) for count, along in zip([*extent, 1, 1], block, strict=False))
+    if grid == "short":
+        extent = [math.ceil(0.4 * count) for count in extent]
+    if grid == "crowded":
+        extent[-1] = math.ceil(CROWDS[name] / math.prod(extent[:-1]))
     kernel = getattr(getattr(module, name), mode[:3]) if mode else getattr(module, name)
-    kernel(**arguments).launchRaw(block, grid)
+    kernel(**arguments).launchTotal(block, (*extent, 1, 1)[:3])
     return buffers
 
 
-@pytest.mark.cuda
 @pytest.mark.parametrize(("name", "mode"), KERNELS)
-def test_variants_agree_with_the_kernel_as_written(modules, name, mode):
-    launches = [(size, layout, 1.0) for size in (5, 5003, 37 * 1021) for layout in LAYOUTS]
-    for launch in [*launches, (600_011, "dense", 1.0), (37 * 1021, "dense", 0.4)]:
-        for fast, plain in zip(*(run(module, name, mode, *launch) for module in modules), strict=True):
-            # Sums of many terms come out in another order.
-            has_sums = plain.numel() < 300 or (name == "filtered" and "bwd" in mode)
-            tolerance = 1e-5 * (1 + float(plain.double().abs().max())) * (30 if has_sums else 1)
-            assert float((fast.double() - plain.double()).abs().max()) <= tolerance, launch
+def test_variants_agree_with_the_kernel_as_written(gpu, modules, name, mode):
+    sizes = (5, 4925, 5003)
+    launches = [(size, layout) for size in sizes[::2] for layout in LAYOUTS]
+    launches += [(4925, "dense"), (5003, "dense", "short")]
+    if name in CROWDS and mode != "fwd":
+        launches += [(size, "dense", "crowded") for size in sizes[1:]]
+    if gpu.device == "cuda":
+        launches += [*((37 * 1021, layout) for layout in LAYOUTS), (600_011, "dense"), (37 * 1021, "dense", "short")]
+    with gpu.watching() as ran:
+        for launch in launches:
+            for fast, plain in zip(*(run(module, gpu.device, name, mode, *launch) for module in modules), strict=True):
+                # Sums of many terms come out in another order.
+                has_sums = plain.numel() < 300 or (name == "filtered" and "bwd" in mode)
+                tolerance = 1e-5 * (1 + float(plain.double().abs().max())) * (30 if has_sums else 1)
+                assert float((fast.double() - plain.double()).abs().max()) <= tolerance, launch
+    if ran is not None:
+        kernel = f"{name}_{mode[:3]}".rstrip("_")
+        assert set(ran) == {each for each in gpu.possible_launches(modules[0]) if each.kernel == kernel}
 
 
 def test_variants_compile():

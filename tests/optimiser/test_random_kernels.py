@@ -7,8 +7,6 @@ import random
 import pytest
 import torch
 
-import kbuild
-
 # For a longer search, set KBUILD_RANDOM_KERNELS to a number of batches.
 BATCHES, BATCH = int(os.environ.get("KBUILD_RANDOM_KERNELS", "1")), 4
 INDEXING = {
@@ -116,11 +114,10 @@ void {self.name}(TensorView<{self.element}> x, TensorView<{self.element}> y,
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))
-def test_random_kernels(batch, device, tmp_path):
+def test_random_kernels(batch, target):
     kernels = [Kernel(seed) for seed in range(batch * BATCH, (batch + 1) * BATCH)]
-    path = tmp_path / "random.slang"
-    path.write_text("".join(kernel.text() for kernel in kernels))
-    modules = [kbuild.load(path, backends=[device], optimise=optimise) for optimise in (True, False)]
+    source, device = "".join(kernel.text() for kernel in kernels), target.device
+    modules = [target.build(source, optimise=optimise) for optimise in (True, False)]
     launches = [(3, 2, 0, 0), (400, 21, 0, 0), (391, 19, 0, 0), (400, 9, 1, 0), (398, 9, 0, 2)]
     for kernel in kernels:
         for launch in [*launches, *[(1028, 520, 0, 0)] * (device == "cuda")]:

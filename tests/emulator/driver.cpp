@@ -1,0 +1,136 @@
+// The emulated GPU as the runtime meets it: CUDA's driver API, and a DLPack table by which every tensor is on it.
+#include <dlfcn.h>
+#include <dlpack.h>
+#include <kbuild/half.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <string>
+#include <unordered_map>
+
+#include "memory.h"
+
+namespace emulator {
+
+unsigned short to_half(double value) { return kb::half::from(value).bits; }
+unsigned short to_bfloat16(float value) { return kb::bfloat16::from(value).bits; }
+float from_half(unsigned short bits) { return kb::to_float(kb::half{bits}); }
+
+namespace {
+
+enum Status { success, invalid_value, invalid_image = 200, not_found = 500, launch_failed = 719 };
+
+kb::dlpack::ExchangeApi torch_table, own_table;
+std::unordered_map<const char*, int> item_sizes;  // of the tensors that the runtime has seen, by their addresses
+std::string launched;
+unsigned seed;
+bool allows_races;
+int context;
+
+int lend_tensor(void* object, kb::dlpack::Tensor* tensor) {
+    if (int status = torch_table.dltensor_from_py_object_no_sync(object, tensor)) return status;
+    if (tensor->device_type == kb::dlpack::cpu) tensor->device_type = kb::dlpack::cuda, tensor->device_id = 0;
+    if (tensor->data) item_sizes[tensor->data + tensor->byte_offset] = tensor->bits / 8;
+    return 0;
+}
+
+// A View may lie anywhere in a struct, and is told by the address that it starts with.
+std::vector<Tensor> tensors_among(const Kernel& kernel, void** parameters) {
+    std::vector<Tensor> tensors;
+    for (int index = 0; kernel.parameter_sizes[index]; index++) {
+        for (size_t offset = 0; offset + sizeof(kb::View) <= kernel.parameter_sizes[index]; offset += alignof(kb::View)) {
+            kb::View view;
+            memcpy(&view, static_cast<char*>(parameters[index]) + offset, sizeof view);
+            auto known = item_sizes.find(view.data);
+            if (known != item_sizes.end() && !std::count(view.size, view.size + kb::max_rank, 0))
+                tensors.push_back({view, known->second});
+        }
+    }
+    return tensors;
+}
+
+Status refuse(Status status, const char* reason) {
+    snprintf(failure, sizeof failure, "%s", reason);
+    return status;
+}
+
+}  // namespace
+
+extern "C" {
+
+// For the tests.
+
+const void* emulator_exchange_table(const kb::dlpack::ExchangeApi* table) {
+    while (table->major != kb::dlpack::major_version) table = table->prev_api;
+    own_table = torch_table = *table;
+    own_table.dltensor_from_py_object_no_sync = lend_tensor;
+    own_table.current_work_stream = [](int32_t, int32_t, void** stream) { return *stream = nullptr, 0; };
+    return &own_table;
+}
+
+void emulator_configure(unsigned new_seed, bool races) { seed = new_seed, allows_races = races; }
+
+// The symbols of the kernels that have run since the last call.
+const char* emulator_take_launches() {
+    static std::string taken;
+    return (taken = std::exchange(launched, {})).c_str();
+}
+
+// For the runtime.
+
+int cuInit(unsigned) { return success; }
+int cuKernelGetFunction(const Kernel** function, const Kernel* found) { return *function = found, success; }
+int cuDriverGetVersion(int* version) { return *version = 13000, success; }
+int cuDevicePrimaryCtxRetain(void** found, int) { return *found = &context, success; }
+int cuCtxGetCurrent(void** found) { return *found = &context, success; }
+int cuCtxGetDevice(int* device) { return *device = 0, success; }
+int cuCtxPushCurrent_v2(void*) { return success; }
+int cuCtxPopCurrent_v2(void** found) { return *found = &context, success; }
+int cuThreadExchangeStreamCaptureMode(int*) { return success; }
+int cuGetErrorName(int, const char** name) { return *name = "emulated", success; }
+int cuGetErrorString(int, const char** text) { return *text = failure, success; }
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const Kernel*, int, size_t) { return *blocks = 2, success; }
+
+int cuKernelGetAttribute(int* value, int attribute, const Kernel* function, int) {
+    constexpr int max_threads_per_block = 0, max_dynamic_shared_bytes = 8;
+    if (attribute == max_threads_per_block) return *value = function->most_threads, success;
+    if (attribute == max_dynamic_shared_bytes) return *value = most_shared_bytes, success;
+    return refuse(invalid_value, "that attribute is not emulated");
+}
+
+// nvcc.py's fatbin is a header and a shared library.
+int cuLibraryLoadData(void** library, const char* fatbin, void*, void*, unsigned, void*, void*, unsigned) {
+    struct Header {
+        uint32_t magic;
+        uint16_t version, size;
+        uint64_t content_size;
+    } header;
+    memcpy(&header, fatbin, sizeof header);
+    int file = memfd_create("kernels", MFD_CLOEXEC);  // stays open, since the dynamic linker knows a library by its path
+    if (write(file, fatbin + header.size, header.content_size) < 0) return refuse(invalid_image, strerror(errno));
+    *library = dlopen(("/proc/self/fd/" + std::to_string(file)).c_str(), RTLD_NOW | RTLD_DEEPBIND);
+    return *library ? success : refuse(invalid_image, dlerror());
+}
+
+int cuLibraryGetKernel(const Kernel** function, void* library, const char* symbol) {
+    for (*function = static_cast<const Kernel*>(dlsym(library, "emulated_kernels")); (*function)->symbol; ++*function)
+        if (!strcmp((*function)->symbol, symbol)) return success;
+    return refuse(not_found, "the library has no such kernel");
+}
+
+int cuLaunchKernel(const Kernel* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                   unsigned block_y, unsigned block_z, unsigned shared_bytes, void*, void** given, void**) {
+    uint64_t block_threads = uint64_t(block_x) * block_y * block_z;
+    bool grid_fits = grid_x && grid_y && grid_z && grid_x <= INT32_MAX && grid_y <= UINT16_MAX && grid_z <= UINT16_MAX;
+    bool block_fits = block_threads && block_threads <= uint64_t(function->most_threads) && block_z <= 64;
+    if (!grid_fits || !block_fits || shared_bytes > most_shared_bytes) return refuse(invalid_value, "invalid argument");
+    launched.append(function->symbol).append(" ");
+    map_memory(tensors_among(*function, given), shared_bytes);
+    kernel = function, parameters = given, finds_races = !allows_races;
+    bool ran = run_grid({grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, seed);
+    kernel = nullptr;
+    return ran ? success : launch_failed;
+}
+
+}  // extern "C"
+}  // namespace emulator

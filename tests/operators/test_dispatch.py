@@ -266,6 +266,8 @@ def test_an_unsigned_argument_is_refused_alike_by_each_way(ops, place):
             ops.seeded(x, 1, (0, [0, key]))
     with pytest.raises(RuntimeError, match=f"is required, but seed = {2**63}"):
         ops.seeded(x, 2**63, (0, [0, 0]))
+    with pytest.raises(RuntimeError, match=f"is required, but seed = {2**63}"):
+        torch.ops.operated.seeded(x, 2**63, [0, 0, 0])
 
 
 def test_a_kernel_that_asks_for_a_rank_has_derivatives_at_each(ops, x):

@@ -48,7 +48,7 @@ def _listed(type: Type) -> tuple[str, int] | None:
 
 def arguments_for(name: str, type: Type) -> Iterator[Argument]:
     if kind := TENSOR if tensor_type_in(type) else number_kind(type):
-        yield Argument(name, kind)
+        yield Argument(name, "Scalar" if type is UINT64 else kind)  # a SymInt takes nothing from 2^63 up
     elif listed := _listed(type):
         yield Argument(name, f"{listed[0]}[]", listed[1])
     elif isinstance(type, Struct):

@@ -1,4 +1,7 @@
-"""Unsigned 64-bit arguments, which pass through torch's dispatcher as the signed integers with the same bits."""
+"""Unsigned 64-bit arguments, which pass through torch's dispatcher as the signed integers with the same bits.
+
+A schema's Scalar takes the unsigned number too, but lists and some tracers do not.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ def to_signed(function: str, places: Sequence[Unsigned], flat: Sequence[Any]) ->
 
     def convert(path: str, value: Any) -> Any:
         if not isinstance(value, (int, torch.SymInt)):
-            if isinstance(value, (torch.Tensor, torch.fx.Proxy)) or not hasattr(value, "__index__"):
+            if isinstance(value, torch.fx.Proxy) or not hasattr(value, "__index__"):
                 return value  # a tracer's stand-in, or something that the call will refuse
             value = operator.index(value)
         if _is_known(value < 0) or _is_known(value >= 2**64):

@@ -125,10 +125,10 @@ def _for_the_cpu(
             return _import(workspace, same, snapshot, options)
 
 
-def load_pickled(name: str, path: str, options: dict[str, Any], files: Any, headers: Any) -> ModuleType:
+def load_pickled(name: str, path: str, options: dict[str, Any], files: dict[str, bytes | None]) -> ModuleType:
     """The module that was pickled: the same one, or else one that is built from the sources as they were."""
     if name not in _pickled:
-        with Snapshot(files, headers).restored() as root:
+        with Snapshot(files).restored() as root:
             options = dict(options)
             options["include_dirs"] = [root + folder for folder in options["include_dirs"]]
             _pickled[name] = load(root + path, **options)
@@ -177,7 +177,7 @@ def _import(
     def reduce() -> Reduced:
         known_as = digest_of(path.parts[-3:], options)
         _pickled[known_as] = module
-        return load_pickled, (known_as, str(extension.sources[0]), options, *snapshot)
+        return load_pickled, (known_as, str(extension.sources[0]), options, snapshot.files)
 
     write_if_changed(path, (workspace.folder / extension.library).read_bytes())
     for older in path.parent.iterdir():

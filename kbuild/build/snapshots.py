@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,20 +13,26 @@ from typing import NamedTuple
 from kbuild.build.extension import Extension
 from kbuild.build.workspace import Workspace
 
+_INCLUDE = re.compile(rb'#[ \t]*include[ \t]*\\?["<]([^">\\\n\0]+)')  # also within a `__requirePrelude`'s string
+
 
 class Snapshot(NamedTuple):
-    files: dict[str, bytes | None]  # of Slang; None where one was looked for in vain
-    headers: dict[str, bytes | None]  # of C++, in the same folders; which are read depends on the back end
+    files: dict[str, bytes | None]  # None where one was looked for in vain
 
     @staticmethod
     def of(workspace: Workspace, extension: Extension) -> Snapshot:
+        """With the C++ headers in the sources' folders. They are found by name, as another back end may read others."""
         reports = [workspace.last_report(step) for step in workspace.steps]
         files = {path: _contents(path) for report in reports for path in (*report.read, *report.absent)}
-        folders = {*(str(Path(path).parent) for path, text in files.items() if text), *extension.include_dirs}
-        starts = tuple(f"{folder}/" for folder in folders)
-        read = (_unlinked(workspace, path) for path, digest in workspace.sources().items() if digest)
-        headers = {path: _contents(path) for path in read if path.startswith(starts) and path not in files}
-        return Snapshot(files, headers)
+        pending = [path for path, text in files.items() if text]
+        folders = [*(Path(path).parent for path in pending), *map(Path, extension.include_dirs)]
+        for path in pending:
+            for name in map(os.fsdecode, _INCLUDE.findall(files[path] or b"")):
+                for header in (os.path.normpath(folder / name) for folder in (Path(path).parent, *folders)):
+                    if header not in files and not name.startswith("/"):
+                        files[header] = _contents(header)
+                        pending.append(header)
+        return Snapshot(files)
 
     @property
     def texts(self) -> list[bytes]:
@@ -34,22 +41,16 @@ class Snapshot(NamedTuple):
     @contextmanager
     def restored(self) -> Iterator[str]:
         """What to put before each path: nothing if no file has changed, or else a folder that holds copies."""
-        everything = self.files | self.headers
-        if all(_contents(path) == text for path, text in everything.items()):
+        if all(_contents(path) == text for path, text in self.files.items()):
             yield ""
             return
         with tempfile.TemporaryDirectory() as folder:
-            for path, text in everything.items():
+            for path, text in self.files.items():
                 copy = Path(folder + path)
                 if text is not None and copy.resolve().is_relative_to(Path(folder).resolve()):
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     copy.write_bytes(text)
             yield folder
-
-
-def _unlinked(workspace: Workspace, path: str) -> str:
-    """Compilers reach some folders through links in the workspace."""
-    return os.path.realpath(path) if path.startswith(f"{workspace.folder}/") else path
 
 
 def _contents(path: str) -> bytes | None:

@@ -109,6 +109,7 @@ def test_transforms_point_to_entry_points(doubled, x):
 
 
 def test_a_transform_allows_a_call_on_tensors_that_are_not_its_own(ops, x):
+    x = x.repeat(50_000)  # so torch fills the result on the CPU too
     assert torch.func.grad(lambda w: (w * ops.scaled(x, 2)).sum())(x + 1).equal(2 * x)
 
 

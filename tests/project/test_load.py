@@ -49,7 +49,8 @@ def test_with_a_gpu_the_cpus_code_waits_for_its_first_launch(source, monkeypatch
     assert [value_of(module.fill, "cpu") for module in modules] == [11, 21]
 
 
-def test_a_pickle_keeps_its_code_in_another_process_after_an_edit(source):
+def test_a_pickle_keeps_its_code_in_another_process_after_an_edit(source, monkeypatch, nvcc):
+    monkeypatch.setattr(loading, "visible_gpus", lambda: [Arch(9, 0)])  # so that no compiler reads the header yet
     prelude = '__requirePrelude("#include \\"more.h\\""); __intrinsic_asm "MORE";'
     (source.parent / "in/lib.slang").write_text(
         f"float base() {{ __target_switch {{ case cpp: {prelude} default: return 0; }} }}"
@@ -68,6 +69,8 @@ def test_a_pickle_keeps_its_code_in_another_process_after_an_edit(source):
         options = {"cwd": CHECKOUT / "tests", "env": environment(), "capture_output": True, "text": True}
         done = subprocess.run([sys.executable, "-c", script, saved], **options)
         assert done.stdout == "11.0 True\n", done.stderr
+    newer = slangtorch.loadModule(source, defines={"V": 1}, includePaths=[source.parent / "in"])
+    assert (value_of(module.fill), value_of(newer.fill)) == (11, 21)
 
 
 def test_modules_share_the_runtime_through_a_private_cache(source, capsys):

@@ -136,6 +136,12 @@ def allocate(function: str, shape: tuple[int, ...], dtype: int, device: int) -> 
         raise type(problem)(f"{function}: cannot allocate a tensor of shape {shape}: {problem}") from None
 
 
+def zero(tensor: torch.Tensor) -> None:
+    """A `torch.func` transform would refuse to change a tensor that it did not see allocated."""
+    with torch._C._DisableFuncTorch():
+        tensor.zero_()
+
+
 class _Overwritten(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, kernel: str, path: str) -> torch.Tensor:

@@ -291,6 +291,8 @@ void zero_fill(Call& call, const View& view) {
     int64 bytes = view.size[0] * view.stride[0];
     if (call.device == cpu_device && view.rank && (bytes <= most_bytes_to_fill_here || has_lost_its_pool()))
         memset(view.data, 0, bytes);
+    else if (may_be_traced())
+        call.failed = !succeeded(ask(glue.bridge, "zero", "(O)", tensor_in_slot(call, view.slot)));
     else call.failed = !succeeded(PyObject_CallMethodObjArgs(tensor_in_slot(call, view.slot), zero_name, nullptr));
 }
 

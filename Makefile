@@ -7,13 +7,20 @@ BIN := $(VENV)/bin
 COMMA := ,
 CUDA_EXTRA := $(if $(shell command -v nvcc),,$(COMMA)cuda)
 
-.PHONY: demo test lint benchmark clean
+.PHONY: demo test tools compatibility lint benchmark clean
 
 demo: $(VENV)/installed-test
 	$(MAKE) -C sample_project run PYTHON="$(abspath $(BIN))/python"
 
-test: $(VENV)/installed-dev $(VENV)/tools
+# Without micromamba, the tests that need its programs are skipped.
+test: $(VENV)/installed-dev $(if $(shell command -v micromamba),tools)
 	$(BIN)/python -m pytest -n auto --dist loadfile
+
+tools: $(VENV)/tools/installed
+
+# Installs other Pythons, torches and compilers with uv and from conda-forge.
+compatibility: $(VENV)/installed-dev
+	$(BIN)/python -m pytest --verbose tests/compatibility
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check
@@ -29,9 +36,10 @@ benchmark: $(VENV)/installed-peers
 clean:
 	rm -rf .venv sample_project/.kbuild sample_project/dist sample_project/pictures
 
-# The tests that use these programs skip where they are absent.
-$(VENV)/tools: | $(VENV)/installed-dev
-	-command -v micromamba && micromamba create --yes --quiet --prefix "$(abspath $@)" --channel conda-forge actionlint ccache sccache
+$(VENV)/tools/installed: | $(VENV)/installed-dev
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix "$(abspath $(@D))" --channel conda-forge actionlint ccache sccache
+	touch $@
 
 $(VENV)/installed-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

@@ -38,7 +38,8 @@ clean:
 
 $(VENV)/tools/installed: | $(VENV)/installed-dev
 	rm -rf $(@D)
-	micromamba create --yes --quiet --prefix "$(abspath $(@D))" --channel conda-forge actionlint ccache sccache
+	micromamba create --yes --quiet --prefix "$(abspath $(@D))" --channel conda-forge \
+		actionlint ccache sccache gxx_impl_linux-aarch64
 	touch $@
 
 $(VENV)/installed-%: pyproject.toml

@@ -16,7 +16,15 @@ import kbuild
 from kbuild.compiler.options import BACKENDS, STAGES, BlockOptions
 from kbuild.diagnostics import Diagnostic, UserError
 from kbuild.package.extras import require_installed
-from kbuild.terminal.options import FILE, Build, ForwardsToPytest, build_options, project_folder, source_options
+from kbuild.terminal.options import (
+    FILE,
+    Build,
+    ForwardsToPytest,
+    build_options,
+    project_folder,
+    source_options,
+    target_option,
+)
 
 if TYPE_CHECKING:
     from kbuild.package.checking import Additions
@@ -68,6 +76,7 @@ def init(folder: Path, template: str, name: str | None, ci: str | None, kbuild_u
 
 @main.command()
 @build_options
+@target_option
 @click.option(
     "--format",
     "layout",
@@ -136,6 +145,7 @@ def develop(asked: Build, no_deps: bool) -> None:
 
 @main.command()
 @build_options
+@target_option
 @click.option("--repository-url", metavar="URL", envvar="TWINE_REPOSITORY_URL", help="Where the index takes uploads.")
 @click.option("-r", "--repository", metavar="NAME", envvar="TWINE_REPOSITORY", help="Or a section of the .pypirc.")
 @click.option("--index-url", metavar="URL", help="Where it lists files.  [default: simple/ or +simple/ below it]")

@@ -8,10 +8,12 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kbuild.build.cuda import Nvcc
+from kbuild.build.processors import own_machine
 from kbuild.diagnostics import Span, error, suggest
 
 # One for each family from Turing on: code for 8.0 runs on 8.6 and 8.9. The last that nvcc knows also gets PTX.
 _DEFAULT = "7.5 8.0 9.0 10.0 12.0"
+_JETSONS = "8.7 11.0"  # Orin and Thor, which run only code that was built for them
 _OLDEST_MAJOR = 7  # generated kernels use __grid_constant__
 _NAMED = {
     "Maxwell": "5.0 5.2+PTX",
@@ -63,13 +65,14 @@ def known_archs(nvcc: Nvcc) -> list[Arch]:
     return sorted(parse_archs(" ".join(re.sub(r"([0-9][a-z]?)$", r".\1", code) for code in nvcc.architectures)))
 
 
-def choose_archs(asked: Sequence[Arch], nvcc: Nvcc) -> list[Arch]:
-    """Checked against nvcc, sorted, and each once."""
+def choose_archs(asked: Sequence[Arch], nvcc: Nvcc, machine: str | None = None) -> list[Arch]:
+    """Checked against nvcc, sorted, and each once. The wheel is for `machine`, by default one like this."""
+    machine = machine or own_machine()
     listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
     if not asked and listed == "native":
-        return archs_for_gpus(visible_gpus(), nvcc) or _default(nvcc)
+        return archs_for_gpus(visible_gpus(), nvcc) or _default(nvcc, machine)
     chosen: dict[str, Arch] = {}
-    for arch in asked or parse_archs(listed) or _default(nvcc):
+    for arch in asked or parse_archs(listed) or _default(nvcc, machine):
         if arch.code not in nvcc.architectures:
             known = ", ".join(map(str, known_archs(nvcc)))
             raise error(f"nvcc {nvcc.version} cannot build for architecture {arch}", arch.span, f"it knows {known}")
@@ -80,8 +83,9 @@ def choose_archs(asked: Sequence[Arch], nvcc: Nvcc) -> list[Arch]:
     return sorted(chosen.values())
 
 
-def _default(nvcc: Nvcc) -> list[Arch]:
-    *older, newest = [arch for arch in parse_archs(_DEFAULT) if arch.code in nvcc.architectures]
+def _default(nvcc: Nvcc, machine: str) -> list[Arch]:
+    usual = parse_archs(f"{_DEFAULT} {_JETSONS}" if machine == "aarch64" else _DEFAULT)
+    *older, newest = sorted(arch for arch in usual if arch.code in nvcc.architectures)
     return [*older, newest._replace(ptx=True)]
 
 

@@ -18,7 +18,8 @@ from kbuild.build.cuda_versions import OLDEST_MAJOR, drivers_for, major_of, olde
 from kbuild.build.extension import MEMORY_PER_JOB, Config
 from kbuild.build.machine import available_memory, job_count
 from kbuild.build.ninja import find_ninja
-from kbuild.build.toolchain import ask, find_cxx, find_launcher, probe_afresh, python_headers, which
+from kbuild.build.processors import own_machine
+from kbuild.build.toolchain import ask, find_cxx, find_cxx_for, find_launcher, probe_afresh, python_headers, which
 from kbuild.build.torch_install import find_torch
 from kbuild.diagnostics import UserError
 
@@ -54,7 +55,7 @@ def _python() -> list[str]:
 
 
 def _cxx() -> list[str]:
-    cxx = find_cxx(probe_afresh)
+    cxx = find_cxx_for(own_machine(), probe_afresh)
     return [f"{cxx.version} at {cxx.program}, because {cxx.reason}"]
 
 

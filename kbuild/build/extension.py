@@ -30,6 +30,7 @@ class Config(NamedTuple):
     line_info: bool = False
     optimise: bool = True
     instruction_sets: tuple[str, ...] | None = None  # for vectorised CPU kernels; None for all
+    target: str | None = None  # the machine, if it is not this one
     launcher: tuple[str, ...] = ()
     nvcc_flags: tuple[str, ...] = ()
 

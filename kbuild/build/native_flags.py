@@ -13,6 +13,7 @@ from kbuild.build import runtime_copy
 from kbuild.build.archs import Arch, gencode_flags
 from kbuild.build.extension import Extension
 from kbuild.build.plan import Plan
+from kbuild.build.processors import own_machine
 from kbuild.build.steps import Search
 from kbuild.build.toolchain import python_headers, words_of
 from kbuild.diagnostics import error
@@ -103,6 +104,8 @@ class NativeFlags:
         else:
             flags = ["-O3", "-std=c++17", "-fvisibility=hidden", "-ffunction-sections", "-fdata-sections"]
             flags += ["-include", runtime_copy.GLIBC_HEADER]
+            if self.plan.config.target:  # `char` must mean what it does to nvcc, which goes by this machine
+                flags.append("-funsigned-char" if own_machine() == "aarch64" else "-fsigned-char")
         flags += ["-fPIC", "-pipe", *self._includes, *self._prefix_maps]
         flags += [word for folder in self.system_includes for word in ("-isystem", folder)]
         flags += [*(f"-D{name}={value}" for name, value in self._defines), *self.native.cxx_flags]

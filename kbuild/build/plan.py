@@ -33,11 +33,17 @@ from kbuild.build.extension import (
     plain_name,
 )
 from kbuild.build.plain_paths import is_plain, plain_folder
-from kbuild.build.processors import INSTRUCTION_SETS, VECTOR_FLAGS, portable_instruction_sets
+from kbuild.build.processors import (
+    INSTRUCTION_SETS,
+    VECTOR_FLAGS,
+    machine_flags,
+    own_machine,
+    portable_instruction_sets,
+)
 from kbuild.build.requests import Bind, Request, Translate
 from kbuild.build.search_paths import HEADER_VARIABLES, Flags
 from kbuild.build.steps import Search, Step, flags_file, tracking_flags
-from kbuild.build.toolchain import find_cxx, find_launcher, python_headers
+from kbuild.build.toolchain import find_cxx, find_cxx_for, find_launcher, python_config_for, python_headers
 from kbuild.build.torch_install import LIBRARIES, Torch, find_torch
 from kbuild.build.workspace import KBUILD_FOLDER, Workspace
 from kbuild.compiler.options import Located
@@ -53,6 +59,7 @@ _CXX_FLAGS = (
     *(f"-I{runtime_copy.INCLUDE_DIR}", "-include", runtime_copy.GLIBC_HEADER),
 )
 _GENERATED_FLAGS = ("-std=c++17", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-exceptions", "-fno-rtti")
+_PYTHON_CONFIG = "runtime/python"
 _CXX_VARIABLES = (*HEADER_VARIABLES, "LIBRARY_PATH")
 _NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 _WORKER = "import gc, sys; gc.disable(); sys.path.append(sys.argv[1]); from kbuild.build.worker import main; main()"
@@ -63,15 +70,19 @@ class Plan:
         """`without_cuda` is how the caller's user asks for the CPU back end alone."""
         self.workspace = workspace
         self.config = config
-        self.cxx = find_cxx(workspace.remember)
+        self.machine = config.target or own_machine()
+        self.cxx = find_cxx_for(self.machine, workspace.remember)
         self.launcher = find_launcher(config.launcher)
         self.nvcc: Nvcc | None = None
         self.archs: list[Arch] = []
         if "cuda" in config.backends:
+            # A fatbin holds no code for the host, so one from this machine's compiler serves every target.
+            host = find_cxx(workspace.remember) if config.target else self.cxx
             self.nvcc = find_or_install_nvcc(
-                self.cxx, workspace.remember, without_cuda, config.cuda_version, workspace.observer
+                host, workspace.remember, without_cuda, config.cuda_version, workspace.observer
             )
-            self.archs = choose_archs(config.cuda_archs or archs_for_gpus(config.gpus, self.nvcc), self.nvcc)
+            asked = config.cuda_archs or archs_for_gpus(config.gpus, self.nvcc)
+            self.archs = choose_archs(asked, self.nvcc, self.machine)
         self._math_flags = ("-DKB_FAST_MATH",) * config.fast_math
         python = (os.path.realpath(sys.executable), "-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}")
         self._worker_command = (*python, "-c", _WORKER, str(KBUILD_FOLDER.parent))
@@ -133,6 +144,11 @@ class Plan:
             settings |= self.torch_settings
         for folder in headers:
             flags += ["-isystem", str(folder), f"-ffile-prefix-map={folder}=include"]
+        files = {}
+        if self.config.target:
+            header, text = python_config_for(self.machine)
+            files[f"{_PYTHON_CONFIG}/{header}"] = text
+            flags += ["-isystem", _PYTHON_CONFIG]
         steps = []
         for path in runtime.sources(abi):
             name, stem = f"{abi} runtime: compile {path.name}", f"runtime/{abi}/{path.stem}"
@@ -140,7 +156,8 @@ class Plan:
             # Its settings answer for the headers that it reads, unless the user's can hide them.
             fixed = tuple(map(str, headers))
             search = Search(step.command, self.cxx.command, fixed=fixed, ignored=fixed)
-            steps.append(step._replace(settings=settings, shared=True, headers=search if self._cxx_tracks else None))
+            step = step._replace(settings=settings, files=files.copy, shared=True)
+            steps.append(step._replace(headers=search if self._cxx_tracks else None))
         return steps
 
     @property
@@ -149,7 +166,7 @@ class Plan:
 
     def _cxx(self, name: str, stem: str, source: str, flags: Sequence[str]) -> Step:
         tracking = tracking_flags(stem) if self._cxx_tracks else ()
-        command = (*self.cxx.command, *flags, *tracking, "-c", source, "-o", f"{stem}.o")
+        command = (*self.cxx.command, *machine_flags(self.machine), *flags, *tracking, "-c", source, "-o", f"{stem}.o")
         inputs = (source, runtime_copy.GLIBC_HEADER)
         step = Step(name, stem, (f"{stem}.o",), inputs, self.cxx_settings, command, launcher=self.launcher)
         return step._replace(headers=Search(command, self.cxx.command))
@@ -179,7 +196,9 @@ class Plan:
 
     def _vector_steps(self, name: str, source: str) -> list[Step]:
         config, steps = self.config, []
-        chosen = portable_instruction_sets() if config.instruction_sets is None else config.instruction_sets
+        chosen = config.instruction_sets
+        if chosen is None:
+            chosen = portable_instruction_sets(self.machine)
         for each in chosen if config.optimise and not config.checked else ():
             flags = (*VECTOR_FLAGS, *INSTRUCTION_SETS[each], *self._math_flags, *_GENERATED_FLAGS, *_CXX_FLAGS)
             steps.append(_optional(self._cxx(f"{name} with {each}", f"{source}.{each}", source, flags), source))

@@ -1,4 +1,4 @@
-"""The instruction sets that vectorised CPU kernels are compiled for. Each kernel picks the best at run time."""
+"""The machines that code is built for, and their instruction sets. A kernel picks the best set at run time."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kbuild.diagnostics import error
 
+MACHINES: dict[str, tuple[str, ...]] = {"x86_64": ("avx2", "avx512"), "aarch64": ()}
 # Narrowest first, as they must be linked: of the copies of an inline function, the linker keeps the first.
 INSTRUCTION_SETS = {
     "avx2": ("-DKB_LANES=8", "-mavx2", "-mfma", "-mf16c"),
@@ -16,14 +17,21 @@ VECTOR_FLAGS = ("-O2", "-ffp-contract=fast", "-fno-tree-vectorize", "-Wno-psabi"
 _VARIABLE = "KBUILD_CPU_VECTORS"
 
 
-def portable_instruction_sets() -> tuple[str, ...]:
-    """For a wheel."""
-    if os.uname().machine != "x86_64":
-        return ()
+def own_machine() -> str:
+    return os.uname().machine
+
+
+def machine_flags(machine: str) -> tuple[str, ...]:
+    """The flags that make C++ mean what it does on x86-64, where `char` is signed and plain code has no fused add."""
+    return ("-fsigned-char", "-ffp-contract=off") if machine == "aarch64" else ()
+
+
+def portable_instruction_sets(machine: str | None = None) -> tuple[str, ...]:
+    """For a wheel, by default for machines like this one."""
     names = os.environ.get(_VARIABLE, " ".join(INSTRUCTION_SETS)).replace(",", " ").split()
     if unknown := [name for name in names if name not in INSTRUCTION_SETS]:
-        raise error(f"{_VARIABLE} names `{unknown[0]}`", help="list avx2, avx512, both or neither")
-    return tuple(name for name in INSTRUCTION_SETS if name in names)
+        raise error(f"{_VARIABLE} names `{unknown[0]}`", help=f"list any of {', '.join(INSTRUCTION_SETS)}")
+    return tuple(name for name in MACHINES.get(machine or own_machine(), ()) if name in names)
 
 
 def own_instruction_sets() -> tuple[str, ...]:

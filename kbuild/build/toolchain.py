@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kbuild.build.digests import digest, digest_of
+from kbuild.build.processors import MACHINES, own_machine
 from kbuild.build.workspace import Probe
 from kbuild.diagnostics import error
 
@@ -29,6 +30,7 @@ class Compiler(NamedTuple):
     gcc_major: int | None  # None for clang
     identity: str  # differs between installations of one version
     reason: str
+    machine: str | None = None  # that it compiles for, if kbuild knows it
 
     @property
     def program(self) -> str:
@@ -85,19 +87,45 @@ def words_of(variable: str) -> list[str]:
 
 
 def find_cxx(remember: Remember) -> Compiler:
-    if words := words_of("CXX"):
-        if program := which(words[0]):
-            return inspect_cxx((program, *words[1:]), "CXX names it", remember)
-        raise error(f"CXX names `{words[0]}`, which is not a program")
+    """The compiler for this machine."""
+    named = _named_cxx(remember)
+    if named and named.machine in (None, own_machine()):
+        return named
     for name in ("g++", "c++", "clang++"):
         if program := which(name):
             return inspect_cxx((program,), "it is on PATH", remember)
     raise error("no C++ compiler was found", help="install g++ (`apt install g++`), or name a compiler in CXX")
 
 
+def find_cxx_for(machine: str, remember: Remember) -> Compiler:
+    """The compiler for a machine, which may be this one."""
+    named = _named_cxx(remember)
+    if machine == own_machine():
+        if named and named.machine not in (None, machine):
+            raise error(f"CXX compiles for {named.machine}", help=f"unset it, or build with `--target {named.machine}`")
+        return find_cxx(remember)
+    if named and named.machine == machine:
+        return named
+    for name in (f"{machine}-linux-gnu-g++", f"{machine}-conda-linux-gnu-g++"):
+        if program := which(name):
+            return inspect_cxx((program,), "it is on PATH", remember)
+    package = f"g++-{machine.replace('_', '-')}-linux-gnu"
+    advice = f"install one (`apt install {package}`), or name it in CXX"
+    raise error(f"no C++ compiler for {machine} was found", help=advice)
+
+
+def _named_cxx(remember: Remember) -> Compiler | None:
+    words = words_of("CXX")
+    if not words:
+        return None
+    if program := which(words[0]):
+        return inspect_cxx((program, *words[1:]), "CXX names it", remember)
+    raise error(f"CXX names `{words[0]}`, which is not a program")
+
+
 def inspect_cxx(command: tuple[str, ...], reason: str, remember: Remember) -> Compiler:
-    facts = remember(shlex.join(command), partial(_probe_cxx, command))
-    return Compiler(command, facts["version"], facts["gcc_major"], facts["identity"], reason)
+    facts = remember(f"C++ {shlex.join(command)}", partial(_probe_cxx, command))
+    return Compiler(command, facts["version"], facts["gcc_major"], facts["identity"], reason, facts["machine"])
 
 
 def _probe_cxx(command: tuple[str, ...]) -> Probe:
@@ -112,7 +140,9 @@ def _probe_cxx(command: tuple[str, ...]) -> Probe:
     # The program that does the work, which a wrapper script hides.
     behind = re.findall(r'^ "?(/.*?)"? (?:-E|-cc1) ', said, re.M)
     watched = [command[0], *filter(os.path.isfile, behind)]
-    return Probe({"version": version, "gcc_major": gcc_major, "identity": installation(watched)}, watched)
+    machine = next((name for name in MACHINES if f"__{name}__" in macros), None)
+    facts = {"version": version, "gcc_major": gcc_major, "identity": installation(watched), "machine": machine}
+    return Probe(facts, watched)
 
 
 def find_launcher(words: Sequence[str]) -> tuple[str, ...]:
@@ -131,3 +161,13 @@ def python_headers() -> Path:
         package = f"python{sysconfig.get_python_version()}-dev"
         raise error(f"Python's headers are not in {folder}", help=f"install them: `apt install {package}`")
     return folder
+
+
+def python_config_for(machine: str) -> tuple[str, bytes]:
+    """The name and the text of a header that lets this Python's headers serve another machine.
+
+    What the stable ABI takes from pyconfig.h is the same on x86-64 and AArch64, but Debian's includes one by machine.
+    """
+    name = f"python{sysconfig.get_python_version()}/pyconfig.h"
+    own = Path(sys.base_prefix, f"include/{own_machine()}-linux-gnu", name)
+    return f"{machine}-linux-gnu/{name}", os.fsencode(f'#include "{own}"\n')

@@ -29,7 +29,7 @@ def write_wheel(plan: Plan, project: Project, contents: Contents, metadata: Path
     for name, path in contents.copied.items():
         _require_shippable(os.path.relpath(path, project.root), members[name].data, python_tag)
         libraries += [Path(path)] * members[name].data.startswith(ELF)
-    tag = f"{python_tag}-{platform_tag(libraries, plan.cxx)}"
+    tag = f"{python_tag}-{platform_tag(libraries, plan.cxx, plan.machine)}"
     packaged = {f"{project.import_name}/{name}": member for name, member in members.items()}
     packaged |= {name: Member(text.encode()) for name, text in contents.top_level.items()}
     wheel = destination / f"{stem}-{tag}.whl"

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from kbuild.build.archs import Arch
 from kbuild.build.digests import digest_of
 from kbuild.build.extension import Config
+from kbuild.build.lock import locked
 from kbuild.build.plan import Plan
+from kbuild.build.processors import own_machine
 from kbuild.build.steps import Observer, Step
 from kbuild.build.workspace import Workspace, open_workspace
 from kbuild.build.writing import write_atomically, write_if_changed
 from kbuild.compiler.options import BACKENDS
+from kbuild.diagnostics import error
 from kbuild.manifest.paths import DIST
 from kbuild.manifest.project import Project, read_project
 from kbuild.package.contents import is_program, metadata_files, wheel_contents
@@ -33,7 +36,12 @@ class Overrides(NamedTuple):
     checked: bool = False
     jobs: int | None = None
     cuda_version: str | None = None
+    target: str | None = None  # the machine
     labels_version: bool = True  # with what sets the wheel apart, as in 1.0+checked
+
+    @property
+    def machine(self) -> str:
+        return self.target or own_machine()
 
     def applied_to(self, config: Config) -> Config:
         return config._replace(
@@ -41,6 +49,7 @@ class Overrides(NamedTuple):
             cuda_archs=tuple(self.cuda_archs or config.cuda_archs),
             cuda_version=self.cuda_version or config.cuda_version,
             checked=self.checked,
+            target=self.target if self.machine != own_machine() else None,
         )
 
 
@@ -65,20 +74,41 @@ class Built(NamedTuple):
 @contextmanager
 def built_project(root: Path, overrides: Overrides, observer: Observer, in_dist: bool = True) -> Iterator[Built]:
     """No other build touches the wheel until the block ends. An installer's wheel is kept out of dist/."""
-    with open_workspace(workspace_of(root), root, observer) as workspace:
-        write_if_changed(workspace.folder / ".gitignore", b"*\n")
+    with _workspace_for(overrides.machine, root, observer) as workspace:
         project = None
         try:
             project = read_project(root)
             built = _build(workspace, project, overrides, in_dist)
         except BaseException:
             if in_dist:
-                set_aside_outdated(root, project)
+                set_aside_outdated(root, project, overrides.machine)
             raise
         yield built
 
 
+@contextmanager
+def _workspace_for(machine: str, root: Path, observer: Observer) -> Iterator[Workspace]:
+    """Another machine's lies inside this one's, so that building for each in turn repeats no work."""
+    folder = workspace_of(root)
+    with ExitStack() as stack:
+        if machine != own_machine():
+            stack.enter_context(locked(folder, observer))  # both write to dist/
+        inner = folder if machine == own_machine() else folder / machine
+        workspace = stack.enter_context(open_workspace(inner, root, observer))
+        write_if_changed(folder / ".gitignore", b"*\n")
+        yield workspace
+
+
+def _require_stable_abi(project: Project, machine: str) -> None:
+    for module in project.modules:
+        if module.variants[0].extension.abi == "torch":
+            message = f"`{module.name.text}` uses the torch ABI, so it must be built on {machine}, with its torch"
+            raise error(message, module.name.span, "build it there, or use the stable ABI")
+
+
 def _build(workspace: Workspace, project: Project, overrides: Overrides, in_dist: bool) -> Built:
+    if overrides.machine != own_machine():
+        _require_stable_abi(project, overrides.machine)
     plan = Plan(workspace, overrides.applied_to(project.config), "--backend cpu")
     torch_version = plan.torch.version if project.needs_torch else None
     contents = wheel_contents(project, torch_version)
@@ -100,7 +130,7 @@ def _build(workspace: Workspace, project: Project, overrides: Overrides, in_dist
         from kbuild.package.assembling import write_wheel
 
         wheel = write_wheel(plan, project, contents, workspace.folder / _METADATA, destination)
-        remove_superseded(wheel, any_version=not in_dist)
+        remove_superseded(wheel, plan.machine, any_version=not in_dist)
         write_atomically(workspace.folder / name_file, wheel.name.encode())
         return [str(wheel)]
 

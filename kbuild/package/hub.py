@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
-import platform
 import shutil
 import zipfile
 from collections.abc import Mapping
@@ -47,7 +46,7 @@ def build_repository(root: Path, overrides: Overrides, observer: Observer) -> Re
         with built_project(root, overrides, observer, in_dist=False) as built:
             return _write(built, observer)
     except Exception:
-        for outdated in hub_variants(root):  # they must not pass for this build's
+        for outdated in hub_variants(root, overrides.machine):  # they must not pass for this build's
             shutil.rmtree(outdated, ignore_errors=True)
         raise
 
@@ -69,7 +68,7 @@ def _write(built: Built, observer: Observer) -> Repository:
     files = _package_files(built)
     description = _description(built, metadata, files, observer)
     variants, changed = _variants(built), False
-    for outdated in hub_variants(root):
+    for outdated in hub_variants(root, built.plan.machine):
         if outdated.name not in variants:
             shutil.rmtree(outdated)
             changed = True
@@ -90,7 +89,7 @@ def _variants(built: Built) -> dict[str, dict[str, object]]:
     if "cpu" in plan.config.backends:
         backends["cpu"] = {"type": "cpu"}
     framework = f"torch-stable-abi{STABLE_TORCH.replace('.', '')}"
-    return {f"{framework}-{name}-{platform.machine()}-linux": backend for name, backend in backends.items()}
+    return {f"{framework}-{name}-{plan.machine}-linux": backend for name, backend in backends.items()}
 
 
 def _package_files(built: Built) -> dict[str, Member]:

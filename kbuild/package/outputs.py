@@ -73,27 +73,32 @@ def _wheels(root: Path, project: Project | None, any_version: bool) -> list[Path
     return sorted({path for name in names for path in _wheels_like(root / DIST / name, any_version)})
 
 
+def _is_for(wheel: Path, machine: str) -> bool:
+    return wheel.stem.endswith(f"_{machine}")
+
+
 def _remove(paths: Sequence[Path]) -> None:
     for path in paths:
         path.unlink(missing_ok=True)
 
 
-def remove_superseded(wheel: Path, any_version: bool) -> None:
-    """Other builds of the package beside it, and what killed and failed builds left."""
-    _remove([other for other in _wheels_like(wheel, any_version) if other != wheel])
+def remove_superseded(wheel: Path, machine: str, any_version: bool) -> None:
+    """Other builds of the package for the same machine beside it, and what killed and failed builds left."""
+    _remove([other for other in _wheels_like(wheel, any_version) if other != wheel and _is_for(other, machine)])
     _remove(_leftovers(wheel.parent))
 
 
-def set_aside_outdated(root: Path, project: Project | None) -> None:
+def set_aside_outdated(root: Path, project: Project | None, machine: str) -> None:
     """After a failed build, an older wheel must not pass for its result. Nor may a full disk cost the last good one."""
     with suppress(OSError):
         for wheel in _wheels(root, project, any_version=False):
-            wheel.replace(wheel.with_name(f".{wheel.name}{_OUTDATED}"))
+            if _is_for(wheel, machine):
+                wheel.replace(wheel.with_name(f".{wheel.name}{_OUTDATED}"))
 
 
-def hub_variants(root: Path) -> list[Path]:
+def hub_variants(root: Path, machine: str = "*") -> list[Path]:
     """The folders that kbuild wrote in the repository for `kernels`, which may hold the user's files too."""
-    folders = [glue.parent for glue in (root / HUB_REPOSITORY).glob("build/*/_kbuild")]
+    folders = [glue.parent for glue in (root / HUB_REPOSITORY).glob(f"build/*-{machine}-linux/_kbuild")]
     return sorted(folder for folder in folders if not folder.is_symlink())
 
 

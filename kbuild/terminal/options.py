@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from kbuild.build.processors import MACHINES
 from kbuild.compiler.options import BACKENDS
 from kbuild.diagnostics import UserError
 
@@ -73,6 +74,17 @@ def build_options(command: Command) -> Command:
         with _value_of("--cuda-version"):
             overrides = Overrides(backend, archs, checked, jobs, cuda_version and parse_cuda_version(cuda_version))
         command(asked=Build(folder, overrides, explain), **rest)
+
+    return run
+
+
+def target_option(command: Command) -> Command:
+    """For a command that runs nothing of what it builds. It goes below `build_options`, and amends `asked`."""
+
+    @click.option("--target", type=click.Choice(list(MACHINES)), help="The machine to build for.  [default: this one]")
+    @wraps(command)
+    def run(asked: Build, target: str | None, **rest: Any) -> None:
+        command(asked=asked._replace(overrides=asked.overrides._replace(target=target)), **rest)
 
     return run
 

@@ -57,6 +57,7 @@ def _targets(plan: Plan) -> str:
 
 def _targets_as_json(plan: Plan) -> dict[str, object]:
     return {
+        "target": plan.machine,
         "backends": plan.config.backends,
         "cuda_archs": list(map(str, plan.archs)),
         "cuda_version": plan.nvcc.version if plan.nvcc else None,

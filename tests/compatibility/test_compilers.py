@@ -10,7 +10,7 @@ from project.scratch import CHECKOUT, PACKAGE, Scratch
 KERNELS = [
     *sorted((CHECKOUT / "benchmarks/workloads").glob("*.slang")),
     *(CHECKOUT / "tests" / name for name in ("optimiser/cuda_kernels.slang", "backends/kernels/cooperation.slang")),
-    *(CHECKOUT / "tests" / name for name in ("calls/kernels.slang", "operators/project/kernels.slang")),
+    *(CHECKOUT / "tests" / name for name in ("calls/kernels.slang", "autodiff/kernels/views.slang")),
 ]
 
 

@@ -21,11 +21,11 @@ class Installer:
     def __init__(self, folder):
         self.folder = folder
 
-    def conda(self, name, *packages):
+    def conda(self, name, *packages, **variables):
         program = find_installer()
         assert program, "these tests need micromamba, mamba or conda on PATH"
         channel = ["--override-channels", "--channel", "conda-forge"]
-        run(program, "create", "--yes", "--quiet", "--prefix", self.folder / name, *channel, *packages)
+        run(program, "create", "--yes", "--quiet", "--prefix", self.folder / name, *channel, *packages, **variables)
         return self.folder / name
 
     def venv(self, name, python, *requirements):

@@ -76,7 +76,7 @@ class Emulator(Hardware):
 
     def __init__(self, folder):
         super().__init__("cpu", folder)
-        self.cuda_texts = {}
+        self.compiled = {}
         library = folder / "libemulator.so"
         flags = ["-std=c++17", "-O2", "-fPIC", "-shared", "-Wall", "-Wl,-Bsymbolic", "-fno-semantic-interposition"]
         # A fortified longjmp refuses to change stacks, and so would a shadow stack.
@@ -99,7 +99,8 @@ class Emulator(Hardware):
         glue = sys.modules[f"{module.__package__}._kbuild"]
         glue.driver._driver = lambda: self.driver
         glue.driver.torch = SimpleNamespace(cuda=_SmallGpu)
-        self.cuda_texts[module] = "".join(path.read_text() for path in project.root.rglob("*.cu"))
+        text = "".join(path.read_text() for path in project.root.rglob("*.cu"))
+        self.compiled[module] = {Launch.of(symbol) for _, symbol in KERNEL.findall(text)}
         return module
 
     def _exchange_table(self):
@@ -123,7 +124,7 @@ class Emulator(Hardware):
 
     def possible_launches(self, module):
         """One for each kernel and variant that was compiled."""
-        return {Launch.of(symbol) for _, symbol in KERNEL.findall(self.cuda_texts[module])}
+        return self.compiled[module]
 
 
 class _SmallGpu:

@@ -250,3 +250,34 @@ DIFFERENTIABLE lookup(DiffTensorView x, DiffTensorView weights, DiffTensorView y
     y[i, 0] = x[key, 0] * x[key, 3];
     y[i, 1] = x[key, 1] - x[key, 2];
 }
+
+// Every thread makes the same calls, and none may be left out when threads are merged.
+KERNEL census(TensorView<float> x, TensorView<float> y, TensorView<int> count, TensorView<int> tickets)
+{
+    EACH(i, y.size(0));
+    y[i] = x[i];
+    int ticket;
+    InterlockedAdd(count[0], 1);
+    InterlockedAdd(tickets[0], 1, ticket);
+    InterlockedMax(tickets[1], ticket);
+}
+
+// No turn of its loop can be repeated or moved, in either direction.
+DIFFERENTIABLE scan(DiffTensorView x, DiffTensorView weights, DiffTensorView y)
+{
+    EACH(i, y.size(0));
+    float state = weights[0, 0];
+    for (int j = 2; j < x.size(1); j++)
+    {
+        state = 0.5 * state + x[i, j];
+        y[i, j] = state;
+    }
+}
+
+DIFFERENTIABLE overwritten(DiffTensorView x, DiffTensorView weights, DiffTensorView y)
+{
+    EACH(i, y.size(0));
+    y[i] = 5 * x[i];
+    if (x[i] > 0)
+        y[i] = x[i] * weights[2, 1];
+}

@@ -28,6 +28,12 @@ def differentiable(x, y):
     return {"x": normal(*x), "weights": normal(5, 2), "y": normal(*y)}
 
 
+def image(n):
+    """At the middle sizes it is wide and high enough for some warps to touch no edge."""
+    shape = (14, n // 12 + 2)
+    return differentiable(shape, shape), [*shape[::-1]]
+
+
 # For a size, the arguments and the launch's extent.
 CASES = {
     "bytes": lambda n: (
@@ -45,10 +51,10 @@ CASES = {
     "escapeTime": lambda n: ({"x": normal(n), "y": normal(n)}, [n]),
     "tiles": lambda n: ({"x": normal(n), "keys": whole(9, 50), "sums": normal(9)}, [n]),
     "affine": lambda n: (differentiable((n, 2), (n, 5)), [n]),
-    "laplacian": lambda n: (differentiable((37, n // 37 + 3), (37, n // 37 + 3)), [n // 37 + 3, 37]),
+    "laplacian": image,
     "transposedImage": lambda n: (differentiable((11, n // 11 + 1, 3), (11, n // 11 + 1, 3)), [11, n // 11 + 1]),
     "volume": lambda n: (differentiable((3, 6, n // 18 + 1), (3, 6, n // 18 + 1)), [n // 18 + 1, 6, 3]),
-    "clamped": lambda n: (differentiable((37, n // 37 + 3), (37, n // 37 + 3)), [n // 37 + 3, 37]),
+    "clamped": image,
     "rowSums": lambda n: (differentiable((n, 8 + n % 7), (n,)), [n]),
     "normalised": lambda n: (differentiable((n, 8 + n % 7), (n, 8 + n % 7)), [n]),
     "filtered": lambda n: (differentiable((n + 8 + n % 7,), (n,)), [n]),
@@ -62,6 +68,20 @@ CASES = {
     "flattenedTwice": lambda n: (differentiable((3, 6, n // 18 + 3), (3, 6, n // 18 + 3)), [18 * (n // 18 + 3)]),
     "spotted": lambda n: ({"x": normal(n), "keys": whole(9, 50), "sums": normal(9, 3)}, [n]),
     "series": lambda n: (differentiable((n,), (n,)), [n]),
+    "census": lambda n: ({"x": normal(n), "y": normal(n), "count": whole(5, 1), "tickets": whole(5, 2)}, [n]),
+    "scan": lambda n: (differentiable((n, 8 + n % 7), (n, 8 + n % 7)), [n]),
+    "overwritten": lambda n: (differentiable((n,), (n,)), [n]),
+}
+# These are operators too, with their output's shape and their threads.
+OPERATORS = {
+    "affine": (["x.shape[0]", 5], "x.shape[0]"),
+    "transposedImage": ("x.shape", ["x.shape[0]", "x.shape[1]"]),
+    "volume": ("x.shape", ["x.shape[2]", "x.shape[1]", "x.shape[0]"]),
+    "rowSums": (["x.shape[0]"], "x.shape[0]"),
+    "normalised": ("x.shape", "x.shape[0]"),
+    "rectify": ("x.shape", "x.shape[0]"),
+    "flattened": ("x.shape", "x.numel()"),
+    "overwritten": ("x.shape", "x.shape[0]"),
 }
 # Their tiled variants wait for this many threads. Those beyond a small tensor return at once, and so cost little.
 CROWDS = dict.fromkeys(["series", "rowSums", "filtered"], 1 << 18) | {
@@ -78,7 +98,11 @@ KERNELS = [
 
 @pytest.fixture(scope="module")
 def modules(gpu):
-    return [gpu.build(SOURCE.read_text(), optimise=optimise) for optimise in (True, False)]
+    entry_points = "".join(
+        f"{name} = {{ outputs = {{ y = {shape!r} }}, threads = {threads!r} }}\n"
+        for name, (shape, threads) in OPERATORS.items()
+    )
+    return [gpu.build(SOURCE.read_text(), entry_points, optimise) for optimise in (True, False)]
 
 
 def laid_out(tensor, layout, device):
@@ -115,30 +139,53 @@ def run(module, device, name, mode, size, layout, grid="exact"):
         extent = [math.ceil(0.4 * count) for count in extent]
     if grid == "crowded":
         extent[-1] = math.ceil(CROWDS[name] / math.prod(extent[:-1]))
-    kernel = getattr(getattr(module, name), mode[:3]) if mode else getattr(module, name)
+    kernel = getattr(getattr(module.kernels, name), mode[:3]) if mode else getattr(module.kernels, name)
     kernel(**arguments).launchTotal(block, (*extent, 1, 1)[:3])
     return buffers
 
 
+def run_operator(module, device, name, size, layout):
+    torch.manual_seed(size)
+    x, weights, incoming = (laid_out(each, layout, device)[0] for each in CASES[name](size)[0].values())
+    leaves = [x.requires_grad_(), weights.requires_grad_()]
+    y = getattr(module, name)(*leaves)
+    return [y.detach(), *torch.autograd.grad(y, leaves, incoming)]
+
+
+def assert_agree(results, launch, has_long_sums=False):
+    for fast, plain in zip(*results, strict=True):
+        # Sums of many terms come out in another order.
+        tolerance = 1e-5 * (1 + float(plain.double().abs().max())) * (30 if has_long_sums or plain.numel() < 300 else 1)
+        assert float((fast.double() - plain.double()).abs().max()) <= tolerance, launch
+
+
 @pytest.mark.parametrize(("name", "mode"), KERNELS)
 def test_variants_agree_with_the_kernel_as_written(gpu, modules, name, mode):
-    sizes = (5, 4925, 5003)
-    launches = [(size, layout) for size in sizes[::2] for layout in LAYOUTS]
+    launches = [(size, layout) for size in (5, 5003) for layout in LAYOUTS]
     launches += [(4925, "dense"), (5003, "dense", "short")]
     if name in CROWDS and mode != "fwd":
-        launches += [(size, "dense", "crowded") for size in sizes[1:]]
+        launches += [(size, "dense", "crowded") for size in (4925, 5003)]
     if gpu.device == "cuda":
         launches += [*((37 * 1021, layout) for layout in LAYOUTS), (600_011, "dense"), (37 * 1021, "dense", "short")]
     with gpu.watching() as ran:
         for launch in launches:
-            for fast, plain in zip(*(run(module, gpu.device, name, mode, *launch) for module in modules), strict=True):
-                # Sums of many terms come out in another order.
-                has_sums = plain.numel() < 300 or (name == "filtered" and "bwd" in mode)
-                tolerance = 1e-5 * (1 + float(plain.double().abs().max())) * (30 if has_sums else 1)
-                assert float((fast.double() - plain.double()).abs().max()) <= tolerance, launch
+            results = [run(module, gpu.device, name, mode, *launch) for module in modules]
+            assert_agree(results, launch, has_long_sums=name == "filtered" and "bwd" in mode)
     if ran is not None:
         kernel = f"{name}_{mode[:3]}".rstrip("_")
         assert set(ran) == {each for each in gpu.possible_launches(modules[0]) if each.kernel == kernel}
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_an_operators_second_backward_form_agrees_with_the_first(gpu, modules, name):
+    with gpu.watching() as ran:
+        for launch in [(5, "dense"), (4925, "dense"), *((5003, layout) for layout in LAYOUTS[:-1])]:
+            assert_agree([run_operator(module, gpu.device, name, *launch) for module in modules], launch)
+    if ran is not None:
+        kernel = f"{name}_backward"
+        variants = {each for each in gpu.possible_launches(modules[0]) if each.kernel == kernel}
+        assert (kernel, "tiled") in ran
+        assert {each.variant for each in variants - set(ran)} <= {"plain"}
 
 
 def test_variants_compile():
@@ -154,7 +201,7 @@ def test_only_what_is_safe_is_rearranged():
 
 
 def test_a_file_past_its_budget_optimises_its_smallest_kernels(monkeypatch):
-    monkeypatch.setattr(budget, "MAX_OPS_A_FILE", 100)
+    monkeypatch.setattr(budget, "MAX_OPS_A_FILE", 200)
     unit = compile_source(SOURCE, Options(backends=("cuda",)), Files(), "kb")
     assert "tiled_kb_cuda_bytes(" in unit.cuda
     assert "tiled_kb_cuda_laplacian(" not in unit.cuda

@@ -1,0 +1,135 @@
+"""Which variant the host launches, and that it gives the right answer at the edge of what it is chosen for."""
+
+import pytest
+import torch
+
+SOURCE = """
+#define EACH(i, count) uint i = cudaBlockIdx().x * cudaBlockDim().x + cudaThreadIdx().x; if (i >= count) return
+
+[AutoPyBindCUDA] [CUDAKernel] void add(TensorView<float> a, TensorView<float> y, TensorView<float> b)
+{
+    EACH(i, y.size(0));
+    y[i] = a[i] + b[i];
+}
+[AutoPyBindCUDA] [CUDAKernel] void count(TensorView<float> y)
+{
+    EACH(i, y.size(0));
+    for (int k = 0; k < 4; k++) InterlockedAdd(y[i, k], 1.0);
+}
+[AutoPyBindCUDA] [CUDAKernel] void lookup(TensorView<float> table, TensorView<int> keys, TensorView<float> y)
+{
+    EACH(i, y.size(0));
+    float4 row = float4(table[keys[i], 0], table[keys[i], 1], table[keys[i], 2], table[keys[i], 3]);
+    y[i] = dot(row, 1);
+}
+[AutoPyBindCUDA] [CUDAKernel] void total(TensorView<float> x, TensorView<float> y)
+{
+    EACH(i, y.size(0));
+    float sum = 0;
+    for (uint j = 0; j < x.size(0); j++) sum += x[j];
+    y[i] = sum + i;
+}
+[AutoPyBindCUDA] [CUDAKernel] void reread(TensorView<float> t, TensorView<float> x)
+{
+    EACH(i, x.size(0));
+    t[i, 1] = 7;
+    t[i, 2] = t[i, 0] + 1;
+    float other = t[i + x.size(0), 3];
+    x[i] = t[i, 1] + other;
+}
+[CUDAKernel] [Differentiable] void square(DiffTensorView x, DiffTensorView y)
+{
+    EACH(i, y.size(0));
+    y[i] = x[i] * x[i];
+}
+"""
+ENTRY_POINTS = """
+square = { outputs = { y = "x.shape" }, threads = "x.shape[0]" }
+"""
+
+
+@pytest.fixture(scope="module")
+def module(emulator):
+    return emulator.build(SOURCE, ENTRY_POINTS)
+
+
+@pytest.fixture
+def variant(emulator):
+    def variant(call, threads, block=(64, 1, 1)):
+        with emulator.watching() as ran:
+            call.launchTotal(block, (threads, *block[1:]))
+        (launch,) = ran
+        return launch.variant
+
+    return variant
+
+
+@pytest.mark.parametrize(
+    ("starts", "step", "chosen"),
+    [
+        ((0, 1000, 2000), 1, "tiled"),
+        ((2000, 1000, 0), 1, "tiled"),
+        ((0, 1000, 0), 1, "tiled"),  # tensors that are only read may overlap
+        ((0, 0, 2000), 1, "plain"),
+        ((0, 2000, 2000), 1, "plain"),
+        ((2, 1004, 2004), 1, "plain"),
+        ((0, 1001, 2004), 1, "plain"),
+        ((0, 2000, 4000), 2, "plain"),
+    ],
+)
+def test_tensors_must_be_apart_aligned_and_dense(module, variant, starts, step, chosen):
+    a, y, b = (memory[start::step][:1000] for memory in [torch.arange(6000.0)] for start in starts)
+    expected = a + b
+    assert variant(module.add(a=a, y=y, b=b), 1000) == chosen
+    assert torch.equal(y, expected)
+
+
+def test_one_element_in_common_is_an_overlap(module, variant):
+    memory, b = torch.ones(2001), torch.ones(1001)
+    assert variant(module.add(a=memory[:1001], y=memory[1000:], b=b), 960) == "plain"
+
+
+@pytest.mark.parametrize(("threads", "chosen"), [(64, "plain"), (128, "tiled")])
+def test_a_launch_must_fill_a_warp(module, variant, threads, chosen):
+    a, y = torch.ones(1000), torch.zeros(1000)
+    assert variant(module.add(a=a, y=y, b=a), threads) == chosen
+    assert y.tolist() == [2] * threads + [0] * (1000 - threads)
+
+
+@pytest.mark.parametrize(("block", "chosen"), [((64, 1, 1), "tiled"), ((64, 2, 1), "plain"), ((64, 1, 3), "plain")])
+def test_threads_along_an_unused_axis_all_run(module, variant, block, chosen):
+    y = torch.zeros(1000, 4)
+    assert variant(module.count(y=y), 1000, block) == chosen
+    assert y.eq(block[1] * block[2]).all()
+
+
+@pytest.mark.parametrize(
+    ("pitch", "step", "chosen"), [(4, 1, "gathering"), (5, 1, "gathering"), (8, 1, "gathering"), (8, 2, "plain")]
+)
+def test_gathered_rows_must_be_contiguous(module, variant, pitch, step, chosen):
+    table, keys = torch.arange(7.0 * pitch).view(7, pitch)[:, ::step][:, :4], torch.arange(300).int() % 7
+    y = torch.zeros(600)[::2]
+    assert variant(module.lookup(table=table, keys=keys, y=y), 300) == chosen
+    assert torch.equal(y, table[keys].sum(1))
+
+
+@pytest.mark.parametrize(("threads", "chosen"), [((1 << 18) - 64, "loose"), (1 << 18, "tiled")])
+def test_threads_with_a_loop_are_merged_only_if_there_are_many(module, variant, threads, chosen):
+    x, y = torch.arange(101.0), torch.zeros(1000)
+    assert variant(module.total(x=x, y=y), threads) == chosen
+    assert torch.equal(y, 5050 + torch.arange(1000))
+
+
+def test_a_load_sees_the_store_before_it(module, variant):
+    x = torch.zeros(1024)
+    assert variant(module.reread(t=torch.zeros(2048, 4), x=x), 1024) == "tiled"
+    assert x.eq(7).all()
+
+
+@pytest.mark.parametrize(("step", "chosen"), [(1, "tiled"), (2, "plain")])
+def test_an_operator_runs_its_second_backward_form(emulator, module, step, chosen):
+    x, incoming = torch.arange(1000.0, requires_grad=True), torch.arange(1000.0 * step)[::step]
+    with emulator.watching() as ran:
+        module.square(x).backward(incoming)
+    assert ran == [("square", "tiled"), ("square_backward", chosen)]
+    assert torch.equal(x.grad, 2 * x * incoming)

@@ -12,20 +12,23 @@ from typing import NamedTuple
 
 from kbuild.build import loading
 from kbuild.build.defines import parse_define
+from kbuild.build.extension import MATRIX_LAYOUTS
 from kbuild.build.loading import StrPath
 from kbuild.diagnostics import error
 
 __all__ = ["clearPersistentShaderCache", "clearSessionShaderCache", "clearShaderCaches", "loadModule"]
 
 # These choose how hard slangc works or what it says, and never what a kernel computes.
-_IDLE_FLAGS = ("-O", "-g", "-W", "-verbose-paths", "-matrix-layout-row-major")
+_IDLE_FLAGS = ("-O", "-g", "-W", "-verbose-paths")
 _IDLE_FLAGS_WITH_VALUE = ("-warnings-disable",)
+_LAYOUT_FLAGS = {f"-matrix-layout-{layout}": layout for layout in MATRIX_LAYOUTS}
 
 
 class _SlangFlags(NamedTuple):
     defines: dict[str, str]
     include_dirs: list[str]
     line_directives: bool
+    matrix_layout: str
 
 
 def loadModule(
@@ -51,6 +54,7 @@ def loadModule(
         include_dirs=[*(includePaths or []), *flags.include_dirs],
         fast_math=cudaFastMath,
         line_info=slangGenLineInfo and cudaGenLineInfo and flags.line_directives,
+        matrix_layout=flags.matrix_layout,
         nvcc_flags=_nvcc_flags(extraCudaFlags or []),
         checked=os.environ.get("KBUILD_CHECKED") == "1",  # slangtorch has no such argument
         verbose=verbose,
@@ -59,6 +63,7 @@ def loadModule(
 
 def _read_slang_flags(flags: Sequence[str]) -> _SlangFlags:
     defines, include_dirs, line_directives = [], [], True
+    matrix_layout = MATRIX_LAYOUTS[0]
     words = iter(map(os.fspath, flags))
     for flag in words:
         if flag.startswith("-D"):
@@ -67,14 +72,17 @@ def _read_slang_flags(flags: Sequence[str]) -> _SlangFlags:
             include_dirs.append(flag[2:].strip() or next(words, ""))
         elif flag == "-line-directive-mode":
             line_directives = next(words, "") != "none"
+        elif flag in _LAYOUT_FLAGS:
+            matrix_layout = _LAYOUT_FLAGS[flag]
         elif flag in _IDLE_FLAGS_WITH_VALUE:
             next(words, "")
         elif not flag.startswith(_IDLE_FLAGS):
             raise error(
                 f"kbuild cannot honour `{flag}` in extraSlangFlags, since it does not run slangc",
-                help="it takes -D, -I and -line-directive-mode, and ignores optimisation, debug and warning levels",
+                help="it takes -D, -I, -line-directive-mode and -matrix-layout-..., "
+                "and ignores optimisation, debug and warning levels",
             )
-    return _SlangFlags(dict(defines), include_dirs, line_directives)
+    return _SlangFlags(dict(defines), include_dirs, line_directives, matrix_layout)
 
 
 def _nvcc_flags(flags: Sequence[str]) -> list[str]:

@@ -15,6 +15,7 @@ from kbuild.diagnostics import error
 Abi = Literal["stable", "torch"]
 ABIS: tuple[Abi, ...] = ("stable", "torch")
 MEMORY_PER_JOB: dict[Abi, int] = {"stable": 1 << 30, "torch": 3 << 30}
+MATRIX_LAYOUTS = ("column-major", "row-major")
 NATIVE_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
 
 
@@ -29,6 +30,7 @@ class Config(NamedTuple):
     checked: bool = False
     line_info: bool = False
     optimise: bool = True
+    matrix_layout: str = MATRIX_LAYOUTS[0]
     instruction_sets: tuple[str, ...] | None = None  # for vectorised CPU kernels; None for all
     target: str | None = None  # the machine, if it is not this one
     launcher: tuple[str, ...] = ()
@@ -102,6 +104,7 @@ class Extension(NamedTuple):
             config.optimise,
             tuple(instances),
             tuple(sorted({each.kernel.text for each in self.entry_points})),
+            config.matrix_layout == "row-major",
         )
 
 

@@ -18,7 +18,7 @@ from kbuild.build.cuda import Nvcc
 from kbuild.build.cuda_versions import oldest_driver
 from kbuild.build.defines import DefineValue, define_text, require_define_name
 from kbuild.build.digests import digest_of
-from kbuild.build.extension import ABIS, Abi, Config, Extension, require_slang
+from kbuild.build.extension import ABIS, MATRIX_LAYOUTS, Abi, Config, Extension, require_slang
 from kbuild.build.lock import locked, remove_locked
 from kbuild.build.messages import Messages
 from kbuild.build.plan import Plan
@@ -48,6 +48,7 @@ def load(
     checked: bool = False,
     line_info: bool = False,
     optimise: bool = True,
+    matrix_layout: str = MATRIX_LAYOUTS[0],
     backends: Sequence[Backend] | None = None,
     cuda_archs: Sequence[str] | None = None,
     nvcc_flags: Sequence[str] = (),
@@ -64,6 +65,8 @@ def load(
             raise TypeError(f"{name} must be a list, such as [{value!r}]")
     if abi not in ABIS:
         raise ValueError(f"abi must be one of {ABIS}, not {abi!r}")
+    if matrix_layout not in MATRIX_LAYOUTS:
+        raise ValueError(f"matrix_layout must be one of {MATRIX_LAYOUTS}, not {matrix_layout!r}")
     if backends is not None and (not backends or not set(backends) <= set(BACKENDS)):
         raise ValueError(f"backends must be chosen from {BACKENDS}, not {backends!r}")
 
@@ -88,6 +91,7 @@ def load(
         checked=bool(checked),
         line_info=bool(line_info),
         optimise=bool(optimise),
+        matrix_layout=matrix_layout,
         instruction_sets=own_instruction_sets(),
         nvcc_flags=tuple(nvcc_flags),
     )

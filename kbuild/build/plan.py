@@ -256,6 +256,7 @@ class Plan:
             "checked": str(options.checked).lower(),
             "line-info": str(options.line_info).lower(),
             "optimise": str(options.optimise).lower(),
+            "matrix-layout": self.config.matrix_layout,
             "dtypes": ascii(options.instances),
             "the entry points' kernels": " ".join(options.entry_kernels),
         }

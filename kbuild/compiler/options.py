@@ -24,6 +24,7 @@ class Options(NamedTuple):
     optimise: bool = True  # whether kernels get faster variants
     instances: tuple[tuple[str, str], ...] = ()  # the name of a generic kernel, and a dtype to build it for
     entry_kernels: tuple[str, ...] = ()  # the names of those that entry points launch
+    row_major: bool = False  # whether that is how matrices lie in memory, unless they are marked
 
     @property
     def optimises(self) -> bool:

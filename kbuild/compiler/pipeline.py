@@ -17,6 +17,7 @@ from kbuild.compiler.ir.printer import print_module
 from kbuild.compiler.optimise.gradients import add_shortcuts
 from kbuild.compiler.optimise.ordering import find_hazards
 from kbuild.compiler.options import BlockOptions, Options
+from kbuild.compiler.passes.plain_backward import add_plain_backwards
 from kbuild.compiler.passes.simplify import simplify
 from kbuild.compiler.syntax.dump import dump
 from kbuild.compiler.syntax.parser import parse_file
@@ -54,7 +55,7 @@ def check_source(path: Path, options: Options, files: Files) -> Checked:
 def compile_source(path: Path, options: Options, files: Files, symbol: str) -> Unit:
     """`symbol` is a C identifier that no other source of the module has; the unit's link names start with it."""
     module, warnings = _lower(path, options, files)
-    module = simplify(module)
+    module = simplify(add_plain_backwards(module, options.entry_kernels))
     module, shortcuts, remarks = add_shortcuts(module, options.entry_kernels if options.optimises else ())
     cuda = emit_cuda(module, options, symbol) if "cuda" in options.backends else None
     cpu = emit_cpu(module, options, symbol) if "cpu" in options.backends else None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kbuild.build.archs import Arch, parse_archs
 from kbuild.build.cuda_versions import parse_cuda_version
-from kbuild.build.extension import Config, Extension
+from kbuild.build.extension import MATRIX_LAYOUTS, Config, Extension
 from kbuild.compiler.options import BACKENDS
 from kbuild.diagnostics import Diagnostic, UserError, error
 from kbuild.manifest.document import Node, in_order, read_document
@@ -19,7 +19,16 @@ FORMAT = 1
 MAX_LIBRARIES = 1024  # modules, with each variant counted
 
 _KEYS = ("manifest-version", "package", "build", "modules")
-_BUILD_KEYS = ("backends", "cuda-archs", "cuda-version", "fast-math", "line-info", "optimise", "launcher")
+_BUILD_KEYS = (
+    "backends",
+    "cuda-archs",
+    "cuda-version",
+    "fast-math",
+    "line-info",
+    "optimise",
+    "matrix-layout",
+    "launcher",
+)
 
 
 class Project(NamedTuple):
@@ -114,5 +123,6 @@ def _config(table: Node) -> Config:
         fast_math=table.child("fast-math").get(False),
         line_info=table.child("line-info").get(False),
         optimise=table.child("optimise").get(True),
+        matrix_layout=table.child("matrix-layout").choice(MATRIX_LAYOUTS),
         launcher=tuple(item.value for item in launcher.words() if item.value),
     )

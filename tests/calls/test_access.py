@@ -72,7 +72,8 @@ def test_paths_into_parameters(analyse):
 def test_kinds_of_use_and_views(analyse):
     body = "float old; a.InterlockedAdd(0, b[n, n, n], old); c.data_ptr()[n] = b.size(1) + b[0];"
     a, b, c = (tensor.usage for tensor in analyse(body).tensors)
-    assert (a.use, b.use, c.use) == (Use.ATOMIC, Use.LOAD | Use.SIZE, Use.STORE | Use.ESCAPE)
+    assert (a.use, b.use) == (Use.ATOMIC | Use.UNTESTED, Use.LOAD | Use.SIZE | Use.UNTESTED)
+    assert c.use == Use.STORE | Use.ESCAPE
     assert (b.subscript_counts, b.dimensions, b.flat_dimension) == ([1, 3], ("N", "H", "W"), "NHW")
 
 

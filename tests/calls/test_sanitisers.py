@@ -59,7 +59,9 @@ def test_only_a_faulty_kernel_is_reported(tmp_path):
         project.build(CXX=CXX, KBUILD_CPU_VECTORS=vectors)
         shutil.unpack_archive(project.wheel, tmp_path / f"with_{vectors}", "zip")
     command = [sys.executable, "-c", SCRIPT, *(path.name for path in tmp_path.glob("with_*"))]
-    variables = environment(LD_PRELOAD=" ".join(libraries), ASAN_OPTIONS="detect_leaks=0:symbolize=0")
+    # g++ 13 misaligns AVX-512 vectors on the stack that it makes for finding uses after a return.
+    options = "detect_leaks=0:symbolize=0:detect_stack_use_after_return=0"
+    variables = environment(LD_PRELOAD=" ".join(libraries), ASAN_OPTIONS=options)
     done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert done.stdout == "clean\n", done.stderr
     assert "heap-buffer-overflow" in done.stderr

@@ -39,7 +39,10 @@ class Launch(NamedTuple):
     @staticmethod
     def of(symbol):
         variant, _, rest = symbol.partition("kb_")
-        return Launch(rest.partition("_cuda_")[2], variant.rstrip("_") or "plain")
+        return Launch(rest.partition("_cuda_")[2] or rest, variant.rstrip("_") or "plain")
+
+
+FOLD = Launch("fold_replicas", "plain")  # the runtime's own kernel, which may follow a variant
 
 
 class Hardware:

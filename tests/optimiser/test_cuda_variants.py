@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from emulator.targets import FOLD
 
 import kbuild
 from kbuild.compiler.files import Files
@@ -173,7 +174,7 @@ def test_variants_agree_with_the_kernel_as_written(gpu, modules, name, mode):
             assert_agree(results, launch, has_long_sums=name == "filtered" and "bwd" in mode)
     if ran is not None:
         kernel = f"{name}_{mode[:3]}".rstrip("_")
-        assert set(ran) == {each for each in gpu.possible_launches(modules[0]) if each.kernel == kernel}
+        assert set(ran) - {FOLD} == {each for each in gpu.possible_launches(modules[0]) if each.kernel == kernel}
 
 
 @pytest.mark.parametrize("name", OPERATORS)

@@ -26,7 +26,7 @@ LAYERS = [
 
 
 COMPILER_LAYERS = [
-    *("budget", "deep_stack", "files", "options", "ir", "syntax", "stdlib", "check", "analysis", "passes"),
+    *("budget", "deep_stack", "files", "options", "ir", "analysis", "syntax", "stdlib", "check", "passes"),
     *("autodiff", "optimise", "interface", "emit", "native", "binding", "pipeline"),
 ]
 

@@ -134,8 +134,8 @@ def test_load_module_honours_or_refuses_flags(source, device, monkeypatch):
     monkeypatch.chdir(source.parent)
     module = slangtorch.loadModule("fill.slang", extraSlangFlags=["-D", "V=2", "-Iin", "-O3"], extraCudaFlags=["-O3"])
     assert value_of(module.fill, device) == 12
-    with pytest.raises(RuntimeError, match="-matrix-layout-column-major"):
-        slangtorch.loadModule("fill.slang", extraSlangFlags=["-matrix-layout-column-major"])
+    with pytest.raises(RuntimeError, match="-fp-mode"):
+        slangtorch.loadModule("fill.slang", extraSlangFlags=["-fp-mode", "precise"])
     with pytest.raises(RuntimeError, match="`V`"):
         slangtorch.loadModule("fill.slang", includePaths=["in"])
 

@@ -157,7 +157,8 @@ class Summary:
         elif kind in _TENSOR_QUERIES:
             self.use(first, Usage(_TENSOR_QUERIES[kind]))
         elif kind is ops.TENSOR_ELEMENT:
-            self.use(first, Usage(subscripts=1 << len(op.operands) - 1))
+            use = Use.NONE if op.attribute == ops.IF_PRESENT else Use.UNTESTED
+            self.use(first, Usage(use, subscripts=1 << len(op.operands) - 1))
             self.give(op.result, first)
         elif kind is ops.DIFF_LOAD:
             self.use(_part(first, (0,)), Usage(Use.LOAD, subscripts=1 << len(op.operands) - 1))

@@ -20,6 +20,7 @@ class Use(Flag):
     RANK = auto()
     ESCAPE = auto()  # accessed by `data_ptr()`, pointer arithmetic or target text, not by subscripts alone
     OPAQUE = auto()  # given to code that cannot be followed, along with all that it leads to
+    UNTESTED = auto()  # subscripted with no test that it is there, which a gradient may not be
 
 
 class Usage(NamedTuple):

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.aggregates import is_long_array
 from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.calculus import derivative_type, no_derivative
 from kbuild.compiler.ir.nodes import Region, Value, constant, is_aggregate, zero
-from kbuild.compiler.ir.types import INT, Array, Pointer, Type
-from kbuild.compiler.passes.promote import MAX_PARTS, part_count
+from kbuild.compiler.ir.types import INT, Pointer, Type
 
 
 class Adjoints:
@@ -39,9 +40,8 @@ class Adjoints:
         if value.op and value.op.kind is ops.EXTRACT and is_aggregate(value.type):
             return self.member(*value.op.operands)
         if value not in self._shadows:
-            self._shadows[value] = self.declare(
-                value, value.type.pointee if isinstance(value.type, Pointer) else value.type
-            )
+            type = value.type.pointee if isinstance(value.type, Pointer) else value.type
+            self._shadows[value] = self.declare(value, derivative_type(type))
         return self._shadows[value]
 
     def member(self, aggregate: Value, index: Value) -> Value:
@@ -51,7 +51,7 @@ class Adjoints:
         if value not in self.varied or term is zero(term.type):
             return
         if self.homes[value] is self.region and not is_aggregate(value.type):
-            self._sums[value] = self.builder.value(ops.SUM, self._sums.get(value, zero(value.type)), term)
+            self._sums[value] = self.builder.value(ops.SUM, self._sums.get(value, zero(term.type)), term)
         else:
             self.add_at(self.shadow(value), term)
 
@@ -61,8 +61,8 @@ class Adjoints:
             return
         if not is_aggregate(type):
             builder.store(address, builder.value(ops.SUM, builder.load(address), term))
-        elif isinstance(type, Array) and part_count(type) > MAX_PARTS:
-            with builder.counting(constant(INT, type.length), "index") as index:
+        elif is_long_array(type):
+            with builder.counting(constant(INT, types.member_count(type)), "index") as index:
                 self.add_at(builder.member(address, index), builder.extract(term, index))
         else:
             for position, member in enumerate(builder.members(term)):
@@ -70,7 +70,7 @@ class Adjoints:
 
     def total(self, value: Value) -> Value:
         """Once all of its uses have been reversed."""
-        summed = self._sums.pop(value, zero(value.type))
+        summed = self._sums.pop(value, no_derivative(value.type))
         if value not in self._shadows:
             return summed
         held = self.builder.load(self._shadows[value])

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from kbuild.compiler.analysis.gates import is_finite
+from kbuild.compiler.autodiff import partials
 from kbuild.compiler.autodiff.activity import Activity
-from kbuild.compiler.ir import calculus, ops
+from kbuild.compiler.ir import calculus, ops, types
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import Direction, Value, zero
+from kbuild.compiler.ir.nodes import Direction, Op, Value
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import FLOAT, UINT64
+from kbuild.compiler.ir.types import UINT64, Tensor
 
 
 class Derivation(Rewriter):
@@ -34,6 +36,15 @@ class Derivation(Rewriter):
             return shadow_of(pointer)
         return self.builder.value(step.kind, self.mirrored(step.operands[0], shadow_of), self.get(step.operands[1]))
 
+    def scaled(self, derivative: Value, op: Op, formula: str) -> Value:
+        """The derivative times a partial of the op.
+
+        A partial that only chooses, as `max`'s does, goes first: where it is zero, even a NaN derivative adds nothing.
+        """
+        factor = partials.partial(self.builder, op, formula, self.get)
+        chooses = factor.op is not None and is_finite(factor)
+        return self.builder.value(ops.SCALE, *((factor, derivative) if chooses else (derivative, factor)))
+
     @contextmanager
     def gradient_element(self, view: Value, subscripts: Sequence[Value]) -> Iterator[Value]:
         """Its address, for a `with` block that runs only if the caller gave a gradient."""
@@ -41,21 +52,24 @@ class Derivation(Rewriter):
         gradient = builder.extract(builder.extract(view, 1), 0)
         data = builder.value(ops.BITCAST, builder.value(ops.TENSOR_DATA, gradient), attribute=UINT64)
         with builder.when(builder.ne(data, 0)):
-            yield builder.value(ops.TENSOR_ELEMENT, gradient, *subscripts)
+            yield builder.value(ops.TENSOR_ELEMENT, gradient, *subscripts, attribute=ops.IF_PRESENT)
 
-    def read_gradient(self, view: Value, subscripts: Sequence[Value], clear: bool) -> Value:
-        """Zero if there is none. Of several threads that clear one element, only one gets its value."""
+    def read_gradient(self, view: Value, subscripts: Sequence[Value], read: Callable[[Value], Value]) -> Value:
+        """What `read` makes of the element's address, or zero if there is no gradient."""
         builder = self.builder
-        found = builder.variable(FLOAT, "gradient", zero(FLOAT))
+        primal = types.member_type(view.type, 0)
+        assert isinstance(primal, Tensor)
+        nothing = calculus.no_derivative(primal.element)
+        found = builder.variable(nothing.type, "gradient", nothing)
         with self.gradient_element(view, subscripts) as element:
-            builder.store(found, builder.value(ops.ATOMIC, element, zero(FLOAT)) if clear else builder.load(element))
+            builder.store(found, read(element))
         return builder.load(found)
 
 
 def with_inactive(ports: Sequence[calculus.Port], derivatives: Sequence[Value]) -> list[Value]:
     """One for each port, from one for each active port."""
     remaining = iter(derivatives)
-    return [next(remaining) if port.active else zero(port.type) for port in ports]
+    return [next(remaining) if port.active else calculus.no_derivative(port.type) for port in ports]
 
 
 def only_active(ports: Sequence[calculus.Port], values: Sequence[Value]) -> list[Value]:

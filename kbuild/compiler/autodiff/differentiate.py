@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kbuild.compiler.autodiff.differentiator import Differentiator
+from kbuild.compiler.autodiff.once import misplaced_once
 from kbuild.compiler.autodiff.prepare import differentiable, is_automatic, substituted
 from kbuild.compiler.budget import DERIVATIVE_STEPS, DERIVATIVE_STEPS_PER_OP, Budget, spending
 from kbuild.compiler.ir import calculus, ops
@@ -59,6 +60,7 @@ def _differentiate(
             warnings += differentiator.harmful_losses(function)
         if function.kind is FunctionKind.KERNEL:
             warnings += [spill.diagnostic for spill in differentiator.losses(function).spills]
+            warnings += misplaced_once(function)
     derived = [function for pair in zip(forwards, backwards, strict=True) for function in pair]
     module = replace(module, functions=reachable([*roots, *derived]), differentiable=[])
     for function in module.functions:

@@ -8,7 +8,7 @@ from functools import cache
 
 from kbuild.compiler.analysis.access import Access, AccessAnalysis
 from kbuild.compiler.analysis.effects import Effects
-from kbuild.compiler.analysis.paths import Path, TensorPath, may_overlap
+from kbuild.compiler.analysis.paths import Path, TensorPath, may_overlap, tensor_path
 from kbuild.compiler.analysis.usage import Use
 from kbuild.compiler.autodiff import transpose
 from kbuild.compiler.autodiff.activity import Activity
@@ -182,7 +182,7 @@ class Differentiator:
         rereads = any(each.usage.loaded and each.usage.stored for each in self.access(prepared).tensors)
         shares = self.preparer.shares(prepared)
         if not rereads and not shares:
-            return Reverse(activity, self.quiet, self.complete, self.effects, {}, set()).run()
+            return self._reversed(activity, {}, set())
 
         def body_of(call: Op) -> Function | None:
             callee = self.preparer.callee(call)
@@ -208,10 +208,23 @@ class Differentiator:
         if reason := cooperation.mismatched_barrier():
             return _refusal(function, "bwd", reason)
         hazards |= cooperation.hazards
-        made = Reverse(
-            activity, self.quiet, self.complete, self.effects, hazards, cooperation.replayed_from_start
-        ).run()
+        made = self._reversed(activity, hazards, cooperation.replayed_from_start)
         return replace(made, first_values=tuple(first_values))
+
+    def _reversed(self, activity: Activity, hazards: dict[Op, Diagnostic], replayed_from_start: set[Op]) -> Function:
+        lasting = self._lasting_stores(activity.prepared) if activity.primal.kind is FunctionKind.KERNEL else set()
+        return Reverse(activity, self.quiet, self.complete, self.effects, hazards, replayed_from_start, lasting).run()
+
+    def _lasting_stores(self, kernel: Function) -> set[Op]:
+        """The stores that nothing overwrites, if the kernel has one output. With more, any of them may go unused."""
+        body = list(kernel.body.walk())
+        stores = [op for op in body if op.kind is ops.DIFF_STORE]
+        outputs = {tensor_path(kernel, store.operands[0]) for store in stores}
+        hidden = (self.conduct(self.preparer.callee(op)) for op in body if op.kind is ops.CALL)
+        if len(outputs) != 1 or None in outputs or any(each.writes or (each.custom and each.spills) for each in hidden):
+            return set()
+        overwrites = Overwrites(kernel, self.access)
+        return {store for store in stores if not overwrites.is_overwritten(store)}
 
 
 def _rooted(function: Function, path: TensorPath) -> Path:

@@ -10,13 +10,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial, reduce
 
-from kbuild.compiler.analysis.gates import is_finite
 from kbuild.compiler.autodiff import partials
 from kbuild.compiler.autodiff.derivation import Derivation, only_active, with_inactive
 from kbuild.compiler.ir import calculus, control, ops
 from kbuild.compiler.ir.control import loop_exits
-from kbuild.compiler.ir.nodes import Function, Op, Region, Value, zero
-from kbuild.compiler.ir.types import FLOAT
+from kbuild.compiler.ir.nodes import Function, Op, Region, Value
 from kbuild.compiler.passes.primal import plain_access
 
 
@@ -30,7 +28,7 @@ class Forward(Derivation):
         return super().run()
 
     def tangent(self, value: Value) -> Value:
-        return self.tangents.get(value) or zero(value.type)
+        return self.tangents.get(value) or calculus.no_derivative(value.type)
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         builder = self.builder
@@ -52,7 +50,7 @@ class Forward(Derivation):
         elif op.kind is ops.DIFF_STORE:
             view, _, *subscripts = self.operands(op)
             with self.gradient_element(view, subscripts) as element:
-                builder.store(element, builder.cast(self.tangent(op.operands[1]), FLOAT))
+                builder.store(element, self.tangent(op.operands[1]))
         elif results and op.result in self.varied:
             self.values[op.result] = results[0]
             self.tangents[op.result] = builder.named(self._derive(op), op.result.name and f"d_{op.result.name}")
@@ -61,15 +59,15 @@ class Forward(Derivation):
     def _derive(self, op: Op) -> Value:
         builder, kind = self.builder, op.kind
         if kind is ops.VARIABLE:
-            return builder.variable(op.attribute, None, zero(op.attribute))
+            return builder.variable(calculus.derivative_type(op.attribute), None, calculus.no_derivative(op.attribute))
         if kind is ops.LOAD:
             return builder.load(self.mirrored(op.operands[0], self.tangents.__getitem__))
         if kind is ops.DIFF_LOAD:
             view, *subscripts = self.operands(op)
-            return builder.cast(self.read_gradient(view, subscripts, clear=False), op.result.type)
+            return self.read_gradient(view, subscripts, builder.load)
         if kind.partials:
             terms = [
-                self._scaled(self.tangent(operand), partials.partial(builder, op, formula, self.get))
+                self.scaled(self.tangent(operand), op, formula)
                 for operand, formula in partials.dependencies(op)
                 if operand in self.varied
             ]
@@ -77,12 +75,7 @@ class Forward(Derivation):
         # The rest only move values about, and move tangents the same way.
         selector = {ops.SELECT: 0, ops.EXTRACT: 1}.get(kind)
         operands = [self.get(each) if at == selector else self.tangent(each) for at, each in enumerate(op.operands)]
-        return builder.value(kind, *operands, attribute=op.attribute)
-
-    def _scaled(self, tangent: Value, factor: Value) -> Value:
-        """A partial that only chooses, as `max`'s does, goes first: where it is zero, so is a NaN tangent."""
-        chooses = factor.op is not None and is_finite(factor)
-        return self.builder.value(ops.SCALE, *((factor, tangent) if chooses else (tangent, factor)))
+        return builder.value(kind, *operands, attribute=op.attribute and calculus.derivative_type(op.attribute))
 
     def _call(self, op: Op) -> tuple[Value, ...]:
         builder, callee = self.builder, self.activity.callee_of(op)
@@ -98,7 +91,8 @@ class Forward(Derivation):
         carried = control.carried(op)
         for value in (*carried, *op.results):
             if value in self.varied:
-                self.channels[value] = self.builder.variable(value.type, value.name and f"d_{value.name}")
+                type = calculus.derivative_type(value.type)
+                self.channels[value] = self.builder.variable(type, value.name and f"d_{value.name}")
         if op.kind is ops.IF:
             self.receivers |= {arm.ops[-1]: op.results for arm in op.regions if arm.ops[-1].kind is ops.YIELD}
         elif op.kind is not ops.TARGET_SWITCH:

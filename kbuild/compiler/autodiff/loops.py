@@ -15,6 +15,7 @@ from kbuild.compiler.autodiff.checkpoints import reverse_with_stack, stack_depth
 from kbuild.compiler.autodiff.independence import has_independent_turns
 from kbuild.compiler.autodiff.sites import sites_in
 from kbuild.compiler.ir import control, ops, types
+from kbuild.compiler.ir.calculus import derivative_type, no_derivative
 from kbuild.compiler.ir.control import loop_exits
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.types import UINT, UINT64, Pointer
@@ -113,7 +114,8 @@ class LoopReverser:
         counted = self.loop.kind is ops.FOR
         # The adjoints of what a turn passes on: by `continue`, and in the last turn of a `loop`, by `break`.
         following = [
-            builder.variable(each.type, each.name and f"d_{each.name}", zero(each.type)) for each in self.carried
+            builder.variable(derivative_type(each.type), each.name and f"d_{each.name}", no_derivative(each.type))
+            for each in self.carried
         ]
         leaving = [] if counted else [builder.variable(total.type) for total in totals]
         for variable, total in zip(following if counted else leaving, totals, strict=True):

@@ -151,16 +151,24 @@ class Overwrites:
         return found
 
     @cached_property
-    def _orders(self) -> list[tuple[_Touch, _Touch | None, _Touch | None]]:
-        """Each load, with a store that may come before it and one that may come after."""
+    def _families(self) -> dict[Hashable, _Family]:
         families: defaultdict[Hashable, _Family] = defaultdict(_Family)
         for store in self.touches:
             if store.stores:
                 families[store.family].all.append(store)
                 families[store.family].by_offsets[store.offsets].append(store)
+        return families
+
+    def is_overwritten(self, store: Op) -> bool:
+        """Whether the thread may store to that element again."""
+        return self._overwrites(next(self._touches(self.sites[store])))[1] is not None
+
+    @cached_property
+    def _orders(self) -> list[tuple[_Touch, _Touch | None, _Touch | None]]:
+        """Each load, with a store that may come before it and one that may come after."""
         cells = self.cells()  # what is left of a forwarded load reads only its element's first value
         return [
-            (load, None, load) if load.site.op in cells else (load, *self._overwrites(load, families))
+            (load, None, load) if load.site.op in cells else (load, *self._overwrites(load))
             for load in self.touches
             if load.loads and load.site.op.results
         ]
@@ -179,11 +187,11 @@ class Overwrites:
                 found[load.site.op] = Diagnostic(message, load.site.op.span, help, (note,))
         return found
 
-    def _overwrites(self, load: _Touch, families: dict[Hashable, _Family]) -> tuple[_Touch | None, _Touch | None]:
+    def _overwrites(self, load: _Touch) -> tuple[_Touch | None, _Touch | None]:
         """A store that may write the loaded element before the load, and one that may after."""
         start, end = self.extent(load.site)
         earlier = later = None
-        for key, family in families.items():
+        for key, family in self._families.items():
             if may_overlap(load.tensor, family.all[0].tensor):
                 stores = family.by_offsets[load.offsets] if key == load.family else family.all
                 before = takewhile(lambda store: store.site.position <= end, stores)
@@ -209,6 +217,8 @@ def _order(load: _Touch, store: _Touch) -> tuple[bool, bool]:
             if turns != 0:
                 ahead = turns * _direction(shared[depth]) if turns else 0
                 return ahead <= 0, ahead >= 0
+    if store.site is load.site and not load.loads:
+        return False, False  # it is one run of one store
     return store.site.position <= load.site.position, store.site.position >= load.site.position
 
 

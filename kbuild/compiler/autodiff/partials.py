@@ -8,6 +8,7 @@ from functools import cache, reduce
 
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.calculus import derivative_type
 from kbuild.compiler.ir.nodes import Op, OpKind, Value, constant
 
 _OPERATORS: dict[type[ast.AST], OpKind] = {ast.Add: ops.ADD, ast.Sub: ops.SUB, ast.Mult: ops.MUL, ast.Div: ops.DIV}
@@ -27,15 +28,16 @@ def dependencies(op: Op) -> Iterator[tuple[Value, str]]:
 
 
 def partial(builder: Builder, op: Op, formula: str, primal: Callable[[Value], Value]) -> Value:
-    """`primal` gives what stands for one of the op's operands, or its result, where `builder` is."""
+    """The partial, in the type of derivatives. `primal` gives what stands here for an operand, or for the result."""
+    scalar = derivative_type(op.result.type)
     named = dict(zip("xyz", op.operands, strict=False)) | {"r": op.result}
 
     def build(node: ast.expr) -> Value:
         match node:
             case ast.Constant(value=int() | float() as number):
-                return constant(op.result.type, number)
+                return constant(scalar, number)
             case ast.Name():
-                return primal(named[node.id])
+                return builder.cast(primal(named[node.id]), scalar)
             case ast.UnaryOp():
                 return builder.value(ops.NEG, build(node.operand))
             case ast.BinOp():

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from kbuild.compiler.analysis.effects import Effects
 from kbuild.compiler.analysis.holding import Holding
@@ -20,8 +21,8 @@ from kbuild.compiler.autodiff.derivation import Derivation, only_active, with_in
 from kbuild.compiler.autodiff.loops import LoopReverser, Overwritten
 from kbuild.compiler.autodiff.replay import replay
 from kbuild.compiler.ir import calculus, ops
-from kbuild.compiler.ir.nodes import Function, Op, Region, Value, is_aggregate, zero
-from kbuild.compiler.ir.types import FLOAT, Scalar, Type
+from kbuild.compiler.ir.nodes import FALSE, Function, Op, Region, Value, is_aggregate, pointee, zero
+from kbuild.compiler.ir.types import Scalar, Type
 from kbuild.diagnostics import Diagnostic
 
 
@@ -36,14 +37,19 @@ class Reverse(Derivation):
         effects: Effects,
         hazards: dict[Op, Diagnostic],
         replayed_from_start: set[Op],
+        lasting_stores: set[Op],
     ) -> None:
-        """`hazards` are the ops that may give another result when they run again."""
+        """`hazards` are the ops that may give another result when they run again.
+
+        `lasting_stores` are those whose value surely reaches the caller, and is used there.
+        """
         super().__init__(activity)
         prepared = activity.prepared
         self.quiet = quiet
         self.complete = complete
         self.effects = effects
         self.hazards = hazards
+        self.lasting_stores = lasting_stores
         self.replayed_from_start = replayed_from_start
         self.overwritten = Overwritten(prepared)
         self.has_barrier = Holding(lambda op: op.kind is ops.BARRIER)
@@ -194,11 +200,11 @@ class Reverse(Derivation):
         elif kind is ops.STORE:
             shadow = self.mirrored(op.operands[0], adjoints.shadow)
             adjoints.add(op.operands[1], builder.load(shadow))
-            builder.store(shadow, zero(op.operands[1].type))
+            builder.store(shadow, calculus.no_derivative(op.operands[1].type))
         elif kind is ops.DIFF_STORE:
             view, value, *subscripts = op.operands
-            gradient = self.read_gradient(self.get(view), [*map(self.get, subscripts)], clear=not op.attribute)
-            adjoints.add(value, builder.cast(gradient, value.type))
+            gradient = self.read_gradient(self.get(view), [*map(self.get, subscripts)], partial(self._take, op))
+            adjoints.add(value, builder.value(ops.UNGATED, gradient) if op in self.lasting_stores else gradient)
         elif kind is not ops.VARIABLE and not (kind is ops.EXTRACT and is_aggregate(op.result.type)):
             adjoint = adjoints.total(op.result)
             if adjoint is not zero(adjoint.type) or (kind is ops.DIFF_LOAD and op.attribute):
@@ -211,7 +217,7 @@ class Reverse(Derivation):
         elif kind is ops.DIFF_LOAD:
             view, *subscripts = self.operands(op)
             with self.gradient_element(view, subscripts) as element:
-                builder.op(ops.STORE if op.attribute else ops.ACCUMULATE, element, builder.cast(adjoint, FLOAT))
+                self._give(op, element, adjoint)
         elif kind is ops.EXTRACT:
             adjoints.add_at(adjoints.member(*op.operands), adjoint)
         elif kind is ops.MAKE:
@@ -223,13 +229,31 @@ class Reverse(Derivation):
             adjoints.add(op.operands[1], builder.select(condition, adjoint, nothing))
             adjoints.add(op.operands[2], builder.select(condition, nothing, adjoint))
         elif kind is ops.CAST:
-            adjoints.add(op.operands[0], builder.cast(adjoint, op.operands[0].type))
+            adjoints.add(op.operands[0], builder.cast(adjoint, calculus.derivative_type(op.operands[0].type)))
         else:
             for operand, formula in partials.dependencies(op):
                 if operand in self.varied:
-                    adjoints.add(
-                        operand, builder.value(ops.SCALE, adjoint, partials.partial(builder, op, formula, self.get))
-                    )
+                    adjoints.add(operand, self.scaled(adjoint, op, formula))
+
+    def _take(self, store: Op, element: Value) -> Value:
+        """Reads and clears the gradient of what was stored. Of several threads that clear it, one gets its value."""
+        builder = self.builder
+        with builder.inside(Region()) as leaving:
+            builder.op(ops.YIELD, builder.load(element))
+        with builder.inside(Region()) as clearing:
+            builder.op(ops.YIELD, builder.value(ops.ATOMIC, element, zero(pointee(element))))
+        return builder.if_(self._is_once(store), leaving, clearing)[0]
+
+    def _give(self, load: Op, element: Value, adjoint: Value) -> None:
+        builder = self.builder
+        with builder.inside(Region()) as overwriting:
+            builder.store(element, adjoint)
+        with builder.inside(Region()) as adding:
+            builder.op(ops.ACCUMULATE, element, adjoint)
+        builder.if_(self._is_once(load), overwriting, adding)
+
+    def _is_once(self, access: Op) -> Value:
+        return self.builder.value(ops.TRUSTS_ONCE) if access.attribute else FALSE
 
     def _reverse_branch(self, op: Op) -> None:
         totals = [self.adjoints.total(result) for result in op.results]

@@ -73,7 +73,8 @@ def _finished(builder: Builder, primal: Function, by_value: Function, derivative
 def with_zeros(function: Function, by_value: Function, direction: Direction) -> Function:
     """The derivative of a function that the user says has none."""
     builder = Builder(calculus.blank_derivative(function, direction))
-    return _finished(builder, function, by_value, [zero(port.type) for port in wanted_ports(function, direction)])
+    zeros = [calculus.no_derivative(port.type) for port in wanted_ports(function, direction)]
+    return _finished(builder, function, by_value, zeros)
 
 
 def transposed(function: Function, by_value: Function, direction: Direction) -> Function:
@@ -85,7 +86,7 @@ def transposed(function: Function, by_value: Function, direction: Direction) -> 
     products = []
     for position in range(total):
         unit = iter([constant(types.FLOAT, index == position) for index in range(total)])
-        arguments = [*inputs, *(_filled(builder, port.type, unit) for port in ports)]
+        arguments = [*inputs, *(_filled(builder, calculus.derivative_type(port.type), unit) for port in ports)]
         row = calculus.call_derivative(builder, function, "bwd" if direction == "fwd" else "fwd", arguments)
         row = row if direction == "fwd" else row[len(outputs) :]
         terms = [
@@ -94,4 +95,5 @@ def transposed(function: Function, by_value: Function, direction: Direction) -> 
         ]
         products.append(reduce(partial(builder.arithmetic, ops.SUM), terms) if terms else zero(types.FLOAT))
     found = iter(products)
-    return _finished(builder, function, by_value, [_filled(builder, port.type, found) for port in ports])
+    derivatives = [_filled(builder, calculus.derivative_type(port.type), found) for port in ports]
+    return _finished(builder, function, by_value, derivatives)

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from functools import cache
 
 from kbuild.compiler.check.context import Context
+from kbuild.compiler.check.matrix_layout import target_of
 from kbuild.compiler.check.meanings import GenericArgument, Interface, Meaning, Template, Unsized, spell_generic
 from kbuild.compiler.ir import types
+from kbuild.compiler.ir.calculus import derivative_type
 from kbuild.compiler.ir.nodes import Constant, constant
 from kbuild.compiler.ir.types import (
     BOOL,
@@ -101,8 +103,8 @@ def _vector(cx: Context, arguments: Arguments, span: Span) -> Type:
 
 
 def _matrix(cx: Context, arguments: Arguments, span: Span) -> Type:
-    scalar, lengths = _shape("matrix", arguments, 2, span)
-    return types.matrix(scalar, *lengths)
+    scalar, (rows, columns) = _shape("matrix", arguments, 2, span)
+    return types.matrix(scalar, rows, columns)
 
 
 def _array(cx: Context, arguments: Arguments, span: Span) -> Type:
@@ -144,6 +146,10 @@ def _tuple(cx: Context, arguments: Arguments, span: Span) -> Type:
     return storable(tuple_of(*(storable(argument, span) for argument in arguments)), span)
 
 
+def _derivative(cx: Context, arguments: Arguments, span: Span) -> Type:
+    return derivative_type(storable(arguments[0], span))
+
+
 def _template(name: str, apply: Callable[[Context, Arguments, Span], Type], kind: type[Type]) -> Template:
     return Template(name, apply, lambda type: _arguments_of(type) if isinstance(type, kind) else None)
 
@@ -154,7 +160,7 @@ def _arguments_of(type: Type) -> Arguments:
     if isinstance(type, Vector | Array):
         return type.element, constant(INT, type.length)
     if isinstance(type, Tensor | Pointer):
-        return (type.element if isinstance(type, Tensor) else type.pointee,)
+        return (type.element if isinstance(type, Tensor) else target_of(type),)
     return tuple(types.member_types(type))
 
 
@@ -169,6 +175,8 @@ _TEMPLATES = [
     _template("TensorView", _tensor, Tensor),
     _template("Tuple", _tuple, Tuple),
 ]
+# The type of a gradient's elements, for the standard library alone.
+DERIVATIVE = Template("__Derivative", _derivative, lambda type: None)
 
 
 def is_enum(type: Type | None) -> bool:

@@ -17,6 +17,7 @@ from kbuild.compiler.check import (
     overloads,
 )
 from kbuild.compiler.check.context import Context
+from kbuild.compiler.check.matrix_layout import is_to_variable
 from kbuild.compiler.check.meanings import (
     NO_VALUE,
     Address,
@@ -25,6 +26,7 @@ from kbuild.compiler.check.meanings import (
     Interface,
     Intrinsic,
     Invocation,
+    Literal,
     Meaning,
     Overloads,
     Place,
@@ -36,8 +38,8 @@ from kbuild.compiler.check.meanings import (
 )
 from kbuild.compiler.check.scopes import Symbol
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Constant, FunctionKind, Value
-from kbuild.compiler.ir.types import Type
+from kbuild.compiler.ir.nodes import Constant, FunctionKind, Region, Value
+from kbuild.compiler.ir.types import DOUBLE, FLOAT, Type
 from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import Span, error
 
@@ -86,7 +88,7 @@ def apply(cx: Context, callee: Meaning, arguments: list[Argument], span: Span) -
             fallback = callee.built_in
             match = None if cx.succeeds(lambda: apply(cx, fallback, arguments, span)) else match
         if match:
-            return invoke(cx, callee, match, arguments, span)
+            return _with_digits(cx, invoke(cx, callee, match, arguments, span), callee, match, arguments, span)
         assert callee.built_in
         callee = callee.built_in._replace(generic_arguments=callee.generic_arguments)
     if isinstance(callee, Intrinsic):
@@ -100,13 +102,31 @@ def apply(cx: Context, callee: Meaning, arguments: list[Argument], span: Span) -
     raise error(f"{describe(callee)} cannot be called", span)
 
 
+def _with_digits(
+    cx: Context, result: Value, callee: Overloads, match: overloads.Match, arguments: list[Argument], span: Span
+) -> Value | Literal:
+    """The result, which is a literal if the standard library worked it out from literals, as in `sqrt(2.0)`."""
+    is_folded = isinstance(result, Constant) and result.type is FLOAT and functions.is_inlined(cx, match.signature)
+    if not is_folded or not (doubles := conversions.as_doubles(cx, arguments)):
+        return result
+    with cx.builder.inside(Region()):
+        wide = apply(cx, callee, doubles, span)
+    return Literal(result, wide) if isinstance(wide, Constant) and wide.type is DOUBLE else result
+
+
 def invoke(cx: Context, callee: Overloads, match: overloads.Match, arguments: list[Argument], span: Span) -> Value:
     signature = match.signature
     if match.lifted:
         scalar_match = match._replace(lifted=False)
+        operands = [
+            conversions.convert(cx, each, parameter.type)
+            if isinstance(each.meaning, Literal)
+            else expressions.loaded(cx, each)
+            for each, parameter in zip(arguments, signature.parameters, strict=False)
+        ]
         return cx.builder.lift(
             lambda *scalars: invoke(cx, callee, scalar_match, [argument(each, span) for each in scalars], span),
-            *(expressions.loaded(cx, each) for each in arguments),
+            *operands,
         )
     if functions.kind_of(signature.declaration) is FunctionKind.KERNEL:
         raise error(f"the kernel `{callee.name}` cannot be called", span, "launch it with `__dispatch_kernel`")
@@ -123,9 +143,16 @@ def invoke(cx: Context, callee: Overloads, match: overloads.Match, arguments: li
 
 
 def specialised(signature: functions.Signature, arguments: list[Argument]) -> functions.Signature:
-    """A parameter of an interface's type, or an array of no stated length, takes the type of its argument."""
+    """A parameter of an interface's type, or an array of no stated length, takes the type of its argument.
+
+    So does a pointer that is given the address of a variable.
+    """
     pairs = zip(signature.parameters, arguments, strict=False)
-    actual = {each.declaration: given.type for each, given in pairs if isinstance(each.type, Interface | Unsized)}
+    actual = {
+        each.declaration: given.type
+        for each, given in pairs
+        if isinstance(each.type, Interface | Unsized) or is_to_variable(given.type, each.type)
+    }
     return _with_types(signature, actual) if actual else signature
 
 

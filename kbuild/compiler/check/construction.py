@@ -75,7 +75,7 @@ def _numeric(cx: Context, type: Vector | Matrix, arguments: list[Argument], span
         scalar = types.scalar_of(type)
         assert scalar
         value = (
-            conversions.unwrapped(cx, given)
+            conversions.unwrapped(cx, given, type)
             if given.type and types.scalar_of(given.type)
             else conversions.cast(cx, given, scalar)
         )

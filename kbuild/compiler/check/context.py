@@ -14,7 +14,7 @@ from kbuild.compiler.check.meanings import GenericArgument, Place, Silent
 from kbuild.compiler.check.scopes import Scope, Symbol
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, Region, Value
-from kbuild.compiler.ir.types import VOID, Struct, Type
+from kbuild.compiler.ir.types import VOID, MatrixLayout, Struct, Type
 from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import MAX_ERRORS, Diagnostic, LimitExceeded, Note, Span, UserError, error, too_many_errors
 
@@ -67,8 +67,9 @@ class Origin(NamedTuple):
 
 
 class Program:
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: Library, matrix_layout: MatrixLayout) -> None:
         self.library = library
+        self.matrix_layout = matrix_layout  # of those that are not marked
         self.diagnostics: dict[tuple[Span | None, str], Diagnostic] = {}
         self.errors = 0
         # By the one type or struct declaration that they name; under None, those that may apply to any type.

@@ -7,12 +7,36 @@ from functools import cache
 from kbuild.compiler.check import construction, expressions, interfaces
 from kbuild.compiler.check.built_in_types import is_enum
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.meanings import Argument, Braces, Interface, Keyword, Promoted, Unsized, argument, describe
+from kbuild.compiler.check.matrix_layout import is_to_variable
+from kbuild.compiler.check.meanings import (
+    Argument,
+    Braces,
+    Interface,
+    Keyword,
+    Literal,
+    Promoted,
+    Unsized,
+    argument,
+    describe,
+)
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Constant, Value, constant, zero
 from kbuild.compiler.ir.numbers import integer_range
-from kbuild.compiler.ir.types import BOOL, INT, UINT64, Array, Matrix, Pointer, Role, Scalar, Struct, Type, Vector
+from kbuild.compiler.ir.types import (
+    BOOL,
+    DOUBLE,
+    INT,
+    UINT64,
+    Array,
+    Matrix,
+    Pointer,
+    Role,
+    Scalar,
+    Struct,
+    Type,
+    Vector,
+)
 from kbuild.diagnostics import error
 
 TO_INTERFACE = 50
@@ -44,18 +68,20 @@ def numeric_cost(source: Type, target: Type) -> int | None:
     if source_scalar is None or target_scalar is None:
         return None
     cost = _scalar_cost(source_scalar, target_scalar)
-    if types.with_scalar(source, target_scalar) is target:
-        return cost
+    if types.with_scalar(source, target_scalar) is types.with_scalar(target, target_scalar):
+        return cost + (isinstance(source, Matrix) and isinstance(target, Matrix) and source.layout != target.layout)
     if source is source_scalar or source is types.vector(source_scalar, 1):
         return cost + (source is not source_scalar) + {Scalar: 0, Vector: 2, Matrix: 10}[type(target)]
     return None
 
 
 def fills(cx: Context, source: Type, target: Type) -> bool:
-    """Whether `source` can stand for an interface or an array of no stated length."""
+    """Whether `source` can stand for an interface or an array of no stated length, or point to a variable instead."""
     if isinstance(target, Interface):
         return interfaces.conforms(cx, source, target)
-    return isinstance(target, Unsized) and isinstance(source, Array) and source.element is target.element
+    if isinstance(target, Unsized):
+        return isinstance(source, Array) and source.element is target.element
+    return is_to_variable(source, target)
 
 
 def cost(cx: Context, given: Argument, target: Type) -> int | None:
@@ -101,6 +127,9 @@ def convert(cx: Context, given: Argument, target: Type) -> Value:
     if cost(cx, given, target) is None:
         help = f"convert it, as in `({target})value`" if cx.succeeds(lambda: _forced(cx, given, target)) else None
         raise error(f"expected `{target}`, found {describe(given.meaning)}", given.span, help)
+    if is_to_variable(given.type, target):
+        message = f"this points to a variable, whose matrices lie in rows, but those behind a `{target}` lie in columns"
+        raise error(message, given.span, "mark the matrices `row_major`, or keep the pointer in a `let`")
     if isinstance(given.meaning, Keyword):
         return zero(target)
     if cx.is_instance(target, "Optional"):
@@ -114,6 +143,8 @@ def convert(cx: Context, given: Argument, target: Type) -> Value:
 
 def cast(cx: Context, given: Argument, target: Type) -> Value:
     """An explicit conversion."""
+    if is_to_variable(given.type, target):
+        return expressions.loaded(cx, given)
     if cost(cx, given, target) is not None:
         return convert(cx, given, target)
     if isinstance(target, Struct | Array) and not is_enum(target) and not isinstance(given.meaning, Braces):
@@ -127,7 +158,7 @@ def cast(cx: Context, given: Argument, target: Type) -> Value:
 def _forced(cx: Context, given: Argument, target: Type) -> Value:
     if isinstance(given.meaning, Braces):
         return convert(cx, given, target)
-    builder, value = cx.builder, unwrapped(cx, given)
+    builder, value = cx.builder, unwrapped(cx, given, target)
     source = value.type
     if isinstance(source, Struct) and source.role in (Role.ENUM, Role.TORCH_TENSOR):
         return cast(cx, argument(builder.extract(value, 0), given.span), target)
@@ -144,9 +175,20 @@ def _forced(cx: Context, given: Argument, target: Type) -> Value:
     raise error(f"cannot convert `{given.type}` to `{target}`", given.span)
 
 
-def unwrapped(cx: Context, given: Argument) -> Value:
-    """Its value, for a use that takes any number."""
-    return given.meaning.wide if isinstance(given.meaning, Promoted) else expressions.loaded(cx, given)
+def unwrapped(cx: Context, given: Argument, target: Type) -> Value:
+    """Its value with nothing cut off that `target` has room for."""
+    meaning = given.meaning
+    if isinstance(meaning, Promoted) or (isinstance(meaning, Literal) and types.scalar_of(target) is DOUBLE):
+        return meaning.wide
+    return expressions.loaded(cx, given)
+
+
+def as_doubles(cx: Context, operands: list[Argument]) -> list[Argument] | None:
+    """The operands with their literals as doubles, if there are some and the rest are integers or bools."""
+    others = [each.type for each in operands if not isinstance(each.meaning, Literal)]
+    if len(others) == len(operands) or not all(isinstance(type, Scalar) and not type.is_float for type in others):
+        return None
+    return [argument(unwrapped(cx, each, DOUBLE), each.span) for each in operands]
 
 
 def _reshaped(builder: Builder, value: Value, target: Type) -> Value | None:

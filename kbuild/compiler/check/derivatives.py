@@ -179,12 +179,14 @@ def define_derived(cx: Context, signature: functions.Signature, span: Span) -> N
 
     def derivative(port: calculus.Port) -> Value:
         if not paired(port):
-            return zero(port.type)
+            return calculus.no_derivative(port.type)
         bare = port.parameter is None or described.modes[port.parameter] == "out"
         return differentials.to_tangent(cx, read(port) if bare else builder.extract(read(port), 1), port.type, span)
 
     def pair(port: calculus.Port, value: Value, tangent: Value) -> Value:
-        return builder.make(_pair(cx, port.type, span), [value, differentials.from_tangent(cx, tangent, span)])
+        return builder.make(
+            _pair(cx, port.type, span), [value, differentials.from_tangent(cx, tangent, port.type, span)]
+        )
 
     inputs, outputs = calculus.inputs(primal), calculus.outputs(primal)
     values = [builder.extract(read(port), 0) if paired(port) else read(port) for port in inputs]
@@ -304,7 +306,9 @@ def _call_hand_written(
         port = ports[index]
         value = values.get(index) or zero(port.type)
         if port.active:
-            derivative = differentials.from_tangent(cx, seeds.get(index) or zero(port.type), span)
+            derivative = differentials.from_tangent(
+                cx, seeds.get(index) or calculus.no_derivative(port.type), port.type, span
+            )
             value = (
                 builder.make(parameter.type, [value, derivative])
                 if direction == "fwd" or index in values

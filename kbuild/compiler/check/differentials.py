@@ -9,7 +9,8 @@ from kbuild.compiler.check.built_in_types import DIFFERENTIABLE, Tuple, tuple_of
 from kbuild.compiler.check.context import Context, StructInfo
 from kbuild.compiler.check.meanings import Intrinsic, Invocation, Meaning, Silent
 from kbuild.compiler.check.scopes import Scope
-from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir import calculus, ops, types
+from kbuild.compiler.ir.aggregates import converted
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import OpKind, Value, is_aggregate, zero
 from kbuild.compiler.ir.types import Array, Derivative, Struct, Type
@@ -124,7 +125,15 @@ def _counterparts(cx: Context, struct: Struct, tangent: Type, span: Span) -> dic
 
 
 def to_tangent(cx: Context, value: Value, primal: Type, span: Span) -> Value:
-    """From a `T.Differential` to the IR's form of a derivative, which is a `T`."""
+    """From a `T.Differential` to the IR's form of a derivative, which has the shape of `T`."""
+    return calculus.widened(cx.builder, _as_primal(cx, value, primal, span))
+
+
+def from_tangent(cx: Context, tangent: Value, primal: Type, span: Span) -> Value:
+    return _as_differential(cx, converted(cx.builder, tangent, primal), span)
+
+
+def _as_primal(cx: Context, value: Value, primal: Type, span: Span) -> Value:
     if value.type is primal:
         return value
     parts = cx.builder.members(value)
@@ -136,17 +145,17 @@ def to_tangent(cx: Context, value: Value, primal: Type, span: Span) -> Value:
     members = enumerate(types.member_types(primal))
     return cx.builder.make(
         primal,
-        [to_tangent(cx, parts[sources[at]], type, span) if at in sources else zero(type) for at, type in members],
+        [_as_primal(cx, parts[sources[at]], type, span) if at in sources else zero(type) for at, type in members],
     )
 
 
-def from_tangent(cx: Context, tangent: Value, span: Span) -> Value:
-    primal, result = tangent.type, differential(cx, tangent.type, span)
+def _as_differential(cx: Context, value: Value, span: Span) -> Value:
+    primal, result = value.type, differential(cx, value.type, span)
     if result is primal:
-        return tangent
-    parts = cx.builder.members(tangent)
+        return value
+    parts = cx.builder.members(value)
     targets = (
         _counterparts(cx, primal, result, span) if isinstance(primal, Struct) else dict(enumerate(range(len(parts))))
     )
-    found = {target: from_tangent(cx, parts[source], span) for source, target in targets.items()}
+    found = {target: _as_differential(cx, parts[source], span) for source, target in targets.items()}
     return cx.builder.make(result, [found.get(at) or zero(type) for at, type in enumerate(types.member_types(result))])

@@ -7,7 +7,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from kbuild.compiler.budget import EXPRESSION_STEPS
-from kbuild.compiler.check import built_in_types, calls, conversions, members, names, operators, subscripts
+from kbuild.compiler.check import (
+    built_in_types,
+    calls,
+    conversions,
+    matrix_layout,
+    members,
+    names,
+    operators,
+    subscripts,
+)
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.meanings import (
     NO_VALUE,
@@ -16,6 +25,7 @@ from kbuild.compiler.check.meanings import (
     GenericArgument,
     Interface,
     Intrinsic,
+    Literal,
     Meaning,
     Namespace,
     Overloads,
@@ -26,7 +36,7 @@ from kbuild.compiler.check.meanings import (
 )
 from kbuild.compiler.ir.evaluator import Evaluator
 from kbuild.compiler.ir.nodes import Constant, Value, constant
-from kbuild.compiler.ir.types import BOOL, VOID, Scalar, Type
+from kbuild.compiler.ir.types import BOOL, DOUBLE, FLOAT, VOID, Scalar, Type
 from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import Diagnostic, LimitExceeded, Span, UserError, error
 
@@ -136,6 +146,12 @@ def generic_argument(cx: Context, node: tree.Expression) -> GenericArgument:
     )
 
 
+def _literal(cx: Context, node: tree.Literal) -> Meaning:
+    if node.type:
+        return constant(node.type, node.number)
+    return Literal(constant(FLOAT, node.number), constant(DOUBLE, node.number))
+
+
 def _name(cx: Context, node: tree.Name) -> Meaning:
     cx.at(node.span)
     return names.lookup(cx, node.name, node.span)
@@ -188,9 +204,10 @@ _EVALUATORS: dict[type[tree.Expression], Callable[[Context, Any], Meaning]] = {
     tree.Member: _member,
     tree.Generic: _generic,
     tree.Cast: _cast,
-    tree.Literal: lambda cx, node: constant(node.type, node.number),
+    tree.Literal: _literal,
     tree.String: lambda cx, node: node.text,
     tree.Braces: lambda cx, node: Braces(operands(cx, node.items)),
+    tree.WithLayout: lambda cx, node: matrix_layout.with_layout(cx, type_of(cx, node.type), node.layout),
     tree.PointerTo: lambda cx, node: built_in_types.pointer_to(type_of(cx, node.pointee), node.span),
     # These modules import this one, so their functions are looked up when called.
     tree.Call: lambda cx, node: calls.call(cx, node),

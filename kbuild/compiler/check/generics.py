@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kbuild.compiler.check import built_in_types, expressions, interfaces, names
+from kbuild.compiler.check import built_in_types, expressions, interfaces, matrix_layout, names
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.meanings import GenericArgument, Interface, Template, Unknown, counted
 from kbuild.compiler.check.scopes import Scope, Symbol
@@ -178,7 +178,9 @@ class _Solver:
         return self.found.get(name, constant(INT, 1) if name in self.lengths_of_scalars else None)
 
     def match(self, pattern: tree.Expression, actual: GenericArgument, exact: bool) -> None:
-        if isinstance(pattern, tree.Name):
+        if isinstance(pattern, tree.WithLayout):
+            self.match(pattern.type, actual, exact)
+        elif isinstance(pattern, tree.Name):
             if pattern.name in self.unknown:
                 self._learn(pattern.name, actual, exact)
         elif isinstance(pattern, tree.Index) and isinstance(actual, Array):
@@ -186,7 +188,7 @@ class _Solver:
             for length in pattern.indices:
                 self.match(length, constant(INT, actual.length), True)
         elif isinstance(pattern, tree.PointerTo) and isinstance(actual, Pointer):
-            self.match(pattern.pointee, actual.pointee, True)
+            self.match(pattern.pointee, matrix_layout.target_of(actual), True)
         elif isinstance(pattern, tree.Generic) and pattern.arguments and isinstance(actual, Type) and self.unknown:
             self._match_generic(pattern, actual, exact)
 

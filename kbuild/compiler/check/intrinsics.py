@@ -7,17 +7,18 @@ from contextlib import ExitStack
 from functools import partial, reduce
 
 from kbuild.compiler.check import (
+    bytewise,
     calls,
     conversions,
     derivatives,
     escapes,
     expressions,
     functions,
-    operators,
+    matrix_layout,
     overloads,
     tensors,
 )
-from kbuild.compiler.check.built_in_types import Tuple, storable, tuple_of
+from kbuild.compiler.check.built_in_types import DERIVATIVE, Tuple, storable, tuple_of
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.meanings import (
     NO_VALUE,
@@ -30,14 +31,11 @@ from kbuild.compiler.check.meanings import (
     describe,
 )
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import FunctionKind, OpKind, Value, constant, is_aggregate
-from kbuild.compiler.ir.types import BOOL, INT, INT64, UINT, Scalar, Tensor, Type
+from kbuild.compiler.ir.types import INT, INT64, UINT, Scalar, Type
 from kbuild.diagnostics import error
 
 _Apply = Callable[[Context, Invocation], Meaning]
-
-_UNSIGNED = {scalar.bits: scalar for scalar in types.SCALARS if scalar.kind == "uint"}
 
 
 def _op_named(call: Invocation) -> tuple[OpKind, object]:
@@ -79,70 +77,11 @@ def _atomic(cx: Context, call: Invocation) -> Value:
     return tensors.update_atomically(cx.builder, kind, combiner, place.meaning.pointer, values)
 
 
-def _bits(builder: Builder, scalar: Value) -> Value:
-    if scalar.type is BOOL:
-        return builder.cast(scalar, types.UINT8)
-    return builder.value(ops.BITCAST, scalar, attribute=_UNSIGNED[8 * types.layout(scalar.type).size])
-
-
 def _word(cx: Context, call: Invocation) -> Value:
     """An integer's bits, zero-extended to 32 or 64."""
-    bits = _bits(cx.builder, expressions.loaded(cx, call.arguments[0]))
+    bits = bytewise.bits_of(cx.builder, expressions.loaded(cx, call.arguments[0]))
     assert isinstance(bits.type, Scalar)
     return cx.builder.cast(bits, types.promote(bits.type, UINT))
-
-
-def _leaves(type: Type, start: int = 0) -> list[tuple[int, Type]]:
-    """Each scalar or pointer in it, with its offset."""
-    if not is_aggregate(type):
-        return [(start, type)]
-    members = types.member_types(type)
-    offsets = types.record_layout(members).offsets
-    return [leaf for member, offset in zip(members, offsets, strict=True) for leaf in _leaves(member, start + offset)]
-
-
-def _reinterpret(same_size: bool, cx: Context, call: Invocation) -> Value:
-    """The same bytes as another type. `reinterpret` pads with zeros or cuts; `bit_cast` needs equal sizes."""
-    (given,) = call.exactly(1)
-    if not call.generic_arguments:
-        raise error(f"`{call.name}` needs the new type", call.span, f"write `{call.name}<T>(value)`")
-    target, *stated = (storable(each, call.span) for each in call.generic_arguments)
-    value = conversions.convert(cx, given, stated[0]) if stated else expressions.loaded(cx, given)
-    if value.type is target:
-        return value
-    sizes = [types.layout(type).size for type in (value.type, target)]
-    if same_size and sizes[0] != sizes[1]:
-        raise error(
-            f"`{value.type}` has {sizes[0]} bytes and `{target}` has {sizes[1]}", call.span, "use `reinterpret`"
-        )
-    if any(isinstance(part, Tensor) for type in (value.type, target) for part in types.contained_types(type)):
-        raise error("a tensor cannot be reinterpreted", call.span, "cast its `data_ptr()`")
-    builder = cx.builder
-    offsets = [offset for offset, _ in _leaves(value.type)]
-    pieces = dict(zip(offsets, [_bits(builder, each) for each in conversions.scalars_in(builder, value)], strict=True))
-    rebuilt = iter([_gather(builder, pieces, offset, leaf) for offset, leaf in _leaves(target)])
-
-    def assemble(type: Type) -> Value:
-        return (
-            builder.make(type, [assemble(each) for each in types.member_types(type)])
-            if is_aggregate(type)
-            else next(rebuilt)
-        )
-
-    return assemble(target)
-
-
-def _gather(builder: Builder, pieces: dict[int, Value], start: int, type: Type) -> Value:
-    size = types.layout(type).size
-    word = _UNSIGNED[8 * size]
-    bits: Value = constant(word, 0)
-    for offset in range(start - 7, start + size):
-        piece = pieces.get(offset)
-        if piece and offset + types.layout(piece.type).size > start:
-            low = builder.value(ops.SHR, piece, constant(UINT, 8 * max(start - offset, 0)))
-            placed = builder.value(ops.SHL, builder.cast(low, word), constant(UINT, 8 * max(offset - start, 0)))
-            bits = builder.value(ops.OR, bits, placed)
-    return builder.cast(bits, BOOL) if type is BOOL else builder.value(ops.BITCAST, bits, attribute=type)
 
 
 def _measure(measure: Callable[[Type], int], cx: Context, call: Invocation) -> Value:
@@ -176,7 +115,7 @@ def _tuple(cx: Context, values: list[Value], call: Invocation) -> Value:
 
 def _address(cx: Context, call: Invocation) -> Value:
     (given,) = call.exactly(1)
-    return operators.address_of(given.meaning, given.span)
+    return matrix_layout.address_of(cx, given.meaning, given.span)
 
 
 def _static_assert(cx: Context, call: Invocation) -> Value:
@@ -220,7 +159,7 @@ def _dispatch_kernel(cx: Context, call: Invocation) -> Intrinsic:
 
 def library_names() -> dict[str, Meaning]:
     """These trust their arguments, so users' code does not see them."""
-    return _intrinsics(
+    return {DERIVATIVE.name: DERIVATIVE} | _intrinsics(
         {
             "__op": _op,
             "__fold": _fold,
@@ -238,8 +177,8 @@ def names() -> dict[str, Meaning]:
         "__requirePrelude": escapes.require_prelude,
         "__getAddress": _address,
         "printf": escapes.printf,
-        "bit_cast": partial(_reinterpret, True),
-        "reinterpret": partial(_reinterpret, False),
+        "bit_cast": bytewise.bit_cast,
+        "reinterpret": bytewise.reinterpret,
         **dict.fromkeys(["sizeof", "__sizeOf"], partial(_measure, lambda type: types.layout(type).size)),
         **dict.fromkeys(["alignof", "__alignOf"], partial(_measure, lambda type: types.layout(type).alignment)),
         "countof": partial(_measure, _count),

@@ -99,6 +99,13 @@ class Computed(Place):
         self._store(value)
 
 
+class Scattered(Place):
+    """Memory in another order than its type's. Its parts are places of their own, so a store touches nothing else."""
+
+    def part(self, builder: Builder, index: Value | int) -> Place:
+        raise NotImplementedError
+
+
 class Promoted(Place):
     """Arithmetic on 8- or 16-bit integers. It has their type, but is an `int` until it must be one of them."""
 
@@ -110,6 +117,20 @@ class Promoted(Place):
 
     def load(self, builder: Builder) -> Value:
         return builder.cast(self.wide, self._narrow)
+
+
+class Literal(Place):
+    """A float with no suffix, or arithmetic on those and integers. It is a `float` that has a double's digits too."""
+
+    read_only = "it is a constant or a temporary, not a variable"
+
+    def __init__(self, narrow: Value, wide: Value) -> None:
+        self.type = narrow.type
+        self._narrow = narrow
+        self.wide = wide
+
+    def load(self, builder: Builder) -> Value:
+        return self._narrow
 
 
 class Argument(NamedTuple):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+from contextlib import ExitStack
 from functools import lru_cache
 
-from kbuild.compiler.check import calls, differentials, interfaces, names, overloads, tensors
+from kbuild.compiler.check import calls, differentials, interfaces, matrix_layout, names, overloads, tensors
 from kbuild.compiler.check.built_in_types import Tuple, is_enum, tuple_of
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.meanings import (
@@ -16,6 +17,7 @@ from kbuild.compiler.check.meanings import (
     Meaning,
     Overloads,
     Place,
+    Scattered,
     Silent,
     Underived,
     Unknown,
@@ -83,6 +85,8 @@ def part(cx: Context, base: Value | Place, index: Value | int) -> Value | Place:
 
     if isinstance(base, Value):
         return read(base)
+    if isinstance(base, Scattered):
+        return base.part(builder, index)
     if isinstance(base, Address):
         pointer = builder.member(base.pointer, index)
         if isinstance(base, Underived):
@@ -103,7 +107,7 @@ def select(cx: Context, base: Value | Place | Type, name: str, span: Span) -> Me
     type = base if isinstance(base, Type) else base.type
     this = None if isinstance(base, Type) else base
     if isinstance(type, Pointer) and this and name not in interfaces.members_of(cx, type).by_name:
-        return select(cx, Address(loaded(cx, this)), name, span)
+        return select(cx, matrix_layout.dereference(cx, loaded(cx, this)), name, span)
     if this and (swizzled := _swizzle(cx, this, name, span)):
         return swizzled
     found = _visible(cx, type, name, span)
@@ -194,9 +198,12 @@ def _swizzle(cx: Context, base: Value | Place, name: str, span: Span) -> Value |
         return load()
 
     def store(value: Value) -> None:
-        with base.addressed(cx.builder) as whole:
+        with ExitStack() as copy_back:
+            whole = (
+                base if isinstance(base, Scattered) else Address(copy_back.enter_context(base.addressed(cx.builder)))
+            )
             for path, component in zip(paths, cx.builder.members(value), strict=True):
-                place = _at(cx, Address(whole), path)
+                place = _at(cx, whole, path)
                 assert isinstance(place, Place)
                 place.store(cx.builder, component)
 
@@ -224,7 +231,7 @@ def accessed(cx: Context, base: Value | Place | Type, name: str, indices: list[A
         return calls.invoke(cx, functions, match, arguments, span)
 
     if references.levels[0] and not setters.levels[0] and (changeable or not getters.levels[0]):
-        return Address(through(references, indices))
+        return matrix_layout.referent(cx, this.type if this else types.VOID, through(references, indices))
     if not getters.levels[0]:
         raise error(f"`{name}` of `{type}` has no `get` accessor", span)
     match = overloads.best(cx, getters, indices, span)

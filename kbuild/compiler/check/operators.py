@@ -10,6 +10,7 @@ from kbuild.compiler.check import (
     expressions,
     generics,
     interfaces,
+    matrix_layout,
     members,
     names,
     overloads,
@@ -19,10 +20,10 @@ from kbuild.compiler.check.built_in_types import Tuple, is_enum
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.meanings import (
     NO_VALUE,
-    Address,
     Argument,
     Interface,
     Keyword,
+    Literal,
     Meaning,
     Overloads,
     Place,
@@ -32,7 +33,21 @@ from kbuild.compiler.check.meanings import (
 )
 from kbuild.compiler.ir import ops, rules, types
 from kbuild.compiler.ir.nodes import Constant, Region, Value, constant, zero
-from kbuild.compiler.ir.types import BOOL, INT, INT64, UINT, UINT64, VOID, Matrix, Pointer, Scalar, Type, Vector
+from kbuild.compiler.ir.types import (
+    BOOL,
+    DOUBLE,
+    FLOAT,
+    INT,
+    INT64,
+    UINT,
+    UINT64,
+    VOID,
+    Matrix,
+    Pointer,
+    Scalar,
+    Type,
+    Vector,
+)
 from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import Span, error
 
@@ -82,7 +97,7 @@ def combine(cx: Context, symbol: str, left: Argument, right: Argument, span: Spa
     return members.loaded(cx, _combined(cx, symbol, left, right, span))
 
 
-def _combined(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | Promoted:
+def _combined(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | Place:
     if result := _overloaded(cx, symbol, [left, right], span):
         return result
     if left.type and right.type and types.scalar_of(left.type) and types.scalar_of(right.type):
@@ -99,10 +114,10 @@ def _is_narrow(type: Type | None) -> bool:
 
 
 def _promoted(cx: Context, given: Argument) -> Value:
-    return cx.builder.cast(conversions.unwrapped(cx, given), INT)
+    return cx.builder.cast(conversions.unwrapped(cx, given, INT), INT)
 
 
-def _on_numbers(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | Promoted:
+def _on_numbers(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | Place:
     """Narrow scalars compute as in C, which is what the CUDA that slangc prints does with them."""
     assert left.type and right.type
     common = generics.join(left.type, right.type)
@@ -111,8 +126,13 @@ def _on_numbers(cx: Context, symbol: str, left: Argument, right: Argument, span:
     if isinstance(common, Scalar) and _is_narrow(common):
         wide = _numeric(cx, symbol, _promoted(cx, left), _promoted(cx, right), span)
         return wide if symbol in _COMPARISONS else Promoted(common, wide)
-    take = expressions.loaded if common is None or _is_narrow(types.scalar_of(common)) else conversions.unwrapped
-    return _numeric(cx, symbol, take(cx, left), take(cx, right), span)
+    if common is None or _is_narrow(types.scalar_of(common)):
+        return _numeric(cx, symbol, expressions.loaded(cx, left), expressions.loaded(cx, right), span)
+    first, second = (conversions.unwrapped(cx, each, common) for each in (left, right))
+    result = _numeric(cx, symbol, first, second, span)
+    if result.type is FLOAT and (doubles := conversions.as_doubles(cx, [left, right])):
+        return Literal(result, members.loaded(cx, _on_numbers(cx, symbol, doubles[0], doubles[1], span)))
+    return result
 
 
 def _numeric(cx: Context, symbol: str, left: Value, right: Value, span: Span) -> Value:
@@ -263,7 +283,7 @@ def _type_test(cx: Context, node: tree.Binary, left: Argument) -> Value:
     return conversions.convert(cx, left, optional) if holds else zero(optional)
 
 
-def conditional(cx: Context, node: tree.Conditional) -> Value:
+def conditional(cx: Context, node: tree.Conditional) -> Value | Place:
     builder = cx.builder
     condition = _truth(cx, expressions.operand(cx, node.condition))
     arms = []
@@ -281,6 +301,10 @@ def conditional(cx: Context, node: tree.Conditional) -> Value:
         with builder.inside(region):
             converted.append((region, NO_VALUE if type is VOID else conversions.convert(cx, given, type)))
     if condition.type is BOOL:
+        doubles = conversions.as_doubles(cx, [given for _, given in arms])
+        if doubles and all(isinstance(each.meaning, Constant) for each in doubles):
+            if_true, if_false = (conversions.convert(cx, each, DOUBLE) for each in doubles)
+            return Literal(_choose(cx, condition, *converted), builder.select(condition, if_true, if_false))
         return _choose(cx, condition, *converted)
     for region, _ in converted:
         builder.splice(region)
@@ -308,12 +332,6 @@ def writable(meaning: Meaning, span: Span) -> Place:
     raise error(f"cannot assign to {describe(meaning)}", span)
 
 
-def address_of(meaning: Meaning, span: Span) -> Value:
-    if not isinstance(meaning, Address):
-        raise error("this has no address", span, "only variables and their parts do")
-    return meaning.pointer
-
-
 def assign(cx: Context, node: tree.Assign) -> Meaning:
     with expressions.or_else_checking(cx, [node.value]):
         target = expressions.evaluate(cx, node.target)
@@ -338,7 +356,7 @@ def assign(cx: Context, node: tree.Assign) -> Meaning:
 def unary(cx: Context, node: tree.Unary) -> Meaning:
     builder, symbol = cx.builder, node.operator
     if symbol == "&":
-        return address_of(expressions.evaluate(cx, node.operand), node.operand.span)
+        return matrix_layout.address_of(cx, expressions.evaluate(cx, node.operand), node.operand.span)
     if symbol == "no_diff":
         with cx.detaching():
             given = expressions.operand(cx, node.operand)
@@ -355,7 +373,7 @@ def unary(cx: Context, node: tree.Unary) -> Meaning:
         place.store(builder, stepped)
         return value if node.postfix else stepped
     if symbol == "*" and isinstance(value.type, Pointer):
-        return Address(value)
+        return matrix_layout.dereference(cx, value)
     if symbol == "!":
         return builder.lift(builder.not_, _truth(cx, given))
     if symbol == "~" and is_enum(value.type):
@@ -369,6 +387,10 @@ def unary(cx: Context, node: tree.Unary) -> Meaning:
     if symbol == "-" and isinstance(node.operand, tree.Literal) and value is constant(INT64, 1 << 31):
         return constant(INT, -(1 << 31))
     kind = ops.NEG if symbol == "-" else ops.INVERT
+    if isinstance(given.meaning, Literal) and symbol == "-":
+        return Literal(builder.value(kind, value), builder.value(kind, given.meaning.wide))
+    if isinstance(given.meaning, Literal):
+        return given.meaning
     if _is_narrow(value.type):
         wide = _promoted(cx, given)
         return Promoted(scalar, wide if symbol == "+" else builder.value(kind, wide))

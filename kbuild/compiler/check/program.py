@@ -22,7 +22,8 @@ from kbuild.diagnostics import Diagnostic, UserError
 
 def check_program(path: Path, options: Options, files: Files) -> tuple[Module, tuple[Diagnostic, ...]]:
     """The module and the warnings. Raises UserError with every error that it found."""
-    program = Program(Library(built_in_types.NAMES | intrinsics.names(), intrinsics.library_names()))
+    library = Library(built_in_types.NAMES | intrinsics.names(), intrinsics.library_names())
+    program = Program(library, "row_major" if options.row_major else "column_major")
     program.listed_dtypes = options.instances
     module = Module()
     fatal: tuple[Diagnostic, ...] = ()
@@ -71,8 +72,10 @@ def _check(program: Program, path: Path, options: Options, files: Files) -> Modu
             program.report(Diagnostic(message, span))
     if program.errors:
         return Module()
-    unset.clear_unset_variables(program.functions)
-    return reach.link(program, entry_points)
+    module = reach.link(program, entry_points)
+    if not program.errors:
+        unset.clear_unset_variables(program.functions)
+    return module
 
 
 def _names_generic(program: Program, symbol: Symbol) -> bool:

@@ -6,9 +6,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from kbuild.compiler.check import conversions, declarations, escapes, expressions, members, switches, variables
+from kbuild.compiler.check import (
+    conversions,
+    declarations,
+    escapes,
+    expressions,
+    matrix_layout,
+    members,
+    switches,
+    variables,
+)
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.meanings import Address, Silent, Unknown
+from kbuild.compiler.check.meanings import Address, Scattered, Silent, Unknown
 from kbuild.compiler.check.scopes import Scope
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Region, Value, constant
@@ -144,8 +153,9 @@ def _return(cx: Context, node: tree.Return) -> None:
         raise error("this function returns nothing", node.value.span)
     elif not cx.returns_address:
         cx.builder.op(ops.RETURN, conversions.convert(cx, given, cx.result))
-    elif isinstance(given.meaning, Address) and given.type is cx.result:
-        cx.builder.op(ops.RETURN, given.meaning.pointer)
+    elif isinstance(given.meaning, Address | Scattered) and given.type is cx.result:
+        owner = cx.this.type if cx.this else VOID
+        cx.builder.op(ops.RETURN, matrix_layout.reference(cx, owner, given.meaning, given.span))
     else:
         raise error(f"a `ref` accessor must return a variable of type `{cx.result}`", node.value.span)
 

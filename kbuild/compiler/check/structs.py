@@ -50,7 +50,9 @@ def instance(cx: Context, symbol: Symbol, arguments: tuple[GenericArgument, ...]
                 raise Silent  # an associated type: the struct that lacks it is reported
             return expressions.type_of(inner, declaration.type)
         assert isinstance(declaration, tree.Container)
-        name = spell_generic(symbol.qualified_name, arguments)
+        # The second argument of a DiffTensorView can have only one value.
+        is_view = symbol.scope.module.is_library and declaration.name == "DiffTensorView"
+        name = spell_generic(symbol.qualified_name, arguments[:1] if is_view else arguments)
         storable(Struct(name), span)
         if isinstance(declaration, tree.Interface):
             bases = tuple(interfaces.named(inner, base) for base in declaration.bases)

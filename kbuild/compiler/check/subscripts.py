@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from kbuild.compiler.check import calls, conversions, expressions, members, overloads, tensors
+from kbuild.compiler.check import calls, conversions, expressions, matrix_layout, members, overloads, tensors
 from kbuild.compiler.check.built_in_types import array_of, storable
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.meanings import (
-    Address,
     Argument,
     Meaning,
     Overloads,
@@ -51,7 +50,8 @@ def subscript(cx: Context, node: tree.Index) -> Meaning:
         raise error(f"`{base.type}` takes one subscript", node.span, "write `a[i][j]`")
     index = _integer(cx, indices[0])
     if isinstance(base.type, Pointer):
-        return Address(cx.builder.value(ops.OFFSET, members.loaded(cx, base), cx.builder.cast(index, INT64)))
+        pointer = cx.builder.value(ops.OFFSET, members.loaded(cx, base), cx.builder.cast(index, INT64))
+        return matrix_layout.dereference(cx, pointer)
     if isinstance(index, Constant) and not 0 <= index.number < base.type.length:
         if not cx.unreachable:
             raise error(f"index {index.number} is outside `{base.type}`", indices[0].span)
@@ -70,5 +70,5 @@ def _has_own_subscript(cx: Context, base: Value | Place, indices: list[Argument]
 
 def _integer(cx: Context, given: Argument) -> Value:
     if given.type in rules.INTEGERS:
-        return conversions.unwrapped(cx, given)
+        return conversions.unwrapped(cx, given, INT)
     return conversions.convert(cx, given, INT)

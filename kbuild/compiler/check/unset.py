@@ -1,58 +1,70 @@
-"""Variables with no initialiser start at zero, except where that would cost time and nothing seems to need it."""
+"""Makes variables with no initialiser, and `out` arguments, start at zero. A later pass drops the needless zeros."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from kbuild.compiler.ir import calculus, ops, types
+from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.pointers import base_of, origin_of
+from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import Function, Op, Region, Value, zero
-
-_MOST_BYTES_ALWAYS_CLEARED = 64  # a larger one that is first stored to, such as a stack, is left as it is
+from kbuild.compiler.ir.nodes import Function, Op, Region, Value, pointee, zero
 
 
 def clear_unset_variables(functions: Iterable[Function]) -> None:
     """In place."""
+    cooperates = Holding(lambda op: op.kind.cooperates or op.kind is ops.TEXT)
     for function in functions:
-        first_uses = _first_uses(function)
-        for region in _regions(function.body) if first_uses else ():
+        builder, first_uses = Builder(function), _first_uses(function)
+        for region in [function.body, *(region for op in function.body.walk() for region in op.regions)]:
             own = set(region.ops)
-            unset = [op for op in region.ops if op in first_uses and _needs_zeros(op, *first_uses[op], own)]
-            stores = {op: _store_of_zeros(function, op) for op in unset}
-            region.ops[:] = [each for op in region.ops for each in (op, *stores.get(op, ()))]
+            with builder.inside(Region()) as cleared:
+                for op in region.ops:
+                    builder.span = op.span
+                    if op.kind is ops.CALL:
+                        _add_call(builder, op, cooperates)
+                        continue
+                    cleared.ops.append(op)
+                    if op in first_uses and not (first_uses[op] in own and _sets(first_uses[op], op.result)):
+                        builder.store(op.result, zero(op.attribute))
+            region.ops = cleared.ops
 
 
-def _regions(body: Region) -> Iterator[Region]:
-    yield body
-    yield from [region for op in body.walk() for region in op.regions]
-
-
-def _first_uses(function: Function) -> dict[Op, tuple[Op, int]]:
-    """For each variable, the first op that takes its address or a member's, and as which operand."""
-    variables: dict[Value, Op] = {}
-    found: dict[Op, tuple[Op, int]] = {}
+def _first_uses(function: Function) -> dict[Op, Op]:
+    """For each variable that is used, the first op that takes its address."""
+    found: dict[Op, Op] = {}
     for op in function.body.walk():
-        if op.kind is ops.VARIABLE:
-            variables[op.result] = op
-        for position, operand in enumerate(op.operands):
-            if operand in variables and op.kind is ops.MEMBER:
-                variables[op.result] = variables[operand]
-            elif operand in variables:
-                found.setdefault(variables[operand], (op, position))
+        for operand in op.operands:
+            if operand.op and operand.op.kind is ops.VARIABLE:
+                found.setdefault(operand.op, op)
     return found
 
 
-def _needs_zeros(variable: Op, use: Op, position: int, beside: set[Op]) -> bool:
-    stores = use.kind is ops.STORE and position == 0
-    if stores and use.operands[0] is variable.result and use in beside:
-        return False
-    fills = stores or (use.kind is ops.CALL and calculus.calculus_of(use.attribute).modes[position] == "out")
-    return not fills or types.layout(variable.attribute).size <= _MOST_BYTES_ALWAYS_CLEARED
+def _sets(op: Op, variable: Value) -> bool:
+    if op.kind is ops.CALL:
+        return op.operands.count(variable) == 1 and _modes(op)[op.operands.index(variable)] == "out"
+    return op.kind is ops.STORE and op.operands[0] is variable
 
 
-def _store_of_zeros(function: Function, variable: Op) -> list[Op]:
-    builder = Builder(function)
-    builder.span = variable.span
-    with builder.inside(Region()) as region:
-        builder.store(variable.result, zero(variable.attribute))
-    return region.ops
+def _modes(call: Op) -> tuple[str, ...]:
+    return calculus.calculus_of(call.attribute).modes
+
+
+def _add_call(builder: Builder, call: Op, cooperates: Holding) -> None:
+    """Memory that threads may be filling together, each its own part, is passed as it is."""
+    operands, modes = list(call.operands), _modes(call)
+    read = {base_of(operand) for operand, mode in zip(operands, modes, strict=True) if mode != "out"}
+    copies = []
+    for position, pointer in enumerate(call.operands):
+        if modes[position] != "out":
+            continue
+        origin, nothing = origin_of(pointer), zero(pointee(pointer))
+        if origin is ops.VARIABLE and base_of(pointer) not in read:
+            builder.store(pointer, nothing)
+        elif origin in (ops.VARIABLE, ops.STATIC) or (origin is ops.TENSOR_ELEMENT and not cooperates(call)):
+            operands[position] = builder.variable(nothing.type, None, nothing)  # the callee may still read the original
+            copies.append((pointer, operands[position]))
+    call.operands = tuple(operands)
+    builder.region.ops.append(call)
+    for pointer, copy in copies:
+        builder.store(pointer, builder.load(copy))

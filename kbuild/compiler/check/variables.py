@@ -5,7 +5,7 @@ from __future__ import annotations
 from kbuild.compiler.check import construction, conversions, expressions
 from kbuild.compiler.check.built_in_types import array_of, storable
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.meanings import Address, Braces, Interface, Meaning, Underived, Unknown, Unsized
+from kbuild.compiler.check.meanings import Address, Braces, Meaning, Underived, Unknown, Unsized
 from kbuild.compiler.check.scopes import Symbol
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
@@ -31,7 +31,7 @@ def typed_initial(cx: Context, variable: tree.Variable) -> tuple[Type, Value | N
     initial = expressions.operand(cx, variable.initial)
     if isinstance(type, Unsized) and isinstance(initial.meaning, Braces):
         type = array_of(type.element, construction.element_count(cx, type.element, initial.meaning), variable.span)
-    elif isinstance(type, Unsized | Interface) and initial.type and conversions.fills(cx, initial.type, type):
+    elif initial.type and conversions.fills(cx, initial.type, type):
         type = initial.type
     type = storable(type, variable.type.span)
     return type, conversions.convert(cx, initial, type)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.emit.c_expressions import combiner
 from kbuild.compiler.emit.c_syntax import Expression, call
 from kbuild.compiler.emit.cpu_printer import KERNEL_PARAMETERS, CpuPrinter, Plan, indented
@@ -16,6 +17,7 @@ from kbuild.compiler.emit.device import DeviceCode
 from kbuild.compiler.emit.device_printer import DevicePrinter, verify_functions
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Function, Module, Op
+from kbuild.compiler.ir.types import DOUBLE, FLOAT
 from kbuild.compiler.optimise.cpu.native import NotVectorised
 from kbuild.compiler.optimise.cpu.vectorise import vectorise
 from kbuild.compiler.options import Options
@@ -33,6 +35,12 @@ def emit_cpu(module: Module, options: Options, symbol: str) -> DeviceCode:
     return code._replace(text=f"#ifndef KB_LANES\n\n{code.text}\n{vectors}#endif\n")
 
 
+def _may_add_to_sum(op: Op) -> bool:
+    """Whether it is an atomic add to a float or a double in a tensor."""
+    adds = op.kind is ops.ATOMIC and op.attribute is ops.ADD and op.result.type in (FLOAT, DOUBLE)
+    return adds and origin_of(op.operands[0]) in (ops.TENSOR_ELEMENT, ops.TENSOR_DATA)
+
+
 class _ScalarPrinter(CpuPrinter, DevicePrinter):
     target = "cpu"
     place = "on the CPU"
@@ -45,7 +53,11 @@ class _ScalarPrinter(CpuPrinter, DevicePrinter):
         self.vectors = VectorPrinter(options.line_info)
         self.vector_kernels: list[str] = []
         self._cooperates = Holding(cooperates)
+        self._adds_to_sums = Holding(_may_add_to_sum)
         self._watches_races = False
+
+    def uses_context(self, op: Op) -> bool:
+        return _may_add_to_sum(op) or super().uses_context(op)
 
     def needs_inlining(self, op: Op) -> bool:
         return cooperates(op)
@@ -60,6 +72,8 @@ class _ScalarPrinter(CpuPrinter, DevicePrinter):
         if op.kind is CHECK_RACE:
             site, kind = op.attribute
             return call("kb::check_race", ["thread", str(site), f"kb::Access::{kind}", *self.operands(op)])
+        if _may_add_to_sum(op) and not self._placement.is_used(op.result):
+            return call("kb::add_to_sum", ["thread", *self.operands(op)])
         return super().expression(op)
 
     def kernel(self, kernel: Function, symbol: str, sites: tuple[FaultSite, ...]) -> list[str]:
@@ -76,6 +90,9 @@ class _ScalarPrinter(CpuPrinter, DevicePrinter):
             f"const auto arguments = *static_cast<const {self.type(record)}*>(launch.arguments);",
             "kb::Thread thread = kb::first_thread(launch, first);",
         ]
+        if self._adds_to_sums(kernel):
+            self.include("cpu_sums.h")
+            setup += ["kb::Remainders remainders;", "thread.remainders = &remainders;"]
         block = ["kb::order_block(thread);"] if self._watches_races else []
         if self._cooperates(kernel):
             schedule = fission(kernel)

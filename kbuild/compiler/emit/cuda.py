@@ -118,7 +118,7 @@ class CudaPrinter(DevicePrinter):
         if op.kind is ops.WHOLE_WARP:
             return call("__all_sync", ["~0u", *self.operands(op)])
         if isinstance(op.attribute, Helper):
-            self.include("cuda_spans.h")
+            self.include("cuda_replicas.h" if op.attribute.name == "own_replica" else "cuda_sums.h")
             listed = ", ".join(
                 self.type(each) if isinstance(each, Type) else str(each) for each in op.attribute.arguments
             )

@@ -7,6 +7,7 @@ from kbuild.compiler.emit.device import DeviceVariant, TensorLayout
 from kbuild.compiler.ir import types
 from kbuild.compiler.optimise.cuda.gpu_ops import WARP
 from kbuild.compiler.optimise.cuda.layouts import Layout
+from kbuild.compiler.optimise.cuda.replicas import Sharing
 from kbuild.compiler.optimise.cuda.variants import Variant
 
 _MOST_THREADS = (1 << 31) - (1 << 21)
@@ -18,7 +19,7 @@ def describe_variant(variant: Variant, symbol: str) -> DeviceVariant:
     offsets = {tensor.path: tensor.offset for tensor in tensors}
     return DeviceVariant(
         symbol,
-        tuple(_tensor(layout, offsets[layout.use.path]) for layout in variant.layouts),
+        tuple(_tensor(variant, layout, offsets[layout.use.path]) for layout in variant.layouts),
         tuple(tiling.tile.get(axis, 1) if tiling else 0 for axis in axes),
         # With less than one warp's worth along its rows, most of a tiled variant's lanes would idle.
         tuple(WARP * tiling.lanes[0] if tiling and axis == tiling.axes[0] else 1 for axis in axes),
@@ -29,7 +30,8 @@ def describe_variant(variant: Variant, symbol: str) -> DeviceVariant:
     )
 
 
-def _tensor(layout: Layout, offset: int) -> TensorLayout:
+def _tensor(variant: Variant, layout: Layout, offset: int) -> TensorLayout:
     size = types.layout(layout.use.type.element).size
     strides = tuple(layout.strides.get(dimension, 0) for dimension in range(types.MAX_RANK))
-    return TensorLayout(offset, size, layout.use.written, layout.alignment, layout.pitch_alignment, strides)
+    sharing = variant.sharing.get(layout.use.path, Sharing())
+    return TensorLayout(offset, size, layout.use.written, layout.alignment, layout.pitch_alignment, strides, sharing)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from kbuild.compiler.ir.nodes import Function
+from kbuild.compiler.optimise.cuda.replicas import Sharing
 from kbuild.compiler.passes.device_ops import FaultSite
 from kbuild.diagnostics import Remark
 
@@ -18,6 +19,7 @@ class TensorLayout(NamedTuple):
     alignment: int
     pitch_alignment: int
     strides: tuple[int, ...]
+    sharing: Sharing
 
 
 class DeviceVariant(NamedTuple):

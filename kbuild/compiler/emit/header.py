@@ -21,6 +21,7 @@ from kbuild.compiler.emit.device import Unavailable
 from kbuild.compiler.emit.header_types import COMMON, PublicTypes, UnsharedLayout
 from kbuild.compiler.emit.names import Names, identifier
 from kbuild.compiler.ir import calculus, ops, types
+from kbuild.compiler.ir.aggregates import converted
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Direction, Function, FunctionKind, Module, Region, Value
 from kbuild.compiler.ir.rewriter import reachable
@@ -108,8 +109,9 @@ def _export(function: Function, direction: Direction | None, symbol: str) -> _Ex
         written = [(port.parameter, False) for port in outputs if direction == "fwd"]
         written += [(port.parameter, True) for port in calculus.active(derived)]
         arguments = [values[key] if taken[key].mode == "in" else builder.load(values[key]) for key in read]
+        arguments[len(inputs) :] = [calculus.widened(builder, seed) for seed in arguments[len(inputs) :]]
         for key, value in zip(written, calculus.call_derivative(builder, function, direction, arguments), strict=True):
-            builder.store(values[key], value)
+            builder.store(values[key], converted(builder, value, taken[key].type))
     builder.op(ops.RETURN)
     return _Export(function, direction, list(parameters.values()), result, entry)
 

@@ -78,6 +78,7 @@ def _tensor_row(tensor: TensorAccess, of_kernel: bool) -> str:
         "escapes": Use.ESCAPE in usage.use,
         "contiguous": Use.ESCAPE in usage.use and Use.STRIDE not in usage.use,
         "gradient": tensor.is_gradient,
+        "required": tensor.is_gradient and usage.use & (Use.UNTESTED | Use.ESCAPE),
     }
     flags = " | ".join(f"kb::host::{name}" for name, holds in uses.items() if holds) or "0"
     lanes = tensor.element.length if isinstance(tensor.element, Vector) else 0

@@ -18,7 +18,13 @@ def braced(fields: Iterable[object]) -> str:
 
 def variant_tables(name: str, variants: tuple[DeviceVariant, ...]) -> list[str]:
     """Lines that define the list `name`."""
-    lines = [f"static kb::host::LoadedKernel {name}_loaded[{len(variants)}][kb::host::loaded_kernel_slots];"]
+    lines = [f"static kb::host::LoadedKernel {name}_loaded[{len(variants) + 1}][kb::host::loaded_kernel_slots];"]
+    fold = "nullptr"
+    if any(tensor.sharing.scalar_size for variant in variants for tensor in variant.tensors):
+        lines.append(
+            f'static const kb::host::Variant {name}_fold{{"kb_fold_replicas", {name}_loaded[{len(variants)}]}};'
+        )
+        fold = f"&{name}_fold"
     rows = []
     for index, (symbol, tensors, *launch) in enumerate(variants):
         table = f"{name}_tensors_{index}"
@@ -27,5 +33,6 @@ def variant_tables(name: str, variants: tuple[DeviceVariant, ...]) -> list[str]:
             *(f"    {braced(each)}," for each in tensors),
             "};",
         ]
-        rows.append(f"    {braced([string_literal(symbol), f'{name}_loaded[{index}]', len(tensors), table, *launch])},")
+        fields = [string_literal(symbol), f"{name}_loaded[{index}]", len(tensors), table, fold, *launch]
+        rows.append(f"    {braced(fields)},")
     return [*lines, f"static const kb::host::Variant {name}[] = {{", *rows, "    {},", "};"]

@@ -1,7 +1,7 @@
 """The calling convention of derivatives, which the checker and the differentiator share.
 
 A function's inputs are its `in` and `inout` parameters; its outputs are its result, then its `out` and `inout` ones.
-All pass by value, and a derivative has the type of its primal:
+All pass by value. A derivative has the type of its primal, but with `float` in place of each 16-bit float:
 
     forward(inputs..., tangents of the active inputs...)   ->  outputs..., tangents of the active outputs...
     backward(inputs..., adjoints of the active outputs...) ->  adjoints of the active inputs...
@@ -13,9 +13,11 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
+from kbuild.compiler.ir import types
+from kbuild.compiler.ir.aggregates import converted
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import Calculus, Direction, Function, Region, Value
-from kbuild.compiler.ir.types import VOID, Derivative, Field, Pointer, Struct, Type
+from kbuild.compiler.ir.nodes import Calculus, Direction, Function, Region, Value, zero
+from kbuild.compiler.ir.types import FLOAT, VOID, Array, Derivative, Field, Pointer, Struct, Type
 
 
 class Port(NamedTuple):
@@ -57,12 +59,40 @@ def active(ports: list[Port]) -> list[Port]:
     return [port for port in ports if port.active]
 
 
+class _Bundle(Struct):
+    pass
+
+
 @cache
 def bundle(*members: Type) -> Type:
     """How a function returns several values."""
     if len(members) < 2:
         return members[0] if members else VOID
-    return Struct("Results", tuple(Field(f"_{index}", type, Derivative.CARRIED) for index, type in enumerate(members)))
+    return _Bundle("Results", tuple(Field(f"_{index}", type, Derivative.CARRIED) for index, type in enumerate(members)))
+
+
+@cache
+def derivative_type(type: Type) -> Type:
+    """The type in which its derivatives are carried. Sums and products of 16-bit ones would stall or overflow."""
+    if isinstance(type, Array):
+        return types.array(derivative_type(type.element), type.length)
+    if isinstance(type, _Bundle):
+        return bundle(*map(derivative_type, types.member_types(type)))
+    if isinstance(type, Struct):
+        fields = tuple(field._replace(type=derivative_type(field.type)) for field in type.fields)
+        return type if fields == type.fields else Struct(f"d_{type}", fields)
+    scalar = types.scalar_of(type)
+    return types.with_scalar(type, FLOAT) if scalar and scalar.is_float and scalar.bits < FLOAT.bits else type
+
+
+def no_derivative(type: Type) -> Value:
+    """The derivative of a constant of this type."""
+    return zero(derivative_type(type))
+
+
+def widened(builder: Builder, derivative: Value) -> Value:
+    """A derivative that came with the type of its primal, in the type that it is carried in."""
+    return converted(builder, derivative, derivative_type(derivative.type))
 
 
 def pack(builder: Builder, values: Sequence[Value]) -> Sequence[Value]:
@@ -83,7 +113,7 @@ def call_derivative(
 
 def _signature(function: Function, direction: Direction) -> tuple[list[Port], list[Port]]:
     def derivatives(ports: list[Port]) -> list[Port]:
-        return [port._replace(name=f"d_{port.name}") for port in active(ports)]
+        return [port._replace(name=f"d_{port.name}", type=derivative_type(port.type)) for port in active(ports)]
 
     given, made = inputs(function), outputs(function)
     if direction == "fwd":
@@ -95,6 +125,7 @@ def blank_derivative(function: Function, direction: Direction) -> Function:
     """With an empty body."""
     given, made = _signature(function, direction)
     calculus = Calculus(("in",) * len(given), tuple(port.derivative for port in given), Derivative.CARRIED, True, True)
+    calculus.seeded_with_zeros = direction == "fwd" or len(active(outputs(function))) > 1
     return Function(
         f"{function.name}.{direction}",
         Region(*(Value(port.type, port.name) for port in given)),

@@ -17,7 +17,7 @@ from kbuild.compiler.ir.nodes import (
     is_constant,
     zero,
 )
-from kbuild.compiler.ir.types import BOOL, Scalar, Type, has_floats
+from kbuild.compiler.ir.types import BOOL, Pointer, Scalar, Type, has_floats
 
 
 def simplify(kind: OpKind, operands: tuple[Value, ...], result: Type) -> Value | None:
@@ -44,7 +44,15 @@ def _with_constants(kind: OpKind, operands: tuple[Value, ...], result: Type) -> 
 
 
 def _conversion(kind: OpKind, operands: tuple[Value, ...], result: Type) -> Value | None:
-    return operands[0] if operands[0].type is result else _with_constants(kind, operands, result)
+    (value,) = operands
+    if (
+        value.op
+        and value.op.kind is ops.BITCAST
+        and isinstance(value.type, Pointer)
+        and value.op.operands[0].type is result
+    ):
+        return value.op.operands[0]
+    return value if value.type is result else _with_constants(kind, operands, result)
 
 
 def _without_derivative(kind: OpKind, operands: tuple[Value, ...], result: Type) -> Value | None:

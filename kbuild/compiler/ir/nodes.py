@@ -218,7 +218,7 @@ class Calculus:
     automatic: bool = False  # its body may be differentiated
     generated: bool = False  # a derivative itself: only an error in its own derivative is worth reporting
     constant: bool = False  # its derivative is zero, because the user says so
-    seeded_with_zeros: bool = False  # a backward derivative that is also called for results that no path used
+    seeded_with_zeros: bool = False  # a derivative whose callers may pass zeros for what they do not use
     recompute: bool | None = None  # True for [PreferRecompute], False for [PreferCheckpoint]
     custom: dict[Direction, Function] = field(default_factory=dict)
     substitute: Function | None = None  # stands for it in derivatives

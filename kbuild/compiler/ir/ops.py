@@ -144,6 +144,7 @@ COMPARE_EXCHANGE = OpKind("compare_exchange", rules.atomic, READS | WRITES)  # (
 
 # Tensors. A dimension past the rank has size 1 and stride 0; the rank counts a vector element's dimension.
 TENSOR_ELEMENT = OpKind("tensor_element", rules.tensor_element)  # (tensor, uint or int64 subscripts...): a pointer
+IF_PRESENT = "if present"  # its attribute where the tensor is a gradient, and has been tested for being there
 TENSOR_DATA = OpKind("tensor_data", rules.tensor_element)  # (tensor): a pointer to its first element
 TENSOR_SIZE = OpKind("tensor_size", rules.tensor_query(1, INT64))  # (tensor, integer dimension)
 TENSOR_STRIDE = OpKind("tensor_stride", rules.tensor_query(1, INT64))  # in bytes
@@ -160,6 +161,8 @@ DIFF_STORE = OpKind("diff_store", rules.diff_store, WRITES)
 # (derivative, derivative) and (derivative, partial): `add` and `mul`, but a zero derivative is nothing, even times NaN.
 SUM = OpKind("sum", rules.Uniform(rules.FLOATS, 2), fold=operator.add, partials=ADD.partials)
 SCALE = OpKind("scale", rules.Uniform(rules.FLOATS, 2), fold=operator.mul, partials=MUL.partials)
+UNGATED = OpKind("ungated", rules.identity)  # a derivative that is never zero for want of a use, so `scale` is `mul`
+TRUSTS_ONCE = OpKind("trusts_once", rules.fixed([], BOOL))  # whether `...Once` is believed: only by a raw kernel
 ACCUMULATE = OpKind("accumulate", rules.store, READS | WRITES)  # (pointer, term) that other threads may add to as well
 # Their attribute is a Diagnostic, which is raised if they survive the removal of dead code.
 UNREPEATABLE = OpKind("unrepeatable", rules.identity)  # a value that the backward pass cannot recover

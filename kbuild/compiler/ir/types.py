@@ -10,6 +10,9 @@ from typing import Any, Literal, NamedTuple
 # Mirrors `kb::max_rank` in the runtime's abi.h.
 MAX_RANK = 6
 
+MatrixLayout = Literal["column_major", "row_major"]
+MATRIX_LAYOUTS: tuple[MatrixLayout, ...] = ("column_major", "row_major")
+
 
 class Type:
     name: str
@@ -87,12 +90,16 @@ class Vector(Sequence):
 
 
 class Matrix(Sequence):
-    """A sequence of rows."""
+    """A sequence of rows. `layout` is set where the source asks for the one that is not its program's default.
+
+    It matters only to the checker: in the IR's own memory, every matrix is in rows.
+    """
 
     element: Vector
+    layout: MatrixLayout | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return matrix, (self.element.element, self.length, self.element.length)
+        return matrix, (self.element.element, self.length, self.element.length, self.layout)
 
 
 class Array(Sequence):
@@ -132,9 +139,16 @@ def vector(element: Scalar, length: int) -> Vector:
     return Vector(f"{element}{length}", element, length)
 
 
+def matrix(element: Scalar, rows: int, columns: int, layout: MatrixLayout | None = None) -> Matrix:
+    return _matrix(vector(element, columns), rows, layout)
+
+
 @cache
-def matrix(element: Scalar, rows: int, columns: int) -> Matrix:
-    return Matrix(f"{element}{rows}x{columns}", vector(element, columns), rows)
+def _matrix(row: Vector, rows: int, layout: MatrixLayout | None) -> Matrix:
+    name = f"{row.element}{rows}x{row.length}"
+    made = Matrix(f"{layout} {name}" if layout else name, row, rows)
+    made.layout = layout
+    return made
 
 
 @cache
@@ -210,7 +224,7 @@ def scalar_of(type: Type) -> Scalar | None:
 
 
 def with_scalar(shape: Type, scalar: Scalar) -> Type:
-    """A scalar, vector or matrix type like `shape`, made of `scalar`."""
+    """A scalar, vector or matrix type like `shape`, made of `scalar`, and with the default layout."""
     if isinstance(shape, Matrix):
         return matrix(scalar, shape.length, shape.element.length)
     return vector(scalar, shape.length) if isinstance(shape, Vector) else scalar

@@ -169,7 +169,8 @@ class _Regularise(CanonicalSums):
         self.decided, self.loaded, builder.span = outer, still, op.span
         results = list(builder.if_(condition, *arms))
         if stores and (element := stores[0].operands[0].op):
-            place = builder.value(ops.TENSOR_ELEMENT, self._again(element.operands[0]), *self.operands(element)[1:])
+            tensor, subscripts = self._again(element.operands[0]), self.operands(element)[1:]
+            place = builder.value(ops.TENSOR_ELEMENT, tensor, *subscripts, attribute=element.attribute)
             builder.store(place, results.pop())
             self.loaded = {}
         for index, pair in enumerate(

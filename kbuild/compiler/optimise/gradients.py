@@ -25,14 +25,15 @@ from kbuild.compiler.analysis.uniforms import Launch
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.control import is_loop
-from kbuild.compiler.ir.nodes import Function, FunctionKind, Module, Op, Region, Value, constant, zero
+from kbuild.compiler.ir.nodes import Function, Module, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import BOOL, FLOAT, INT, INT64, UINT, UINT64, Pointer, Role, Struct, Type
+from kbuild.compiler.ir.types import BOOL, INT, INT64, UINT, UINT64, Pointer, Role, Struct, Type
 from kbuild.compiler.ir.verifier import verified
 from kbuild.compiler.optimise.flatten import flatten
 from kbuild.compiler.optimise.ownership import LaunchLimits, Nesting, Ownership
 from kbuild.compiler.optimise.tensors import TensorUse, Touch, tensor_uses
 from kbuild.compiler.passes.exits import Exits
+from kbuild.compiler.passes.plain_backward import operator_backwards
 from kbuild.compiler.passes.tidy import tidy
 from kbuild.diagnostics import Note, Remark
 
@@ -63,12 +64,10 @@ def add_shortcuts(
     """The module with the new kernels; each of them by its `.bwd`; and what was done, or why not."""
     shortcuts: dict[Function, Shortcut] = {}
     remarks = []
-    for function in module.functions:
-        primal, _, mode = function.name.rpartition(".")
-        if function.kind is FunctionKind.KERNEL and mode == "bwd" and primal.partition("[")[0] in entry_kernels:
-            shortcut, notes = _shortcut(function, f"{primal}.backward")
-            shortcuts |= {function: shortcut} if shortcut else {}
-            remarks += [Remark(f"{primal}.backward", "", note) for note in notes]
+    for primal, function in operator_backwards(module, entry_kernels).items():
+        shortcut, notes = _shortcut(function, f"{primal}.backward")
+        shortcuts |= {function: shortcut} if shortcut else {}
+        remarks += [Remark(f"{primal}.backward", "", note) for note in notes]
     kernels = [shortcut.kernel for shortcut in shortcuts.values()]
     return verified(replace(module, functions=module.functions + kernels)), shortcuts, remarks
 
@@ -132,7 +131,7 @@ class _Plan:
         self.remarks.append(Note(f"`{use.name}` {what}", use.touches[0].op.span))
 
     def _plan_reads(self, use: TensorUse) -> None:
-        if any(each.kind != "take" or each.op.operands[1] is not zero(FLOAT) for each in use.touches):
+        if any(each.kind != "take" or each.op.operands[1] is not zero(each.op.result.type) for each in use.touches):
             return self.note(use, "is copied first: the kernel reads back what it stored")
         nesting, ownership = self.nesting, Ownership(self.nesting, use.touches)
         by_place: dict[tuple[int, ...], list[Op]] = {}
@@ -264,7 +263,8 @@ class _Rewrite(Rewriter):
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         for each in self.opening.get(op, ()):
-            self.totals |= dict.fromkeys(each.adds, self.builder.variable(FLOAT, "total", zero(FLOAT)))
+            type = each.adds[0].result.type
+            self.totals |= dict.fromkeys(each.adds, self.builder.variable(type, "total", zero(type)))
         results = self._replacement(op)
         for each in self.closing.get(op, ()):
             self.builder.span = each.adds[-1].span
@@ -274,10 +274,10 @@ class _Rewrite(Rewriter):
     def _replacement(self, op: Op) -> tuple[Value, ...]:
         builder = self.builder
         if op in self.plan.reads:
-            return (builder.cast(builder.load(self.get(op.operands[0])), FLOAT),)
+            return (builder.cast(builder.load(self.get(op.operands[0])), op.result.type),)
         if total := self.totals.get(op):
             builder.store(total, builder.add(builder.load(total), self.get(op.operands[1])))
-            return (zero(FLOAT),)
+            return (zero(op.result.type),)
         if op.kind is ops.GLOBAL_INDEX:  # only the optimisers know it
             kinds = (ops.BLOCK_INDEX, ops.BLOCK_SIZE, ops.THREAD_INDEX)
             block, size, thread = (builder.value(kind, attribute=op.attribute) for kind in kinds)
@@ -296,7 +296,7 @@ class _Rewrite(Rewriter):
         address = builder.value(ops.BITCAST, builder.value(ops.TENSOR_DATA, gradient), attribute=UINT64)
         present = builder.ne(address, 0)
         with builder.when(in_bounds), builder.when(present):
-            element = builder.value(ops.TENSOR_ELEMENT, gradient, *subscripts)
+            element = builder.value(ops.TENSOR_ELEMENT, gradient, *subscripts, attribute=ops.IF_PRESENT)
             assert isinstance(element.type, Pointer)
             builder.store(element, builder.cast(builder.load(self.totals[total.adds[0]]), element.type.pointee))
 

@@ -13,8 +13,10 @@ from dataclasses import replace
 from kbuild.compiler.analysis.gates import gated_values, is_finite
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import Function, Op, Value, zero
+from kbuild.compiler.ir.nodes import TRUE, Function, Op, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
+
+_IDENTITIES = (ops.DETACH, ops.UNTRACKED, ops.UNGATED)
 
 
 def plain_access(builder: Builder, op: Op, operands: Sequence[Value]) -> tuple[Value, ...]:
@@ -25,18 +27,37 @@ def plain_access(builder: Builder, op: Op, operands: Sequence[Value]) -> tuple[V
 
 
 class KeepPrimal(Rewriter):
+    """A derivative that is zero must stay zero, even times an infinite partial.
+
+    Testing at each product would be slow. So a value that is only multiplied out from one such derivative is left
+    unchecked, with that derivative as its gate, until something else uses it.
+    """
+
     def __init__(self, function: Function, callees: dict[Function, Function]) -> None:
         super().__init__(replace(function, calculus=None, derived_from=None), callees)
         self.gated = gated_values(function)
+        self.gates: dict[Value, Value] = {}  # by old values, the new ones that say whether they are really zero
+
+    def get(self, old: Value) -> Value:
+        value = super().get(old)
+        return self._through(self.gates[old], value) if old in self.gates else value
+
+    def operands(self, op: Op) -> list[Value]:
+        return [self.get(operand) for operand in op.operands] if self.gates else super().operands(op)
+
+    def _through(self, gate: Value, value: Value) -> Value:
+        return self.builder.select(self.builder.eq(gate, 0), zero(value.type), value)
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         builder, kind = self.builder, op.kind
-        if kind is ops.DETACH or kind is ops.UNTRACKED:
+        if kind in _IDENTITIES:
             return tuple(self.operands(op))
+        if kind is ops.TRUSTS_ONCE:
+            return (TRUE,)
         if kind is ops.SCALE:
             return (self._scale(op),)
         if kind is ops.SUM:
-            return (builder.add(*self.operands(op)),)
+            return (self._sum(op),)
         if kind is ops.ACCUMULATE:
             address, term = self.operands(op)
             if term is not zero(term.type):
@@ -47,8 +68,19 @@ class KeepPrimal(Rewriter):
         return super().rewrite(op)
 
     def _scale(self, op: Op) -> Value:
-        builder, (derivative, partial) = self.builder, self.operands(op)
-        product = builder.mul(derivative, partial)
-        if op.operands[0] not in self.gated or is_finite(partial):
-            return product
-        return builder.select(builder.eq(derivative, 0), zero(product.type), product)
+        derivative, partial = op.operands
+        if partial in self.gated:  # it may be zero where the derivative is not, so the product has no one gate
+            first = self.get(derivative)
+            product = self.builder.mul(first, self.get(partial))
+            return self._through(first, product) if derivative in self.gated else product
+        unchecked = super().get(derivative)
+        if derivative in self.gates or (derivative in self.gated and not is_finite(partial)):
+            self.gates[op.result] = self.gates.get(derivative, unchecked)
+        return self.builder.mul(unchecked, self.get(partial))
+
+    def _sum(self, op: Op) -> Value:
+        first, second = map(self.gates.get, op.operands)
+        if first is None or first is not second:
+            return self.builder.add(*self.operands(op))
+        self.gates[op.result] = first
+        return self.builder.add(*map(super().get, op.operands))

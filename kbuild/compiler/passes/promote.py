@@ -12,16 +12,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
 from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.aggregates import MAX_PARTS, part_count
 from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Region, Value, is_aggregate, pointee, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import Struct, Type, Vector
-
-MAX_PARTS = 64
 
 Path = tuple[int, ...]
 
@@ -62,13 +60,6 @@ class _Slot(NamedTuple):
             )
             name, type = f"{name}_{part}", types.member_type(type, index)
         return name
-
-
-@cache
-def part_count(type: Type) -> int:
-    if isinstance(type, types.Sequence):
-        return type.length * part_count(type.element)
-    return sum(part_count(field.type) for field in type.fields) if isinstance(type, Struct) else 1
 
 
 def _slots(variable: _Variable, path: Path, type: Type) -> Iterator[_Slot]:

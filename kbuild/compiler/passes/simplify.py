@@ -12,6 +12,7 @@ from kbuild.compiler.ir.rewriter import Rewriter, reachable, rewrite_module
 from kbuild.compiler.ir.verifier import verified
 from kbuild.compiler.passes.counted_loops import FindCountedLoops
 from kbuild.compiler.passes.dead_code import remove_dead_code
+from kbuild.compiler.passes.dead_zeros import remove_dead_zeros
 from kbuild.compiler.passes.primal import KeepPrimal
 from kbuild.compiler.passes.promote import Promote
 from kbuild.compiler.passes.statics import localise_statics
@@ -21,7 +22,7 @@ def simplify(module: Module) -> Module:
     module = localise_statics(module)
     module = run(Promote, run(KeepPrimal, module))
     loops = any(op.kind is ops.LOOP for function in module.functions for op in function.body.walk())
-    return run(FindCountedLoops, module) if loops else module
+    return remove_dead_zeros(run(FindCountedLoops, module) if loops else module)
 
 
 def run(rewriter: Callable[[Function, dict[Function, Function]], Rewriter], module: Module) -> Module:

@@ -78,9 +78,9 @@ bool __type_equals<T, U>(T first, U second) { return T is U; }
 typealias IDiffTensorWrapper = AtomicAdd;
 
 // A gradient, for hand-written derivatives.
-struct AtomicAdd
+struct AtomicAdd<G : __BuiltinFloatingPointType = float>
 {
-    TensorView<float> diff;
+    TensorView<G> diff;
     T load_forward<T : __BuiltinFloatingPointType, let N : int>(vector<uint, N> index) { return diff[index]; }
     void load_backward<T : __BuiltinFloatingPointType, let N : int>(vector<uint, N> index, T value) { diff.InterlockedAdd(index, value); }
     void store_forward<T : __BuiltinFloatingPointType, let N : int>(vector<uint, N> index, T value) { diff[index] = value; }
@@ -94,7 +94,7 @@ struct AtomicAdd
 struct DiffTensorView<T : __BuiltinFloatingPointType = float, A = AtomicAdd> where A == AtomicAdd
 {
     TensorView<T> primal;
-    A diff;
+    AtomicAdd<__Derivative<T>> diff;
 }
 
 // The derivatives of `load` and `store`, by the names that hand-written ones call them.

@@ -260,7 +260,7 @@ class DeclarationParser(StatementParser):
 
     def _variable(self, name: Token, prefix: tree.Prefix, type: tree.Expression | None) -> tree.Variable:
         """array-suffixes semantic ("=" assignment)?"""
-        type = type and self.array_suffixes(type)
+        type = type and self.with_layout(self.array_suffixes(type), prefix.modifiers)
         self._semantic(prefix)
         variable = tree.Variable(name.span, name.text, prefix, type, self._initial())
         self.variable_names.add(name.text)
@@ -306,6 +306,7 @@ class DeclarationParser(StatementParser):
             self.accept("const")
             self._semantic(prefix)
             self._where_clauses(prefix)
+            result = result and self.with_layout(result, prefix.modifiers)
             return tree.Function(name.span, name.text, prefix, parameters, result, self._body())
         finally:
             self.variable_names = outer_variables

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 
-from kbuild.compiler.ir.types import BOOL
+from kbuild.compiler.ir.types import BOOL, MATRIX_LAYOUTS
 from kbuild.compiler.syntax import literals, tree
 from kbuild.compiler.syntax.cursor import RESERVED, Cursor, unsupported
 from kbuild.compiler.syntax.lexer import Token
-from kbuild.diagnostics import Span
+from kbuild.diagnostics import Span, error
 
 _LEVELS = ["||", "&&", "|", "^", "&", "== !=", "< <= > >= is as", "<< >>", "+ -", "* / %"]
 _PRECEDENCE = {operator: level for level, operators in enumerate(_LEVELS) for operator in operators.split()}
@@ -105,7 +105,7 @@ class ExpressionParser(Cursor):
         self.expect(")")
         following = self.token
         starts_operand = following.kind in ("name", "number", "char") or following.text in ("(", "!", "~", "{")
-        certain = isinstance(type, tree.PointerTo | tree.Generic) or (
+        certain = isinstance(type, tree.PointerTo | tree.Generic | tree.WithLayout) or (
             isinstance(type, tree.Name | tree.Member) and self.is_type_name(type.name)
         )
         if following.text in ("is", "as") or not (starts_operand or (certain and following.text in _PREFIXES)):
@@ -247,8 +247,9 @@ class ExpressionParser(Cursor):
     def type(self, arrays: bool = True) -> tree.Expression:
         """name (generic-arguments | ("." | "::") name)* ("*" | "[" expression? "]")*"""
         depth = self.depth
-        while self.token.text in ("const", "volatile", "no_diff", "row_major", "column_major"):
-            self.advance()
+        modifiers = set()
+        while self.token.text in ("const", "volatile", "no_diff", *MATRIX_LAYOUTS):
+            modifiers.add(self.advance().text)
         type = self._type_name()
         while True:
             self.descend()
@@ -264,7 +265,13 @@ class ExpressionParser(Cursor):
                 type = tree.Index(self.since(type.span), type, lengths)
             else:
                 self.depth = depth
-                return type
+                return self.with_layout(type, modifiers)
+
+    def with_layout(self, type: tree.Expression, modifiers: set[str]) -> tree.Expression:
+        layouts = [layout for layout in MATRIX_LAYOUTS if layout in modifiers]
+        if len(layouts) > 1:
+            raise error("a matrix cannot be both `row_major` and `column_major`", type.span)
+        return tree.WithLayout(type.span, layouts[0], type) if layouts else type
 
     def _type_name(self) -> tree.Expression:
         if self.accept("::"):

@@ -18,7 +18,8 @@ _ESCAPE = re.compile(r"\\([xu]\{[\da-fA-F]{1,8}}|x[\da-fA-F]{1,2}|u[\da-fA-F]{4}
 _ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "a": "\a", "b": "\b", "f": "\f", "v": "\v", "\n": ""}
 
 
-def number(token: Token) -> tuple[Number, Scalar]:
+def number(token: Token) -> tuple[Number, Scalar | None]:
+    """Its value and its type. A float with no suffix has no type yet."""
     if token.kind == "char":
         if len(character := string(token)) != 1:
             raise error("a character literal holds one character", token.span)
@@ -28,7 +29,7 @@ def number(token: Token) -> tuple[Number, Scalar]:
         return _integer(match[1], match[2], token)
     if (match := _FLOAT.fullmatch(text)) and (match[2] or not match[1].isdigit()):
         digits, suffix = match.groups()
-        type = types.HALF if "h" in suffix else types.DOUBLE if "l" in suffix else types.FLOAT
+        type = types.HALF if "h" in suffix else types.DOUBLE if "l" in suffix else types.FLOAT if suffix else None
         try:
             return (float.fromhex(digits) if "x" in digits else float(digits.rpartition("#")[2])), type
         except OverflowError:

@@ -182,7 +182,7 @@ class Preprocessor:
 
 
 def _evaluate(node: tree.Expression) -> int:
-    if isinstance(node, tree.Literal) and not node.type.is_float:
+    if isinstance(node, tree.Literal) and node.type and not node.type.is_float:
         return int(node.number)
     if isinstance(node, tree.Conditional):
         return _evaluate(node.if_true if _evaluate(node.condition) else node.if_false)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
 from kbuild.compiler.ir.numbers import Number
-from kbuild.compiler.ir.types import Scalar
+from kbuild.compiler.ir.types import MatrixLayout, Scalar
 from kbuild.diagnostics import Span
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Name(Expression):
 @node
 class Literal(Expression):
     number: Number
-    type: Scalar
+    type: Scalar | None  # None for a float with no suffix
 
 
 @node
@@ -80,6 +80,14 @@ class Generic(Expression):
 @node
 class PointerTo(Expression):
     pointee: Expression
+
+
+@node
+class WithLayout(Expression):
+    """`row_major type` or `column_major type`."""
+
+    layout: MatrixLayout
+    type: Expression
 
 
 @node

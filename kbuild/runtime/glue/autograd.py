@@ -31,7 +31,10 @@ class Autograd:
     def __init__(self, operator: Operator, kernels: dict[str, Any]) -> None:
         self.operator, self.extension = operator, operator.extension
         inputs, outputs, instances = operator.inputs, operator.outputs, operator.description.instances
-        self.backward_kernels = [kernels.get(f"{instance.kernel}.bwd") for instance in instances]
+        self.backward_kernels = [
+            kernels.get(f"{instance.kernel}.plain_bwd") or kernels.get(f"{instance.kernel}.bwd")
+            for instance in instances
+        ]
         self.forward_kernels = [kernels.get(f"{instance.kernel}.fwd") for instance in instances]
         self.sources = [slot for slot in inputs if slot.differentiable]
         self.results = [slot for slot in outputs if slot.differentiable]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from contextlib import suppress
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -140,6 +140,35 @@ def zero(tensor: torch.Tensor) -> None:
     """A `torch.func` transform would refuse to change a tensor that it did not see allocated."""
     with torch._C._DisableFuncTorch():
         tensor.zero_()
+
+
+class _Widened(NamedTuple):
+    narrow: torch.Tensor
+    wide: torch.Tensor
+    only_read: bool
+
+
+def widen(made: list[_Widened], gradient: torch.Tensor, only_read: bool) -> torch.Tensor:
+    """A float64 copy with the same strides. Copies share memory where the gradients do."""
+    storage = gradient.untyped_storage()
+    shared = (each.wide for each in made if each.narrow.untyped_storage().data_ptr() == storage.data_ptr())
+    memory = next(shared, None)
+    if memory is None:
+        memory = torch.empty(storage.nbytes() // gradient.element_size(), dtype=torch.float64, device=gradient.device)
+    # torch copies into no tensor that is broadcast.
+    once = [
+        min(size, 1) if stride == 0 else size for size, stride in zip(gradient.shape, gradient.stride(), strict=True)
+    ]
+    place = gradient.stride(), gradient.storage_offset()
+    narrow, wide = (each.data.as_strided(once, *place) for each in (gradient, memory))
+    made.append(_Widened(narrow, wide.copy_(narrow), only_read))
+    return memory.as_strided(gradient.shape, *place)
+
+
+def write_back(made: list[_Widened]) -> None:
+    for narrow, wide, only_read in made:
+        if not only_read:
+            narrow.copy_(wide)
 
 
 class _Overwritten(torch.autograd.Function):

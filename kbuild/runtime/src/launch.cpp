@@ -3,6 +3,7 @@
 
 #include "choose.h"
 #include "ordering.h"
+#include "replicas.h"
 
 #include <alloca.h>
 #include <kbuild/bare.h>
@@ -119,7 +120,24 @@ bool submit(const Kernel& kernel, const LoadedKernel& loaded, Dim3 grid, Dim3 bl
                                     loaded.device, loaded.handle, block.x * block.y * block.z, shared_bytes));
 }
 
-bool enqueue(const Kernel& kernel, int device, Dim3 grid, Dim3 block, const void* arguments, void* fault) {
+// Points the view at zeroed replicas, which last as long as the call.
+bool use_replicas(Call& call, Replicas& replicas, View& view) {
+    replicas.first = allocate(call, DType::float32, true, {1, {int64(replicas.count) * replicas.pitch / 4}}).data;
+    view.data = replicas.first;
+    view.size[max_rank - 1] = replicas.count;
+    view.stride[max_rank - 1] = replicas.pitch;
+    return !call.failed;
+}
+
+bool fold(const Kernel& kernel, const Variant& variant, int device, Replicas& replicas) {
+    constexpr uint threads = 128, replicas_for_a_thread = 16;
+    Dim3 grid{(replicas.scalars - 1) / threads + 1, (replicas.count - 1) / replicas_for_a_thread + 1, 1};
+    void* parameters[] = {&replicas};
+    return submit(kernel, load(kernel, variant.fold, device), grid, {threads, 1, 1}, 0, parameters);
+}
+
+bool enqueue(Call& call, const Kernel& kernel, Dim3 grid, Dim3 block, const void* arguments, void* fault) {
+    int device = call.device;
     Choice choice = choose(kernel.variants, grid, block, arguments);
     LoadedKernel loaded = load(kernel, choice.variant, device);
     uint threads = choice.block.x * choice.block.y * choice.block.z;
@@ -127,23 +145,35 @@ bool enqueue(const Kernel& kernel, int device, Dim3 grid, Dim3 block, const void
         choice = {nullptr, grid, block, {}};
         loaded = load(kernel, nullptr, device);
     }
-    grid = choice.grid, block = choice.block;
-    if (choice.variant && choice.variant->persistent) grid.x = persistent_blocks(grid.x, loaded.resident_threads / threads);
+    const Variant* variant = choice.variant;
+    if (variant && variant->persistent) choice.grid.x = persistent_blocks(choice.grid.x, loaded.resident_threads / threads);
     const Type& record = *kernel.signature.parameters;
+    int planned = variant && variant->fold ? variant->tensor_count : 0;
+    auto replicas = static_cast<Replicas*>(alloca(planned * sizeof(Replicas)));
+    if (planned) arguments = memcpy(alloca(record.size), arguments, record.size);
+    for (int index = 0; index < planned; index++) {
+        const TensorLayout& layout = variant->tensors[index];
+        View& view = const_cast<View&>(argument<View>(arguments, layout.offset));
+        replicas[index] = plan_replicas(layout, view, grid, block, double(choice.grid.x) * choice.grid.y * choice.grid.z);
+        if (replicas[index].count > 1 && !use_replicas(call, replicas[index], view)) return false;
+    }
     auto parameters = static_cast<void**>(alloca((record.count + 1) * sizeof(void*)));
     for (int index = 0; index < record.count; index++)
         parameters[index] = (char*)arguments + record.fields[index].offset;
-    parameters[record.count] = choice.variant ? (void*)&choice.extent : &fault;  // only a checked kernel has a fault
-    return submit(kernel, loaded, grid, block, choice.variant ? choice.variant->staging_bytes : 0, parameters);
+    parameters[record.count] = variant ? (void*)&choice.extent : &fault;  // only a checked kernel has a fault
+    if (!submit(kernel, loaded, choice.grid, choice.block, variant ? variant->staging_bytes : 0, parameters)) return false;
+    for (int index = 0; index < planned; index++)
+        if (replicas[index].count > 1 && !fold(kernel, *variant, device, replicas[index])) return false;
+    return true;
 }
 
-bool run_on_cuda(const Kernel& kernel, int device, Extent grid, Extent block, const void* arguments) {
-    if (!kernel.cuda.fault_sites) return enqueue(kernel, device, narrowed(grid), narrowed(block), arguments, nullptr);
+bool run_on_cuda(Call& call, const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
+    if (!kernel.cuda.fault_sites) return enqueue(call, kernel, narrowed(grid), narrowed(block), arguments, nullptr);
     const char* name = kernel.signature.parameters->name;
-    PyObject* buffer = ask(glue.faults, "fault_buffer", "(si)", name, device);
+    PyObject* buffer = ask(glue.faults, "fault_buffer", "(si)", name, call.device);
     Strided fault;
     bool clean = buffer && read_tensor(buffer, fault) &&
-                 enqueue(kernel, device, narrowed(grid), narrowed(block), arguments, fault.data) &&
+                 enqueue(call, kernel, narrowed(grid), narrowed(block), arguments, fault.data) &&
                  succeeded(ask(glue.faults, "check_fault_buffer", "(ssO)", name, kernel.cuda.fault_sites, buffer));
     Py_DecRef(buffer);
     return clean;
@@ -198,7 +228,27 @@ const Kernel* borrowed(const Kernel& kernel) {
     return lent->all_kernels[index];
 }
 
-bool try_launch(const Call& call, const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
+bool lacks(const TensorParameter& parameter, const void* arguments) {
+    return parameter.use & Use::required && !argument<View>(arguments, parameter.offset).slot;
+}
+
+bool lacks_gradients(const Signature& signature, const void* arguments) {
+    for (int index = 0; index < signature.tensor_count; index++)
+        if (lacks(signature.tensors[index], arguments)) return true;
+    return false;
+}
+
+// Zeros stand in for each gradient that the kernel requires and the caller left out.
+bool supply_gradients(Call& call, const Signature& signature, char* arguments) {
+    for (int index = 0; index < signature.tensor_count && !call.failed; index++) {
+        const TensorParameter& parameter = signature.tensors[index];
+        View* view = reinterpret_cast<View*>(arguments + parameter.offset);
+        if (lacks(parameter, arguments)) *view = allocate_like(call, parameter.dtype, true, view[-1]);
+    }
+    return !call.failed;
+}
+
+bool try_launch(Call& call, const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
     const Signature& signature = kernel.signature;
     bool on_cpu = call.device == cpu_device;
     if (const char* absence = (on_cpu ? kernel.cpu : kernel.cuda).absence)
@@ -211,8 +261,12 @@ bool try_launch(const Call& call, const Kernel& kernel, Extent grid, Extent bloc
     // Autograd first: a checked kernel that faults has still written.
     if (!check_layouts(call, signature, arguments) || !announce_writes(call, signature, arguments)) return false;
     if (kernel.bare) return run_bare(kernel, call.device, grid, block, arguments);
-    return on_cpu ? run_on_cpu(kernel, grid, block, arguments)
-                  : run_on_cuda(kernel, call.device, grid, block, arguments);
+    if (lacks_gradients(signature, arguments)) {
+        char* copy = static_cast<char*>(memcpy(alloca(signature.parameters->size), arguments, signature.parameters->size));
+        if (!supply_gradients(call, signature, copy)) return false;
+        arguments = copy;
+    }
+    return on_cpu ? run_on_cpu(kernel, grid, block, arguments) : run_on_cuda(call, kernel, grid, block, arguments);
 }
 
 }  // namespace

@@ -38,8 +38,7 @@ PyObject* Frame::run(const Function& function) {
 
 PyObject* Frame::close(PyObject* answer) {
     for (int index = 0; index < call.signature->tensor_count; index++) Py_XDECREF(call.tensors[index]);
-    Py_XDECREF(call.allocated);
-    return answer;
+    return finish(call, answer);
 }
 
 namespace {
@@ -168,9 +167,9 @@ PyObject* start(PyObject* object, bool total, PyObject* const* values, Py_ssize_
     size_t size = kernel.signature.parameters->size;
     char* arguments = static_cast<char*>(memcpy(alloca(size), self.arguments(), size));
     Call call{&kernel.signature, self.tensors(), nullptr, no_device};
-    if (!view_tensors(call, arguments) || !choose_device(call, &kernel)) return nullptr;
+    if (!view_tensors(call, arguments) || !choose_device(call, &kernel)) return finish(call, nullptr);
     launch(call, kernel, grid, block, arguments);
-    return call.failed ? nullptr : Py_NewRef(Py_None);
+    return finish(call, call.failed ? nullptr : Py_NewRef(Py_None));
 }
 
 PyObject* launch_raw(PyObject* self, PyObject* const* values, Py_ssize_t positional, PyObject* keywords) {

@@ -143,6 +143,8 @@ bool make_view(PyObject* tensor, DType dtype, View& view, Strided& strided);
 // Fills the Views of the call's tensors as they are now, and the call's `device` and `requiring_grad`.
 // Failing `quietly` leaves no exception.
 bool view_tensors(Call& call, char* arguments, bool quietly = false);
+// Releases what the call has allocated, and passes its answer on.
+PyObject* finish(Call& call, PyObject* answer);
 bool has_work(const Signature& user, const void* arguments);
 bool check_layouts(const Call& call, const Signature& user, const void* arguments);
 // Tells autograd of the tensors that `user` may write.

@@ -76,7 +76,30 @@ const char* broken_rule(const TensorParameter& parameter, const View& view) {
     return parameter.use & Use::writes && may_overlap_itself(view) ? "overlap" : nullptr;
 }
 
+// A float64 gradient may be given as float32. The kernel then works on a copy, which `finish` writes back.
+bool view_widened(Call& call, const TensorParameter& parameter, PyObject* tensor, View& view, Strided& strided) {
+    bool is_narrow = parameter.use & Use::gradient && parameter.dtype == DType::float64 &&
+                     make_view(tensor, DType::float32, view, strided);
+    if (!is_narrow) return refuse_tensor(call, parameter.path, tensor, parameter.dtype);
+    if (parameter.use == Use::gradient) return true;  // nothing touches it
+    if (!call.widened && !(call.widened = PyList_New(0))) return false;
+    bool only_read = (parameter.use & accesses) == Use::reads;
+    PyObject* copy = ask(glue.bridge, "widen", "(OOi)", call.widened, tensor, only_read);
+    Strided wide;
+    bool fits = copy && (make_view(copy, DType::float64, view, wide) ||
+                         refuse_tensor(call, parameter.path, copy, parameter.dtype));
+    Py_XDECREF(copy);  // the list keeps it
+    return fits;
+}
+
 }  // namespace
+
+PyObject* finish(Call& call, PyObject* answer) {
+    if (call.widened && answer && !succeeded(ask(glue.bridge, "write_back", "(O)", call.widened))) Py_CLEAR(answer);
+    Py_XDECREF(call.widened);
+    Py_XDECREF(call.allocated);
+    return answer;
+}
 
 bool is_contiguous(const View& view, int item) {
     int64 expected = item;
@@ -124,8 +147,9 @@ bool view_tensors(Call& call, char* arguments, bool quietly) {
         if (!tensor) continue;
         View& view = *reinterpret_cast<View*>(arguments + parameter.offset);
         Strided strided;
-        if (!make_view(tensor, parameter.dtype, view, strided))
-            return !quietly && refuse_tensor(call, parameter.path, tensor, parameter.dtype);
+        if (!make_view(tensor, parameter.dtype, view, strided) &&
+            (quietly || !view_widened(call, parameter, tensor, view, strided)))
+            return false;
         view.slot = index + 1;
         call.requiring_grad |= uint64(strided.requires_grad) << view.slot % 64;
         if (first < 0) first = index, call.device = strided.device;

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from functools import partial, reduce
 
 from kbuild.compiler.analysis.paths import TensorPath
@@ -14,6 +15,8 @@ from kbuild.compiler.optimise.cpu.native import ACTING, READING, Call, lanes, na
 from kbuild.compiler.optimise.cpu.rows import Rows, columns
 from kbuild.compiler.optimise.cpu.shapes import VARYING
 from kbuild.compiler.optimise.cpu.values import Values
+
+_ADDS_FOR_A_COUNT = 8  # as simd_sums.h assumes
 
 
 def stored_type(type: Scalar) -> Scalar:
@@ -27,6 +30,8 @@ class Memory:
         self.rows = rows
         self.sums = sums
         self.alone = alone  # whether one worker runs the whole launch
+        self._uniform_adds: Counter[Hashable] = Counter()  # so far, of each kind that always run together
+        self._region = self.builder.region  # of the access that is being made
         self._prefetched: dict[tuple[Value, tuple[int, ...]], Op] = {}
 
     def variable(self, op: Op) -> None:
@@ -37,7 +42,7 @@ class Memory:
     def access(self, op: Op, mask: Value) -> None:
         if op in self.rows.members and op not in self.rows.at:
             return
-        row = self.rows.at.get(op, [op])
+        row, self._region = self.rows.at.get(op, [op]), self.builder.region
         emit = self._row if len(row) > 1 else self._single
         results = [result for each in row for result in each.results]
         for old, new in zip(results, self._if_enabled(op, results, lambda: emit(row, mask)), strict=True):
@@ -56,13 +61,22 @@ class Memory:
     def _call(self, kind: OpKind, call: Call, *operands: Value) -> list[Value]:
         return list(self.builder.op(kind, *operands, attribute=call))
 
+    def _is_counted(self, add: Op) -> bool:
+        """The runtime counts adds to tell when sums grow long. One stands for several, since counting takes time."""
+        together = add.attribute.tensor, place_of(add).enabled, self._region
+        self._uniform_adds[together] += 1
+        return self._uniform_adds[together] % _ADDS_FOR_A_COUNT == 1
+
     def _single(self, row: list[Op], mask: Value) -> list[Value]:
         (op,), values = row, self.values
         access, given = op.attribute, op.operands[4:]
         type, stored = access.type, stored_type(access.type)
         if access.kind == "add":
-            offsets = self._uniform_offset(op) if self._is_uniform(op) else self._offsets(op)
-            call = Call("add", VOID, header="simd_sums.h")
+            if self._is_uniform(op):
+                call = Call("add_uniform", VOID, (int(self._is_counted(op)),), "simd_sums.h")
+                offsets = self._uniform_offset(op)
+            else:
+                call, offsets = Call("add", VOID, header="simd_sums.h"), self._offsets(op)
             return self._call(ACTING, call, self.sums[access.tensor], offsets, mask, values.vector(given[0]))
         if access.kind in ("atomic", "compare_exchange"):
             alone = [self.alone if access.tensor else TRUE] if access.kind == "atomic" else []

@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator
 
 from kbuild.compiler.analysis.paths import path_of
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.nodes import Constant, Op, OpKind, Region, Value, is_aggregate, is_constant
+from kbuild.compiler.ir.aggregates import is_long_array, part_count
+from kbuild.compiler.ir.nodes import Constant, Op, OpKind, Region, Value, Zero, is_aggregate, is_constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import Type
+from kbuild.compiler.ir.types import INT, Type
 from kbuild.compiler.optimise.cpu.native import NotVectorised
-from kbuild.compiler.passes.promote import part_count
 
 MAX_PARTS = 512
 
@@ -95,9 +95,23 @@ class Scalarise(Rewriter):
         builder = self.builder
         if not is_aggregate(value.type):
             builder.store(address, value)
-            return
-        for index in range(len(self._members(value.type))):
-            self._store(builder.member(address, index), builder.extract(value, index))
+        elif isinstance(value, Zero) and is_long_array(value.type):
+            self._clear(address, value.type)
+        elif isinstance(value, Zero):
+            for index, member in enumerate(types.member_types(value.type)):
+                self._store(builder.member(address, index), zero(member))
+        else:
+            for index in range(len(self._members(value.type))):
+                self._store(builder.member(address, index), builder.extract(value, index))
+
+    def _clear(self, address: Value, array: Type) -> None:
+        builder, index = self.builder, Value(INT, "index")
+        with builder.inside(Region(index)) as body:
+            with builder.when(builder.eq(index, types.member_count(array))):
+                builder.op(ops.BREAK)
+            self._store(builder.member(address, index), zero(types.member_type(array, 0)))
+            builder.op(ops.CONTINUE, builder.add(index, 1))
+        builder.loop(body, zero(INT))
 
     def _address_of(self, aggregate: Value) -> Value:
         if is_constant(aggregate) or path_of(aggregate)[0] in self.builder.function.parameters:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import islice
-from math import gcd
+from math import gcd, inf, prod
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.affine import Affines
@@ -32,6 +32,7 @@ from kbuild.diagnostics import Note
 
 _MAX_STAGED_ROW = 256
 _MAX_KEY_OPS = 32
+_SHORT_SUM = 128  # terms, which need no compensation
 _KEEPING_KEYS = (ops.MUL, ops.ADD, ops.SUB, ops.CAST)
 _UNSTAGED_READS = 32  # bytes for each thread, up to which the cache serves as well as staging
 
@@ -45,7 +46,7 @@ class _Piece(NamedTuple):
 
 
 class Combine(Rewriter):
-    """`tiled` promises blocks of whole warps along x."""
+    """`tiled` promises blocks of whole warps along x. A `persistent` kernel is one loop over the blocks' work."""
 
     def __init__(
         self,
@@ -53,20 +54,25 @@ class Combine(Rewriter):
         layouts: dict[TensorPath, Layout],
         owned: set[TensorPath],
         tables: list[TensorPath],
+        replicated: Iterable[TensorPath],
         tiled: bool,
+        persistent: bool,
     ) -> None:
         super().__init__(kernel, {})
         self.layouts = layouts
         self.owned = owned
         self.tiled = tiled
+        self.persistent = persistent
         self.affines = Affines()
         self.threads = Threads(kernel, lambda op: steady(op, layouts))
-        self.sums = Sums(self.builder, layouts, tables)
+        self.sums = Sums(self.builder, layouts, tables, replicated)
         self.until_the_end = Tallies(self, self.builder.region)
         self.until_the_turn_ends: Tallies | None = None
         self.turns = {op.regions[0]: op for op in kernel.body.walk() if is_loop(op)}
         self.read: dict[Op, Value] = {}
         self.places: dict[Op, Group] = {}
+        self.added_by_each_lane: set[TensorPath] = set()  # somewhere, with no sum over the warp
+        self.loops: list[Op] = []  # around what is being rewritten
         self.longest_row = 0  # that is staged
         self.remarks: dict[Note, None] = {}
 
@@ -95,7 +101,9 @@ class Combine(Rewriter):
         outer, span = self.until_the_turn_ends, self.builder.span
         with self.builder.inside(self.region_like(old)) as new:
             self.until_the_turn_ends = Tallies(self, new) if runs_each_turn_out(self.turns[old]) else None
+            self.loops.append(self.turns[old])
             self.rewrite_all(old.ops)
+            self.loops.pop()
         self.until_the_turn_ends, self.builder.span = outer, span
         return new
 
@@ -128,6 +136,7 @@ class Combine(Rewriter):
             group, op, {at: value for at, value in values.items() if value is not zero(value.type)}
         ):
             return
+        self.added_by_each_lane.add(group.access.tensor)
         with builder.when(self.get(group.enabled)):
             if shared and self.layouts[group.access.tensor].use.only_added:
                 self._pass_halo(group, op, values)
@@ -140,7 +149,8 @@ class Combine(Rewriter):
         atoms = [atom for atom, _ in group.base.terms]
         if group.access.tensor in self.sums.tables and not self.threads.of(*atoms, group.enabled):
             self._remark(group, "is summed in registers, then over the block")
-            self.until_the_end.add(group, values)
+            own_loops = self.loops[1:] if self.persistent else self.loops
+            self.until_the_end.add(group, values, many=prod(map(_most_turns, own_loops)) > _SHORT_SUM)
             return True
         lanes, keys = Varies.X if self.tiled else Varies.THREAD, self._keys(atoms)
         apart = [each for each in keys or atoms if self.threads.of(each) & lanes]
@@ -195,10 +205,11 @@ class Combine(Rewriter):
                 (passed,) = helper(builder, ACTING, "from_lane", (-distance,), term.type, term)
                 values[home] = builder.add(values[home], passed)
                 with builder.when(builder.eq(lane, 0 if distance < 0 else WARP - 1)):
-                    place = address(
-                        builder, self.get(op.operands[1]), group.offset(builder, self.get), constant, term.type
-                    )
-                    builder.op(ops.ATOMIC, place, term, attribute=ops.ADD)
+                    builder.op(ops.ATOMIC, self._address(group, op, constant), term, attribute=ops.ADD)
+
+    def _address(self, group: Group, op: Op, constant: int) -> Value:
+        tensor = self.sums.target(group.access, self.get(op.operands[1]))
+        return address(self.builder, tensor, group.offset(self.builder, self.get), constant, group.access.type)
 
     def _alignment(self, group: Group) -> tuple[int, bool]:
         """What the base address is a multiple of; and False if that holds only where the strides are kind."""
@@ -236,8 +247,7 @@ class Combine(Rewriter):
 
     def _move(self, group: Group, op: Op, piece: _Piece, values: dict[int, Value] | None = None) -> tuple[Value, ...]:
         builder, span = self.builder, types.array(group.access.type, len(piece.constants))
-        base = group.offset(builder, self.get)
-        operands = [address(builder, self.get(op.operands[1]), base, piece.constants[0], group.access.type)]
+        operands = [self._address(group, op, piece.constants[0])]
         operands += [builder.make(span, [values[constant] for constant in piece.constants])] if values else []
         arguments, result = (f"kb::{piece.verb}", span.length), VOID if values else span
         if piece.aligned is None:
@@ -252,6 +262,11 @@ def steady(op: Op, layouts: dict[TensorPath, Layout]) -> bool:
     if op.kind is READ:
         return not layouts[op.attribute.tensor].use.written
     return op.kind is ops.LOAD and origin_of(op.operands[0]) is ops.SHARED
+
+
+def _most_turns(loop: Op) -> float:
+    bounds = [int(bound.number) for bound in loop.operands[:3] if isinstance(bound, Constant)]
+    return len(range(*bounds)) if loop.kind is ops.FOR and len(bounds) == 3 and bounds[2] else inf
 
 
 def _size(group: Group) -> int:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import reduce
 from itertools import groupby
 from typing import NamedTuple
 
@@ -41,19 +42,35 @@ class _Table(NamedTuple):
 
 
 class Sums:
-    def __init__(self, builder: Builder, layouts: dict[TensorPath, Layout], tables: list[TensorPath]) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        layouts: dict[TensorPath, Layout],
+        tables: list[TensorPath],
+        replicated: Iterable[TensorPath],
+    ) -> None:
         self.builder = builder
+        self.replicas: dict[TensorPath, Value] = {}  # the block's own
+        for path in replicated:
+            tensor = self._parameter(path)
+            (self.replicas[path],) = helper(builder, PURE, "own_replica", (), tensor.type, tensor)
         self.posted: dict[tuple[tuple[Value, ...] | None, Scalar], list[Terms]] = {}  # each of one value
         self.tables: dict[TensorPath, _Table] = {}
         for path in tables:
             use = layouts[path].use
-            scalar, tensor = types.scalar_of(use.type.element), builder.function.parameters[path[0]]
+            scalar, tensor = types.scalar_of(use.type.element), self.replicas.get(path) or self._parameter(path)
             assert scalar
-            for index in path[1:]:
-                tensor = builder.extract(tensor, index)
-            table = SharedVariable(f"{use.name}_sums", types.array(scalar, TABLE_BYTES // types.layout(scalar).size))
-            memory = builder.value(ops.SHARED, attribute=table)
-            self.tables[path] = _Table(memory, tensor, *helper(builder, ACTING, "open_table", (), UINT, memory, tensor))
+            sums = types.array(scalar, TABLE_BYTES // types.layout(scalar).size)
+            memory = builder.value(ops.SHARED, attribute=SharedVariable(f"{use.name}_sums", sums))
+            (in_use,) = helper(builder, ACTING, "open_table", (), UINT, memory, tensor)
+            self.tables[path] = _Table(memory, tensor, in_use)
+
+    def _parameter(self, path: TensorPath) -> Value:
+        return reduce(self.builder.extract, path[1:], self.builder.function.parameters[path[0]])
+
+    def target(self, access: Scalars, tensor: Value) -> Value:
+        """The tensor itself, or the replica that stands for it."""
+        return self.replicas.get(access.tensor, tensor)
 
     def close_tables(self) -> None:
         """At the kernel's end, which all threads reach, since a kernel with tables has no other `return`."""
@@ -106,7 +123,7 @@ class Sums:
         builder = self.builder
         with builder.when(terms.enabled), self.unless_in_table(terms.access, lambda: terms.base, terms.values):
             for offset, total in terms.values.items():
-                place = address(builder, terms.tensor, terms.base, offset, total.type)
+                place = address(builder, self.target(terms.access, terms.tensor), terms.base, offset, total.type)
                 helper(builder, ACTING, "add_unless_zero", (), VOID, place, total)
 
     @contextmanager
@@ -118,8 +135,7 @@ class Sums:
             return
         with builder.inside(Region()) as private:
             for offset, value in values.items():
-                (place,) = helper(builder, PURE, "table_at", (offset,), types.pointer(value.type), table.memory, base())
-                helper(builder, ACTING, "add_unless_zero", (), VOID, place, value)
+                helper(builder, ACTING, "add_to_table", (offset,), VOID, table.memory, base(), value)
         with builder.inside(Region()) as direct:
             yield
         builder.if_(builder.ne(table.in_use, 0), private, direct)

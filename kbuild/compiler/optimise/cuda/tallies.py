@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from kbuild.compiler.ir.nodes import Region, Value, constant
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import BOOL, UINT, Type
-from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, helper
+from kbuild.compiler.ir.types import BOOL, DOUBLE, FLOAT, UINT, Type
+from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, helper
 from kbuild.compiler.optimise.cuda.grouping import Group
 from kbuild.compiler.optimise.cuda.sums import Sums, Terms
 
@@ -44,7 +44,8 @@ class Tallies:
         with self.builder.inside(self.scope):
             return self.builder.variable(type, name, constant(type, -0.0))  # adding to +0.0 would not fold away
 
-    def add(self, group: Group, values: dict[int, Value], keys: Keys = ()) -> None:
+    def add(self, group: Group, values: dict[int, Value], keys: Keys = (), many: bool = False) -> None:
+        """If it may run `many` times, each add passes what it lost to rounding on to the next, as in Kahan's sum."""
         builder = self.builder
         if keys not in self.batches:
             self.batches[keys] = _Batch({}, self._variable(BOOL, "used"), [self._variable(UINT, "key") for _ in keys])
@@ -63,7 +64,12 @@ class Tallies:
         for offset, value in values.items():
             if offset not in variables:
                 variables[offset] = self._variable(value.type, "sum")
-            builder.store(variables[offset], builder.add(builder.load(variables[offset]), value))
+            before = builder.load(variables[offset])
+            lost = self._variable(value.type, "lost") if many and value.type in (FLOAT, DOUBLE) else None
+            term = builder.add(value, builder.load(lost)) if lost else value
+            builder.store(variables[offset], total := builder.add(before, term))
+            if lost:
+                builder.store(lost, *helper(builder, PURE, "lost_in", (), value.type, total, before, term))
 
     def send(self, sums: Sums, whole_warp: bool) -> None:
         """`whole_warp` promises that all of its lanes are here."""

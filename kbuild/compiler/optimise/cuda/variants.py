@@ -37,6 +37,8 @@ from kbuild.compiler.optimise.cuda.layouts import (
 )
 from kbuild.compiler.optimise.cuda.padding import with_padded_records
 from kbuild.compiler.optimise.cuda.prefetch import Prefetch
+from kbuild.compiler.optimise.cuda.replicas import Sharing, find_sharing
+from kbuild.compiler.optimise.cuda.sums import TABLE_BYTES
 from kbuild.compiler.optimise.cuda.turns import with_whole_turns
 from kbuild.compiler.optimise.flatten import MAX_OPS, cooperates, flatten
 from kbuild.compiler.optimise.ownership import owned_tensors
@@ -59,6 +61,7 @@ class Variant(NamedTuple):
     name: str
     kernel: Function
     layouts: list[Layout]
+    sharing: dict[TensorPath, Sharing]
     flat_axes: set[int]  # along which the launch must have one thread
     persistent: bool  # launch only as many blocks as can run at once
     tiling: Tiling | None = None
@@ -95,6 +98,7 @@ class _Maker:
         self.remarks: dict[Note, None] = {}
         summed = [path for path, use in uses.items() if use.only_added and path not in self.owned]
         self.contended = [path for path in summed if not _follows_threads(uses[path]) and _scalar_size(uses[path]) >= 4]
+        self.sharing = find_sharing(kernel, (uses[path] for path in summed))
         self.tables = [] if cooperates(kernel) else self.contended[:_MAX_TABLES]
         self.persistent = bool(self.tables) and not self.loops  # a loop is work enough for each flush of the sums
 
@@ -105,7 +109,7 @@ class _Maker:
         return tidy(LowerAccesses(kernel, own, self.owned).run())
 
     def _finish(self, name: str, kernel: Function, layouts: dict[TensorPath, Layout], tiling: Tiling | None) -> Variant:
-        combine = Combine(kernel, layouts, self.owned, self.tables, tiling is not None)
+        combine = Combine(kernel, layouts, self.owned, self.tables, self.sharing, tiling is not None, self.persistent)
         kernel = tidy(combine.run())
         self.remarks |= combine.remarks
         for loop in kernel.body.walk():
@@ -116,12 +120,19 @@ class _Maker:
             name,
             kernel,
             list(layouts.values()),
+            {path: self._shared_in(path, tiling, path not in combine.added_by_each_lane) for path in self.sharing},
             flat_axes,
             self.persistent,
             tiling,
             0,
             WARPS * WARP * combine.longest_row,
         )
+
+    def _shared_in(self, path: TensorPath, tiling: Tiling | None, by_whole_warps: bool) -> Sharing:
+        sharing, merged = self.sharing[path], WARP if by_whole_warps else 1
+        for along, lanes in zip(tiling.axes, tiling.lanes, strict=False) if tiling else ():
+            merged *= 1 if sharing.axes & axis(along) else lanes
+        return sharing._replace(merged=merged, table_bytes=TABLE_BYTES * (path in self.tables))
 
     def tiled(self) -> Variant | None:
         obstacle = next((op for op in self.body if op.kind in ops.LAUNCH or op.kind is ops.PRINT), None)
@@ -209,7 +220,7 @@ class _Maker:
         return self._in_blocks("gathering", layouts) if scattered else None
 
     def loose(self) -> Variant | None:
-        if not (self.reads_in_loop or self.contended):
+        if not (self.reads_in_loop or self.contended or self.sharing):
             return None
         return self._in_blocks("loose", {path: loose_layout(use) for path, use in self.uses.items()})
 

@@ -26,6 +26,13 @@ struct Dim3 {
     uint x, y, z;
 };
 
+// The argument of the kernel that adds a tensor's replicas to it; see cuda_replicas.h.
+struct Replicas {
+    char *tensor, *first;
+    uint count, pitch;  // the bytes from one to the next
+    uint scalars, scalar_size;  // that each spans, gaps too
+};
+
 // The first thing that a checked kernel found wrong. All zero before the launch.
 struct Fault {
     enum Kind : int { none, out_of_bounds, race, out_of_memory };

@@ -21,6 +21,13 @@ struct Add {
 #endif
 };
 
+// What rounding took from `sum`, which is `large + small`. Zero if that is not finite.
+template <class T>
+KB_INLINE T lost_in(T sum, T large, T small) {
+    T lost = Add::of(small, Add::of(large, -sum));
+    return lost - lost == 0 ? lost : T(0);
+}
+
 struct Mul {
     static constexpr int identity = 1;
     template <class T> KB_INLINE static T of(T a, T b) { return mul(a, b); }

@@ -10,6 +10,7 @@ namespace kb {
 constexpr uint max_block_threads = 1024;
 
 struct Races;
+class Remainders;
 
 struct Thread {
     Dim3 index, block_index, block_size, grid_size;
@@ -17,12 +18,13 @@ struct Thread {
     Fault* fault;
     void* shared;
     Races* races;  // in a checked build
+    Remainders* remainders;  // if the kernel adds to sums
 };
 
 KB_INLINE Thread first_thread(const CpuLaunch& launch, int64 block) {
     Dim3 grid = launch.grid;
     Dim3 index = {uint(block % grid.x), uint(block / grid.x % grid.y), uint(block / grid.x / grid.y)};
-    return {{}, index, launch.block, grid, 0, launch.fault, nullptr, nullptr};
+    return {{}, index, launch.block, grid, 0, launch.fault, nullptr, nullptr, nullptr};
 }
 
 KB_INLINE uint global_index(const Thread& thread, uint Dim3::*axis) {

@@ -1,4 +1,4 @@
-// What the optimiser's CUDA variants are made of: wide accesses, rows staged through shared memory, and sums.
+// What the optimiser's CUDA variants are made of: wide accesses, and rows staged through shared memory.
 #pragma once
 
 #include "atomic.h"
@@ -185,99 +185,6 @@ KB_INLINE void stage(T* row, const Array<T, N>& values) {
     __syncwarp();
     R::template copy<Read, Verb>(R::tile(), first, first);
     __syncwarp();  // another lane may have written what this one reads next
-}
-
-// Sums.
-
-// The value of the lane `distance` above; zero where there is none. The whole warp calls.
-template <int distance, class T>
-KB_INLINE T from_lane(T value) {
-    uint lane = threadIdx.x + distance;
-    T found = __shfl_sync(~0u, value, lane);
-    return lane < 32 ? found : T(0);
-}
-
-// The lanes that happen to be here together, if they all have these keys; else only this one.
-template <class... Keys>
-KB_INLINE uint peers_with(Keys... keys) {
-    uint here = __activemask();
-    [[maybe_unused]] int unused;
-    return (here & ... & __match_all_sync(here, keys, &unused)) ? here : 1u << own_lane();
-}
-
-KB_INLINE bool leads(uint peers) { return (peers & -peers) == 1u << own_lane(); }
-
-KB_INLINE uint lanes_here() { return __activemask(); }
-KB_INLINE uint lanes_with(uint here, bool terms) { return __ballot_sync(here, terms); }
-
-// A lane that has no terms takes the key of one that has, so that it can join in with zeros.
-KB_INLINE uint adopt(uint here, uint users, uint key) {
-    return __shfl_sync(here, key, users >> own_lane() & 1 ? own_lane() : __ffs(users) - 1);
-}
-
-// Lane i gets the warp's total of term i. Partners share out the terms in each round, so all take about N shuffles.
-template <int distance = 1, class T, int N>
-KB_INLINE T sum_each(const Array<T, N>& terms) {
-    if constexpr (distance == 32) {
-        return terms.at[0];
-    } else {
-        bool upper = own_lane() & distance;
-        Array<T, (N + 1) / 2> kept;
-#pragma unroll
-        for (int i = 0; i < N; i += 2) {
-            T even = terms.at[i], odd = terms.at[i + 1 < N ? i + 1 : i];
-            kept.at[i / 2] = combine<Add>(upper ? odd : even, __shfl_xor_sync(full_warp, upper ? even : odd, distance));
-        }
-        return sum_each<2 * distance>(kept);
-    }
-}
-
-// The lowest of the peers gets the totals.
-template <class T, int N>
-KB_INLINE Array<T, N> sum_over(uint peers, Array<T, N> values) {
-    // In each round, every second lane that is left takes the terms of the next.
-    uint lane = own_lane(), rank = __popc(peers & ((1u << lane) - 1)), above = peers & (~1u << lane);
-    for (uint left = __popc(peers); left > 1; left = (left + 1) / 2, rank /= 2) {
-        int next = __ffs(above) - 1;
-#pragma unroll
-        for (int i = 0; i < N; i++) {
-            T theirs = __shfl_sync(peers, values.at[i], next);
-            if (above) values.at[i] = combine<Add>(values.at[i], theirs);
-        }
-        above &= ~__ballot_sync(peers, rank & 1);
-    }
-    return values;
-}
-
-// A sum that nothing went into may have an address that nothing was meant to touch.
-template <class T>
-KB_INLINE void add_unless_zero(T* place, T value) {
-    if (value != T(0)) atomic<Add>(place, value);
-}
-
-// A block's own copy of a small tensor, laid out as that is. Gives how many of its scalars are used; 0 if too few.
-template <class T, int N>
-KB_INLINE uint open_table(Array<T, N>* table, const View& tensor) {
-    uint last = 0;
-#pragma unroll
-    for (int dimension = 0; dimension < max_rank; dimension++)
-        last += (uint(tensor.size[dimension]) - 1) * uint(tensor.stride[dimension]);
-    uint count = tensor.data && last < sizeof *table ? last / sizeof(T) + 1 : 0;
-    for (uint i = rank_in_block(); i < count; i += blockDim.x * blockDim.y * blockDim.z) table->at[i] = T(0);
-    __syncthreads();
-    return count;
-}
-
-template <int constant, class T, int N>
-KB_INLINE T* table_at(Array<T, N>* table, uint base) {
-    return reinterpret_cast<T*>(reinterpret_cast<char*>(table) + (base + constant));
-}
-
-template <class T, int N>
-KB_INLINE void close_table(Array<T, N>* table, const View& tensor, uint count) {
-    __syncthreads();
-    for (uint i = rank_in_block(); i < count; i += blockDim.x * blockDim.y * blockDim.z)
-        add_unless_zero(reinterpret_cast<T*>(tensor.data) + i, table->at[i]);
 }
 
 }  // namespace kb

@@ -47,6 +47,7 @@ enum Use : uint8 {
     escapes = 16,  // reaches past the elements that it subscripts
     contiguous = 32,  // and does that without asking for strides
     gradient = 64,  // of the tensor before it
+    required = 128,  // a gradient that hand-written code uses, unaware that the caller may have given none
 };
 
 // One tensor among a function's parameters, and what the function does with it.
@@ -137,6 +138,7 @@ struct Call {
     uint64 requiring_grad;  // for each of its tensors that does, the bit of its slot modulo 64
     _object** record;  // if not null, where a launch leaves its Record
     bool rehearsal;  // outputs get only their shapes, and nothing runs
+    _object* widened;  // the glue's list of float64 copies of float32 gradients, or null
 };
 
 struct Function {

@@ -1,0 +1,124 @@
+"""Warns where `loadOnce` or `storeOnce` can be seen to reach an element more than once."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from functools import cache
+
+from kbuild.compiler.analysis.affine import Affine, Affines, subscript_form
+from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.paths import tensor_path
+from kbuild.compiler.analysis.threads import Threads, Varies
+from kbuild.compiler.autodiff.prepare import is_automatic
+from kbuild.compiler.autodiff.sites import Site, sites_in
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import Constant, Function, Op, OpKind, Value
+from kbuild.compiler.passes.inline import Inliner, inlined_sizes
+from kbuild.compiler.passes.tidy import tidied
+from kbuild.diagnostics import Diagnostic
+
+_MAX_OPS = 20_000  # of a kernel that is examined
+_INDICES = (ops.THREAD_INDEX, ops.BLOCK_INDEX)
+_ACCESSES = (ops.DIFF_LOAD, ops.DIFF_STORE)
+
+
+def _is_once(op: Op) -> bool:
+    return op.kind in _ACCESSES and op.attribute
+
+
+def _subscripts(access: Op) -> Sequence[Value]:
+    return access.operands[2:] if access.kind is ops.DIFF_STORE else access.operands[1:]
+
+
+def misplaced_once(kernel: Function) -> list[Diagnostic]:
+    has_once = Holding(_is_once)
+    if not has_once(kernel) or inlined_sizes()(kernel) > _MAX_OPS:
+        return []
+    inliner = Inliner(lambda callee, _: is_automatic(callee) or not has_once(callee))
+    finder = _Finder(tidied(inliner.inline(kernel)))
+    found = []
+    for op in filter(_is_once, finder.sites):
+        if cause := finder.repetition(op):
+            plain = "load" if op.kind is ops.DIFF_LOAD else "store"
+            message = f"`{plain}Once` will give a raw `.bwd` a wrong gradient, since {cause}"
+            found.append(Diagnostic(message, op.span, f"use `{plain}`"))
+    return found
+
+
+class _Finder:
+    def __init__(self, kernel: Function) -> None:
+        self.kernel = kernel
+        self.sites = sites_in(kernel)
+        self.threads = Threads(kernel, lambda op: False)
+        self.affines = Affines()
+        self.routes = cache(self._routes)
+        # A test such as `thread == 0` may single out one thread or iteration, so nothing is said of what it varies by.
+        singled_out = self.threads.of(*(op.result for op in self.sites if op.kind in (ops.EQ, ops.NE)))
+        self.apart = self.threads.of(*(op.result for op in self.sites if op.kind in _INDICES)) & ~singled_out
+        self.iterations_count = Varies.TIME not in singled_out
+        self.alike: defaultdict[Hashable, list[Op]] = defaultdict(list)
+        for op in self.sites:
+            if op.kind in _ACCESSES:
+                self.alike[self._family(op)].append(op)
+
+    def _forms(self, access: Op) -> list[Affine]:
+        return [subscript_form(self.affines, subscript) for subscript in _subscripts(access)]
+
+    def _family(self, access: Op) -> Hashable:
+        """Equal for accesses whose subscripts differ only by constants."""
+        return tensor_path(self.kernel, access.operands[0]) or access, *(form.terms for form in self._forms(access))
+
+    def repetition(self, access: Op) -> str | None:
+        """How an element comes to be reached again."""
+        varies = self.threads.of(access.operands[0], *_subscripts(access))
+        routes = frozenset().union(*map(self.routes, _subscripts(access)))
+        if self.apart & ~varies or (self.apart & Varies.THREAD and routes in ({ops.DIV}, {ops.MOD})):
+            return "several threads reach this element"
+        if self.sites[access].loops and self.iterations_count and Varies.TIME not in varies:
+            return "each iteration reaches this element again"
+        if any(self._clashes(access, other) for other in self.alike[self._family(access)] if other is not access):
+            return "another access reaches this element too"
+        return None
+
+    def _routes(self, value: Value) -> frozenset[OpKind | None]:
+        """How it follows the thread: through quotients, remainders of a constant, or in any other way, as None."""
+        op = value.op
+        if not self.threads.of(value):
+            return frozenset()
+        if op is None or op.kind in _INDICES or not op.kind.is_pure:
+            return frozenset([None])
+        inner = frozenset().union(*map(self.routes, op.operands))
+        is_part = op.kind is ops.DIV or (op.kind is ops.MOD and isinstance(op.operands[1], Constant))
+        return frozenset([op.kind]) if is_part and inner == {None} else inner | _unless_linear(op)
+
+    def _clashes(self, access: Op, other: Op) -> bool:
+        mine, theirs = self.sites[access], self.sites[other]
+        # What is loaded before a `storeOnce` adds to a gradient that the store should have cleared.
+        is_stale = other.kind is ops.DIFF_LOAD and not other.attribute and theirs.position < mine.position
+        if other.kind is not access.kind and not is_stale:
+            return False
+        pairs = zip(self._forms(access), self._forms(other), strict=True)
+        return _both_run(mine, theirs) and all(one == two or self._is_neighbours(one, two) for one, two in pairs)
+
+    def _is_neighbours(self, one: Affine, other: Affine) -> bool:
+        """Whether one thread's subscript is the other's in another thread, as in a stencil."""
+        steps = [
+            step
+            for atom, step in one.terms
+            if atom.op and atom.op.kind is ops.THREAD_INDEX and self.threads.of(atom) & self.apart
+        ]
+        return any((one.constant - other.constant) % step == 0 for step in steps)
+
+
+def _unless_linear(op: Op) -> frozenset[None]:
+    return frozenset() if op.kind in (ops.ADD, ops.SUB, ops.MUL, ops.CAST) else frozenset([None])
+
+
+def _both_run(one: Site, other: Site) -> bool:
+    """Whether the later one is sure to have the earlier one before it."""
+    earlier, later = sorted((one, other), key=lambda site: site.position)
+    if not earlier.around:
+        return True
+    holders = [region for region in earlier.around[-1].regions if earlier.op in region.ops]
+    return not {later.op, *later.around}.isdisjoint(holders[0].ops)

@@ -1,0 +1,65 @@
+"""Tensors whose elements many threads may add to, so that the host may give a variant replicas of them.
+
+    add %bias[%x], %v      ->      add (own_replica %bias)[%x], %v
+
+Each run of adds is then short, and so loses few digits. What the host needs to tell how long they would be is here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kbuild.compiler.analysis.paths import TensorPath
+from kbuild.compiler.analysis.threads import Threads, Varies
+from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.nodes import Function
+from kbuild.compiler.ir.types import DOUBLE, FLOAT, Vector
+from kbuild.compiler.optimise.cuda.layouts import step_along
+from kbuild.compiler.optimise.tensors import TensorUse, Touch, launch_axes
+
+
+class Sharing(NamedTuple):
+    """As in the runtime's variants.h."""
+
+    scalar_size: int = 0
+    dimensions: int = 0
+    axes: int = 0
+    between_blocks: bool = False
+    merged: int = 1
+    table_bytes: int = 0
+
+
+def find_sharing(kernel: Function, summed: Iterable[TensorUse]) -> dict[TensorPath, Sharing]:
+    """For those of the tensors, which are only added to, that may need replicas."""
+    axes = launch_axes(kernel)
+    shared = [
+        use for use in summed if _can_be_replicated(use) and not all(_spreads(each, axes) for each in use.touches)
+    ]
+    if not shared:
+        return {}
+    threads = Threads(kernel, lambda op: op.kind is ops.LOAD)
+    tells_blocks_apart = any(op.kind is ops.BLOCK_INDEX for op in kernel.body.walk())
+    found = {}
+    for use in shared:
+        varies, dimensions = Varies.ALWAYS, -1  # what all of its adds have in common
+        for touch in use.touches:
+            subscripts = touch.element.operands[1:]
+            varies &= threads.of(*subscripts)
+            dimensions &= sum(1 << at for at, each in enumerate(subscripts) if threads.of(each) & ~Varies.TIME)
+        if tells_blocks_apart and Varies.BLOCK in varies:
+            varies = Varies.ALWAYS
+        scalar_size = types.layout(use.type.element).alignment
+        found[use.path] = Sharing(scalar_size, dimensions, int(varies & Varies.THREAD), Varies.BLOCK in varies)
+    return found
+
+
+def _can_be_replicated(use: TensorUse) -> bool:
+    """The replicas lie along a view's last dimension, which must be free."""
+    rank = max(len(touch.subscripts) for touch in use.touches) + isinstance(use.type.element, Vector)
+    return types.scalar_of(use.type.element) in (FLOAT, DOUBLE) and rank < types.MAX_RANK
+
+
+def _spreads(touch: Touch, axes: set[int]) -> bool:
+    """Whether its address moves with each axis of the launch, as a stencil's does."""
+    return all(any(step_along(subscript, axis) for subscript in touch.subscripts) for axis in axes)

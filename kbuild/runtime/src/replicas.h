@@ -1,0 +1,40 @@
+// When a CUDA variant should add to replicas of a tensor, since a long run of adds to one element loses digits.
+#pragma once
+
+#include "choose.h"
+
+#include <kbuild/scalar.h>
+
+namespace kb::host {
+
+// A run of n equal floats is off by up to n * 2e-8. Replicas cost two more launches, so short runs do without.
+constexpr double longest_plain_run = 512, run_in_a_replica = 128;
+constexpr double unbiased_gain = 16;  // a table's sums are added without drift, so their runs may be that much longer
+constexpr int64 most_replicas = 8192, most_replica_bytes = 32 << 20, replica_alignment = 256;
+
+// An estimate, which takes the adds to be spread evenly.
+inline double run_of_adds(const Sharing& sharing, const View& view, int64 span, Dim3 grid, Dim3 block, double blocks) {
+    const uint grid_sizes[] = {grid.x, grid.y, grid.z}, block_sizes[] = {block.x, block.y, block.z};
+    double threads = 1, positions = 1, elements = 1;
+    for (int axis = 0; axis < 3; axis++) {
+        threads *= double(grid_sizes[axis]) * block_sizes[axis];
+        if (sharing.axes >> axis & 1) positions *= double(sharing.between_blocks ? grid_sizes[axis] : 1) * block_sizes[axis];
+    }
+    for (int dimension = 0; dimension < view.rank; dimension++)
+        if (sharing.dimensions >> dimension & 1) elements *= view.size[dimension];
+    double run = threads / min(positions, elements) / sharing.merged;
+    return span <= sharing.table_bytes ? min(run, blocks) / unbiased_gain : run;
+}
+
+// `grid` and `block` are the user's, and `blocks` counts the variant's. A count below 2 means none.
+inline Replicas plan_replicas(const TensorLayout& layout, const View& view, Dim3 grid, Dim3 block, double blocks) {
+    int64 span = layout.sharing.scalar_size ? span_if_laid_out(view, layout) : 0;
+    double run = span ? run_of_adds(layout.sharing, view, span, grid, block, blocks) : 0;
+    if (run <= longest_plain_run) return {};
+    int64 pitch = (span + replica_alignment - 1) / replica_alignment * replica_alignment;
+    int64 count = min(int64(min(run / run_in_a_replica, blocks)), min(most_replicas, most_replica_bytes / pitch));
+    uint scalar_size = layout.sharing.scalar_size;
+    return {view.data, nullptr, uint(count), uint(pitch), uint(span / scalar_size), scalar_size};
+}
+
+}  // namespace kb::host

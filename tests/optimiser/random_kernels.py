@@ -68,6 +68,10 @@ class Kernel:
         self.features += pick.sample(CHANGING, 0 if self.differentiable else pick.randint(1, 3))
         if seed % 8 == 5:
             self.features += [pick.choice(IN_BLOCKS), "few", "loop"]
+        if seed % 4 == 2:
+            self.row, self.rows = pick.choice([4, 7, 8]), pick.choice(["last", "last", "flat"])
+            self.index = pick.choice(["int", "uint"])
+            self.features = ["burst", pick.choice(["twin", "twin", "maybe twin"]), pick.choice(READING)]
         self.text = self._text()
 
     # Places.
@@ -173,6 +177,8 @@ class Kernel:
             if pick.random() < 0.7:
                 return f"Interlocked{verb}({self._own(counter)}, {small});"
             return f"{{ {self.element} old; Interlocked{verb}({self._own(counter)}, {small}, old); b = float(old); }}"
+        if kind == "burst":
+            return self._burst(counter, 10)
         if kind == "array":
             places = [f"kept[{pick.choice([counter, 'n', '1', 'int(abs(b))'])} % 3]" for _ in range(2)]
             return f"{places[0]} = {pick.choice([value, 'n'])}; a = min({places[1]}, 4.0);"
@@ -186,6 +192,15 @@ class Kernel:
             return f"{self._own(counter)} = {self.element}({pick.randint(0, 7)});"
         is_store = kind == "store" or (kind != "local" and not self.differentiable)
         return self._store(counter) if is_store else f"{pick.choice('ab')} = {value};"
+
+    def _burst(self, counter, length):
+        """A straight run of accesses to a few elements. What each load finds leaves its mark in `traces`."""
+        pick, steps = self.random, []
+        for place in (self._own(counter) for _ in range(length)):
+            load, store = f"trace = 3 * trace + int({place});", f"{place} = {self.element}({pick.randint(5, 20)});"
+            steps.append(pick.choices([load, store, f"InterlockedAdd({place}, {self.element}(1));"], [10, 9, 1])[0])
+        own = "traces[c]" if self.indexing == "line" else "traces[r, c]"
+        return f"{{ int trace = {own}; {' '.join(steps)} {own} = trace; }}"
 
     def _add(self, place, counter):
         return f"InterlockedAdd({place}, {self.sum}({self.random.choice([self._value(counter)] * 4 + ['1'])}));"
@@ -223,6 +238,8 @@ class Kernel:
     def _text(self):
         pick, places = self.random, [self._place(column) for column in range(self.row)]
         statements = [self._statement(2, "2") for _ in range(pick.randint(3, 9))]
+        if "burst" in self.features:  # few orders of accesses upset a wrong rule for moving them, so it takes many
+            statements[3:] = [self._burst("2", 200)]
         # Touching all of a row lets the optimiser take rows to be contiguous.
         if self.differentiable:
             if pick.random() < 0.7:  # an output that is stored once has a shorter way backward
@@ -236,7 +253,8 @@ class Kernel:
         lanes = str(self.row) * (self.rows == "vector")
         short, sums = (f"vector<{each}, {lanes}>" if lanes else each for each in (self.element, self.sum))
         types = {"x": short, "table": "float", "y": short}
-        types |= {} if self.differentiable else {"w": self.element, "z": self.element, "near": sums, "few": self.sum}
+        if not self.differentiable:
+            types |= {"w": self.element, "z": self.element, "near": sums, "few": self.sum, "traces": "int"}
         view = "DiffTensorView" if self.differentiable else "TensorView"
         return f"""[AutoPyBindCUDA] [CUDAKernel] {"[Differentiable]" * self.differentiable}
 void {self.name}({", ".join(f"{view}<{type}> {name}" for name, type in types.items())}, int n, int2 sizes, int2 threads)
@@ -278,7 +296,7 @@ void {self.name}({", ".join(f"{view}<{type}> {name}" for name, type in types.ite
             listed |= {f"{name}.grad": (sizes, torch.float32) for name, (sizes, _) in listed.items()}
         else:
             listed |= {"y": (shape([2 * area[0], *area[1:]]), short), "w": (long, short), "z": (long, short)}
-            listed |= {"near": (shape(area), sums), "few": ([TABLE_ROWS, 4], sums)}
+            listed |= {"near": (shape(area), sums), "few": ([TABLE_ROWS, 4], sums), "traces": (area, torch.int32)}
         generator, views, buffers = torch.Generator().manual_seed(launch.width), {}, []
         for name, (sizes, dtype) in listed.items():
             is_shifted, is_padded, is_strided = (

@@ -37,6 +37,26 @@ SOURCE = """
     float other = t[i + x.size(0), 3];
     x[i] = t[i, 1] + other;
 }
+[AutoPyBindCUDA] [CUDAKernel] void totalOfVectors(TensorView<float4> x, TensorView<float> y)
+{
+    EACH(i, y.size(0));
+    for (uint j = 0; j < x.size(0); j++) y[i] += dot(x[j], 1);
+}
+[AutoPyBindCUDA] [CUDAKernel] void tally(TensorView<int> keys, TensorView<int> sums)
+{
+    EACH(i, keys.size(0));
+    InterlockedAdd(sums[keys[i]], int(cudaGridDim().x + cudaBlockIdx().x));
+}
+[AutoPyBindCUDA] [CUDAKernel] void unflatten(TensorView<float> x, TensorView<float> y)
+{
+    EACH(i, y.size(0));
+    y[i] += x[(i + 2) / x.size(1), (i + 2) % x.size(1)];
+}
+[CUDAKernel] [Differentiable] void masked(DiffTensorView x, TensorView<int> mask, DiffTensorView y)
+{
+    EACH(i, y.size(0));
+    if (mask[i] != 0) y[i] = 3 * x[i];
+}
 [CUDAKernel] [Differentiable] void square(DiffTensorView x, DiffTensorView y)
 {
     EACH(i, y.size(0));
@@ -45,6 +65,7 @@ SOURCE = """
 """
 ENTRY_POINTS = """
 square = { outputs = { y = "x.shape" }, threads = "x.shape[0]" }
+masked = { outputs = { y = "mask.shape" }, threads = "mask.shape[0]" }
 """
 
 
@@ -120,6 +141,26 @@ def test_threads_with_a_loop_are_merged_only_if_there_are_many(module, variant, 
     assert torch.equal(y, 5050 + torch.arange(1000))
 
 
+@pytest.mark.parametrize(("pitch", "chosen"), [(4, "loose"), (6, "plain"), (8, "loose")])
+def test_vectors_must_all_be_aligned(module, variant, pitch, chosen):
+    x, y = torch.arange(9.0 * pitch).view(9, pitch)[:, :4], torch.zeros(200)[::2]
+    assert variant(module.totalOfVectors(x=x, y=y), 100) == chosen
+    assert y.eq(x.sum()).all()
+
+
+@pytest.mark.parametrize("size", [1023, 1024, 1025])
+def test_sums_on_either_side_of_what_a_blocks_table_holds(module, variant, size):
+    keys, sums = torch.arange(64 * 50).int() % size, torch.zeros(size).int()
+    assert variant(module.tally(keys=keys, sums=sums), len(keys)) == "loose"
+    assert torch.equal(sums, torch.zeros_like(sums).index_add(0, keys, 50 + torch.arange(len(keys)).int() // 64))
+
+
+def test_a_flat_index_that_starts_within_a_group_of_four(module, variant):
+    x, y = torch.arange(130.0 * 10).view(130, 10)[:, :8], torch.zeros(1024)
+    assert variant(module.unflatten(x=x, y=y), 1024) == "tiled"
+    assert torch.equal(y, x.flatten()[2:1026])
+
+
 def test_a_load_sees_the_store_before_it(module, variant):
     x = torch.zeros(1024)
     assert variant(module.reread(t=torch.zeros(2048, 4), x=x), 1024) == "tiled"
@@ -133,3 +174,11 @@ def test_an_operator_runs_its_second_backward_form(emulator, module, step, chose
         module.square(x).backward(incoming)
     assert ran == [("square", "tiled"), ("square_backward", chosen)]
     assert torch.equal(x.grad, 2 * x * incoming)
+
+
+def test_a_gradient_is_stored_only_where_its_tensor_has_elements(emulator, module):
+    x, mask = torch.ones(300, requires_grad=True), (torch.arange(1000) < 200).int()
+    with emulator.watching() as ran:
+        module.masked(x, mask).backward(torch.ones(1000))
+    assert ran[-1].kernel == "masked_backward"
+    assert torch.equal(x.grad, 3.0 * mask[:300])

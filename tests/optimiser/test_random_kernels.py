@@ -8,7 +8,7 @@ import torch
 from optimiser.random_kernels import Kernel, Launch
 
 BATCH = 16
-ALL = "x table y w z near few"
+ALL = "x table y w z near few traces"
 DENSE = [Launch(400, 9), Launch(391, 9, n=5, length=11)]
 LAUNCHES = [
     *DENSE,

@@ -146,7 +146,8 @@ inline void __threadfence() { emulator::fence(); }
 inline void __threadfence_block() { emulator::fence(); }
 
 #define ATOMIC(name, result) \
-    template <class T> T name(T* address, T value) { return emulator::atomically(address, [=](T old) { return result; }); }
+    template <class T> \
+    T name(T* address, T value) { return emulator::atomically(address, [=](T old) { return result; }); }
 ATOMIC(atomicAdd, old + value)
 ATOMIC(atomicExch, value)
 ATOMIC(atomicAnd, old & value)
@@ -197,7 +198,8 @@ unsigned __match_all_sync(unsigned mask, T value, int* all_match) {
 
 #if __CUDA_ARCH__ >= 800
 #define REDUCTION(name, result) \
-    template <class T> T name(unsigned mask, T value) { return emulator::reduce(mask, value, [](T a, T b) { return result; }); }
+    template <class T> \
+    T name(unsigned mask, T value) { return emulator::reduce(mask, value, [](T a, T b) { return result; }); }
 REDUCTION(__reduce_add_sync, T(unsigned(a) + unsigned(b)))
 REDUCTION(__reduce_min_sync, b < a ? b : a)
 REDUCTION(__reduce_max_sync, b > a ? b : a)

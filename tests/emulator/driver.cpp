@@ -24,7 +24,6 @@ kb::dlpack::ExchangeApi torch_table, own_table;
 std::unordered_map<const char*, int> item_sizes;  // of the tensors that the runtime has seen, by their addresses
 std::string launched;
 unsigned seed;
-bool allows_races;
 int context;
 
 int lend_tensor(void* object, kb::dlpack::Tensor* tensor) {
@@ -45,7 +44,8 @@ std::vector<Tensor> tensors_among(const Kernel& kernel, void** parameters) {
     }
     std::vector<Tensor> tensors;
     for (int index = 0; kernel.parameter_sizes[index]; index++) {
-        for (size_t offset = 0; offset + sizeof(kb::View) <= kernel.parameter_sizes[index]; offset += alignof(kb::View)) {
+        size_t size = kernel.parameter_sizes[index];
+        for (size_t offset = 0; offset + sizeof(kb::View) <= size; offset += alignof(kb::View)) {
             kb::View view;
             memcpy(&view, static_cast<char*>(parameters[index]) + offset, sizeof view);
             auto known = item_sizes.find(view.data);
@@ -77,7 +77,7 @@ const void* emulator_exchange_table(const kb::dlpack::ExchangeApi* table) {
     return &own_table;
 }
 
-void emulator_configure(unsigned new_seed, bool races) { seed = new_seed, allows_races = races; }
+void emulator_seed(unsigned new_seed) { seed = new_seed; }
 
 // The symbols of the kernels that have run since the last call.
 const char* emulator_take_launches() {
@@ -98,7 +98,9 @@ int cuCtxPopCurrent_v2(void** found) { return *found = &context, success; }
 int cuThreadExchangeStreamCaptureMode(int*) { return success; }
 int cuGetErrorName(int, const char** name) { return *name = "emulated", success; }
 int cuGetErrorString(int, const char** text) { return *text = failure, success; }
-int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const Kernel*, int, size_t) { return *blocks = 2, success; }
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const Kernel*, int, size_t) {
+    return *blocks = 2, success;
+}
 
 int cuKernelGetAttribute(int* value, int attribute, const Kernel* function, int) {
     constexpr int max_threads_per_block = 0, max_dynamic_shared_bytes = 8;
@@ -115,7 +117,7 @@ int cuLibraryLoadData(void** library, const char* fatbin, void*, void*, unsigned
         uint64_t content_size;
     } header;
     memcpy(&header, fatbin, sizeof header);
-    int file = memfd_create("kernels", MFD_CLOEXEC);  // stays open, since the dynamic linker knows a library by its path
+    int file = memfd_create("kernels", MFD_CLOEXEC);  // stays open, as the dynamic linker knows a library by its path
     if (write(file, fatbin + header.size, header.content_size) < 0) return refuse(invalid_image, strerror(errno));
     *library = dlopen(("/proc/self/fd/" + std::to_string(file)).c_str(), RTLD_NOW | RTLD_DEEPBIND);
     return *library ? success : refuse(invalid_image, dlerror());
@@ -135,7 +137,7 @@ int cuLaunchKernel(const Kernel* function, unsigned grid_x, unsigned grid_y, uns
     if (!grid_fits || !block_fits || shared_bytes > most_shared_bytes) return refuse(invalid_value, "invalid argument");
     launched.append(function->symbol).append(" ");
     map_memory(tensors_among(*function, given), shared_bytes);
-    kernel = function, parameters = given, finds_races = !allows_races;
+    kernel = function, parameters = given, finds_races = true;
     bool ran = run_grid({grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, seed);
     kernel = nullptr;
     return ran ? success : launch_failed;

@@ -58,16 +58,16 @@ def main(emulator, *arguments):
     if arguments == ("--help",):
         return print(*(f"'sm_{each}'" for each in ARCHITECTURES))
     parser = argparse.ArgumentParser(allow_abbrev=False)
-    for flag in ("-ccbin", "-gencode", "-include", "-o"):
+    for flag in ("-gencode", "-include", "-o"):
         parser.add_argument(flag, required=True)
     options, others = parser.parse_known_args(arguments)
     architecture = re.search(r"compute_(\d+)", options.gencode)[1]
     macros = [f"-D__CUDA_ARCH__={architecture}0", *(each for each in others if re.match("-[DI]", each))]
-    prelude, compiler = Path(__file__).with_name("cuda.h"), options.ccbin
-    text = run(compiler, *FLAGS, *macros, "-E", "-P", "-include", prelude, "-x", "c++", options.include)
+    prelude = Path(__file__).with_name("cuda.h")
+    text = run("g++", *FLAGS, *macros, "-E", "-P", "-include", prelude, "-x", "c++", options.include)
     code, fatbin = f"{options.o}.o", Path(options.o)
-    run(compiler, *FLAGS, *WATCHED, "-c", "-x", "c++", "-", "-o", code, text=as_cxx(text))
-    run(compiler, "-shared", "-s", "-Wl,--no-undefined", code, emulator, "-o", fatbin)
+    run("g++", *FLAGS, *WATCHED, "-c", "-x", "c++", "-", "-o", code, text=as_cxx(text))
+    run("g++", "-shared", "-s", "-Wl,--no-undefined", code, emulator, "-o", fatbin)
     library = fatbin.read_bytes()
     return fatbin.write_bytes(struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(library)) + library)
 

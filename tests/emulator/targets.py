@@ -52,7 +52,10 @@ class Hardware:
         self.modules = {}
 
     def build(self, source, entry_points="", optimise=True, architecture=None):
-        """The module for this Slang text. `entry_points` is the inside of the manifest's table."""
+        """The module for this Slang text. `entry_points` is the inside of the manifest's table.
+
+        Only the emulator heeds `architecture`.
+        """
         key = source, entry_points, optimise, architecture
         if key not in self.modules:
             name = f"kernels_{next(_numbers)}"
@@ -69,7 +72,7 @@ class Hardware:
         return project.import_wheel(name)
 
     @contextmanager
-    def watching(self, seed=0, races=False):
+    def watching(self, seed=0):
         """Only the emulator can tell what ran."""
         yield None
 
@@ -114,15 +117,15 @@ class Emulator(Hardware):
         return wrap(emulated(unwrap(torch.Tensor.__dlpack_c_exchange_api__, _CAPSULE_NAME)), _CAPSULE_NAME, None)
 
     @contextmanager
-    def watching(self, seed=0, races=False):
-        """Gives a list, which has the block's launches once it ends. `seed` decides the order of the threads."""
+    def watching(self, seed=0):
+        """Gives a list, which holds the launches once the `with` ends. `seed` decides the order of the threads."""
         launches = []
         self.driver.emulator_take_launches()
-        self.driver.emulator_configure(seed, races)
+        self.driver.emulator_seed(seed)
         try:
             yield launches
         finally:
-            self.driver.emulator_configure(0, False)
+            self.driver.emulator_seed(0)
         launches += map(Launch.of, self.driver.emulator_take_launches().decode().split())
 
     def possible_launches(self, module):

@@ -14,7 +14,7 @@ void loadFour(Ptr<float> p)
 void addFour(Ptr<float> p) { __intrinsic_asm "kb::move<kb::Add, 4, true>($0, kb::Array<float, 4>{{1, 1, 1, 1}})"; }
 void loadReadOnly(Ptr<float> p) { __intrinsic_asm "__ldg($0)"; }
 float shuffle(uint mask, float value, uint lane) { __intrinsic_asm "__shfl_sync($0, $1, $2)"; }
-uint lanesHere() { __intrinsic_asm "kb::lanes_here()"; }
+uint lanesHere() { __intrinsic_asm "__activemask()"; }
 """
 # Each runs in blocks of 64 threads, on a tensor of 128 floats.
 REFUSED = {

@@ -161,7 +161,8 @@ private:
         bool any = false;
         for (unsigned left = waiting(); left;) {
             Thread& leader = lanes[__builtin_ctz(left)];
-            unsigned group = select(left, [&](Thread& lane) { return lane.op == leader.op && lane.mask == leader.mask; });
+            auto is_alike = [&](Thread& lane) { return lane.op == leader.op && lane.mask == leader.mask; };
+            unsigned group = select(left, is_alike);
             left &= ~group;
             if (leader.op == WarpOp::active_mask || group != (leader.mask & alive())) continue;
             finish(leader.op, group);
@@ -177,7 +178,9 @@ private:
             Thread& own = lanes[lane];
             own.state = Thread::ready;
             switch (op) {
-            case WarpOp::sync: for_each_lane(group, [&](int other) { warp_sync_time[first + lane][other] = now; }); break;
+            case WarpOp::sync:
+                for_each_lane(group, [&](int other) { warp_sync_time[first + lane][other] = now; });
+                break;
             case WarpOp::shuffle: own.result = group >> own.source & 1 ? lanes[own.source].value : undefined; break;
             case WarpOp::ballot: own.result = votes; break;
             case WarpOp::all: own.result = votes == group; break;

@@ -20,7 +20,7 @@ from kbuild.build.machine import available_memory, job_count
 from kbuild.build.ninja import find_ninja
 from kbuild.build.processors import own_machine
 from kbuild.build.toolchain import ask, find_cxx, find_cxx_for, find_launcher, probe_afresh, python_headers, which
-from kbuild.build.torch_install import find_torch
+from kbuild.build.torch_install import find_torch, torch_cuda_version
 from kbuild.diagnostics import UserError
 
 
@@ -100,12 +100,15 @@ def _ninja() -> list[str]:
 
 def _torch() -> list[str]:
     torch = find_torch(probe_afresh)
-    return [f"{torch.version} in {torch.folder}"]
+    lines = [f"{torch.version} in {torch.folder}"]
+    if torch_cuda_version("hip"):
+        lines.append("it is built for ROCm: kernels take its CPU tensors, but cannot run on AMD GPUs")
+    return lines
 
 
 def _gpus(config: Config) -> list[str]:
     if not which("nvidia-smi"):
-        return ["none found; a build needs none"]
+        return ["none of NVIDIA's found; a build needs none"]
     lines = ask("nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader").splitlines()
     driver = re.search(r", ([0-9]+)[0-9.]*$", lines[0]) if lines else None
     with suppress(UserError):  # the finding on nvcc tells of it

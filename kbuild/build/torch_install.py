@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from kbuild.build.toolchain import Remember, installation
 from kbuild.build.workspace import Probe
@@ -48,17 +48,17 @@ def find_torch(remember: Remember) -> Torch:
     return Torch(folder, **remember(str(folder), partial(_probe, folder)))
 
 
-def torch_cuda_version() -> str | None:
-    """The CUDA that the installed torch was built with, or None if there is no such torch."""
+def torch_cuda_version(toolkit: Literal["cuda", "hip"] = "cuda") -> str | None:
+    """The CUDA, or ROCm's HIP, that the installed torch was built with; None if there is no such torch."""
     with suppress(OSError, ValueError):
         spec = find_spec("torch")
         if spec and spec.origin:
-            return _cuda_version(Path(spec.origin).parent)
+            return _cuda_version(Path(spec.origin).parent, toolkit)
     return None
 
 
-def _cuda_version(folder: Path) -> str | None:
-    found = re.search(r"^cuda\b.*= ['\"]([0-9][0-9.]*)['\"]", (folder / "version.py").read_text(), re.M)
+def _cuda_version(folder: Path, toolkit: str = "cuda") -> str | None:
+    found = re.search(rf"^{toolkit}\b.*= ['\"]([0-9][0-9.]*)", (folder / "version.py").read_text(), re.M)
     return found[1] if found else None
 
 

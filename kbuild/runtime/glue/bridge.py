@@ -70,8 +70,18 @@ def _counter_words() -> list[int]:
     return [at for at, (own, alias, data, none) in enumerate(columns) if own and own == alias != data and not none]
 
 
+def is_rocm() -> bool:
+    """Such a torch calls AMD's GPUs `cuda`."""
+    return bool(getattr(torch.version, "hip", None))
+
+
+def has_cuda() -> bool:
+    return not is_rocm() and torch.cuda.is_available()
+
+
 def raw_stream_getter() -> object:
-    return getattr(torch._C, "_cuda_getCurrentRawStream", None)  # a CPU-only torch has none, and needs none
+    """None if this torch's `cuda` tensors are not CUDA's, or it has none."""
+    return None if is_rocm() else getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
 def added_keys() -> tuple[int, int, str, int]:
@@ -126,7 +136,7 @@ def torch_device(ordinal: int) -> torch.device:
 
 
 def default_device(has_cuda_code: int) -> int:
-    return torch.cuda.current_device() if has_cuda_code and torch.cuda.is_available() else CPU
+    return torch.cuda.current_device() if has_cuda_code and has_cuda() else CPU
 
 
 def allocate(function: str, shape: tuple[int, ...], dtype: int, device: int) -> torch.Tensor:

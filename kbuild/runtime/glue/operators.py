@@ -13,6 +13,7 @@ import torch
 
 from . import arguments, unsigned
 from .autograd import Autograd
+from .bridge import has_cuda
 from .descriptions import Description, Slot
 from .origins import Origin
 from .refusals import mixed_devices
@@ -104,7 +105,7 @@ class Operator:
     def device_types(self) -> list[str]:
         """Those that it can run on here."""
         built = self.extension.runs_on(self.entry_points[0])
-        return [kind for kind in ("cpu", "cuda") if built[kind] and (kind == "cpu" or torch.cuda.is_available())]
+        return [kind for kind in ("cpu", "cuda") if built[kind] and (kind == "cpu" or has_cuda())]
 
     def choose(self, flat: Sequence[Any]) -> int:
         """The instance whose dtypes the arguments have."""

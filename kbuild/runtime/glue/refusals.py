@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from .bridge import DTYPES, torch_device
+from .bridge import DTYPES, is_rocm, torch_device
 from .tracers import CURE, blind_tracer
 
 MAX_RANK = 6
@@ -108,7 +108,12 @@ def bad_tensor(function: str, path: str | None, tensor: torch.Tensor, dtype: int
         problem = f"has no data of its own inside a torch.func transform: {CURE}"
     elif tensor.layout != torch.strided or tensor.is_nested:
         problem = f"must be a dense tensor, but is {'nested' if tensor.is_nested else tensor.layout}"
-    elif tensor.device.type not in ("cpu", "cuda") or (tensor.is_cuda and torch.version.hip):
+    elif tensor.is_cuda and is_rocm():
+        problem = (
+            f"is on an AMD GPU, which ROCm's torch calls {tensor.device}, and kernels run only on NVIDIA GPUs and on "
+            "the CPU: call .cpu() on it"
+        )
+    elif tensor.device.type not in ("cpu", "cuda"):
         problem = f"must be on the CPU or a CUDA device, but is on {tensor.device}"
         problem += f": to work out shapes, {CURE}" * tensor.is_meta
     elif tensor.dtype != DTYPES[dtype]:

@@ -52,7 +52,8 @@ bool read_tensor(PyObject* object, Strided& strided) {
     return guarded([&] {
         at::TensorBase tensor = unpack(object);
         strided.data = tensor.storage().data() ? static_cast<char*>(tensor.data_ptr()) : nullptr;
-        strided.device = tensor.is_cuda() ? int(tensor.get_device()) : tensor.is_cpu() ? cpu_device : no_device;
+        bool is_cuda = tensor.is_cuda() && !raw_stream.is_none();  // ROCm's tensors claim to be CUDA's
+        strided.device = is_cuda ? int(tensor.get_device()) : tensor.is_cpu() ? cpu_device : no_device;
         strided.dtype = dtype_of(tensor.scalar_type());
         strided.negated = tensor.is_neg();
         strided.requires_grad = tensor.requires_grad();

@@ -52,6 +52,20 @@ SOURCE = """
     EACH(i, y.size(0));
     y[i] += x[(i + 2) / x.size(1), (i + 2) % x.size(1)];
 }
+[AutoPyBindCUDA] [CUDAKernel] void claim(TensorView<float> x, TensorView<float> t, TensorView<float> y)
+{
+    EACH(i, y.size(0));
+    y[i] = x[i];
+    if (x[i] != 5) return;
+    InterlockedAdd(t[0], 2.0);
+    y[i] = t[0];
+}
+[AutoPyBindCUDA] [CUDAKernel] void pick(TensorView<float> rows, TensorView<float> y)
+{
+    EACH(i, y.size(0));
+    for (int k = 0; k < 7; k++) rows[i, k] = i + k;
+    if (y[i] == 0) y[i] = rows[i, 5];
+}
 [CUDAKernel] [Differentiable] void masked(DiffTensorView x, TensorView<int> mask, DiffTensorView y)
 {
     EACH(i, y.size(0));
@@ -159,6 +173,18 @@ def test_a_flat_index_that_starts_within_a_group_of_four(module, variant):
     x, y = torch.arange(130.0 * 10).view(130, 10)[:, :8], torch.zeros(1024)
     assert variant(module.unflatten(x=x, y=y), 1024) == "tiled"
     assert torch.equal(y, x.flatten()[2:1026])
+
+
+def test_a_load_sees_the_row_that_its_warp_stored_for_it(module, variant):
+    y = torch.zeros(1024)
+    assert variant(module.pick(rows=torch.zeros(1024, 7), y=y), 1024) == "tiled"
+    assert torch.equal(y, 5 + torch.arange(1024.0))
+
+
+def test_a_load_sees_its_threads_add_to_an_element_that_others_might_share(module, variant):
+    y = torch.zeros(1024)
+    assert variant(module.claim(x=torch.arange(1024.0), t=torch.ones(1), y=y), 1024) == "tiled"
+    assert y[4:7].tolist() == [4, 3, 6]
 
 
 def test_a_load_sees_the_store_before_it(module, variant):

@@ -108,12 +108,16 @@ def test_tensors_that_a_raw_launch_refuses(ops, x):
         ops.total(x.to_sparse(), x)
 
 
-def test_tracers_and_the_profiler(ops, x):
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+def test_jit_trace(ops, x):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch.jit is deprecated
         traced = torch.jit.trace(lambda x: ops.square(x, 2), x)
     assert "operated::square" in str(traced.graph)
     assert_close(traced(x[:3]), 2 * x[:3] ** 2)
+
+
+def test_fx_and_the_profiler(ops, x):
     assert "operated.square" in torch.fx.symbolic_trace(lambda x: ops.square(x, 2)).code
     with torch.autograd.profiler.profile() as profile:
         ops.square(x, 2)

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from kbuild.diagnostics import error
 
-MACHINES: dict[str, tuple[str, ...]] = {"x86_64": ("avx2", "avx512"), "aarch64": ()}
+MACHINES: dict[str, tuple[str, ...]] = {"x86_64": ("avx2", "avx512"), "aarch64": ("neon",)}
 # Narrowest first, as they must be linked: of the copies of an inline function, the linker keeps the first.
 INSTRUCTION_SETS = {
     "avx2": ("-DKB_LANES=8", "-mavx2", "-mfma", "-mf16c"),
     "avx512": ("-DKB_LANES=16", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"),
+    "neon": ("-DKB_LANES=4",),
 }
 VECTOR_FLAGS = ("-O2", "-ffp-contract=fast", "-fno-tree-vectorize", "-Wno-psabi")
 _VARIABLE = "KBUILD_CPU_VECTORS"
@@ -34,8 +35,16 @@ def portable_instruction_sets(machine: str | None = None) -> tuple[str, ...]:
     return tuple(name for name in MACHINES.get(machine or own_machine(), ()) if name in names)
 
 
-def own_instruction_sets() -> tuple[str, ...]:
-    """For code that stays on this machine: only the best of those that it has."""
+def runnable_instruction_sets() -> tuple[str, ...]:
+    """Those that this processor has, narrowest first."""
+    if own_machine() != "x86_64":
+        return MACHINES.get(own_machine(), ())
     with Path("/proc/cpuinfo").open() as info:
         flags = next((line.split() for line in info if line.startswith("flags")), [])
-    return tuple(name for name in portable_instruction_sets() if {"avx512": "avx512bw"}.get(name, name) in flags)[-1:]
+    return tuple(name for name, flag in (("avx2", "avx2"), ("avx512", "avx512bw")) if flag in flags)
+
+
+def own_instruction_sets() -> tuple[str, ...]:
+    """For code that stays on this machine: only the best of those that it has."""
+    runnable = runnable_instruction_sets()
+    return tuple(name for name in portable_instruction_sets() if name in runnable)[-1:]

@@ -46,4 +46,5 @@ def test_a_cross_built_wheel_passes_its_tests(arm, template, tmp_path):
 def test_cpu_kernels(arm):
     """Vectors against plain code, bit for bit. kbuild itself runs in the emulator, as it would on Arm."""
     vectorised = sorted(CHECKOUT.glob("tests/optimiser/test_cpu_*.py"))
-    own_tests(*vectorised, "tests/backends/test_cooperation.py", python=arm[0], CXX=CXX)
+    without_cuda = ["-k", "not emulator"]  # that of GPUs is built for this machine
+    own_tests(*vectorised, "tests/backends/test_cooperation.py", *without_cuda, python=arm[0], CXX=CXX)

@@ -2,7 +2,7 @@
 
 import subprocess
 
-from kbuild.build.processors import INSTRUCTION_SETS
+from kbuild.build.processors import INSTRUCTION_SETS, MACHINES, own_machine
 from kbuild.runtime import INCLUDE_DIR
 
 _CXX = ("g++", "-fsyntax-only", "-Wno-psabi", "-fno-exceptions")
@@ -13,7 +13,7 @@ def complaints(path):
     """Empty if it compiles. The file's suffix says what it is."""
     commands = [_NVCC if path.suffix == ".cu" else _CXX]
     if path.name.endswith("cpu.cpp") and "\n#else\n" in path.read_text():
-        commands.append((*_CXX, *INSTRUCTION_SETS["avx2"]))
+        commands.append((*_CXX, *INSTRUCTION_SETS[MACHINES[own_machine()][0]]))
     for command in commands:
         arguments = [*command, "-std=c++17", f"-I{INCLUDE_DIR}", path]
         done = subprocess.run(arguments, capture_output=True, text=True, errors="replace", check=False)

@@ -7,13 +7,18 @@ import os
 import shlex
 import struct
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 from backends.harness import _view, run_tool
 
-from kbuild.build.processors import INSTRUCTION_SETS, VECTOR_FLAGS
+from kbuild.build.processors import (
+    INSTRUCTION_SETS,
+    VECTOR_FLAGS,
+    machine_flags,
+    own_machine,
+    runnable_instruction_sets,
+)
 from kbuild.compiler.emit.cpu import emit_cpu
 from kbuild.compiler.files import Files
 from kbuild.compiler.options import Options
@@ -21,9 +26,8 @@ from kbuild.compiler.passes.simplify import simplify
 from kbuild.compiler.pipeline import _lower
 from kbuild.runtime import INCLUDE_DIR
 
-_FLAGS = Path("/proc/cpuinfo").read_text().split()
-VECTORS = [name for name, flag in (("avx2", "avx2"), ("avx512", "avx512bw")) if flag in _FLAGS]
-needs_vectors = pytest.mark.skipif(not VECTORS, reason="needs AVX2")
+VECTORS = list(runnable_instruction_sets())
+needs_vectors = pytest.mark.skipif(not VECTORS, reason="needs AVX2 or NEON")
 ABSENT = bytes(len(_view(torch.zeros(1))))
 
 
@@ -44,7 +48,14 @@ class Forms:
         self.libraries = {}
         for form in ("scalar", *VECTORS):
             own = ["-O1"] if form == "scalar" else [*VECTOR_FLAGS, *INSTRUCTION_SETS[form]]
-            run_tool(*shlex.split(os.environ.get("CXX", "g++")), *own, *common, "-o", folder / f"{form}.so")
+            run_tool(
+                *shlex.split(os.environ.get("CXX", "g++")),
+                *machine_flags(own_machine()),
+                *own,
+                *common,
+                "-o",
+                folder / f"{form}.so",
+            )
             self.libraries[form] = ctypes.CDLL(str(folder / f"{form}.so"))
 
     def launch(self, form, name, arguments, block, grid=(1, 1, 1), workers=1):

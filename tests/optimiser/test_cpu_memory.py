@@ -138,7 +138,7 @@ def test_a_build_runs_what_it_was_given(vectors, monkeypatch, load_text):
         void chain(TensorView<int> x) { uint i = cudaThreadIdx().x; x[i + 1] = x[i] + 1; }"""
     x = torch.zeros(33, dtype=torch.int32)
     load_text(source, backends=["cpu"]).chain(x=x).launchRaw((32, 1, 1), (1, 1, 1))
-    assert x.tolist().count(1) == {"": 1, "avx2": 29, "avx512": 31}[vectors]
+    assert x.tolist().count(1) == {"": 1, "neon": 25, "avx2": 29, "avx512": 31}[vectors]
 
 
 def test_an_unknown_instruction_set_is_an_error(monkeypatch):

@@ -106,7 +106,7 @@ class _ScalarPrinter(CpuPrinter, DevicePrinter):
         body = self.with_heap(heap, ["for (; first < last; first++, kb::next_block(thread)) {", *indented(block), "}"])
         head = [f'extern "C" void {symbol}({KERNEL_PARAMETERS}) {{']
         if kernel in self.optimised and self._vectorised(kernel, symbol):
-            forms = f"avx2_{symbol}, avx512_{symbol}"
+            forms = f"avx2_{symbol}, avx512_{symbol}, neon_{symbol}"
             head = [f'extern "C" KB_IF_BUILT kb::VectorKernel {forms};', "", *head]
             setup.insert(0, f"if (kb::ran_in_lanes({forms}, launch, first, last)) return;")
         return [*head, *indented(setup + body), "}", ""]

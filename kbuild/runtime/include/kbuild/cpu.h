@@ -45,8 +45,11 @@ using VectorKernel = bool(const CpuLaunch& launch, int64 first, int64 last);
 #define KB_IF_BUILT __attribute__((weak, visibility("hidden")))
 
 KB_INLINE bool ran_in_lanes([[maybe_unused]] VectorKernel* avx2, [[maybe_unused]] VectorKernel* avx512,
-                            [[maybe_unused]] const CpuLaunch& launch, [[maybe_unused]] int64 first, [[maybe_unused]] int64 last) {
-#ifdef __x86_64__
+                            [[maybe_unused]] VectorKernel* neon, [[maybe_unused]] const CpuLaunch& launch,
+                            [[maybe_unused]] int64 first, [[maybe_unused]] int64 last) {
+#if defined(__aarch64__)
+    if (neon) return neon(launch, first, last);
+#elif defined(__x86_64__)
     // Every processor with the first of each pair has the other extensions that the build asks for.
     if (avx512 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) return avx512(launch, first, last);
     if (avx2 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return avx2(launch, first, last);

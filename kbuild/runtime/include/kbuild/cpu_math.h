@@ -36,6 +36,8 @@ KB_INLINE F times(F a, G b) {
     F product = a * b;
 #if defined(__FMA__) && !defined(KB_FAST_MATH)
     asm("" : "+v"(product));
+#elif defined(__aarch64__) && defined(KB_LANES) && !defined(KB_FAST_MATH)  // plain code is built with no fusing
+    asm("" : "+w"(product));
 #endif
     return product;
 }

@@ -62,7 +62,7 @@ KB_INLINE float64s sqrt(float64s x) { return bit_cast<float64s>(Halves<double>{s
 KB_INLINE float64s rsqrt(float64s x) { return 1 / sqrt(x); }
 
 KB_INLINE float32s rsqrt(float32s x) {
-#ifdef KB_FAST_MATH
+#if defined(KB_FAST_MATH) && !defined(__aarch64__)  // whose estimate has only 8 bits
     // One step of Newton's method, which would turn zero and infinity into NaN.
     float32s rough = rough_rsqrt(x), error = 1 - x * rough * rough;
     return error > -1 ? rough + 0.5f * rough * error : rough;

@@ -6,8 +6,10 @@
 
 #if KB_LANES == 16
 #define KB_FOR_THIS_PROCESSOR(symbol) avx512_##symbol
-#else
+#elif KB_LANES == 8
 #define KB_FOR_THIS_PROCESSOR(symbol) avx2_##symbol
+#else
+#define KB_FOR_THIS_PROCESSOR(symbol) neon_##symbol
 #endif
 
 extern "C" void* aligned_alloc(__SIZE_TYPE__ alignment, __SIZE_TYPE__ size) noexcept;

@@ -39,7 +39,7 @@ struct Listed {
 
 template <class T>
 KB_NOINLINE Vector<T> gather(const T* base, int32s offsets, bools mask) {
-    if constexpr (sizeof(T) == 4) return gather_words(base, offsets, mask);
+    if constexpr (has_gather<T>) return gather_at_once(base, offsets, mask);
     Listed listed(offsets);
     T loaded[lanes] = {};
     each_active(mask, [&](int lane) { loaded[lane] = base[listed.offsets[lane]]; });

@@ -42,17 +42,10 @@ KB_INLINE Quad load_row(const void* address) {
     return row;
 }
 
-template <int Place>
-KB_INLINE float32s with_row(float32s whole, Quad row) {
-    asm(KB_WIDE("vinsertf32x4", "vinsertf128") " %3, %2, %1, %0"
-        : "=" KB_REGISTER(whole) : KB_REGISTER(whole), KB_REGISTER(row), "n"(Place));
-    return whole;
-}
-
 template <int Count, class T>
 KB_INLINE Vector<T> load_every_fourth_row(const T* base, const int* offsets) {
     float32s whole = with_row<0>(float32s{}, load_row<Count>(base + offsets[0]));
-    whole = with_row<1>(whole, load_row<Count>(base + offsets[4]));
+    if constexpr (!neon) whole = with_row<1>(whole, load_row<Count>(base + offsets[4]));
     if constexpr (avx512) {
         whole = with_row<2>(whole, load_row<Count>(base + offsets[8]));
         whole = with_row<3>(whole, load_row<Count>(base + offsets[12]));
@@ -63,7 +56,7 @@ KB_INLINE Vector<T> load_every_fourth_row(const T* base, const int* offsets) {
 // Rows that lie end to end are whole vectors. AVX2 is slow to shuffle across those, but slower with narrow elements.
 template <int Count, class T>
 KB_INLINE bool are_packed(int32s offsets, Columns columns, bools mask) {
-    return (avx512 || sizeof(T) < 4) && columns.adjacent() && all(mask & (offsets == spread({offsets[0], Count})));
+    return (!avx2 || sizeof(T) < 4) && columns.adjacent() && all(mask & (offsets == spread({offsets[0], Count})));
 }
 
 // Lane n is element Picks::place(n) of the vectors laid end to end.

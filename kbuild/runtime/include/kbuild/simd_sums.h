@@ -37,7 +37,7 @@ class StripeHolder {
         release();
         held_ = wanted;
         for (uint tries = 1; __atomic_exchange_n(&wanted->taken, 1, __ATOMIC_ACQUIRE); tries++) {
-            if (tries % 64) __builtin_ia32_pause();
+            if (tries % 64) pause();
             else sched_yield();
         }
     }

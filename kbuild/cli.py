@@ -206,6 +206,7 @@ def check(paths: tuple[Path, ...], additions: Additions, in_json: bool) -> None:
 @main.command()
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--target", required=True, type=click.Choice(STAGES), help="The stage to print.")
+@click.option("--after", metavar="PASS", help="For the IR: stop after this pass. A wrong name lists them all.")
 @click.option("--checked", is_flag=True, help="As a checked build would.")
 @click.option("--kernel", metavar="NAME", help="For Block: print only this kernel.")
 @click.option("--block-size", type=click.IntRange(min=1), help="For Block: the elements in a tile.")
@@ -214,6 +215,7 @@ def check(paths: tuple[Path, ...], additions: Additions, in_json: bool) -> None:
 def emit(
     file: Path,
     target: str,
+    after: str | None,
     checked: bool,
     kernel: str | None,
     block_size: int | None,
@@ -226,7 +228,9 @@ def emit(
     block = BlockOptions(kernel, block_size, dim)
     if target != "block" and block != BlockOptions():
         raise click.UsageError("--kernel, --block-size and --dim need --target block")
-    text = emit_file(file, target, additions, checked, block)
+    if target != "ir" and after is not None:
+        raise click.UsageError("--after needs --target ir")
+    text = emit_file(file, target, additions, checked, block, after)
     click.echo(text.encode(errors="surrogateescape"), nl=False)
 
 

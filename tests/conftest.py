@@ -8,6 +8,10 @@ pytest.register_assert_rewrite("project.scratch")
 from emulator.targets import Emulator, Hardware  # noqa: E402  (it imports project.scratch)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--update-cases", action="store_true", help="Rewrite the IR that tests/passes/*.cases expect.")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """One cache for the whole run, shared by its workers, and never the user's own."""

@@ -2,26 +2,56 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kbuild.compiler.check.program import check_program
 from kbuild.compiler.deep_stack import on_deep_stack
 from kbuild.compiler.emit.cpu import emit_cpu
 from kbuild.compiler.emit.cuda import emit_cuda
+from kbuild.compiler.emit.device import DeviceCode
 from kbuild.compiler.emit.host import emit_host
 from kbuild.compiler.files import Files
 from kbuild.compiler.interface import Interface, describe
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module
 from kbuild.compiler.ir.printer import print_module
-from kbuild.compiler.optimise.gradients import add_shortcuts
+from kbuild.compiler.ir.verifier import is_verifying, verify
+from kbuild.compiler.lowering import common, cpu, cuda, device
+from kbuild.compiler.lowering.program import DeviceProgram, Program
 from kbuild.compiler.optimise.ordering import find_hazards
-from kbuild.compiler.options import BlockOptions, Options
-from kbuild.compiler.passes.plain_backward import add_plain_backwards
-from kbuild.compiler.passes.simplify import simplify
+from kbuild.compiler.options import BACKENDS, Backend, BlockOptions, Options
+from kbuild.compiler.passes.targets import pick_target
 from kbuild.compiler.syntax.dump import dump
 from kbuild.compiler.syntax.parser import parse_file
-from kbuild.diagnostics import Diagnostic, Remark, UserError
+from kbuild.diagnostics import Diagnostic, Remark, UserError, error
+
+# The passes, in order. A source goes through MODULE_PASSES once, and then through DEVICE_PASSES for each back end.
+
+SIMPLIFICATIONS = (
+    common.localise_statics,
+    common.keep_primal,
+    common.promote_variables,
+    common.find_counted_loops,
+    common.remove_dead_zeros,
+)
+MODULE_PASSES = (common.differentiate, common.add_plain_backwards, *SIMPLIFICATIONS, common.add_shortcuts)
+
+_FOR_ANY_DEVICE = (
+    device.pick_target,
+    device.specialise_text,
+    device.inline_cooperation,
+    device.add_checks,
+    device.limit_local_memory,
+    device.flatten_for_optimiser,
+)
+DEVICE_PASSES = {
+    "cuda": (*_FOR_ANY_DEVICE, cuda.limit_shared_memory, cuda.make_variants, cuda.add_lane_masks),
+    "cpu": (*_FOR_ANY_DEVICE, cpu.vectorise, cpu.split_at_barriers),
+}
+_PRINTERS = {"cuda": emit_cuda, "cpu": emit_cpu}
+
+_State = TypeVar("_State", Program, DeviceProgram)
 
 
 class Checked(NamedTuple):
@@ -45,40 +75,74 @@ class Header(NamedTuple):
     warnings: tuple[Diagnostic, ...]
 
 
+def read_program(path: Path, options: Options, files: Files) -> Program:
+    """The source as the checker makes it, before any pass."""
+    module, warnings = check_program(path, options, files)
+    return Program(module, options, list(warnings))
+
+
+def run_passes(program: _State, passes: Sequence[Callable[[_State], None]]) -> _State:
+    for run in passes:
+        run(program)
+        if is_verifying():
+            verify(Module(program.functions()))
+    return program
+
+
+def device_code(program: Program, target: Backend, symbol: str) -> DeviceCode:
+    return _PRINTERS[target](run_passes(device.for_device(program, target), DEVICE_PASSES[target]), symbol)
+
+
 @on_deep_stack
 def check_source(path: Path, options: Options, files: Files) -> Checked:
-    module, warnings = _lower(path, options, files)
-    return Checked(describe(module, "kb"), warnings)
+    program = run_passes(read_program(path, options, files), [common.differentiate])
+    return Checked(describe(program.module, "kb"), tuple(program.warnings))
 
 
 @on_deep_stack
 def compile_source(path: Path, options: Options, files: Files, symbol: str) -> Unit:
     """`symbol` is a C identifier that no other source of the module has; the unit's link names start with it."""
-    module, warnings = _lower(path, options, files)
-    module = simplify(add_plain_backwards(module, options.entry_kernels))
-    module, shortcuts, remarks = add_shortcuts(module, options.entry_kernels if options.optimises else ())
-    cuda = emit_cuda(module, options, symbol) if "cuda" in options.backends else None
-    cpu = emit_cpu(module, options, symbol) if "cpu" in options.backends else None
-    interface = describe(module, symbol)
-    host = emit_host(module, interface, cuda, cpu, shortcuts, find_hazards)
-    remarks += [remark for code in (cuda, cpu) if code for remark in code.remarks]
-    return Unit(cuda.text if cuda else None, cpu.text if cpu else None, host, interface, warnings, tuple(remarks))
+    program = run_passes(read_program(path, options, files), MODULE_PASSES)
+    codes = [device_code(program, target, symbol) if target in options.backends else None for target in BACKENDS]
+    on_cuda, on_cpu = codes
+    module, interface = program.module, describe(program.module, symbol)
+    has_host_code = not all(routine.is_kernel for routine in interface.routines)
+    on_host = pick_target(module, "cpu") if has_host_code else module
+    return Unit(
+        on_cuda.text if on_cuda else None,
+        on_cpu.text if on_cpu else None,
+        emit_host(module, on_host, interface, on_cuda, on_cpu, program.shortcuts, find_hazards),
+        interface,
+        tuple(program.warnings),
+        (*program.remarks, *(remark for code in codes if code for remark in code.remarks)),
+    )
 
 
 @on_deep_stack
 def kernels_of(path: Path, options: Options, files: Files) -> list[Function]:
-    functions = simplify(_lower(path, options, files)[0]).functions
-    return [function for function in functions if function.kind is FunctionKind.KERNEL]
+    program = run_passes(read_program(path, options, files), [common.differentiate, *SIMPLIFICATIONS])
+    return [function for function in program.functions() if function.kind is FunctionKind.KERNEL]
 
 
 @on_deep_stack
 def compile_header(path: Path, options: Options, files: Files, name: str | None = None) -> Header:
     """Its `[CudaDeviceExport]` functions for hand-written CUDA, in `kbuild::<name>`; by default the file's stem."""
-    from kbuild.compiler.emit.header import emit_header  # most builds need not import it
+    from kbuild.compiler.emit.header import emit_header  # most builds need not import these
+    from kbuild.compiler.lowering.exports import make_entries
 
-    module, warnings = check_program(path, options, files)
-    text, more = emit_header(module, options, name or path.stem)
-    return Header(text, (*warnings, *more))
+    program = read_program(path, options._replace(checked=False, optimise=False), files)
+    exports = make_entries(program)
+    run_passes(program, SIMPLIFICATIONS)
+    entries = run_passes(device.for_device(program, "cuda"), [*_FOR_ANY_DEVICE, cuda.add_lane_masks])
+    return Header(emit_header(entries, exports, name or path.stem), tuple(program.warnings))
+
+
+def _compile_block(program: Program, options: BlockOptions) -> str:
+    from kbuild.compiler.emit.block import emit_block  # builds need not import it
+
+    run_passes(program, [common.differentiate])
+    derivatives = {function.name for function in program.functions() if function.derived_from}
+    return emit_block(pick_target(run_passes(program, SIMPLIFICATIONS).module, "cpu"), derivatives, options)
 
 
 @on_deep_stack
@@ -90,22 +154,42 @@ def emit_stage(path: Path, stage: str, options: Options, files: Files, block: Bl
             raise UserError(*parsed.diagnostics)
         return dump(parsed.declarations)
     if stage == "ir":
-        return print_module(simplify(_lower(path, options, files)[0]))
+        return emit_ir(path, options, files, _name_of(SIMPLIFICATIONS[-1]))
     if stage == "header":
         return compile_header(path, options, files).text
     if stage == "block":
-        from kbuild.compiler.emit.block import emit_block  # builds need not import it
-
-        return emit_block(_lower(path, options, files)[0], block or BlockOptions())
+        return _compile_block(read_program(path, options, files), block or BlockOptions())
     unit = compile_source(path, options, files, "kb")
     return {"cuda": unit.cuda, "cpu": unit.cpu, "torch": unit.host}[stage] or ""
 
 
-def _lower(path: Path, options: Options, files: Files) -> tuple[Module, tuple[Diagnostic, ...]]:
-    module, warnings = check_program(path, options, files)
-    if module.differentiable or any(function.derived_from for function in module.functions):
-        from kbuild.compiler.autodiff.differentiate import differentiate  # other sources need not import it
+@on_deep_stack
+def emit_ir(path: Path, options: Options, files: Files, after: str) -> str:
+    """The IR as the pass called `after` leaves it."""
+    if after not in pass_names():
+        raise error(f"there is no pass called `{after}`", None, f"the passes are, in order: {', '.join(pass_names())}")
+    program = read_program(path, options, files)
+    if after == "check":
+        return print_module(program.module)
+    for target in BACKENDS:
+        if after.startswith(f"{target}."):
+            kernels = device.for_device(run_passes(program, MODULE_PASSES), target)
+            run_passes(kernels, list(_up_to(DEVICE_PASSES[target], after.removeprefix(f"{target}."))))
+            return print_module(Module(kernels.functions()))
+    return print_module(run_passes(program, list(_up_to(MODULE_PASSES, after))).module)
 
-        module, more = differentiate(module)
-        warnings += tuple(more)
-    return module, warnings
+
+def pass_names() -> list[str]:
+    of_devices = [f"{target}.{_name_of(run)}" for target, passes in DEVICE_PASSES.items() for run in passes]
+    return ["check", *map(_name_of, MODULE_PASSES), *of_devices]
+
+
+def _name_of(run: Callable[..., None]) -> str:
+    return run.__name__.replace("_", "-")
+
+
+def _up_to(passes: Sequence[Callable[[_State], None]], last: str) -> Iterator[Callable[[_State], None]]:
+    for run in passes:
+        yield run
+        if _name_of(run) == last:
+            return

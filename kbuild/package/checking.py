@@ -10,7 +10,7 @@ from kbuild.build.extension import Config, Extension, require_slang
 from kbuild.compiler.files import Files
 from kbuild.compiler.interface import kernel_names
 from kbuild.compiler.options import BlockOptions
-from kbuild.compiler.pipeline import check_source, emit_stage
+from kbuild.compiler.pipeline import check_source, emit_ir, emit_stage
 from kbuild.diagnostics import Diagnostic, UserError
 from kbuild.manifest.project import MANIFEST, find_root, read_project, require_root
 
@@ -78,9 +78,15 @@ def _check_file(path: Path, additions: Additions) -> list[Diagnostic]:
     return found.diagnostics
 
 
-def emit_file(path: Path, stage: str, additions: Additions, checked: bool, block: BlockOptions) -> str:
+def emit_file(
+    path: Path, stage: str, additions: Additions, checked: bool, block: BlockOptions, after: str | None
+) -> str:
     config, extensions = _uses(path, additions)
-    options = extensions[0].options(Config(checked=checked, line_info=config.line_info))
+    options = extensions[0].options(
+        Config(checked=checked, line_info=config.line_info, matrix_layout=config.matrix_layout)
+    )
+    if after is not None:
+        return emit_ir(path.absolute(), options, Files(), after)
     return emit_stage(path.absolute(), stage, options, Files(), block)
 
 

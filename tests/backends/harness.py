@@ -8,14 +8,14 @@ import subprocess
 import pytest
 import torch
 
-from kbuild.compiler.emit.cpu import emit_cpu
-from kbuild.compiler.emit.cuda import emit_cuda
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module, Region, Value
 from kbuild.compiler.ir.rewriter import reachable
 from kbuild.compiler.ir.verifier import verify
+from kbuild.compiler.lowering.program import Program
 from kbuild.compiler.options import Options
+from kbuild.compiler.pipeline import device_code
 from kbuild.runtime import INCLUDE_DIR
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -45,6 +45,10 @@ def module_of(*builders):
     return module
 
 
+def code_for(device, module, **options):
+    return device_code(Program(module, Options(**options)), device, "test")
+
+
 def run_tool(*command):
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=False)
     assert done.returncode == 0 and not done.stderr, done.stderr[:4000]
@@ -72,7 +76,7 @@ def _view(tensor):
 class Compiled:
     def __init__(self, module, device, folder):
         self.device = device
-        code = (emit_cpu if device == "cpu" else emit_cuda)(module, Options(), "test")
+        code = code_for(device, module)
         self.symbols = {kernel.name: entry.symbol for kernel, entry in code.kernels.items()}
         if device == "cpu":
             source, library = folder / "kernels.cpp", folder / "kernels.so"

@@ -5,13 +5,11 @@ import math
 
 import pytest
 import torch
-from backends.harness import DEVICES, Compiled, element, module_of, new_kernel, nvcc
+from backends.harness import DEVICES, Compiled, code_for, element, module_of, new_kernel, nvcc
 
-from kbuild.compiler.emit.cuda import emit_cuda
 from kbuild.compiler.ir import numbers, ops, rules, types
 from kbuild.compiler.ir.nodes import OpKind, SharedVariable, constant
 from kbuild.compiler.ir.types import BFLOAT16, BOOL, DOUBLE, FLOAT, HALF, INT64, SCALARS, UINT
-from kbuild.compiler.options import Options
 
 KINDS = [kind for kind in vars(ops).values() if isinstance(kind, OpKind) and isinstance(kind.rule, rules.Uniform)]
 KINDS = [kind for kind in KINDS if kind.spelling or kind.libm]  # the rest are gone before code is emitted
@@ -206,7 +204,7 @@ def test_atomics(compiled, type):
 
 @pytest.mark.parametrize(("arch", "flags"), [("sm_75", []), ("sm_90", ["--use_fast_math", "-DKB_FAST_MATH"])])
 def test_cuda_text_compiles(module, tmp_path, arch, flags):
-    assert nvcc(emit_cuda(module, Options(), "test").text, tmp_path, *flags, arch=arch)
+    assert nvcc(code_for("cuda", module).text, tmp_path, *flags, arch=arch)
 
 
 def test_pow_of_a_negative_base_under_fast_math(load_text, device):

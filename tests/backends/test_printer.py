@@ -8,16 +8,13 @@ import sys
 
 import pytest
 import torch
-from backends.harness import DEVICES, Compiled, element, module_of, new_kernel, nvcc, run_tool
+from backends.harness import DEVICES, Compiled, code_for, element, module_of, new_kernel, nvcc, run_tool
 
-from kbuild.compiler.emit.cpu import emit_cpu
-from kbuild.compiler.emit.cuda import emit_cuda
 from kbuild.compiler.emit.names import Names, identifier
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, Region, SharedVariable, Value, constant, zero
 from kbuild.compiler.ir.types import FLOAT, INT, UINT, Field, Struct
-from kbuild.compiler.options import Options
 from kbuild.diagnostics import UserError
 from kbuild.runtime import INCLUDE_DIR
 
@@ -151,7 +148,7 @@ def test_print(compiled, capfd):
 
 
 def test_cuda_text_compiles(module, tmp_path):
-    assert nvcc(emit_cuda(module, Options(), "test").text, tmp_path)
+    assert nvcc(code_for("cuda", module).text, tmp_path)
 
 
 def test_no_name_becomes_one_of_nvccs_macros(tmp_path):
@@ -170,7 +167,7 @@ def test_ordinary_names_are_kept():
 
 
 def body_of(builder):
-    text = emit_cuda(module_of(builder), Options(), "test").text
+    text = code_for("cuda", module_of(builder)).text
     return [line.strip() for line in text[text.index("__global__") :].splitlines()[1:-1]]
 
 
@@ -221,11 +218,11 @@ def test_arrays_are_not_copied_to_be_indexed():
     total = builder.add(builder.extract(local, index), builder.extract(local, builder.extract(second, index)))
     builder.store(element(builder, x, 1), total)
     assert body_of(builder)[-1].endswith("kb::add(local.at[i], local.at[slang::table.at[i]]);")
-    assert emit_cuda(module_of(builder), Options(), "test").text.count("98, 99") == 1
+    assert code_for("cuda", module_of(builder)).text.count("98, 99") == 1
 
 
 def test_a_small_kernel_includes_one_header():
-    text = emit_cuda(module_of(rotation_kernel()), Options(), "test").text
+    text = code_for("cuda", module_of(rotation_kernel())).text
     assert re.findall("#.*", text) == ["#include <kbuild/scalar.h>"]
 
 
@@ -267,4 +264,4 @@ def test_exponential_inlining_is_refused():
     builder, _ = new_kernel("k", x=INT)
     builder.call(callee.function)
     with pytest.raises(UserError, match="`k` passes the limit of 200,000 operations"):
-        emit_cpu(module_of(builder), Options(), "test")
+        code_for("cpu", module_of(builder))

@@ -4,17 +4,15 @@ from functools import cache
 
 import pytest
 import torch
-from backends.harness import DEVICES, Compiled, module_of, nvcc
+from backends.harness import DEVICES, Compiled, code_for, module_of, nvcc
 from backends.interpreter import run_as_cuda, run_together
 from backends.random_programs import random_kernel
 
-from kbuild.compiler.emit.cuda import emit_cuda
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import loop_exits
 from kbuild.compiler.ir.nodes import Module
 from kbuild.compiler.ir.rewriter import reachable
 from kbuild.compiler.ir.verifier import verify
-from kbuild.compiler.options import Options
 from kbuild.compiler.passes.exits import remove_exits
 from kbuild.compiler.passes.inline import Inliner
 from kbuild.compiler.passes.lane_masks import add_lane_masks
@@ -75,4 +73,4 @@ def test_removing_exits_keeps_the_meaning(seed):
 
 def test_cuda_text_compiles(tmp_path):
     module = Module(reachable(kernel(seed, seed % 2 == 1) for seed in SEEDS[:6]))
-    assert nvcc(emit_cuda(module, Options(), "test").text, tmp_path)
+    assert nvcc(code_for("cuda", module).text, tmp_path)

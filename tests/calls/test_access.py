@@ -6,8 +6,9 @@ from kbuild.compiler.analysis.access import AccessAnalysis
 from kbuild.compiler.analysis.usage import Use
 from kbuild.compiler.check.program import check_program
 from kbuild.compiler.files import Files
+from kbuild.compiler.lowering.program import Program
 from kbuild.compiler.options import Options
-from kbuild.compiler.passes.simplify import simplify
+from kbuild.compiler.pipeline import SIMPLIFICATIONS, run_passes
 
 PREAMBLE = """
 typealias T = TensorView<float>;
@@ -27,7 +28,8 @@ def analyse(request, tmp_path):
             f"{PREAMBLE} [CUDAKernel] [AutoPyBindCUDA] void k({parameters}) {{ {body} }} {after}"
         )
         module, _ = check_program(path, Options(), Files(tmp_path))
-        module = simplify(module) if request.param == "simplified" else module
+        if request.param == "simplified":
+            module = run_passes(Program(module, Options()), SIMPLIFICATIONS).module
         return AccessAnalysis(module).of(next(function for function in module.functions if function.name == "k"))
 
     return access

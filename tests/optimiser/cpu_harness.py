@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from backends.harness import _view, run_tool
+from backends.harness import _view, code_for, run_tool
 
 from kbuild.build.processors import (
     INSTRUCTION_SETS,
@@ -19,11 +19,9 @@ from kbuild.build.processors import (
     own_machine,
     runnable_instruction_sets,
 )
-from kbuild.compiler.emit.cpu import emit_cpu
 from kbuild.compiler.files import Files
 from kbuild.compiler.options import Options
-from kbuild.compiler.passes.simplify import simplify
-from kbuild.compiler.pipeline import _lower
+from kbuild.compiler.pipeline import MODULE_PASSES, read_program, run_passes
 from kbuild.runtime import INCLUDE_DIR
 
 VECTORS = list(runnable_instruction_sets())
@@ -32,14 +30,14 @@ ABSENT = bytes(len(_view(torch.zeros(1))))
 
 
 def from_slang(path):
-    return simplify(_lower(path, Options(), Files(path.parent))[0])
+    return run_passes(read_program(path, Options(), Files(path.parent)), MODULE_PASSES).module
 
 
 class Forms:
     """`scalar`, and one for each instruction set that this machine has."""
 
     def __init__(self, module, folder, *flags):
-        self.code = emit_cpu(module, Options(), "test")
+        self.code = code_for("cpu", module)
         self.symbols = {kernel.name: entry.symbol for kernel, entry in self.code.kernels.items()}
         source = folder / "kernels.cpp"
         source.write_text(self.code.text)

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from backends.harness import code_for
 from optimiser.cpu_harness import VECTORS, Forms, fenced, from_slang, needs_vectors
 
 import kbuild
-from kbuild.compiler.emit.cpu import emit_cpu
-from kbuild.compiler.options import Options
 
 pytestmark = needs_vectors
 SOURCE = Path(__file__).with_name("cpu_kernels.slang")
@@ -153,8 +152,8 @@ def test_remarks_say_what_was_done_and_what_prevented_it(forms):
     assert said["histogram", "adds to `counts` are summed privately by each worker, with no atomics"]
     module = from_slang(SOURCE)
     module.functions = [each for each in module.functions if not each.exported or each.name == "locks"]
-    ((_, _, note),) = emit_cpu(module, Options(), "test").remarks
+    ((_, _, note),) = code_for("cpu", module).remarks
     assert note.message.startswith("not vectorised: a thread may wait here")
     assert "InterlockedCompareExchange" in note.span.source.line_text(note.span.line)
-    for options in (Options(optimise=False), Options(checked=True)):
-        assert "simd" not in emit_cpu(from_slang(SOURCE), options, "test").text
+    for options in ({"optimise": False}, {"checked": True}):
+        assert "simd" not in code_for("cpu", from_slang(SOURCE), **options).text

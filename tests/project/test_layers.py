@@ -27,7 +27,7 @@ LAYERS = [
 
 COMPILER_LAYERS = [
     *("budget", "deep_stack", "files", "options", "ir", "analysis", "syntax", "stdlib", "check", "passes"),
-    *("autodiff", "optimise", "interface", "emit", "native", "binding", "pipeline"),
+    *("autodiff", "optimise", "lowering", "interface", "emit", "native", "binding", "pipeline"),
 ]
 
 

@@ -19,7 +19,7 @@ from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module, Region, Value
 from kbuild.compiler.ir.types import VOID, Field, Struct
-from kbuild.compiler.ir.verifier import verified
+from kbuild.compiler.ir.verifier import is_verifying, verify
 from kbuild.compiler.native.kernels import BareKernels
 from kbuild.compiler.native.signatures import Description
 from kbuild.compiler.options import BACKENDS, EntryPoint, instance_name
@@ -58,7 +58,8 @@ def bind_module(
         stand_in = _declaration(kernel)
         function, shapes = build_entry_point(entry_point, kernel, stand_in, values)
         kernels[stand_in] = kernel
-        verified(Module([stand_in, function]))
+        if is_verifying():
+            verify(Module([stand_in, function]))
         routine = kernel._replace(
             name=function.name,
             symbol=symbol,

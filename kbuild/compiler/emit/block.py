@@ -15,17 +15,13 @@ from kbuild.compiler.ir import numbers, ops, types
 from kbuild.compiler.ir.nodes import Constant, Function, FunctionKind, Module, Op, Value
 from kbuild.compiler.ir.types import Scalar, Type, Vector
 from kbuild.compiler.options import BlockOptions
-from kbuild.compiler.passes.simplify import simplify
-from kbuild.compiler.passes.targets import pick_target
 from kbuild.diagnostics import Diagnostic, Note, UserError, error, suggest
 
 DEFAULT_BLOCK_SIZE = 32
 
 
-def emit_block(module: Module, options: BlockOptions) -> str:
-    """Raises for every kernel that Block cannot express, at once."""
-    derivatives = {function.name for function in module.functions if function.derived_from}
-    module = pick_target(simplify(module), "cpu")
+def emit_block(module: Module, derivatives: set[str], options: BlockOptions) -> str:
+    """Leaves out the kernels named in `derivatives`. Raises for every other that Block cannot express, at once."""
     analysis = AccessAnalysis(module)
     kernels = [each for each in module.functions if each.kind is FunctionKind.KERNEL and each.name not in derivatives]
     texts: list[str] = []

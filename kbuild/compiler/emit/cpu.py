@@ -9,26 +9,24 @@ from dataclasses import replace
 
 from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.analysis.pointers import origin_of
+from kbuild.compiler.analysis.shared_variables import SharedVariables
 from kbuild.compiler.emit.c_expressions import combiner
 from kbuild.compiler.emit.c_syntax import Expression, call
 from kbuild.compiler.emit.cpu_printer import KERNEL_PARAMETERS, CpuPrinter, Plan, indented
 from kbuild.compiler.emit.cpu_vectors import VectorPrinter
-from kbuild.compiler.emit.device import DeviceCode
-from kbuild.compiler.emit.device_printer import DevicePrinter, verify_functions
+from kbuild.compiler.emit.device import DeviceCode, DeviceKernel
+from kbuild.compiler.emit.device_printer import DevicePrinter
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Function, Module, Op
+from kbuild.compiler.ir.nodes import Op
 from kbuild.compiler.ir.types import DOUBLE, FLOAT
-from kbuild.compiler.optimise.cpu.native import NotVectorised
-from kbuild.compiler.optimise.cpu.vectorise import vectorise
-from kbuild.compiler.options import Options
-from kbuild.compiler.passes.device_ops import CHECK_RACE, FaultSite
-from kbuild.compiler.passes.fission import Meeting, cooperates, fission
-from kbuild.diagnostics import Note
+from kbuild.compiler.lowering.program import DeviceProgram, Kernel
+from kbuild.compiler.passes.device_ops import CHECK_RACE
+from kbuild.compiler.passes.fission import Meeting
 
 
-def emit_cpu(module: Module, options: Options, symbol: str) -> DeviceCode:
-    printer = _ScalarPrinter(options, symbol)
-    code = printer.emit(module)
+def emit_cpu(program: DeviceProgram, symbol: str) -> DeviceCode:
+    printer = _ScalarPrinter(program)
+    code = printer.emit(symbol)
     if code.text is None:
         return code
     vectors = f"#else\n\n{printer.vectors.file(*printer.vector_kernels)}\n" if printer.vector_kernels else ""
@@ -42,31 +40,24 @@ def _may_add_to_sum(op: Op) -> bool:
 
 
 class _ScalarPrinter(CpuPrinter, DevicePrinter):
-    target = "cpu"
-    place = "on the CPU"
     each = "kb::each_thread(thread"
     waiting = "kb::waiting"
 
-    def __init__(self, options: Options, symbol: str) -> None:
-        super().__init__(options, symbol)
+    def __init__(self, program: DeviceProgram) -> None:
+        super().__init__(program)
         self.include("cpu.h")
-        self.vectors = VectorPrinter(options.line_info)
+        self.vectors = VectorPrinter(program.options.line_info)
         self.vector_kernels: list[str] = []
-        self._cooperates = Holding(cooperates)
         self._adds_to_sums = Holding(_may_add_to_sum)
         self._watches_races = False
+        self._shared_variables = SharedVariables()
+        # One layout for all the kernels, since they share the functions that use it.
+        used = [each for kernel in program.kernels.values() for each in self._shared_variables.of(kernel.function)]
+        for printer in (self, self.vectors):
+            printer.lay_out_shared(list(dict.fromkeys(used)))
 
     def uses_context(self, op: Op) -> bool:
         return _may_add_to_sum(op) or super().uses_context(op)
-
-    def needs_inlining(self, op: Op) -> bool:
-        return cooperates(op)
-
-    def prepare(self, kernels: list[Function]) -> None:
-        # One layout for all the kernels, since they share the functions that use it.
-        variables = list(dict.fromkeys(variable for kernel in kernels for variable in self.shared_variables(kernel)))
-        self.lay_out_shared(variables)
-        self.vectors.lay_out_shared(variables)
 
     def expression(self, op: Op) -> Expression:
         if op.kind is CHECK_RACE:
@@ -76,13 +67,14 @@ class _ScalarPrinter(CpuPrinter, DevicePrinter):
             return call("kb::add_to_sum", ["thread", *self.operands(op)])
         return super().expression(op)
 
-    def kernel(self, kernel: Function, symbol: str, sites: tuple[FaultSite, ...]) -> list[str]:
-        record = self.argument_record(kernel)
+    def kernel(self, kernel: Kernel, symbol: str) -> DeviceKernel:
+        function, schedule = kernel.function, kernel.schedule
+        record = self.argument_record(function)
         arguments = [f"arguments.{name}" for name in self.declarations.fields(record)]
         heap: dict[str, str] = {}
-        if self.shared_variables(kernel):
+        if self._shared_variables.of(function):
             heap["thread.shared"] = f"kb::allocate_zeroed<{self.type(self.shared)}>()"
-            if self.checked:
+            if self.program.options.checked:
                 self.include("races.h")
                 heap["thread.races"] = f"kb::new_races(sizeof({self.type(self.shared)}))"
         self._watches_races = "thread.races" in heap
@@ -90,36 +82,26 @@ class _ScalarPrinter(CpuPrinter, DevicePrinter):
             f"const auto arguments = *static_cast<const {self.type(record)}*>(launch.arguments);",
             "kb::Thread thread = kb::first_thread(launch, first);",
         ]
-        if self._adds_to_sums(kernel):
+        if self._adds_to_sums(function):
             self.include("cpu_sums.h")
             setup += ["kb::Remainders remainders;", "thread.remainders = &remainders;"]
         block = ["kb::order_block(thread);"] if self._watches_races else []
-        if self._cooperates(kernel):
-            schedule = fission(kernel)
-            verify_functions(list(schedule.stretches.values()))
+        if schedule:
             setup.append(f"{self.type(schedule.spills)}* spills;")
             heap["spills"] = f"kb::allocate<{self.type(schedule.spills)}>()"
             block += self.scheduled(schedule, arguments)
         else:
-            one_thread = self.call_expression(replace(kernel, inline=True), arguments)
+            one_thread = self.call_expression(replace(function, inline=True), arguments)
             block.append(f"kb::each_thread(thread, [&] {{ {one_thread}; }});")
         body = self.with_heap(heap, ["for (; first < last; first++, kb::next_block(thread)) {", *indented(block), "}"])
         head = [f'extern "C" void {symbol}({KERNEL_PARAMETERS}) {{']
-        if kernel in self.optimised and self._vectorised(kernel, symbol):
+        if kernel.vectorised:
+            self.vector_kernels += self.vectors.kernel(function, kernel.vectorised, kernel.vector_schedule, symbol)
             forms = f"avx2_{symbol}, avx512_{symbol}, neon_{symbol}"
             head = [f'extern "C" KB_IF_BUILT kb::VectorKernel {forms};', "", *head]
             setup.insert(0, f"if (kb::ran_in_lanes({forms}, launch, first, last)) return;")
-        return [*head, *indented(setup + body), "}", ""]
-
-    def _vectorised(self, kernel: Function, symbol: str) -> bool:
-        try:
-            vectorised = vectorise(kernel)
-        except NotVectorised as obstacle:
-            self.remark(kernel, [Note(f"not vectorised: {obstacle.reason}", obstacle.span)])
-            return False
-        self.remark(kernel, vectorised.remarks)
-        self.vector_kernels += self.vectors.kernel(kernel, vectorised, symbol)
-        return True
+        self.kernel_lines += [*head, *indented(setup + body), "}", ""]
+        return DeviceKernel(symbol, kernel.fault_sites)
 
     def meeting(self, step: Meeting, plan: Plan, waiting: str) -> str:
         kind, masks = step.op.kind, "nullptr" if step.mask is None else plan.arrays[step.mask]

@@ -8,16 +8,14 @@ from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.emit.c_expressions import combiner
 from kbuild.compiler.emit.c_syntax import BINARY_PRECEDENCE, Expression, address_of, binary, call, unary
 from kbuild.compiler.emit.cpu_printer import KERNEL_PARAMETERS, CpuPrinter, Plan, indented
-from kbuild.compiler.emit.device_printer import verify_functions
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import ConstantAggregate, Function, Op, OpKind
 from kbuild.compiler.ir.types import Pointer, Struct, Type
+from kbuild.compiler.lowering.cpu import MAX_GROUPS
 from kbuild.compiler.optimise.cpu.native import MEETING, Call, Wave
 from kbuild.compiler.optimise.cpu.scalarise import ADDRESS
 from kbuild.compiler.optimise.cpu.vectorise import Vectorised
-from kbuild.compiler.passes.fission import Meeting, cooperates, fission
-
-_MAX_GROUPS = 128  # in a block whose threads cooperate: its 1,024 threads, by eights
+from kbuild.compiler.passes.fission import Meeting, Schedule
 
 
 class VectorPrinter(CpuPrinter):
@@ -56,12 +54,11 @@ class VectorPrinter(CpuPrinter):
         present = f"{waiting}.with({plan.arrays[step.mask]})"
         return f"{call(f'kb::simd::{wave.name}{template}', [present, masks, *arrays])};"
 
-    def kernel(self, kernel: Function, vectorised: Vectorised, symbol: str) -> list[str]:
+    def kernel(self, kernel: Function, vectorised: Vectorised, schedule: Schedule | None, symbol: str) -> list[str]:
         """The lines of a `kb::VectorKernel`."""
         self.include("simd_launch.h")
         self.include("simd_arithmetic.h")
         function, record = vectorised.function, self.argument_record(kernel)
-        verify_functions([function])
         reaches = {path: f"reach{index}" for index, path in enumerate(vectorised.tensors)}
         lines = [f"const auto& given = *static_cast<const {self.type(record)}*>(launch.arguments);"]
         for path, use in vectorised.tensors.items():
@@ -80,7 +77,7 @@ class VectorPrinter(CpuPrinter):
             f"const kb::CpuLaunch turned = kb::simd::turned(launch, &kb::Dim3::{'xyz'[vectorised.axis]});",
             f"auto run = [&](const {self.type(record)}& arguments) KB_IN_PLACE {{",
             "    kb::Thread thread = kb::first_thread(turned, first);",
-            *indented(self._blocks(vectorised, arguments)),
+            *indented(self._blocks(vectorised, schedule, arguments)),
             "};",
             "auto arguments = given;",
             *self._dense_copy(vectorised, record),
@@ -99,13 +96,11 @@ class VectorPrinter(CpuPrinter):
         body = [*assignments, "run(arguments);", "return true;"]
         return [f"if ({' && '.join(tests)}) {{", *indented(body), "}"] if tests else []
 
-    def _blocks(self, vectorised: Vectorised, arguments: list[str]) -> list[str]:
+    def _blocks(self, vectorised: Vectorised, schedule: Schedule | None, arguments: list[str]) -> list[str]:
         function, lines, heap = vectorised.function, [], {}
         if any(op.kind is ops.SHARED for op in function.body.walk()):
             heap["thread.shared"] = f"kb::allocate_zeroed<{self.type(self.shared)}>()"
-        if any(map(cooperates, function.body.walk())):
-            schedule = fission(function, _MAX_GROUPS + 1)
-            verify_functions(list(schedule.stretches.values()))
+        if schedule:
             lines.append(f"{self.type(schedule.spills)}* spills;")
             heap["spills"] = f"kb::simd::allocate_lanes<{self.type(schedule.spills)}>()"
             self.include("simd_waves.h")
@@ -131,7 +126,7 @@ def _conditions(vectorised: Vectorised, reaches: dict[TensorPath, str]) -> Itera
     for axis in sorted(vectorised.flat_axes):
         yield f"(launch.grid.{'xyz'[axis]} == 1 && launch.block.{'xyz'[axis]} == 1)"
     if MEETING in kinds or ops.BARRIER in kinds:
-        yield f"(kb::simd::group_count(launch.block) <= {_MAX_GROUPS})"
+        yield f"(kb::simd::group_count(launch.block) <= {MAX_GROUPS})"
     if MEETING in kinds:
         yield "kb::simd::groups_fill_warps(launch.block)"
     yield from (f"kb::simd::small({reach})" for reach in reaches.values())

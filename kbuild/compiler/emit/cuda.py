@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.emit.c_expressions import combiner
 from kbuild.compiler.emit.c_printer import Context
 from kbuild.compiler.emit.c_syntax import Expression, address_of, call
 from kbuild.compiler.emit.cuda_variants import describe_variant
-from kbuild.compiler.emit.device import DeviceCode, DeviceVariant
-from kbuild.compiler.emit.device_printer import DevicePrinter, verify_functions
-from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.nodes import ConstantAggregate, Function, Module, Op, SharedVariable
-from kbuild.compiler.ir.types import Array, Type
+from kbuild.compiler.emit.device import DeviceCode, DeviceKernel
+from kbuild.compiler.emit.device_printer import DevicePrinter
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import ConstantAggregate, Function, Op, SharedVariable
+from kbuild.compiler.ir.types import Type
+from kbuild.compiler.lowering.cuda import shared_alignment
+from kbuild.compiler.lowering.program import DeviceProgram, Kernel
 from kbuild.compiler.optimise.cuda.geometry import WARPS
 from kbuild.compiler.optimise.cuda.gpu_ops import WARP, Helper
-from kbuild.compiler.optimise.cuda.variants import make_variants
-from kbuild.compiler.options import Options
-from kbuild.compiler.passes.device_ops import FaultSite
-from kbuild.compiler.passes.lane_masks import add_lane_masks, is_wave_op
-from kbuild.diagnostics import Note, error
-
-MAX_SHARED_BYTES = 48 << 10
+from kbuild.compiler.passes.lane_masks import is_wave_op
 
 _MAX_ASSIGNED_CONSTANTS = 1024  # nvcc makes a store of each, in quadratic time
 _LAUNCH = {
@@ -32,32 +27,11 @@ _LAUNCH = {
 _INTRINSICS = {ops.BARRIER: "__syncthreads", ops.WAVE_SYNC: "__syncwarp", ops.WAVE_BALLOT: "__ballot_sync"}
 
 
-def emit_cuda(module: Module, options: Options, symbol: str) -> DeviceCode:
-    return CudaPrinter(options, symbol).emit(module)
-
-
-def _alignment(variable: SharedVariable) -> int:
-    """Arrays get enough for wide loads, and for the matrix fragments that CUDA text may load from them."""
-    size, natural, _ = types.layout(variable.type)
-    return max(natural, min(size & -size, 32)) if isinstance(variable.type, Array) else natural
-
-
-def _check_shared_memory(kernel: Function, variables: list[SharedVariable]) -> None:
-    # ptxas picks their order, so allow for padding after each.
-    alignment = max(map(_alignment, variables), default=1)
-    sizes = [types.layout(variable.type).size for variable in variables]
-    if (needed := sum(size + -size % alignment for size in sizes)) > MAX_SHARED_BYTES:
-        raise error(
-            f"`{kernel.name}` uses {needed:,} bytes of groupshared memory, and CUDA allows {MAX_SHARED_BYTES:,}",
-            kernel.span,
-            None,
-            *(Note(f"`{each.name}` takes {size:,}", each.span) for each, size in zip(variables, sizes, strict=True)),
-        )
+def emit_cuda(program: DeviceProgram, symbol: str) -> DeviceCode:
+    return CudaPrinter(program).emit(symbol)
 
 
 class CudaPrinter(DevicePrinter):
-    target = "cuda"
-    place = "on CUDA"
     context = Context("kb::Fault*", "fault")
     # Nothing else is linked with a fatbin, and nvcc would name an unnamed namespace after the file's path.
     namespace = ("namespace slang {", "}  // namespace slang")
@@ -65,48 +39,33 @@ class CudaPrinter(DevicePrinter):
     signed_overflow_wraps = False
     table_qualifier = "__device__ const"
 
-    def __init__(self, options: Options, symbol: str) -> None:
-        super().__init__(options, symbol)
-        self._waves = Holding(is_wave_op)
+    def __init__(self, program: DeviceProgram) -> None:
+        super().__init__(program)
         self._shared: dict[SharedVariable, Expression] = {}
-
-    def needs_inlining(self, op: Op) -> bool:
-        return is_wave_op(op)
 
     def unroll_pragma(self, count: int) -> str:
         return f"#pragma unroll {count}" if count else "#pragma unroll"
 
-    def kernel(self, kernel: Function, symbol: str, sites: tuple[FaultSite, ...]) -> list[str]:
-        _check_shared_memory(kernel, list(self.shared_variables(kernel)))
-        return self._global_function(kernel, symbol, sites)
-
-    def variants(self, kernel: Function, symbol: str, lines: list[str]) -> tuple[DeviceVariant, ...]:
-        if kernel not in self.optimised:
-            return ()
-        variants, remarks = make_variants(kernel)
-        self.remark(kernel, remarks)
+    def kernel(self, kernel: Kernel, symbol: str) -> DeviceKernel:
+        self._global_function(kernel.function, symbol, reports_faults=bool(kernel.fault_sites))
         described = []
-        for variant in variants:
-            verify_functions([variant.kernel])
+        for variant in kernel.variants:
             described.append(describe_variant(variant, f"{variant.name}_{symbol}"))
-            bounds = f"__launch_bounds__({WARP * WARPS}) " * bool(variant.tiling)
-            lines += self._global_function(variant.kernel, bounds + described[-1].symbol, ())
-        return tuple(described)
+            bounds = f"__launch_bounds__({WARP * WARPS}) " if variant.tiling else ""
+            self._global_function(variant.kernel, bounds + described[-1].symbol)
+        return DeviceKernel(symbol, kernel.fault_sites, tuple(described))
 
-    def _global_function(self, kernel: Function, symbol: str, sites: tuple[FaultSite, ...]) -> list[str]:
-        if self._waves(kernel):
-            kernel = add_lane_masks(kernel)
-            verify_functions([kernel])
+    def _global_function(self, kernel: Function, symbol: str, reports_faults: bool = False) -> None:
         self.define_callees(kernel)
         # Without __grid_constant__, a reference to a parameter makes each thread copy it.
         parameters = self.begin(kernel, large="const __grid_constant__ {}")
-        hidden = [" ".join(self.context)] if sites else []
-        return self.finish(kernel, f'extern "C" __global__ void {symbol}', parameters + hidden)
+        hidden = [" ".join(self.context)] if reports_faults else []
+        self.kernel_lines += self.finish(kernel, f'extern "C" __global__ void {symbol}', parameters + hidden)
 
     def shared_place(self, variable: SharedVariable) -> Expression:
         if variable not in self._shared:
             type, name = self.type(variable.type), self.declarations.names.claim(variable.name)
-            self.declarations.lines += [f"__shared__ __align__({_alignment(variable)}) {type} {name};", ""]
+            self.declarations.lines += [f"__shared__ __align__({shared_alignment(variable)}) {type} {name};", ""]
             self._shared[variable] = Expression(f"slang::{name}")
         return self._shared[variable]
 

@@ -6,19 +6,18 @@ import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from kbuild.compiler.analysis.local_memory import LocalMemory
 from kbuild.compiler.emit.c_printer import Context, CPrinter
 from kbuild.compiler.emit.c_syntax import Expression, call, negation
 from kbuild.compiler.emit.device import DeviceCode, DeviceKernel, Unavailable
 from kbuild.compiler.emit.host_tables import Tables, dtype
 from kbuild.compiler.emit.host_variants import braced, variant_tables
-from kbuild.compiler.emit.local_memory import LocalMemory
 from kbuild.compiler.emit.names import string_literal
 from kbuild.compiler.interface import Interface, Routine, routine_functions
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module, Op, Value
 from kbuild.compiler.ir.rewriter import reachable
 from kbuild.compiler.ir.types import BOOL, DOUBLE, INT64, UINT64, VOID, Scalar, Struct, Vector
-from kbuild.compiler.passes.targets import pick_target
 
 if TYPE_CHECKING:  # the binding step prints host code too, and need not import the optimiser
     from kbuild.compiler.optimise.gradients import Shortcut
@@ -29,14 +28,15 @@ _MAY_FAIL = (ops.ALLOCATE, ops.ALLOCATE_LIKE, ops.ZERO_FILL, ops.DISPATCH, ops.R
 
 def emit_host(
     module: Module,
+    on_host: Module,
     interface: Interface,
     cuda: DeviceCode | None,
     cpu: DeviceCode | None,
     shortcuts: dict[Function, Shortcut],
     hazards_of: Callable[[Function], list[Hazard]],
 ) -> str:
-    has_functions = not all(routine.is_kernel for routine in interface.routines)
-    for_host = routine_functions(pick_target(module, "cpu") if has_functions else module)
+    """`on_host` is `module` with the arms of its target switches picked."""
+    for_host = routine_functions(on_host)
     printer = HostPrinter(dict(zip(for_host, interface.routines, strict=True)))
     routines = dict(zip(routine_functions(module), interface.routines, strict=True))
     for original, function, routine in zip(routine_functions(module), for_host, interface.routines, strict=True):

@@ -36,11 +36,9 @@ def verify(module: Module) -> None:
         earlier.add(function)
 
 
-def verified(module: Module) -> Module:
-    """For use after each pass. Costs nothing unless KBUILD_VERIFY_IR is set, as it is in kbuild's tests."""
-    if os.environ.get("KBUILD_VERIFY_IR"):
-        verify(module)
-    return module
+def is_verifying() -> bool:
+    """Whether the IR is to be checked after each pass, as it is in kbuild's tests."""
+    return bool(os.environ.get("KBUILD_VERIFY_IR"))
 
 
 def _types(values: tuple[Value, ...]) -> list[Type]:

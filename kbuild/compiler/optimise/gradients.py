@@ -28,7 +28,6 @@ from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import Function, Module, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, INT, INT64, UINT, UINT64, Pointer, Role, Struct, Type
-from kbuild.compiler.ir.verifier import verified
 from kbuild.compiler.optimise.flatten import flatten
 from kbuild.compiler.optimise.ownership import LaunchLimits, Nesting, Ownership
 from kbuild.compiler.optimise.tensors import TensorUse, Touch, tensor_uses
@@ -69,7 +68,7 @@ def add_shortcuts(
         shortcuts |= {function: shortcut} if shortcut else {}
         remarks += [Remark(f"{primal}.backward", "", note) for note in notes]
     kernels = [shortcut.kernel for shortcut in shortcuts.values()]
-    return verified(replace(module, functions=module.functions + kernels)), shortcuts, remarks
+    return replace(module, functions=module.functions + kernels), shortcuts, remarks
 
 
 def _shortcut(kernel: Function, name: str) -> tuple[Shortcut | None, list[Note]]:

@@ -25,6 +25,9 @@ class Call(NamedTuple):
     arguments: tuple[Type | int | OpKind | None, ...] = ()  # of its template; the last two are combiners
     header: str = "simd_arithmetic.h"
 
+    def __repr__(self) -> str:
+        return f"{self.name}<{', '.join(map(str, self.arguments))}>" if self.arguments else self.name
+
 
 class Wave(NamedTuple):
     """A function of cpu_waves.h."""

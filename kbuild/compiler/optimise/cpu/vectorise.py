@@ -29,7 +29,7 @@ from kbuild.compiler.optimise.cpu.scalarise import Scalarise
 from kbuild.compiler.optimise.cpu.shapes import VARYING, Shapes
 from kbuild.compiler.optimise.cpu.values import Values
 from kbuild.compiler.optimise.cuda.layouts import fastest_axis, step_along
-from kbuild.compiler.optimise.flatten import MAX_OPS, cooperates, flatten
+from kbuild.compiler.optimise.flatten import cooperates
 from kbuild.compiler.optimise.ownership import owned_tensors
 from kbuild.compiler.optimise.runs import in_runs
 from kbuild.compiler.optimise.tensors import TensorUse, launch_axes, tensor_uses
@@ -67,10 +67,8 @@ class Vectorised(NamedTuple):
 
 
 def vectorise(kernel: Function) -> Vectorised:
-    """Raises NotVectorised."""
-    flat = flatten(kernel, keep_returns=True)
-    if flat is None:
-        raise NotVectorised(f"it has more than {MAX_OPS:,} operations", kernel.span)
+    """The vector form of a flattened kernel. Raises NotVectorised."""
+    flat = kernel
     _refuse_obstacles(flat)
     uses = tensor_uses(flat, affines := Affines())
     if uses is None:

@@ -20,6 +20,9 @@ class Scalars(NamedTuple):
     tensor: TensorPath
     type: Scalar
 
+    def __repr__(self) -> str:
+        return f"{self.kind} {self.type}"
+
 
 class Helper(NamedTuple):
     """A call to `kb::name<arguments>` of the runtime's cuda_spans.h, cuda_sums.h or cuda_replicas.h."""
@@ -27,6 +30,9 @@ class Helper(NamedTuple):
     name: str
     arguments: tuple[Type | int | str, ...]
     result: Type
+
+    def __repr__(self) -> str:
+        return f"{self.name}<{', '.join(map(str, self.arguments))}>" if self.arguments else self.name
 
 
 def _access(operands: tuple[Value, ...], access: Scalars) -> list[Type]:

@@ -40,7 +40,7 @@ from kbuild.compiler.optimise.cuda.prefetch import Prefetch
 from kbuild.compiler.optimise.cuda.replicas import Sharing, find_sharing
 from kbuild.compiler.optimise.cuda.sums import TABLE_BYTES
 from kbuild.compiler.optimise.cuda.turns import with_whole_turns
-from kbuild.compiler.optimise.flatten import MAX_OPS, cooperates, flatten
+from kbuild.compiler.optimise.flatten import cooperates
 from kbuild.compiler.optimise.ownership import owned_tensors
 from kbuild.compiler.optimise.runs import in_runs
 from kbuild.compiler.optimise.tensors import TensorUse, Touch, global_axis, launch_axes, tensor_uses
@@ -70,13 +70,8 @@ class Variant(NamedTuple):
 
 
 def make_variants(kernel: Function) -> tuple[list[Variant], list[Note]]:
-    """And what was done, or why not, for `--explain`."""
-    if kernel.name.endswith(".fwd"):
-        return [], []  # few use it, and every build would pay
-    flat = flatten(kernel, small=True)
-    if flat is None:
-        return [], [Note(f"not optimised: it has more than {MAX_OPS:,} operations", kernel.span)]
-    flat = with_whole_turns(flat)
+    """The variants of a flattened kernel; and what was done, or why not, for `--explain`."""
+    flat = with_whole_turns(kernel)
     uses = tensor_uses(flat, affines := Affines())
     if not uses:
         why = "not optimised: it reaches memory through pointers or CUDA text, or chooses among tensors at run time"

@@ -1,0 +1,67 @@
+"""The passes that a module goes through before any back end sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from kbuild.compiler.analysis.effects import Effects
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import Function
+from kbuild.compiler.ir.rewriter import Rewriter, reachable, rewrite_module
+from kbuild.compiler.lowering.program import Program
+from kbuild.compiler.optimise import gradients
+from kbuild.compiler.passes import dead_zeros, plain_backward, statics
+from kbuild.compiler.passes.counted_loops import FindCountedLoops
+from kbuild.compiler.passes.dead_code import remove_dead_code
+from kbuild.compiler.passes.primal import KeepPrimal
+from kbuild.compiler.passes.promote import Promote
+
+
+def differentiate(program: Program) -> None:
+    module = program.module
+    if module.differentiable or any(function.derived_from for function in module.functions):
+        from kbuild.compiler.autodiff.differentiate import differentiate  # other sources need not import it
+
+        program.module, warnings = differentiate(module)
+        program.warnings += warnings
+
+
+def add_plain_backwards(program: Program) -> None:
+    program.module = plain_backward.add_plain_backwards(program.module, program.options.entry_kernels)
+
+
+def localise_statics(program: Program) -> None:
+    program.module = statics.localise_statics(program.module)
+
+
+def keep_primal(program: Program) -> None:
+    _rewrite(program, KeepPrimal)
+
+
+def promote_variables(program: Program) -> None:
+    _rewrite(program, Promote)
+
+
+def find_counted_loops(program: Program) -> None:
+    if any(op.kind is ops.LOOP for function in program.functions() for op in function.body.walk()):
+        _rewrite(program, FindCountedLoops)
+
+
+def remove_dead_zeros(program: Program) -> None:
+    program.module = dead_zeros.remove_dead_zeros(program.module)
+
+
+def add_shortcuts(program: Program) -> None:
+    if program.options.optimises:
+        entry_kernels = program.options.entry_kernels
+        program.module, program.shortcuts, remarks = gradients.add_shortcuts(program.module, entry_kernels)
+        program.remarks += remarks
+
+
+def _rewrite(program: Program, rewriter: Callable[[Function, dict[Function, Function]], Rewriter]) -> None:
+    """Rewrites each function, and then removes what that left unused."""
+    module, effects = rewrite_module(program.module, rewriter), Effects()
+    for function in module.functions:
+        remove_dead_code(function, effects)
+    program.module = replace(module, functions=reachable(each for each in module.functions if each.exported))

@@ -1,0 +1,98 @@
+"""The passes that kernels go through for either back end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.local_memory import LocalMemory
+from kbuild.compiler.analysis.shared_variables import SharedVariables
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import Constant, Function, FunctionKind, Module, Value
+from kbuild.compiler.ir.rewriter import callees
+from kbuild.compiler.ir.types import Pointer
+from kbuild.compiler.lowering.program import DeviceProgram, Kernel, Program
+from kbuild.compiler.optimise import budget
+from kbuild.compiler.optimise.flatten import MAX_OPS, flatten
+from kbuild.compiler.options import Backend
+from kbuild.compiler.passes import checks, targets
+from kbuild.compiler.passes.fission import cooperates
+from kbuild.compiler.passes.inline import Inliner
+from kbuild.compiler.passes.lane_masks import is_wave_op
+from kbuild.diagnostics import Note
+
+
+def for_device(program: Program, target: Backend) -> DeviceProgram:
+    kernels = {each: Kernel(each) for each in program.functions() if each.kind is FunctionKind.KERNEL}
+    return DeviceProgram(target, program.options, kernels)
+
+
+def pick_target(program: DeviceProgram) -> None:
+    """Also sets aside the kernels that then cannot run."""
+    program.rewrite(lambda module: targets.pick_target(module, program.target))
+    obstacles = targets.Obstacles(program.target)
+    for original, kernel in list(program.kernels.items()):
+        if reason := obstacles.reason(kernel.function):
+            program.unavailable[original] = reason
+            del program.kernels[original]
+
+
+def specialise_text(program: DeviceProgram) -> None:
+    """Inlines `__intrinsic_asm` where it can then see a constant as a literal, or what a pointer points to."""
+    has_text = Holding(lambda op: op.kind is ops.TEXT)
+
+    def gains(callee: Function, arguments: Sequence[Value]) -> bool:
+        telling = any(isinstance(each, Constant) or isinstance(each.type, Pointer) for each in arguments)
+        return telling and has_text(callee)
+
+    def specialised(module: Module) -> Module:
+        inliner = Inliner(gains)
+        done: dict[Function, Function] = {}
+        for function in module.functions:
+            done[function] = inliner.inline(function, done) if has_text(function) else function
+        return replace(module, functions=list(done.values()))
+
+    program.rewrite(specialised)
+
+
+def inline_cooperation(program: DeviceProgram) -> None:
+    """Brings into each kernel's own body the ops that later passes must find there."""
+    is_needed = is_wave_op if program.target == "cuda" else cooperates
+    wanted = Holding(lambda op: is_needed(op) or (program.options.checked and checks.is_watched(op)))
+    inliner = Inliner(lambda callee, arguments: wanted(callee))
+    for kernel in program.kernels.values():
+        if any(map(wanted, callees(kernel.function))):
+            kernel.function = inliner.inline(kernel.function)
+
+
+def add_checks(program: DeviceProgram) -> None:
+    if not program.options.checked:
+        return
+    shared = SharedVariables()
+    for kernel in program.kernels.values():
+        races = program.target == "cpu" and bool(shared.of(kernel.function))
+        kernel.function, kernel.fault_sites = checks.add_checks(kernel.function, races=races)
+
+
+def limit_local_memory(program: DeviceProgram) -> None:
+    memory = LocalMemory()
+    for kernel in program.kernels.values():
+        memory.check(kernel.function)
+
+
+def flatten_for_optimiser(program: DeviceProgram) -> None:
+    """The kernels that get no flat form stay as they were written."""
+    if not program.options.optimises:
+        return
+    on_cuda = program.target == "cuda"
+    affordable = budget.within_budget(kernel.function for kernel in program.kernels.values())
+    for kernel in program.kernels.values():
+        function = kernel.function
+        if function not in affordable:
+            why = f"its file's kernels have more than {budget.MAX_OPS_A_FILE:,} operations, so split the file"
+            kernel.notes.append(Note(f"not optimised: {why}", function.span))
+        elif not (on_cuda and function.name.endswith(".fwd")):  # few use those, and every build would pay
+            kernel.flat = flatten(function, small=on_cuda, keep_returns=not on_cuda)
+            if kernel.flat is None:
+                kernel.notes.append(Note(f"not optimised: it has more than {MAX_OPS:,} operations", function.span))

@@ -44,6 +44,7 @@ _FOR_ANY_DEVICE = (
     device.add_checks,
     device.limit_local_memory,
     device.flatten_for_optimiser,
+    device.narrow_indices,
 )
 DEVICE_PASSES = {
     "cuda": (*_FOR_ANY_DEVICE, cuda.limit_shared_memory, cuda.make_variants, cuda.add_lane_masks),

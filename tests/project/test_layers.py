@@ -26,7 +26,7 @@ LAYERS = [
 
 
 COMPILER_LAYERS = [
-    *("budget", "deep_stack", "files", "options", "ir", "analysis", "syntax", "stdlib", "check", "passes"),
+    *("budget", "deep_stack", "files", "options", "ir", "analysis", "indices", "syntax", "stdlib", "check", "passes"),
     *("autodiff", "optimise", "lowering", "interface", "emit", "native", "binding", "pipeline"),
 ]
 

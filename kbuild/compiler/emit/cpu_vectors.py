@@ -8,6 +8,7 @@ from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.emit.c_expressions import combiner
 from kbuild.compiler.emit.c_syntax import BINARY_PRECEDENCE, Expression, address_of, binary, call, unary
 from kbuild.compiler.emit.cpu_printer import KERNEL_PARAMETERS, CpuPrinter, Plan, indented
+from kbuild.compiler.indices.ranges import MAX_THREADS
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import ConstantAggregate, Function, Op, OpKind
 from kbuild.compiler.ir.types import Pointer, Struct, Type
@@ -123,6 +124,7 @@ def _conditions(vectorised: Vectorised, reaches: dict[TensorPath, str]) -> Itera
     """Each has one answer for the whole launch, so all of its workers run the same code."""
     along, kinds = "xyz"[vectorised.axis], {op.kind for op in vectorised.function.body.walk()}
     yield f"(launch.block.{along} > 1{f' || launch.grid.{along} > 1' * bool(vectorised.joined_width)})"
+    yield f"kb::simd::threads_are_at_most(launch, {MAX_THREADS})"
     for axis in sorted(vectorised.flat_axes):
         yield f"(launch.grid.{'xyz'[axis]} == 1 && launch.block.{'xyz'[axis]} == 1)"
     if MEETING in kinds or ops.BARRIER in kinds:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from kbuild.compiler.analysis.access import tensors_among
 from kbuild.compiler.emit.device import DeviceVariant, TensorLayout
+from kbuild.compiler.indices.ranges import MAX_THREADS
 from kbuild.compiler.ir import types
 from kbuild.compiler.optimise.cuda.gpu_ops import WARP
 from kbuild.compiler.optimise.cuda.layouts import Layout
 from kbuild.compiler.optimise.cuda.replicas import Sharing
 from kbuild.compiler.optimise.cuda.variants import Variant
-
-_MOST_THREADS = (1 << 31) - (1 << 21)
 
 
 def describe_variant(variant: Variant, symbol: str) -> DeviceVariant:
@@ -23,7 +22,7 @@ def describe_variant(variant: Variant, symbol: str) -> DeviceVariant:
         tuple(tiling.tile.get(axis, 1) if tiling else 0 for axis in axes),
         # With less than one warp's worth along its rows, most of a tiled variant's lanes would idle.
         tuple(WARP * tiling.lanes[0] if tiling and axis == tiling.axes[0] else 1 for axis in axes),
-        tuple(1 if axis in variant.flat_axes else _MOST_THREADS for axis in axes),
+        tuple(1 if axis in variant.flat_axes else MAX_THREADS for axis in axes),
         variant.fewest_threads,
         variant.persistent,
         variant.staging_bytes,

@@ -15,6 +15,7 @@ from kbuild.compiler.ir.types import Pointer
 from kbuild.compiler.lowering.program import DeviceProgram, Kernel, Program
 from kbuild.compiler.optimise import budget
 from kbuild.compiler.optimise.flatten import MAX_OPS, flatten
+from kbuild.compiler.optimise.narrowing import Narrow, has_wide_arithmetic
 from kbuild.compiler.options import Backend
 from kbuild.compiler.passes import checks, targets
 from kbuild.compiler.passes.fission import cooperates
@@ -93,6 +94,17 @@ def flatten_for_optimiser(program: DeviceProgram) -> None:
             why = f"its file's kernels have more than {budget.MAX_OPS_A_FILE:,} operations, so split the file"
             kernel.notes.append(Note(f"not optimised: {why}", function.span))
         elif not (on_cuda and function.name.endswith(".fwd")):  # few use those, and every build would pay
-            kernel.flat = flatten(function, small=on_cuda, keep_returns=not on_cuda)
+            kernel.flat = _flattened(program, function)
             if kernel.flat is None:
                 kernel.notes.append(Note(f"not optimised: it has more than {MAX_OPS:,} operations", function.span))
+
+
+def narrow_indices(program: DeviceProgram) -> None:
+    for kernel in program.kernels.values():
+        if kernel.flat and has_wide_arithmetic(kernel.flat):
+            kernel.flat = _flattened(program, Narrow(kernel.flat).run()) or kernel.flat
+
+
+def _flattened(program: DeviceProgram, function: Function) -> Function | None:
+    on_cuda = program.target == "cuda"
+    return flatten(function, small=on_cuda, keep_returns=not on_cuda)

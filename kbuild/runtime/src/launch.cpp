@@ -157,10 +157,11 @@ bool enqueue(Call& call, const Kernel& kernel, Dim3 grid, Dim3 block, const void
         replicas[index] = plan_replicas(layout, view, grid, block, double(choice.grid.x) * choice.grid.y * choice.grid.z);
         if (replicas[index].count > 1 && !use_replicas(call, replicas[index], view)) return false;
     }
-    auto parameters = static_cast<void**>(alloca((record.count + 1) * sizeof(void*)));
+    auto parameters = static_cast<void**>(alloca((record.count + 2) * sizeof(void*)));
     for (int index = 0; index < record.count; index++)
         parameters[index] = (char*)arguments + record.fields[index].offset;
     parameters[record.count] = variant ? (void*)&choice.extent : &fault;  // only a checked kernel has a fault
+    parameters[record.count + 1] = &block;
     if (!submit(kernel, loaded, choice.grid, choice.block, variant ? variant->staging_bytes : 0, parameters)) return false;
     for (int index = 0; index < planned; index++)
         if (replicas[index].count > 1 && !fold(kernel, *variant, device, replicas[index])) return false;

@@ -1,6 +1,7 @@
 """Which of the user's threads each thread of the GPU runs. The kernel still sees the launch that the user asked for.
 
 A variant takes one more parameter: the launch's extent along each axis, in threads if it is tiled, else in blocks.
+A tiled one that asks for the size of the user's block or grid takes the block's after that.
 """
 
 from __future__ import annotations
@@ -34,10 +35,10 @@ class Tiling(NamedTuple):
         return dict(zip(self.axes, (along, across, 1) if self.axes[1:] else (along * WARPS,), strict=False))
 
 
-def _with_extent(kernel: Function) -> tuple[Builder, list[Value]]:
+def _with_extent(kernel: Function, *more: Value) -> tuple[Builder, list[Value]]:
     parameters = [Value(each.type, each.name) for each in kernel.parameters]
     extent = Value(types.vector(UINT, 3), "extent")
-    builder = Builder(replace(kernel, body=Region(*parameters, extent)))
+    builder = Builder(replace(kernel, body=Region(*parameters, extent, *more)))
     return builder, builder.members(extent)
 
 
@@ -61,7 +62,9 @@ def _blocks(builder: Builder, counts: list[Value], persistent: bool) -> Iterator
 
 def tiled(kernel: Function, interior: tuple[Function, Threads] | None, tiling: Tiling, persistent: bool) -> Function:
     """A warp whose threads all pass the guards of `interior`, if there is one, runs that without them."""
-    builder, extent = _with_extent(kernel)
+    asks_for_sizes = any(op.kind in (ops.BLOCK_SIZE, ops.GRID_SIZE) for op in kernel.body.walk())
+    block = [Value(types.vector(UINT, 3), "block_size")] if asks_for_sizes else []
+    builder, extent = _with_extent(kernel, *block)
     counts = [builder.div(builder.add(extent[each], size - 1), size) for each, size in tiling.tile.items()]
     with _blocks(builder, counts, persistent) as place:
         warp = _Warp(kernel, builder, tiling, extent, place)
@@ -71,6 +74,16 @@ def tiled(kernel: Function, interior: tuple[Function, Threads] | None, tiling: T
             warp.one_by_one(constant(UINT, 0))
     builder.op(ops.RETURN)
     return builder.function
+
+
+class _Tiled(Lane):
+    """Finds the sizes of the user's launch in the variant's last two parameters."""
+
+    def rewrite(self, op: Op) -> tuple[Value, ...]:
+        if op.kind is not ops.BLOCK_SIZE and op.kind is not ops.GRID_SIZE:
+            return super().rewrite(op)
+        extent, size = (self.builder.extract(each, op.attribute) for each in self.builder.function.parameters[-2:])
+        return (size if op.kind is ops.BLOCK_SIZE else self.builder.div(extent, size),)
 
 
 class _Warp:
@@ -94,7 +107,7 @@ class _Warp:
         builder, steps = self.builder, dict(zip(self.tiling.axes, (along, across), strict=False))
         index = {each: builder.add(start, steps.get(each, 0)) for each, start in self.corner.items()}
         exists = reduce(builder.and_, [builder.lt(index[each], self.extent[each]) for each in index])
-        return Lane(kernel, builder, index, like), exists
+        return _Tiled(kernel, builder, index, like), exists
 
     def one_by_one(self, turn: Value) -> None:
         builder, width = self.builder, self.tiling.lanes[0]

@@ -23,6 +23,7 @@ from kbuild.compiler.optimise.cuda.coarsen import guards
 from kbuild.compiler.optimise.cuda.combine import Combine, steady
 from kbuild.compiler.optimise.cuda.flat_indices import in_quads
 from kbuild.compiler.optimise.cuda.geometry import WARPS, Tiling, in_blocks, tiled
+from kbuild.compiler.optimise.cuda.global_indices import with_global_indices
 from kbuild.compiler.optimise.cuda.gpu_ops import CHANGE, READ, WARP
 from kbuild.compiler.optimise.cuda.interior import without_clamps
 from kbuild.compiler.optimise.cuda.layouts import (
@@ -52,6 +53,7 @@ _MAX_BYTES_A_THREAD = 48  # of one tensor
 _LANES_TO_SHARE_WORK = 4
 _ROWS_TO_SHARE_WORK = 4
 _MAX_TABLES = 3
+_MAX_BYTES_BEFORE_SIZES = 4064  # of parameters, which with the user's extent and block then fit any toolkit's limit
 _THREADS_TO_FILL_A_GPU = 1 << 18  # with fewer, a loop or a stencil needs them all to hide latency
 
 Uses = dict[TensorPath, TensorUse]
@@ -129,17 +131,27 @@ class _Maker:
             merged *= 1 if sharing.axes & axis(along) else lanes
         return sharing._replace(merged=merged, table_bytes=TABLE_BYTES * (path in self.tables))
 
+    def _obstacle_to_tiling(self) -> Note | None:
+        if cooperates(self.kernel):
+            return Note("its threads cooperate", self.kernel.span)
+        if not self.axes:
+            return Note("they all do the same", self.kernel.span)
+        has_room = sum(types.layout(each.type).size for each in self.kernel.parameters) <= _MAX_BYTES_BEFORE_SIZES
+        for op in self.body:
+            if op.kind is ops.PRINT:
+                return Note("it prints", op.span)
+            # A loop that goes by the block or the grid would differ from lane to lane, and so gain nothing.
+            if op.kind in ops.LAUNCH and (self.loops or not has_room):
+                cause = "a loop" if self.loops else "large parameters"
+                return Note(f"it has {cause}, and uses more than the thread's index in the whole launch", op.span)
+        return None
+
     def tiled(self) -> Variant | None:
-        obstacle = next((op for op in self.body if op.kind in ops.LAUNCH or op.kind is ops.PRINT), None)
-        if cooperates(self.kernel) or obstacle or not self.axes:
-            why = (
-                "its threads cooperate"
-                if cooperates(self.kernel)
-                else "it uses more than the thread's index in the whole launch"
-            )
-            self.remarks[Note(f"threads are not merged: {why}", obstacle.span if obstacle else self.kernel.span)] = None
+        if obstacle := self._obstacle_to_tiling():
+            self.remarks[obstacle._replace(message=f"threads are not merged: {obstacle.message}")] = None
             return None
-        interior = in_quads(without_clamps(self.kernel))
+        kernel = with_global_indices(self.kernel)
+        interior = in_quads(without_clamps(kernel))
         if (walking := in_runs(interior, _may_be_aligned)) is not interior:
             interior = tidy(walking)
         uses = self.uses if interior is self.kernel else tensor_uses(interior, Affines()) or {}
@@ -163,8 +175,8 @@ class _Maker:
         if prod(tiling.lanes) > 1:
             self.remarks[Note(f"each thread does the work of {prod(tiling.lanes)}", self.kernel.span)] = None
         whole_warps = prod(tiling.lanes) > 1 or any(each.row not in (0, 4, 8, WIDEST) for each in layouts.values())
-        edge = self._lowered(self.kernel, layouts) if interior is not self.kernel else lowered
-        whole = (lowered, threads) if whole_warps or interior is not self.kernel else None
+        edge = self._lowered(kernel, layouts) if interior is not kernel else lowered
+        whole = (lowered, threads) if whole_warps or interior is not kernel else None
         variant = self._finish("tiled", tiled(edge, whole, tiling, self.persistent), layouts, tiling)
         return variant._replace(
             fewest_threads=_THREADS_TO_FILL_A_GPU * ((bool(self.loops) and tiling.lanes[0] > 1) + tiling.lanes[1] // 2)

@@ -32,6 +32,9 @@ KB_NOINLINE inline Reach reach(const View& tensor, int scalar_size) {
 // Offsets are ints, with room for those of lanes that are off.
 KB_INLINE bool small(const Reach& reach) { return reach.scalars < 0x7f000000; }
 
+// Along each axis. CUDA's limits leave only x room for more.
+KB_INLINE bool threads_are_at_most(const CpuLaunch& launch, uint64 most) { return uint64(launch.grid.x) * launch.block.x <= most; }
+
 KB_INLINE bool apart(const Reach& a, const Reach& b) {
     return a.tensor.data + a.bytes <= b.tensor.data || b.tensor.data + b.bytes <= a.tensor.data;
 }

@@ -25,6 +25,7 @@ struct TensorLayout {
 };
 
 // It takes the kernel's parameters and then a Dim3: the launch's extent, in threads if it is tiled, else in blocks.
+// It may take the user's block after that.
 struct Variant {
     const char* symbol;  // null ends a list
     LoadedKernel* loaded;

@@ -1,0 +1,1 @@
+"""Facts about the integers that kernels index with."""

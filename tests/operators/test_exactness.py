@@ -64,6 +64,7 @@ SUMS = {
     "many columns": ("biased", [3000, 3000], 3000, []),
     "a loop's counter": ("biased_in_a_loop", [1_200_000, 5], 5, []),
     "a long loop": ("shifted_in_a_loop", [3, 300_000], 1, []),
+    "loaded before a long loop": ("shifted_from_before", [3, 300_000], 3, []),
 }
 
 
@@ -88,11 +89,11 @@ def test_a_long_sum_of_atomic_adds_in_plain_code(exact, workers):
     assert exact.plain_total(x).item() == pytest.approx(x.double().sum().item(), rel=1e-6)
 
 
-@pytest.mark.parametrize("name", ["one address", "columns", "a long loop"])
+@pytest.mark.parametrize("name", ["one address", "columns", "a long loop", "loaded before a long loop"])
 def test_a_long_sum_keeps_whole_numbers_and_infinities(exact, device, name):
     kernel, shape, count, more = SUMS[name]
     w = torch.ones(count, device=device, requires_grad=True)
-    y = getattr(exact, kernel)(w.new_zeros(shape[0] // 3, *shape[1:]), w, *more)
+    y = getattr(exact, kernel)(w.new_zeros([size // 3 if size > 1000 else size for size in shape]), w, *more)
     incoming = torch.ones_like(y)
     assert torch.autograd.grad(y, w, incoming, retain_graph=True)[0].eq(y.numel() // count).all()
     incoming.view(-1)[0] = torch.inf
@@ -116,6 +117,10 @@ def test_an_unused_output_adds_nothing(exact, from_zero):
 
 def test_an_overwritten_store_adds_nothing(exact, from_zero):
     assert gradient(exact.overwritten(from_zero).sum(), from_zero).tolist() == [2, 2, 2]
+
+
+def test_a_discarded_call_with_a_hand_written_derivative_adds_nothing(exact, from_zero):
+    assert gradient(exact.discarded(from_zero).sum(), from_zero).tolist() == [2, 2, 2]
 
 
 def test_a_loops_unused_last_value_adds_nothing(exact, from_zero):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from kbuild.compiler.analysis.pointers import base_of
+from kbuild.compiler.autodiff.long_sums import LongSums
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.aggregates import is_long_array
 from kbuild.compiler.ir.builder import Builder
@@ -21,12 +23,14 @@ class Adjoints:
     def __init__(
         self,
         builder: Builder,
+        long_sums: LongSums,
         varied: set[Value],
         homes: dict[Value, Region],
         declare: Callable[[Value, Type], Value],
         primal: Callable[[Value], Value],
     ) -> None:
         self.builder = builder
+        self.long_sums = long_sums
         self.varied = varied
         self.homes = homes
         self.declare = declare
@@ -34,6 +38,7 @@ class Adjoints:
         self.region: Region | None = None  # of the primal, being reversed
         self._sums: dict[Value, Value] = {}
         self._shadows: dict[Value, Value] = {}
+        self._owners: dict[Value, Value] = {}  # by their shadows
 
     def shadow(self, value: Value) -> Value:
         """A part of an aggregate shares the whole's shadow, and a variable's is that of its contents."""
@@ -42,6 +47,7 @@ class Adjoints:
         if value not in self._shadows:
             type = value.type.pointee if isinstance(value.type, Pointer) else value.type
             self._shadows[value] = self.declare(value, derivative_type(type))
+            self._owners[self._shadows[value]] = value
         return self._shadows[value]
 
     def member(self, aggregate: Value, index: Value) -> Value:
@@ -60,7 +66,7 @@ class Adjoints:
         if term is zero(type) or not types.has_floats(type):
             return
         if not is_aggregate(type):
-            builder.store(address, builder.value(ops.SUM, builder.load(address), term))
+            self.long_sums.add(self._owners[base_of(address)], address, term)
         elif is_long_array(type):
             with builder.counting(constant(INT, types.member_count(type)), "index") as index:
                 self.add_at(builder.member(address, index), builder.extract(term, index))

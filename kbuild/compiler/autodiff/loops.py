@@ -128,7 +128,11 @@ class LoopReverser:
         ]
         self.counter = [builder.variable(each.type, each.name) for each in self.body.arguments[:counted]]
 
-        with builder.inside(Region()) as reversed_turn, reverse.scope(self.body):
+        with (
+            builder.inside(Region()) as reversed_turn,
+            reverse.scope(self.body),
+            reverse.long_sums.reversing(self.loop),
+        ):
             self._enter(state)
             seeds = zip((*self.following, *self.leaving), map(builder.load, following + leaving), strict=True)
             reverse.sweep(self.body, self.turn, list(seeds))

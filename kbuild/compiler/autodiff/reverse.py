@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
 
 from kbuild.compiler.analysis.effects import Effects
 from kbuild.compiler.analysis.holding import Holding
@@ -18,11 +18,14 @@ from kbuild.compiler.autodiff import partials
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.adjoints import Adjoints
 from kbuild.compiler.autodiff.derivation import Derivation, only_active, with_inactive
+from kbuild.compiler.autodiff.long_sums import LongSums
 from kbuild.compiler.autodiff.loops import LoopReverser, Overwritten
+from kbuild.compiler.autodiff.prepare import is_automatic
 from kbuild.compiler.autodiff.replay import replay
 from kbuild.compiler.ir import calculus, ops
+from kbuild.compiler.ir.aggregates import MAX_PARTS, mapped, part_count, scalars_in
 from kbuild.compiler.ir.nodes import FALSE, Function, Op, Region, Value, is_aggregate, pointee, zero
-from kbuild.compiler.ir.types import Scalar, Type
+from kbuild.compiler.ir.types import Scalar, Type, has_floats
 from kbuild.diagnostics import Diagnostic
 
 
@@ -56,7 +59,8 @@ class Reverse(Derivation):
         regions = [prepared.body, *(region for op in prepared.body.walk() for region in op.regions)]
         self.homes = {value: region for region in regions for value in region.arguments}
         self.homes |= {result: region for region in regions for op in region.ops for result in op.results}
-        self.adjoints = Adjoints(self.builder, self.varied, self.homes, self._declare_shadow, self.get)
+        self.long_sums = LongSums(prepared, self.builder, self._declare_shadow)
+        self.adjoints = Adjoints(self.builder, self.long_sums, self.varied, self.homes, self._declare_shadow, self.get)
         # A function's body and a loop's each have a prologue, for the variables of all the arms in them.
         self.prologues: dict[Region, Region] = {}
         self.prologue = Region()
@@ -279,5 +283,20 @@ class Reverse(Derivation):
         calculus.calculus_of(backward).seeded_with_zeros = True
         self.complete(backward)  # a loop around the call asks what it does, to know which state to keep
         results = calculus.call_derivative(builder, callee, "bwd", self.operands(op) + seeds)
+        if not is_automatic(callee) and all(part_count(each.type) <= MAX_PARTS for each in (*seeds, *results)):
+            zeros = [
+                builder.eq(part, 0) for seed in seeds for part in scalars_in(builder, seed) if has_floats(part.type)
+            ]
+            is_unused = reduce(builder.and_, zeros) if zeros else FALSE
+            results = [self._without_nan(is_unused, result) for result in results]
         for operand, adjoint in zip(self.activity.active_operands(op), results, strict=True):
             self.adjoints.add(operand, adjoint)
+
+    def _without_nan(self, is_unused: Value, adjoint: Value) -> Value:
+        """A hand-written derivative multiplies by a zero as it stands. What else it gives for one may be meant."""
+        builder = self.builder
+        if not has_floats(adjoint.type):
+            return adjoint
+        if is_aggregate(adjoint.type):
+            return mapped(builder, adjoint, adjoint.type, lambda member, _: self._without_nan(is_unused, member))
+        return builder.select(builder.and_(is_unused, builder.ne(adjoint, adjoint)), zero(adjoint.type), adjoint)

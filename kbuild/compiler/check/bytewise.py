@@ -15,6 +15,7 @@ from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.matrix_layout import is_in_columns
 from kbuild.compiler.check.meanings import Invocation
 from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.aggregates import scalars_in
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Value, constant, is_aggregate
 from kbuild.compiler.ir.types import BOOL, UINT, Layout, Matrix, MatrixLayout, Tensor, Type
@@ -85,7 +86,7 @@ def _leaves(type: Type, start: int, default: MatrixLayout | None) -> Iterator[tu
 def _repacked(builder: Builder, value: Value, target: Type, default: MatrixLayout | None) -> Value:
     if value.type is target:
         return value
-    scalars = zip(_leaves(value.type, 0, default), conversions.scalars_in(builder, value), strict=True)
+    scalars = zip(_leaves(value.type, 0, default), scalars_in(builder, value), strict=True)
     pieces = {offset: bits_of(builder, scalar) for (offset, _), scalar in scalars}
     rebuilt = iter([_gather(builder, pieces, offset, leaf) for offset, leaf in _leaves(target, 0, default)])
 

@@ -39,7 +39,7 @@ from kbuild.compiler.check.meanings import (
 from kbuild.compiler.check.scopes import Symbol
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, FunctionKind, Region, Value
-from kbuild.compiler.ir.types import DOUBLE, FLOAT, Type
+from kbuild.compiler.ir.types import DOUBLE, FLOAT, INT, Type
 from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import Span, error
 
@@ -105,13 +105,25 @@ def apply(cx: Context, callee: Meaning, arguments: list[Argument], span: Span) -
 def _with_digits(
     cx: Context, result: Value, callee: Overloads, match: overloads.Match, arguments: list[Argument], span: Span
 ) -> Value | Literal:
-    """The result, which is a literal if the standard library worked it out from literals, as in `sqrt(2.0)`."""
-    is_folded = isinstance(result, Constant) and result.type is FLOAT and functions.is_inlined(cx, match.signature)
-    if not is_folded or not (doubles := conversions.as_doubles(cx, arguments)):
+    """The result, which is a literal if the standard library works it out from literals, as in `sqrt(2.0)`."""
+    if result.type is not FLOAT or not functions.is_inlined(cx, match.signature):
         return result
-    with cx.builder.inside(Region()):
+    doubles = conversions.as_doubles(cx, arguments)
+    if isinstance(result, Constant) and all(_is_whole_number(each.meaning) for each in arguments):  # as in `log(2)`
+        doubles = [argument(conversions.convert(cx, each, DOUBLE), each.span) for each in arguments]
+    if not doubles:
+        return result
+    with cx.builder.inside(Region()) as again:
         wide = apply(cx, callee, doubles, span)
-    return Literal(result, wide) if isinstance(wide, Constant) and wide.type is DOUBLE else result
+    is_pure = all(op.kind.is_pure or op.kind in (ops.IF, ops.YIELD) for op in again.walk())
+    if not (is_pure and isinstance(wide, Value) and wide.type is DOUBLE):
+        return result
+    cx.builder.splice(again)
+    return Literal(result, wide)
+
+
+def _is_whole_number(meaning: Meaning) -> bool:
+    return isinstance(meaning, Constant) and meaning.type is INT
 
 
 def invoke(cx: Context, callee: Overloads, match: overloads.Match, arguments: list[Argument], span: Span) -> Value:

@@ -10,6 +10,7 @@ from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.meanings import Argument, Braces, Invocation, Overloads, Silent, Template, counted
 from kbuild.compiler.check.scopes import Scope
 from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.aggregates import scalars_in
 from kbuild.compiler.ir.nodes import Value, zero
 from kbuild.compiler.ir.types import Array, Derivative, Matrix, Sequence, Struct, Type, Vector
 from kbuild.compiler.syntax import tree
@@ -79,7 +80,7 @@ def _numeric(cx: Context, type: Vector | Matrix, arguments: list[Argument], span
             if given.type and types.scalar_of(given.type)
             else conversions.cast(cx, given, scalar)
         )
-        scalars += conversions.scalars_in(cx.builder, value)
+        scalars += scalars_in(cx.builder, value)
     if len(scalars) != conversions.scalar_count(type):
         wanted = counted(conversions.scalar_count(type), "component")
         raise error(f"`{type}` has {wanted}, but was given {len(scalars)}", span)

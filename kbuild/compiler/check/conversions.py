@@ -20,6 +20,7 @@ from kbuild.compiler.check.meanings import (
     describe,
 )
 from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.aggregates import scalars_in
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Constant, Value, constant, zero
 from kbuild.compiler.ir.numbers import integer_range
@@ -213,13 +214,6 @@ def _reshaped(builder: Builder, value: Value, target: Type) -> Value | None:
 
 def scalar_count(type: Type) -> int:
     return type.length * scalar_count(type.element) if isinstance(type, Vector | Matrix) else 1
-
-
-def scalars_in(builder: Builder, value: Value) -> list[Value]:
-    """Row by row, or field by field."""
-    if not isinstance(value.type, types.Sequence | Struct):
-        return [value]
-    return [scalar for member in builder.members(value) for scalar in scalars_in(builder, member)]
 
 
 def from_scalars(builder: Builder, type: Type, scalars: list[Value]) -> Value:

@@ -9,6 +9,7 @@ from kbuild.compiler.check import conversions, expressions, members, statements,
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.meanings import NO_VALUE, Address, Argument, Invocation, Silent, Unknown, argument, describe
 from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.aggregates import scalars_in
 from kbuild.compiler.ir.nodes import Region, Value
 from kbuild.compiler.ir.types import DOUBLE, INT, INT64, UINT, UINT64, VOID, Pointer, Scalar, Type
 from kbuild.compiler.syntax import tree
@@ -110,7 +111,7 @@ def printf(cx: Context, call: Invocation) -> Value:
         if letter == "s":
             return _string(given).replace("%", "%%")
         value = expressions.loaded(cx, given)
-        scalars = conversions.scalars_in(cx.builder, value) if types.scalar_of(value.type) else [value]
+        scalars = scalars_in(cx.builder, value) if types.scalar_of(value.type) else [value]
         type = _printed_type(letter, scalars[0].type)
         operands.extend(conversions.cast(cx, argument(each, given.span), type) for each in scalars)
         conversion = "%#llx" if letter == "p" else f"%{flags}{'ll' * (type in (INT64, UINT64))}{letter}"

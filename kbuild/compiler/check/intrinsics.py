@@ -31,6 +31,7 @@ from kbuild.compiler.check.meanings import (
     describe,
 )
 from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.aggregates import scalars_in
 from kbuild.compiler.ir.nodes import FunctionKind, OpKind, Value, constant, is_aggregate
 from kbuild.compiler.ir.types import INT, INT64, UINT, Scalar, Type
 from kbuild.diagnostics import error
@@ -60,7 +61,7 @@ def _op(cx: Context, call: Invocation) -> Value:
 
 def _fold(cx: Context, call: Invocation) -> Value:
     """The op between all the components, from the left."""
-    scalars = conversions.scalars_in(cx.builder, expressions.loaded(cx, call.arguments[1]))
+    scalars = scalars_in(cx.builder, expressions.loaded(cx, call.arguments[1]))
     return reduce(partial(cx.builder.value, _op_named(call)[0]), scalars)
 
 

@@ -9,6 +9,7 @@ from kbuild.compiler.check import conversions, members, operators
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.meanings import NO_VALUE, Address, Argument, Computed, Intrinsic, Invocation, Place, argument
 from kbuild.compiler.ir import ops, rules, types
+from kbuild.compiler.ir.aggregates import scalars_in
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Constant, OpKind, Value
 from kbuild.compiler.ir.types import INT64, MAX_RANK, UINT, Role, Sequence, Struct, Tensor, Type, Vector
@@ -28,7 +29,7 @@ def _subscripts(cx: Context, indices: list[Argument], span: Span) -> list[Value]
         shape = given.type if isinstance(given.type, Vector) else UINT
         wide = given.type is not None and types.scalar_of(given.type) in (INT64, types.UINT64)
         index = conversions.convert(cx, given, types.with_scalar(shape, INT64 if wide else UINT))
-        found += conversions.scalars_in(cx.builder, index)
+        found += scalars_in(cx.builder, index)
     if not 1 <= len(found) <= MAX_RANK:
         raise error(f"a tensor takes 1 to {MAX_RANK} subscripts, not {len(found)}", span)
     return found

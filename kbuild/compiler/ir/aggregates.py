@@ -42,3 +42,10 @@ def converted(builder: Builder, value: Value, target: Type) -> Value:
     if value is zero(value.type):
         return zero(target)
     return mapped(builder, value, target, lambda member, type: converted(builder, member, type))
+
+
+def scalars_in(builder: Builder, value: Value) -> list[Value]:
+    """Row by row, or field by field."""
+    if not isinstance(value.type, types.Sequence | Struct):
+        return [value]
+    return [scalar for member in builder.members(value) for scalar in scalars_in(builder, member)]

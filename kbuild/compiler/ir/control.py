@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import inf
 
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Op, OpKind, Region, Value
+from kbuild.compiler.ir.nodes import Constant, Op, OpKind, Region, Value
 
 
 def is_loop(op: Op) -> bool:
@@ -56,3 +57,9 @@ def handovers(op: Op) -> Iterator[tuple[Value, Value]]:
     for sender, groups in receivers(op):
         for targets in groups:
             yield from zip(sender.operands[len(sender.operands) - len(targets) :], targets, strict=True)
+
+
+def most_turns(loop: Op) -> float:
+    """Infinite unless its bounds are constants."""
+    bounds = [int(bound.number) for bound in loop.operands[:3] if isinstance(bound, Constant)]
+    return len(range(*bounds)) if loop.kind is ops.FOR and len(bounds) == 3 and bounds[2] else inf

@@ -59,6 +59,13 @@ KERNEL shifted_in_a_loop(DiffTensorView x, DiffTensorView w, DiffTensorView y)
     for (uint k = 0; k < x.size(1); k++) y[i, k] = x[i, k] + w[0];
 }
 
+KERNEL shifted_from_before(DiffTensorView x, DiffTensorView w, DiffTensorView y)
+{
+    EACH_OF(x);
+    float2 shifts = float2(w[i], 0);
+    for (uint k = 0; k < x.size(1); k++) y[i, k] = x[i, k] + shifts.x;
+}
+
 // With a pointer that is cast, the CPU runs its plain code.
 [CUDAKernel] void plain_total(TensorView<float> x, TensorView<float> y)
 {
@@ -77,6 +84,16 @@ KERNEL with_logarithm(DiffTensorView x, DiffTensorView y, DiffTensorView z)
 }
 
 KERNEL overwritten(DiffTensorView x, DiffTensorView y) { EACH_OF(x); y[i] = sqrt(x[i]); y[i] = 2 * x[i]; }
+
+[BackwardDerivative(logarithm_backward)] float logarithm(float v) { return log(v); }
+void logarithm_backward(inout DifferentialPair<float> v, float incoming) { v = diffPair(v.p, incoming / v.p); }
+
+KERNEL discarded(DiffTensorView x, DiffTensorView y)
+{
+    EACH_OF(x);
+    float unwanted = logarithm(x[i]);
+    y[i] = x[i] >= 0 ? 2 * x[i] : unwanted;
+}
 
 KERNEL one_turn_too_many(DiffTensorView x, int turns, DiffTensorView y)
 {

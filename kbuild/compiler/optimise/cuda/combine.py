@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import islice
-from math import gcd, inf, prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.affine import Affines
@@ -18,7 +18,7 @@ from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.analysis.threads import Threads, Varies
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.control import is_loop
+from kbuild.compiler.ir.control import is_loop, most_turns
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import FLOAT, INT, UINT, VOID
@@ -150,7 +150,7 @@ class Combine(Rewriter):
         if group.access.tensor in self.sums.tables and not self.threads.of(*atoms, group.enabled):
             self._remark(group, "is summed in registers, then over the block")
             own_loops = self.loops[1:] if self.persistent else self.loops
-            self.until_the_end.add(group, values, many=prod(map(_most_turns, own_loops)) > _SHORT_SUM)
+            self.until_the_end.add(group, values, many=prod(map(most_turns, own_loops)) > _SHORT_SUM)
             return True
         lanes, keys = Varies.X if self.tiled else Varies.THREAD, self._keys(atoms)
         apart = [each for each in keys or atoms if self.threads.of(each) & lanes]
@@ -262,11 +262,6 @@ def steady(op: Op, layouts: dict[TensorPath, Layout]) -> bool:
     if op.kind is READ:
         return not layouts[op.attribute.tensor].use.written
     return op.kind is ops.LOAD and origin_of(op.operands[0]) is ops.SHARED
-
-
-def _most_turns(loop: Op) -> float:
-    bounds = [int(bound.number) for bound in loop.operands[:3] if isinstance(bound, Constant)]
-    return len(range(*bounds)) if loop.kind is ops.FOR and len(bounds) == 3 and bounds[2] else inf
 
 
 def _size(group: Group) -> int:

@@ -1,0 +1,83 @@
+"""Keeps the digits of an adjoint that a loop adds to once for each output that it stores.
+
+    let gain = w[0];  for (...) y[r] = gain * x[r];      ->      d_gain += dy[r] * x[r], as Kahan's compensated sum
+
+The kernel itself has no long sum there, so nothing warns its author of one. Such a loop waits for memory, which hides
+the extra arithmetic. A value that a loop has made, such as a row's mean, was as long a sum itself, and is left alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.control import is_loop, most_turns
+from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, zero
+from kbuild.compiler.ir.types import Pointer, Type
+
+_SHORT_SUM = 128  # terms, which need no compensation
+_MAX_COMPENSATED = 16  # for one loop, since each takes a register
+
+
+class LongSums:
+    """`declare` makes a variable that is zero each time the value's region runs."""
+
+    def __init__(self, primal: Function, builder: Builder, declare: Callable[[Value, Type], Value]) -> None:
+        self.builder = builder
+        self.declare = declare
+        self.made_by_loops = _made_by_loops(primal)
+        self.inside: set[Value] | None = None  # the values of the innermost such loop that is being reversed
+        self.remainders: dict[tuple[Value, ...], Value] = {}  # what each sum has lost so far, by its place
+
+    @contextmanager
+    def reversing(self, loop: Op) -> Iterator[None]:
+        outer, body = (self.inside, self.remainders), list(loop.regions[0].walk())
+        if most_turns(loop) > _SHORT_SUM and any(op.kind is ops.DIFF_STORE for op in body):
+            regions = [region for op in (loop, *body) for region in op.regions]
+            self.inside = {value for op in body for value in op.results}
+            self.inside.update(value for region in regions for value in region.arguments)
+            self.remainders = {}
+        yield
+        self.inside, self.remainders = outer
+
+    def add(self, owner: Value, address: Value, term: Value) -> None:
+        """Adds a scalar to a part of the adjoint of `owner`."""
+        builder, remainder = self.builder, self._remainder(owner, address, term.type)
+        before = builder.load(address)
+        if remainder:
+            term = builder.value(ops.SUM, term, builder.load(remainder))
+        total = builder.value(ops.SUM, before, term)
+        builder.store(address, total)
+        if remainder:
+            lost = builder.add(builder.sub(before, total), term)
+            is_finite = builder.eq(builder.sub(lost, lost), 0)
+            builder.store(remainder, builder.select(is_finite, lost, zero(term.type)))
+
+    def _remainder(self, owner: Value, address: Value, type: Type) -> Value | None:
+        if (
+            self.inside is None
+            or owner in self.inside
+            or owner in self.made_by_loops
+            or isinstance(owner.type, Pointer)
+        ):
+            return None
+        indices = []
+        while address.op and address.op.kind is ops.MEMBER:
+            address, index = address.op.operands
+            indices.append(index)
+        place = owner, *indices
+        is_fixed = all(isinstance(index, Constant) for index in indices)
+        if place not in self.remainders and is_fixed and len(self.remainders) < _MAX_COMPENSATED:
+            self.remainders[place] = self.builder.named(self.declare(owner, type), "lost")
+        return self.remainders.get(place)
+
+
+def _made_by_loops(function: Function) -> set[Value]:
+    found: set[Value] = set()
+    for op in function.body.walk():
+        parts = [op, *(inner for region in op.regions for inner in region.walk())] if op.results else []
+        if any(is_loop(part) or not found.isdisjoint(part.operands) for part in parts):
+            found.update(op.results)
+    return found

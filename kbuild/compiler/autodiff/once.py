@@ -12,6 +12,7 @@ from kbuild.compiler.analysis.paths import tensor_path
 from kbuild.compiler.analysis.threads import Threads, Varies
 from kbuild.compiler.autodiff.prepare import is_automatic
 from kbuild.compiler.autodiff.sites import Site, sites_in
+from kbuild.compiler.indices.ranges import is_integer
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Function, Op, OpKind, Value
 from kbuild.compiler.passes.inline import Inliner, inlined_sizes
@@ -21,6 +22,9 @@ from kbuild.diagnostics import Diagnostic
 _MAX_OPS = 20_000  # of a kernel that is examined
 _INDICES = (ops.THREAD_INDEX, ops.BLOCK_INDEX)
 _ACCESSES = (ops.DIFF_LOAD, ops.DIFF_STORE)
+_ORDERINGS = (ops.LT, ops.LE, ops.GT, ops.GE)
+_PARTS = {ops.DIV: ops.DIV, ops.SHR: ops.DIV, ops.MOD: ops.MOD, ops.AND: ops.MOD}  # a quotient or a remainder
+_FEW = 32  # threads
 
 
 def _is_once(op: Op) -> bool:
@@ -55,11 +59,13 @@ class _Finder:
         self.routes = cache(self._routes)
         # A test such as `thread == 0` may single out one thread or iteration, so nothing is said of what it varies by.
         singled_out = self.threads.of(*(op.result for op in self.sites if op.kind in (ops.EQ, ops.NE)))
+        singled_out |= self.threads.of(*(op.result for op in self.sites if _may_leave_few(op))) & ~Varies.TIME
         self.apart = self.threads.of(*(op.result for op in self.sites if op.kind in _INDICES)) & ~singled_out
         self.iterations_count = Varies.TIME not in singled_out
         self.alike: defaultdict[Hashable, list[Op]] = defaultdict(list)
+        differentiated = {operand for op in self.sites if op.kind is not ops.DETACH for operand in op.operands}
         for op in self.sites:
-            if op.kind in _ACCESSES:
+            if op.kind is ops.DIFF_STORE or (op.kind is ops.DIFF_LOAD and op.result in differentiated):
                 self.alike[self._family(op)].append(op)
 
     def _forms(self, access: Op) -> list[Affine]:
@@ -75,7 +81,7 @@ class _Finder:
         routes = frozenset().union(*map(self.routes, _subscripts(access)))
         if self.apart & ~varies or (self.apart & Varies.THREAD and routes in ({ops.DIV}, {ops.MOD})):
             return "several threads reach this element"
-        if self.sites[access].loops and self.iterations_count and Varies.TIME not in varies:
+        if _repeats(self.sites[access]) and self.iterations_count and Varies.TIME not in varies:
             return "each iteration reaches this element again"
         if any(self._clashes(access, other) for other in self.alike[self._family(access)] if other is not access):
             return "another access reaches this element too"
@@ -89,8 +95,8 @@ class _Finder:
         if op is None or op.kind in _INDICES or not op.kind.is_pure:
             return frozenset([None])
         inner = frozenset().union(*map(self.routes, op.operands))
-        is_part = op.kind is ops.DIV or (op.kind is ops.MOD and isinstance(op.operands[1], Constant))
-        return frozenset([op.kind]) if is_part and inner == {None} else inner | _unless_linear(op)
+        is_part = op.kind is ops.DIV or (op.kind in _PARTS and isinstance(op.operands[1], Constant))
+        return frozenset([_PARTS[op.kind]]) if is_part and inner == {None} else inner | _unless_linear(op)
 
     def _clashes(self, access: Op, other: Op) -> bool:
         mine, theirs = self.sites[access], self.sites[other]
@@ -109,6 +115,18 @@ class _Finder:
             if atom.op and atom.op.kind is ops.THREAD_INDEX and self.threads.of(atom) & self.apart
         ]
         return any((one.constant - other.constant) % step == 0 for step in steps)
+
+
+def _may_leave_few(test: Op) -> bool:
+    """Whether it compares an integer with a small constant, as `thread < 1` does."""
+    bounds = [each for each in test.operands if isinstance(each, Constant) and is_integer(each.type)]
+    return test.kind in _ORDERINGS and any(0 <= bound.number <= _FEW for bound in bounds)
+
+
+def _repeats(site: Site) -> bool:
+    """Whether it lies in a loop, and not on a way out of it."""
+    regions = [region for holder in site.around for region in holder.regions if site.op in region.walk()]
+    return bool(site.loops) and not any(region.ops[-1].kind in (ops.BREAK, ops.RETURN) for region in regions)
 
 
 def _unless_linear(op: Op) -> frozenset[None]:

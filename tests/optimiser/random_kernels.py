@@ -29,7 +29,7 @@ INDEXING = {
 # These suit a differentiable kernel too.
 READING = ["table", "gather", "neighbour", "clamped", "if", "uniform", "loop", "return"]
 CHANGING = ["near", "window", "few", "walk", "atomic", "twin", "maybe twin", "any column", "array", "while"]
-# Each of these leaves a kernel its own blocks.
+# With a loop, each of these leaves a kernel its own blocks.
 IN_BLOCKS = ["block index", "wave", "shared"]
 TABLE_ROWS = 5
 SHARING = """
@@ -68,6 +68,8 @@ class Kernel:
         self.features += pick.sample(CHANGING, 0 if self.differentiable else pick.randint(1, 3))
         if seed % 8 == 5:
             self.features += [pick.choice(IN_BLOCKS), "few", "loop"]
+        if seed % 8 == 1:
+            self.features.append("block index")
         if seed % 4 == 2:
             self.row, self.rows = pick.choice([4, 7, 8]), pick.choice(["last", "last", "flat"])
             self.index = pick.choice(["int", "uint"])
@@ -259,7 +261,7 @@ class Kernel:
         return f"""[AutoPyBindCUDA] [CUDAKernel] {"[Differentiable]" * self.differentiable}
 void {self.name}({", ".join(f"{view}<{type}> {name}" for name, type in types.items())}, int n, int2 sizes, int2 threads)
 {{
-    uint3 id = cudaBlockIdx() * cudaBlockDim() + cudaThreadIdx();
+    let id = cudaBlockIdx() * {"int64_t3" if self.index == "int64_t" else "uint3"}(cudaBlockDim()) + cudaThreadIdx();
     {self.index} width = {self._size(-1)}, height = {"1" if self.indexing == "line" else self._size(-2)};
     {self.index} {INDEXING[self.indexing]};
     float a = 1, b = -2{", kept[3] = { 0, 1, 2 }" * ("array" in self.features)};{SHARING * ("shared" in self.features)}

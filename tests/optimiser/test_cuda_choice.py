@@ -163,9 +163,11 @@ def test_vectors_must_all_be_aligned(module, variant, pitch, chosen):
 
 
 @pytest.mark.parametrize("size", [1023, 1024, 1025])
-def test_sums_on_either_side_of_what_a_blocks_table_holds(module, variant, size):
+@pytest.mark.parametrize(("step", "expected"), [(1, "tiled"), (2, "loose")])
+def test_sums_on_either_side_of_what_a_blocks_table_holds(step, expected, module, variant, size):
     keys, sums = torch.arange(64 * 50).int() % size, torch.zeros(size).int()
-    assert variant(module.tally(keys=keys, sums=sums), len(keys)) == "loose"
+    spaced = keys.repeat_interleave(step)[::step]
+    assert variant(module.tally(keys=spaced, sums=sums), len(keys)) == expected
     assert torch.equal(sums, torch.zeros_like(sums).index_add(0, keys, 50 + torch.arange(len(keys)).int() // 64))
 
 

@@ -78,6 +78,8 @@ def bad_struct(function: str, path: str, value: object, type_name: str, fields: 
 
 
 def bad_pair(function: str, path: str, value: object, type_name: str, _: int) -> NoReturn:
+    if isinstance(value, torch.fx.Proxy):
+        check_tensor_type(function, path, value)
     raise ValueError(
         f"{function}: `{path}` is a {type_name}, so it takes a tensor, (tensor,) or (tensor, grad), "
         f"but got {_shown(value)}"

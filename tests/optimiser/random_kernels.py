@@ -320,6 +320,8 @@ void {self.name}({", ".join(f"{view}<{type}> {name}" for name, type in types.ite
         extent = {"image": sizes[::-1], "swapped": [*sizes]}.get(self.indexing, [math.prod(sizes)])
         extent[0] = math.ceil(extent[0] * launch.covered)
         extent[-1] = max(extent[-1], math.ceil(fewest_threads / math.prod(extent[:-1])))
+        if len(extent) == 2:
+            extent[1] = min(extent[1], 6 * 65535)  # CUDA's limit
         shape = (launch.block // 6, 6, 1) if len(extent) == 2 else (launch.block, 1, 1), (*extent, 1, 1)[:3]
         kernel, scalars = getattr(module.kernels, self.name), {"n": launch.n, "sizes": sizes, "threads": shape[1][:2]}
         kernel(**{name: view for name, view in views.items() if "." not in name}, **scalars).launchTotal(*shape)

@@ -137,6 +137,7 @@ class Combine(Rewriter):
         ):
             return
         self.added_by_each_lane.add(group.access.tensor)
+        self.sums.long_runs.add(group.access.tensor)
         with builder.when(self.get(group.enabled)):
             if shared and self.layouts[group.access.tensor].use.only_added:
                 self._pass_halo(group, op, values)
@@ -157,6 +158,8 @@ class Combine(Rewriter):
         if not (all(map(self._is_row_number, apart)) and self.layouts[group.access.tensor].use.only_added):
             return False
         self._remark(group, "is summed over the warp before it is added")
+        if self.persistent or self._visits(keys) > _SHORT_SUM:
+            self.sums.long_runs.add(group.access.tensor)
         turn, together = self.until_the_turn_ends, self._converged(op)
         if keys and turn and turn.scope is not self.builder.region and self.threads.reached(op) & lanes:
             turn.add(group, values, keys)
@@ -165,6 +168,16 @@ class Combine(Rewriter):
             found = tuple(self.builder.cast(self.get(key), UINT) for key in keys)
             self.sums.post(terms, None if together and not apart else found or (terms.base,))
         return True
+
+    def _visits(self, keys: tuple[Value, ...]) -> float:
+        """How often a thread may come back to one address here, in loops that do not move it on."""
+        moving, visits = set(keys), 1.0
+        for loop in reversed(self.loops):
+            if loop.kind is ops.FOR and loop.regions[0].arguments[0] in moving:
+                moving.update(self._keys([loop.operands[0]]))
+            else:
+                visits *= most_turns(loop)
+        return visits
 
     def _keys(self, atoms: list[Value]) -> tuple[Value, ...]:
         """The indices that an offset is worked out from: lanes that agree on them agree on it. Empty if unusual."""
@@ -208,7 +221,7 @@ class Combine(Rewriter):
                     builder.op(ops.ATOMIC, self._address(group, op, constant), term, attribute=ops.ADD)
 
     def _address(self, group: Group, op: Op, constant: int) -> Value:
-        tensor = self.sums.target(group.access, self.get(op.operands[1]))
+        tensor = self.sums.target(group.access.tensor, self.get(op.operands[1]))
         return address(self.builder, tensor, group.offset(self.builder, self.get), constant, group.access.type)
 
     def _alignment(self, group: Group) -> tuple[int, bool]:

@@ -13,7 +13,7 @@ from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Region, SharedVariable, Value, constant, zero
 from kbuild.compiler.ir.types import BOOL, UINT, VOID, Scalar
-from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, WARP, Scalars, address, helper
+from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, READING, WARP, Scalars, address, helper
 from kbuild.compiler.optimise.cuda.grouping import Group
 from kbuild.compiler.optimise.cuda.layouts import Layout
 
@@ -50,15 +50,13 @@ class Sums:
         replicated: Iterable[TensorPath],
     ) -> None:
         self.builder = builder
-        self.replicas: dict[TensorPath, Value] = {}  # the block's own
-        for path in replicated:
-            tensor = self._parameter(path)
-            (self.replicas[path],) = helper(builder, PURE, "own_replica", (), tensor.type, tensor)
+        self.replicated = set(replicated)
+        self.long_runs: set[TensorPath] = set()  # to one element of which a block may add many times
         self.posted: dict[tuple[tuple[Value, ...] | None, Scalar], list[Terms]] = {}  # each of one value
         self.tables: dict[TensorPath, _Table] = {}
         for path in tables:
             use = layouts[path].use
-            scalar, tensor = types.scalar_of(use.type.element), self.replicas.get(path) or self._parameter(path)
+            scalar, tensor = types.scalar_of(use.type.element), self._parameter(path)
             assert scalar
             sums = types.array(scalar, TABLE_BYTES // types.layout(scalar).size)
             memory = builder.value(ops.SHARED, attribute=SharedVariable(f"{use.name}_sums", sums))
@@ -68,14 +66,16 @@ class Sums:
     def _parameter(self, path: TensorPath) -> Value:
         return reduce(self.builder.extract, path[1:], self.builder.function.parameters[path[0]])
 
-    def target(self, access: Scalars, tensor: Value) -> Value:
-        """The tensor itself, or the replica that stands for it."""
-        return self.replicas.get(access.tensor, tensor)
+    def target(self, path: TensorPath, tensor: Value) -> Value:
+        """The tensor itself, or the block's replica of it. That is found anew at each use, to spare registers."""
+        if path not in self.replicated:
+            return tensor
+        return helper(self.builder, READING, "own_replica", (), tensor.type, tensor)[0]
 
     def close_tables(self) -> None:
         """At the kernel's end, which all threads reach, since a kernel with tables has no other `return`."""
-        for table in self.tables.values():
-            helper(self.builder, ACTING, "close_table", (), VOID, *table)
+        for path, (memory, tensor, in_use) in self.tables.items():
+            helper(self.builder, ACTING, "close_table", (), VOID, memory, self.target(path, tensor), in_use)
 
     def post(self, terms: Terms, keys: tuple[Value, ...] | None) -> None:
         """To be summed with the lanes that have the same `keys`. None promises the whole warp, and one address."""
@@ -123,7 +123,7 @@ class Sums:
         builder = self.builder
         with builder.when(terms.enabled), self.unless_in_table(terms.access, lambda: terms.base, terms.values):
             for offset, total in terms.values.items():
-                place = address(builder, self.target(terms.access, terms.tensor), terms.base, offset, total.type)
+                place = address(builder, self.target(terms.access.tensor, terms.tensor), terms.base, offset, total.type)
                 helper(builder, ACTING, "add_unless_zero", (), VOID, place, total)
 
     @contextmanager
@@ -135,7 +135,8 @@ class Sums:
             return
         with builder.inside(Region()) as private:
             for offset, value in values.items():
-                helper(builder, ACTING, "add_to_table", (offset,), VOID, table.memory, base(), value)
+                arguments = offset, int(access.tensor in self.long_runs)
+                helper(builder, ACTING, "add_to_table", arguments, VOID, table.memory, base(), value)
         with builder.inside(Region()) as direct:
             yield
         builder.if_(builder.ne(table.in_use, 0), private, direct)

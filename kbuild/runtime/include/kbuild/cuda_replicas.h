@@ -9,7 +9,6 @@ namespace kb {
 KB_INLINE View own_replica(const View& tensor) {
     View own = tensor;
     own.data += __umulhi(scrambled_block(), uint(tensor.size[max_rank - 1])) * uint(tensor.stride[max_rank - 1]);
-    own.size[max_rank - 1] = 1;
     return own;
 }
 

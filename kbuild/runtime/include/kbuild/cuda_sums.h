@@ -99,18 +99,19 @@ KB_INLINE uint open_table(Array<T, N>* table, const View& tensor) {
     uint last = 0;
 #pragma unroll
     for (int dimension = 0; dimension < max_rank; dimension++)
-        last += (uint(tensor.size[dimension]) - 1) * uint(tensor.stride[dimension]);
+        if (dimension < tensor.rank) last += (uint(tensor.size[dimension]) - 1) * uint(tensor.stride[dimension]);
     uint count = tensor.data && last < sizeof *table ? last / sizeof(T) + 1 : 0;
     for (uint i = rank_in_block(); i < count; i += blockDim.x * blockDim.y * blockDim.z) table->at[i] = T(0);
     __syncthreads();
     return count;
 }
 
-// A second atomic would be slow here. A look at the sum serves instead, since only its exponent matters.
-template <int constant, class T, int N>
+// A second atomic against drift would be slow here. A look at the sum serves instead, as only its exponent matters.
+template <int constant, bool may_drift, class T, int N>
 KB_INLINE void add_to_table(Array<T, N>* table, uint base, T term) {
     if (term == T(0)) return;
     T* place = reinterpret_cast<T*>(reinterpret_cast<char*>(table) + (base + constant));
+    if (!may_drift) return void(atomic<Add>(place, term));
     T seen = peek(place);
     uint mixed = uint(bit_cast<Bits<T>>(seen)) * 0x85EBCA6Bu + scrambled_block();
     uint random = (mixed ^ mixed >> 15) * 0xC2B2AE35u + own_lane() * 0x9E3779B9u;

@@ -66,10 +66,10 @@ def test_headers_compile_and_link_together(library):
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", ["first", "second"])
 def test_exported_functions_and_derivatives_run(library, name):
-    tensors = [torch.arange(4.0).cuda(), torch.zeros(4).cuda(), torch.zeros(18).cuda()]
+    tensors = [torch.arange(4.0).cuda(), torch.zeros(4).cuda(), torch.zeros(19).cuda()]
     torch.cuda.synchronize()
     getattr(ctypes.CDLL(str(library)), name)(*(ctypes.c_void_p(each.data_ptr()) for each in tensors))
-    assert tensors[2].tolist() == pytest.approx([1, 10, 496, 3, 2, -5, -4, 3, 3, 1, 40, 40, 36, 9, 6, 1.5, 6, 4])
+    assert tensors[2].tolist() == pytest.approx([1, 10, 496, 3, 2, -5, -4, 3, 3, 1, 40, 40, 36, 9, 6, 1.5, 6, 4, 8192])
 
 
 def test_signatures_stay_as_the_source_grows(tmp_path):

@@ -111,3 +111,14 @@ def test_filling_follows_strides(kernels, device):
     whole = torch.ones(3, 4, dtype=torch.int32, device=device)
     assert kernels.filled(whole[:, 1::2]).tolist() == [[[1, 2, 3]] * 2] * 3
     assert whole.tolist() == [[1, 0, 1, 0]] * 3
+
+
+def test_an_unmarked_matrix_lies_in_rows_if_the_build_says_so(load_text, device):
+    source = """[AutoPyBindCUDA] [CUDAKernel] void corners(TensorView<float> x, TensorView<float> y)
+    {
+        y[0] = (*(float2x2*)x.data_ptr())[0][1];
+        y[1] = (*(column_major float2x2*)x.data_ptr())[0][1];
+    }"""
+    x, y = torch.arange(1.0, 5, device=device), torch.zeros(2, device=device)
+    load_text(source, matrix_layout="row-major").corners(x=x, y=y).launchRaw((1, 1, 1), (1, 1, 1))
+    assert y.tolist() == [2, 3]

@@ -13,6 +13,12 @@ enum Side { Inside, Outside }
 
 [CudaDeviceExport] [Differentiable] float squared(DiffTensorView view, int row) { return view[row, 1] * view[row, 1]; }
 [CudaDeviceExport] half halved(half v) { return v / 2; }
+[CudaDeviceExport] [Differentiable] float repeated(half v, int times)
+{
+    float total = 0;
+    for (int i = 0; i < times; i++) total += v;
+    return total;
+}
 [CudaDeviceExport] float warp_sum(float v) { return WaveActiveSum(v); }
 
 struct Link { Link* next; float value; }

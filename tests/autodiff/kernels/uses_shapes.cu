@@ -35,6 +35,9 @@ extern "C" __global__ void KERNEL(float* table, float* d_table, float* out) {
     shapes::Link last{nullptr, 6}, first{&last, 5};
     *out++ = shapes::second(&first);
     *out++ = shapes::max(-1) + kbuild::other::max(2);
+    __half d_repeated;
+    shapes::bwd::repeated(__float2half(1), d_repeated, 8192, 1);  // a sum of halves would stop at 2,048
+    *out++ = __half2float(d_repeated);
 }
 
 extern "C" void LAUNCH(float* table, float* d_table, float* out) {

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from .refusals import bad_sequence, bad_struct, check_tensor_type
+from .shortcuts import is_jit_tracing
 
 
 class Layout(NamedTuple):
@@ -35,7 +36,7 @@ def _flatten(function: str, path: str, layout: Layout, value: Any, flat: list[An
             check_tensor_type(function, path, value)
         flat.append(value)
     elif layout.form == "number":
-        if isinstance(value, torch.Tensor) and not torch._C._is_tracing():  # where sizes are tensors
+        if isinstance(value, torch.Tensor) and not is_jit_tracing():  # where sizes are tensors
             raise TypeError(f"{function}: `{path}` must be a number that fits {layout.type_name}, but got Tensor")
         flat.append(value)
     else:

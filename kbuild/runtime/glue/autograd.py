@@ -7,18 +7,17 @@ extension's copy of the primal's launch, with its grid, its numbers and its tens
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
 
+from . import shortcuts
 from .descriptions import Slot
-from .registration import Registrar, below_autograd, returns
+from .nodes import has_tangent, is_followed
+from .registration import Registrar, returns
 
 if TYPE_CHECKING:
     from .operators import Operator
@@ -28,8 +27,10 @@ _SAVED, _INCOMING, _SOURCE = 1, 2, 3  # kb::host::Route::Origin
 
 
 class Autograd:
+    is_derivative = False
+
     def __init__(self, operator: Operator, kernels: dict[str, Any]) -> None:
-        self.operator, self.extension = operator, operator.extension
+        self.operator, self.extension, self.name = operator, operator.extension, operator.name
         inputs, outputs, instances = operator.inputs, operator.outputs, operator.description.instances
         self.backward_kernels = [
             kernels.get(f"{instance.kernel}.plain_bwd") or kernels.get(f"{instance.kernel}.bwd")
@@ -40,7 +41,7 @@ class Autograd:
         self.results = [slot for slot in outputs if slot.differentiable]
         self.saved_inputs = [slot for slot in inputs if slot.saved]
         self.saved_outputs = [slot for slot in outputs if slot.saved]
-        self.constant_outputs = [slot for slot in outputs if not slot.differentiable]
+        self.constant_outputs = [slot for slot in outputs if not (slot.differentiable and self.sources)]
         self.mutated = [slot for slot in inputs if slot.mutated]
         self.refusing = [slot for slot in inputs if slot.no_gradient]
         self.has_derivatives = bool(self.sources and self.results)
@@ -48,35 +49,30 @@ class Autograd:
     def register_derivatives(self, registrar: Registrar, name: str) -> None:
         if not self.has_derivatives:
             return
+        first_order = _FirstOrder(f"{self.operator.description.namespace}::{name}")
         types = ["Tensor" if type.startswith("Tensor") else type for type, _ in self.operator.description.arguments]
         jvp_schema = _schema([*types, *["Tensor?"] * len(self.sources)], len(self.results))
-        self.jvp_op = registrar.define(f"{name}__jvp", jvp_schema, self.run_jvp, self.allocate_tangents, _first_order)
+        self.jvp_op = registrar.define(f"{name}__jvp", jvp_schema, self.run_jvp, self.allocate_tangents, first_order)
         for slot in self.operator.inputs:
             types[slot.position] = "Tensor" if slot.saved else "SymInt[]"
         types += [*["Tensor"] * len(self.saved_outputs), *["Tensor?"] * len(self.results), "bool[]", "int"]
         schema = _schema(types, len(self.sources))
         self.backward_op = registrar.define(
-            f"{name}__backward", schema, self.run_backward, self.allocate_gradients, _first_order
+            f"{name}__backward", schema, self.run_backward, self.allocate_gradients, first_order
         )
 
     # The primal.
 
-    # Autograd's graph names its nodes after these classes. They are made on first use, to keep imports quick.
-
     @cached_property
     def eager_functions(self) -> list[Any]:
-        return [self._function(_Eager, instance) for instance in range(len(self.backward_kernels))]
-
-    @cached_property
-    def dispatched_functions(self) -> list[Any]:
-        return [self._function(_Dispatched, instance) for instance in range(len(self.backward_kernels))]
-
-    def _function(self, base: Any, instance: int) -> Any:
-        function: Any = type(self.operator.name, (base,), {})
-        context = function._backward_cls
-        context.autograd, context.instance, context.entry_point = self, instance, self.operator.entry_points[instance]
-        context.apply = base.backward  # torch's own would look for it on every call
-        return function
+        """Autograd's graph names its nodes after these classes. They are made on first use, to keep imports quick."""
+        functions = []
+        for instance, entry_point in enumerate(self.operator.entry_points):
+            functions.append(shortcuts.single_level_function(self.name, forward=_forward, backward=_backward))
+            context = shortcuts.context_class(functions[-1])
+            context.autograd, context.instance, context.entry_point = self, instance, entry_point
+            context.apply = _backward  # torch's own would look for it on every call
+        return functions
 
     def call(self, instance: int, *values: Any) -> Any:
         """From the extension, for plain tensors of which one requires grad."""
@@ -90,20 +86,27 @@ class Autograd:
             return operator.entry_points[instance](*values)
         return self.eager_functions[instance].apply(*flat)
 
-    def differentiate(self, op: Any, keys: Any, *flat: Any) -> Any:
+    def admit(self, flat: Sequence[Any]) -> bool:
         """From the dispatcher."""
         inputs = self.operator.inputs
         needs_gradient = torch.is_grad_enabled() and any(flat[slot.position].requires_grad for slot in inputs)
         if needs_gradient:
             self.refuse_gradients(flat)
-        duals = [slot for slot in inputs if _has_tangent(flat[slot.position])]
+        if duals := [slot for slot in inputs if has_tangent(flat[slot.position])]:
+            self.refuse_tangents(duals)
+        self.announce_writes(flat, self.has_derivatives and needs_gradient)
+        return self.has_derivatives and (needs_gradient or bool(duals))
+
+    def setup_context(self, ctx: Any, flat: Sequence[Any], result: Any) -> None:
+        ctx.instance = self.operator.choose(flat)
+        ctx.save_for_forward(*(flat[slot.position] for slot in self.operator.inputs))
+        self.keep(ctx, flat, _each(result))
+        self.mark_outputs(ctx, _each(result))
+
+    def refuse_tangents(self, duals: Sequence[Slot]) -> None:
         for slot in duals:
             if slot.no_tangent:
-                raise RuntimeError(f"{self.operator.name}: `{slot.name}` has a tangent, but {slot.no_tangent}")
-        self.announce_writes(flat, self.has_derivatives and needs_gradient)
-        if not (self.has_derivatives and (needs_gradient or duals)):
-            return below_autograd(op, keys, flat)
-        return _apply(self.dispatched_functions[self.operator.choose(flat)], *flat, _Redispatch.here(op, keys))
+                raise RuntimeError(f"{self.name}: `{slot.name}` has a tangent, but {slot.no_tangent}")
 
     def refuse_gradients(self, flat: Sequence[Any]) -> None:
         for slot in self.refusing:
@@ -112,11 +115,11 @@ class Autograd:
 
     def announce_writes(self, flat: Sequence[Any], will_save: bool) -> None:
         """The launch does so too, but sees neither a subclass nor a tensor that is being traced."""
+        saved = self.saved_inputs if will_save else []
         for slot in self.mutated:
-            saved = [(each, flat[each.position]._version) for each in self.saved_inputs] if will_save else []
-            torch.autograd.graph.increment_version(flat[slot.position])
-            for each, version in saved:
-                if flat[each.position]._version != version:
+            changes = shortcuts.increment_version(flat[slot.position], [flat[each.position] for each in saved])
+            for each, has_changed in zip(saved, changes, strict=True):
+                if has_changed:
                     raise RuntimeError(
                         f"{self.operator.name}: the kernel writes to `{slot.name}`, which is a view of the same tensor "
                         f"as `{each.name}`, whose values its derivative needs: clone one of them"
@@ -146,11 +149,14 @@ class Autograd:
         for slot in self.saved_outputs:
             output: Any = outputs[slot.position]
             saved.append(torch.zeros_like(output) if slot.saved_as_zeros else output)
-        ctx.to_save = tuple(saved)
+        ctx.save_for_backward(*saved)
 
     def mark_outputs(self, ctx: Any, outputs: Tensors) -> None:
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(outputs[slot.position] for slot in self.constant_outputs))
+
+    def backward(self, ctx: Any, *incoming: Any) -> Any:
+        return self.dispatch_backward(ctx, ctx.saved_tensors, incoming)
 
     def dispatch_backward(self, ctx: Any, saved: Tensors, of_outputs: Tensors) -> tuple[torch.Tensor | None, ...]:
         wanted = ctx.needs_input_grad
@@ -197,6 +203,19 @@ class Autograd:
 
     # Forward mode.
 
+    def jvp(self, ctx: Any, *tangents: Any) -> Any:
+        inputs, count = self.operator.inputs, len(self.operator.outputs)
+        self.refuse_tangents([slot for slot in inputs if tangents[slot.position] is not None])
+        if not self.has_derivatives:
+            return (None,) * max(count, 1)
+        flat = list(ctx.outline)
+        # With forward mode off, as it is here, a `torch.func.jvp` around this one would take the answer for a constant.
+        with shortcuts.forward_mode(True):
+            for slot, tensor in zip(inputs, ctx.saved_tensors, strict=True):
+                flat[slot.position] = forward_ad.unpack_dual(tensor).primal  # type: ignore[no-untyped-call]
+            result = self.jvp_op(*flat, *(tangents[slot.position] for slot in self.sources))
+        return _placed(self.results, _each(result), count)
+
     def run_jvp(self, *given: Any) -> Any:
         operator = self.operator
         flat, tangents = given[: -len(self.sources)], given[-len(self.sources) :]
@@ -220,113 +239,51 @@ class Autograd:
         return self.operator.result([outputs[slot.position] for slot in self.results])
 
 
-class _Redispatch(NamedTuple):
-    """The rest of a call. Functions switch autograd off, but the transforms around this one need it as it was."""
-
-    op: Any
-    keys: Any
-    reverse_mode: bool
-    forward_mode: bool
-
-    @staticmethod
-    def here(op: Any, keys: Any) -> _Redispatch:
-        return _Redispatch(op, keys, torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled())
-
-    def __call__(self, flat: Sequence[Any]) -> Any:
-        with torch.set_grad_enabled(self.reverse_mode), forward_ad._set_fwd_grad_enabled(self.forward_mode):
-            return below_autograd(self.op, self.keys, flat)
+def _forward(ctx: Any, *flat: Any) -> Any:
+    """For a call that skips the dispatcher."""
+    autograd: Autograd = ctx.autograd
+    result, ctx.record = autograd.extension.record(ctx.entry_point, *autograd.operator.nest(flat))
+    if isinstance(result, tuple):
+        autograd.keep(ctx, flat, result)
+        autograd.mark_outputs(ctx, result)
+    else:
+        autograd.keep(ctx, flat, (result,))
+    return result
 
 
-class _Function(_SingleLevelFunction):
-    """torch.autograd.Function without its handling of `torch.func`, which operators get from the dispatcher."""
-
-    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
-
-
-class _Eager(_Function):
-    """For a call that skips the dispatcher. So does its backward pass, unless something has begun to watch."""
-
-    @staticmethod
-    def forward(ctx: Any, *flat: Any) -> Any:
-        autograd: Autograd = ctx.autograd
-        result, ctx.record = autograd.extension.record(ctx.entry_point, *autograd.operator.nest(flat))
-        if isinstance(result, tuple):
-            autograd.keep(ctx, flat, result)
-            autograd.mark_outputs(ctx, result)
-        else:
-            autograd.keep(ctx, flat, (result,))
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, *incoming: Any) -> Any:
-        autograd: Autograd = ctx.autograd
-        saved = ctx.saved_tensors
-        if is_dynamo_compiling() or not autograd.extension.is_unobserved(*saved, *incoming):
-            return autograd.dispatch_backward(ctx, saved, incoming)
-        kernel = autograd.backward_kernels[ctx.instance]
-        return ctx.record.backward(kernel, autograd.routes, saved, incoming, ctx.needs_input_grad)
+def _backward(ctx: Any, *incoming: Any) -> Any:
+    """It skips the dispatcher too, unless something has begun to watch."""
+    autograd: Autograd = ctx.autograd
+    saved = ctx.saved_tensors
+    if is_dynamo_compiling() or not autograd.extension.is_unobserved(*saved, *incoming):
+        return autograd.dispatch_backward(ctx, saved, incoming)
+    kernel = autograd.backward_kernels[ctx.instance]
+    return ctx.record.backward(kernel, autograd.routes, saved, incoming, ctx.needs_input_grad)
 
 
-class _Dispatched(_Function):
-    """Like torch's own derivatives, it serves one level of `torch.func`, and so works beneath the dispatcher."""
+class _FirstOrder:
+    """The rules of a derivative. They fail only once something asks for a derivative of that."""
 
-    @staticmethod
-    def forward(ctx: Any, *given: Any) -> Any:
-        autograd: Autograd = ctx.autograd
-        *flat, redispatch = given
-        result = redispatch(flat)
-        ctx.save_for_forward(*(flat[slot.position] for slot in autograd.operator.inputs))
-        autograd.keep(ctx, flat, _each(result))
-        autograd.mark_outputs(ctx, _each(result))
-        return result
+    name, is_derivative = "FirstOrder", True
 
-    @staticmethod
-    def backward(ctx: Any, *incoming: Any) -> Any:
-        return ctx.autograd.dispatch_backward(ctx, ctx.saved_tensors, incoming)
+    def __init__(self, operator: str) -> None:
+        self.operator = operator
 
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        autograd: Autograd = ctx.autograd
-        flat = list(ctx.outline)
-        # With forward mode off, as it is here, a `torch.func.jvp` around this one would take the answer for a constant.
-        with forward_ad._set_fwd_grad_enabled(True):
-            for slot, tensor in zip(autograd.operator.inputs, ctx.saved_tensors, strict=True):
-                flat[slot.position] = forward_ad.unpack_dual(tensor).primal  # type: ignore[no-untyped-call]
-            result = autograd.jvp_op(*flat, *(tangents[slot.position] for slot in autograd.sources))
-        return _placed(autograd.results, _each(result), len(autograd.operator.outputs))
+    def admit(self, flat: Sequence[Any]) -> bool:
+        return any(map(is_followed, flat))
 
+    def refuse_gradients(self, flat: Sequence[Any]) -> None:
+        pass
 
-class _FirstOrder(_Function):
-    """Around a derivative. It fails only once something asks for a derivative of that."""
+    def setup_context(self, ctx: Any, flat: Sequence[Any], result: Any) -> None:
+        pass
 
-    @staticmethod
-    def forward(ctx: Any, redispatch: _Redispatch, *flat: Any) -> Any:
-        ctx.operator = redispatch.op.name().rpartition("__")[0]
-        return redispatch(flat)
-
-    @staticmethod
-    def backward(ctx: Any, *derivatives: Any) -> NoReturn:
+    def backward(self, ctx: Any, *derivatives: Any) -> NoReturn:
         raise RuntimeError(
-            f"{ctx.operator} has no second derivative: write its derivative as a [Differentiable] kernel of its own"
+            f"{self.operator} has no second derivative: write its derivative as a [Differentiable] kernel of its own"
         )
 
     jvp = backward
-
-
-def _first_order(op: Any, keys: Any, *flat: Any) -> Any:
-    tensors = [value for value in flat if isinstance(value, torch.Tensor)]
-    if any(_has_tangent(tensor) or (tensor.requires_grad and torch.is_grad_enabled()) for tensor in tensors):
-        return _apply(_FirstOrder, _Redispatch.here(op, keys), *flat)
-    return below_autograd(op, keys, flat)
-
-
-def _apply(function: Any, *given: Any) -> Any:
-    with enable_single_level_autograd_function() if torch._C._are_functorch_transforms_active() else nullcontext():
-        return function.apply(*given)
-
-
-def _has_tangent(tensor: torch.Tensor) -> bool:
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def _each(result: Any) -> tuple[Any, ...]:

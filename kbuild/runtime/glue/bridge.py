@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+
+from . import shortcuts
 
 CPU = -1  # other devices are CUDA's ordinals
 
@@ -17,57 +18,24 @@ def address_of(function: Any) -> int:
 
 
 def stable_entry_points() -> tuple[Any, ...]:
-    libtorch = ctypes.CDLL(torch._C.__file__)
     return (
         torch.Tensor.__dlpack_c_exchange_api__,
-        address_of(libtorch.torch_parallel_for),
+        address_of(shortcuts.libtorch().torch_parallel_for),
         _bump_version,
         _hidden_fields,
-        native_functions(libtorch),
+        shortcuts.native_functions(),
     )
 
 
 def _bump_version(tensor: torch.Tensor) -> bool:
     """False if it has none."""
-    torch._C._increment_version((tensor,))
+    torch.autograd.graph.increment_version(tensor)
     return not tensor.is_inference()
 
 
 def _hidden_fields(tensor: torch.Tensor) -> tuple[Any, ...]:
     """What DLPack leaves out."""
     return tensor.is_neg(), tensor.requires_grad, tensor.storage_offset()
-
-
-def native_functions(libtorch: ctypes.CDLL) -> list[int]:
-    """The addresses of what gives the `_hidden_fields` and bumps a version, and which word holds a version counter.
-
-    Python's ways would double a call's time. These are no part of the stable ABI, so all are null unless each exists,
-    and a tensor's object starts with the `at::Tensor` that they take.
-    """
-    names = (
-        "_ZN2at6native6is_negERKNS_6TensorE",
-        "_ZNK3c1010TensorImpl13requires_gradEv",
-        "aoti_torch_get_storage_offset",
-        "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
-    )
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        probe = torch.empty(0, device="cpu")
-        reachable = ctypes.c_void_p.from_address(id(probe) + object.__basicsize__).value == probe._cdata
-        words = _counter_words()
-    if not (reachable and len(words) == 1 and all(hasattr(libtorch, name) for name in names)):
-        return [0] * (len(names) + 1)
-    return [*(address_of(getattr(libtorch, name)) for name in names), *words]
-
-
-def _counter_words() -> list[int]:
-    """Where a TensorImpl points to its version counter: an alias shares it, `.data` has its own, inference none."""
-    with torch.inference_mode(False):
-        base = torch.empty(1, device="cpu")
-        tensors = [base, base.detach(), base.data]
-    with torch.inference_mode():
-        tensors.append(torch.empty(1, device="cpu"))
-    columns = zip(*((ctypes.c_void_p * 12).from_address(tensor._cdata) for tensor in tensors), strict=True)
-    return [at for at, (own, alias, data, none) in enumerate(columns) if own and own == alias != data and not none]
 
 
 def is_rocm() -> bool:
@@ -80,25 +48,12 @@ def has_cuda() -> bool:
 
 
 def raw_stream_getter() -> object:
-    """None if this torch's `cuda` tensors are not CUDA's, or it has none."""
-    return None if is_rocm() else getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    """None if this torch's `cuda` tensors are not CUDA's."""
+    return None if is_rocm() else shortcuts.raw_stream
 
 
 def added_keys() -> tuple[int, int, str, int]:
-    """How a thread finds the word that holds the dispatch keys that it has switched, and those that mean no tracer.
-
-    That is `dlsym`, a library and a symbol. They are no part of the stable ABI, so the first is null unless the word
-    is seen to follow a change.
-    """
-    libtorch, symbol = ctypes.CDLL(torch._C.__file__), "_ZN3c104impl26raw_local_dispatch_key_setE"
-    of_inference = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView).raw_repr()
-    probe, follows = torch._C.DispatchKey.FuncTorchVmapMode, False
-    with suppress(ValueError):
-        word = ctypes.c_uint64.in_dll(libtorch, symbol)
-        expected = word.value | torch._C.DispatchKeySet(probe).raw_repr()
-        with torch._C._IncludeDispatchKeyGuard(probe):
-            follows = word.value == expected
-    return address_of(libtorch.dlsym) if follows else 0, libtorch._handle, symbol, of_inference
+    return shortcuts.added_keys()
 
 
 def thread_count() -> int:
@@ -107,10 +62,10 @@ def thread_count() -> int:
 
 def eager_tests() -> tuple[Any, ...]:
     """What tells whether a call may skip the dispatcher. Autocast is absent, as it spares tensors that already fit."""
-    interceptors = torch._C._is_torch_function_mode_enabled, torch._C._autograd._profiler_enabled
-    with_keys = torch._C._len_torch_dispatch_stack, torch._C._are_functorch_transforms_active, torch._C._is_tracing
-    settings = torch.is_grad_enabled, torch.is_inference_mode_enabled, torch._C._is_tracing
-    return interceptors, with_keys, *settings, torch._C._get_deterministic_algorithms, torch.autograd.forward_ad
+    interceptors = shortcuts.has_function_mode, shortcuts.is_profiling
+    with_keys = shortcuts.has_dispatch_mode, shortcuts.has_transform, shortcuts.is_jit_tracing
+    settings = torch.is_grad_enabled, torch.is_inference_mode_enabled, shortcuts.is_jit_tracing
+    return interceptors, with_keys, *settings, shortcuts.is_deterministic, *shortcuts.dual_level
 
 
 # By `kb::host::DType`.
@@ -123,11 +78,8 @@ DTYPES: dict[int, torch.dtype] = {
 
 
 def allocators() -> tuple[Any, ...]:
-    """Those that torch.compile's own code calls, at half the cost of `torch.empty`. `allocate` serves without them."""
-    guards = torch._C._dynamo.guards
-    current_device = getattr(torch._C, "_cuda_getDevice", None)
-    on_cuda = getattr(guards, "_empty_strided_cuda", None) if current_device else None
-    return getattr(guards, "_empty_strided_cpu", None), on_cuda, current_device, DTYPES
+    """`allocate` serves in place of one that is None."""
+    return shortcuts.empty_on_cpu, shortcuts.empty_on_cuda, shortcuts.current_device, DTYPES
 
 
 @cache
@@ -141,15 +93,19 @@ def default_device(has_cuda_code: int) -> int:
 
 def allocate(function: str, shape: tuple[int, ...], dtype: int, device: int) -> torch.Tensor:
     try:
-        return torch.empty(shape, dtype=DTYPES[dtype], device=torch_device(device))
+        # A `torch.func` transform wraps each new tensor, and a wrapper has no data.
+        return torch.func.debug_unwrap(torch.empty(shape, dtype=DTYPES[dtype], device=torch_device(device)))
     except RuntimeError as problem:
         raise type(problem)(f"{function}: cannot allocate a tensor of shape {shape}: {problem}") from None
 
 
 def zero(tensor: torch.Tensor) -> None:
     """A `torch.func` transform would refuse to change a tensor that it did not see allocated."""
-    with torch._C._DisableFuncTorch():
-        tensor.zero_()
+    if shortcuts.without_transforms:
+        with shortcuts.without_transforms():
+            tensor.zero_()
+    else:
+        tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
 
 
 class _Widened(NamedTuple):
@@ -199,6 +155,10 @@ class _Overwritten(torch.autograd.Function):
 
 def cut_history(kernel: str, path: str, tensor: torch.Tensor) -> None:
     """Makes a backward pass fail if it gets to a tensor that no longer holds what its history computed."""
-    whole = tensor if tensor._base is None else tensor._base
+    whole = shortcuts.base_of(tensor)
     if whole.grad_fn and not hasattr(whole.grad_fn, "overwritten_by"):
-        _Overwritten.apply(whole, kernel, path)
+        try:
+            _Overwritten.apply(whole, kernel, path)
+        except RuntimeError as problem:
+            if "view of a leaf" not in str(problem):  # which has no history to cut
+                raise

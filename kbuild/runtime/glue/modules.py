@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from . import bridge, driver, faults, forks, hand_written, refusals
+from . import bridge, driver, faults, forks, hand_written, refusals, shortcuts
 from .members import DiffTensorView, describe, struct_class
 from .origins import Origin, Reduced
 
@@ -108,8 +108,7 @@ def fill_module(
         getattr(opened, keys[spelling])
         return keys[spelling]
 
-    # As `torch.compiler.assume_constant_result` does, which would import the whole of the compiler.
-    open_variant._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    shortcuts.mark_constant(open_variant)
 
     def variant(**defines: object) -> Any:
         """This module as built with other values of its defines. One that is left out keeps its default."""

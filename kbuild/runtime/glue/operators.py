@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import arguments, unsigned
+from . import arguments, shortcuts, unsigned
 from .autograd import Autograd
 from .bridge import has_cuda
 from .descriptions import Description, Slot
@@ -19,7 +19,7 @@ from .origins import Origin
 from .refusals import mixed_devices
 from .registration import Registrar, returns
 
-_AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
+_AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
 
 def replace_entry_points(
@@ -62,12 +62,15 @@ class Operator:
         name = _free_name(description)
         self.autograd = Autograd(self, kernels)
         schema = f"({', '.join(map(' '.join, description.arguments))}) -> {returns(len(self.outputs))}"
-        mutated = [slot.position for slot in self.autograd.mutated]
-        self.op = registrar.define(name, schema, self.run, self.allocate, self.autograd.differentiate, mutated)
+        mutated = {slot.position: description.arguments[slot.position][1] for slot in self.autograd.mutated}
+        self.op = registrar.define(name, schema, self.run, self.allocate, self.autograd, mutated)
         self.autograd.register_derivatives(registrar, name)
         for device_type, key in _AUTOCAST_KEYS.items() if self.inputs else ():
-            registrar.library.impl(name, partial(self.autocast, device_type), key.name)
-        choices = ((each, partial(self.autograd.call, instance)) for instance, each in enumerate(entry_points))
+            registrar.library.impl(name, partial(self.autocast, device_type), key)
+        choices = (
+            (each, partial(self.autograd.call, instance) if shortcuts.HAS_LEVELS else self.dispatch)
+            for instance, each in enumerate(entry_points)
+        )
         self.eager = extension.make_eager(self.dispatch, *itertools.chain(*choices))
 
     def __repr__(self) -> str:
@@ -159,11 +162,14 @@ class Operator:
             return sum(not allowed for allowed, _, _ in changes), lossy, -width if lossy else width
 
         cast = list(flat)
-        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_AUTOCAST_KEYS[device_type])):
+        torch.set_autocast_enabled(device_type, False)
+        try:
             for slot, may_change, dtype in zip(self.inputs, free, min(self.dtypes, key=rank), strict=True):
                 if may_change and dtype.is_floating_point:
                     cast[slot.position] = flat[slot.position].to(dtype)
             return self.op(*cast)
+        finally:
+            torch.set_autocast_enabled(device_type, True)
 
 
 def _may_be_cast(slot: Slot, tensor: torch.Tensor, device_type: str) -> bool:

@@ -98,15 +98,15 @@ def check_tensor_type(function: str, path: str, value: object) -> None:
 
 
 def _overridden_hook(subclass: type) -> str | None:
-    harmless = {
-        "__torch_dispatch__": [inspect.getattr_static(torch.Tensor, "__torch_dispatch__")],
-        "__torch_function__": [vars(torch.Tensor)["__torch_function__"], torch._C._disabled_torch_function_impl],
-    }
-    return next((hook for hook, known in harmless.items() if inspect.getattr_static(subclass, hook) not in known), None)
+    for hook in ("__torch_dispatch__", "__torch_function__"):
+        own, *harmless = (inspect.getattr_static(each, hook) for each in (subclass, torch.Tensor, torch.nn.Parameter))
+        if own not in harmless:
+            return hook
+    return None
 
 
 def bad_tensor(function: str, path: str | None, tensor: torch.Tensor, dtype: int) -> NoReturn:
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor):
+    if torch.func.debug_unwrap(tensor, recurse=False) is not tensor:
         problem = f"has no data of its own inside a torch.func transform: {CURE}"
     elif tensor.layout != torch.strided or tensor.is_nested:
         problem = f"must be a dense tensor, but is {'nested' if tensor.is_nested else tensor.layout}"

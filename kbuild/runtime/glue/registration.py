@@ -10,7 +10,11 @@ from typing import Any
 
 import torch
 
+from .nodes import Rules, register_autograd
+
 Kernel = Callable[..., Any]
+
+_AUTOGRAD_FILES = ("autograd.py", "nodes.py")
 
 
 def returns(count: int) -> str:
@@ -25,13 +29,13 @@ class Registrar:
         self.library: Any = torch.library.Library(namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
         self._namespace = getattr(torch.ops, namespace)
         # Now, since a new version may be installed while this one runs.
-        text = b"".join(path.read_bytes() for path in (generated, Path(__file__).with_name("autograd.py")))
+        text = b"".join(path.read_bytes() for path in (generated, *map(Path(__file__).with_name, _AUTOGRAD_FILES)))
         self._cache_tag = f"+kbuild{hashlib.sha256(text).hexdigest()[:16]}"
 
     def define(
-        self, name: str, schema: str, run: Kernel, allocate: Kernel, differentiate: Kernel, mutated: Sequence[int] = ()
+        self, name: str, schema: str, run: Kernel, allocate: Kernel, rules: Rules, mutated: dict[int, str] | None = None
     ) -> Any:
-        """`differentiate` takes the operator and the dispatcher's keys before the arguments."""
+        """`mutated` has the names of the arguments that it writes to, by position."""
         library = self.library
         library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
         op = getattr(self._namespace, name).default
@@ -42,8 +46,9 @@ class Registrar:
             library.impl(name, allocate, "Meta")
         else:  # slower to register, but with no input nothing else would give a fake tensor its device
             torch.library.register_fake(op, allocate, lib=library)
-        library.impl(name, partial(differentiate, op), "Autograd", with_keyset=True)
-        torch.library.register_vmap(op, partial(_map_over_batch, op, mutated), lib=library)
+        vmap = partial(_map_over_batch, op, mutated or {})
+        register_autograd(library, name, op, rules, vmap)
+        torch.library.register_vmap(op, vmap, lib=library)
         return op
 
     def _traced(self, allocate: Kernel, *arguments: Any) -> Any:
@@ -55,13 +60,8 @@ class Registrar:
         return allocate(*arguments)
 
 
-def below_autograd(op: Any, keys: Any, arguments: Sequence[Any]) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
-
-
 def _map_over_batch(
-    op: Any, mutated: Sequence[int], info: Any, dimensions: Sequence[Any], *arguments: Any
+    op: Any, mutated: dict[int, str], info: Any, dimensions: Sequence[Any], *arguments: Any
 ) -> tuple[Any, Any]:
     """A kernel's subscripts are its own, so each member of the batch gets a call."""
     batches = {}
@@ -70,8 +70,7 @@ def _map_over_batch(
             batch = arguments[position].movedim(dimension, 0)
             batches[position] = batch if position in mutated else batch.contiguous()
         elif position in mutated:
-            name = op._schema.arguments[position].name
-            raise RuntimeError(f"{op.name()} writes to `{name}`, so vmap must map over that too")
+            raise RuntimeError(f"{op.name()} writes to `{mutated[position]}`, so vmap must map over that too")
 
     def call(member: Callable[[torch.Tensor], torch.Tensor], given: Sequence[Any]) -> tuple[torch.Tensor, ...]:
         result = op(*(member(batches[at]) if at in batches else value for at, value in enumerate(given)))

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 import torch
 
+from . import shortcuts
+
 truncate, to_float, negation = torch.sym_int, torch.sym_float, torch.sym_not
+require = shortcuts.check
 
 
 def smallest(*numbers: Any) -> Any:
@@ -39,10 +42,6 @@ def same_shape(left: Sequence[Any], right: Sequence[Any]) -> Any:
     for one, other in zip(left, right, strict=True):
         same = same & (one == other)
     return same
-
-
-def require(holds: Any, message: Callable[[], str]) -> None:
-    torch._check(holds, message)
 
 
 def output(sizes: Sequence[Any], dtype: str, device: torch.device | str) -> torch.Tensor:

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import gc
+import inspect
+import sys
+import threading
+import traceback
+import uuid
+from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from . import shortcuts
 
 CURE = "declare an entry point in kbuild.toml and call that, or wrap the call in torch.library.custom_op"
 
@@ -16,56 +23,92 @@ _TRACING_MODES = {
     "FunctionalTensorMode": "functionalisation",
     "FakeTensorMode": "FakeTensorMode",
 }
-# These keep results for the backward pass. They run an autograd.Function as it is, and it answers for its own writes.
+# The modes of these modules keep results for the backward pass. They run an autograd.Function as it is, and it answers
+# for its own writes.
 _SAVING_MODES = {
-    "_CachingTorchDispatchMode": "selective checkpointing",
-    "_CloneArgBeforeMutateMode": "allow_mutation_on_saved_tensors",
+    "torch.utils.checkpoint": "selective checkpointing",
+    "torch.autograd.graph": "allow_mutation_on_saved_tensors",
 }
+
+_probed = threading.local()
 
 
 def blind_tracer() -> str | None:
     """Its name, if one is at work. A mode is off the stack while it runs an operator, so a custom one may launch."""
-    if torch._C._is_tracing() and not _is_tracing_a_function():
+    # torch.jit.trace records an autograd.Function as a call of Python.
+    if shortcuts.is_jit_tracing() and not _is_below_a_forward():
         return "torch.jit.trace"
-    is_in_function = not torch._C._is_fwd_grad_enabled()
-    known = _TRACING_MODES if is_in_function else _TRACING_MODES | _SAVING_MODES
-    kinds = {kind.__name__ for mode in _active_modes() for kind in type(mode).__mro__}
-    return next((name for kind, name in known.items() if kind in kinds), None)
+    modes = shortcuts.active_modes()
+    kinds = [kind for mode in (_probe_modes() if modes is None else modes) for kind in type(mode).__mro__]
+    names, modules = {kind.__name__ for kind in kinds}, {kind.__module__ for kind in kinds}
+    if tracer := next((name for kind, name in _TRACING_MODES.items() if kind in names), None):
+        return tracer
+    saver = next((name for module, name in _SAVING_MODES.items() if module in modules), None)
+    return saver if saver and not _is_in_a_function() else None
 
 
 def explain_to_dynamo(callable_type: type) -> None:
     """Gives the cure in torch.compile's reason for a graph break, which is the error of a strict torch.export."""
     call = vars(callable_type)["__call__"]
-    if hasattr(call, "_torchdynamo_disable"):
+    if inspect.isfunction(call):  # it has been replaced already
         return
 
     def untraced_call(self: object, /, *values: Any, **named: Any) -> Any:
         return call(self, *values, **named)
 
-    # As `torch.compiler.disable` does, which would import the whole of the compiler.
-    reason = f"a raw kernel or a [TorchEntryPoint] function is not an operator: {CURE}"
-    vars(untraced_call).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
+    shortcuts.mark_untraced(untraced_call, f"a raw kernel or a [TorchEntryPoint] function is not an operator: {CURE}")
     # Dynamo reads the type's dictionary. Setting the attribute would send every call through Python too.
     (members,) = gc.get_referents(vars(callable_type))
     members["__call__"] = untraced_call
 
 
-def _is_tracing_a_function() -> bool:
-    """torch.jit.trace records an autograd.Function as a call of Python, which has no outputs until it returns."""
-    graph: Any = torch._C._get_tracing_state().graph()
-    return any(node.outputsSize() == 0 for node in graph.findAllNodes("prim::PythonOp"))
+def _is_in_a_function() -> bool:
+    if shortcuts.is_forward_mode_enabled:
+        return not shortcuts.is_forward_mode_enabled()
+    return torch.is_inference_mode_enabled() or _is_below_a_forward()
 
 
-def _active_modes() -> list[object]:
-    modes: list[object] = []
-    if _is_on(DispatchKey.Python):
-        modes += _get_current_dispatch_mode_stack()
-    if _is_on(DispatchKey.PreDispatch):
-        keys = torch._C._TorchDispatchModeKey
-        modes += map(torch._ops._get_dispatch_mode_pre_dispatch, (keys.PROXY, keys.FUNCTIONAL))
+def _is_below_a_forward() -> bool:
+    """Whether an autograd.Function's `forward` is among the callers, and no trace has begun since."""
+    forwards = {getattr(each.forward, "__code__", None) for each in _subclasses(torch.autograd.Function)}
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code in forwards:
+            return True
+        if frame.f_globals.get("__package__") == "torch.jit":
+            break
+    return False
+
+
+def _subclasses(base: Any) -> Iterator[Any]:
+    for subclass in base.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def _probe_modes() -> list[object]:
+    """Calls an operator that does nothing, and sees whose `__torch_dispatch__` it passes through."""
+    probe, _library = _probe()
+    _probed.modes = []
+    probe()
+    modes: list[object] = vars(_probed).pop("modes")
     return modes
 
 
-def _is_on(key: DispatchKey) -> bool:
-    included = torch._C._dispatch_tls_is_dispatch_key_included(key)
-    return included and not torch._C._dispatch_tls_is_dispatch_key_excluded(key)
+@cache
+def _probe() -> tuple[Any, object]:
+    """The operator, and the library that keeps it. Each copy of the glue has its own."""
+    namespace = f"kbuild_{uuid.uuid4().hex}"
+    library: Any = torch.library.Library(namespace, "DEF")  # type: ignore[no-untyped-call]
+    library.define("probe() -> ()")
+    library.impl("probe", _note_modes, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{namespace}::probe", _note_modes, lib=library)
+    return getattr(torch.ops, namespace).probe.default, library
+
+
+def _note_modes() -> None:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        code = frame.f_code
+        if code is _probe_modes.__code__:
+            break
+        if code.co_name == "__torch_dispatch__" and code.co_argcount:
+            _probed.modes.append(frame.f_locals[code.co_varnames[0]])

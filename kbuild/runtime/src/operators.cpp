@@ -132,9 +132,9 @@ PyMethodDef operator_functions[] = {
 bool connect_operators() {
     PyObject* found = ask(glue.bridge, "eager_tests", "()");  // kept for good
     return found &&
-           PyArg_ParseTuple(found, "OOOOOOO", &interceptors, &keyed_interceptors, &is_grad_enabled, &is_inference,
-                            &is_tracing, &is_deterministic, &forward_ad) &&
-           (dual_level_name = PyUnicode_InternFromString("_current_level")) && connect_records();
+           PyArg_ParseTuple(found, "OOOOOOOO", &interceptors, &keyed_interceptors, &is_grad_enabled, &is_inference,
+                            &is_tracing, &is_deterministic, &forward_ad, &dual_level_name) &&
+           connect_records();
 }
 
 bool grad_is_enabled() { return may_hold(PyObject_CallNoArgs(is_grad_enabled)); }

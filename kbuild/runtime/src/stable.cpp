@@ -16,16 +16,16 @@ static struct {
     bool (*is_neg)(const void* tensor);
     bool (*requires_grad)(const void* implementation);
     int32_t (*storage_offset)(const void* tensor, int64_t* offset);
-    void (*bump_version)(const void* tensor);  // throws if it has no version counter
-    int counter_word;  // of a tensor's implementation, which points to that
+    const void* const* (*version_counter)(const void* tensor);  // which is null for an inference tensor
+    void (*bump_version)(const void* tensor);  // throws if that is null
 } native;
 
 bool connect_torch() {
     PyObject *found = ask(glue.bridge, "stable_entry_points", "()"), *capsule;
     // `found` is kept for good, and with it all that it holds.
-    if (!found || !PyArg_ParseTuple(found, "OKOO(KKKKi)", &capsule, &torch_parallel_for, &increment_version,
+    if (!found || !PyArg_ParseTuple(found, "OKOO(KKKKK)", &capsule, &torch_parallel_for, &increment_version,
                                     &hidden_fields, &native.is_neg, &native.requires_grad, &native.storage_offset,
-                                    &native.bump_version, &native.counter_word))
+                                    &native.version_counter, &native.bump_version))
         return false;
     exchange = static_cast<const dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
     if (!exchange) return false;
@@ -71,8 +71,8 @@ bool read_tensor(PyObject* tensor, Strided& strided) {
 
 bool bump_version(PyObject* tensor, bool& has_version) {
     if (native.bump_version) {
-        auto handle = reinterpret_cast<void* const* const*>(tensor + 1);
-        if ((has_version = (*handle)[native.counter_word])) native.bump_version(handle);
+        const void* handle = tensor + 1;
+        if ((has_version = *native.version_counter(handle))) native.bump_version(handle);
         return true;
     }
     PyObject* bumped = PyObject_CallFunctionObjArgs(increment_version, tensor, nullptr);

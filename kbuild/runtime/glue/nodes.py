@@ -1,0 +1,138 @@
+"""How a call through the dispatcher gets its node in autograd's graph, and in those of `torch.func`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch.autograd import forward_ad
+
+from . import shortcuts
+
+_TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"  # where a call is before the innermost transform has seen it
+
+
+class Rules(Protocol):
+    """An operator's derivatives, as torch.autograd.Function has them."""
+
+    name: str
+    is_derivative: bool
+
+    def admit(self, flat: Sequence[Any]) -> bool:
+        """Whether the call needs a node. It raises if a derivative would be lost."""
+
+    def refuse_gradients(self, flat: Sequence[Any]) -> None: ...
+    def setup_context(self, ctx: Any, flat: Sequence[Any], result: Any) -> None: ...
+    def backward(self, ctx: Any, *incoming: Any) -> Any: ...
+    def jvp(self, ctx: Any, *tangents: Any) -> Any: ...
+
+
+def register_autograd(library: Any, name: str, op: Any, rules: Rules, vmap: Callable[..., Any]) -> None:
+    if shortcuts.HAS_LEVELS:
+        library.impl(name, _LevelByLevel(op, rules).differentiate, "Autograd", with_keyset=True)
+    else:
+        kernels = _AllLevelsAtOnce(op, rules, vmap)
+        library.impl(name, kernels.differentiate, "Autograd", with_keyset=True)
+        library.impl(name, kernels.transform, _TRANSFORMS_KEY, with_keyset=True)
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return getattr(*shortcuts.dual_level) >= 0 and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+
+
+def is_followed(value: object) -> bool:
+    """By either mode of autograd."""
+    return isinstance(value, torch.Tensor) and (has_tangent(value) or (value.requires_grad and torch.is_grad_enabled()))
+
+
+class _LevelByLevel:
+    """Like torch's own derivatives, it works beneath the dispatcher, which calls it for each level of `torch.func`."""
+
+    def __init__(self, op: Any, rules: Rules) -> None:
+        self.op, self.rules = op, rules
+
+    @cached_property
+    def function(self) -> Any:
+        """Made on first use, to keep imports quick."""
+        rules = self.rules
+        return shortcuts.single_level_function(rules.name, forward=self.forward, backward=_backward, jvp=rules.jvp)
+
+    def differentiate(self, keys: Any, *flat: Any) -> Any:
+        if not self.rules.admit(flat):
+            return shortcuts.below_autograd(self.op, keys, flat)
+        caller = _Caller(keys, torch.is_grad_enabled(), shortcuts.is_forward_mode_enabled())
+        return shortcuts.apply_at_this_level(self.function, *flat, caller)
+
+    def forward(self, ctx: Any, *given: Any) -> Any:
+        *flat, caller = given
+        with torch.set_grad_enabled(caller.reverse_mode), shortcuts.forward_mode(caller.forward_mode):
+            result = shortcuts.below_autograd(self.op, caller.keys, flat)
+        _setup_context(self.rules, ctx, flat, result)
+        return result
+
+
+class _Caller(NamedTuple):
+    """Functions switch autograd off, but the transforms around this one need it as it was."""
+
+    keys: Any
+    reverse_mode: bool
+    forward_mode: bool
+
+
+class _AllLevelsAtOnce:
+    """With public names alone. A torch.autograd.Function goes through the transforms itself, so it must start above
+    them. It then calls the operator again with autograd off, and that call passes through here."""
+
+    def __init__(self, op: Any, rules: Rules, vmap: Callable[..., Any]) -> None:
+        self.op, self.rules, self.vmap = op, rules, vmap
+        # What torch does for an operator that has no kernel of its own there.
+        self.past_autograd: Any = torch.library.get_kernel(op, "AutogradCPU")
+        self.into_transform: Any = torch.library.get_kernel(op, _TRANSFORMS_KEY)
+
+    @cached_property
+    def function(self) -> Any:
+        methods: dict[str, Callable[..., Any]] = {
+            "forward": self.forward,
+            "setup_context": self.setup_context,
+            "backward": _backward,
+            "jvp": self.rules.jvp,
+            "vmap": self.vmap,
+        }
+        members = {key: staticmethod(method) for key, method in methods.items()}
+        return type(self.rules.name, (torch.autograd.Function,), members)
+
+    def differentiate(self, keys: Any, *flat: Any) -> Any:
+        self.rules.admit(flat)
+        if any(map(is_followed, flat)):
+            return self.function.apply(*flat)
+        return self.past_autograd.call_boxed(keys, *flat)
+
+    def transform(self, keys: Any, *flat: Any) -> Any:
+        # A derivative may be called with forward mode off, which hides the tangents of the transforms around it.
+        if self.rules.is_derivative or any(_is_transformed(value) and is_followed(value) for value in flat):
+            return self.function.apply(*flat)
+        return self.into_transform.call_boxed(keys, *flat)
+
+    def forward(self, *flat: Any) -> Any:
+        return self.op(*flat)
+
+    def setup_context(self, ctx: Any, flat: Sequence[Any], result: Any) -> None:
+        if ctx.next_functions:  # this level is recording
+            self.rules.refuse_gradients(flat)
+        _setup_context(self.rules, ctx, flat, result)
+
+
+def _setup_context(rules: Rules, ctx: Any, flat: Sequence[Any], result: Any) -> None:
+    ctx.rules = rules
+    rules.setup_context(ctx, flat, result)
+
+
+def _backward(ctx: Any, *incoming: Any) -> Any:
+    """Compiled autograd can trace a function here, but no method."""
+    return ctx.rules.backward(ctx, *incoming)
+
+
+def _is_transformed(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and torch.func.debug_unwrap(value, recurse=False) is not value

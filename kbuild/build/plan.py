@@ -43,7 +43,14 @@ from kbuild.build.processors import (
 from kbuild.build.requests import Bind, Request, Translate
 from kbuild.build.search_paths import HEADER_VARIABLES, Flags
 from kbuild.build.steps import Search, Step, flags_file, tracking_flags
-from kbuild.build.toolchain import find_cxx, find_cxx_for, find_launcher, python_config_for, python_headers
+from kbuild.build.toolchain import (
+    FREE_THREADED,
+    find_cxx,
+    find_cxx_for,
+    find_launcher,
+    python_config_for,
+    python_headers,
+)
 from kbuild.build.torch_install import LIBRARIES, Torch, find_torch
 from kbuild.build.workspace import KBUILD_FOLDER, Workspace
 from kbuild.compiler.options import Located
@@ -137,7 +144,8 @@ class Plan:
         headers = [python_headers()]
         settings = {**self.cxx_settings, "Python": f"{sys.version} in {sys.base_prefix}"}
         if abi == "stable":
-            flags += ["-std=c++17", "-DPy_LIMITED_API=0x030A0000", "-fno-exceptions", "-fno-rtti"]
+            flags += ["-std=c++17", "-fno-exceptions", "-fno-rtti"]
+            flags += [] if FREE_THREADED else ["-DPy_LIMITED_API=0x030A0000"]
         else:
             flags += [f"-std=c++{self.torch.standard}", f"-D_GLIBCXX_USE_CXX11_ABI={self.torch.cxx11_abi:d}"]
             headers += self.torch.include_dirs

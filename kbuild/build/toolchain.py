@@ -20,6 +20,9 @@ from kbuild.diagnostics import error
 
 Remember = Callable[[str, Callable[[], Probe]], dict[str, Any]]
 
+# Such a Python has no stable ABI, so what is built for it serves its version alone.
+FREE_THREADED = "t" in sys.abiflags
+
 _WRAPPERS = ("ccache", "sccache", "distcc")
 _HEAD_BYTES = 1 << 16
 
@@ -154,8 +157,6 @@ def find_launcher(words: Sequence[str]) -> tuple[str, ...]:
 
 
 def python_headers() -> Path:
-    if "t" in sys.abiflags:
-        raise error("free-threaded Python is not supported", help="build with a Python that has the GIL")
     folder = Path(sysconfig.get_path("include"))
     if not (folder / "Python.h").is_file():
         package = f"python{sysconfig.get_python_version()}-dev"

@@ -15,6 +15,7 @@ from kbuild.build.lock import locked
 from kbuild.build.plan import Plan
 from kbuild.build.processors import own_machine
 from kbuild.build.steps import Observer, Step
+from kbuild.build.toolchain import FREE_THREADED
 from kbuild.build.workspace import Workspace, open_workspace
 from kbuild.build.writing import write_atomically, write_if_changed
 from kbuild.compiler.options import BACKENDS
@@ -153,6 +154,7 @@ def _metadata_step(plan: Plan, project: Project, torch_version: str | None, over
         "kbuild": plan.workspace.kbuild_version,
         "the package's metadata": digest_of(project.package.value, files),
         "torch": f"{torch_version} for {sys.version}" if torch_version else "",
+        "the free-threaded Python": sys.version if FREE_THREADED else "",
         "checked": str(plan.config.checked).lower(),
         "the version's label": str(overrides.labels_version).lower(),
     }

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from kbuild import runtime
 from kbuild.build.digests import digest_of
+from kbuild.build.toolchain import FREE_THREADED
 from kbuild.diagnostics import Diagnostic, UserError, error
 from kbuild.manifest.modules import Module, Variant
 from kbuild.manifest.paths import is_output
@@ -62,7 +63,7 @@ def _add_module(contents: Contents, module: Module, package: str, torch_version:
     libraries, operators = {}, {}
     for variant in module.variants:
         # The hyphen keeps `import` from taking a library for a module: the glue opens it by its path.
-        library = f"lib-{_stem(module, variant)}{'.abi3' * (default.abi == 'stable')}.so"
+        library = f"lib-{_stem(module, variant)}{'.abi3' * (default.abi == 'stable' and not FREE_THREADED)}.so"
         libraries[library] = variant.values
         contents.libraries[library] = variant.extension.library
         if default.entry_points:

@@ -40,7 +40,7 @@ def write_editable_wheel(root: Path, destination: Path, overrides: Overrides, ob
         "cuda_version": overrides.cuda_version,
     }
     uv = [program, *setting_flags(overrides)] if (program := running_uv()) else []
-    folder = root / WORKSPACE / "editable" / digest_of(options, sys.version_info[:2])[:12]
+    folder = root / WORKSPACE / "editable" / digest_of(options, sys.version_info[:2], sys.abiflags)[:12]
     with _built_into(folder, root, overrides, observer) as built:
         package = built.project.import_name
         hook = f"_kbuild_editable_{package}"

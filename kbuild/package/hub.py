@@ -17,6 +17,7 @@ from pyproject_metadata import StandardMetadata
 from kbuild.build.cuda_versions import served_majors
 from kbuild.build.digests import digest, digest_of
 from kbuild.build.steps import Observer
+from kbuild.build.toolchain import FREE_THREADED
 from kbuild.build.writing import partial_beside
 from kbuild.diagnostics import Diagnostic, error
 from kbuild.manifest.project import Project, read_project
@@ -52,6 +53,9 @@ def build_repository(root: Path, overrides: Overrides, observer: Observer) -> Re
 
 
 def _require_loadable(project: Project) -> None:
+    if FREE_THREADED:
+        message = "`kernels` loads one build in every Python, but this Python is free-threaded"
+        raise error(message, help="use a Python that has the GIL, or build a wheel")
     for module in project.modules:
         if module.variants[0].extension.abi != "stable":
             message = f"`kernels` loads one build in every Python, but `{module.name.text}` uses the torch ABI"

@@ -16,6 +16,7 @@ from packaging.version import Version
 from pyproject_metadata import ConfigurationError, StandardMetadata
 from pyproject_metadata.errors import ExceptionGroup
 
+from kbuild.build.toolchain import FREE_THREADED
 from kbuild.diagnostics import Diagnostic, UserError, error
 from kbuild.manifest.document import Node
 from kbuild.manifest.paths import is_output
@@ -68,16 +69,18 @@ def wheel_metadata(project: Project, torch_version: str | None, checked: bool, l
     metadata = read_metadata(project)
     assert metadata.version
     local = [metadata.version.local] if metadata.version.local else []
+    interpreter = f"cp{sys.version_info.major}{sys.version_info.minor}"
+    own_tag = f"{interpreter}-{interpreter}{sys.abiflags}"
     if torch_version:
         public = Version(torch_version).public
         python, torch = f"=={sysconfig.get_python_version()}.*", f"torch=={public}"
-        interpreter = f"cp{sys.version_info.major}{sys.version_info.minor}"
-        python_tag = f"{interpreter}-{interpreter}{sys.abiflags}"
+        python_tag = own_tag
         # An sdist's wheel must have its version, or pip discards it.
         local += [f"torch{public}"] * (not (project.root / "PKG-INFO").exists())
     else:
+        # The free-threaded wheel says the same, since uv reads one wheel's metadata for all those of a version.
         python, torch = f">={_STABLE_PYTHON}", f"torch>={STABLE_TORCH}"
-        python_tag = f"cp{_STABLE_PYTHON.replace('.', '')}-abi3"
+        python_tag = own_tag if FREE_THREADED else f"cp{_STABLE_PYTHON.replace('.', '')}-abi3"
     local += ["checked"] * checked
     if labels_version and local:
         metadata.version = Version(f"{metadata.version.public}+{'.'.join(local)}")

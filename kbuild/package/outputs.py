@@ -11,6 +11,7 @@ from pathlib import Path
 
 from kbuild.build.lock import locked
 from kbuild.build.steps import Observer
+from kbuild.build.toolchain import FREE_THREADED
 from kbuild.build.writing import PARTIAL
 from kbuild.diagnostics import UserError, error
 from kbuild.manifest.paths import DIST, WORKSPACE
@@ -74,7 +75,8 @@ def _wheels(root: Path, project: Project | None, any_version: bool) -> list[Path
 
 
 def _is_for(wheel: Path, machine: str) -> bool:
-    return wheel.stem.endswith(f"_{machine}")
+    """And for this kind of Python: free-threaded or not."""
+    return wheel.stem.endswith(f"_{machine}") and bool(re.search(r"-cp\d+td?-[^-]+$", wheel.stem)) == FREE_THREADED
 
 
 def _remove(paths: Sequence[Path]) -> None:

@@ -7,6 +7,7 @@ import importlib
 import json
 import os
 import re
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -123,6 +124,8 @@ def _spelled(defines: dict[str, Any]) -> str:
 
 
 def _exports(origin: Origin, path: Path, operators: str | None) -> dict[str, Any]:
+    if "t" in sys.abiflags and ".abi3." in path.name:  # pip would not install it, but other loaders may try
+        raise ImportError(f"{origin.name} was built for Python with the GIL: build it with this free-threaded Python")
     extension = hand_written.run_module(_EXTENSION, path)
     if extension.abi == "stable":
         _require_stable_torch(origin.name)

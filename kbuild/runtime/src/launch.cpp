@@ -79,18 +79,29 @@ struct {
     int (*pop_context)(void** context);
 } driver;
 
-// By value, since another thread may reuse the slot whenever Python runs.
+Mutex loaded_kernels;
+
+// By value, since another thread may reuse the slot.
 LoadedKernel load(const Kernel& kernel, const Variant* variant, int device) {
     LoadedKernel& cached = (variant ? variant->loaded : kernel.loaded)[device % loaded_kernel_slots];
-    if (cached.function && cached.device == device) return cached;
-    LoadedKernel loaded{device};
+    loaded_kernels.lock();
+    LoadedKernel loaded = cached;
+    loaded_kernels.unlock();
+    if (loaded.function && loaded.device == device) return loaded;
+    loaded = {device};
     PyObject* found = ask(glue.driver, "load_kernel", "(sKsiii)", kernel.signature.parameters->name, kernel.fatbin,
                           variant ? variant->symbol : kernel.cuda_symbol, device, variant ? variant->staging_bytes : 0,
                           kernel.bare && kernel.bare->shared_offset >= 0);
-    if (found && PyArg_ParseTuple(found, "KKKKKKKKii", &driver.launch_kernel, &driver.get_context, &driver.get_device,
-                                  &driver.push_context, &driver.pop_context, &loaded.context, &loaded.function,
-                                  &loaded.handle, &loaded.resident_threads, &loaded.most_threads))
+    auto functions = decltype(driver){};
+    if (found && PyArg_ParseTuple(found, "KKKKKKKKii", &functions.launch_kernel, &functions.get_context,
+                                  &functions.get_device, &functions.push_context, &functions.pop_context,
+                                  &loaded.context, &loaded.function, &loaded.handle, &loaded.resident_threads,
+                                  &loaded.most_threads)) {
+        loaded_kernels.lock();
+        if (!driver.launch_kernel) driver = functions;  // once, since launches read it with no lock
         cached = loaded;
+        loaded_kernels.unlock();
+    }
     Py_DecRef(found);
     return loaded;
 }
@@ -218,11 +229,13 @@ bool run_bare(const Kernel& kernel, int device, Extent grid, Extent block, const
 
 // The same kernel in the library that `cpu_lender` builds.
 const Kernel* borrowed(const Kernel& kernel) {
-    static const Exports* lent;
+    static const Exports* kept;
+    const Exports* lent = __atomic_load_n(&kept, __ATOMIC_ACQUIRE);
     if (!lent) {
         PyObject* address = PyObject_CallNoArgs(cpu_lender);
         if (address) lent = static_cast<const Exports*>(PyLong_AsVoidPtr(address));
         if (!succeeded(address) || !lent) return nullptr;
+        __atomic_store_n(&kept, lent, __ATOMIC_RELEASE);
     }
     int index = 0;
     while (exports.all_kernels[index] != &kernel) index++;

@@ -155,7 +155,7 @@ int64 blocks_for(int64 threads, int64 block) { return threads && block ? (thread
 PyObject* start(PyObject* object, bool total, PyObject* const* values, Py_ssize_t positional, PyObject* keywords) {
     Launch& self = *reinterpret_cast<Launch*>(object);
     const Kernel& kernel = *self.kernel;
-    self.used = true;
+    __atomic_store_n(&self.used, true, __ATOMIC_RELAXED);
     if (refuse_tracers(kernel.signature)) return nullptr;
     PyObject *names = total ? total_launch_names : raw_launch_names, *ordered[2];
     Extent block, grid;
@@ -298,7 +298,11 @@ PyMethodDef module_methods[] = {
     {"note_fork", note_fork, METH_O, "In a forked process, takes the identifier of the thread that forked."},
     {"exports_address", exports_address, METH_NOARGS, nullptr},
     {}};
-PyModuleDef_Slot module_slots[] = {{Py_mod_exec, slot(fill_module)}, {}};
+PyModuleDef_Slot module_slots[] = {{Py_mod_exec, slot(fill_module)},
+#ifdef Py_GIL_DISABLED
+                                   {Py_mod_gil, Py_MOD_GIL_NOT_USED},
+#endif
+                                   {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kbuild_extension", nullptr, 0, module_methods, module_slots};
 
 }  // namespace

@@ -13,6 +13,18 @@
 
 namespace kb::host {
 
+// Guards what threads share, in short stretches that run no Python. Where there is a GIL, that does the job.
+struct Mutex {
+#ifdef Py_GIL_DISABLED
+    PyMutex mutex;
+    void lock() { PyMutex_Lock(&mutex); }
+    void unlock() { PyMutex_Unlock(&mutex); }
+#else
+    void lock() {}
+    void unlock() {}
+#endif
+};
+
 // The glue: objects.cpp
 
 struct Glue {

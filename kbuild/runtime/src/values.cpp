@@ -83,7 +83,15 @@ PyObject* as_tuple(PyObject* value) {
 
 PyObject* fields_from_dict(const Type& type, PyObject* dict) {
     if (PyDict_Size(dict) != type.count) return nullptr;
-    auto member = [&](int index) { return Py_XNewRef(PyDict_GetItemString(dict, type.fields[index].name)); };
+    auto member = [&](int index) {
+#ifdef Py_GIL_DISABLED
+        PyObject* value;  // not borrowed, since another thread may be changing the dict
+        PyDict_GetItemStringRef(dict, type.fields[index].name, &value);
+        return value;
+#else
+        return Py_XNewRef(PyDict_GetItemString(dict, type.fields[index].name));
+#endif
+    };
     return tuple_of(type.count, member);
 }
 

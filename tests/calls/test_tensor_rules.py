@@ -170,6 +170,15 @@ def test_no_gradient_passes_through_what_a_kernel_overwrote(ops, run, device, pa
         y.sum().backward()
 
 
+def test_nor_through_one_of_several_views(ops, run, device):
+    x = torch.ones(2, device=device, requires_grad=True)
+    run(ops.add, a=x, b=x, c=(y := 2 * x).chunk(2)[1])
+    with pytest.raises(RuntimeError, match="add wrote to `c` after autograd"):
+        y.sum().backward()
+    run(ops.add, a=x, b=x, c=x.chunk(2)[1])  # a leaf has no history to lose
+    assert x.tolist() == [1, 2]
+
+
 def test_nor_through_what_it_overwrote_by_a_pointer(ops, run, device):
     x = torch.ones(2, device=device, requires_grad=True)
     read, written = 2 * x, 2 * x

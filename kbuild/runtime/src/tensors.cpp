@@ -26,10 +26,11 @@ bool refuse_tensor(const Call& call, const char* path, PyObject* tensor, DType d
     return complain("bad_tensor", "(szOi)", call.signature->parameters->name, path, tensor, int(dtype));
 }
 
-bool has_history(PyObject* tensor) {
+// torch refuses to tell for some views that have been written, such as those of `unbind`, but their base may have one.
+bool may_have_history(PyObject* tensor) {
     PyObject* node = PyObject_GetAttr(tensor, grad_fn_name);
     if (!node) PyErr_Clear();
-    return succeeded(node) && node != Py_None;
+    return !succeeded(node) || node != Py_None;
 }
 
 // It cannot, if each stride steps over all that the smaller strides reach.
@@ -205,7 +206,7 @@ bool announce_writes(const Call& call, const Signature& user, const void* argume
         if (!has_version && !inference_is_enabled())
             return complain("inference_write", "(ss)", call.signature->parameters->name,
                             call.signature->tensors[slot - 1].path);
-        if (call.requiring_grad >> slot % 64 & 1 && has_history(tensor) && grad_is_enabled() &&
+        if (call.requiring_grad >> slot % 64 & 1 && may_have_history(tensor) && grad_is_enabled() &&
             !succeeded(ask(glue.bridge, "cut_history", "(ssO)", user.parameters->name, parameter.path, tensor)))
             return false;
     }

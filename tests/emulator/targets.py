@@ -13,9 +13,8 @@ import pytest
 import torch
 from backends.harness import run_tool
 from emulator.nvcc import KERNEL
-from project.scratch import Scratch
+from project.scratch import OWN_VECTORS, Scratch
 
-from kbuild.build.processors import own_instruction_sets
 from kbuild.runtime import INCLUDE_DIR
 
 HERE = Path(__file__).parent
@@ -66,7 +65,7 @@ class Hardware:
 
     def _build(self, project, name, architecture):
         if self.device == "cpu":
-            project.build("--backend", "cpu", KBUILD_CPU_VECTORS=" ".join(own_instruction_sets()))
+            project.build("--backend", "cpu", **OWN_VECTORS)
         else:
             project.build("--backend", "cuda", "--arch", "{}.{}".format(*torch.cuda.get_device_capability()))
         return project.import_wheel(name)

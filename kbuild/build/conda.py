@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 from kbuild.build.cache import cache_folder, private_folder
@@ -26,7 +27,13 @@ def installed_toolkits() -> list[Path]:
     folder = cache_folder() / _TOOLKITS
     if not os.path.isdir(folder) or folder.stat().st_uid != os.geteuid():  # noqa: PTH112 - the cache may be unreadable
         return []
-    return [marker.with_name(_PREFIX) for marker in sorted(folder.glob(f"*/{_COMPLETE}"), reverse=True)]
+    markers = sorted(folder.glob(f"*/{_COMPLETE}"), key=_newness, reverse=True)
+    return [marker.with_name(_PREFIX) for marker in markers]
+
+
+def _newness(marker: Path) -> list[float]:
+    """`cuda-12` was the newest 12 when it was installed, so it ranks above `cuda-12.4`."""
+    return [*map(int, re.findall("[0-9]+", marker.parent.name)), float("inf")]
 
 
 def install_toolkit(version: str, installer: str, observer: Observer) -> None:
@@ -41,7 +48,7 @@ def install_toolkit(version: str, installer: str, observer: Observer) -> None:
         shutil.rmtree(folder / _PREFIX, ignore_errors=True)
         source = ["--override-channels", "--channel", "conda-forge", f"cuda-nvcc={version}"]
         try:
-            ask(installer, "create", "--yes", "--quiet", "--prefix", str(folder / _PREFIX), *source)
+            ask(installer, "create", "--yes", "--prefix", str(folder / _PREFIX), *source)
         except UserError as problem:
             advice = f"check the version and the network, or install CUDA {version} yourself and set CUDA_HOME"
             raise error(f"cannot install CUDA {version}: {problem.diagnostics[0].message}", help=advice) from None

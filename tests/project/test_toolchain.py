@@ -103,7 +103,7 @@ def test_a_toolkit_before_12_is_passed_over_or_named(tools, monkeypatch, bare_pa
 
 def test_a_missing_version_is_installed_once_and_a_failure_leaves_nothing(tools, bare_path):
     toolkit = mock_toolkit(tools, "remote", "12.9.86")
-    copy = f'/bin/cp -r {toolkit} "$5"'
+    copy = f'/bin/cp -r {toolkit} "$4"'
     tools.script("bin/micromamba", f"{copy}; echo no network >&2; exit 1")
     with pytest.raises(UserError, match=r"cannot install CUDA 12: .* no network"):
         find("12")
@@ -113,6 +113,14 @@ def test_a_missing_version_is_installed_once_and_a_failure_leaves_nothing(tools,
     assert [find("12").version, find("12.9").reason] == ["12.9.86", "kbuild installed it"]
     (call,) = (tools.root / "calls").read_text().splitlines()
     assert call.endswith("--override-channels --channel conda-forge cuda-nvcc=12")
+
+
+def test_the_newest_of_the_installed_toolkits_is_preferred(tools, bare_path):
+    for asked, version in (("12", "12.9.86"), ("12.4", "12.4.131")):
+        toolkit = mock_toolkit(tools, f"remote{asked}", version)
+        tools.script("bin/micromamba", f'/bin/cp -r {toolkit} "$4"')
+        assert find(asked).version == version
+    assert find("12").version == "12.9.86"
 
 
 def test_ubuntus_toolkit_gets_a_compiler_that_it_takes(tools, monkeypatch, bare_path):

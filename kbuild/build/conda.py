@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import re
 from pathlib import Path
 
 from kbuild.build.cache import cache_folder, private_folder
+from kbuild.build.cuda_versions import version_in
 from kbuild.build.lock import locked
 from kbuild.build.steps import Observer
 from kbuild.build.toolchain import ask, which
@@ -33,7 +33,7 @@ def installed_toolkits() -> list[Path]:
 
 def _newness(marker: Path) -> list[float]:
     """`cuda-12` was the newest 12 when it was installed, so it ranks above `cuda-12.4`."""
-    return [*map(int, re.findall("[0-9]+", marker.parent.name)), float("inf")]
+    return [*version_in(marker.parent), float("inf")]
 
 
 def install_toolkit(version: str, installer: str, observer: Observer) -> None:

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kbuild.build.cuda_versions import OLDEST_MAJOR, is_release_of, major_of, wanted_cuda_version
+from kbuild.build.cuda_versions import OLDEST_MAJOR, is_release_of, major_of, version_in, wanted_cuda_version
 from kbuild.build.plain_paths import is_plain
 from kbuild.build.steps import Observer
 from kbuild.build.toolchain import Compiler, Remember, ask, inspect_cxx, installation, which, words_of
@@ -54,16 +54,12 @@ def candidates() -> Iterator[Candidate]:
         places += [(home, "pip installed it here") for home in sorted(Path(folder).glob("nvidia/cu[0-9]*"))[::-1]]
     if conda := os.environ.get("CONDA_PREFIX"):
         places += [(Path(conda), "it is in the active conda environment")]
-    numbered = sorted(USUAL_HOME.parent.glob(f"{USUAL_HOME.name}-[0-9]*"), key=_numbers_in, reverse=True)
+    numbered = sorted(USUAL_HOME.parent.glob(f"{USUAL_HOME.name}-[0-9]*"), key=version_in, reverse=True)
     yield from _installed([*places, *((home, "it is in the usual place") for home in (USUAL_HOME, *numbered))])
 
     from kbuild.build.conda import installed_toolkits
 
     yield from _installed([(home, "kbuild installed it") for home in installed_toolkits()])
-
-
-def _numbers_in(path: Path) -> list[int]:
-    return list(map(int, re.findall("[0-9]+", path.name)))
 
 
 def _homes() -> list[str]:

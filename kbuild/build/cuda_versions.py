@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from pathlib import Path
 
 from kbuild.diagnostics import Span, error
 
@@ -32,6 +33,11 @@ def wanted_cuda_version(asked: str | None) -> str | None:
 
 def major_of(version: str) -> int:
     return int(version.partition(".")[0])
+
+
+def version_in(folder: Path) -> list[int]:
+    """The numbers in the name of a toolkit's folder, such as `cuda-12.8`."""
+    return list(map(int, re.findall("[0-9]+", folder.name)))
 
 
 def is_release_of(version: str, wanted: str) -> bool:

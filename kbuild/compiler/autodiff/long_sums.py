@@ -10,14 +10,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.control import is_loop, most_turns
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, zero
+from kbuild.compiler.ir.numbers import SHORT_SUM
 from kbuild.compiler.ir.types import Pointer, Type
 
-_SHORT_SUM = 128  # terms, which need no compensation
 _MAX_COMPENSATED = 16  # for one loop, since each takes a register
 
 
@@ -27,14 +28,23 @@ class LongSums:
     def __init__(self, primal: Function, builder: Builder, declare: Callable[[Value, Type], Value]) -> None:
         self.builder = builder
         self.declare = declare
-        self.made_by_loops = _made_by_loops(primal)
+        self.primal = primal
         self.inside: set[Value] | None = None  # the values of the innermost such loop that is being reversed
         self.remainders: dict[tuple[Value, ...], Value] = {}  # what each sum has lost so far, by its place
+
+    @cached_property
+    def made_by_loops(self) -> set[Value]:
+        found: set[Value] = set()
+        for op in self.primal.body.walk():
+            parts = [op, *(inner for region in op.regions for inner in region.walk())] if op.results else []
+            if any(is_loop(part) or not found.isdisjoint(part.operands) for part in parts):
+                found.update(op.results)
+        return found
 
     @contextmanager
     def reversing(self, loop: Op) -> Iterator[None]:
         outer, body = (self.inside, self.remainders), list(loop.regions[0].walk())
-        if most_turns(loop) > _SHORT_SUM and any(op.kind is ops.DIFF_STORE for op in body):
+        if most_turns(loop) > SHORT_SUM and any(op.kind is ops.DIFF_STORE for op in body):
             regions = [region for op in (loop, *body) for region in op.regions]
             self.inside = {value for op in body for value in op.results}
             self.inside.update(value for region in regions for value in region.arguments)
@@ -72,12 +82,3 @@ class LongSums:
         if place not in self.remainders and is_fixed and len(self.remainders) < _MAX_COMPENSATED:
             self.remainders[place] = self.builder.named(self.declare(owner, type), "lost")
         return self.remainders.get(place)
-
-
-def _made_by_loops(function: Function) -> set[Value]:
-    found: set[Value] = set()
-    for op in function.body.walk():
-        parts = [op, *(inner for region in op.regions for inner in region.walk())] if op.results else []
-        if any(is_loop(part) or not found.isdisjoint(part.operands) for part in parts):
-            found.update(op.results)
-    return found

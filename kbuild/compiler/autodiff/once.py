@@ -22,7 +22,6 @@ from kbuild.diagnostics import Diagnostic
 _MAX_OPS = 20_000  # of a kernel that is examined
 _INDICES = (ops.THREAD_INDEX, ops.BLOCK_INDEX)
 _ACCESSES = (ops.DIFF_LOAD, ops.DIFF_STORE)
-_ORDERINGS = (ops.LT, ops.LE, ops.GT, ops.GE)
 _PARTS = {ops.DIV: ops.DIV, ops.SHR: ops.DIV, ops.MOD: ops.MOD, ops.AND: ops.MOD}  # a quotient or a remainder
 _FEW = 32  # threads
 
@@ -120,7 +119,7 @@ class _Finder:
 def _may_leave_few(test: Op) -> bool:
     """Whether it compares an integer with a small constant, as `thread < 1` does."""
     bounds = [each for each in test.operands if isinstance(each, Constant) and is_integer(each.type)]
-    return test.kind in _ORDERINGS and any(0 <= bound.number <= _FEW for bound in bounds)
+    return test.kind in ops.ORDERINGS and any(0 <= bound.number <= _FEW for bound in bounds)
 
 
 def _repeats(site: Site) -> bool:

@@ -12,6 +12,9 @@ Number = bool | int | float
 _FLOAT_FORMATS = {16: "<e", 32: "<f", 64: "<d"}
 
 
+SHORT_SUM = 128  # floats that can be added in turn with no need to make up for rounding
+
+
 def integer_range(type: Scalar) -> range:
     lowest = -(1 << type.bits - 1) if type.kind == "int" else 0
     return range(lowest, lowest + (1 << type.bits))

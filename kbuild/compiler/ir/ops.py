@@ -68,6 +68,7 @@ SHR = OpKind("shr", rules.shift, fold=operator.rshift, spelling="kb::shr({0}, {1
 EQ, NE = _comparison("eq", "=="), _comparison("ne", "!=")
 LT, LE = _comparison("lt", "<"), _comparison("le", "<=")
 GT, GE = _comparison("gt", ">"), _comparison("ge", ">=")
+ORDERINGS = (LT, LE, GT, GE)
 
 # By their symbols in the source.
 OPERATORS = {"+": ADD, "-": SUB, "*": MUL, "/": DIV, "%": MOD, "&": AND, "|": OR, "^": XOR, "<<": SHL, ">>": SHR}

@@ -16,7 +16,7 @@ from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import INT, INT64, UINT, UINT64, Scalar
 
 _WIDE = (INT64, UINT64)
-_COMPARISONS = (ops.EQ, ops.NE, ops.LT, ops.LE, ops.GT, ops.GE)
+_COMPARISONS = (ops.EQ, ops.NE, *ops.ORDERINGS)
 # The low half of their result depends only on the low halves of their operands.
 _MODULAR = (ops.ADD, ops.SUB, ops.MUL, ops.NEG, ops.AND, ops.OR, ops.XOR)
 _EXACT_IF_OPERANDS_FIT = (ops.DIV, ops.MOD, ops.MIN, ops.MAX, ops.CLAMP, *_COMPARISONS)

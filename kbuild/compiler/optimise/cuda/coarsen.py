@@ -13,14 +13,12 @@ from collections.abc import Sequence
 from kbuild.compiler.analysis.affine import materialise
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.analysis.threads import Threads, Varies
+from kbuild.compiler.indices.ranges import is_integer
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Effect, Function, Op, OpKind, Region, Value
-from kbuild.compiler.ir.types import Scalar
 from kbuild.compiler.optimise.cuda.gpu_ops import CHANGE, QUAD, QUAD_START, READ
 from kbuild.compiler.optimise.flatten import CanonicalSums
-
-_ORDERINGS = (ops.LT, ops.LE, ops.GT, ops.GE)
 
 
 class Lane(CanonicalSums):
@@ -66,7 +64,7 @@ def _compares_integers(condition: Value, threads: Threads) -> bool:
         return True
     if op.kind in (ops.AND, ops.OR, ops.NOT):
         return all(_compares_integers(operand, threads) for operand in op.operands)
-    return op.kind in _ORDERINGS and isinstance(type := op.operands[0].type, Scalar) and type.is_integer
+    return op.kind in ops.ORDERINGS and is_integer(op.operands[0].type)
 
 
 class Jam:

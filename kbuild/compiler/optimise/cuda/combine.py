@@ -20,6 +20,7 @@ from kbuild.compiler.analysis.threads import Threads, Varies
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.control import is_loop, most_turns
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Value, zero
+from kbuild.compiler.ir.numbers import SHORT_SUM
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import FLOAT, INT, UINT, VOID
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, CHANGE, READ, READING, WARP, address, helper
@@ -32,7 +33,6 @@ from kbuild.diagnostics import Note
 
 _MAX_STAGED_ROW = 256
 _MAX_KEY_OPS = 32
-_SHORT_SUM = 128  # terms, which need no compensation
 _KEEPING_KEYS = (ops.MUL, ops.ADD, ops.SUB, ops.CAST)
 _UNSTAGED_READS = 32  # bytes for each thread, up to which the cache serves as well as staging
 
@@ -151,14 +151,14 @@ class Combine(Rewriter):
         if group.access.tensor in self.sums.tables and not self.threads.of(*atoms, group.enabled):
             self._remark(group, "is summed in registers, then over the block")
             own_loops = self.loops[1:] if self.persistent else self.loops
-            self.until_the_end.add(group, values, many=prod(map(most_turns, own_loops)) > _SHORT_SUM)
+            self.until_the_end.add(group, values, many=prod(map(most_turns, own_loops)) > SHORT_SUM)
             return True
         lanes, keys = Varies.X if self.tiled else Varies.THREAD, self._keys(atoms)
         apart = [each for each in keys or atoms if self.threads.of(each) & lanes]
         if not (all(map(self._is_row_number, apart)) and self.layouts[group.access.tensor].use.only_added):
             return False
         self._remark(group, "is summed over the warp before it is added")
-        if self.persistent or self._visits(keys) > _SHORT_SUM:
+        if self.persistent or self._visits(keys) > SHORT_SUM:
             self.sums.long_runs.add(group.access.tensor)
         turn, together = self.until_the_turn_ends, self._converged(op)
         if keys and turn and turn.scope is not self.builder.region and self.threads.reached(op) & lanes:

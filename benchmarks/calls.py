@@ -15,7 +15,7 @@ from types import ModuleType
 import peers
 import torch
 
-from kbuild.build.steps import Observer
+from kbuild.engine.steps import Observer
 from kbuild.package.building import Overrides, built_project
 
 SIZE, BATCHES, CALLS = 64, 15, 500

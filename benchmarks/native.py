@@ -68,10 +68,11 @@ def write_project(folder: Path) -> None:
 
 def prepare_for_torch() -> None:
     """What `torch.utils.cpp_extension` needs in order to build, with no compiler cache."""
-    from kbuild.build.cuda import find_nvcc
-    from kbuild.build.ninja import find_ninja
-    from kbuild.build.toolchain import find_cxx, probe_afresh
-    from kbuild.build.torch_install import find_torch
+    from kbuild.engine.ninja import find_ninja
+    from kbuild.engine.probes import probe_afresh
+    from kbuild.toolchain.cuda import find_nvcc
+    from kbuild.toolchain.cxx import find_cxx
+    from kbuild.toolchain.torch_install import find_torch
 
     toolkit = os.environ["CUDA_HOME"] = find_nvcc(find_cxx(probe_afresh), probe_afresh, "").toolkit
     os.environ["TORCH_NO_COMPILER_WRAPPER"] = "1"
@@ -142,7 +143,7 @@ def extension(scratch: Path, runs: int) -> None:
 def checked_calls(scratch: Path) -> dict[str, Callable[[], Any]]:
     import torch
 
-    from kbuild.build.steps import Observer
+    from kbuild.engine.steps import Observer
     from kbuild.package.building import Overrides, built_project
 
     write_project(folder := scratch / "called")

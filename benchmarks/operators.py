@@ -19,7 +19,7 @@ import peers
 import torch
 from calls import CALLS, SHAPE, SIZE, microseconds
 
-from kbuild.build.steps import Observer
+from kbuild.engine.steps import Observer
 from kbuild.package.building import Overrides, built_project
 
 OPERATORS, IMPORTS, CHAIN = 50, 7, 16

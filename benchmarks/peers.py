@@ -74,9 +74,10 @@ def write_project(folder: Path, factor: float = 1.0) -> Path:
 
 def import_peer(tool: str) -> ModuleType:
     """Sets up what it needs in order to build, with no compiler cache."""
-    from kbuild.build.cuda import find_nvcc
-    from kbuild.build.toolchain import find_cxx, probe_afresh
-    from kbuild.build.torch_install import find_torch
+    from kbuild.engine.probes import probe_afresh
+    from kbuild.toolchain.cuda import find_nvcc
+    from kbuild.toolchain.cxx import find_cxx
+    from kbuild.toolchain.torch_install import find_torch
 
     torch = find_torch(probe_afresh)
     os.environ["CUDA_HOME"] = find_nvcc(find_cxx(probe_afresh), probe_afresh, "--backend cpu").toolkit

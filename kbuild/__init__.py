@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from kbuild.diagnostics import UserError
 
 if TYPE_CHECKING:
-    from kbuild.build.loading import load
+    from kbuild.loading import load
 
 __all__ = ["UserError", "load"]
 __version__ = "0.1.0"
@@ -16,7 +16,7 @@ __version__ = "0.1.0"
 def __getattr__(name: str) -> object:
     """Keeps `import kbuild` light: every command and compiler process starts with it."""
     if name == "load":
-        from kbuild.build.loading import load
+        from kbuild.loading import load
 
         return load
     raise AttributeError(f"module 'kbuild' has no attribute {name!r}")

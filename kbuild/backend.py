@@ -7,23 +7,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kbuild.build.cuda import NoToolkit, find_nvcc
-from kbuild.build.cuda_versions import major_of, wanted_cuda_version
-from kbuild.build.extension import Config
-from kbuild.build.toolchain import find_cxx, probe_afresh
-from kbuild.build.torch_install import find_torch
-from kbuild.build.writing import write_atomically
 from kbuild.diagnostics import UserError, error
+from kbuild.engine.atomic_files import write_atomically
+from kbuild.engine.probes import probe_afresh
 from kbuild.manifest.package import PYPROJECT
 from kbuild.manifest.project import MANIFEST, Project, read_project
 from kbuild.package import uv
 from kbuild.package.building import Built, Overrides, built_project
-from kbuild.package.contents import metadata_files, package_files
-from kbuild.package.editable import write_editable_wheel
-from kbuild.package.metadata import read_metadata, wheel_metadata
+from kbuild.package.editable.install import write_editable_wheel
 from kbuild.package.sdist import write_sdist
 from kbuild.package.settings import Settings, read_settings
+from kbuild.package.wheel.contents import metadata_files, package_files
+from kbuild.package.wheel.metadata import read_metadata, wheel_metadata
+from kbuild.plan.extension import Config
 from kbuild.report import BuildReport, diagnostics_of, show
+from kbuild.toolchain.cuda import NoToolkit, find_nvcc
+from kbuild.toolchain.cuda_versions import major_of, wanted_cuda_version
+from kbuild.toolchain.cxx import find_cxx
+from kbuild.toolchain.torch_install import find_torch
 
 _FIRST_NVCC_ON_PYPI = 13
 _SYSTEM_HEADERS = ("/usr/include/", "/usr/lib/")

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from kbuild.build.steps import Observer, Ran
 from kbuild.diagnostics import Diagnostic, Remark, Span, UserError, os_fault
+from kbuild.engine.steps import Observer, Ran
 
 if TYPE_CHECKING:
     from rich.console import Console

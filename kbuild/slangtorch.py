@@ -10,11 +10,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from kbuild.build import loading
-from kbuild.build.defines import parse_define
-from kbuild.build.extension import MATRIX_LAYOUTS
-from kbuild.build.loading import StrPath
+from kbuild import loading
 from kbuild.diagnostics import error
+from kbuild.loading import StrPath
+from kbuild.plan.defines import parse_define
+from kbuild.plan.extension import MATRIX_LAYOUTS
 
 __all__ = ["clearPersistentShaderCache", "clearSessionShaderCache", "clearShaderCaches", "loadModule"]
 

@@ -14,17 +14,17 @@ import torch
 from kbuild.bench import examples
 from kbuild.bench.results import Results, Timing
 from kbuild.bench.timing import copy_rate, median_seconds
-from kbuild.build.extension import Extension
-from kbuild.build.steps import Observer
 from kbuild.compiler.files import Files
 from kbuild.compiler.ir.nodes import Function
 from kbuild.compiler.optimise.bounds import Bounds, find_bounds
 from kbuild.compiler.pipeline import kernels_of
 from kbuild.diagnostics import Diagnostic, Note, UserError, error, suggest
+from kbuild.engine.steps import Observer
 from kbuild.manifest.document import Node, read_document
 from kbuild.manifest.project import MANIFEST, Project
 from kbuild.package.building import Overrides
-from kbuild.package.unpacking import unpacked_wheel
+from kbuild.package.wheel.unpacking import unpacked_wheel
+from kbuild.plan.extension import Extension
 
 
 class _Entry(NamedTuple):

@@ -1,1 +1,1 @@
-"""From sources to extension libraries: the toolchain, the plan, staleness, ninja and the cache."""
+"""Only the name that saved pickles of loaded modules refer to."""

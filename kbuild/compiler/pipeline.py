@@ -8,10 +8,6 @@ from typing import NamedTuple, TypeVar
 
 from kbuild.compiler.check.program import check_program
 from kbuild.compiler.deep_stack import on_deep_stack
-from kbuild.compiler.emit.cpu import emit_cpu
-from kbuild.compiler.emit.cuda import emit_cuda
-from kbuild.compiler.emit.device import DeviceCode
-from kbuild.compiler.emit.host import emit_host
 from kbuild.compiler.files import Files
 from kbuild.compiler.interface import Interface, describe
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module
@@ -24,6 +20,10 @@ from kbuild.compiler.options import BACKENDS, Backend, BlockOptions, Options
 from kbuild.compiler.passes.targets import pick_target
 from kbuild.compiler.syntax.dump import dump
 from kbuild.compiler.syntax.parser import parse_file
+from kbuild.compiler.targets.cfamily.device import DeviceCode
+from kbuild.compiler.targets.cpu.kernels import emit_cpu
+from kbuild.compiler.targets.gpu.cuda import emit_cuda
+from kbuild.compiler.targets.host.printer import emit_host
 from kbuild.diagnostics import Diagnostic, Remark, UserError, error
 
 # The passes, in order. A source goes through MODULE_PASSES once, and then through DEVICE_PASSES for each back end.
@@ -128,8 +128,8 @@ def kernels_of(path: Path, options: Options, files: Files) -> list[Function]:
 @on_deep_stack
 def compile_header(path: Path, options: Options, files: Files, name: str | None = None) -> Header:
     """Its `[CudaDeviceExport]` functions for hand-written CUDA, in `kbuild::<name>`; by default the file's stem."""
-    from kbuild.compiler.emit.header import emit_header  # most builds need not import these
     from kbuild.compiler.lowering.exports import make_entries
+    from kbuild.compiler.targets.header.printer import emit_header  # most builds need not import these
 
     program = read_program(path, options._replace(checked=False, optimise=False), files)
     exports = make_entries(program)
@@ -139,7 +139,7 @@ def compile_header(path: Path, options: Options, files: Files, name: str | None 
 
 
 def _compile_block(program: Program, options: BlockOptions) -> str:
-    from kbuild.compiler.emit.block import emit_block  # builds need not import it
+    from kbuild.compiler.targets.block.printer import emit_block  # builds need not import it
 
     run_passes(program, [common.differentiate])
     derivatives = {function.name for function in program.functions() if function.derived_from}

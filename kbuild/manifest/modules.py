@@ -9,13 +9,13 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from kbuild.build.defines import DefineValue, define_text, require_define_name
-from kbuild.build.digests import digest_of
-from kbuild.build.extension import ABIS, NATIVE_SUFFIXES, Extension, Native
 from kbuild.compiler.options import Located
+from kbuild.engine.digests import digest_of
 from kbuild.manifest.document import Node
 from kbuild.manifest.entry_points import read_entry_point
 from kbuild.manifest.paths import read_folders, read_sources
+from kbuild.plan.defines import DefineValue, define_text, require_define_name
+from kbuild.plan.extension import ABIS, NATIVE_SUFFIXES, Extension, Native
 
 MAX_VARIANTS = 256
 

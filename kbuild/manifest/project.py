@@ -5,14 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from kbuild.build.archs import Arch, parse_archs
-from kbuild.build.cuda_versions import parse_cuda_version
-from kbuild.build.extension import MATRIX_LAYOUTS, Config, Extension
 from kbuild.compiler.options import BACKENDS
 from kbuild.diagnostics import Diagnostic, UserError, error
 from kbuild.manifest.document import Node, in_order, read_document
 from kbuild.manifest.modules import Module, read_module
 from kbuild.manifest.package import is_taken, python_packages, read_import_name, read_package
+from kbuild.plan.extension import MATRIX_LAYOUTS, Config, Extension
+from kbuild.toolchain.archs import Arch, parse_archs
+from kbuild.toolchain.cuda_versions import parse_cuda_version
 
 MANIFEST = "kbuild.toml"
 FORMAT = 1

@@ -8,22 +8,22 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from kbuild.build.archs import Arch
-from kbuild.build.digests import digest_of
-from kbuild.build.extension import Config
-from kbuild.build.lock import locked
-from kbuild.build.plan import Plan
-from kbuild.build.processors import own_machine
-from kbuild.build.steps import Observer, Step
-from kbuild.build.toolchain import FREE_THREADED
-from kbuild.build.workspace import Workspace, open_workspace
-from kbuild.build.writing import write_atomically, write_if_changed
 from kbuild.compiler.options import BACKENDS
 from kbuild.diagnostics import error
+from kbuild.engine.atomic_files import write_atomically, write_if_changed
+from kbuild.engine.digests import digest_of
+from kbuild.engine.lock import locked
+from kbuild.engine.steps import Observer, Step
+from kbuild.engine.workspace import Workspace, open_workspace
 from kbuild.manifest.paths import DIST
 from kbuild.manifest.project import Project, read_project
-from kbuild.package.contents import is_program, metadata_files, wheel_contents
 from kbuild.package.outputs import WHEEL_NAME, remove_superseded, set_aside_outdated, workspace_of
+from kbuild.package.wheel.contents import is_program, metadata_files, wheel_contents
+from kbuild.plan.extension import Config
+from kbuild.plan.plan import Plan
+from kbuild.toolchain.archs import Arch
+from kbuild.toolchain.cxx import FREE_THREADED
+from kbuild.toolchain.processors import own_machine
 
 _METADATA = "package/metadata.pickle"
 _UNLISTED_NAME = "package/unlisted/wheel-name"  # like `WHEEL_NAME`, for the wheel beside it
@@ -128,7 +128,7 @@ def _build(workspace: Workspace, project: Project, overrides: Overrides, in_dist
     destination = project.root / DIST if in_dist else (workspace.folder / name_file).parent
 
     def package() -> list[str]:
-        from kbuild.package.assembling import write_wheel
+        from kbuild.package.wheel.assembling import write_wheel
 
         wheel = write_wheel(plan, project, contents, workspace.folder / _METADATA, destination)
         remove_superseded(wheel, plan.machine, any_version=not in_dist)
@@ -143,7 +143,7 @@ def _metadata_step(plan: Plan, project: Project, torch_version: str | None, over
     def write() -> list[str]:
         import pickle
 
-        from kbuild.package.metadata import wheel_metadata
+        from kbuild.package.wheel.metadata import wheel_metadata
 
         metadata = wheel_metadata(project, torch_version, overrides.checked, overrides.labels_version)
         write_atomically(plan.workspace.folder / _METADATA, pickle.dumps(tuple(metadata)))

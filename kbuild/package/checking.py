@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kbuild.build.extension import Config, Extension, require_slang
 from kbuild.compiler.files import Files
 from kbuild.compiler.interface import kernel_names
 from kbuild.compiler.options import BlockOptions
 from kbuild.compiler.pipeline import check_source, emit_ir, emit_stage
 from kbuild.diagnostics import Diagnostic, UserError
 from kbuild.manifest.project import MANIFEST, find_root, read_project, require_root
+from kbuild.plan.extension import Config, Extension, require_slang
 
 
 class Additions(NamedTuple):
@@ -43,8 +43,8 @@ def check_paths(paths: Sequence[Path], additions: Additions) -> list[Diagnostic]
 def check_project(root: Path, additions: Additions, files: Files | None = None) -> list[Diagnostic]:
     """Every source under every variant, the entry points, and what the wheel would hold."""
     from kbuild.compiler.binding.module import bind_module
-    from kbuild.package.contents import wheel_contents
-    from kbuild.package.metadata import read_metadata
+    from kbuild.package.wheel.contents import wheel_contents
+    from kbuild.package.wheel.metadata import read_metadata
 
     project, files = read_project(root), files or Files(root)
     found = _Findings()

@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
-from kbuild.build.toolchain import ask, which
 from kbuild.diagnostics import error
+from kbuild.engine.probes import ask, which
 from kbuild.manifest.project import MANIFEST
 
 

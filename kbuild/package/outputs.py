@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from kbuild.build.lock import locked
-from kbuild.build.steps import Observer
-from kbuild.build.toolchain import FREE_THREADED
-from kbuild.build.writing import PARTIAL
 from kbuild.diagnostics import UserError, error
+from kbuild.engine.atomic_files import PARTIAL
+from kbuild.engine.lock import locked
+from kbuild.engine.steps import Observer
 from kbuild.manifest.paths import DIST, WORKSPACE
 from kbuild.manifest.project import Project, read_project
+from kbuild.toolchain.cxx import FREE_THREADED
 
 WHEEL_NAME = "package/wheel-name"  # in the workspace: the name of the last wheel in dist/
 HUB_REPOSITORY = f"{DIST}/kernels"  # what `--format kernels` writes
@@ -46,7 +46,7 @@ def _wheels_like(wheel: Path, any_version: bool = False) -> list[Path]:
 
     A folder that dist/ links to may be shared, so there only the last build's wheel counts.
     """
-    from kbuild.package.wheel import made_by_kbuild
+    from kbuild.package.wheel.archive import made_by_kbuild
 
     def identity(path: Path) -> list[str]:
         return re.split(r"[-+]", path.name)[: 1 if any_version else 2]

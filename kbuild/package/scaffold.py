@@ -9,8 +9,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 import kbuild
-from kbuild.build.workspace import KBUILD_FOLDER
 from kbuild.diagnostics import error
+from kbuild.engine.workspace import KBUILD_FOLDER
 from kbuild.manifest.package import import_name_of, is_package_name, is_taken
 
 _INSTALLED_TEMPLATES = KBUILD_FOLDER / "templates"  # in a checkout, they lie beside the package

@@ -10,18 +10,18 @@ import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from kbuild.build.steps import Observer
-from kbuild.build.writing import write_atomically
 from kbuild.compiler.files import Files
 from kbuild.diagnostics import Diagnostic, UserError, error
+from kbuild.engine.atomic_files import write_atomically
+from kbuild.engine.steps import Observer
 from kbuild.manifest.package import PYPROJECT
 from kbuild.manifest.paths import DIST
 from kbuild.manifest.project import MANIFEST, Project, read_project
 from kbuild.package.checking import Additions, check_project
-from kbuild.package.contents import is_program, metadata_files, package_files
 from kbuild.package.ignored import ignored_files
-from kbuild.package.metadata import sdist_metadata
 from kbuild.package.secrets import looks_secret
+from kbuild.package.wheel.contents import is_program, metadata_files, package_files
+from kbuild.package.wheel.metadata import sdist_metadata
 
 # Only a C++ compiler could say which headers are used.
 _HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from kbuild.build.archs import parse_archs
-from kbuild.build.cuda_versions import parse_cuda_version
 from kbuild.compiler.options import BACKENDS
 from kbuild.diagnostics import error, suggest
 from kbuild.package.building import Overrides
+from kbuild.toolchain.archs import parse_archs
+from kbuild.toolchain.cuda_versions import parse_cuda_version
 
 Settings = Mapping[str, str | list[str]] | None
 

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
-from kbuild.build.steps import Observer
-from kbuild.build.writing import write_atomically
 from kbuild.diagnostics import UserError
+from kbuild.engine.atomic_files import write_atomically
+from kbuild.engine.steps import Observer
 from kbuild.package.building import Overrides
 from kbuild.package.extras import require_installed
-from kbuild.package.unpacking import unpacked_wheel
+from kbuild.package.wheel.unpacking import unpacked_wheel
 
 _PLUGIN = "_kbuild_wheel_first"
 _PYTEST_USAGE_ERROR = 4

@@ -9,11 +9,11 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from kbuild.build.digests import Digests
 from kbuild.diagnostics import UserError
+from kbuild.engine.digests import Digests
 from kbuild.manifest.package import PYPROJECT
 from kbuild.manifest.project import MANIFEST, read_project
-from kbuild.package.contents import metadata_files, package_files
+from kbuild.package.wheel.contents import metadata_files, package_files
 
 _PAUSE = 0.2
 

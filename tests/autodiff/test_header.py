@@ -10,11 +10,12 @@ import torch
 from autodiff.harness import KERNELS
 
 from kbuild import UserError
-from kbuild.build.cuda import find_nvcc
-from kbuild.build.toolchain import find_cxx, probe_afresh
 from kbuild.compiler.files import Files
 from kbuild.compiler.options import Options
 from kbuild.compiler.pipeline import compile_header
+from kbuild.engine.probes import probe_afresh
+from kbuild.toolchain.cuda import find_nvcc
+from kbuild.toolchain.cxx import find_cxx
 
 SHAPES = (KERNELS / "shapes.slang").read_text()
 OTHER = '[CudaDeviceExport] float max(float v) { __intrinsic_asm "max($0, 4.0f)"; }'
@@ -51,7 +52,7 @@ def library(nvcc):
     from kbuild.runtime import INCLUDE_DIR
 
     beside = [f"-I{INCLUDE_DIR}", "-isystem", Path(torch.__file__).parent / "include"]
-    beside += ["-include=c10/util/Half.h", "-include=kbuild/half.h", "-D__CUDA_NO_HALF_CONVERSIONS__"]
+    beside += ["-include=c10/util/Half.h", "-include=kbuild/common/half.h", "-D__CUDA_NO_HALF_CONVERSIONS__"]
     for name, flags in (("first", []), ("second", beside)):
         nvcc(
             "-dc", KERNELS / "uses_shapes.cu", f"-DKERNEL={name}_kernel", f"-DLAUNCH={name}", *flags, "-o", f"{name}.o"

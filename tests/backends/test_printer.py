@@ -10,11 +10,11 @@ import pytest
 import torch
 from backends.harness import DEVICES, Compiled, code_for, element, module_of, new_kernel, nvcc, run_tool
 
-from kbuild.compiler.emit.names import Names, identifier
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, Region, SharedVariable, Value, constant, zero
 from kbuild.compiler.ir.types import FLOAT, INT, UINT, Field, Struct
+from kbuild.compiler.targets.cfamily.names import Names, identifier
 from kbuild.diagnostics import UserError
 from kbuild.runtime import INCLUDE_DIR
 
@@ -152,7 +152,7 @@ def test_cuda_text_compiles(module, tmp_path):
 
 
 def test_no_name_becomes_one_of_nvccs_macros(tmp_path):
-    nvcc("#include <kbuild/text.h>\n", tmp_path)
+    nvcc("#include <kbuild/common/intrinsic_asm.h>\n", tmp_path)
     listing = run_tool("nvcc", "-E", "-std=c++17", f"-I{INCLUDE_DIR}", "-Xcompiler", "-dM", tmp_path / "kernels.cu")
     macros = set(re.findall(r"^#define (\w+)(?![\w(])", listing, re.MULTILINE))
     functions = set(re.findall(r"^#define (\w+)\(", listing, re.MULTILINE))
@@ -223,7 +223,7 @@ def test_arrays_are_not_copied_to_be_indexed():
 
 def test_a_small_kernel_includes_one_header():
     text = code_for("cuda", module_of(rotation_kernel())).text
-    assert re.findall("#.*", text) == ["#include <kbuild/scalar.h>"]
+    assert re.findall("#.*", text) == ["#include <kbuild/common/scalar.h>"]
 
 
 def test_long_chains_print_in_bounded_lines():

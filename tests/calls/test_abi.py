@@ -10,13 +10,13 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from kbuild import runtime
-from kbuild.build.toolchain import probe_afresh
-from kbuild.build.torch_install import find_torch
+from kbuild.engine.probes import probe_afresh
 from kbuild.runtime import glue
+from kbuild.toolchain.torch_install import find_torch
 
 SAME_LAYOUT = """
 #include <ATen/dlpack.h>
-#include <kbuild/host.h>
+#include <kbuild/common/host.h>
 #include "dlpack.h"
 using namespace kb::dlpack;
 using kb::host::DType;

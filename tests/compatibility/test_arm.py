@@ -10,7 +10,7 @@ from compatibility.tools import own_tests, run
 from project.scratch import CHECKOUT, Scratch
 from uv import find_uv_bin
 
-from kbuild.build.ninja import find_ninja
+from kbuild.engine.ninja import find_ninja
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the other tests run on Arm itself")
 

@@ -6,7 +6,7 @@ import sys
 from project.scratch import CHECKOUT, environment
 from uv import find_uv_bin
 
-from kbuild.build.conda import find_installer
+from kbuild.toolchain.conda import find_installer
 
 
 def run(*command, cwd=None, **variables):

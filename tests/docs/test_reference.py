@@ -11,12 +11,13 @@ from docs.pages import MANUAL, PAGES, README, anchors, examples, links
 from project.scratch import CHECKOUT, Scratch
 
 from kbuild.cli import main
-from kbuild.compiler.check import built_in_types, intrinsics
-from kbuild.compiler.check.library import Library
+from kbuild.compiler.check.built_ins import built_in_types, intrinsics
+from kbuild.compiler.check.built_ins.library import Library
 from kbuild.manifest import entry_points, modules, project
 from kbuild.package.checking import Additions, check_paths
 
 DOCS = CHECKOUT / "docs"
+COMMANDS = {name: main.get_command(None, name) for name in main.list_commands(None)}
 
 
 def text_of(*pages):
@@ -83,13 +84,13 @@ def test_commands_have_the_options_that_examples_give_them():
     assert len(lines) > 40
     for line in lines:
         name, *words = shlex.split(line.partition(" -- ")[0])
-        known = [spelling for parameter in main.commands[name].params for spelling in parameter.opts]
+        known = [spelling for parameter in COMMANDS[name].params for spelling in parameter.opts]
         assert {word for word in words if word.startswith("--")} <= set(known), line
 
 
 def test_every_option_and_key_is_documented():
     said = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`\n]+)`", text_of(*MANUAL)))))
-    options = [each.opts for command in main.commands.values() for each in command.params if each.opts[0][0] == "-"]
+    options = [each.opts for command in COMMANDS.values() for each in command.params if each.opts[0][0] == "-"]
     assert [spellings for spellings in options if said.isdisjoint(spellings)] == []
     rows = " ".join(re.findall(r"^\|([^|]*)\|", text_of(DOCS / "manifest.md"), re.M))
     keys = [*project._BUILD_KEYS, *modules._KEYS, *modules._NATIVE_KEYS, *entry_points._KEYS, *entry_points._BARE_KEYS]

@@ -1,7 +1,7 @@
 // The emulated GPU as the runtime meets it: CUDA's driver API, and a DLPack table by which every tensor is on it.
 #include <dlfcn.h>
 #include <dlpack.h>
-#include <kbuild/half.h>
+#include <kbuild/common/half.h>
 #include <sys/mman.h>
 #include <unistd.h>
 

@@ -1,7 +1,7 @@
 // Checks each access that a kernel makes: its alignment, its bounds, and that no other thread's races with it.
 #pragma once
 
-#include <kbuild/abi.h>
+#include <kbuild/common/abi.h>
 #include <stdlib.h>
 #include <string.h>
 

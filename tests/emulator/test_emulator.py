@@ -8,7 +8,7 @@ HELPERS = """
 groupshared float cells[64];
 void loadFour(Ptr<float> p)
 {
-    __requirePrelude("#include <kbuild/cuda_spans.h>");
+    __requirePrelude("#include <kbuild/cuda/spans.h>");
     __intrinsic_asm "kb::move<kb::Read, 4, true>($0)";
 }
 void addFour(Ptr<float> p) { __intrinsic_asm "kb::move<kb::Add, 4, true>($0, kb::Array<float, 4>{{1, 1, 1, 1}})"; }

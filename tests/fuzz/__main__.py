@@ -38,7 +38,7 @@ def fuzz(name, folder, flags):
     import atheris
 
     # Tracing these too would make each run five times as long.
-    for untraced in ("autodiff.differentiate", "emit.cpu", "emit.cuda", "emit.host"):
+    for untraced in ("autodiff.differentiate", "targets.cpu.kernels", "targets.gpu.cuda", "targets.host.printer"):
         import_module(f"kbuild.compiler.{untraced}")
     with atheris.instrument_imports(include=["kbuild"]):
         from fuzz.targets import TARGETS, UserError, refusal

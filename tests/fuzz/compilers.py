@@ -2,8 +2,8 @@
 
 import subprocess
 
-from kbuild.build.processors import INSTRUCTION_SETS, MACHINES, own_machine
 from kbuild.runtime import INCLUDE_DIR
+from kbuild.toolchain.processors import INSTRUCTION_SETS, MACHINES, own_machine
 
 _CXX = ("g++", "-fsyntax-only", "-Wno-psabi", "-fno-exceptions")
 _NVCC = ("nvcc", "-cubin", "-o", "/dev/null")

@@ -90,7 +90,7 @@ _STATEMENT = re.compile(r"(?<=[;{}])\s*[^;{}#]+;|(?<=[;{}])\s*(?:\[.*\] )?(?:for
 
 @cache
 def _library_functions():
-    from kbuild.compiler.check.intrinsics import names
+    from kbuild.compiler.check.built_ins.intrinsics import names
 
     text = "".join(path.read_text() for path in sorted((seeds.CHECKOUT / "kbuild/compiler/stdlib").glob("*.slang")))
     return sorted({*names(), *re.findall(r"^\S[^(\n]*? (\w+)[<(]", text, re.MULTILINE)})

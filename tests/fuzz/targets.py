@@ -17,8 +17,8 @@ from kbuild.compiler.options import Options
 from kbuild.compiler.pipeline import check_source, compile_source, emit_stage
 from kbuild.diagnostics import UserError
 from kbuild.manifest.project import read_project
-from kbuild.package.contents import wheel_contents
-from kbuild.package.metadata import wheel_metadata
+from kbuild.package.wheel.contents import wheel_contents
+from kbuild.package.wheel.metadata import wheel_metadata
 from kbuild.report import render
 
 KERNEL = """

@@ -8,7 +8,7 @@ import pytest
 import torch
 from project.scratch import CHECKOUT, OWN_VECTORS, Scratch
 
-from kbuild.build.writing import write_if_changed
+from kbuild.engine.atomic_files import write_if_changed
 
 
 @pytest.fixture(scope="session")

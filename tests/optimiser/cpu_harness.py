@@ -12,17 +12,17 @@ import pytest
 import torch
 from backends.harness import _view, code_for, run_tool
 
-from kbuild.build.processors import (
+from kbuild.compiler.files import Files
+from kbuild.compiler.options import Options
+from kbuild.compiler.pipeline import MODULE_PASSES, read_program, run_passes
+from kbuild.runtime import INCLUDE_DIR
+from kbuild.toolchain.processors import (
     INSTRUCTION_SETS,
     VECTOR_FLAGS,
     machine_flags,
     own_machine,
     runnable_instruction_sets,
 )
-from kbuild.compiler.files import Files
-from kbuild.compiler.options import Options
-from kbuild.compiler.pipeline import MODULE_PASSES, read_program, run_passes
-from kbuild.runtime import INCLUDE_DIR
 
 VECTORS = list(runnable_instruction_sets())
 needs_vectors = pytest.mark.skipif(not VECTORS, reason="needs AVX2 or NEON")

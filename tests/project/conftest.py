@@ -20,7 +20,8 @@ def tools(tmp_path):
 
 @pytest.fixture(scope="session")
 def nvcc():
-    from kbuild.build.cuda import find_nvcc
-    from kbuild.build.toolchain import find_cxx, probe_afresh
+    from kbuild.engine.probes import probe_afresh
+    from kbuild.toolchain.cuda import find_nvcc
+    from kbuild.toolchain.cxx import find_cxx
 
     return find_nvcc(find_cxx(probe_afresh), probe_afresh, "")

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from kbuild.build.processors import own_instruction_sets
+from kbuild.toolchain.processors import own_instruction_sets
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 KBUILD = [sys.executable, "-m", "kbuild"]

@@ -18,7 +18,7 @@ from project.scratch import CHECKOUT, CPU_ONLY, OPS, PACKAGE, Scratch, clean_ven
 from uv import find_uv_bin
 
 from kbuild import backend
-from kbuild.build import cuda
+from kbuild.toolchain import cuda
 
 BUILD_SYSTEM = '[build-system]\nrequires = ["kbuild"]\nbuild-backend = "kbuild.backend"\n'
 SHOW = """if True:

@@ -8,10 +8,10 @@ import torch
 from project.scratch import OPS, PACKAGE, Scratch, kernel
 
 import kbuild
-from kbuild.build import loading
-from kbuild.build.archs import Arch
-from kbuild.build.cuda_versions import major_of, oldest_driver
+from kbuild import loading
 from kbuild.runtime.glue import driver
+from kbuild.toolchain.archs import Arch
+from kbuild.toolchain.cuda_versions import major_of, oldest_driver
 
 FATBIN_MAGIC = bytes.fromhex("50ed55ba")
 NO_BINARY_FOR_GPU, UNSUPPORTED_PTX_VERSION = 209, 222

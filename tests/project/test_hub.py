@@ -9,7 +9,7 @@ import torch
 from kernels import Metadata, get_local_kernel
 from project.scratch import CPU_ONLY, OPS, Scratch, kernel, value_of
 
-from kbuild.package.relative_imports import with_relative_imports
+from kbuild.package.hub.relative_imports import with_relative_imports
 
 ARCH = "{}.{}".format(*torch.cuda.get_device_capability()) if torch.cuda.is_available() else "9.0"
 

@@ -13,6 +13,10 @@ LAYERS = [
     "runtime",
     "testing",
     "compiler",
+    "engine",
+    "toolchain",
+    "plan",
+    "loading",
     "build",
     "manifest",
     "package",
@@ -20,14 +24,14 @@ LAYERS = [
     "slangtorch",
     "report",
     "backend",
-    "terminal",
+    "commands",
     "cli",
 ]
 
 
 COMPILER_LAYERS = [
     *("budget", "deep_stack", "files", "options", "ir", "analysis", "indices", "syntax", "stdlib", "check", "passes"),
-    *("autodiff", "optimise", "lowering", "interface", "emit", "native", "binding", "pipeline"),
+    *("autodiff", "optimise", "lowering", "interface", "targets", "native", "binding", "pipeline"),
 ]
 
 
@@ -43,8 +47,13 @@ def imports_of(layer):
                 yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def parts_of(folder):
+    sources = [*folder.rglob("*.py"), *folder.rglob("*.slang")]
+    return {path.relative_to(folder).with_suffix("").parts[0] for path in sources} - {"__init__", "__main__"}
+
+
 def test_every_part_has_a_layer():
-    assert {path.stem for path in (CHECKOUT / "kbuild").glob("[a-z]*") if path.suffix != ".typed"} == set(LAYERS)
+    assert parts_of(CHECKOUT / "kbuild") == set(LAYERS)
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -54,7 +63,7 @@ def test_a_layer_imports_none_above_it(layer):
 
 
 def test_a_part_of_the_compiler_imports_none_above_it():
-    assert {path.stem for path in (CHECKOUT / "kbuild/compiler").glob("[a-z]*")} == set(COMPILER_LAYERS)
+    assert parts_of(CHECKOUT / "kbuild/compiler") == set(COMPILER_LAYERS)
     for index, layer in enumerate(COMPILER_LAYERS):
         used = {name.split(".")[2] for name in imports_of(f"compiler/{layer}") if name.startswith("kbuild.compiler.")}
         assert used <= set(COMPILER_LAYERS[: index + 1]), layer

@@ -11,9 +11,9 @@ from project.scratch import CHECKOUT, environment, kernel, value_of
 
 import kbuild
 import kbuild.slangtorch as slangtorch
-from kbuild.build import loading
-from kbuild.build.archs import Arch
-from kbuild.build.cache import cache_folder
+from kbuild import loading
+from kbuild.engine.cache import cache_folder
+from kbuild.toolchain.archs import Arch
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from kbuild.diagnostics import Source, UserError
 from kbuild.manifest import paths
 from kbuild.manifest.locator import Locator
 from kbuild.manifest.project import read_project
-from kbuild.package.metadata import read_metadata
+from kbuild.package.wheel.metadata import read_metadata
 
 ENTRY = PACKAGE + OPS + "[modules.ops.entry-points.f]\n"
 

@@ -11,10 +11,10 @@ import zipfile
 import pytest
 from project.scratch import CPU_ONLY, OPS, PACKAGE, Scratch, environment, kernel, value_of
 
-from kbuild.build.processors import portable_instruction_sets
-from kbuild.build.steps import Step
-from kbuild.build.workspace import open_workspace
+from kbuild.engine.steps import Step
+from kbuild.engine.workspace import open_workspace
 from kbuild.report import BuildReport
+from kbuild.toolchain.processors import portable_instruction_sets
 
 FILL = "kernels/fill.slang"
 TRANSLATE, FOR_CPU = f"ops: translate {FILL}", f"ops: compile {FILL} for the CPU"

@@ -8,7 +8,7 @@ import pytest
 from project.scratch import CPU_ONLY, PACKAGE, kernel, value_of
 
 import kbuild
-from kbuild.build.search_paths import Flags
+from kbuild.engine.search_paths import Flags
 
 MINE = """float mine() { __target_switch {
     case cpp: __requirePrelude("#include <mine.h>"); __intrinsic_asm "MINE"; default: return 0; } }"""

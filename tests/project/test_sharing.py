@@ -15,9 +15,9 @@ import pytest
 from project.scratch import CPU_ONLY, KBUILD, OPS, PACKAGE, Scratch, environment, kernel, value_of
 
 import kbuild
-from kbuild.build import cache
-from kbuild.build.lock import locked
-from kbuild.build.steps import Observer
+from kbuild.engine import cache
+from kbuild.engine.lock import locked
+from kbuild.engine.steps import Observer
 
 
 def program(name):

@@ -10,7 +10,7 @@ import zipfile
 import pytest
 from project.scratch import CPU_ONLY, OPS, kernel, value_of
 
-from kbuild.build.archs import choose_archs
+from kbuild.toolchain.archs import choose_archs
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 machine")
 

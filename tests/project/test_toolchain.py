@@ -9,12 +9,14 @@ import pytest
 import torch
 from project.scratch import CPU_ONLY, OPS, PACKAGE, value_of
 
-from kbuild.build import cuda, machine
-from kbuild.build.archs import Arch, archs_for_gpus, choose_archs, gencode_flags, parse_archs
-from kbuild.build.steps import Observer
-from kbuild.build.toolchain import find_cxx, probe_afresh, python_headers
-from kbuild.build.torch_install import torch_cuda_version
 from kbuild.diagnostics import UserError
+from kbuild.engine import jobs
+from kbuild.engine.probes import probe_afresh
+from kbuild.engine.steps import Observer
+from kbuild.toolchain import cuda
+from kbuild.toolchain.archs import Arch, archs_for_gpus, choose_archs, gencode_flags, parse_archs
+from kbuild.toolchain.cxx import find_cxx, python_headers
+from kbuild.toolchain.torch_install import torch_cuda_version
 
 
 def failing_compiler(tools, action):
@@ -219,10 +221,10 @@ def test_doctor_compares_the_driver_with_the_toolkit(empty, tools):
 
 def test_jobs_are_capped_by_memory(monkeypatch):
     monkeypatch.delenv("MAX_JOBS", raising=False)
-    assert machine.available_memory() > 0
+    assert jobs.available_memory() > 0
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
-    monkeypatch.setattr(machine, "available_memory", lambda: 8 << 30)
-    assert [machine.job_count(size << 30) for size in (1, 3, 100)] == [8, 2, 1]
+    monkeypatch.setattr(jobs, "available_memory", lambda: 8 << 30)
+    assert [jobs.job_count(size << 30) for size in (1, 3, 100)] == [8, 2, 1]
 
 
 def test_compiler_failures_are_explained(project, tools):

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from kbuild.compiler.analysis.pointers import base_of, origin_of
 from kbuild.compiler.autodiff import partials
-from kbuild.compiler.autodiff.conduct import Conduct
+from kbuild.compiler.autodiff.gradient_effects import Conduct
 from kbuild.compiler.autodiff.prepare import differentiable
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.control import handovers

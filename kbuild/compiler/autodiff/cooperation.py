@@ -12,7 +12,7 @@ from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.analysis.pointers import base_of
 from kbuild.compiler.analysis.threads import divergent_ops
 from kbuild.compiler.autodiff.activity import Activity
-from kbuild.compiler.autodiff.conduct import STORES, memory_of
+from kbuild.compiler.autodiff.gradient_effects import STORES, memory_of
 from kbuild.compiler.autodiff.sites import Site, sites_in
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Effect, Function, Op, SharedVariable, Value

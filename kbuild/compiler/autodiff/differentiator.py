@@ -12,10 +12,10 @@ from kbuild.compiler.analysis.paths import Path, TensorPath, may_overlap, tensor
 from kbuild.compiler.analysis.usage import Use
 from kbuild.compiler.autodiff import transpose
 from kbuild.compiler.autodiff.activity import Activity
-from kbuild.compiler.autodiff.conduct import Conduct, conduct_from
 from kbuild.compiler.autodiff.cooperation import Cooperation
 from kbuild.compiler.autodiff.forward import Forward
-from kbuild.compiler.autodiff.losses import Losses, Spill
+from kbuild.compiler.autodiff.gradient_effects import Conduct, conduct_from
+from kbuild.compiler.autodiff.lost_derivatives import Losses, Spill
 from kbuild.compiler.autodiff.overwrites import ForwardCells, Overwrites
 from kbuild.compiler.autodiff.prepare import Preparer, differentiable, is_automatic, substituted
 from kbuild.compiler.autodiff.replay import Quiet

@@ -16,7 +16,7 @@ from kbuild.compiler.analysis.affine import Affine, Affines, subscript_form
 from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.analysis.paths import Path, may_overlap, path_of
 from kbuild.compiler.autodiff.activity import Activity
-from kbuild.compiler.autodiff.conduct import STORES, memory_of
+from kbuild.compiler.autodiff.gradient_effects import STORES, memory_of
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import carried, handovers, is_loop, is_stepped
 from kbuild.compiler.ir.nodes import Op, Value

@@ -16,7 +16,7 @@ from kbuild.compiler.analysis.access import Access
 from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.analysis.paths import Path, may_overlap, path_of
 from kbuild.compiler.analysis.pointers import source_of
-from kbuild.compiler.autodiff.conduct import STORES
+from kbuild.compiler.autodiff.gradient_effects import STORES
 from kbuild.compiler.autodiff.sites import Site, sites_in
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.control import is_stepped

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kbuild.compiler.binding.wide_integers import WIDE, WideIntegers
-from kbuild.compiler.emit.host import as_message
 from kbuild.compiler.ir import numbers, ops
 from kbuild.compiler.ir.builder import Builder, Operand
 from kbuild.compiler.ir.evaluator import Evaluator
 from kbuild.compiler.ir.nodes import OpKind, Region, Value, constant
 from kbuild.compiler.ir.types import BOOL, DOUBLE, INT64, UINT64, Scalar, Type
+from kbuild.compiler.targets.host.printer import as_message
 from kbuild.diagnostics import Span, error
 
 _INT64_END = 2.0**63

@@ -11,12 +11,12 @@ from typing import NamedTuple, Protocol
 
 from kbuild.compiler.binding.arithmetic import Arithmetic, Place
 from kbuild.compiler.binding.wide_integers import WIDE
-from kbuild.compiler.emit.host import as_message
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import OpKind, Value, constant
 from kbuild.compiler.ir.types import BOOL, DOUBLE, INT64, MAX_RANK, UINT64, Role, Scalar, Struct, Tensor, Type, Vector
 from kbuild.compiler.options import Located
+from kbuild.compiler.targets.host.printer import as_message
 from kbuild.diagnostics import Span, UserError, error, suggest
 
 MAX_LENGTH = 2000

@@ -12,8 +12,6 @@ from kbuild.compiler.binding.entry_points import build_entry_point
 from kbuild.compiler.binding.operators import Instance, Operator, operators_module
 from kbuild.compiler.binding.shapes import ShapeFunction
 from kbuild.compiler.binding.stubs import module_stub
-from kbuild.compiler.emit.host import HostPrinter
-from kbuild.compiler.emit.names import string_literal
 from kbuild.compiler.interface import Interface, Routine, kernel_names
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
@@ -23,6 +21,8 @@ from kbuild.compiler.ir.verifier import is_verifying, verify
 from kbuild.compiler.native.kernels import BareKernels
 from kbuild.compiler.native.signatures import Description
 from kbuild.compiler.options import BACKENDS, EntryPoint, instance_name
+from kbuild.compiler.targets.cfamily.names import string_literal
+from kbuild.compiler.targets.host.printer import HostPrinter
 from kbuild.diagnostics import Diagnostic, UserError, error, suggest
 
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from kbuild.compiler.budget import EXPRESSION_STEPS
-from kbuild.compiler.check.meanings import GenericArgument, Place, Silent
+from kbuild.compiler.check.entities import GenericArgument, Place, Silent
 from kbuild.compiler.check.scopes import Scope, Symbol
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, Region, Value
@@ -19,9 +19,9 @@ from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import MAX_ERRORS, Diagnostic, LimitExceeded, Note, Span, UserError, error, too_many_errors
 
 if TYPE_CHECKING:
-    from kbuild.compiler.check.functions import Signature
-    from kbuild.compiler.check.library import Library
-    from kbuild.compiler.check.statements import Breakable
+    from kbuild.compiler.check.built_ins.library import Library
+    from kbuild.compiler.check.declarations.functions import Signature
+    from kbuild.compiler.check.statements.statements import Breakable
 
 MAX_DEPENDENCY_DEPTH = 200
 

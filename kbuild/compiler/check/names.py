@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from kbuild.compiler.check import built_in_types, differentials, expressions, members, structs, tensors, variables
+from kbuild.compiler.check.built_ins import built_in_types, differentials, tensors
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.meanings import Meaning, Namespace, Overloads, Place, Silent, Unknown, describe
+from kbuild.compiler.check.declarations import structs, variables
+from kbuild.compiler.check.entities import Meaning, Namespace, Overloads, Place, Silent, Unknown, describe
+from kbuild.compiler.check.expressions import expressions, members
 from kbuild.compiler.check.scopes import Entry, GlobalScope, OverloadSet, Scope, Symbol
 from kbuild.compiler.ir.nodes import Value, is_constant
 from kbuild.compiler.syntax import tree

@@ -8,11 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kbuild.compiler.budget import STEPS, Budget, spending
-from kbuild.compiler.check import built_in_types, declarations, derivatives, intrinsics, reach, unset
+from kbuild.compiler.check import reachability
+from kbuild.compiler.check.built_ins import built_in_types, derivatives, intrinsics
+from kbuild.compiler.check.built_ins.library import Library
 from kbuild.compiler.check.context import Context, Program
-from kbuild.compiler.check.library import Library
+from kbuild.compiler.check.declarations import declarations
 from kbuild.compiler.check.modules import load_modules
 from kbuild.compiler.check.scopes import Symbol
+from kbuild.compiler.check.statements import zero_initialise
 from kbuild.compiler.files import Files
 from kbuild.compiler.ir.nodes import Function, Module
 from kbuild.compiler.options import Options
@@ -72,9 +75,9 @@ def _check(program: Program, path: Path, options: Options, files: Files) -> Modu
             program.report(Diagnostic(message, span))
     if program.errors:
         return Module()
-    module = reach.link(program, entry_points)
+    module = reachability.link(program, entry_points)
     if not program.errors:
-        unset.clear_unset_variables(program.functions)
+        zero_initialise.clear_unset_variables(program.functions)
     return module
 
 

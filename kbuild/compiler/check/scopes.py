@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
-from kbuild.compiler.check.meanings import Meaning, Namespace, Unknown
+from kbuild.compiler.check.entities import Meaning, Namespace, Unknown
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.types import Type
 from kbuild.compiler.syntax import tree

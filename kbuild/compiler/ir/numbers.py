@@ -1,4 +1,4 @@
-"""Scalar arithmetic as kernels do it, on Python numbers. The runtime's scalar.h does the same in C++."""
+"""Scalar arithmetic as kernels do it, on Python numbers. The runtime's common/scalar.h does the same in C++."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """The op table: each kind's type rule, effects, constant evaluation and spelling.
 
 Arithmetic is on scalars only, and both operands have one type; `Builder.lift` maps it over vectors and matrices.
-A result narrower than 32 bits is rounded or wrapped after every op. No op traps: see `kb::div` in scalar.h.
+A result narrower than 32 bits is rounded or wrapped after every op. No op traps: see `kb::div` in common/scalar.h.
 """
 
 from __future__ import annotations

@@ -10,8 +10,6 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.access import Access, tensors_among
-from kbuild.compiler.emit.device import DeviceKernel, Unavailable
-from kbuild.compiler.emit.host import HostPrinter
 from kbuild.compiler.interface import MAX_ARGUMENT_BYTES, Routine
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.types import UINT, VOID, Field, Struct
@@ -19,6 +17,8 @@ from kbuild.compiler.native.names import cpp_name, dtypes_of, takes_dtype
 from kbuild.compiler.native.packing import TypeMap, table_lines
 from kbuild.compiler.native.signatures import Description, Member, Pointer, Signature, same_layout, spelled
 from kbuild.compiler.options import EntryPoint, Located, instance_name
+from kbuild.compiler.targets.cfamily.device import DeviceKernel, Unavailable
+from kbuild.compiler.targets.host.printer import HostPrinter
 from kbuild.diagnostics import Note, error, suggest
 
 GRADIENT = "grad_"
@@ -121,7 +121,7 @@ class BareKernels:
         function = routine._replace(symbol=launched.launcher, is_kernel=False)
         launcher = f"&{self.printer.descriptor(function)}" if shared == _BACKWARD_SHARED else "nullptr"
         offsets = [each.offset for each in tensors]
-        self.printer.add_tables("bare.h", table_lines(table, packing, offsets, starts.get(shared), launcher))
+        self.printer.add_tables("common/bare.h", table_lines(table, packing, offsets, starts.get(shared), launcher))
         self.printer.describe_kernel(routine, code.fatbin, code.cuda, code.cpu, "nullptr", "nullptr", f"&{table}")
         return launched
 

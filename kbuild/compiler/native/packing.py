@@ -16,7 +16,7 @@ from kbuild.compiler.ir.types import SCALARS, Field, Role, Scalar, Struct, Type
 from kbuild.compiler.native.signatures import Array, CType, Member, Number, Pointer, Record
 
 _SCALARS = {scalar.dtype: scalar for scalar in SCALARS}
-_SLOT_ALIGNMENT = 64  # of each parameter; as `bare_alignment` in bare.h
+_SLOT_ALIGNMENT = 64  # of each parameter; as `bare_alignment` in common/bare.h
 
 
 class Move(NamedTuple):

@@ -42,7 +42,7 @@ def opening(source: str, symbol: str, defines: Sequence[tuple[str, str]]) -> str
 
 def naming(symbol: str, is_cuda: bool, wanted: Mapping[int, str]) -> str:
     """`wanted` has names by their indices, which stay as they are when others are dropped."""
-    lines = [] if is_cuda else ["#include <kbuild/bare_cpu.h>"]
+    lines = [] if is_cuda else ["#include <kbuild/cpu/bare.h>"]
     for word, header in _HEADERS.items():
         if any(word in name for name in wanted.values()):
             lines += [f"#if __has_include(<{header}>)", f"#include <{header}>", "#endif"]

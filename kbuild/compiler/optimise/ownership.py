@@ -32,7 +32,7 @@ Index = tuple[OpKind, int]  # and its axis
 
 
 class LaunchLimits(NamedTuple):
-    """As in the runtime's host.h: the most along each axis."""
+    """As in the runtime's common/host.h: the most along each axis."""
 
     block: tuple[int, ...] = (_MOST,) * 3
     grid: tuple[int, ...] = (_MOST,) * 3

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from .refusals import bad_sequence, bad_struct, check_tensor_type
+from .errors import bad_sequence, bad_struct, check_tensor_type
 from .shortcuts import is_jit_tracing
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from . import bridge, driver, faults, forks, hand_written, refusals, shortcuts
+from . import bridge, driver, errors, faults, forks, hand_written, shortcuts
 from .members import DiffTensorView, describe, struct_class
 from .origins import Origin, Reduced
 
@@ -130,7 +130,7 @@ def _exports(origin: Origin, path: Path, operators: str | None) -> dict[str, Any
     if extension.abi == "stable":
         _require_stable_torch(origin.name)
     with _connecting:
-        text, callables = extension.connect(bridge, driver, faults, refusals, torch.Tensor, torch.nn.Parameter)
+        text, callables = extension.connect(bridge, driver, faults, errors, torch.Tensor, torch.nn.Parameter)
     forks.report_to(extension.note_fork)
     description = json.loads(text)
     kernels: dict[str, Any] = {}
@@ -165,7 +165,7 @@ def _raw_kernels(kernels: dict[str, Any], functions: dict[str, Any]) -> dict[str
         if "." in name:
             continue
         for mode in ("fwd", "bwd"):
-            derivative = kernels.get(f"{name}.{mode}") or partial(refusals.no_derivative, name, mode)
+            derivative = kernels.get(f"{name}.{mode}") or partial(errors.no_derivative, name, mode)
             setattr(kernel, mode, derivative)
             if name in functions:  # an entry point took its name
                 setattr(functions[name], mode, derivative)

@@ -15,8 +15,8 @@ from . import arguments, shortcuts, unsigned
 from .autograd import Autograd
 from .bridge import has_cuda
 from .descriptions import Description, Slot
+from .errors import mixed_devices
 from .origins import Origin
-from .refusals import mixed_devices
 from .registration import Registrar, returns
 
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .refusals import bad_scalar
+from .errors import bad_scalar
 
 _UINT64 = 0x4001  # kb::host::DType
 

@@ -1,7 +1,7 @@
 // Which variant of a CUDA kernel a launch may use.
 #pragma once
 
-#include <kbuild/variants.h>
+#include <kbuild/common/variants.h>
 
 #include <alloca.h>
 

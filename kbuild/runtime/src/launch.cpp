@@ -6,8 +6,8 @@
 #include "replicas.h"
 
 #include <alloca.h>
-#include <kbuild/bare.h>
-#include <kbuild/cpu.h>
+#include <kbuild/common/bare.h>
+#include <kbuild/cpu/blocks.h>
 
 namespace kb::host {
 namespace {

@@ -271,7 +271,7 @@ PyObject* make_exports() {
 // A library is loaded once, however often it is imported, so every import shares the first one's objects.
 PyObject* connect(PyObject*, PyObject* arguments) {
     if (!exported) {
-        if (!PyArg_ParseTuple(arguments, "OOOOOO", &glue.bridge, &glue.driver, &glue.faults, &glue.refusals,
+        if (!PyArg_ParseTuple(arguments, "OOOOOO", &glue.bridge, &glue.driver, &glue.faults, &glue.errors,
                               &tensor_type, &parameter_type))
             return nullptr;
         Py_IncRef(arguments);  // kept for good

@@ -4,7 +4,7 @@
 #include "ordering.h"
 
 #include <alloca.h>
-#include <kbuild/bare.h>
+#include <kbuild/common/bare.h>
 
 namespace kb::host {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "choose.h"
 
-#include <kbuild/scalar.h>
+#include <kbuild/common/scalar.h>
 
 namespace kb::host {
 

@@ -7,7 +7,7 @@
 #define _GLIBCXX_INCLUDE_NEXT_C_HEADERS
 #endif
 #include <Python.h>
-#include <kbuild/host.h>
+#include <kbuild/common/host.h>
 
 #pragma GCC visibility push(hidden)
 
@@ -28,7 +28,7 @@ struct Mutex {
 // The glue: objects.cpp
 
 struct Glue {
-    PyObject *bridge, *driver, *faults, *refusals;  // its modules
+    PyObject *bridge, *driver, *faults, *errors;  // its modules
 };
 
 extern Glue glue;
@@ -42,10 +42,10 @@ inline bool succeeded(PyObject* answer) {
     return answer != nullptr;
 }
 
-// False, with an exception set, unless that function of `refusals` lets the call go on.
+// False, with an exception set, unless that function of `errors` lets the call go on.
 template <typename... Values>
 bool complain(const char* problem, const char* format, Values... values) {
-    return succeeded(ask(glue.refusals, problem, format, values...));
+    return succeeded(ask(glue.errors, problem, format, values...));
 }
 
 // Objects: objects.cpp

@@ -1,7 +1,7 @@
 // Python's values into a struct of arguments, and a host function's result back.
 #include "runtime.h"
 
-#include <kbuild/half.h>
+#include <kbuild/common/half.h>
 
 namespace kb::host {
 namespace {

@@ -8,7 +8,7 @@ from kbuild.compiler.ir.nodes import Constant, OpKind, Value, zero
 from kbuild.compiler.ir.types import BOOL, DOUBLE, FLOAT, INT, UINT, UINT16, Scalar, Type
 from kbuild.compiler.optimise.cpu.native import MASK, PURE, Call, lanes, pure
 
-# Those that cpu_math.h has for floats. The scalar kernel calls them too.
+# Those that cpu/math.h has for floats. The scalar kernel calls them too.
 OWN_MATH = frozenset(
     ops.BUILT_INS[name]
     for name in "exp exp2 expm1 log log2 log10 log1p pow sin cos tan asin acos atan atan2 sinh cosh tanh erf".split()  # noqa: SIM905
@@ -91,9 +91,9 @@ class Arithmetic:
             if 0 < last.number < (type.bits if kind is ops.SHL or kind is ops.SHR else 1 << type.bits):
                 return pure(builder, _BY_SCALAR[kind], lanes(type), *operands)
         if kind in OWN_MATH and type is FLOAT:
-            call = Call(f"kb::math::{kind.name}", lanes(FLOAT), header="cpu_math.h")
+            call = Call(f"kb::math::{kind.name}", lanes(FLOAT), header="cpu/math.h")
         elif kind in _BIT_COUNTS:
-            call = Call(f"KB_EACH_LANE(kb::{kind.name})", lanes(result), header="bits.h")
+            call = Call(f"KB_EACH_LANE(kb::{kind.name})", lanes(result), header="common/bits.h")
         elif _only_in_library(kind, type):
             name = "fmod" if kind is ops.MOD else kind.name
             call = Call(f"KB_EACH_LANE(__builtin_{name}{'f' * (type is FLOAT)})", lanes(type))

@@ -1,4 +1,4 @@
-"""A group's accesses to memory: scalar where the address is uniform, and otherwise by simd_memory.h and its kin."""
+"""A group's accesses to memory: scalar where the address is uniform, and otherwise by cpu/simd_memory.h and its kin."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from kbuild.compiler.optimise.cpu.rows import Rows, columns
 from kbuild.compiler.optimise.cpu.shapes import VARYING
 from kbuild.compiler.optimise.cpu.values import Values
 
-_ADDS_FOR_A_COUNT = 8  # as simd_sums.h assumes
+_ADDS_FOR_A_COUNT = 8  # as cpu/simd_sums.h assumes
 
 
 def stored_type(type: Scalar) -> Scalar:
@@ -73,14 +73,14 @@ class Memory:
         type, stored = access.type, stored_type(access.type)
         if access.kind == "add":
             if self._is_uniform(op):
-                call = Call("add_uniform", VOID, (int(self._is_counted(op)),), "simd_sums.h")
+                call = Call("add_uniform", VOID, (int(self._is_counted(op)),), "cpu/simd_sums.h")
                 offsets = self._uniform_offset(op)
             else:
-                call, offsets = Call("add", VOID, header="simd_sums.h"), self._offsets(op)
+                call, offsets = Call("add", VOID, header="cpu/simd_sums.h"), self._offsets(op)
             return self._call(ACTING, call, self.sums[access.tensor], offsets, mask, values.vector(given[0]))
         if access.kind in ("atomic", "compare_exchange"):
             alone = [self.alone if access.tensor else TRUE] if access.kind == "atomic" else []
-            call = Call(access.kind, lanes(type), (access.combiner,) * len(alone), "simd_memory.h")
+            call = Call(access.kind, lanes(type), (access.combiner,) * len(alone), "cpu/simd_memory.h")
             place = self._base(op, type), self._offset_vector(op), mask
             return self._call(ACTING, call, *alone, *place, *map(values.vector, given))
         if self._is_uniform(op) and self.shapes.uniform(*given):
@@ -88,11 +88,11 @@ class Memory:
         place = self._base(op, stored), self._offsets(op), mask
         self._prefetch_for_next_block(op)
         if op.kind is READ:
-            (loaded,) = self._call(READING, Call("load", lanes(stored), header="simd_memory.h"), *place)
+            (loaded,) = self._call(READING, Call("load", lanes(stored), header="cpu/simd_memory.h"), *place)
             return [self.arithmetic.bitcast(loaded, stored, type) if stored is not type else loaded]
         value = values.vector(given[0])
         value = self.arithmetic.bitcast(value, type, stored) if stored is not type else value
-        return self._call(ACTING, Call("store", VOID, header="simd_memory.h"), *place, value)
+        return self._call(ACTING, Call("store", VOID, header="cpu/simd_memory.h"), *place, value)
 
     def _scalar(self, op: Op) -> list[Value]:
         builder = self.builder
@@ -109,16 +109,19 @@ class Memory:
         distances = [builder.sub(self._constant(same[0]), self._constant(first)) for same in parts[1:]]
         place = self._offset_vector(first), pure(builder, "columns", native("Columns"), *distances), mask
         if first.kind is READ:
-            call = Call("load_rows", native(f"Rows<{lanes(type)}>"), (len(parts),), "simd_rows.h")
+            call = Call("load_rows", native(f"Rows<{lanes(type)}>"), (len(parts),), "cpu/simd_rows.h")
             (loaded,) = self._call(READING, call, self._base(first, stored_type(type)), *place)
             indices = [constant(INT, index) for index, same in enumerate(parts) for _ in same]
             return [pure(builder, "column", lanes(type), loaded, index) for index in indices]
         add = partial(self.arithmetic.apply, ops.ADD, type, type)
         given = [reduce(add, [self.values.vector(each.operands[4]) for each in same]) for same in parts]
         if first.attribute.kind == "add":
-            call, target = Call("add_rows", VOID, (len(parts),), "simd_sums.h"), self.sums[first.attribute.tensor]
+            call, target = Call("add_rows", VOID, (len(parts),), "cpu/simd_sums.h"), self.sums[first.attribute.tensor]
         else:
-            call, target = Call("store_rows", VOID, (len(parts),), "simd_rows.h"), self._base(first, stored_type(type))
+            call, target = (
+                Call("store_rows", VOID, (len(parts),), "cpu/simd_rows.h"),
+                self._base(first, stored_type(type)),
+            )
         return self._call(ACTING, call, target, *place, *given)
 
     def _prefetch_rows(self, op: Op, count: int) -> None:
@@ -130,7 +133,7 @@ class Memory:
             and self._is_new(op)
         ):
             run = pure(builder, "run", native("Run"), self.values.first(offset), self.values.step(offset))
-            call = Call("prefetch_rows", VOID, (count,), "simd_rows.h")
+            call = Call("prefetch_rows", VOID, (count,), "cpu/simd_rows.h")
             self._call(ACTING, call, self._base(op, op.attribute.type), run, self._constant(op))
 
     def _prefetch_for_next_block(self, op: Op) -> None:
@@ -143,7 +146,7 @@ class Memory:
         if carried and own_row in makers and self.shapes.of(place.offset) != VARYING and self._is_new(op):
             distance = stride(builder, self.values.first(place.memory), makers.index(own_row))
             ahead = builder.add(self._uniform_offset(op), distance)
-            self._call(ACTING, Call("prefetch", VOID, header="simd_memory.h"), self._base(op, access.type), ahead)
+            self._call(ACTING, Call("prefetch", VOID, header="cpu/simd_memory.h"), self._base(op, access.type), ahead)
 
     def _is_new(self, op: Op) -> bool:
         """Whether its address has yet to be prefetched."""

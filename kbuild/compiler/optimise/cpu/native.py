@@ -23,14 +23,14 @@ class Call(NamedTuple):
     name: str
     result: Type
     arguments: tuple[Type | int | OpKind | None, ...] = ()  # of its template; the last two are combiners
-    header: str = "simd_arithmetic.h"
+    header: str = "cpu/simd_arithmetic.h"
 
     def __repr__(self) -> str:
         return f"{self.name}<{', '.join(map(str, self.arguments))}>" if self.arguments else self.name
 
 
 class Wave(NamedTuple):
-    """A function of cpu_waves.h."""
+    """A function of cpu/waves.h."""
 
     name: str
     result: Type

@@ -41,7 +41,7 @@ class _Piece(NamedTuple):
     """Scalars that move together."""
 
     constants: Sequence[int]
-    verb: str  # a tag of cuda_spans.h
+    verb: str  # a tag of cuda/spans.h
     aligned: bool | None  # False if only the address can tell; None if they are staged
 
 

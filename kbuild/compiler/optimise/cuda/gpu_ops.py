@@ -25,7 +25,7 @@ class Scalars(NamedTuple):
 
 
 class Helper(NamedTuple):
-    """A call to `kb::name<arguments>` of the runtime's cuda_spans.h, cuda_sums.h or cuda_replicas.h."""
+    """A call to `kb::name<arguments>` of the runtime's cuda/spans.h, cuda/sums.h or cuda/replicas.h."""
 
     name: str
     arguments: tuple[Type | int | str, ...]

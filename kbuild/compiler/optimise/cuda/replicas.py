@@ -20,7 +20,7 @@ from kbuild.compiler.optimise.tensors import TensorUse, Touch, launch_axes
 
 
 class Sharing(NamedTuple):
-    """As in the runtime's variants.h."""
+    """As in the runtime's common/variants.h."""
 
     scalar_size: int = 0
     dimensions: int = 0

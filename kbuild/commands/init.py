@@ -1,0 +1,28 @@
+"""`kbuild init`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from kbuild.diagnostics import Diagnostic
+
+
+@click.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--template", type=click.Choice(["slang", "cuda", "torch-extension"]), default="slang", show_default=True)
+@click.option("--name", help="The package's name.  [default: after the folder]")
+@click.option("--ci", type=click.Choice(["github", "gitlab"]), help="Add a workflow that builds, tests and publishes.")
+@click.option("--kbuild-url", metavar="URL", help="Where pip and CI get kbuild.  [default: where this one came from]")
+def init(folder: Path, template: str, name: str | None, ci: str | None, kbuild_url: str | None) -> None:
+    """Start a project that builds and passes its tests."""
+    from kbuild.package.scaffold import create_project, own_url
+    from kbuild.report import show
+
+    url = kbuild_url or own_url()
+    name = create_project(folder, template, name, ci, url)
+    if ci and url and url.startswith(("file:", "git+file:")):
+        advice = "in the workflow and pyproject.toml, put a URL that it can reach, as --kbuild-url does"
+        show([Diagnostic(f"CI will look for kbuild in {url}", help=advice, severity="warning")])
+    click.echo(f"created {name} in {click.format_filename(folder)}; there, run `kbuild build` or `kbuild test`")

@@ -1,0 +1,87 @@
+"""What the commands print on standard output, for people and as JSON."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from kbuild.commands.options import Build
+from kbuild.diagnostics import Diagnostic, UserError
+from kbuild.report import BuildReport, as_json, diagnostics_of, show
+from kbuild.toolchain.cuda_versions import drivers_for, oldest_driver
+
+if TYPE_CHECKING:
+    from kbuild.plan.plan import Plan
+
+
+def build_and_tell(asked: Build, report: BuildReport, in_json: bool, for_hub: bool) -> bool:
+    """Whether it built. `for_hub` asks for the layout of Hugging Face's `kernels`, in place of a wheel in dist/."""
+    from kbuild.package.building import built_project
+
+    began = time.perf_counter()
+    try:
+        if for_hub:
+            from kbuild.package.hub.repository import build_repository
+
+            built, product, variants, changed = build_repository(asked.root(), asked.overrides, report)
+            layout = {"kernels": str(product), "variants": variants}
+        else:
+            with built_project(asked.root(), asked.overrides, report) as built:
+                product, changed, layout = built.wheel, False, {}
+    except (UserError, OSError) as problem:
+        errors = diagnostics_of(problem)
+        if in_json:
+            result = {"wheel": None, "ran": [ran.name for ran in report.ran], "errors": list(map(str, errors))}
+            _print_json(result, [*report.warnings, *errors])
+        show(errors)
+        return False
+    if in_json:
+        steps = {"ran": [ran.name for ran in report.ran], "reasons": {ran.name: ran.reason for ran in report.ran}}
+        _print_json({"wheel": str(built.wheel), **layout, **steps, **_targets_as_json(built.plan)}, report.warnings)
+    elif report.ran or changed:
+        click.echo(f"built {shown(product)} for {_targets(built.plan)} in {time.perf_counter() - began:.1f} s")
+    else:
+        click.echo(f"up to date: {shown(product)} for {_targets(built.plan)}")
+    return True
+
+
+def _targets(plan: Plan) -> str:
+    cuda = f"cuda ({', '.join(map(str, plan.archs))}; {drivers_for(plan.nvcc.version)})" if plan.nvcc else ""
+    return " and ".join(cuda if backend == "cuda" else backend for backend in plan.config.backends)
+
+
+def _targets_as_json(plan: Plan) -> dict[str, object]:
+    return {
+        "target": plan.machine,
+        "backends": plan.config.backends,
+        "cuda_archs": list(map(str, plan.archs)),
+        "cuda_version": plan.nvcc.version if plan.nvcc else None,
+        "oldest_driver": oldest_driver(plan.nvcc.version) if plan.nvcc else None,
+    }
+
+
+def tell_diagnostics(found: Sequence[Diagnostic], in_json: bool) -> bool:
+    """Whether none is an error."""
+    passed = all(diagnostic.severity != "error" for diagnostic in found)
+    if in_json:
+        _print_json({}, found)
+    else:
+        show(found)
+        if passed:
+            click.echo("no errors")
+    return passed
+
+
+def _print_json(result: Mapping[str, object], diagnostics: Sequence[Diagnostic]) -> None:
+    import json
+
+    click.echo(json.dumps({**result, "diagnostics": list(map(as_json, diagnostics))}))
+
+
+def shown(path: Path) -> str:
+    return click.format_filename(os.path.relpath(path) if path.is_relative_to(Path.cwd()) else path)

@@ -1,0 +1,1 @@
+"""The types, functions and interfaces that the language provides."""

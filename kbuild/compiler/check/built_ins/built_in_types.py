@@ -1,0 +1,238 @@
+"""The types and interfaces that need no declaration."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import cache
+
+from kbuild.compiler.check.built_ins.matrix_layout import target_of
+from kbuild.compiler.check.context import Context
+from kbuild.compiler.check.entities import GenericArgument, Interface, Meaning, Template, Unsized, spell_generic
+from kbuild.compiler.ir import types
+from kbuild.compiler.ir.calculus import derivative_type
+from kbuild.compiler.ir.nodes import Constant, constant
+from kbuild.compiler.ir.types import (
+    BOOL,
+    INT,
+    VOID,
+    Array,
+    Field,
+    Matrix,
+    Pointer,
+    Role,
+    Scalar,
+    Struct,
+    Tensor,
+    Type,
+    Vector,
+)
+from kbuild.diagnostics import Span, error
+
+MAX_VALUE_BYTES = 16 << 20
+MAX_LENGTH = 64  # of a vector, and of each side of a matrix
+MAX_ARRAY_DIMENSIONS = 64  # nvcc's templates nest only so deep
+MAX_TYPE_NAME = 2000  # stops generics that grow without end
+
+_SCALARS = {scalar.name: scalar for scalar in types.SCALARS}
+_SCALARS |= {"int32_t": INT, "uint32_t": types.UINT, "intptr_t": types.INT64, "uintptr_t": types.UINT64}
+_SCALARS |= {"float16_t": types.HALF, "float32_t": types.FLOAT, "float64_t": types.DOUBLE, "bfloat16": types.BFLOAT16}
+_SCALARS |= {"size_t": types.UINT64, "usize_t": types.UINT64, "ssize_t": types.INT64}
+_NUMERIC = re.compile(f"({'|'.join(_SCALARS)})(?:([1-4])(?:x([1-4]))?)?")
+
+Arguments = tuple[GenericArgument, ...]
+
+
+def numeric_type(name: str) -> Type | None:
+    """`float`, `uint32_t2`, `half3x4` and so on."""
+    match = _NUMERIC.fullmatch(name)
+    if match is None:
+        return None
+    scalar, rows, columns = _SCALARS[match[1]], match[2], match[3]
+    return (
+        types.matrix(scalar, int(rows), int(columns))
+        if columns
+        else types.vector(scalar, int(rows))
+        if rows
+        else scalar
+    )
+
+
+def storable(type: GenericArgument, span: Span) -> Type:
+    """`type`, if a variable can hold it."""
+    if isinstance(type, Interface):
+        help = f"use a generic parameter, as in `<T : {type}>`"
+        raise error(f"kbuild does not support dynamic dispatch, which a stored `{type}` needs", span, help)
+    if isinstance(type, Unsized):
+        raise error("this array needs a length", span)
+    if type is VOID or not isinstance(type, Type):
+        raise error("expected the type of a value", span)
+    if len(type.name) > MAX_TYPE_NAME:
+        raise error(f"this type's name has grown past {MAX_TYPE_NAME} characters", span)
+    return type
+
+
+def array_of(element: GenericArgument, length: int, span: Span) -> Array:
+    element = storable(element, span)
+    if length < 1:
+        raise error(f"an array needs at least one element, not {length}", span)
+    if types.layout(element).size * length > MAX_VALUE_BYTES:
+        raise error(f"this array is larger than the limit of {MAX_VALUE_BYTES >> 20} MiB", span)
+    if _dimensions(element) >= MAX_ARRAY_DIMENSIONS:
+        raise error(f"this array has more than the limit of {MAX_ARRAY_DIMENSIONS} dimensions", span)
+    return types.array(element, length)
+
+
+def _dimensions(type: Type) -> int:
+    return 1 + _dimensions(type.element) if isinstance(type, Array) else 0
+
+
+def _shape(name: str, arguments: Arguments, dimensions: int, span: Span) -> tuple[Scalar, list[int]]:
+    defaults: Arguments = (types.FLOAT, *[constant(INT, 4)] * dimensions)
+    scalar, *sizes = arguments + defaults[len(arguments) :]
+    lengths = [int(size.number) for size in sizes if isinstance(size, Constant) and 1 <= size.number <= MAX_LENGTH]
+    if not isinstance(scalar, Scalar) or len(lengths) != dimensions or len(sizes) != dimensions:
+        help = f"it takes a scalar type, and lengths from 1 to {MAX_LENGTH}"
+        raise error(f"`{spell_generic(name, arguments)}` is not a type", span, help)
+    return scalar, lengths
+
+
+def _vector(cx: Context, arguments: Arguments, span: Span) -> Type:
+    scalar, lengths = _shape("vector", arguments, 1, span)
+    return types.vector(scalar, *lengths)
+
+
+def _matrix(cx: Context, arguments: Arguments, span: Span) -> Type:
+    scalar, (rows, columns) = _shape("matrix", arguments, 2, span)
+    return types.matrix(scalar, rows, columns)
+
+
+def _array(cx: Context, arguments: Arguments, span: Span) -> Type:
+    if len(arguments) != 2 or not isinstance(arguments[1], Constant):
+        raise error("`Array` takes an element type and a length", span)
+    return array_of(arguments[0], int(arguments[1].number), span)
+
+
+def _pointer(cx: Context, arguments: Arguments, span: Span) -> Type:
+    """An `Access` and an `AddressSpace` may follow the type; all pointers are alike here."""
+    if not arguments or not all(isinstance(each, Constant) for each in arguments[1:]):
+        raise error("`Ptr` takes one type", span)
+    return pointer_to(arguments[0], span)
+
+
+def pointer_to(pointee: GenericArgument, span: Span) -> Pointer:
+    return types.pointer(types.UINT8 if pointee is VOID else storable(pointee, span))
+
+
+def _tensor(cx: Context, arguments: Arguments, span: Span) -> Type:
+    if len(arguments) != 1 or not isinstance(arguments[0], Scalar | Vector):
+        raise error("a tensor takes one element type, a scalar or a vector", span, "for example, `TensorView<float>`")
+    return types.tensor(arguments[0])
+
+
+class Tuple(Struct):
+    pass
+
+
+@cache
+def tuple_of(*members: Type) -> Tuple:
+    return Tuple(
+        spell_generic("Tuple", members),
+        tuple(Field(f"_{index}", type, types.Derivative.CARRIED) for index, type in enumerate(members)),
+    )
+
+
+def _tuple(cx: Context, arguments: Arguments, span: Span) -> Type:
+    return storable(tuple_of(*(storable(argument, span) for argument in arguments)), span)
+
+
+def _derivative(cx: Context, arguments: Arguments, span: Span) -> Type:
+    return derivative_type(storable(arguments[0], span))
+
+
+def _template(name: str, apply: Callable[[Context, Arguments, Span], Type], kind: type[Type]) -> Template:
+    return Template(name, apply, lambda type: _arguments_of(type) if isinstance(type, kind) else None)
+
+
+def _arguments_of(type: Type) -> Arguments:
+    if isinstance(type, Matrix):
+        return type.element.element, constant(INT, type.length), constant(INT, type.element.length)
+    if isinstance(type, Vector | Array):
+        return type.element, constant(INT, type.length)
+    if isinstance(type, Tensor | Pointer):
+        return (type.element if isinstance(type, Tensor) else target_of(type),)
+    return tuple(types.member_types(type))
+
+
+VECTOR = _template("vector", _vector, Vector)
+MATRIX = _template("matrix", _matrix, Matrix)
+_TEMPLATES = [
+    VECTOR,
+    MATRIX,
+    _template("Array", _array, Array),
+    _template("Ptr", _pointer, Pointer),
+    _template("ImmutablePtr", _pointer, Pointer),
+    _template("TensorView", _tensor, Tensor),
+    _template("Tuple", _tuple, Tuple),
+]
+# The type of a gradient's elements, for the standard library alone.
+DERIVATIVE = Template("__Derivative", _derivative, lambda type: None)
+
+
+def is_enum(type: Type | None) -> bool:
+    return isinstance(type, Struct) and type.role is Role.ENUM
+
+
+def _numeric(name: str, kinds: str, *bases: Interface, scalar_only: bool = False, bits: int = 0) -> Interface:
+    def admits(type: Type) -> bool:
+        scalar = types.scalar_of(type)
+        fits = scalar is not None and scalar.kind in kinds.split() and bits in (0, scalar.bits)
+        return fits and (scalar is type or not scalar_only)
+
+    return Interface(name, bases, admits=admits)
+
+
+DIFFERENTIABLE = _numeric("IDifferentiable", "float")
+_COMPARABLE = Interface("IComparable", admits=lambda type: types.scalar_of(type) is not None or is_enum(type))
+_ARITHMETIC = _numeric("IArithmetic", "int uint float", _COMPARABLE)
+_LOGICAL = _numeric("ILogical", "bool int uint", _COMPARABLE)
+SEQUENCE = Interface("IArray", admits=lambda type: isinstance(type, types.Sequence))
+FUNCTORS = [Interface(f"I{kind}Func") for kind in ("", "Mutating", "Differentiable", "DifferentiableMutating")]
+_INTERFACES = [
+    DIFFERENTIABLE,
+    _COMPARABLE,
+    _ARITHMETIC,
+    _LOGICAL,
+    SEQUENCE,
+    Interface("IRWArray", (SEQUENCE,), admits=SEQUENCE.admits),
+    Interface("IDefaultInitializable", admits=lambda type: True),
+    *FUNCTORS,
+    Interface("__StructType", admits=lambda type: isinstance(type, Struct)),
+    Interface("__EnumType", admits=is_enum),
+    Interface("__BuiltinBoolType", admits=lambda type: type is BOOL),
+    _numeric("IInteger", "int uint", _ARITHMETIC, _LOGICAL),
+    _numeric("IFloat", "float", _ARITHMETIC, DIFFERENTIABLE),
+    _numeric("IDifferentiableArithmetic", "float", _ARITHMETIC, DIFFERENTIABLE),
+    _numeric("__NumericType", "bool int uint float"),
+    _numeric("IAtomicable", "int uint float", scalar_only=True),
+    _numeric("IRangedValue", "int uint float", scalar_only=True),
+    _numeric("__BuiltinType", "bool int uint float", scalar_only=True),
+    _numeric("__BuiltinLogicalType", "bool int uint", scalar_only=True),
+    _numeric("__BuiltinArithmeticType", "int uint float", scalar_only=True),
+    _numeric("__BuiltinSignedArithmeticType", "int float", scalar_only=True),
+    _numeric("__BuiltinIntegerType", "int uint", scalar_only=True),
+    _numeric("__BuiltinInt32Type", "int uint", scalar_only=True, bits=32),
+    _numeric("__BuiltinInt64Type", "int uint", scalar_only=True, bits=64),
+    _numeric("__BuiltinRealType", "float", scalar_only=True),
+    _numeric("__BuiltinFloatingPointType", "float", scalar_only=True),
+]
+
+NAMES: dict[str, Meaning] = {each.name: each for each in (VOID, *_INTERFACES)}
+NAMES |= {template.name: template for template in _TEMPLATES}
+
+# Slang has these, mostly for shaders. Naming them beats "cannot find".
+SHADER_NAMES = re.compile(
+    r"(Append|Consume)StructuredBuffer|(RW)?(ByteAddress|Constant)?Buffer|(RW)?Texture\w+|Sampler\w*|ParameterBlock"
+    r"|CoopVec|CoopMat|(Native)?String|Conditional|Ray(Desc|Query)|FloatE4M3|FloatE5M2"
+    r"|DifferentialPtrPair|IDifferentiablePtrType|spirv_asm|dd[xy](_coarse|_fine)?|fwidth"
+)

@@ -1,0 +1,187 @@
+"""Functions that Slang cannot express."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial, reduce
+
+from kbuild.compiler.check.built_ins import bit_casts, derivatives, escapes, matrix_layout, tensors
+from kbuild.compiler.check.built_ins.built_in_types import DERIVATIVE, Tuple, storable, tuple_of
+from kbuild.compiler.check.context import Context
+from kbuild.compiler.check.declarations import functions
+from kbuild.compiler.check.entities import (
+    NO_VALUE,
+    Address,
+    Intrinsic,
+    Invocation,
+    Keyword,
+    Meaning,
+    Overloads,
+    describe,
+)
+from kbuild.compiler.check.expressions import calls, conversions, expressions, overloads
+from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.aggregates import scalars_in
+from kbuild.compiler.ir.nodes import FunctionKind, OpKind, Value, constant, is_aggregate
+from kbuild.compiler.ir.types import INT, INT64, UINT, Scalar, Type
+from kbuild.diagnostics import error
+
+_Apply = Callable[[Context, Invocation], Meaning]
+
+
+def _op_named(call: Invocation) -> tuple[OpKind, object]:
+    """`"sin"`, or with an attribute, `"wave_reduce.add"`, `"thread_index.0"` or `"fence.block"`."""
+    assert isinstance(call.arguments[0].meaning, str)
+    kind, _, attribute = call.arguments[0].meaning.partition(".")
+    table = vars(ops)
+    return table[kind.upper()], int(attribute) if attribute.isdigit() else table.get(
+        attribute.upper(), attribute or None
+    )
+
+
+def _op(cx: Context, call: Invocation) -> Value:
+    """The op, mapped over vectors and matrices."""
+    kind, attribute = _op_named(call)
+
+    def on_scalars(*operands: Value) -> Value:
+        return (*cx.builder.op(kind, *operands, attribute=attribute), NO_VALUE)[0]
+
+    return cx.builder.lift(on_scalars, *(expressions.loaded(cx, each) for each in call.arguments[1:]))
+
+
+def _fold(cx: Context, call: Invocation) -> Value:
+    """The op between all the components, from the left."""
+    scalars = scalars_in(cx.builder, expressions.loaded(cx, call.arguments[1]))
+    return reduce(partial(cx.builder.value, _op_named(call)[0]), scalars)
+
+
+def _atomic(cx: Context, call: Invocation) -> Value:
+    kind, combiner = _op_named(call)
+    place, *operands = call.arguments[1:]
+    assert isinstance(place.meaning, Address)
+    root = place.meaning.pointer.op
+    while root and root.kind is ops.MEMBER:
+        root = root.operands[0].op
+    if root and root.kind in (ops.VARIABLE, ops.STATIC):
+        raise error("an atomic operation needs `groupshared` memory or a tensor's element", cx.builder.span)
+    values = [expressions.loaded(cx, each) for each in operands]
+    return tensors.update_atomically(cx.builder, kind, combiner, place.meaning.pointer, values)
+
+
+def _word(cx: Context, call: Invocation) -> Value:
+    """An integer's bits, zero-extended to 32 or 64."""
+    bits = bit_casts.bits_of(cx.builder, expressions.loaded(cx, call.arguments[0]))
+    assert isinstance(bits.type, Scalar)
+    return cx.builder.cast(bits, types.promote(bits.type, UINT))
+
+
+def _measure(measure: Callable[[Type], int], cx: Context, call: Invocation) -> Value:
+    if call.generic_arguments and not call.arguments:
+        return constant(INT, measure(storable(call.generic_arguments[0], call.span)))
+    (given,) = call.exactly(1)
+    return constant(
+        INT, measure(storable(given.type or expressions.as_type(cx, given.meaning, given.span), given.span))
+    )
+
+
+def _count(type: Type) -> int:
+    return types.member_count(type) if is_aggregate(type) else 1
+
+
+def _make_tuple(cx: Context, call: Invocation) -> Value:
+    return _tuple(cx, [expressions.loaded(cx, each) for each in call.arguments], call)
+
+
+def _concat(cx: Context, call: Invocation) -> Value:
+    if not all(isinstance(each.type, Tuple) for each in call.exactly(2)):
+        raise error("`concat` takes two tuples", call.span)
+    return _tuple(
+        cx, [member for each in call.arguments for member in cx.builder.members(expressions.loaded(cx, each))], call
+    )
+
+
+def _tuple(cx: Context, values: list[Value], call: Invocation) -> Value:
+    return cx.builder.make(storable(tuple_of(*(value.type for value in values)), call.span), values)
+
+
+def _address(cx: Context, call: Invocation) -> Value:
+    (given,) = call.exactly(1)
+    return matrix_layout.address_of(cx, given.meaning, given.span)
+
+
+def _static_assert(cx: Context, call: Invocation) -> Value:
+    condition, message = call.exactly(2)
+    if not cx.unreachable and not expressions.constant_of(cx, condition.meaning, condition.span).number:
+        raise error(f"static assertion failed: {message.meaning}", call.span)
+    return NO_VALUE
+
+
+def _allocate(kind: OpKind, cx: Context, call: Invocation) -> Value:
+    """Always zeroed, so that a kernel that writes only part of it never shows stale memory."""
+    (element,) = call.generic_arguments
+    assert isinstance(element, Type)
+    given = [expressions.loaded(cx, each) for each in call.arguments]
+    operands = given if kind is ops.ALLOCATE_LIKE else [cx.builder.cast(size, INT64) for size in given]
+    return cx.builder.value(kind, *operands, attribute=ops.Allocation(element, zeroed=True))
+
+
+def _dispatch_kernel(cx: Context, call: Invocation) -> Intrinsic:
+    kernel, *dimensions = call.exactly(3)
+    callee = kernel.meaning
+    if not isinstance(callee, Overloads):
+        raise error(f"expected a kernel, found {describe(callee)}", kernel.span)
+    triples = [conversions.convert(cx, each, types.vector(UINT, 3)) for each in dimensions]
+
+    def launch(cx: Context, call: Invocation) -> Value:
+        match = overloads.best(cx, callee, call.arguments, call.span)
+        assert match
+        if functions.kind_of(match.signature.declaration) is not FunctionKind.KERNEL:
+            raise error(f"`{callee.name}` is not a kernel", kernel.span, "mark it `[CUDAKernel]`")
+        signature = calls.specialised(match.signature, call.arguments)
+        function = functions.instantiate(cx, signature, call.span)
+        with ExitStack() as unused:
+            passed = calls.pass_arguments(cx, signature, None, call.arguments, call.span, unused)
+        sizes = [cx.builder.cast(size, INT64) for triple in triples for size in cx.builder.members(triple)]
+        cx.builder.op(ops.DISPATCH, *sizes, *passed, attribute=function)
+        return NO_VALUE
+
+    return Intrinsic(callee.name, launch)
+
+
+def library_names() -> dict[str, Meaning]:
+    """These trust their arguments, so users' code does not see them."""
+    return {DERIVATIVE.name: DERIVATIVE} | _intrinsics(
+        {
+            "__op": _op,
+            "__fold": _fold,
+            "__atomic": _atomic,
+            "__word": _word,
+            "__allocate": partial(_allocate, ops.ALLOCATE),
+            "__allocate_like": partial(_allocate, ops.ALLOCATE_LIKE),
+        }
+    )
+
+
+def names() -> dict[str, Meaning]:
+    table: dict[str, _Apply] = {
+        "__dispatch_kernel": _dispatch_kernel,
+        "__requirePrelude": escapes.require_prelude,
+        "__getAddress": _address,
+        "printf": escapes.printf,
+        "bit_cast": bit_casts.bit_cast,
+        "reinterpret": bit_casts.reinterpret,
+        **dict.fromkeys(["sizeof", "__sizeOf"], partial(_measure, lambda type: types.layout(type).size)),
+        **dict.fromkeys(["alignof", "__alignOf"], partial(_measure, lambda type: types.layout(type).alignment)),
+        "countof": partial(_measure, _count),
+        "makeTuple": _make_tuple,
+        "concat": _concat,
+        "static_assert": _static_assert,
+        **derivatives.INTRINSICS,
+    }
+    keywords: dict[str, Meaning] = {name: Keyword(name) for name in ("none", "nullptr")}
+    return keywords | _intrinsics(table)
+
+
+def _intrinsics(table: dict[str, _Apply]) -> dict[str, Meaning]:
+    return {name: Intrinsic(name, apply) for name, apply in table.items()}

@@ -1,0 +1,1 @@
+"""Checks functions, types, interfaces, generics and variables."""

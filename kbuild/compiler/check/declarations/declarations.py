@@ -1,0 +1,201 @@
+"""Checks every declaration, used or not."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from kbuild.compiler.check import names
+from kbuild.compiler.check.built_ins import derivatives
+from kbuild.compiler.check.context import Context, Program
+from kbuild.compiler.check.declarations import functions, generics, interfaces, structs, variables
+from kbuild.compiler.check.entities import Interface, Namespace, Unsized
+from kbuild.compiler.check.expressions import expressions
+from kbuild.compiler.check.scopes import Scope, Symbol
+from kbuild.compiler.ir.nodes import Function, FunctionKind
+from kbuild.compiler.ir.types import SCALARS, VOID, Struct, contained_types
+from kbuild.compiler.options import instance_name
+from kbuild.compiler.syntax import tree
+from kbuild.compiler.syntax.cursor import unsupported
+from kbuild.diagnostics import Note, error, suggest
+
+_ATTRIBUTES = """
+    AutoPyBindCUDA CUDAKernel TorchEntryPoint CudaDeviceExport CudaHost PyExport mutating nonmutating require
+    Differentiable ForwardDifferentiable BackwardDifferentiable ForwardDerivative BackwardDerivative ForwardDerivativeOf
+    BackwardDerivativeOf PrimalSubstitute PrimalSubstituteOf TreatAsDifferentiable PreferRecompute PreferCheckpoint
+    NoDiffThis DerivativeMember MaxIters ForceUnroll unroll loop fastopt allow_uav_condition branch flatten
+    ForceInline __unsafeForceInlineEarly noinline __readNone __NoSideEffect constref __ref UnscopedEnum Flags
+    anyValueSize sealed open deprecated allow numthreads __AttributeUsage OverloadRank NonCopyable NoDiscard shader
+"""
+_SHADER_RESOURCES = ("StructuredBuffer", "RWStructuredBuffer", "RaytracingAccelerationStructure")
+_KNOWN_ATTRIBUTES = {name.lower(): name for name in _ATTRIBUTES.split()}
+
+
+def check_attributes(cx: Context, attributes: dict[str, tree.Attribute]) -> None:
+    for name, attribute in attributes.items():
+        if name not in _KNOWN_ATTRIBUTES and not cx.scope.module.is_library:
+            help = suggest(attribute.span.text, _KNOWN_ATTRIBUTES.values())
+            cx.warn(f"unknown attribute `{attribute.span.text}`", attribute.span, help)
+
+
+def survey(program: Program, scope: Scope) -> None:
+    """Notes what takes effect without being named: extensions, operators and `...DerivativeOf`."""
+    for inner in _with_namespaces(scope):
+        for symbol in inner.symbols:
+            _survey(program, symbol)
+
+
+def _survey(program: Program, symbol: Symbol) -> None:
+    containers = [symbol.declaration] if isinstance(symbol.declaration, tree.Container) else []
+    if isinstance(symbol.declaration, tree.Extension):
+        containers = interfaces.add_extension(program, symbol)
+    if symbol.declaration.prefix.attributes.keys() & derivatives.NAMING_THEIR_PRIMAL:
+        program.derivatives_of.append(symbol)
+    if isinstance(symbol.declaration, tree.Struct | tree.Extension):
+        for member in symbol.declaration.members:
+            for name in member.prefix.attributes.keys() & derivatives.NAMING_THEIR_PRIMAL:
+                derivatives.register_member(program, Symbol(member, symbol.scope), containers, name)
+    pending = [symbol.declaration]
+    for declaration in pending:
+        if declaration.name.startswith("operator"):
+            program.operators.add(declaration.name)
+        if isinstance(declaration, tree.Container):
+            pending += declaration.members
+
+
+def _with_namespaces(scope: Scope) -> list[Scope]:
+    found = [scope]
+    for each in found:
+        found += [entry.scope for entries in each.names.values() for entry in entries if isinstance(entry, Namespace)]
+    return found
+
+
+def declare_in_function(cx: Context, declaration: tree.Declaration) -> None:
+    if isinstance(declaration, tree.Function | tree.Extension | tree.Namespace | tree.Import):
+        raise unsupported("this kind of declaration inside a function", declaration.span)
+    symbol = cx.scope.declare(declaration)
+    _survey(cx.program, symbol)
+    _check(cx, symbol, [])
+
+
+def check_scope(program: Program, scope: Scope, entry_points: list[tuple[tree.Function, Function]]) -> None:
+    """Adds the kernels and host functions that it finds to `entry_points`."""
+    for inner in _with_namespaces(scope):
+        for symbol in list(inner.symbols):
+            cx = Context(program, inner)
+            with cx.recovering():
+                _check(cx, symbol, entry_points)
+
+
+def _check(cx: Context, symbol: Symbol, entry_points: list[tuple[tree.Function, Function]]) -> None:
+    declaration = symbol.declaration
+    check_attributes(cx, declaration.prefix.attributes)
+    with cx.recovering():
+        _check_unique(cx, symbol)
+    if isinstance(declaration, tree.Function):
+        _check_function(cx, symbol, declaration, entry_points)
+    elif isinstance(declaration, tree.Variable):
+        if symbol.scope.owner is None or "static" in declaration.prefix.modifiers:
+            variables.global_variable(cx, symbol)
+        elif declaration.initial:
+            with cx.program.expanding(symbol.scope, declaration):
+                variables.typed_initial(cx, declaration)
+    elif isinstance(declaration, tree.Extension):
+        _check_extension(cx, symbol, declaration)
+    elif isinstance(declaration, tree.Using):
+        names.used_namespace(cx, symbol)
+    elif isinstance(declaration, tree.Struct | tree.Enum | tree.Interface | tree.Alias):
+        type = structs.instance(cx, symbol, generics.placeholders(cx, symbol), declaration.span)
+        if isinstance(type, Struct) and not isinstance(declaration, tree.Alias):
+            check_scope(cx.program, cx.program.structs[type].scope, entry_points)
+            if "pyexport" in declaration.prefix.attributes and not declaration.prefix.generics:
+                cx.program.exported_structs.append(type)
+
+
+def _check_unique(cx: Context, symbol: Symbol) -> None:
+    declaration = symbol.declaration
+    if isinstance(declaration, tree.Broken | tree.Namespace | tree.Import) or not declaration.name:
+        return
+    first = symbol.scope.names[declaration.name][0]
+    if isinstance(declaration, tree.Function) and names.is_function(first):
+        if declaration.prefix.generics or declaration.body is None or len(symbol.scope.names[declaration.name]) == 1:
+            return
+        types = tuple(each.type for each in functions.signature(cx, symbol, ()).parameters)
+        first = cx.program.definitions.setdefault((symbol.scope, declaration.name, types), symbol)
+    if first is not symbol and isinstance(first, Symbol) and not isinstance(first.declaration, tree.Broken):
+        note = Note("the first is here", first.declaration.span)
+        raise error(f"`{declaration.name}` is defined twice", declaration.span, None, note)
+
+
+def _check_extension(cx: Context, symbol: Symbol, declaration: tree.Extension) -> None:
+    inner = cx.within(generics.bind(cx, symbol, generics.placeholders(cx, symbol)))
+    target = expressions.type_of(inner, declaration.target)
+    scope = None if isinstance(target, Interface) else interfaces.extend(cx, symbol, target)
+    if scope:
+        interfaces.check_conformances(cx, target, declaration)
+        check_scope(cx.program, scope, [])
+
+
+def _check_function(
+    cx: Context, symbol: Symbol, declaration: tree.Function, entry_points: list[tuple[tree.Function, Function]]
+) -> None:
+    if (
+        declaration.prefix.attributes.keys() & {"shader", "numthreads"}
+        and functions.kind_of(declaration) is FunctionKind.HELPER
+    ):
+        cx.warn("kbuild does not build shader entry points", declaration.span, "a kernel is marked `[CUDAKernel]`")
+    signature = None
+    if not declaration.prefix.generics:
+        with cx.recovering():
+            signature = functions.signature(cx, symbol, ())
+    if signature and any(isinstance(each.type, Interface | Unsized) for each in signature.parameters):
+        signature = None
+    generic = signature is None or any(scope.is_placeholder for scope in symbol.scope.chain())
+    kind = functions.kind_of(declaration)
+    if generic or signature is None or declaration.body is None:
+        functions.check_unused(cx, symbol)
+        dtypes = [dtype for name, dtype in cx.program.listed_dtypes if name == declaration.name]
+        if dtypes and kind is FunctionKind.KERNEL and declaration.prefix.generics and declaration.body:
+            entry_points += [_instance_for(cx, symbol, declaration, dtype) for dtype in dtypes if not cx.failed]
+        elif (
+            not cx.failed
+            and declaration.body
+            and declaration.prefix.attributes.keys() & {"autopybindcuda", "torchentrypoint"}
+        ):
+            raise error(
+                "a function that Python calls cannot be generic",
+                declaration.span,
+                "call it from one that is not, or list its `dtypes` in an entry point",
+            )
+        return
+    function = functions.instantiate(cx, signature, declaration.span)
+    if kind is FunctionKind.HELPER and "cudadeviceexport" in declaration.prefix.attributes:
+        cx.program.device_exports.append(function)
+    if kind is not FunctionKind.HELPER:
+        _check_entry_point(cx, signature, kind)
+        entry_points.append((declaration, function))
+
+
+def _instance_for(
+    cx: Context, symbol: Symbol, declaration: tree.Function, dtype: str
+) -> tuple[tree.Function, Function]:
+    """A generic kernel with a dtype from the manifest as its first argument, under a name of its own."""
+    scalar = next(scalar for scalar in SCALARS if scalar.dtype == dtype)
+    signature = functions.signature(cx, symbol, generics.complete(cx, symbol, (scalar,), declaration.span))
+    _check_entry_point(cx, signature, FunctionKind.KERNEL)
+    renamed = replace(declaration, name=instance_name(declaration.name, dtype))
+    return renamed, functions.instantiate(cx, signature, declaration.span)
+
+
+def _check_entry_point(cx: Context, signature: functions.Signature, kind: FunctionKind) -> None:
+    declaration = signature.declaration
+    if kind is FunctionKind.KERNEL and signature.result is not VOID:
+        raise error("a kernel returns `void`", declaration.span, "write its results to a tensor")
+    for parameter in signature.with_this():
+        for type in contained_types(parameter.type):
+            if any(cx.is_instance(type, name) for name in _SHADER_RESOURCES):
+                raise unsupported(f"passing a `{type}`", parameter.declaration.span, "take a `TensorView`")
+        if "semantic" in parameter.declaration.prefix.modifiers:
+            raise unsupported("shader semantics", parameter.declaration.span, "use `cudaThreadIdx()` and its kin")
+        if parameter.mode != "in" or parameter.declaration.name == "this":
+            what = "a kernel" if kind is FunctionKind.KERNEL else "a `[TorchEntryPoint]`"
+            raise error(f"{what} cannot be a method, nor have `out` or `inout` parameters", parameter.declaration.span)

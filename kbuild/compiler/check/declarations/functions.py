@@ -1,0 +1,323 @@
+"""Signatures, and the IR function for each instance of a declared one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable
+from typing import Literal, NamedTuple
+
+from kbuild.compiler.check import names
+from kbuild.compiler.check.built_ins import derivatives
+from kbuild.compiler.check.built_ins.built_in_types import storable
+from kbuild.compiler.check.context import Context, Origin
+from kbuild.compiler.check.declarations import generics, variables
+from kbuild.compiler.check.entities import NO_VALUE, Address, Interface, Meaning, Unknown, Unsized, spell_generic
+from kbuild.compiler.check.expressions import construction, conversions, expressions
+from kbuild.compiler.check.scopes import Scope, Symbol
+from kbuild.compiler.check.statements import statements
+from kbuild.compiler.ir import calculus, ops, types
+from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.nodes import Direction, Function, FunctionKind, Region, Value, zero
+from kbuild.compiler.ir.types import VOID, Type
+from kbuild.compiler.syntax import tree
+from kbuild.diagnostics import Diagnostic, LimitExceeded, Note, Span, error
+
+MAX_GENERIC_DEPTH = 100
+MAX_GENERIC_INSTANCES = 20_000
+
+Mode = Literal["in", "out", "inout", "ref"]
+
+_INLINE_HINTS = {"forceinline": True, "__unsafeforceinlineearly": True, "noinline": False}
+_DOC_COMMENT = re.compile(r"[ \t]*///[ ]?(.*)")
+
+
+class Parameter(NamedTuple):
+    declaration: tree.Variable
+    type: Type
+    mode: Mode
+
+
+class Signature(NamedTuple):
+    symbol: Symbol
+    declaration: tree.Function
+    generic_arguments: generics.Arguments
+    scope: Scope
+    this_mode: Mode | None
+    parameters: tuple[Parameter, ...]
+    result: Type
+    derived: tuple[Signature, Direction] | None = None  # what it is the `fwd_diff` or `bwd_diff` of
+
+    @property
+    def returned(self) -> Type:
+        return types.pointer(self.result) if self.declaration.name.startswith("ref ") else self.result
+
+    def with_this(self) -> list[Parameter]:
+        owner = self.symbol.scope.owner
+        if self.this_mode is None or owner is None:
+            return list(self.parameters)
+        modifiers = {"no_diff"} if "nodiffthis" in self.declaration.prefix.attributes else set()
+        this = tree.Variable(self.declaration.span, "this", tree.Prefix(modifiers), None, None)
+        return [Parameter(this, owner, self.this_mode), *self.parameters]
+
+
+def mode_of(parameter: tree.Variable) -> Mode:
+    modifiers = parameter.prefix.modifiers
+    if "inout" in modifiers or {"in", "out"} <= modifiers:
+        return "inout"
+    return "out" if "out" in modifiers else "ref" if "__ref" in modifiers else "in"
+
+
+def kind_of(declaration: tree.Function) -> FunctionKind:
+    attributes = declaration.prefix.attributes
+    if "cudakernel" in attributes or "autopybindcuda" in attributes:
+        return FunctionKind.KERNEL
+    return FunctionKind.HOST if "torchentrypoint" in attributes else FunctionKind.HELPER
+
+
+def this_mode(symbol: Symbol) -> Mode | None:
+    declaration = symbol.declaration
+    if symbol.scope.owner is None or "static" in declaration.prefix.modifiers or declaration.name == "__init":
+        return None
+    return "inout" if "mutating" in declaration.prefix.attributes else "in"
+
+
+def heading(symbol: Symbol) -> str:
+    """A standard-library function's declaration, up to its body."""
+    text, start = symbol.declaration.span.source.text, symbol.declaration.span.start
+    return text[start : text.index(")", start) + 1]
+
+
+def signature(cx: Context, symbol: Symbol, arguments: generics.Arguments) -> Signature:
+    declaration = symbol.declaration
+    assert isinstance(declaration, tree.Function)
+
+    def resolve() -> Signature:
+        inner = Context(cx.program, generics.bind(cx, symbol, arguments))
+        parameters = tuple(
+            Parameter(each, _parameter_type(inner, each), mode_of(each)) for each in declaration.parameters
+        )
+        return Signature(
+            symbol, declaration, arguments, inner.scope, this_mode(symbol), parameters, _result_type(inner, symbol)
+        )
+
+    if not arguments:
+        return cx.program.once((symbol, "signature"), declaration, resolve)
+    # Not `once`: arguments that make no sense of the signature only rule this overload out.
+    if (symbol, arguments) not in cx.program.generic_signatures:
+        cx.program.generic_signatures[symbol, arguments] = resolve()
+    return cx.program.generic_signatures[symbol, arguments]
+
+
+def _parameter_type(cx: Context, parameter: tree.Variable) -> Type:
+    assert parameter.type
+    type = expressions.type_of(cx, parameter.type)
+    return type if isinstance(type, Interface | Unsized) else storable(type, parameter.type.span)
+
+
+def _result_type(cx: Context, symbol: Symbol) -> Type:
+    declaration = symbol.declaration
+    assert isinstance(declaration, tree.Function)
+    if declaration.name == "__init":
+        if symbol.scope.owner is None:
+            raise error("`__init` belongs in a struct or an extension", declaration.span)
+        return symbol.scope.owner
+    type = expressions.type_of(cx, declaration.result) if declaration.result else VOID
+    if isinstance(type, Interface) and declaration.body is None:
+        return type  # a requirement, which each struct meets with a type of its own
+    return type if type is VOID or not declaration.result else storable(type, declaration.result.span)
+
+
+def same_parameters(first: Signature, second: Signature) -> bool:
+    return [each.type for each in first.parameters] == [each.type for each in second.parameters]
+
+
+def is_one_line(declaration: tree.Function) -> bool:
+    body = declaration.body.statements if declaration.body else []
+    return len(body) == 1 and isinstance(body[0], tree.Return | tree.Evaluate) and declaration.name != "__init"
+
+
+def is_inlined(cx: Context, signature: Signature) -> bool:
+    """The standard library's one-line functions are, so that they fold and cost nothing to emit."""
+    if signature.derived or signature.returned is not signature.result or not signature.symbol.scope.module.is_library:
+        return False
+    return is_one_line(signature.declaration) and signature.declaration not in cx.program.named_primals
+
+
+def inline(cx: Context, signature: Signature, passed: list[Value]) -> Value:
+    inner = cx.within(Scope(signature.scope, builder=cx.builder))
+    inner.unreachable, inner.detached = cx.unreachable, cx.detached
+    for parameter, value in zip(signature.with_this(), passed, strict=True):
+        _bind(inner, parameter.declaration.name, value if parameter.mode == "in" else Address(value))
+    assert signature.declaration.body
+    (statement,) = signature.declaration.body.statements
+    if isinstance(statement, tree.Return) and statement.value:
+        return conversions.convert(inner, expressions.operand(inner, statement.value), signature.result)
+    assert isinstance(statement, tree.Evaluate)
+    expressions.evaluate(inner, statement.expression)
+    return NO_VALUE
+
+
+def _bind(cx: Context, name: str, meaning: Meaning) -> None:
+    cx.scope.names[name] = [meaning]
+    if name == "this" and isinstance(meaning, Value | Address):
+        cx.this = meaning
+
+
+def _key(signature: Signature) -> Hashable:
+    if signature.derived:
+        return _key(signature.derived[0]), signature.derived[1], signature.this_mode
+    parameters = tuple((each.type, "no_diff" in each.declaration.prefix.modifiers) for each in signature.parameters)
+    return signature.symbol, signature.generic_arguments, parameters
+
+
+def _name(signature: Signature) -> str:
+    if signature.derived:
+        return f"{signature.derived[1]}_diff({_name(signature.derived[0])})"
+    return spell_generic(signature.symbol.qualified_name, signature.generic_arguments)
+
+
+def instantiate(cx: Context, signature: Signature, span: Span) -> Function:
+    """Its body is filled in later."""
+    key = _key(signature)
+    if signature.derived and kind_of(signature.declaration) is FunctionKind.KERNEL:
+        return calculus.derivative(instantiate(cx, signature.derived[0], span), signature.derived[1])
+    if key in cx.program.instances:
+        return cx.program.instances[key]
+    declaration, in_library = signature.declaration, signature.symbol.scope.module.is_library
+    if declaration.body is None:
+        return instantiate(cx, _definition(cx, signature, span), span)
+    name = _name(signature)
+    origin = Origin()
+    if "<" in name or in_library:
+        origin = Origin((Note(f"`{name}` is used here", span), *cx.origin.notes[:3]), cx.origin.depth + 1)
+        cx.program.generic_instances += 1
+        if origin.depth > MAX_GENERIC_DEPTH or cx.program.generic_instances > MAX_GENERIC_INSTANCES:
+            message = (
+                f"generics are instantiated more than {MAX_GENERIC_DEPTH} deep, or {MAX_GENERIC_INSTANCES:,} times"
+            )
+            raise LimitExceeded(Diagnostic(message, span))
+    parameters = [
+        Value(each.type if each.mode == "in" else types.pointer(each.type), each.declaration.name)
+        for each in signature.with_this()
+    ]
+    function = cx.program.instances[key] = Function(
+        name,
+        Region(*parameters),
+        signature.returned,
+        kind_of(declaration),
+        span=cx.builder.span if in_library or signature.derived else declaration.span,
+        calculus=derivatives.calculus_for(cx, signature),
+        inline=next((hint for name, hint in _INLINE_HINTS.items() if name in declaration.prefix.attributes), None),
+    )
+    if function.kind is not FunctionKind.HELPER:
+        function.doc = _doc_comment(declaration)
+    cx.program.functions.append(function)
+    cx.program.pending.append(
+        lambda: _define(Context(cx.program, signature.scope, Builder(function), origin), signature)
+    )
+    return function
+
+
+def _definition(cx: Context, prototype: Signature, span: Span) -> Signature:
+    name = prototype.declaration.name
+    for symbol in names.functions_among(prototype.symbol.scope.find(name)):
+        declaration = symbol.declaration
+        if isinstance(declaration, tree.Function) and declaration.body and not declaration.prefix.generics:
+            found = signature(cx, symbol, ())
+            if _shape(found) == _shape(prototype) and not prototype.derived:
+                return found
+    raise error(f"`{name}` has no body", span, None, Note("it is declared here", prototype.declaration.span))
+
+
+def _shape(signature: Signature) -> Hashable:
+    return signature.returned, *((each.type, each.mode) for each in signature.with_this())
+
+
+def _doc_comment(declaration: tree.Function) -> str:
+    """The `///` lines just above it."""
+    start = declaration.prefix.start or declaration.span
+    lines: list[str] = []
+    while start.line - len(lines) > 1 and (
+        match := _DOC_COMMENT.fullmatch(start.source.line_text(start.line - len(lines) - 1))
+    ):
+        lines.insert(0, match[1])
+    return "\n".join(lines)
+
+
+def _define(cx: Context, signature: Signature) -> None:
+    function = cx.builder.function
+    cx.scope = Scope(signature.scope, builder=cx.builder)
+    cx.result, cx.returns_address = signature.result, signature.returned is not signature.result
+    cx.generic_arguments = signature.generic_arguments
+    with cx.recovering():
+        if signature.derived:
+            derivatives.define_derived(cx, signature, function.span or signature.declaration.span)
+        elif derivatives.is_differentiable(cx, signature.declaration):
+            derivatives.attach_hand_written(cx, signature, function)
+    if signature.derived:
+        return
+    for parameter, value in zip(signature.with_this(), function.parameters, strict=True):
+        _declare_parameter(cx, parameter, value)
+    _body(cx, signature.symbol)
+
+
+def _declare_parameter(cx: Context, parameter: Parameter, value: Value) -> None:
+    declaration = parameter.declaration
+    meaning: Value | Address = value
+    if declaration.name and declaration.name in cx.scope.names:
+        cx.program.report(Diagnostic(f"there are two parameters named `{declaration.name}`", declaration.span))
+    if parameter.mode != "in":
+        meaning = Address(value)
+    elif not declaration.prefix.modifiers & {"const", "constexpr", "__constref"}:
+        read_only = "mark the method `[mutating]`" if declaration.name == "this" else None
+        meaning = variables.local(cx, declaration, cx.builder.variable(value.type, declaration.name, value), read_only)
+    _bind(cx, declaration.name, meaning)
+    cx.parameters.append(meaning)
+
+
+def _body(cx: Context, symbol: Symbol) -> None:
+    declaration, owner = symbol.declaration, symbol.scope.owner
+    assert isinstance(declaration, tree.Function) and declaration.body
+    if declaration.name == "__init" and owner:
+        cx.initialises, initial = True, None
+        with cx.recovering():
+            initial = construction.field_defaults(cx, owner, declaration.span)
+        _bind(cx, "this", Address(cx.builder.variable(owner, "self", initial)))
+    statements.execute(cx, declaration.body)
+    if cx.builder.terminated:
+        return
+    cx.at(declaration.body.span)
+    if cx.initialises or cx.result is VOID:
+        statements.leave(cx)
+    elif not cx.failed and not isinstance(cx.result, Unknown):
+        cx.warn(
+            f"`{declaration.name}` may end without returning a value", declaration.body.span, "it then returns zero"
+        )
+        cx.builder.op(ops.RETURN, zero(cx.builder.function.result))
+
+
+def check_unused(cx: Context, symbol: Symbol) -> None:
+    """Checks what does not depend on a function's generic parameters, and builds nothing."""
+    declaration = symbol.declaration
+    assert isinstance(declaration, tree.Function)
+    cx = Context(cx.program, generics.bind(cx, symbol, generics.placeholders(cx, symbol)), checking_generic=True)
+    cx.scope = Scope(cx.scope, builder=cx.builder)
+    cx.result, cx.returns_address = Unknown(), declaration.name.startswith("ref ")
+    with cx.recovering():
+        cx.result = cx.builder.function.result = _result_type(cx, symbol)
+    if symbol.scope.owner and (mode := this_mode(symbol)):
+        this = cx.builder.variable(symbol.scope.owner)
+        _bind(cx, "this", Address(this, "mark the method `[mutating]`" if mode == "in" else None))
+    meanings: list[Meaning] = []
+    for parameter in declaration.parameters:
+        meanings.append(variables.opaque(cx, parameter.type))
+        with cx.recovering():
+            type = _parameter_type(cx, parameter)
+            if isinstance(type, Interface):
+                meanings[-1] = Unknown(type.name, type.with_bases())
+            elif not isinstance(type, Unsized):
+                meanings[-1] = Address(cx.builder.variable(type))
+    for parameter, meaning in zip(declaration.parameters, meanings, strict=True):
+        _bind(cx, parameter.name, meaning)
+    if declaration.body:
+        _body(cx, symbol)

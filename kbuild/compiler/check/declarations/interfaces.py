@@ -1,0 +1,192 @@
+"""What a type gains from its extensions and interfaces."""
+
+from __future__ import annotations
+
+from kbuild.compiler.check.built_ins.built_in_types import DIFFERENTIABLE, FUNCTORS, Tuple
+from kbuild.compiler.check.context import Context, Members, Program
+from kbuild.compiler.check.declarations import functions, generics
+from kbuild.compiler.check.entities import Interface, Silent, describe
+from kbuild.compiler.check.expressions import expressions, members
+from kbuild.compiler.check.scopes import Scope, Symbol
+from kbuild.compiler.ir.types import Array, Type, member_types
+from kbuild.compiler.syntax import tree
+from kbuild.diagnostics import Note, UserError, error
+
+
+def named(cx: Context, node: tree.Expression) -> Interface:
+    meaning = expressions.evaluate(cx, node)
+    if not isinstance(meaning, Interface):
+        raise error(f"expected an interface, found {describe(meaning)}", node.span)
+    return meaning
+
+
+def add_extension(program: Program, extension: Symbol) -> list[tree.Container]:
+    """Filed by name alone, since evaluating its target would ask what extensions that has.
+
+    Gives the declarations of its type that are known so far.
+    """
+    declaration = extension.declaration
+    assert isinstance(declaration, tree.Extension)
+    head = declaration.target.base if isinstance(declaration.target, tree.Generic) else declaration.target
+    key: Type | tree.Declaration | None = None
+    if isinstance(head, tree.Name) and all(head.name != each.name for each in declaration.prefix.generics):
+        scopes = [each for scope in extension.scope.chain() for each in (scope, *scope.peers())]
+        entries = [entry for scope in scopes for entry in scope.find(head.name)]
+        entry = entries[0] if len(entries) == 1 and not any(scope.usings for scope in scopes) else None
+        if isinstance(entry, Symbol) and isinstance(entry.declaration, tree.Struct | tree.Enum):
+            key = entry.declaration
+        elif isinstance(entry, Type) and not isinstance(entry, Interface):
+            key = entry
+    program.extensions.setdefault(key, []).append(extension)
+    program.extension_members.update(member.name.rpartition(" ")[2] for member in declaration.members)
+    related = [key, *(each.declaration for each in program.extensions[key])] if key else [declaration]
+    return [each for each in related if isinstance(each, tree.Container)]
+
+
+def members_of(cx: Context, type: Type) -> Members:
+    if type not in cx.program.members:
+        # Published before it is full, since an extension's constraints may ask about this very type.
+        found = cx.program.members[type] = Members()
+        info = cx.program.structs.get(type)
+        declaration = info.symbol.declaration if info and info.symbol else None
+        if info:
+            found.add(info.scope, declaration)
+        extensions = [each for key in (declaration or type, None) for each in cx.program.extensions.get(key, ())]
+        for extension in sorted(extensions, key=lambda each: bool(each.declaration.prefix.constraints)):
+            if scope := extend(cx, extension, type):
+                found.add(scope, extension.declaration)
+    return cx.program.members[type]
+
+
+def extend(cx: Context, extension: Symbol, type: Type) -> Scope | None:
+    """The extension's members for `type`, if it applies."""
+    declaration = extension.declaration
+    assert isinstance(declaration, tree.Extension)
+
+    def apply() -> Scope | None:
+        cx.program.settle((extension, type), None)
+        try:
+            arguments = generics.infer(cx, extension, (), [(declaration.target, type, True)], declaration.span)
+            scope = generics.bind(cx, extension, arguments)
+            target = expressions.type_of(Context(cx.program, scope), declaration.target)
+        except UserError:
+            return None  # a fault in the extension itself is reported where it is checked
+        if target is not type and not (isinstance(target, Interface) and conforms(cx, type, target)):
+            return None
+        added = Scope(scope, type).declare_all(declaration.members)
+        vague = target is not type or (bool(arguments) and isinstance(declaration.target, tree.Name))
+        added.remoteness = 1, vague, bool(arguments), -generics.strictness(cx.within(scope), declaration)
+        return added
+
+    return cx.program.once((extension, type), declaration, apply)
+
+
+def declared_interfaces(cx: Context, type: Type) -> list[Interface]:
+    conforming = list(members_of(cx, type).conforming)
+    return list(dict.fromkeys(base for scope, declaration in conforming for base in _bases(cx, scope, declaration)))
+
+
+def requires(cx: Context, type: Type, name: str) -> bool:
+    """Whether one of the type's interfaces declares a member of this name."""
+    spellings = name, f"get {name}", f"set {name}"
+    scopes = [each.scope for each in declared_interfaces(cx, type) if each.scope]
+    return any(spelling in scope.names for scope in scopes for spelling in spellings)
+
+
+def _bases(cx: Context, scope: Scope, declaration: tree.Container) -> list[Interface]:
+    def resolve() -> list[Interface]:
+        found: list[Interface] = []
+        cx.program.settle((scope, "bases"), found)
+        inner = Context(cx.program, Scope(scope.parent))
+        inner.scope.names["This"] = [scope.owner] if scope.owner else []
+        for base in declaration.bases:
+            with inner.recovering():
+                meaning = expressions.evaluate(inner, base)
+                if meaning not in cx.program.structs:  # inheritance has its own message
+                    found += named(inner, base).with_bases()
+        return found
+
+    return cx.program.once((scope, "bases"), declaration, resolve)
+
+
+def conforms(cx: Context, type: Type, interface: Interface) -> bool:
+    if interface.admits and interface.admits(type):
+        return True
+    if interface in FUNCTORS:
+        return bool(members.find(cx, type, "operator()"))
+    if interface is DIFFERENTIABLE:
+        if isinstance(type, Array):
+            return conforms(cx, type.element, interface)
+        if isinstance(type, Tuple):
+            return all(conforms(cx, member, interface) for member in member_types(type))
+        if cx.is_instance(type, "Optional"):
+            return conforms(cx, member_types(type)[0], interface)
+        if (info := cx.program.structs.get(type)) and info.symbol is None:
+            return True
+    return interface in declared_interfaces(cx, type)
+
+
+def default_members(cx: Context, type: Type, interface: Interface) -> Scope | None:
+    """The interface's members, with `This` standing for `type`."""
+    declared = interface.scope
+    if declared is None:
+        return None
+    if (type, interface) not in cx.program.default_scopes:
+        scope = cx.program.default_scopes[type, interface] = Scope(declared.parent, type)
+        scope.declare_all(symbol.declaration for symbol in declared.symbols)
+        scope.remoteness = 2, -len(interface.with_bases())
+    return cx.program.default_scopes[type, interface]
+
+
+def check_conformances(cx: Context, type: Type, declaration: tree.Container) -> None:
+    for interface in declared_interfaces(cx, type) if declaration.bases else ():
+        required = default_members(cx, type, interface)
+        for requirement in required.symbols if required else ():
+            with cx.recovering():
+                _check_requirement(cx, type, requirement, interface, declaration)
+
+
+def _check_requirement(
+    cx: Context, type: Type, requirement: Symbol, interface: Interface, declaration: tree.Container
+) -> None:
+    wanted = requirement.declaration
+    if is_default(wanted) or not wanted.name:
+        return
+    info = cx.program.structs.get(type)
+    accessor, _, name = wanted.name.rpartition(" ")
+    provided = members.find(cx, type, wanted.name)
+    if accessor:
+        provided = provided or members.find(cx, type, f"ref {name}") or members.find(cx, type, name)
+    if any(isinstance(symbol.declaration, tree.Broken) for symbol in provided):
+        raise Silent
+    if isinstance(wanted, tree.Function) and not accessor:
+        provided = [symbol for symbol in provided if _same_signature(cx, symbol, requirement)]
+    if isinstance(wanted, tree.Alias) and provided:
+        generics.check_constraints(Context(cx.program, requirement.scope), wanted, provided[0].declaration.span)
+    if not provided and not (name == "__init" and info and not members.find(cx, type, name)):
+        note = Note(f"`{interface}` requires it here", wanted.span)
+        raise error(f"`{type}` does not implement `{name}` as `{interface}` declares it", declaration.span, None, note)
+
+
+def is_default(member: tree.Declaration) -> bool:
+    """Whether an interface's member is a definition, and not only a requirement."""
+    if isinstance(member, tree.Function):
+        return member.body is not None
+    return isinstance(member, tree.Variable) and member.initial is not None
+
+
+def _same_signature(cx: Context, provided: Symbol, required: Symbol) -> bool:
+    own, wanted = provided.declaration, required.declaration
+    if not isinstance(own, tree.Function) or not isinstance(wanted, tree.Function):
+        return False
+    if own.prefix.generics or wanted.prefix.generics:
+        return len(own.parameters) == len(wanted.parameters)
+    found, expected = (functions.signature(cx, symbol, ()) for symbol in (provided, required))
+    needed = [each.type for each in expected.parameters]
+    extra = found.parameters[len(needed) :]
+    result = expected.result
+    return (
+        (conforms(cx, found.result, result) if isinstance(result, Interface) else found.result is result)
+        and [each.type for each in found.parameters[: len(needed)]] == needed
+        and all(each.declaration.initial for each in extra)
+    )

@@ -1,0 +1,228 @@
+"""Conversions between types, and Slang's costs for ranking them."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from kbuild.compiler.check.built_ins.built_in_types import is_enum
+from kbuild.compiler.check.built_ins.matrix_layout import is_to_variable
+from kbuild.compiler.check.context import Context
+from kbuild.compiler.check.declarations import interfaces
+from kbuild.compiler.check.entities import (
+    Argument,
+    Braces,
+    Interface,
+    Keyword,
+    Literal,
+    Promoted,
+    Unsized,
+    argument,
+    describe,
+)
+from kbuild.compiler.check.expressions import construction, expressions
+from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.aggregates import scalars_in
+from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.nodes import Constant, Value, constant, zero
+from kbuild.compiler.ir.numbers import integer_range
+from kbuild.compiler.ir.types import (
+    BOOL,
+    DOUBLE,
+    INT,
+    UINT64,
+    Array,
+    Matrix,
+    Pointer,
+    Role,
+    Scalar,
+    Struct,
+    Type,
+    Vector,
+)
+from kbuild.diagnostics import error
+
+TO_INTERFACE = 50
+THROUGH_COPY = 800  # an `out` or `inout` argument of another type
+_WRAPPING = 150
+_LOSSY = 900
+
+
+def _scalar_cost(source: Scalar, target: Scalar) -> int:
+    if source is target:
+        return 0
+    if source is BOOL and target is INT:
+        return 120
+    source_kind, source_bits = ("int", 1) if source is BOOL else (source.kind, source.bits)
+    if source_kind == target.kind:
+        return 150 if target.bits > source_bits else _LOSSY
+    if (source_kind, target.kind) == ("uint", "int"):
+        return 200 if target.bits > source_bits else 300 if target.bits == source_bits else _LOSSY
+    if (source_kind, target.kind) == ("int", "uint"):
+        return 250 if target.bits >= source_bits else _LOSSY
+    if source.is_integer and target.is_float:
+        return 400 if target.bits >= 32 else 500
+    return _LOSSY
+
+
+@cache
+def numeric_cost(source: Type, target: Type) -> int | None:
+    source_scalar, target_scalar = types.scalar_of(source), types.scalar_of(target)
+    if source_scalar is None or target_scalar is None:
+        return None
+    cost = _scalar_cost(source_scalar, target_scalar)
+    if types.with_scalar(source, target_scalar) is types.with_scalar(target, target_scalar):
+        return cost + (isinstance(source, Matrix) and isinstance(target, Matrix) and source.layout != target.layout)
+    if source is source_scalar or source is types.vector(source_scalar, 1):
+        return cost + (source is not source_scalar) + {Scalar: 0, Vector: 2, Matrix: 10}[type(target)]
+    return None
+
+
+def fills(cx: Context, source: Type, target: Type) -> bool:
+    """Whether `source` can stand for an interface or an array of no stated length, or point to a variable instead."""
+    if isinstance(target, Interface):
+        return interfaces.conforms(cx, source, target)
+    if isinstance(target, Unsized):
+        return isinstance(source, Array) and source.element is target.element
+    return is_to_variable(source, target)
+
+
+def cost(cx: Context, given: Argument, target: Type) -> int | None:
+    """None if there is no implicit conversion."""
+    source, meaning = given.type, given.meaning
+    if source is target:
+        return 0
+    if isinstance(meaning, Constant) and meaning.type.is_integer and isinstance(target, Scalar) and target.is_integer:
+        if meaning.number in integer_range(target):
+            return 23 if meaning.type.kind == target.kind else 32 if target.kind == "uint" else 81
+    if source and (numeric := numeric_cost(source, target)) is not None:
+        return numeric
+    if isinstance(meaning, Braces):
+        sized = not isinstance(target, Interface | Unsized)
+        return 0 if sized and cx.succeeds(lambda: convert(cx, given, target)) else None
+    if isinstance(meaning, Keyword):
+        fits = cx.is_instance(target, "Optional") if meaning.name == "none" else isinstance(target, Pointer)
+        return _WRAPPING if fits else None
+    if source is None:
+        return None
+    if fills(cx, source, target):
+        return TO_INTERFACE
+    if isinstance(source, Struct) and source.role is Role.TORCH_TENSOR and source.fields[0].type is target:
+        return 10
+    if isinstance(source, Pointer) and target is BOOL:
+        return 400
+    if is_enum(source) and isinstance(target, Scalar):
+        return _LOSSY + (numeric_cost(types.member_type(source, 0), target) or 0)
+    if cx.is_instance(target, "Optional"):
+        held = (
+            argument(Value(types.member_type(source, 0)), given.span) if cx.is_instance(source, "Optional") else given
+        )
+        inner = cost(cx, held, types.member_type(target, 0))
+        return None if inner is None else _WRAPPING + inner
+    return None
+
+
+def convert(cx: Context, given: Argument, target: Type) -> Value:
+    if given.type is target:
+        return expressions.loaded(cx, given)
+    if isinstance(given.meaning, Braces):
+        return construction.from_braces(cx, target, given.meaning.items, given.span)
+    if cost(cx, given, target) is None:
+        help = f"convert it, as in `({target})value`" if cx.succeeds(lambda: _forced(cx, given, target)) else None
+        raise error(f"expected `{target}`, found {describe(given.meaning)}", given.span, help)
+    if is_to_variable(given.type, target):
+        message = f"this points to a variable, whose matrices lie in rows, but those behind a `{target}` lie in columns"
+        raise error(message, given.span, "mark the matrices `row_major`, or keep the pointer in a `let`")
+    if isinstance(given.meaning, Keyword):
+        return zero(target)
+    if cx.is_instance(target, "Optional"):
+        present: Value = constant(BOOL, True)
+        if cx.is_instance(given.type, "Optional"):
+            held, present = cx.builder.members(expressions.loaded(cx, given))
+            given = argument(held, given.span)
+        return cx.builder.make(target, [convert(cx, given, types.member_type(target, 0)), present])
+    return _forced(cx, given, target)
+
+
+def cast(cx: Context, given: Argument, target: Type) -> Value:
+    """An explicit conversion."""
+    if is_to_variable(given.type, target):
+        return expressions.loaded(cx, given)
+    if cost(cx, given, target) is not None:
+        return convert(cx, given, target)
+    if isinstance(target, Struct | Array) and not is_enum(target) and not isinstance(given.meaning, Braces):
+        if given.meaning is constant(INT, 0):
+            return construction.from_braces(cx, target, [], given.span)
+        if isinstance(target, Struct):
+            return construction.construct(cx, target, [given], given.span)
+    return _forced(cx, given, target)
+
+
+def _forced(cx: Context, given: Argument, target: Type) -> Value:
+    if isinstance(given.meaning, Braces):
+        return convert(cx, given, target)
+    builder, value = cx.builder, unwrapped(cx, given, target)
+    source = value.type
+    if isinstance(source, Struct) and source.role in (Role.ENUM, Role.TORCH_TENSOR):
+        return cast(cx, argument(builder.extract(value, 0), given.span), target)
+    if is_enum(target) and isinstance(source, Scalar):
+        return builder.make(target, [builder.cast(value, types.member_type(target, 0))])
+    if isinstance(source, Pointer) and isinstance(target, Pointer):
+        return builder.value(ops.BITCAST, value, attribute=target)
+    if isinstance(source, Pointer) and isinstance(target, Scalar) and not target.is_float:
+        return builder.cast(builder.value(ops.BITCAST, value, attribute=UINT64), target)
+    if isinstance(target, Pointer) and isinstance(source, Scalar) and source.is_integer:
+        return builder.value(ops.BITCAST, builder.cast(value, UINT64), attribute=target)
+    if reshaped := _reshaped(builder, value, target):
+        return reshaped
+    raise error(f"cannot convert `{given.type}` to `{target}`", given.span)
+
+
+def unwrapped(cx: Context, given: Argument, target: Type) -> Value:
+    """Its value with nothing cut off that `target` has room for."""
+    meaning = given.meaning
+    if isinstance(meaning, Promoted) or (isinstance(meaning, Literal) and types.scalar_of(target) is DOUBLE):
+        return meaning.wide
+    return expressions.loaded(cx, given)
+
+
+def as_doubles(cx: Context, operands: list[Argument]) -> list[Argument] | None:
+    """The operands with their literals as doubles, if there are some and the rest are integers or bools."""
+    others = [each.type for each in operands if not isinstance(each.meaning, Literal)]
+    if len(others) == len(operands) or not all(isinstance(type, Scalar) and not type.is_float for type in others):
+        return None
+    return [argument(unwrapped(cx, each, DOUBLE), each.span) for each in operands]
+
+
+def _reshaped(builder: Builder, value: Value, target: Type) -> Value | None:
+    """Broadcasts a scalar, and cuts a vector or matrix down."""
+    source = value.type
+    if types.scalar_of(source) is None or types.scalar_of(target) is None:
+        return None
+    if isinstance(target, Scalar):
+        return builder.cast(scalars_in(builder, value)[0], target)
+    assert isinstance(target, Vector | Matrix)
+    if isinstance(source, Vector | Matrix) and type(source) is type(target) and source.length >= target.length:
+        parts = [builder.extract(value, index) for index in range(target.length)]
+    elif len(scalars := scalars_in(builder, value)) == 1:
+        parts = scalars * target.length
+    elif type(source) is not type(target) and len(scalars) == scalar_count(target):
+        return from_scalars(builder, target, scalars)
+    else:
+        return None
+    converted = [part for each in parts if (part := _reshaped(builder, each, target.element))]
+    return builder.make(target, converted) if len(converted) == target.length else None
+
+
+def scalar_count(type: Type) -> int:
+    return type.length * scalar_count(type.element) if isinstance(type, Vector | Matrix) else 1
+
+
+def from_scalars(builder: Builder, type: Type, scalars: list[Value]) -> Value:
+    """A scalar, vector or matrix."""
+    if not isinstance(type, Vector | Matrix):
+        return builder.cast(scalars[0], type)
+    step = scalar_count(type.element)
+    parts = [
+        from_scalars(builder, type.element, scalars[index * step : (index + 1) * step]) for index in range(type.length)
+    ]
+    return builder.make(type, parts)

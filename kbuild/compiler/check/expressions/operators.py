@@ -1,0 +1,392 @@
+"""Unary, binary, conditional and assignment operators."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from kbuild.compiler.check import names
+from kbuild.compiler.check.built_ins import matrix_layout
+from kbuild.compiler.check.built_ins.built_in_types import Tuple, is_enum
+from kbuild.compiler.check.context import Context
+from kbuild.compiler.check.declarations import generics, interfaces, structs
+from kbuild.compiler.check.entities import (
+    NO_VALUE,
+    Argument,
+    Interface,
+    Keyword,
+    Literal,
+    Meaning,
+    Overloads,
+    Place,
+    Promoted,
+    argument,
+    describe,
+)
+from kbuild.compiler.check.expressions import calls, conversions, expressions, members, overloads
+from kbuild.compiler.ir import ops, rules, types
+from kbuild.compiler.ir.nodes import Constant, Region, Value, constant, zero
+from kbuild.compiler.ir.types import (
+    BOOL,
+    DOUBLE,
+    FLOAT,
+    INT,
+    INT64,
+    UINT,
+    UINT64,
+    VOID,
+    Matrix,
+    Pointer,
+    Scalar,
+    Type,
+    Vector,
+)
+from kbuild.compiler.syntax import tree
+from kbuild.diagnostics import Span, error
+
+_COMPARISONS = frozenset(["==", "!=", "<", "<=", ">", ">="])
+_SPECIAL = frozenset(["&&", "||", "is", "as"])
+# How a struct that implements IArithmetic or IComparable gets its operators.
+_METHODS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod", "==": "equals", "!=": "equals"}
+_METHODS |= {"<": "lessThan", ">": "lessThan", "<=": "lessThanOrEquals", ">=": "lessThanOrEquals"}
+
+
+def binary(cx: Context, node: tree.Binary) -> Meaning:
+    chain = node.chain()
+    with expressions.or_else_checking(cx, (link.right for link in chain)):
+        left = expressions.operand(cx, chain[0].left)
+    result: Meaning
+    for link in chain:
+        if link.operator in _SPECIAL:
+            result = _logical(cx, link, left) if link.operator in ("&&", "||") else _type_test(cx, link, left)
+        else:
+            right = expressions.operand(cx, link.right)
+            cx.at(link.span)
+            result = right.meaning if link.operator == "," else _combined(cx, link.operator, left, right, link.span)
+        left = expressions.held(cx, result, link.span)
+    return left.meaning
+
+
+def _overloaded(cx: Context, symbol: str, given: list[Argument], span: Span) -> Value | None:
+    """A user's operator. On built-in types, only one that fits exactly."""
+    name = f"operator{symbol}"
+    if name not in cx.program.operators:
+        return None
+    numeric = all(each.type and types.scalar_of(each.type) for each in given)
+    own = [found for each in given if each.type for found in members.find(cx, each.type, name)]
+    static = [found for found in dict.fromkeys(own) if "static" in found.declaration.prefix.modifiers]
+    candidates = [(Overloads(name, [static, *names.functions(cx, name)]), given)]
+    if isinstance(given[0].meaning, Value | Place):
+        methods = [found for found in members.find(cx, given[0].meaning.type, name) if found not in static]
+        candidates.insert(0, (Overloads(name, [methods], given[0].meaning), given[1:]))
+    for functions, arguments in candidates:
+        match = overloads.best(cx, functions, arguments, span, required=False)
+        if match and not (numeric and match.cost):
+            return calls.invoke(cx, functions, match, arguments, span)
+    return None
+
+
+def combine(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value:
+    return members.loaded(cx, _combined(cx, symbol, left, right, span))
+
+
+def _combined(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | Place:
+    if result := _overloaded(cx, symbol, [left, right], span):
+        return result
+    if left.type and right.type and types.scalar_of(left.type) and types.scalar_of(right.type):
+        return _on_numbers(cx, symbol, left, right, span)
+    for special in (_on_enums, _on_pointers, _on_optionals, _on_tuples, _by_method):
+        if result := special(cx, symbol, left, right, span):
+            return result
+    help = "write a conversion as `T(-x)`" if isinstance(left.meaning, Type) else None
+    raise error(f"`{symbol}` does not apply to {describe(left.meaning)} and {describe(right.meaning)}", span, help)
+
+
+def _is_narrow(type: Type | None) -> bool:
+    return isinstance(type, Scalar) and type.is_integer and type.bits < 32
+
+
+def _promoted(cx: Context, given: Argument) -> Value:
+    return cx.builder.cast(conversions.unwrapped(cx, given, INT), INT)
+
+
+def _on_numbers(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | Place:
+    """Narrow scalars compute as in C, which is what the CUDA that slangc prints does with them."""
+    assert left.type and right.type
+    common = generics.join(left.type, right.type)
+    if isinstance(common, Scalar) and symbol in ("<<", ">>") and not common.is_float:
+        common = left.type
+    if isinstance(common, Scalar) and _is_narrow(common):
+        wide = _numeric(cx, symbol, _promoted(cx, left), _promoted(cx, right), span)
+        return wide if symbol in _COMPARISONS else Promoted(common, wide)
+    if common is None or _is_narrow(types.scalar_of(common)):
+        return _numeric(cx, symbol, expressions.loaded(cx, left), expressions.loaded(cx, right), span)
+    first, second = (conversions.unwrapped(cx, each, common) for each in (left, right))
+    result = _numeric(cx, symbol, first, second, span)
+    if result.type is FLOAT and (doubles := conversions.as_doubles(cx, [left, right])):
+        return Literal(result, members.loaded(cx, _on_numbers(cx, symbol, doubles[0], doubles[1], span)))
+    return result
+
+
+def _numeric(cx: Context, symbol: str, left: Value, right: Value, span: Span) -> Value:
+    builder, kind = cx.builder, ops.OPERATORS[symbol]
+    common = generics.join(left.type, right.type)
+    if common is None:
+        help = "`*` works element by element; use `mul` for a matrix product" if symbol == "*" else None
+        shapes = {type(left.type), type(right.type)}
+        raise error(
+            f"`{symbol}` does not apply to `{left.type}` and `{right.type}`", span, help if Matrix in shapes else None
+        )
+    shifts = kind is ops.SHL or kind is ops.SHR
+    scalar = types.scalar_of(left.type if shifts else common)
+    assert scalar
+    domain = kind.rule.domain if isinstance(kind.rule, rules.Uniform) else rules.INTEGERS
+    if scalar is BOOL and scalar not in domain:
+        scalar = INT
+    if scalar not in domain or (shifts and types.scalar_of(right.type) in rules.FLOATS):
+        raise error(f"`{symbol}` needs integers, not `{common}`", span)
+    if scalar.is_integer and kind in (ops.DIV, ops.MOD) and right is zero(right.type) and not cx.unreachable:
+        raise error("division by zero", span)
+    if kind is ops.SHL and isinstance(right, Constant) and right.number >= scalar.bits:
+        cx.warn(f"this shifts every bit out of a `{scalar}`", span, "convert it to a wider type first")
+
+    def on_scalars(first: Value, second: Value) -> Value:
+        return builder.value(kind, builder.cast(first, scalar), builder.cast(second, UINT if shifts else scalar))
+
+    if isinstance(common, Scalar):
+        return on_scalars(left, right)
+    return builder.lift(on_scalars, *(_shaped(cx, each, common, span) for each in (left, right)))
+
+
+def _shaped(cx: Context, value: Value, shape: Type, span: Span) -> Value:
+    """A one-element vector beside a longer one acts as a scalar."""
+    single = isinstance(value.type, Vector) and value.type.length == 1 and conversions.scalar_count(shape) > 1
+    return cx.builder.extract(value, 0) if single else value
+
+
+def _on_enums(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | None:
+    enums = {each.type for each in (left, right) if is_enum(each.type)}
+    if len(enums) != 1 or not all(is_enum(each.type) or isinstance(each.type, Scalar) for each in (left, right)):
+        return None
+    values = [expressions.loaded(cx, each) for each in (left, right)]
+    first, second = (cx.builder.extract(each, 0) if is_enum(each.type) else each for each in values)
+    result = _numeric(cx, symbol, first, second, span)
+    keeps_type = left.type is right.type and symbol in ("&", "|", "^")
+    return cx.builder.make(values[0].type, [result]) if keeps_type else result
+
+
+def _on_pointers(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | None:
+    pointer = next((each.type for each in (left, right) if isinstance(each.type, Pointer)), None)
+    if pointer is None:
+        return None
+    builder = cx.builder
+    base, count = (right, left) if symbol == "+" and right.type is pointer else (left, right)
+    if symbol in ("+", "-") and count.type in rules.INTEGERS:
+        step = builder.cast(expressions.loaded(cx, count), INT64)
+        return builder.value(
+            ops.OFFSET, expressions.loaded(cx, base), step if symbol == "+" else builder.value(ops.NEG, step)
+        )
+    if symbol not in _COMPARISONS and symbol != "-":
+        return None
+    first, second = (
+        builder.value(ops.BITCAST, conversions.convert(cx, each, pointer), attribute=UINT64) for each in (left, right)
+    )
+    result = builder.value(ops.OPERATORS[symbol], first, second)
+    return builder.div(builder.cast(result, INT64), types.layout(pointer.pointee).size) if symbol == "-" else result
+
+
+def _on_optionals(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | None:
+    optional, other = (right, left) if isinstance(left.meaning, Keyword) else (left, right)
+    if (
+        symbol not in ("==", "!=")
+        or not isinstance(other.meaning, Keyword)
+        or not cx.is_instance(optional.type, "Optional")
+    ):
+        return None
+    present = cx.builder.extract(expressions.loaded(cx, optional), 1)
+    return present if symbol == "!=" else cx.builder.not_(present)
+
+
+def _on_tuples(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | None:
+    """The first members that differ decide."""
+    if symbol not in _COMPARISONS or not isinstance(left.type, Tuple) or left.type is not right.type:
+        return None
+    result: Value = constant(BOOL, symbol in ("==", "<=", ">="))
+    pairs = zip(*(cx.builder.members(expressions.loaded(cx, each)) for each in (left, right)), strict=True)
+    for pair in reversed(list(pairs)):
+        first, second = (argument(member, span) for member in pair)
+        equal, decided = (
+            expressions.as_condition(cx, argument(combine(cx, each, first, second, span), span))
+            for each in ("==", symbol)
+        )
+        result = cx.builder.select(equal, result, decided)
+    return result
+
+
+def _by_method(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | None:
+    if symbol in (">", ">="):
+        left, right = right, left
+    if (
+        left.type not in cx.program.structs
+        or symbol not in _METHODS
+        or not members.find(cx, left.type, _METHODS[symbol])
+    ):
+        return None
+    method = members.select(cx, expressions.loaded(cx, left), _METHODS[symbol], span)
+    result = expressions.loaded(cx, expressions.held(cx, calls.apply(cx, method, [right], span), span))
+    return cx.builder.not_(conversions.convert(cx, argument(result, span), BOOL)) if symbol == "!=" else result
+
+
+def _truth(cx: Context, given: Argument) -> Value:
+    """Element by element."""
+    if given.type and types.scalar_of(given.type):
+        return conversions.convert(cx, given, types.with_scalar(given.type, BOOL))
+    return expressions.as_condition(cx, given)
+
+
+def _logical(cx: Context, node: tree.Binary, left: Argument) -> Value:
+    """Scalars short-circuit; vectors do not."""
+    builder, conjunction = cx.builder, node.operator == "&&"
+    first = _truth(cx, left)
+    settled = constant(BOOL, not conjunction)
+    with cx.arm(unreachable=first is settled) as rest:
+        second = _truth(cx, expressions.operand(cx, node.right))
+    if first.type is not BOOL or second.type is not BOOL:
+        builder.splice(rest)
+        return _numeric(cx, node.operator[0], first, second, node.span)
+    return _choose(cx, first, *[(rest, second), (Region(), settled)][:: 1 if conjunction else -1])
+
+
+def _choose(cx: Context, condition: Value, *arms: tuple[Region, Value]) -> Value:
+    for region, value in arms:
+        with cx.builder.inside(region):
+            cx.builder.op(ops.YIELD, *([] if value.type is VOID else [value]))
+    results = cx.builder.if_(condition, arms[0][0], arms[1][0])
+    return results[0] if results else Value(arms[0][1].type)
+
+
+def _type_test(cx: Context, node: tree.Binary, left: Argument) -> Value:
+    """Every type is known once generics are instantiated, so `is` and `as` are constants."""
+    source = left.type or expressions.as_type(cx, left.meaning, left.span)
+    target = expressions.type_of(cx, node.right)
+    holds = interfaces.conforms(cx, source, target) if isinstance(target, Interface) else source is target
+    if node.operator == "is":
+        return constant(BOOL, holds)
+    optional = structs.library_struct(cx, "Optional", node.span, target)
+    return conversions.convert(cx, left, optional) if holds else zero(optional)
+
+
+def conditional(cx: Context, node: tree.Conditional) -> Value | Place:
+    builder = cx.builder
+    condition = _truth(cx, expressions.operand(cx, node.condition))
+    arms = []
+    for taken, expression in ((True, node.if_true), (False, node.if_false)):
+        with cx.arm(unreachable=condition is constant(BOOL, not taken)) as region:
+            arms.append((region, expressions.operand(cx, expression)))
+    cx.at(node.span)
+    type = _common_type(cx, arms[0][1], arms[1][1], node.span)
+    if condition.type is not BOOL:
+        type = generics.join(type, condition.type) or VOID
+        if type is VOID:
+            raise error(f"the condition is a `{condition.type}`, which does not fit these values", node.span)
+    converted = []
+    for region, given in arms:
+        with builder.inside(region):
+            converted.append((region, NO_VALUE if type is VOID else conversions.convert(cx, given, type)))
+    if condition.type is BOOL:
+        doubles = conversions.as_doubles(cx, [given for _, given in arms])
+        if doubles and all(isinstance(each.meaning, Constant) for each in doubles):
+            if_true, if_false = (conversions.convert(cx, each, DOUBLE) for each in doubles)
+            return Literal(_choose(cx, condition, *converted), builder.select(condition, if_true, if_false))
+        return _choose(cx, condition, *converted)
+    for region, _ in converted:
+        builder.splice(region)
+    return builder.lift(builder.select, _shaped(cx, condition, type, node.span), converted[0][1], converted[1][1])
+
+
+def _common_type(cx: Context, first: Argument, second: Argument, span: Span) -> Type:
+    if first.type and second.type and (joined := generics.join(first.type, second.type)):
+        return joined
+    for one, other in ((first, second), (second, first)):
+        if one.type and conversions.cost(cx, other, one.type) is not None:
+            return one.type
+    for one, other in ((first, second), (second, first)):
+        if one.type and other.meaning == Keyword("none"):
+            return structs.library_struct(cx, "Optional", span, one.type)
+    raise error(f"the two sides of `?:` are {describe(first.meaning)} and {describe(second.meaning)}", span)
+
+
+def writable(meaning: Meaning, span: Span) -> Place:
+    if isinstance(meaning, Place) and meaning.read_only is None:
+        return meaning
+    if isinstance(meaning, Value | Place):
+        help = meaning.read_only if isinstance(meaning, Place) else "it is a constant or a temporary, not a variable"
+        raise error("this cannot be changed", span, help)
+    raise error(f"cannot assign to {describe(meaning)}", span)
+
+
+def assign(cx: Context, node: tree.Assign) -> Meaning:
+    with expressions.or_else_checking(cx, [node.value]):
+        target = expressions.evaluate(cx, node.target)
+    given = expressions.operand(cx, node.value)
+    cx.at(node.span)
+    if node.operator:
+        current = expressions.held(cx, target, node.target.span)
+        if result := _overloaded(cx, f"{node.operator}=", [current, given], node.span):
+            return result
+        # As in Slang, `i *= 0.5` converts 0.5 to an int first.
+        scalar = types.scalar_of(current.type or VOID)
+        if scalar and scalar is not BOOL and node.operator not in ("<<", ">>"):
+            if given.type and types.scalar_of(given.type):
+                given = argument(conversions.convert(cx, given, types.with_scalar(given.type, scalar)), given.span)
+        given = argument(combine(cx, node.operator, current, given, node.span), given.span)
+    place = writable(target, node.target.span)
+    value = conversions.convert(cx, given, place.type)
+    place.store(cx.builder, value)
+    return value
+
+
+def unary(cx: Context, node: tree.Unary) -> Meaning:
+    builder, symbol = cx.builder, node.operator
+    if symbol == "&":
+        return matrix_layout.address_of(cx, expressions.evaluate(cx, node.operand), node.operand.span)
+    if symbol == "no_diff":
+        with cx.detaching():
+            given = expressions.operand(cx, node.operand)
+        return NO_VALUE if given.type is VOID else builder.value(ops.DETACH, expressions.loaded(cx, given))
+    given = expressions.operand(cx, node.operand)
+    cx.at(node.span)
+    if result := _overloaded(cx, symbol, [given], node.span):
+        return result
+    value = expressions.loaded(cx, given)
+    if symbol in ("++", "--"):
+        place = writable(given.meaning, given.span)
+        stepped = combine(cx, symbol[0], given, argument(constant(INT, 1), node.span), node.span)
+        stepped = conversions.convert(cx, argument(stepped, node.span), place.type)
+        place.store(builder, stepped)
+        return value if node.postfix else stepped
+    if symbol == "*" and isinstance(value.type, Pointer):
+        return matrix_layout.dereference(cx, value)
+    if symbol == "!":
+        return builder.lift(builder.not_, _truth(cx, given))
+    if symbol == "~" and is_enum(value.type):
+        tag = builder.extract(value, 0)
+        return builder.make(value.type, [builder.value(ops.NOT if tag.type is BOOL else ops.INVERT, tag)])
+    if symbol == "-" and value.type in cx.program.structs and members.find(cx, value.type, "neg"):
+        return calls.apply(cx, members.select(cx, value, "neg", node.span), [], node.span)
+    scalar = types.scalar_of(value.type)
+    if scalar is None or symbol == "*" or (symbol == "~" and scalar.is_float):
+        raise error(f"`{symbol}` does not apply to `{value.type}`", node.span)
+    if symbol == "-" and isinstance(node.operand, tree.Literal) and value is constant(INT64, 1 << 31):
+        return constant(INT, -(1 << 31))
+    kind = ops.NEG if symbol == "-" else ops.INVERT
+    if isinstance(given.meaning, Literal) and symbol == "-":
+        return Literal(builder.value(kind, value), builder.value(kind, given.meaning.wide))
+    if isinstance(given.meaning, Literal):
+        return given.meaning
+    if _is_narrow(value.type):
+        wide = _promoted(cx, given)
+        return Promoted(scalar, wide if symbol == "+" else builder.value(kind, wide))
+    value = conversions.convert(cx, given, types.with_scalar(value.type, INT if scalar is BOOL else scalar))
+    if symbol == "+":
+        return value
+    return builder.lift(partial(builder.value, kind), value)

@@ -1,1 +1,0 @@
-"""From IR to CUDA, CPU and host code."""

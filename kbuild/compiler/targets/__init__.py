@@ -1,0 +1,1 @@
+"""Prints lowered IR as text, with one folder for each target."""

@@ -1,0 +1,1 @@
+"""Prints elementwise kernels as Block."""

@@ -1,0 +1,1 @@
+"""The C++ printer that the CUDA, CPU, host and header targets share."""

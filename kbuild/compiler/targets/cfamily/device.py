@@ -1,0 +1,56 @@
+"""What a device emitter tells the host emitter."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kbuild.compiler.ir.nodes import Function
+from kbuild.compiler.optimise.cuda.replicas import Sharing
+from kbuild.compiler.passes.device_ops import FaultSite
+from kbuild.diagnostics import Remark
+
+
+class TensorLayout(NamedTuple):
+    """As in the runtime's common/variants.h."""
+
+    offset: int
+    element_size: int
+    written: bool
+    alignment: int
+    pitch_alignment: int
+    strides: tuple[int, ...]
+    sharing: Sharing
+
+
+class DeviceVariant(NamedTuple):
+    """As in the runtime's common/variants.h."""
+
+    symbol: str
+    tensors: tuple[TensorLayout, ...]
+    tile: tuple[int, ...]
+    least: tuple[int, ...]
+    most: tuple[int, ...]
+    fewest_threads: int
+    persistent: bool
+    staging_bytes: int
+
+
+class DeviceKernel(NamedTuple):
+    """On CUDA, an `extern "C" __global__` of the kernel's parameters, and then a `kb::Fault*` if it has fault sites.
+
+    On the CPU, an `extern "C" kb::CpuKernel`.
+    """
+
+    symbol: str
+    fault_sites: tuple[FaultSite, ...] = ()
+    variants: tuple[DeviceVariant, ...] = ()  # on CUDA; the CPU's code chooses for itself
+
+
+class Unavailable(NamedTuple):
+    reason: str  # with the file and line of the cause
+
+
+class DeviceCode(NamedTuple):
+    text: str | None  # None if no kernel is available
+    kernels: dict[Function, DeviceKernel | Unavailable]  # by the kernels of the module that was given
+    remarks: tuple[Remark, ...] = ()

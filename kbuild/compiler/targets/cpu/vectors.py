@@ -1,0 +1,136 @@
+"""A vectorised kernel as C++: the test of its conditions, a worker's private sums, and the loop over its groups."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from kbuild.compiler.analysis.paths import TensorPath
+from kbuild.compiler.indices.ranges import MAX_THREADS
+from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.nodes import ConstantAggregate, Function, Op, OpKind
+from kbuild.compiler.ir.types import Pointer, Struct, Type
+from kbuild.compiler.lowering.cpu import MAX_GROUPS
+from kbuild.compiler.optimise.cpu.native import MEETING, Call, Wave
+from kbuild.compiler.optimise.cpu.scalarise import ADDRESS
+from kbuild.compiler.optimise.cpu.vectorise import Vectorised
+from kbuild.compiler.passes.fission import Meeting, Schedule
+from kbuild.compiler.targets.cfamily.expressions import combiner
+from kbuild.compiler.targets.cfamily.syntax import BINARY_PRECEDENCE, Expression, address_of, binary, call, unary
+from kbuild.compiler.targets.cpu.printer import KERNEL_PARAMETERS, CpuPrinter, Plan, indented
+
+
+class VectorPrinter(CpuPrinter):
+    each = "kb::simd::each_group(thread, width"
+    waiting = "kb::simd::waiting"
+
+    def expression(self, op: Op) -> Expression:
+        if op.kind is ADDRESS:
+            (whole,) = op.operands
+            place = self.declarations.table(whole) if isinstance(whole, ConstantAggregate) else self.value(whole)
+            return call(f"const_cast<{self.type(op.result.type)}>", [address_of(place)])
+        if not isinstance(op.attribute, Call):
+            return super().expression(op)
+        name, operands = op.attribute.name, self.operands(op)
+        if name in BINARY_PRECEDENCE or name == "~":
+            return unary(name, *operands) if len(operands) == 1 else binary(operands[0], name, operands[1])
+        self.include(op.attribute.header)
+        scope = "" if "::" in name or name.startswith("KB_") else "kb::simd::"
+        listed = ", ".join(map(self._template_argument, op.attribute.arguments))
+        return call(f"{scope}{name}{f'<{listed}>' * bool(listed)}", operands)
+
+    def _template_argument(self, argument: Type | OpKind | int | None) -> str:
+        if isinstance(argument, Type):
+            return self.type(argument)
+        return str(argument) if isinstance(argument, int) else combiner(argument)
+
+    def meeting(self, step: Meeting, plan: Plan, waiting: str) -> str:
+        if step.op.kind is ops.BARRIER:
+            return "// barrier"
+        wave: Wave = step.op.attribute
+        assert step.mask is not None
+        fields = zip((*step.results, *step.operands), wave.scalars, strict=True)
+        arrays = [f"reinterpret_cast<{self.type(type)}*>({plan.arrays[field]})" for field, type in fields]
+        masks = arrays.pop(1) if wave.has_masks else "nullptr"
+        template = f"<{combiner(wave.combiner)}>" if wave.combiner else ""
+        present = f"{waiting}.with({plan.arrays[step.mask]})"
+        return f"{call(f'kb::simd::{wave.name}{template}', [present, masks, *arrays])};"
+
+    def kernel(self, kernel: Function, vectorised: Vectorised, schedule: Schedule | None, symbol: str) -> list[str]:
+        """The lines of a `kb::VectorKernel`."""
+        self.include("cpu/simd_launch.h")
+        self.include("cpu/simd_arithmetic.h")
+        function, record = vectorised.function, self.argument_record(kernel)
+        reaches = {path: f"reach{index}" for index, path in enumerate(vectorised.tensors)}
+        lines = [f"const auto& given = *static_cast<const {self.type(record)}*>(launch.arguments);"]
+        for path, use in vectorised.tensors.items():
+            size = types.layout(use.type.element).alignment
+            lines.append(f"const auto {reaches[path]} = kb::simd::reach(given{self._member_at(record, path)}, {size});")
+        lines += [f"if (!{condition}) return false;" for condition in _conditions(vectorised, reaches)]
+        arguments = [f"arguments.{name}" for name in self.declarations.fields(record)] + ["width", "!launch.queue"]
+        sums = function.parameters[len(arguments) :]
+        for index, (summed, parameter) in enumerate(zip(vectorised.sums, sums, strict=True)):
+            assert isinstance(parameter.type, Pointer)
+            self.include("cpu/simd_sums.h")
+            how = f"/* uniform */ {summed.uniform}, /* scattered */ {summed.scattered}".lower()
+            lines.append(f"{self.type(parameter.type.pointee)} sums{index}(launch, {reaches[summed.path]}, {how});")
+            arguments.append(f"&sums{index}")
+        lines += [
+            f"const kb::CpuLaunch turned = kb::simd::turned(launch, &kb::Dim3::{'xyz'[vectorised.axis]});",
+            f"auto run = [&](const {self.type(record)}& arguments) KB_IN_PLACE {{",
+            "    kb::Thread thread = kb::first_thread(turned, first);",
+            *indented(self._blocks(vectorised, schedule, arguments)),
+            "};",
+            "auto arguments = given;",
+            *self._dense_copy(vectorised, record),
+            "run(arguments);",
+            "return true;",
+        ]
+        return [f'extern "C" bool KB_FOR_THIS_PROCESSOR({symbol})({KERNEL_PARAMETERS}) {{', *indented(lines), "}", ""]
+
+    def _dense_copy(self, vectorised: Vectorised, record: Struct) -> list[str]:
+        """The C++ compiler specialises the kernel for the strides that it sees assigned."""
+        tests, assignments = [], []
+        for path, dimension in vectorised.dense:
+            tensor, size = self._member_at(record, path), types.layout(vectorised.tensors[path].type.element).size
+            tests.append(f"kb::simd::has_stride(given{tensor}, {dimension}, {size})")
+            assignments.append(f"arguments{tensor}.stride[{dimension}] = {size};")
+        body = [*assignments, "run(arguments);", "return true;"]
+        return [f"if ({' && '.join(tests)}) {{", *indented(body), "}"] if tests else []
+
+    def _blocks(self, vectorised: Vectorised, schedule: Schedule | None, arguments: list[str]) -> list[str]:
+        function, lines, heap = vectorised.function, [], {}
+        if any(op.kind is ops.SHARED for op in function.body.walk()):
+            heap["thread.shared"] = f"kb::allocate_zeroed<{self.type(self.shared)}>()"
+        if schedule:
+            lines.append(f"{self.type(schedule.spills)}* spills;")
+            heap["spills"] = f"kb::simd::allocate_lanes<{self.type(schedule.spills)}>()"
+            self.include("cpu/simd_waves.h")
+            block = self.scheduled(schedule, arguments)
+        else:
+            block = [f"{self.each}, [&]() KB_IN_PLACE {{ {self.call_expression(function, arguments)}; }});"]
+        each_block = f"kb::simd::each_block<{vectorised.joined_width}>"
+        loop = f"{each_block}(turned, first, last, thread, [&](unsigned width) KB_IN_PLACE {{"
+        return lines + self.with_heap(heap, [loop, *indented(block), "});"])
+
+    def _member_at(self, whole: Type, path: TensorPath) -> str:
+        text = ""
+        for index in path:
+            text += f".{self.declarations.fields(whole)[index]}" if isinstance(whole, Struct) else f".at[{index}]"
+            whole = types.member_type(whole, index)
+        return text
+
+
+def _conditions(vectorised: Vectorised, reaches: dict[TensorPath, str]) -> Iterator[str]:
+    """Each has one answer for the whole launch, so all of its workers run the same code."""
+    along, kinds = "xyz"[vectorised.axis], {op.kind for op in vectorised.function.body.walk()}
+    yield f"(launch.block.{along} > 1{f' || launch.grid.{along} > 1' * bool(vectorised.joined_width)})"
+    yield f"kb::simd::threads_are_at_most(launch, {MAX_THREADS})"
+    for axis in sorted(vectorised.flat_axes):
+        yield f"(launch.grid.{'xyz'[axis]} == 1 && launch.block.{'xyz'[axis]} == 1)"
+    if MEETING in kinds or ops.BARRIER in kinds:
+        yield f"(kb::simd::group_count(launch.block) <= {MAX_GROUPS})"
+    if MEETING in kinds:
+        yield "kb::simd::groups_fill_warps(launch.block)"
+    yield from (f"kb::simd::small({reach})" for reach in reaches.values())
+    for (one, other), may_be_same in vectorised.apart.items():
+        yield f"kb::simd::{'apart_or_same' if may_be_same else 'apart'}({reaches[one]}, {reaches[other]})"

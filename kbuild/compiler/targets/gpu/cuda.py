@@ -1,0 +1,95 @@
+"""Kernels as CUDA."""
+
+from __future__ import annotations
+
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import ConstantAggregate, Function, Op, SharedVariable
+from kbuild.compiler.ir.types import Type
+from kbuild.compiler.lowering.cuda import shared_alignment
+from kbuild.compiler.lowering.program import DeviceProgram, Kernel
+from kbuild.compiler.optimise.cuda.geometry import WARPS
+from kbuild.compiler.optimise.cuda.gpu_ops import WARP, Helper
+from kbuild.compiler.passes.lane_masks import is_wave_op
+from kbuild.compiler.targets.cfamily.device import DeviceCode, DeviceKernel
+from kbuild.compiler.targets.cfamily.device_printer import DevicePrinter
+from kbuild.compiler.targets.cfamily.expressions import combiner
+from kbuild.compiler.targets.cfamily.printer import Context
+from kbuild.compiler.targets.cfamily.syntax import Expression, address_of, call
+from kbuild.compiler.targets.gpu.variants import describe_variant
+
+_MAX_ASSIGNED_CONSTANTS = 1024  # nvcc makes a store of each, in quadratic time
+_LAUNCH = {
+    ops.THREAD_INDEX: "threadIdx",
+    ops.BLOCK_INDEX: "blockIdx",
+    ops.BLOCK_SIZE: "blockDim",
+    ops.GRID_SIZE: "gridDim",
+}
+_INTRINSICS = {ops.BARRIER: "__syncthreads", ops.WAVE_SYNC: "__syncwarp", ops.WAVE_BALLOT: "__ballot_sync"}
+
+
+def emit_cuda(program: DeviceProgram, symbol: str) -> DeviceCode:
+    return CudaPrinter(program).emit(symbol)
+
+
+class CudaPrinter(DevicePrinter):
+    context = Context("kb::Fault*", "fault")
+    # Nothing else is linked with a fatbin, and nvcc would name an unnamed namespace after the file's path.
+    namespace = ("namespace slang {", "}  // namespace slang")
+    math_prefix = "::"
+    signed_overflow_wraps = False
+    table_qualifier = "__device__ const"
+
+    def __init__(self, program: DeviceProgram) -> None:
+        super().__init__(program)
+        self._shared: dict[SharedVariable, Expression] = {}
+
+    def unroll_pragma(self, count: int) -> str:
+        return f"#pragma unroll {count}" if count else "#pragma unroll"
+
+    def kernel(self, kernel: Kernel, symbol: str) -> DeviceKernel:
+        self._global_function(kernel.function, symbol, reports_faults=bool(kernel.fault_sites))
+        described = []
+        for variant in kernel.variants:
+            described.append(describe_variant(variant, f"{variant.name}_{symbol}"))
+            bounds = f"__launch_bounds__({WARP * WARPS}) " if variant.tiling else ""
+            self._global_function(variant.kernel, bounds + described[-1].symbol)
+        return DeviceKernel(symbol, kernel.fault_sites, tuple(described))
+
+    def _global_function(self, kernel: Function, symbol: str, reports_faults: bool = False) -> None:
+        self.define_callees(kernel)
+        # Without __grid_constant__, a reference to a parameter makes each thread copy it.
+        parameters = self.begin(kernel, large="const __grid_constant__ {}")
+        hidden = [" ".join(self.context)] if reports_faults else []
+        self.kernel_lines += self.finish(kernel, f'extern "C" __global__ void {symbol}', parameters + hidden)
+
+    def shared_place(self, variable: SharedVariable) -> Expression:
+        if variable not in self._shared:
+            type, name = self.type(variable.type), self.declarations.names.claim(variable.name)
+            self.declarations.lines += [f"__shared__ __align__({shared_alignment(variable)}) {type} {name};", ""]
+            self._shared[variable] = Expression(f"slang::{name}")
+        return self._shared[variable]
+
+    def expression(self, op: Op) -> Expression:
+        if op.kind in _LAUNCH:
+            return Expression(f"{_LAUNCH[op.kind]}.{'xyz'[op.attribute]}")
+        if op.kind in _INTRINSICS:
+            return call(_INTRINSICS[op.kind], self.operands(op))
+        if op.kind is ops.WHOLE_WARP:
+            return call("__all_sync", ["~0u", *self.operands(op)])
+        if isinstance(op.attribute, Helper):
+            self.include("cuda/replicas.h" if op.attribute.name == "own_replica" else "cuda/sums.h")
+            listed = ", ".join(
+                self.type(each) if isinstance(each, Type) else str(each) for each in op.attribute.arguments
+            )
+            return call(f"kb::{op.attribute.name}{f'<{listed}>' * bool(listed)}", self.operands(op))
+        if op.kind is ops.STORE and isinstance(table := op.operands[1], ConstantAggregate):
+            if table.leaves > _MAX_ASSIGNED_CONSTANTS:
+                place, source = self.operands(op)
+                return call("::memcpy", [place, address_of(source), f"sizeof({source})"])
+        if op.kind is ops.FENCE:
+            return call("__threadfence_block" if op.attribute == "block" else "__threadfence", [])
+        if is_wave_op(op):
+            self.include("cuda/waves.h")
+            arguments = f"<{combiner(op.attribute)}>" if op.attribute else ""
+            return call(f"kb::{op.kind.name}{arguments}", self.operands(op))
+        return super().expression(op)

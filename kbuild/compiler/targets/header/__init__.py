@@ -1,0 +1,1 @@
+"""Prints exported functions as a header for hand-written CUDA."""

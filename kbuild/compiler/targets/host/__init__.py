@@ -1,0 +1,1 @@
+"""Prints the host code that checks arguments, allocates and launches."""

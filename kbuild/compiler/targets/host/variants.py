@@ -1,0 +1,38 @@
+"""The tables of common/variants.h, by which the host chooses among a CUDA kernel's variants."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from kbuild.compiler.targets.cfamily.device import DeviceVariant
+from kbuild.compiler.targets.cfamily.names import string_literal
+
+
+def braced(fields: Iterable[object]) -> str:
+    spelled = (
+        braced(field) if isinstance(field, tuple) else str(field).lower() if isinstance(field, bool) else str(field)
+        for field in fields
+    )
+    return f"{{{', '.join(spelled)}}}"
+
+
+def variant_tables(name: str, variants: tuple[DeviceVariant, ...]) -> list[str]:
+    """Lines that define the list `name`."""
+    lines = [f"static kb::host::LoadedKernel {name}_loaded[{len(variants) + 1}][kb::host::loaded_kernel_slots];"]
+    fold = "nullptr"
+    if any(tensor.sharing.scalar_size for variant in variants for tensor in variant.tensors):
+        lines.append(
+            f'static const kb::host::Variant {name}_fold{{"kb_fold_replicas", {name}_loaded[{len(variants)}]}};'
+        )
+        fold = f"&{name}_fold"
+    rows = []
+    for index, (symbol, tensors, *launch) in enumerate(variants):
+        table = f"{name}_tensors_{index}"
+        lines += [
+            f"static const kb::host::TensorLayout {table}[] = {{",
+            *(f"    {braced(each)}," for each in tensors),
+            "};",
+        ]
+        fields = [string_literal(symbol), f"{name}_loaded[{index}]", len(tensors), table, fold, *launch]
+        rows.append(f"    {braced(fields)},")
+    return [*lines, f"static const kb::host::Variant {name}[] = {{", *rows, "    {},", "};"]

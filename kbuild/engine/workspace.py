@@ -1,0 +1,155 @@
+"""A build folder, and what is known about the files in it.
+
+Staleness is decided here, by contents. ninja only schedules the stale steps, and skips their dependants when a
+step turns out to change nothing.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import kbuild
+from kbuild.engine.atomic_files import write_if_changed
+from kbuild.engine.digests import Digests, signature
+from kbuild.engine.lock import locked
+from kbuild.engine.plain_paths import LINKS
+from kbuild.engine.probes import Probe
+from kbuild.engine.steps import Observer, Report, Step
+
+KBUILD_FOLDER = Path(kbuild.__file__).absolute().parent
+UNSETTLED = "unsettled"  # in place of a digest: the file changed while the step ran
+
+_STATE_FORMAT = 1
+
+
+class Record(NamedTuple):
+    """A step's last success. Files map to their digests, or to None where they must be absent."""
+
+    settings: Mapping[str, str]
+    command: Sequence[str]
+    inputs: Mapping[str, str | None]
+    outputs: Mapping[str, str | None]
+
+
+class Workspace:
+    def __init__(self, folder: Path, root: Path, lock: int, observer: Observer) -> None:
+        self.folder = folder
+        self.root = root  # messages name files relative to it
+        self.lock = lock
+        self.observer = observer
+        self.steps: list[Step] = []  # that were asked for
+        self.has_run = False  # a step, even one that failed
+        known, self.records, self._probes = self._read_state()
+        self.digests = Digests(folder, known)
+        self._as_read = (known, dict(self.records), dict(self._probes))
+
+    def _read_state(self) -> tuple[dict[str, list[str]], dict[str, Record], dict[str, Any]]:
+        """State that is absent, damaged or of another format only costs a rebuild."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            state = json.loads((self.folder / "state.json").read_bytes())
+            if state["format"] == _STATE_FORMAT:
+                return state["files"], {stem: Record(*fields) for stem, fields in state["steps"]}, state["probes"]
+        return {}, {}, {}
+
+    def save(self) -> None:
+        if self._as_read == (self.digests.known, self.records, self._probes):
+            return
+        steps = list(self.records.items())
+        state = {"format": _STATE_FORMAT, "files": self.digests.known, "steps": steps, "probes": self._probes}
+        write_if_changed(self.folder / "state.json", json.dumps(state).encode())
+
+    @cached_property
+    def kbuild_version(self) -> str:
+        """With a digest of its files, so that editing kbuild itself rebuilds too."""
+        return f"{kbuild.__version__} {self.digests.tree(KBUILD_FOLDER)[:12]}"
+
+    def remember(self, key: str, probe: Callable[[], Probe]) -> dict[str, Any]:
+        known = self._probes.get(key)
+        if known is None or known["watched"] != self._signatures(list(known["watched"])):
+            facts, watched = probe()
+            known = self._probes[key] = {"facts": facts, "watched": self._signatures(watched)}
+        return dict(known["facts"])
+
+    def _signatures(self, paths: Sequence[str]) -> dict[str, str | None]:
+        return {path: signature(status) if (status := self.digests.status(path)) else None for path in paths}
+
+    def update(self, steps: Sequence[Step], jobs: int | None = None, memory_per_job: int = 0) -> None:
+        """Brings the outputs up to date. Each step comes after those whose outputs it reads."""
+        self.steps += steps
+        digest = cache(self.digests.file)  # one step's output is the next one's input
+        stale = {step.stem: reason for step in steps if (reason := self.why_stale(step, digest))}
+        if stale:
+            from kbuild.engine.execution import execute  # a no-op needs no means of running things
+
+            self.has_run = True
+            execute(self, steps, stale, jobs, memory_per_job)
+
+    def why_stale(self, step: Step, digest: Callable[[str], str | None]) -> str | None:
+        record = self.records.get(step.stem)
+        if record is None:
+            return "it has not been built yet"
+        for name in {**step.settings, **record.settings} if step.settings != record.settings else ():
+            before, now = record.settings.get(name), step.settings.get(name)
+            if before != now:
+                brief = len(f"{before}{now}") < 60
+                return f"{name} changed" + f" from {before or 'nothing'} to {now or 'nothing'}" * brief
+        if list(step.command) != list(record.command):
+            added = [f"+{word}" for word in step.command if word not in record.command]
+            removed = [f"-{word}" for word in record.command if word not in step.command]
+            return " ".join(["its command changed", *added, *removed])
+        for path in step.inputs:
+            if path not in record.inputs:
+                return f"{self.shown(path)} is a new input"
+        for path, before in record.inputs.items():
+            if before != (now := digest(path)):
+                if before == UNSETTLED:
+                    return f"{self.shown(path)} changed during the last build"
+                return f"{self.shown(path)} " + ("is gone" if now is None else "changed" if before else "is new")
+        for path, before in record.outputs.items():
+            if before != (now := digest(path)):
+                return f"its output {self.shown(path)} " + ("was altered" if now else "is missing")
+        return None
+
+    def sources(self) -> dict[str, str | None]:
+        """The files outside the workspace that its commands read or looked for, with their digests."""
+        records = [self.records[step.stem] for step in self.steps if step.command]
+        return self._outside({path: digest for record in records for path, digest in record.inputs.items()})
+
+    def files_seen(self) -> dict[str, str | None]:
+        """Like `sources`, but also of actions, and of steps that failed."""
+        files, own = self._outside(self.digests.seen), f"{KBUILD_FOLDER}/"
+        made = {path for step in self.records.values() for path in step.outputs}
+        return {path: digest for path, digest in files.items() if path not in made and not path.startswith(own)}
+
+    def _outside(self, files: Mapping[str, str | None]) -> dict[str, str | None]:
+        return {str(self.folder / path): found for path, found in files.items() if path.startswith(("/", f"{LINKS}/"))}
+
+    def last_report(self, step: Step) -> Report:
+        import pickle
+
+        path = self.folder / step.report
+        report: Report = pickle.loads(path.read_bytes()) if path.exists() else Report()
+        return report
+
+    def shown(self, path: str) -> str:
+        # Compilers reach users' headers through links to their folders.
+        full = self.folder / path
+        full = Path(os.path.realpath(full)) if full.is_relative_to(self.folder) else full
+        return str(full.relative_to(self.root) if full.is_relative_to(self.root) else full)
+
+
+@contextmanager
+def open_workspace(folder: Path, root: Path, observer: Observer) -> Iterator[Workspace]:
+    with locked(folder, observer) as lock:
+        workspace = Workspace(folder, root, lock, observer)
+        try:
+            yield workspace
+        finally:
+            workspace.save()
+            observer.looked_at(workspace.files_seen)

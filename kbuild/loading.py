@@ -1,0 +1,201 @@
+"""`kbuild.load`: one Slang file, built in the cache and imported."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from kbuild.compiler.options import BACKENDS, Backend
+from kbuild.diagnostics import UserError, error, os_fault
+from kbuild.engine.atomic_files import write_if_changed
+from kbuild.engine.cache import mark_used, note_growth, private_folder
+from kbuild.engine.digests import digest_of
+from kbuild.engine.lock import locked, remove_locked
+from kbuild.engine.messages import Messages
+from kbuild.engine.workspace import Workspace, open_workspace
+from kbuild.plan.defines import DefineValue, define_text, require_define_name
+from kbuild.plan.extension import ABIS, MATRIX_LAYOUTS, Abi, Config, Extension, require_slang
+from kbuild.plan.plan import Plan
+from kbuild.plan.snapshots import Snapshot
+from kbuild.runtime.glue import borrow_cpu_code, open_module
+from kbuild.runtime.glue.driver import driver_shortfall
+from kbuild.runtime.glue.origins import Reduced
+from kbuild.toolchain.archs import parse_archs, visible_gpus
+from kbuild.toolchain.cuda import Nvcc
+from kbuild.toolchain.cuda_versions import oldest_driver
+from kbuild.toolchain.processors import own_instruction_sets
+
+StrPath = str | os.PathLike[str]
+
+_modules: dict[Path, ModuleType] = {}
+_pickled: dict[str, ModuleType] = {}  # by the names that their pickles hold
+
+
+def load(
+    path: StrPath,
+    *,
+    defines: Mapping[str, DefineValue] | None = None,
+    include_dirs: Iterable[StrPath] | None = None,
+    fast_math: bool = False,
+    abi: Abi = "stable",
+    checked: bool = False,
+    line_info: bool = False,
+    optimise: bool = True,
+    matrix_layout: str = MATRIX_LAYOUTS[0],
+    backends: Sequence[Backend] | None = None,
+    cuda_archs: Sequence[str] | None = None,
+    nvcc_flags: Sequence[str] = (),
+    verbose: bool = False,
+) -> ModuleType:
+    """Builds a Slang file, unless the cache has it as it now stands, and gives its module.
+
+    By default it is built for this machine's GPUs, and for the CPU if there are none or once it is first run there.
+    A fault in the file or the toolchain raises `kbuild.UserError`, which is a RuntimeError.
+    """
+    lists = {"include_dirs": include_dirs, "backends": backends, "cuda_archs": cuda_archs, "nvcc_flags": nvcc_flags}
+    for name, value in lists.items():
+        if isinstance(value, str | os.PathLike):
+            raise TypeError(f"{name} must be a list, such as [{value!r}]")
+    if abi not in ABIS:
+        raise ValueError(f"abi must be one of {ABIS}, not {abi!r}")
+    if matrix_layout not in MATRIX_LAYOUTS:
+        raise ValueError(f"matrix_layout must be one of {MATRIX_LAYOUTS}, not {matrix_layout!r}")
+    if backends is not None and (not backends or not set(backends) <= set(BACKENDS)):
+        raise ValueError(f"backends must be chosen from {BACKENDS}, not {backends!r}")
+
+    source = Path(path).absolute()
+    require_slang(source)
+    for name in defines or {}:
+        require_define_name(name)
+    extension = Extension(
+        source.stem,
+        source.stem,
+        (source,),
+        tuple(sorted((name, define_text(value)) for name, value in (defines or {}).items())),
+        tuple(str(Path(folder).absolute()) for folder in include_dirs or ()),
+        abi,
+    )
+    gpus = tuple(visible_gpus()) if backends is None or "cuda" in backends else ()
+    config = Config(
+        backends=tuple(each for each in BACKENDS if each in (backends or ["cuda" if gpus else "cpu"])),
+        cuda_archs=tuple(parse_archs(" ".join(cuda_archs or ()))),
+        gpus=gpus,
+        fast_math=bool(fast_math),
+        checked=bool(checked),
+        line_info=bool(line_info),
+        optimise=bool(optimise),
+        matrix_layout=matrix_layout,
+        instruction_sets=own_instruction_sets(),
+        nvcc_flags=tuple(nvcc_flags),
+    )
+
+    options = {
+        "defines": dict(extension.defines),
+        "include_dirs": extension.include_dirs,
+        "abi": abi,
+        "backends": backends and tuple(backends),
+        "cuda_archs": tuple(cuda_archs or ()),
+        **{name: getattr(config, name) for name in ("fast_math", "checked", "line_info", "optimise", "nvcc_flags")},
+    }
+    messages = Messages(verbose)
+    with _built(extension, config, messages) as workspace:
+        snapshot = Snapshot.of(workspace, extension)
+        cpu_later = backends is None and "cpu" not in config.backends
+        module = _import(workspace, extension, snapshot, options, snapshot.texts if cpu_later else ())
+        if cpu_later:
+            borrow_cpu_code(module, partial(_for_the_cpu, extension, config, snapshot, options, verbose))
+    for diagnostic in messages.warnings:
+        warnings.warn(str(diagnostic), stacklevel=2)
+    return module
+
+
+def _for_the_cpu(
+    extension: Extension, config: Config, snapshot: Snapshot, options: dict[str, Any], verbose: bool
+) -> ModuleType:
+    config = config._replace(backends=("cpu",), cuda_archs=(), gpus=(), nvcc_flags=())
+    with snapshot.restored() as root:
+        sources = tuple(Path(f"{root}{source}") for source in extension.sources)
+        same = extension._replace(sources=sources, include_dirs=tuple(root + each for each in extension.include_dirs))
+        with _built(same, config, Messages(verbose)) as workspace:
+            if Snapshot.of(workspace, same).texts != snapshot.texts:
+                raise error(f"a file that {extension.sources[0].name} needs has changed", help="load it again")
+            return _import(workspace, same, snapshot, options)
+
+
+def load_pickled(name: str, path: str, options: dict[str, Any], files: dict[str, bytes | None]) -> ModuleType:
+    """The module that was pickled: the same one, or else one that is built from the sources as they were."""
+    if name not in _pickled:
+        with Snapshot(files).restored() as root:
+            options = dict(options)
+            options["include_dirs"] = [root + folder for folder in options["include_dirs"]]
+            _pickled[name] = load(root + path, **options)
+    return _pickled[name]
+
+
+@contextmanager
+def _built(extension: Extension, config: Config, messages: Messages) -> Iterator[Workspace]:
+    try:
+        folder = private_folder("load") / digest_of(extension, config, sys.prefix)
+        with open_workspace(folder, extension.sources[0].parent, messages) as workspace:
+            try:
+                plan = Plan(workspace, config, 'backends=["cpu"]')
+                if plan.nvcc and config.gpus:
+                    _require_driver_for(plan.nvcc)
+                plan.build([extension], None)
+                yield workspace
+            finally:
+                mark_used(folder)
+                if workspace.has_run:
+                    note_growth(folder)
+    except OSError as problem:
+        help = "kbuild.load builds in its cache, which KBUILD_CACHE_DIR moves"
+        raise UserError(os_fault(problem)._replace(help=help)) from None
+
+
+def _require_driver_for(nvcc: Nvcc) -> None:
+    major, minor = map(int, nvcc.version.split(".")[:2])
+    with suppress(OSError):  # a build needs no driver
+        if shortfall := driver_shortfall(major, minor, oldest_driver(nvcc.version)):
+            raise error(f"{nvcc.program} belongs to {shortfall}")
+
+
+def _import(
+    workspace: Workspace, extension: Extension, snapshot: Snapshot, options: dict[str, Any], texts: Sequence[bytes] = ()
+) -> ModuleType:
+    """The dynamic linker knows a library by its path, so each build gets a path of its own.
+
+    `texts` are sources that more will be built from, which the library therefore does not stand for.
+    """
+    name = digest_of(workspace.digests.file(extension.library), texts)
+    path = workspace.folder / "loaded" / f"{name}.so"
+    if path in _modules:
+        return _modules[path]
+
+    def reduce() -> Reduced:
+        known_as = digest_of(path.parts[-3:], options)
+        _pickled[known_as] = module
+        return load_pickled, (known_as, str(extension.sources[0]), options, snapshot.files)
+
+    write_if_changed(path, (workspace.folder / extension.library).read_bytes())
+    for older in path.parent.iterdir():
+        if older != path:
+            older.unlink()
+    module = _modules[path] = open_module(extension.name, str(path), reduce)
+    return module
+
+
+def forget_modules() -> None:
+    _modules.clear()
+
+
+def clear_cache() -> None:
+    for folder in private_folder("load").iterdir():
+        with locked(folder, Messages(verbose=False)):
+            remove_locked(folder)

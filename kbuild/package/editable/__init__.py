@@ -1,0 +1,5 @@
+"""Editable installs. Hooks that are already installed import `rebuild` from here, so that name must stay."""
+
+from kbuild.package.editable.install import rebuild
+
+__all__ = ["rebuild"]

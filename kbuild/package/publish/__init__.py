@@ -1,0 +1,1 @@
+"""Uploads wheels and sdists to a package index."""

@@ -1,0 +1,1 @@
+"""A project's wheel: its contents, metadata and tags, and the archive itself."""

@@ -1,0 +1,151 @@
+"""Which files a project's wheel holds."""
+
+from __future__ import annotations
+
+import glob
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from kbuild import runtime
+from kbuild.diagnostics import Diagnostic, UserError, error
+from kbuild.engine.digests import digest_of
+from kbuild.manifest.modules import Module, Variant
+from kbuild.manifest.paths import is_output
+from kbuild.manifest.project import Project
+from kbuild.package.secrets import local_secrets
+from kbuild.toolchain.cxx import FREE_THREADED
+
+_GLUE = "_kbuild"
+_OPEN_STUB = "from typing import Any\n\ndef __getattr__(name: str) -> Any: ...\n"
+
+
+class Contents(NamedTuple):
+    """By their names inside the package."""
+
+    copied: dict[str, str]  # from an absolute path
+    libraries: dict[str, str]  # from a path in the workspace
+    bound: dict[str, str]  # Python and stubs, likewise
+    generated: dict[str, str]  # as text
+    top_level: dict[str, str]  # likewise, but beside the package
+
+
+def wheel_contents(project: Project, torch_version: str | None) -> Contents:
+    compiled = {source for extension in project.extensions for source in extension.native.sources}
+    files = package_files(project)
+    secrets = local_secrets(project.root, files)
+    own = {
+        str(path.relative_to(project.python_package or "")): str(path)
+        for path in files
+        if path not in secrets and path not in compiled  # as with setup.py, a binary wheel keeps its sources back
+    }
+    glue = {f"{_GLUE}/{path.name}": str(path) for path in sorted(runtime.GLUE.glob("*.py"))}
+    contents = Contents(own | glue, {}, {}, {}, {})
+    for module in project.modules:
+        _add_module(contents, module, project.import_name, torch_version)
+    if clashes := list(_clashes(project, own, contents)):
+        raise UserError(*clashes)
+    starts = [f"{_path(subpackage)}/__init__.py" for module in project.modules for subpackage in module.subpackages]
+    contents.generated.update({name: "" for name in ("__init__.py", *starts, "py.typed") if name not in own})
+    return contents
+
+
+def package_files(project: Project) -> list[Path]:
+    """The user's own."""
+    return list(_files(folder, project.root)) if (folder := project.python_package) else []
+
+
+def _add_module(contents: Contents, module: Module, package: str, torch_version: str | None) -> None:
+    default, path = module.variants[0].extension, _path(module.name.text)
+    pinned = torch_version if default.abi == "torch" else None
+    libraries, operators = {}, {}
+    for variant in module.variants:
+        # The hyphen keeps `import` from taking a library for a module: the glue opens it by its path.
+        library = f"lib-{_stem(module, variant)}{'.abi3' * (default.abi == 'stable' and not FREE_THREADED)}.so"
+        libraries[library] = variant.values
+        contents.libraries[library] = variant.extension.library
+        if default.entry_points:
+            operators[library] = f"{_GLUE}_{_stem(module, variant).replace('-', '_')}"
+            contents.bound[f"{operators[library]}.py"] = variant.extension.operators
+    first = next(iter(libraries))
+    if module.is_top_level:
+        contents.top_level[f"{path}.py"] = runtime.top_level_text(package, first, pinned or "")
+        return
+    variants = [(values, library) for library, values in libraries.items() if values]
+    contents.generated[f"{path}.py"] = runtime.module_text(len(module.subpackages), first, variants, pinned, operators)
+    if f"{path}.pyi" in contents.copied:
+        return
+    if default.is_bound:
+        contents.bound[f"{path}.pyi"] = default.stub
+    else:
+        contents.generated[f"{path}.pyi"] = _OPEN_STUB
+
+
+def _path(dotted: str) -> str:
+    return dotted.replace(".", "/")
+
+
+def _stem(module: Module, variant: Variant) -> str:
+    distinctions = [each for each in (module.subpackages, variant.values) if each]
+    return module.name.text.rpartition(".")[2] + "".join(f"-{digest_of(each)[:8]}" for each in distinctions)
+
+
+def _clashes(project: Project, own: dict[str, str], contents: Contents) -> Iterator[Diagnostic]:
+    modules = {_path(module.name.text): module for module in project.modules if not module.is_top_level}
+    holders = {_path(subpackage): module for module in project.modules for subpackage in module.subpackages}
+    for name, path in own.items():
+        imported, is_package = _imported_as(name), name.endswith("/__init__.py")
+        if module := modules.get(imported) or (None if is_package else holders.get(imported)):
+            message = f"the module `{module.name.text}` clashes with {os.path.relpath(path, project.root)}"
+            yield Diagnostic(message, module.name.span, "rename one of them")
+        elif name in contents.bound or name in contents.libraries or name.startswith((f"{_GLUE}.", f"{_GLUE}/")):
+            yield Diagnostic(f"{os.path.relpath(path, project.root)} has a name that kbuild needs")
+
+
+def _imported_as(name: str) -> str:
+    """As a path with no suffix; empty if it is no module."""
+    folder, slash, file = name.rpartition("/")
+    if file == "__init__.py":
+        return folder
+    return folder + slash + file.partition(".")[0] if file.endswith((".py", ".so")) else ""
+
+
+def _files(folder: Path, root: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Without caches and hidden files. Links are followed, but not out of the project, lest a secret be shipped."""
+    above = (*above, folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or path.name == "__pycache__" or path.suffix in (".pyc", ".pyo"):
+            continue
+        shown = os.path.relpath(path, root)
+        if not path.name.isprintable():
+            raise error(f"a wheel cannot hold a file named {shown!a}")
+        if path.is_symlink():
+            target = Path(os.path.realpath(path))
+            if (
+                not target.exists()
+                or target in above
+                or not (target.is_relative_to(root) or target.is_relative_to(above[0]))
+            ):
+                raise error(f"{shown} is a link that is broken, loops or leaves the project", help="copy the file in")
+        if path.is_dir():
+            yield from _files(path, root, above)
+        elif path.is_file():
+            yield path
+
+
+def metadata_files(project: Project) -> tuple[str, ...]:
+    """The readme and the licences."""
+    table = project.package
+    named = [table.child("readme"), table.child("readme").child("file"), table.child("license").child("file")]
+    names = [node.value for node in named if isinstance(node.value, str)]
+    patterns = table.child("license-files").value
+    for pattern in patterns if isinstance(patterns, list) else ():
+        found = glob.glob(str(pattern), root_dir=project.root, recursive=True)  # noqa: PTH207
+        names += sorted(name for name in found if not is_output(name))
+    return tuple(path for name in names if os.path.isfile(path := str(project.root / name)))  # noqa: PTH113
+
+
+def is_program(path: str | Path) -> bool:
+    return bool(Path(path).stat().st_mode & stat.S_IXUSR)

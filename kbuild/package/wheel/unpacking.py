@@ -1,0 +1,26 @@
+"""A fresh wheel's contents, to be imported without installing it."""
+
+from __future__ import annotations
+
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kbuild.engine.steps import Observer
+from kbuild.manifest.project import Project
+from kbuild.package.building import Overrides, built_project
+from kbuild.package.outputs import workspace_of
+
+
+@contextmanager
+def unpacked_wheel(root: Path, overrides: Overrides, observer: Observer, prefix: str) -> Iterator[tuple[Project, str]]:
+    """Builds the project, and gives it with a temporary folder from which its package can be imported."""
+    folder = workspace_of(root)
+    folder.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=folder, ignore_cleanup_errors=True) as site:
+        with built_project(root, overrides, observer) as built, zipfile.ZipFile(built.wheel) as wheel:
+            for member in wheel.infolist():
+                Path(wheel.extract(member, site)).chmod(member.external_attr >> 16 & 0o777)
+        yield built.project, site

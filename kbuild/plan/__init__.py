@@ -1,0 +1,1 @@
+"""Decides which steps a module needs, and holds the work that those steps do in Python."""

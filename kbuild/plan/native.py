@@ -1,0 +1,218 @@
+"""The steps for a module's CUDA and C++ sources.
+
+    a.slang -> export -> a.slang.h, which any of the others may include
+    b.cu ---> describe -+-> b.signatures -> bind
+                        +-> wrapper -> nvcc -> b.fatbin ---+-> link
+    c.cpp --> describe ---> wrapper -> c++ ----------------+
+    under the torch ABI, also b.cu -> nvcc -> b.o ---------+
+
+A source is described only if an entry point may name something in it.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from kbuild.compiler.native.names import wanted_names
+from kbuild.compiler.native.wrappers import define_lines, opening
+from kbuild.diagnostics import error
+from kbuild.engine.digests import digest_of
+from kbuild.engine.steps import Search, Step, tracking_flags
+from kbuild.plan import runtime_copy
+from kbuild.plan.compile_commands import CompileCommand
+from kbuild.plan.extension import Extension, plain_name
+from kbuild.plan.native_flags import NativeFlags
+from kbuild.plan.plan import RUNTIME_SETTING, Plan
+from kbuild.plan.precompiled import PrecompiledHeaders
+from kbuild.plan.requests import Describe, Export, ListKernels, Translate
+
+
+class NativeSteps:
+    def __init__(
+        self, plan: Plan, extension: Extension, slang: Mapping[str, tuple[Step, Translate]], headers: PrecompiledHeaders
+    ) -> None:
+        """`slang` has the module's translations, by the paths that people see."""
+        self.plan, self.extension, self.precompiled = plan, extension, headers
+        self.steps: list[Step] = []
+        self.descriptions: list[str] = []
+        self.fatbins: dict[str, str] = {}  # by symbol
+        self.commands: list[CompileCommand] = []
+        folder = f"{extension.folder}/include_{digest_of(list(slang))[:8]}"
+        self.flags = NativeFlags(plan, extension, [folder] if slang else [])
+        exported = {shown: self._export(shown, *translation) for shown, translation in slang.items()}
+        self._exported = tuple(exported.values())
+        self._files = _forwarders(folder, exported, [name for name, _ in extension.defines])
+        self._slang_kernels = self._list_kernels([request for _, request in slang.values()])
+        self._relocatable: list[str] = []
+        for source in extension.native.sources:
+            if '"' in source.name or not source.name.isprintable():
+                raise error(f"a C++ compiler cannot be given a file named {source.name!a}")
+            if source.suffix != ".cu":
+                self._add_cxx(source)
+            elif plan.nvcc:
+                self._add_cuda(source)
+        if self._relocatable:
+            self._link_device_code()
+
+    # What they need of Slang sources.
+
+    def _export(self, shown: str, translate: Step, request: Translate) -> str:
+        export = Export(request.source, request.root, request.options, f"{request.stem}.h")
+        name = f"{self.extension.label}: export the header of {shown}"
+        step = translate._replace(name=name, stem=export.header, outputs=(export.header,))
+        self.steps.append(self.plan.worker(step, export))
+        return export.header
+
+    def _list_kernels(self, translations: list[Translate]) -> str | None:
+        """A step of its own, so that only a change in the list makes the C++ compilers look again."""
+        if not (translations and self.extension.entry_points):
+            return None
+        names = tuple(sorted({each.kernel.text for each in self.extension.entry_points}))
+        request = ListKernels(tuple(each.interface for each in translations), names, f"{self.extension.folder}/kernels")
+        settings = {"entry-points": ascii(names), "the list of sources": digest_of(request.interfaces)}
+        name = f"{self.extension.label}: list the Slang kernels"
+        step = Step(name, request.output, (request.output,), request.interfaces, settings)
+        self.steps.append(self.plan.worker(step, request))
+        return request.output
+
+    # One source.
+
+    def _shown(self, source: Path) -> str:
+        return os.path.relpath(source, self.plan.workspace.root)
+
+    def _unit(self, source: Path) -> str:
+        return plain_name(self._shown(source))
+
+    def _reached(self, source: Path) -> str:
+        return f"{self.plan.reach(str(source.parent))}/{source.name}"
+
+    def _step(self, doing: str, source: Path, output: str, command: list[str], files: Mapping[str, str]) -> Step:
+        """`doing` has a `{}` for the source. `files` are written first."""
+        plan = self.plan
+        settings = dict(plan.nvcc_settings if source.suffix == ".cu" else plan.cxx_settings)
+        settings |= {"defines": ascii(self.extension.defines), "its folder": str(source.parent)}
+        del settings[RUNTIME_SETTING]  # a new kbuild is no reason to compile torch's headers again
+        search = plan.nvcc_search(command) if source.suffix == ".cu" else Search(tuple(command), plan.cxx.command)
+        search = search._replace(fixed=(*search.fixed, *self.flags.system_includes))
+        if self.flags.uses_torch:
+            settings |= plan.torch_settings
+            ignored = (f"{plan.torch.folder}/", f"{plan.reach(str(plan.torch.include_dirs[0]))}/")
+            search = search._replace(ignored=ignored)
+        return Step(
+            f"{self.extension.label}: {doing.format(self._shown(source))}",
+            output,
+            (output,),
+            (str(source), runtime_copy.GLIBC_HEADER),
+            settings,
+            tuple(command),
+            files=partial(_encoded, {**self._files, **files}),
+            launcher=plan.launcher,
+            after=self._exported,
+            headers=search,
+        )
+
+    def _describe(self, source: Path, command: list[str], wanted: tuple[tuple[str, str], ...]) -> str:
+        """Gives the wrapper."""
+        is_cuda, unit = source.suffix == ".cu", self._unit(source)
+        request = Describe(
+            source=self._reached(source),
+            shown=self._shown(source),
+            root=str(self.plan.workspace.root),
+            symbol=f"kb_{unit}",
+            stem=f"{self.extension.folder}/{unit}",
+            is_cuda=is_cuda,
+            is_needed_anyway=not (is_cuda and self.flags.uses_torch),
+            defines=tuple(self.flags.late_defines if is_cuda else ()),
+            wanted=wanted,
+            slang_kernels=self._slang_kernels,
+            command=tuple(command),
+            cxx=self.plan.cxx,
+        )
+        step = self._step("read the signatures in {}", source, request.signatures, command, {})
+        step = step._replace(
+            outputs=(request.signatures, request.wrapper),
+            inputs=(*step.inputs, *filter(None, [self._slang_kernels])),
+            settings={**step.settings, "entry-points": ascii(wanted), "its flags": " ".join(command)},
+            launcher=(),
+        )
+        self.steps.append(self.plan.worker(step, request))
+        self.descriptions.append(request.signatures)
+        return request.wrapper
+
+    def _add_cxx(self, source: Path) -> None:
+        plan, is_c = self.plan, source.suffix == ".c"
+        flags, main = self.flags.cxx(is_c), self._reached(source)
+        self.commands.append(CompileCommand(source, (*plan.cxx.command, *flags, "-c", str(source))))
+        wanted = wanted_names(self.extension.entry_points, for_cuda=False)
+        wrappers = []
+        if wanted and "cpu" in plan.config.backends and not is_c:
+            wrappers = [main := self._describe(source, [*plan.cxx.command, *flags], wanted)]
+        output = f"{self.extension.folder}/{self._unit(source)}.o"
+        header = self.precompiled.header_for(source, flags) if self.flags.uses_torch and not is_c else None
+        command = [*plan.cxx.command, *(header.flags if header else ()), *flags, *tracking_flags(output), "-c", main]
+        step = self._step("compile {}", source, output, [*command, "-o", output], header.files if header else {})
+        if wrappers:  # which include the runtime's headers
+            step = step._replace(inputs=(*step.inputs, *wrappers), settings={**step.settings, **plan.cxx_settings})
+        self.steps.append(self.precompiled.used_by(step, header) if header else step)
+
+    def _add_cuda(self, source: Path) -> None:
+        plan, flags, unit = self.plan, self.flags, self._unit(source)
+        stem, wanted = f"{self.extension.folder}/{unit}", wanted_names(self.extension.entry_points, for_cuda=True)
+        defines = f"{self.extension.folder}/defines.h"  # for editors; a wrapper has them in itself
+        self._files[defines] = define_lines(flags.late_defines)
+        arguments = (*flags.nvcc(plan.archs[:1]), "-include", defines, "-c", str(source))
+        self.commands.append(CompileCommand(source, arguments))
+        if flags.uses_torch:
+            wrapper = f"{stem}.whole.cu"
+            text = opening(self._reached(source), f"kb_{unit}", flags.late_defines)
+            command = [*flags.nvcc(plan.archs, for_host_too=True), "-c"]
+            self._nvcc("compile {}", source, command, wrapper, f"{stem}.o", {wrapper: text})
+            self._relocatable += [f"{stem}.o"] * self.extension.native.relocatable
+        if wanted or not flags.uses_torch:
+            wrapper = self._describe(source, flags.nvcc(plan.archs[-1:]), wanted)
+            self._nvcc(
+                "compile {} for CUDA", source, [*flags.nvcc(plan.archs), "-fatbin"], wrapper, f"{stem}.fatbin", {}
+            )
+            self.fatbins[f"kb_{unit}_fatbin"] = f"{stem}.fatbin"
+            self._relocatable += [f"{stem}.fatbin"] * (self.extension.native.relocatable and not flags.uses_torch)
+
+    def _nvcc(
+        self, doing: str, source: Path, command: list[str], wrapper: str, output: str, files: Mapping[str, str]
+    ) -> None:
+        command = [*command, *tracking_flags(output), "-x", "cu", "-include", wrapper, os.devnull, "-o", output]
+        step = self._step(doing, source, output, command, files)
+        inputs = step.inputs if wrapper in files else (*step.inputs, wrapper)
+        self.steps.append(step._replace(inputs=inputs, parts=len(self.plan.archs)))
+
+    def _link_device_code(self) -> None:
+        as_object = self.flags.uses_torch
+        output = f"{self.extension.folder}/device.{'o' if as_object else 'fatbin'}"
+        kind = "-Xcompiler=-fPIC" if as_object else "-fatbin"
+        command = (*self.flags.device_link(), kind, *self._relocatable, "-o", output)
+        inputs = (*self._relocatable, *self.flags.own_libraries)
+        name = f"{self.extension.label}: link the device code"
+        self.steps.append(Step(name, output, (output,), inputs, self.plan.nvcc_settings, command))
+        if not as_object:
+            self.fatbins = dict.fromkeys(self.fatbins, output)
+
+
+def _forwarders(folder: str, exported: Mapping[str, str], macros: Sequence[str]) -> dict[str, str]:
+    """`a/b.slang` gives `a/b.slang.h`, and `b.slang.h` unless another source has that name too."""
+    by_name: dict[str, list[str]] = {}
+    for shown in exported:
+        by_name.setdefault(Path(shown).name, []).append(shown)
+    texts = dict.fromkeys(by_name, "#error several sources have this name: include it by its path from the manifest")
+    paths = {name: namesakes[0] for name, namesakes in by_name.items() if len(namesakes) == 1}
+    paths |= {shown: shown for shown in exported if not shown.startswith("../")}
+    # The module's defines have done their work in the header, and one such as `N` would now break it.
+    hide = "".join(f'#pragma push_macro("{macro}")\n#undef {macro}\n' for macro in macros)
+    restore = "".join(f'\n#pragma pop_macro("{macro}")' for macro in macros)
+    texts |= {name: f'{hide}#include "{exported[shown]}"{restore}' for name, shown in paths.items()}
+    return {f"{folder}/{name}.h": f"{text}\n" for name, text in texts.items()}
+
+
+def _encoded(texts: Mapping[str, str]) -> dict[str, bytes]:
+    return {name: os.fsencode(text) for name, text in texts.items()}

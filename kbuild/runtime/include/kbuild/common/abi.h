@@ -1,0 +1,64 @@
+// What host code and kernels agree on. Includes nothing, since every generated file includes it.
+#pragma once
+
+namespace kb {
+
+using int8 = signed char;
+using uint8 = unsigned char;
+using int16 = short;
+using uint16 = unsigned short;
+using uint = unsigned;
+using int64 = long long;
+using uint64 = unsigned long long;
+
+constexpr int max_rank = 6;
+
+// A dimension past the rank has size 1 and stride 0.
+struct View {
+    char* data;
+    int64 size[max_rank];
+    int64 stride[max_rank];  // in bytes
+    int rank;
+    int slot;  // host code's own: which of the call's tensors this is; 0 for none
+};
+
+struct Dim3 {
+    uint x, y, z;
+};
+
+// The argument of the kernel that adds a tensor's replicas to it; see cuda/replicas.h.
+struct Replicas {
+    char *tensor, *first;
+    uint count, pitch;  // the bytes from one to the next
+    uint scalars, scalar_size;  // that each spans, gaps too
+};
+
+// The first thing that a checked kernel found wrong. All zero before the launch.
+struct Fault {
+    enum Kind : int { none, out_of_bounds, race, out_of_memory };
+    int kind;
+    int site;  // indexes the kernel's `fault_sites`
+    int dimension;
+    int64 index, size;
+    Dim3 block, thread;
+    Dim3 other_thread;  // of a race
+    int other_site;
+};
+
+// One worker's view of the blocks that it shares with others; see `take_blocks` in cpu/blocks.h.
+struct BlockQueue {
+    int64* next;
+    int64 count, fewest, workers;
+};
+
+struct CpuLaunch {
+    const void* arguments;  // a struct of the kernel's parameters
+    Dim3 grid, block;
+    Fault* fault;
+    const BlockQueue* queue;  // null if one worker runs all the blocks
+};
+
+// Runs blocks [first, last), numbered x first, and any that it takes from the queue. Called from many threads at once.
+using CpuKernel = void(const CpuLaunch& launch, int64 first, int64 last);
+
+}  // namespace kb

@@ -1,0 +1,44 @@
+// The optimiser's versions of a CUDA kernel, and what each needs of a launch.
+#pragma once
+
+#include <kbuild/common/host.h>
+
+namespace kb::host {
+
+// How threads share the elements of a tensor that they only add to. It tells how long a run of adds to one may get.
+struct Sharing {
+    int scalar_size;  // 0 unless the variant can add to replicas of the tensor
+    int dimensions;  // bit d: subscript d differs between threads
+    int axes;  // bit a: subscripts differ along that axis
+    bool between_blocks;  // and not only within each
+    int merged;  // how many threads' terms become one add
+    int table_bytes;  // up to this span, a whole block's terms do
+};
+
+struct TensorLayout {
+    int offset;  // of its View among the arguments
+    int element_size;
+    bool written;
+    int alignment, pitch_alignment;  // of its data, and of its strides
+    int stride[max_rank];  // 0 where any will do
+    Sharing sharing;
+};
+
+// It takes the kernel's parameters and then a Dim3: the launch's extent, in threads if it is tiled, else in blocks.
+// It may take the user's block after that.
+struct Variant {
+    const char* symbol;  // null ends a list
+    LoadedKernel* loaded;
+    int tensor_count;
+    const TensorLayout* tensors;
+    const Variant* fold;  // the kernel that adds replicas to their tensor
+    int tile[3];  // the user's threads that one block runs, by axis; zeros if it keeps the user's blocks
+    int least[3], most[3];  // threads along each axis
+    int fewest_threads;
+    bool persistent;  // its blocks take the work in turns, so launch only as many as can run at once
+    int staging_bytes;
+};
+
+constexpr Dim3 tiled_block{32, 4, 1};
+
+}  // namespace kb::host

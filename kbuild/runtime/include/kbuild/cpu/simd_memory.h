@@ -1,0 +1,121 @@
+// Loads, stores and atomics for a group of threads. Offsets count elements, and mean nothing in lanes that are off.
+// Only the contiguous case is inline; the rest is compiled once for a file.
+#pragma once
+
+#include <kbuild/common/atomic.h>
+#include <kbuild/cpu/simd.h>
+
+namespace kb::simd { namespace {
+
+// Offsets in equal steps from lane to lane.
+struct Run {
+    int first, step;
+};
+
+KB_INLINE Run run(uint first, uint step) { return {int(first), int(step)}; }
+KB_INLINE int32s spread(Run offsets) { return offsets.first + offsets.step * lane_numbers(); }
+
+// Offsets often turn out to run, as those from `i / width` and `i % width` do. Some lane must be on.
+KB_INLINE bool runs(int32s offsets, bools mask, Run& found) {
+    int lane = first_lane(mask);
+    found.first = offsets[lane] - lane * found.step;
+    return !any(mask & (offsets != spread(found)));
+}
+
+// A private variable: each of its scalars becomes a vector.
+template <int Bytes> struct alignas(64) Private { char bytes[Bytes * lanes]; };
+KB_INLINE Run private_run(uint offset) { return run(offset * lanes, 1); }
+KB_INLINE int32s private_offsets(int32s offsets) { return offsets * lanes + lane_numbers(); }
+
+// Offsets in memory, since taking each out of a register costs more than loading it.
+struct Listed {
+    int offsets[lanes];
+
+    KB_INLINE explicit Listed(int32s all) {
+        store_whole(offsets, all);
+        asm("" : "+m"(offsets));
+    }
+};
+
+template <class T>
+KB_NOINLINE Vector<T> gather(const T* base, int32s offsets, bools mask) {
+    if constexpr (has_gather<T>) return gather_at_once(base, offsets, mask);
+    Listed listed(offsets);
+    T loaded[lanes] = {};
+    each_active(mask, [&](int lane) { loaded[lane] = base[listed.offsets[lane]]; });
+    return load_whole<Vector<T>>(loaded);
+}
+
+template <class T>
+KB_NOINLINE void scatter(T* base, int32s offsets, bools mask, Vector<T> values) {
+    Listed listed(offsets);
+    T given[lanes];
+    store_whole(given, values);
+    each_active(mask, [&](int lane) { base[listed.offsets[lane]] = given[lane]; });
+}
+
+template <class T>
+KB_NOINLINE Vector<T> load_some(const T* base, int first, int step, bools mask) {
+    if constexpr (has_masked_form<T>)
+        if (step == 1) return load_masked(base + first, mask);
+    return gather(base, spread({first, step}), mask);
+}
+
+template <class T>
+KB_NOINLINE void store_some(T* base, int first, int step, bools mask, Vector<T> values) {
+    if constexpr (has_masked_form<T>)
+        if (step == 1) return store_masked(base + first, mask, values);
+    scatter(base, spread({first, step}), mask, values);
+}
+
+template <class T>
+KB_INLINE Vector<T> load(const T* base, Run offsets, bools mask) {
+    if (KB_LIKELY(offsets.step == 1 && all(mask))) return load_whole<Vector<T>>(base + offsets.first);
+    return load_some(base, offsets.first, offsets.step, mask);
+}
+
+template <class T>
+KB_INLINE void store(T* base, Run offsets, bools mask, Vector<T> values) {
+    if (KB_LIKELY(offsets.step == 1 && all(mask))) store_whole(base + offsets.first, values);
+    else store_some(base, offsets.first, offsets.step, mask, values);
+}
+
+template <class T>
+KB_NOINLINE Vector<T> load(const T* base, int32s offsets, bools mask) {
+    if (!any(mask)) return Vector<T>{};
+    if (Run adjacent{0, 1}; runs(offsets, mask, adjacent)) return load(base, adjacent, mask);
+    if (Run same{0, 0}; runs(offsets, mask, same)) return splat(base[same.first]);
+    return gather(base, offsets, mask);
+}
+
+template <class T>
+KB_NOINLINE void store(T* base, int32s offsets, bools mask, Vector<T> values) {
+    if (Run adjacent{0, 1}; any(mask) && runs(offsets, mask, adjacent)) store(base, adjacent, mask, values);
+    else scatter(base, offsets, mask, values);
+}
+
+template <class T> KB_INLINE void prefetch(const T* base, int offset) { __builtin_prefetch(base + offset); }
+
+// `alone` says that no other worker can reach this memory.
+template <class Combiner, class T, class V>
+KB_NOINLINE V atomic(bool alone, T* base, int32s offsets, bools mask, V values) {
+    V results = {};
+    each_active(mask, [&](int lane) {
+        T *address = base + offsets[lane], value = bit_cast<T>(values[lane]);
+        T old = alone ? *address : kb::atomic<Combiner>(address, value);
+        if (alone) *address = combine<Combiner>(old, value);
+        results[lane] = bit_cast<Element<V>>(old);
+    });
+    return results;
+}
+
+template <class T, class V>
+KB_NOINLINE V compare_exchange(T* base, int32s offsets, bools mask, V expected, V desired) {
+    V results = {};
+    each_active(mask, [&](int lane) {
+        results[lane] = kb::compare_exchange(reinterpret_cast<Element<V>*>(base + offsets[lane]), expected[lane], desired[lane]);
+    });
+    return results;
+}
+
+} }  // namespace kb::simd

@@ -1,0 +1,190 @@
+// What the optimiser's CUDA variants are made of: wide accesses, and rows staged through shared memory.
+#pragma once
+
+#include <kbuild/common/atomic.h>
+#include <kbuild/cuda/waves.h>
+
+// Defined by the kernels that stage rows: a stretch for each warp of a (32, 4) block.
+extern __shared__ __align__(16) unsigned char kb_staging[];
+
+namespace kb {
+
+struct Read {};
+struct ReadOnly {};  // nothing writes the tensor during the launch
+struct Write {};
+struct AddOwned {};  // no other thread touches these elements
+
+template <int bytes> struct Wide;
+template <> struct Wide<1> { using Type = unsigned char; };
+template <> struct Wide<2> { using Type = unsigned short; };
+template <> struct Wide<4> { using Type = unsigned; };
+template <> struct Wide<8> { using Type = ::uint2; };
+template <> struct Wide<16> { using Type = ::uint4; };
+
+template <class T, int constant>
+KB_INLINE T* byte_at(const View& tensor, uint base) {
+    return reinterpret_cast<T*>(tensor.data + int(base) + constant);
+}
+
+template <int bytes>
+KB_INLINE bool is_aligned(const void* address) {
+    return uint(reinterpret_cast<uint64>(address)) % bytes == 0;
+}
+
+// N scalars at once. Unless `aligned` promises it, the address says whether that is possible.
+
+template <class Verb, int N, bool aligned, class T>
+KB_INLINE Array<T, N> move(const T* from) {
+    using Whole = typename Wide<sizeof(T) * N>::Type;
+    Array<T, N> values;
+    if (aligned || is_aligned<sizeof(Whole)>(from)) {
+        auto whole = reinterpret_cast<const Whole*>(from);
+        Whole word = is_same<Verb, ReadOnly> ? __ldg(whole) : *whole;
+        __builtin_memcpy(&values, &word, sizeof word);
+    } else {
+#pragma unroll
+        for (int i = 0; i < N; i++) values.at[i] = move<Verb, 1, true>(from + i).at[0];
+    }
+    return values;
+}
+
+template <class T, int N>
+KB_INLINE bool all_zero(const Array<T, N>& values) {
+    bool zero = true;
+#pragma unroll
+    for (int i = 0; i < N; i++) zero &= bit_cast<Bits<T>>(values.at[i]) == 0;
+    return zero;
+}
+
+template <class Verb, int N, bool aligned, class T>
+KB_INLINE void move(T* to, Array<T, N> values) {
+    using Whole = typename Wide<sizeof(T) * N>::Type;
+    if (is_same<Verb, Add> && all_zero(values)) return;  // as gradients often are, on paths that were not taken
+    if constexpr (is_same<Verb, AddOwned>) {
+        Array<T, N> old = move<Read, N, aligned>(to);
+#pragma unroll
+        for (int i = 0; i < N; i++) values.at[i] = combine<Add>(old.at[i], values.at[i]);
+        move<Write, N, aligned>(to, values);
+    } else if (N > 1 && !aligned && !is_aligned<sizeof(Whole)>(to)) {
+#pragma unroll
+        for (int i = 0; i < N; i++) move<Verb, 1, true>(to + i, Array<T, 1>{{values.at[i]}});
+    } else if constexpr (is_same<Verb, Write>) {
+        Whole word;
+        __builtin_memcpy(&word, &values, sizeof word);
+        *reinterpret_cast<Whole*>(to) = word;
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201  // 12.0 adds no vectors
+    } else if constexpr (is_same<T, float> && N == 4) {
+        atomicAdd(reinterpret_cast<::float4*>(to), ::float4{values.at[0], values.at[1], values.at[2], values.at[3]});
+    } else if constexpr (is_same<T, float> && N == 2) {
+        atomicAdd(reinterpret_cast<::float2*>(to), ::float2{values.at[0], values.at[1]});
+#endif
+    } else {
+#pragma unroll
+        for (int i = 0; i < N; i++) atomic<Add>(to + i, values.at[i]);
+    }
+}
+
+// `value`, once `loaded` has arrived: a store to a line whose load is still on its way is several times slower.
+template <class T>
+KB_INLINE T after(T loaded, T value, const View& tensor) {
+    Bits<T> nothing = Bits<T>(tensor.rank >> 8);  // zero, as the compiler cannot know
+    return bit_cast<T>(Bits<T>(bit_cast<Bits<T>>(value) | (bit_cast<Bits<T>>(loaded) & nothing)));
+}
+
+KB_INLINE uint rank_in_block() { return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z); }
+
+// A copy that nothing reads brings the line into the L1 cache; the prefetch instruction measured slower than none.
+// Streams are fetched in order. Each thread has its own slots, and waits for its last copies, so that none race.
+template <int stream>
+KB_INLINE void prefetch(const void* address) {
+#if __CUDA_ARCH__ >= 800
+    __shared__ uint nowhere[1024];
+    uint to = uint(__cvta_generic_to_shared(nowhere + rank_in_block()));
+    if (stream == 0) asm volatile("cp.async.wait_all;");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(reinterpret_cast<uint64>(address) & ~3ull));
+#endif
+}
+
+// Each lane has a row of N scalars, and the warp's rows follow each other. The whole warp calls.
+
+template <class T, int N>
+struct Rows {
+    static constexpr int per_word = 16 / sizeof(T);
+    static constexpr int step = (N | per_word) & -(N | per_word);  // the most scalars that every row is aligned to
+
+    KB_INLINE static T* tile() {
+        uint bytes;
+        asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
+        return reinterpret_cast<T*>(kb_staging + bytes / 4 * threadIdx.y);
+    }
+
+    // Between the tile and the tensor, with neighbouring lanes at neighbouring addresses.
+    template <class From, class To>
+    KB_INLINE static void copy(const T* from, T* to, const T* in_tensor) {
+        if (is_aligned<16>(in_tensor))
+            copy_by<per_word, From, To>(from, to);
+        else
+            copy_by<1, From, To>(from, to);
+    }
+
+    template <int width, class From, class To>
+    KB_INLINE static void copy_by(const T* from, T* to) {
+        constexpr int turns = (N + width - 1) / width;
+        Array<T, width> held[turns], old[turns];
+        auto start = [](int turn) { return (turn * 32 + int(threadIdx.x)) * width; };
+        auto exists = [&](int turn) { return turn < N / width || start(turn) < 32 * N; };
+#pragma unroll
+        for (int turn = 0; turn < turns; turn++) {
+            if (!exists(turn)) continue;
+            held[turn] = move<From, width, true>(from + start(turn));
+            if constexpr (is_same<To, AddOwned>) old[turn] = move<Read, width, true>(to + start(turn));
+        }
+#pragma unroll
+        for (int turn = 0; turn < turns; turn++) {
+            if (!exists(turn)) continue;
+            if constexpr (is_same<To, AddOwned>) {
+#pragma unroll
+                for (int i = 0; i < width; i++) held[turn].at[i] = combine<Add>(old[turn].at[i], held[turn].at[i]);
+                move<Write, width, true>(to + start(turn), held[turn]);
+            } else {
+                move<To, width, true>(to + start(turn), held[turn]);
+            }
+        }
+    }
+};
+
+template <class Verb, int N, class T>
+KB_INLINE Array<T, N> stage(const T* row) {
+    using R = Rows<T, N>;
+    const T* first = row - threadIdx.x * N;
+    __syncwarp();
+    R::template copy<Verb, Write>(first, R::tile(), first);
+    __syncwarp();
+    Array<T, N> values;
+#pragma unroll
+    for (int i = 0; i < N; i += R::step) {
+        auto part = move<Read, R::step, true>(R::tile() + threadIdx.x * N + i);
+#pragma unroll
+        for (int j = 0; j < R::step; j++) values.at[i + j] = part.at[j];
+    }
+    return values;
+}
+
+template <class Verb, int N, class T>
+KB_INLINE void stage(T* row, const Array<T, N>& values) {
+    using R = Rows<T, N>;
+    T* first = row - threadIdx.x * N;
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < N; i += R::step) {
+        Array<T, R::step> part;
+#pragma unroll
+        for (int j = 0; j < R::step; j++) part.at[j] = values.at[i + j];
+        move<Write, R::step, true>(R::tile() + threadIdx.x * N + i, part);
+    }
+    __syncwarp();
+    R::template copy<Read, Verb>(R::tile(), first, first);
+    __syncwarp();  // another lane may have written what this one reads next
+}
+
+}  // namespace kb

@@ -1,0 +1,128 @@
+// How the optimiser's CUDA variants sum: over a warp, in a block's table, and in replicas of a tensor.
+#pragma once
+
+#include <kbuild/cuda/spans.h>
+
+namespace kb {
+
+// The value of the lane `distance` above; zero where there is none. The whole warp calls.
+template <int distance, class T>
+KB_INLINE T from_lane(T value) {
+    uint lane = threadIdx.x + distance;
+    T found = __shfl_sync(~0u, value, lane);
+    return lane < 32 ? found : T(0);
+}
+
+// The lanes that happen to be here together, if they all have these keys; else only this one.
+template <class... Keys>
+KB_INLINE uint peers_with(Keys... keys) {
+    uint here = __activemask();
+    [[maybe_unused]] int unused;
+    return (here & ... & __match_all_sync(here, keys, &unused)) ? here : 1u << own_lane();
+}
+
+KB_INLINE bool leads(uint peers) { return (peers & -peers) == 1u << own_lane(); }
+
+KB_INLINE uint lanes_here() { return __activemask(); }
+KB_INLINE uint lanes_with(uint here, bool terms) { return __ballot_sync(here, terms); }
+
+// A lane that has no terms takes the key of one that has, so that it can join in with zeros.
+KB_INLINE uint adopt(uint here, uint users, uint key) {
+    return __shfl_sync(here, key, users >> own_lane() & 1 ? own_lane() : __ffs(users) - 1);
+}
+
+// Lane i gets the warp's total of term i. Partners share out the terms in each round, so all take about N shuffles.
+template <int distance = 1, class T, int N>
+KB_INLINE T sum_each(const Array<T, N>& terms) {
+    if constexpr (distance == 32) {
+        return terms.at[0];
+    } else {
+        bool upper = own_lane() & distance;
+        Array<T, (N + 1) / 2> kept;
+#pragma unroll
+        for (int i = 0; i < N; i += 2) {
+            T even = terms.at[i], odd = terms.at[i + 1 < N ? i + 1 : i];
+            kept.at[i / 2] = combine<Add>(upper ? odd : even, __shfl_xor_sync(full_warp, upper ? even : odd, distance));
+        }
+        return sum_each<2 * distance>(kept);
+    }
+}
+
+// The lowest of the peers gets the totals.
+template <class T, int N>
+KB_INLINE Array<T, N> sum_over(uint peers, Array<T, N> values) {
+    // In each round, every second lane that is left takes the terms of the next.
+    uint lane = own_lane(), rank = __popc(peers & ((1u << lane) - 1)), above = peers & (~1u << lane);
+    for (uint left = __popc(peers); left > 1; left = (left + 1) / 2, rank /= 2) {
+        int next = __ffs(above) - 1;
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            T theirs = __shfl_sync(peers, values.at[i], next);
+            if (above) values.at[i] = combine<Add>(values.at[i], theirs);
+        }
+        above &= ~__ballot_sync(peers, rank & 1);
+    }
+    return values;
+}
+
+// A sum that nothing went into may have an address that nothing was meant to touch.
+template <class T>
+KB_INLINE void add_unless_zero(T* place, T value) {
+    if (value != T(0)) atomic<Add>(place, value);
+}
+
+// Neighbouring blocks get values that are spread evenly over all 32 bits.
+KB_INLINE uint scrambled_block() { return (blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z)) * 0x9E3779B9u; }
+
+// Equal terms would all be rounded the same way, so a long sum of them would drift. This gives one unit in the last
+// place of `before + term`, as often as makes up for what rounding takes from that; and otherwise zero.
+template <class T>
+KB_INLINE T against_drift(T before, T term, uint random) {
+    if constexpr (!is_float<T>) {
+        return 0;
+    } else {
+        T sum = Add::of(before, term), lost = lost_in(sum, before, term);
+        T unit = bit_cast<T>(bit_cast<Bits<T>>(sum) + 1) - sum;
+        bool is_due = abs(term) < abs(before) && abs(lost) > abs(unit) * (T(random) * T(0x1p-32));
+        return is_due ? ::copysign(unit, lost) : T(0);
+    }
+}
+
+template <class T>
+KB_INLINE void add_without_drift(T* place, T term) {
+    if (term != T(0)) add_unless_zero(place, against_drift(atomic<Add>(place, term), term, scrambled_block()));
+}
+
+// A block's own copy of a small tensor, laid out as that is. Gives how many of its scalars are used; 0 if too few.
+template <class T, int N>
+KB_INLINE uint open_table(Array<T, N>* table, const View& tensor) {
+    uint last = 0;
+#pragma unroll
+    for (int dimension = 0; dimension < max_rank; dimension++)
+        if (dimension < tensor.rank) last += (uint(tensor.size[dimension]) - 1) * uint(tensor.stride[dimension]);
+    uint count = tensor.data && last < sizeof *table ? last / sizeof(T) + 1 : 0;
+    for (uint i = rank_in_block(); i < count; i += blockDim.x * blockDim.y * blockDim.z) table->at[i] = T(0);
+    __syncthreads();
+    return count;
+}
+
+// A second atomic against drift would be slow here. A look at the sum serves instead, as only its exponent matters.
+template <int constant, bool may_drift, class T, int N>
+KB_INLINE void add_to_table(Array<T, N>* table, uint base, T term) {
+    if (term == T(0)) return;
+    T* place = reinterpret_cast<T*>(reinterpret_cast<char*>(table) + (base + constant));
+    if (!may_drift) return void(atomic<Add>(place, term));
+    T seen = peek(place);
+    uint mixed = uint(bit_cast<Bits<T>>(seen)) * 0x85EBCA6Bu + scrambled_block();
+    uint random = (mixed ^ mixed >> 15) * 0xC2B2AE35u + own_lane() * 0x9E3779B9u;
+    atomic<Add>(place, Add::of(term, against_drift(seen, term, random)));
+}
+
+template <class T, int N>
+KB_INLINE void close_table(Array<T, N>* table, const View& tensor, uint count) {
+    __syncthreads();
+    for (uint i = rank_in_block(); i < count; i += blockDim.x * blockDim.y * blockDim.z)
+        add_without_drift(reinterpret_cast<T*>(tensor.data) + i, table->at[i]);
+}
+
+}  // namespace kb

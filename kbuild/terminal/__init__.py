@@ -1,1 +1,0 @@
-"""What the commands share: their options, and how they print results."""

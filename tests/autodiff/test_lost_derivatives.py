@@ -1,0 +1,45 @@
+"""A gradient that would be lost, or that reverse mode cannot find, is reported with its line and a cure."""
+
+import re
+
+import pytest
+import torch
+from autodiff.harness import KERNELS, launch
+
+from kbuild import UserError
+from kbuild.compiler.files import Files
+from kbuild.compiler.options import Options
+from kbuild.compiler.pipeline import compile_source
+
+PARAMETERS = "DiffTensorView x, DiffTensorView y, TensorView<float> plain"
+KERNEL = f"[AutoPyBindCUDA] [CUDAKernel] [Differentiable] void run({PARAMETERS})"
+SECTIONS = re.split(
+    r"^=== (.*)\n", (KERNELS / "lost_derivatives.txt").read_text().replace("KERNEL", KERNEL), flags=re.MULTILINE
+)
+CASES = dict(zip(SECTIONS[1::2], SECTIONS[2::2], strict=True))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_what_is_reported(name, tmp_path):
+    (path := tmp_path / "case.slang").write_text(CASES[name])
+    try:
+        found = compile_source(path, Options(), Files(tmp_path), "kb").warnings
+    except UserError as problem:
+        found = problem.diagnostics
+    marks = [re.search(r"// (error|warning): (.*?)(?: ~ (.*))?$", line) for line in CASES[name].splitlines()]
+    expected = {number: mark.groups("") for number, mark in enumerate(marks, 1) if mark}
+    assert {each.span.line for each in found} == set(expected), found
+    for line, (severity, message, cure) in expected.items():
+        on_line = [each for each in found if each.span.line == line and each.severity == severity]
+        assert any(message in each.message and cure in (each.help or "") for each in on_line), found
+
+
+def test_only_the_launch_of_a_refused_derivative_fails(load_text, device):
+    with pytest.warns(UserWarning, match="cannot recover"):
+        kernel = load_text(CASES["an element that is overwritten"]).run
+    x, y, dy = (torch.tensor(each, device=device) for each in ([2.0, 3, 4], [1.0, 1], [0.0, 0]))
+    arguments = {"x": (x, torch.ones_like(x)), "y": (y, dy), "plain": x}
+    launch(kernel.fwd, **arguments)
+    assert (y.tolist(), dy.tolist()) == ([8, 3], [6, 1])
+    with pytest.raises(RuntimeError, match=r"kernels.slang:1: reverse mode cannot recover.*local variable"):
+        launch(kernel.bwd, **arguments)

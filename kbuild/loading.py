@@ -20,9 +20,10 @@ from kbuild.engine.digests import digest_of
 from kbuild.engine.lock import locked, remove_locked
 from kbuild.engine.messages import Messages
 from kbuild.engine.workspace import Workspace, open_workspace
+from kbuild.plan.context import Context
 from kbuild.plan.defines import DefineValue, define_text, require_define_name
 from kbuild.plan.extension import ABIS, MATRIX_LAYOUTS, Abi, Config, Extension, require_slang
-from kbuild.plan.plan import Plan
+from kbuild.plan.plan import build_extensions
 from kbuild.plan.snapshots import Snapshot
 from kbuild.runtime.glue import borrow_cpu_code, open_module
 from kbuild.runtime.glue.driver import driver_shortfall
@@ -145,10 +146,10 @@ def _built(extension: Extension, config: Config, messages: Messages) -> Iterator
         folder = private_folder("load") / digest_of(extension, config, sys.prefix)
         with open_workspace(folder, extension.sources[0].parent, messages) as workspace:
             try:
-                plan = Plan(workspace, config, 'backends=["cpu"]')
-                if plan.nvcc and config.gpus:
-                    _require_driver_for(plan.nvcc)
-                plan.build([extension], None)
+                context = Context(workspace, config, 'backends=["cpu"]')
+                if context.nvcc and config.gpus:
+                    _require_driver_for(context.nvcc)
+                build_extensions(context, [extension], None)
                 yield workspace
             finally:
                 mark_used(folder)

@@ -16,7 +16,7 @@ from kbuild.report import BuildReport, as_json, diagnostics_of, show
 from kbuild.toolchain.cuda_versions import drivers_for, oldest_driver
 
 if TYPE_CHECKING:
-    from kbuild.plan.plan import Plan
+    from kbuild.plan.context import Context
 
 
 def build_and_tell(asked: Build, report: BuildReport, in_json: bool, for_hub: bool) -> bool:
@@ -42,26 +42,26 @@ def build_and_tell(asked: Build, report: BuildReport, in_json: bool, for_hub: bo
         return False
     if in_json:
         steps = {"ran": [ran.name for ran in report.ran], "reasons": {ran.name: ran.reason for ran in report.ran}}
-        _print_json({"wheel": str(built.wheel), **layout, **steps, **_targets_as_json(built.plan)}, report.warnings)
+        _print_json({"wheel": str(built.wheel), **layout, **steps, **_targets_as_json(built.context)}, report.warnings)
     elif report.ran or changed:
-        click.echo(f"built {shown(product)} for {_targets(built.plan)} in {time.perf_counter() - began:.1f} s")
+        click.echo(f"built {shown(product)} for {_targets(built.context)} in {time.perf_counter() - began:.1f} s")
     else:
-        click.echo(f"up to date: {shown(product)} for {_targets(built.plan)}")
+        click.echo(f"up to date: {shown(product)} for {_targets(built.context)}")
     return True
 
 
-def _targets(plan: Plan) -> str:
-    cuda = f"cuda ({', '.join(map(str, plan.archs))}; {drivers_for(plan.nvcc.version)})" if plan.nvcc else ""
-    return " and ".join(cuda if backend == "cuda" else backend for backend in plan.config.backends)
+def _targets(context: Context) -> str:
+    cuda = f"cuda ({', '.join(map(str, context.archs))}; {drivers_for(context.nvcc.version)})" if context.nvcc else ""
+    return " and ".join(cuda if backend == "cuda" else backend for backend in context.config.backends)
 
 
-def _targets_as_json(plan: Plan) -> dict[str, object]:
+def _targets_as_json(context: Context) -> dict[str, object]:
     return {
-        "target": plan.machine,
-        "backends": plan.config.backends,
-        "cuda_archs": list(map(str, plan.archs)),
-        "cuda_version": plan.nvcc.version if plan.nvcc else None,
-        "oldest_driver": oldest_driver(plan.nvcc.version) if plan.nvcc else None,
+        "target": context.machine,
+        "backends": context.config.backends,
+        "cuda_archs": list(map(str, context.archs)),
+        "cuda_version": context.nvcc.version if context.nvcc else None,
+        "oldest_driver": oldest_driver(context.nvcc.version) if context.nvcc else None,
     }
 
 

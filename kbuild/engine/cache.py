@@ -25,7 +25,8 @@ def cache_folder() -> Path:
 
 def size_limit() -> int:
     text = os.environ.get("KBUILD_CACHE_SIZE") or _DEFAULT_LIMIT
-    if found := re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([KMGT])i?)?B?", text, re.I | re.ASCII):
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([KMGT])i?)?B?", text, re.I | re.ASCII)
+    if found:
         return int(float(found[1]) * 1024 ** " KMGT".index((found[2] or " ").upper()))
     raise error(f"KBUILD_CACHE_SIZE is `{text}`, which is not a size", help="write one as 500M or 10G")
 

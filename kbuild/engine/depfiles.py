@@ -35,7 +35,8 @@ def headers_of(workspace: Workspace, step: Step, search: Search) -> Report:
     for path in (path for path in read if not os.path.normpath(path).startswith(fixed)):
         beside = str(Path(path).parent)
         for found in _NAMED.finditer(_contents(folder / path)):
-            if name := os.fsdecode(found["system"] or found["own"] or b""):
+            name = os.fsdecode(found["system"] or found["own"] or b"")
+            if name:
                 places = [beside, *quoted, *folders] if found["own"] else folders
                 for place in [name] if name.startswith("/") else (f"{place}/{name}" for place in places):
                     tried.append(place)

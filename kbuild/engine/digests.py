@@ -52,7 +52,8 @@ class Digests:
         if stat.S_ISDIR(status.st_mode):
             return "folder"  # so that one which was missing counts as new
         current = signature(status)
-        if (known := self.known.get(path)) and known[0] == current:
+        known = self.known.get(path)
+        if known and known[0] == current:
             return known[1]
         # A second write within one tick of the file system's clock would leave the signature as it is.
         tick = _SECOND // 50 if status.st_ctime_ns % _SECOND else 2 * _SECOND

@@ -108,7 +108,8 @@ class _Execution:
                 self._store(step, report)
         # Instruction sets, variants, and sources with an import in common, find the same faults.
         by_source = {step.source or step.stem: errors[step.stem] for step in steps if errors[step.stem]}
-        if distinct := {str(found): found for of_source in by_source.values() for found in of_source}:
+        distinct = {str(found): found for of_source in by_source.values() for found in of_source}
+        if distinct:
             raise UserError(*distinct.values())
 
     def _prepare(self, step: Step, must_run: bool) -> None:
@@ -154,7 +155,8 @@ class _Execution:
         """The user's files that a step depended on."""
         inputs: dict[str, str | None] = {}
         for path in report.absent:
-            if (status := self.workspace.digests.status(path)) is None:
+            status = self.workspace.digests.status(path)
+            if status is None:
                 inputs[path] = None
             elif not stat.S_ISDIR(status.st_mode) and not self._is_settled(status):
                 inputs[path] = UNSETTLED  # it may have come after the step looked

@@ -38,13 +38,15 @@ def explain_failure(workspace: Workspace, step: Step, status: int) -> Diagnostic
     if status == _KILLED_STATUS or _KILLED.search(log):
         advice = "run fewer compilers at once: `-j 1`, or MAX_JOBS=1"
         return Diagnostic(f"`{step.name}` was killed, most likely for lack of memory", None, advice, notes)
-    if reason := _lack_of_room(workspace, log):
+    reason = _lack_of_room(workspace, log)
+    if reason:
         return Diagnostic(f"`{step.name}` could not write its files: {reason}", None, NO_ROOM_HELP, notes)
     lines = log.strip().splitlines()
     if "Traceback (most recent call last):" in lines:
         return Diagnostic(f"internal error in `{step.name}`: {lines[-1]}", None, "this is a bug in kbuild", notes)
     for index, found in _located(lines, "error"):
-        if span := _line(workspace, found["file"], int(found["line"])):
+        span = _line(workspace, found["file"], int(found["line"]))
+        if span:
             notes = (Note(f"in `{step.name}`"), *notes)
             own = next(filter(_is_own, [span, *_trace(workspace, lines, index)]), span)
             notes = notes if own is span else (Note("the compiler found it here", span), *notes)

@@ -28,7 +28,8 @@ def available_memory() -> int:
 
 def job_count(memory_per_job: int) -> int:
     """MAX_JOBS is the variable that torch's own extension builder obeys."""
-    if (chosen := os.environ.get("MAX_JOBS", "")).isdecimal() and int(chosen):
+    chosen = os.environ.get("MAX_JOBS", "")
+    if chosen.isdecimal() and int(chosen):
         return int(chosen)
     return max(1, min(len(os.sched_getaffinity(0)), available_memory() // memory_per_job))
 

@@ -13,7 +13,7 @@ from kbuild.diagnostics import error
 
 
 class Probe(NamedTuple):
-    """What running a tool told, good for as long as the watched files stay as they are."""
+    """What running a tool found out. It holds for as long as the watched files stay as they are."""
 
     facts: dict[str, Any]
     watched: Sequence[str]
@@ -32,7 +32,7 @@ def which(program: str) -> str | None:
 
 
 def ask(*command: str) -> str:
-    """What a tool prints, in English."""
+    """Runs a tool in the C locale, and returns what it prints."""
     import subprocess
 
     try:

@@ -51,7 +51,8 @@ class Flags(NamedTuple):
                 passed = value if option in _FORWARDING else word[4:]
                 (forwarded if is_nvcc else own).extend(re.findall(r"[^, ]+" if is_nvcc else r"[^,]+", passed))
             elif option in _FILES_OF_OPTIONS or word.startswith("@"):
-                if (name := value if option in _FILES_OF_OPTIONS else word[1:]) not in files:
+                name = value if option in _FILES_OF_OPTIONS else word[1:]
+                if name not in files:
                     files.append(name)
                     with suppress(OSError, ValueError):  # the compiler will say what is wrong
                         pending += reversed(shlex.split((folder / name).read_text()))

@@ -107,12 +107,14 @@ class Workspace:
             if path not in record.inputs:
                 return f"{self.shown(path)} is a new input"
         for path, before in record.inputs.items():
-            if before != (now := digest(path)):
+            now = digest(path)
+            if before != now:
                 if before == UNSETTLED:
                     return f"{self.shown(path)} changed during the last build"
                 return f"{self.shown(path)} " + ("is gone" if now is None else "changed" if before else "is new")
         for path, before in record.outputs.items():
-            if before != (now := digest(path)):
+            now = digest(path)
+            if before != now:
                 return f"its output {self.shown(path)} " + ("was altered" if now else "is missing")
         return None
 

@@ -19,8 +19,9 @@ from kbuild.manifest.paths import DIST
 from kbuild.manifest.project import Project, read_project
 from kbuild.package.outputs import WHEEL_NAME, remove_superseded, set_aside_outdated, workspace_of
 from kbuild.package.wheel.contents import is_program, metadata_files, wheel_contents
+from kbuild.plan.context import Context
 from kbuild.plan.extension import Config
-from kbuild.plan.plan import Plan
+from kbuild.plan.plan import build_extensions
 from kbuild.toolchain.archs import Arch
 from kbuild.toolchain.cxx import FREE_THREADED
 from kbuild.toolchain.processors import own_machine
@@ -57,18 +58,18 @@ class Overrides(NamedTuple):
 class Built(NamedTuple):
     project: Project
     wheel: Path
-    plan: Plan
+    context: Context
 
     def sources(self) -> dict[str, str | None]:
         """The files that compilers read or looked for, with their digests.
 
         The toolchain's are left out, since those of an isolated build are temporary.
         """
-        toolchain = [Path(self.plan.nvcc.toolkit)] if self.plan.nvcc else []
+        toolchain = [Path(self.context.nvcc.toolkit)] if self.context.nvcc else []
         if self.project.needs_torch:
-            toolchain += [self.plan.torch.folder, self.plan.torch.folder.parent / "nvidia"]
+            toolchain += [self.context.torch.folder, self.context.torch.folder.parent / "nvidia"]
         toolchain = [folder.resolve() for folder in toolchain]
-        sources = self.plan.workspace.sources()
+        sources = self.context.workspace.sources()
         return {path: sources[path] for path in sources if not any(map(Path(path).resolve().is_relative_to, toolchain))}
 
 
@@ -110,10 +111,12 @@ def _require_stable_abi(project: Project, machine: str) -> None:
 def _build(workspace: Workspace, project: Project, overrides: Overrides, in_dist: bool) -> Built:
     if overrides.machine != own_machine():
         _require_stable_abi(project, overrides.machine)
-    plan = Plan(workspace, overrides.applied_to(project.config), "--backend cpu")
-    torch_version = plan.torch.version if project.needs_torch else None
+    context = Context(workspace, overrides.applied_to(project.config), "--backend cpu")
+    torch_version = context.torch.version if project.needs_torch else None
     contents = wheel_contents(project, torch_version)
-    plan.build(project.extensions, overrides.jobs, _metadata_step(plan, project, torch_version, overrides))
+    build_extensions(
+        context, project.extensions, overrides.jobs, _metadata_step(context, project, torch_version, overrides)
+    )
     settings = {
         "kbuild": workspace.kbuild_version,
         "the project's folder": str(project.root),
@@ -130,32 +133,32 @@ def _build(workspace: Workspace, project: Project, overrides: Overrides, in_dist
     def package() -> list[str]:
         from kbuild.package.wheel.assembling import write_wheel
 
-        wheel = write_wheel(plan, project, contents, workspace.folder / _METADATA, destination)
-        remove_superseded(wheel, plan.machine, any_version=not in_dist)
+        wheel = write_wheel(context, project, contents, workspace.folder / _METADATA, destination)
+        remove_superseded(wheel, context.machine, any_version=not in_dist)
         write_atomically(workspace.folder / name_file, wheel.name.encode())
         return [str(wheel)]
 
     workspace.update([Step("package the wheel", name_file, (name_file,), inputs, settings, action=package)])
-    return Built(project, destination / (workspace.folder / name_file).read_text(), plan)
+    return Built(project, destination / (workspace.folder / name_file).read_text(), context)
 
 
-def _metadata_step(plan: Plan, project: Project, torch_version: str | None, overrides: Overrides) -> Step:
+def _metadata_step(context: Context, project: Project, torch_version: str | None, overrides: Overrides) -> Step:
     def write() -> list[str]:
         import pickle
 
         from kbuild.package.wheel.metadata import wheel_metadata
 
         metadata = wheel_metadata(project, torch_version, overrides.checked, overrides.labels_version)
-        write_atomically(plan.workspace.folder / _METADATA, pickle.dumps(tuple(metadata)))
+        write_atomically(context.workspace.folder / _METADATA, pickle.dumps(tuple(metadata)))
         return []
 
     files = metadata_files(project)
     settings = {
-        "kbuild": plan.workspace.kbuild_version,
+        "kbuild": context.workspace.kbuild_version,
         "the package's metadata": digest_of(project.package.value, files),
         "torch": f"{torch_version} for {sys.version}" if torch_version else "",
         "the free-threaded Python": sys.version if FREE_THREADED else "",
-        "checked": str(plan.config.checked).lower(),
+        "checked": str(context.config.checked).lower(),
         "the version's label": str(overrides.labels_version).lower(),
     }
     return Step("write the metadata", "package/metadata", (_METADATA,), files, settings, action=write)

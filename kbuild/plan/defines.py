@@ -19,7 +19,7 @@ def define_text(value: DefineValue) -> str:
 
 
 def parse_define(text: str) -> tuple[str, str]:
-    """`NAME=VALUE`, or `NAME` for 1."""
+    """The name and value in `NAME=VALUE`. A bare `NAME` has the value 1."""
     name, equals, value = text.partition("=")
     require_define_name(name)
     return name, value if equals else define_text(None)

@@ -69,7 +69,7 @@ class Extension(NamedTuple):
 
     @property
     def memory_per_job(self) -> int:
-        """Hand-written CUDA may be as heavy with templates as torch's headers are."""
+        """The memory to allow each compiler. Hand-written CUDA may be as heavy with templates as torch's headers."""
         return MEMORY_PER_JOB["torch" if any(path.suffix == ".cu" for path in self.native.sources) else self.abi]
 
     @property
@@ -116,5 +116,5 @@ def require_slang(source: Path) -> None:
 
 @cache
 def plain_name(text: str) -> str:
-    """Fit for a file and a C identifier, and different for different texts."""
+    """A name made from `text` that is valid for a file and a C identifier, and differs for different texts."""
     return f"{re.sub(r'[^A-Za-z0-9]+', '_', Path(text).stem)[:40].strip('_')}_{digest_of(text)[:10]}".lstrip("_")

@@ -23,25 +23,29 @@ from kbuild.engine.digests import digest_of
 from kbuild.engine.steps import Search, Step, tracking_flags
 from kbuild.plan import runtime_copy
 from kbuild.plan.compile_commands import CompileCommand
+from kbuild.plan.context import RUNTIME_SETTING, Context
 from kbuild.plan.extension import Extension, plain_name
 from kbuild.plan.native_flags import NativeFlags
-from kbuild.plan.plan import RUNTIME_SETTING, Plan
 from kbuild.plan.precompiled import PrecompiledHeaders
 from kbuild.plan.requests import Describe, Export, ListKernels, Translate
 
 
 class NativeSteps:
     def __init__(
-        self, plan: Plan, extension: Extension, slang: Mapping[str, tuple[Step, Translate]], headers: PrecompiledHeaders
+        self,
+        context: Context,
+        extension: Extension,
+        slang: Mapping[str, tuple[Step, Translate]],
+        headers: PrecompiledHeaders,
     ) -> None:
-        """`slang` has the module's translations, by the paths that people see."""
-        self.plan, self.extension, self.precompiled = plan, extension, headers
+        """Plans the steps. `slang` has the module's translations, by their sources' paths as messages show them."""
+        self.context, self.extension, self.precompiled = context, extension, headers
         self.steps: list[Step] = []
         self.descriptions: list[str] = []
         self.fatbins: dict[str, str] = {}  # by symbol
         self.commands: list[CompileCommand] = []
         folder = f"{extension.folder}/include_{digest_of(list(slang))[:8]}"
-        self.flags = NativeFlags(plan, extension, [folder] if slang else [])
+        self.flags = NativeFlags(context, extension, [folder] if slang else [])
         exported = {shown: self._export(shown, *translation) for shown, translation in slang.items()}
         self._exported = tuple(exported.values())
         self._files = _forwarders(folder, exported, [name for name, _ in extension.defines])
@@ -52,7 +56,7 @@ class NativeSteps:
                 raise error(f"a C++ compiler cannot be given a file named {source.name!a}")
             if source.suffix != ".cu":
                 self._add_cxx(source)
-            elif plan.nvcc:
+            elif context.nvcc:
                 self._add_cuda(source)
         if self._relocatable:
             self._link_device_code()
@@ -63,11 +67,13 @@ class NativeSteps:
         export = Export(request.source, request.root, request.options, f"{request.stem}.h")
         name = f"{self.extension.label}: export the header of {shown}"
         step = translate._replace(name=name, stem=export.header, outputs=(export.header,))
-        self.steps.append(self.plan.worker(step, export))
+        self.steps.append(self.context.worker(step, export))
         return export.header
 
     def _list_kernels(self, translations: list[Translate]) -> str | None:
-        """A step of its own, so that only a change in the list makes the C++ compilers look again."""
+        """Adds a step that lists the Slang kernels and returns its output, so that only a new list reruns the
+        probes.
+        """
         if not (translations and self.extension.entry_points):
             return None
         names = tuple(sorted({each.kernel.text for each in self.extension.entry_points}))
@@ -75,31 +81,33 @@ class NativeSteps:
         settings = {"entry-points": ascii(names), "the list of sources": digest_of(request.interfaces)}
         name = f"{self.extension.label}: list the Slang kernels"
         step = Step(name, request.output, (request.output,), request.interfaces, settings)
-        self.steps.append(self.plan.worker(step, request))
+        self.steps.append(self.context.worker(step, request))
         return request.output
 
     # One source.
 
     def _shown(self, source: Path) -> str:
-        return os.path.relpath(source, self.plan.workspace.root)
+        return os.path.relpath(source, self.context.workspace.root)
 
     def _unit(self, source: Path) -> str:
         return plain_name(self._shown(source))
 
     def _reached(self, source: Path) -> str:
-        return f"{self.plan.reach(str(source.parent))}/{source.name}"
+        return f"{self.context.reach(str(source.parent))}/{source.name}"
 
     def _step(self, doing: str, source: Path, output: str, command: list[str], files: Mapping[str, str]) -> Step:
-        """`doing` has a `{}` for the source. `files` are written first."""
-        plan = self.plan
-        settings = dict(plan.nvcc_settings if source.suffix == ".cu" else plan.cxx_settings)
+        """A compile of a hand-written source. `doing` is its name, with `{}` for the source; `files` are written
+        first.
+        """
+        context = self.context
+        settings = dict(context.nvcc_settings if source.suffix == ".cu" else context.cxx_settings)
         settings |= {"defines": ascii(self.extension.defines), "its folder": str(source.parent)}
         del settings[RUNTIME_SETTING]  # a new kbuild is no reason to compile torch's headers again
-        search = plan.nvcc_search(command) if source.suffix == ".cu" else Search(tuple(command), plan.cxx.command)
+        search = context.nvcc_search(command) if source.suffix == ".cu" else Search(tuple(command), context.cxx.command)
         search = search._replace(fixed=(*search.fixed, *self.flags.system_includes))
         if self.flags.uses_torch:
-            settings |= plan.torch_settings
-            ignored = (f"{plan.torch.folder}/", f"{plan.reach(str(plan.torch.include_dirs[0]))}/")
+            settings |= context.torch_settings
+            ignored = (f"{context.torch.folder}/", f"{context.reach(str(context.torch.include_dirs[0]))}/")
             search = search._replace(ignored=ignored)
         return Step(
             f"{self.extension.label}: {doing.format(self._shown(source))}",
@@ -109,18 +117,18 @@ class NativeSteps:
             settings,
             tuple(command),
             files=partial(_encoded, {**self._files, **files}),
-            launcher=plan.launcher,
+            launcher=context.launcher,
             after=self._exported,
             headers=search,
         )
 
     def _describe(self, source: Path, command: list[str], wanted: tuple[tuple[str, str], ...]) -> str:
-        """Gives the wrapper."""
+        """Adds the step that reads a source's signatures, and returns the path of the wrapper that it writes."""
         is_cuda, unit = source.suffix == ".cu", self._unit(source)
         request = Describe(
             source=self._reached(source),
             shown=self._shown(source),
-            root=str(self.plan.workspace.root),
+            root=str(self.context.workspace.root),
             symbol=f"kb_{unit}",
             stem=f"{self.extension.folder}/{unit}",
             is_cuda=is_cuda,
@@ -129,7 +137,7 @@ class NativeSteps:
             wanted=wanted,
             slang_kernels=self._slang_kernels,
             command=tuple(command),
-            cxx=self.plan.cxx,
+            cxx=self.context.cxx,
         )
         step = self._step("read the signatures in {}", source, request.signatures, command, {})
         step = step._replace(
@@ -138,46 +146,49 @@ class NativeSteps:
             settings={**step.settings, "entry-points": ascii(wanted), "its flags": " ".join(command)},
             launcher=(),
         )
-        self.steps.append(self.plan.worker(step, request))
+        self.steps.append(self.context.worker(step, request))
         self.descriptions.append(request.signatures)
         return request.wrapper
 
     def _add_cxx(self, source: Path) -> None:
-        plan, is_c = self.plan, source.suffix == ".c"
+        context, is_c = self.context, source.suffix == ".c"
         flags, main = self.flags.cxx(is_c), self._reached(source)
-        self.commands.append(CompileCommand(source, (*plan.cxx.command, *flags, "-c", str(source))))
+        self.commands.append(CompileCommand(source, (*context.cxx.command, *flags, "-c", str(source))))
         wanted = wanted_names(self.extension.entry_points, for_cuda=False)
         wrappers = []
-        if wanted and "cpu" in plan.config.backends and not is_c:
-            wrappers = [main := self._describe(source, [*plan.cxx.command, *flags], wanted)]
+        if wanted and "cpu" in context.config.backends and not is_c:
+            main = self._describe(source, [*context.cxx.command, *flags], wanted)
+            wrappers = [main]
         output = f"{self.extension.folder}/{self._unit(source)}.o"
         header = self.precompiled.header_for(source, flags) if self.flags.uses_torch and not is_c else None
-        command = [*plan.cxx.command, *(header.flags if header else ()), *flags, *tracking_flags(output), "-c", main]
+        command = [*context.cxx.command, *(header.flags if header else ()), *flags, *tracking_flags(output), "-c", main]
         step = self._step("compile {}", source, output, [*command, "-o", output], header.files if header else {})
         if wrappers:  # which include the runtime's headers
-            step = step._replace(inputs=(*step.inputs, *wrappers), settings={**step.settings, **plan.cxx_settings})
+            step = step._replace(inputs=(*step.inputs, *wrappers), settings={**step.settings, **context.cxx_settings})
         self.steps.append(self.precompiled.used_by(step, header) if header else step)
 
     def _add_cuda(self, source: Path) -> None:
-        plan, flags, unit = self.plan, self.flags, self._unit(source)
+        context, flags, unit = self.context, self.flags, self._unit(source)
         stem, wanted = f"{self.extension.folder}/{unit}", wanted_names(self.extension.entry_points, for_cuda=True)
         defines = f"{self.extension.folder}/defines.h"  # for editors; a wrapper has them in itself
         self._files[defines] = define_lines(flags.late_defines)
-        arguments = (*flags.nvcc(plan.archs[:1]), "-include", defines, "-c", str(source))
+        arguments = (*flags.nvcc(context.archs[:1]), "-include", defines, "-c", str(source))
         self.commands.append(CompileCommand(source, arguments))
         if flags.uses_torch:
             wrapper = f"{stem}.whole.cu"
             text = opening(self._reached(source), f"kb_{unit}", flags.late_defines)
-            command = [*flags.nvcc(plan.archs, for_host_too=True), "-c"]
+            command = [*flags.nvcc(context.archs, for_host_too=True), "-c"]
             self._nvcc("compile {}", source, command, wrapper, f"{stem}.o", {wrapper: text})
-            self._relocatable += [f"{stem}.o"] * self.extension.native.relocatable
+            if self.extension.native.relocatable:
+                self._relocatable.append(f"{stem}.o")
         if wanted or not flags.uses_torch:
-            wrapper = self._describe(source, flags.nvcc(plan.archs[-1:]), wanted)
+            wrapper = self._describe(source, flags.nvcc(context.archs[-1:]), wanted)
             self._nvcc(
-                "compile {} for CUDA", source, [*flags.nvcc(plan.archs), "-fatbin"], wrapper, f"{stem}.fatbin", {}
+                "compile {} for CUDA", source, [*flags.nvcc(context.archs), "-fatbin"], wrapper, f"{stem}.fatbin", {}
             )
             self.fatbins[f"kb_{unit}_fatbin"] = f"{stem}.fatbin"
-            self._relocatable += [f"{stem}.fatbin"] * (self.extension.native.relocatable and not flags.uses_torch)
+            if self.extension.native.relocatable and not flags.uses_torch:
+                self._relocatable.append(f"{stem}.fatbin")
 
     def _nvcc(
         self, doing: str, source: Path, command: list[str], wrapper: str, output: str, files: Mapping[str, str]
@@ -185,7 +196,7 @@ class NativeSteps:
         command = [*command, *tracking_flags(output), "-x", "cu", "-include", wrapper, os.devnull, "-o", output]
         step = self._step(doing, source, output, command, files)
         inputs = step.inputs if wrapper in files else (*step.inputs, wrapper)
-        self.steps.append(step._replace(inputs=inputs, parts=len(self.plan.archs)))
+        self.steps.append(step._replace(inputs=inputs, parts=len(self.context.archs)))
 
     def _link_device_code(self) -> None:
         as_object = self.flags.uses_torch
@@ -194,13 +205,16 @@ class NativeSteps:
         command = (*self.flags.device_link(), kind, *self._relocatable, "-o", output)
         inputs = (*self._relocatable, *self.flags.own_libraries)
         name = f"{self.extension.label}: link the device code"
-        self.steps.append(Step(name, output, (output,), inputs, self.plan.nvcc_settings, command))
+        self.steps.append(Step(name, output, (output,), inputs, self.context.nvcc_settings, command))
         if not as_object:
             self.fatbins = dict.fromkeys(self.fatbins, output)
 
 
 def _forwarders(folder: str, exported: Mapping[str, str], macros: Sequence[str]) -> dict[str, str]:
-    """`a/b.slang` gives `a/b.slang.h`, and `b.slang.h` unless another source has that name too."""
+    """The headers that forward to exported ones, by path.
+
+    `a/b.slang` gives `a/b.slang.h`, and `b.slang.h` unless another source has that name too.
+    """
     by_name: dict[str, list[str]] = {}
     for shown in exported:
         by_name.setdefault(Path(shown).name, []).append(shown)

@@ -13,8 +13,8 @@ from kbuild.diagnostics import error
 from kbuild.engine.probes import words_of
 from kbuild.engine.steps import Search
 from kbuild.plan import runtime_copy
+from kbuild.plan.context import Context
 from kbuild.plan.extension import Extension
-from kbuild.plan.plan import Plan
 from kbuild.toolchain.archs import Arch, gencode_flags
 from kbuild.toolchain.cxx import python_headers
 from kbuild.toolchain.processors import own_machine
@@ -33,15 +33,15 @@ def is_for_system_headers(macro: str) -> bool:
 
 
 class NativeFlags:
-    def __init__(self, plan: Plan, extension: Extension, generated_headers: Sequence[str]) -> None:
-        self.plan, self.extension, self.native = plan, extension, extension.native
+    def __init__(self, context: Context, extension: Extension, generated_headers: Sequence[str]) -> None:
+        self.context, self.extension, self.native = context, extension, extension.native
         self.uses_torch = extension.abi == "torch"
-        self.searched = [*map(plan.reach, extension.include_dirs), *generated_headers]
-        if self.uses_torch and plan.nvcc and any(source.suffix == ".cu" for source in self.native.sources):
-            self._require_matching_cuda(plan.nvcc.version)
+        self.searched = [*map(context.reach, extension.include_dirs), *generated_headers]
+        if self.uses_torch and context.nvcc and any(source.suffix == ".cu" for source in self.native.sources):
+            self._require_matching_cuda(context.nvcc.version)
 
     def _require_matching_cuda(self, version: str) -> None:
-        torch = self.plan.torch
+        torch = self.context.torch
         if torch.cuda is None:
             message = f"module `{self.extension.label}` has CUDA sources, but torch {torch.version} has no CUDA support"
             raise error(message, help="install a CUDA build of torch, or leave them out with `--backend cpu`")
@@ -54,16 +54,18 @@ class NativeFlags:
 
     @cached_property
     def _cuda_roots(self) -> list[Path]:
-        """pip's toolkit has no cuBLAS and the like, but a torch from pip brings them."""
-        if self.plan.nvcc is None:
+        """The folders with CUDA's headers and libraries. pip's toolkit has no cuBLAS, but a torch from pip brings
+        it.
+        """
+        if self.context.nvcc is None:
             return []
-        toolkit = Path(self.plan.nvcc.toolkit)
-        beside_torch = sorted(self.plan.torch.folder.parent.glob("nvidia/*/")) if self.uses_torch else []
+        toolkit = Path(self.context.nvcc.toolkit)
+        beside_torch = sorted(self.context.torch.folder.parent.glob("nvidia/*/")) if self.uses_torch else []
         return [*sorted(toolkit.glob("targets/*/")), toolkit, *beside_torch]
 
     @cached_property
     def system_includes(self) -> list[str]:
-        folders = [*self.plan.torch.include_dirs, python_headers()] if self.uses_torch else []
+        folders = [*self.context.torch.include_dirs, python_headers()] if self.uses_torch else []
         folders += [root / name for root in self._cuda_roots for name in ("include", "include/cccl")]
         # The compiler's own folder must keep its place in the order.
         return [str(folder) for folder in folders if folder.is_dir() and folder != Path("/usr/include")]
@@ -75,13 +77,16 @@ class NativeFlags:
             defines += [
                 ("TORCH_API_INCLUDE_EXTENSION_H", "1"),
                 ("TORCH_EXTENSION_NAME", self.extension.name.rpartition(".")[2]),
-                ("_GLIBCXX_USE_CXX11_ABI", f"{self.plan.torch.cxx11_abi:d}"),
+                ("_GLIBCXX_USE_CXX11_ABI", f"{self.context.torch.cxx11_abi:d}"),
             ]
         return defines
 
     @property
     def late_defines(self) -> list[tuple[str, str]]:
-        """For a file, since nvcc splits values at commas, and reads CUDA's headers, which an `N` or `T` would break."""
+        """The defines that go into a file rather than on nvcc's command line.
+
+        nvcc splits values at commas, and first reads CUDA's headers, which an `N` or a `T` would break.
+        """
         return [(name, value) for name, value in self._defines if not _is_early(name, value)]
 
     @property
@@ -90,22 +95,22 @@ class NativeFlags:
 
     @property
     def _prefix_maps(self) -> list[str]:
-        """Keep the project's place out of `__FILE__`."""
-        root = self.plan.workspace.root
+        """The flags that keep the project's location out of `__FILE__`."""
+        root = self.context.workspace.root
         folders = {source.parent for source in self.native.sources} | set(map(Path, self.extension.include_dirs))
         inside = sorted(folder for folder in folders if folder.is_relative_to(root))
-        return [f"-ffile-prefix-map={self.plan.reach(str(folder))}/=" for folder in inside]
+        return [f"-ffile-prefix-map={self.context.reach(str(folder))}/=" for folder in inside]
 
     def cxx(self, is_c: bool = False) -> list[str]:
         if self.uses_torch:
             # setuptools starts with Python's own flags. Of those, warnings and debug information only cost time.
             inherited = shlex.split(sysconfig.get_config_var("CFLAGS") or "")
             flags = [flag for flag in inherited if flag.startswith(("-O", "-D", "-f", "-m"))]
-            flags += [f"-std=c++{self.plan.torch.standard}", *words_of("CXXFLAGS")]
+            flags += [f"-std=c++{self.context.torch.standard}", *words_of("CXXFLAGS")]
         else:
             flags = ["-O3", "-std=c++17", "-fvisibility=hidden", "-ffunction-sections", "-fdata-sections"]
             flags += ["-include", runtime_copy.GLIBC_HEADER]
-            if self.plan.config.target:  # `char` must mean what it does to nvcc, which goes by this machine
+            if self.context.config.target:  # `char` must mean what it does to nvcc, which goes by this machine
                 flags.append("-funsigned-char" if own_machine() == "aarch64" else "-fsigned-char")
         flags += ["-fPIC", "-pipe", *self._includes, *self._prefix_maps]
         flags += [word for folder in self.system_includes for word in ("-isystem", folder)]
@@ -113,31 +118,36 @@ class NativeFlags:
         return ["-x", "c", *(flag for flag in flags if not flag.startswith("-std=c++"))] if is_c else flags
 
     def nvcc(self, archs: Iterable[Arch], for_host_too: bool = False) -> list[str]:
-        """With the program, and without what to make."""
-        config, own = self.plan.config, self.native.nvcc_flags
-        flags = [*self.plan.nvcc_program, *gencode_flags(archs), *self._includes]
+        """nvcc and its flags, without the source, the output or the kind of output."""
+        config, own = self.context.config, self.native.nvcc_flags
+        flags = [*self.context.nvcc_program, *gencode_flags(archs), *self._includes]
         flags += [f"-Xcompiler={flag}" for flag in self._prefix_maps]
         flags += [f"-D{name}={value}" for name, value in self._defines if _is_early(name, value)]
         if self.uses_torch:
-            flags += [word for folder in self.system_includes for word in ("-isystem", self.plan.reach(folder))]
+            flags += [word for folder in self.system_includes for word in ("-isystem", self.context.reach(folder))]
             flags += _TORCH_NVCC_FLAGS
         if not any(flag.startswith(("-std", "--std")) for flag in own):
-            flags.append(f"-std=c++{self.plan.torch.standard if self.uses_torch else 17}")
-        flags += ["-rdc=true"] * (self.native.relocatable and (for_host_too or not self.uses_torch))
-        flags += ["--use_fast_math"] * config.fast_math
-        flags += self.plan.line_info_flags
+            flags.append(f"-std=c++{self.context.torch.standard if self.uses_torch else 17}")
+        if self.native.relocatable and (for_host_too or not self.uses_torch):
+            flags.append("-rdc=true")
+        if config.fast_math:
+            flags.append("--use_fast_math")
+        flags += self.context.line_info_flags
         return [*flags, *own]
 
     # Linking.
 
     @cached_property
     def _library_dirs(self) -> list[Path]:
-        folders = [*map(Path, self.native.library_dirs), *([self.plan.torch.folder / "lib"] if self.uses_torch else [])]
+        folders = [
+            *map(Path, self.native.library_dirs),
+            *([self.context.torch.folder / "lib"] if self.uses_torch else []),
+        ]
         folders += [root / name for name in ("lib64", "lib", "lib64/stubs", "lib/stubs") for root in self._cuda_roots]
         return [folder for folder in folders if folder.is_dir()]
 
     def _library(self, name: str) -> Path | None:
-        """pip's CUDA libraries have only their versioned names."""
+        """The file of the library `name`. pip's CUDA libraries have only their versioned names."""
         for folder in self._library_dirs:
             for path in (folder / f"lib{name}.so", folder / f"lib{name}.a"):
                 if path.is_file():
@@ -146,40 +156,47 @@ class NativeFlags:
         return next((path for path in versioned if path.name.startswith(f"lib{name}.so.")), None)
 
     def _library_flags(self, names: Iterable[str]) -> list[str]:
-        flags = [f"-L{self.plan.reach(str(folder))}" for folder in self._library_dirs]
-        return flags + [f"-l:{path.name}" if (path := self._library(name)) else f"-l{name}" for name in names]
+        flags = [f"-L{self.context.reach(str(folder))}" for folder in self._library_dirs]
+        for name in names:
+            path = self._library(name)
+            flags.append(f"-l:{path.name}" if path else f"-l{name}")
+        return flags
 
     @property
     def own_libraries(self) -> list[str]:
-        """Those in `library-dirs`, which the build has to follow."""
+        """The libraries in `library-dirs`, which are inputs of the link."""
         found = filter(None, map(self._library, self.native.libraries))
         return [str(path) for path in found if str(path.parent) in self.native.library_dirs]
 
     def link(self) -> list[str]:
-        """What follows the objects."""
+        """The linker's arguments that follow the objects."""
         names = list(self.native.libraries)
         if not self.uses_torch:
             # Only what is used comes from the C++ library, so the wheel still needs nothing but glibc.
             static = ["-l:libstdc++.a", "-lgcc_eh", "-Wl,--exclude-libs,ALL"]
             return [*self._library_flags(names), *self.native.link_flags, *static]
-        if self.plan.nvcc and self.plan.torch.cuda:
-            names += ["cudadevrt"] * self.native.relocatable + list(_TORCH_CUDA_LIBRARIES)
+        if self.context.nvcc and self.context.torch.cuda:
+            if self.native.relocatable:
+                names.append("cudadevrt")
+            names += _TORCH_CUDA_LIBRARIES
         return [*self._library_flags(names), *words_of("LDFLAGS"), *self.native.link_flags]
 
     def library_search(self) -> Search | None:
-        """None if the user names no library. torch's and CUDA's are large, and their versions answer for them."""
+        """How to track the user's libraries, if any. torch's and CUDA's are large, so their versions stand for them."""
         named = [*(words_of("LDFLAGS") if self.uses_torch else ()), *self.native.link_flags]
         if not (named or self.native.libraries):
             return None
-        roots = [*self._cuda_roots, *([self.plan.torch.folder] if self.uses_torch else [])]
-        ignored = tuple(f"{self.plan.reach(str(each))}/" for each in self._library_dirs if set(each.parents) & {*roots})
-        return Search((*self._library_flags(self.native.libraries), *named), self.plan.cxx.command, ignored=ignored)
+        roots = [*self._cuda_roots, *([self.context.torch.folder] if self.uses_torch else [])]
+        ignored = tuple(
+            f"{self.context.reach(str(each))}/" for each in self._library_dirs if set(each.parents) & {*roots}
+        )
+        return Search((*self._library_flags(self.native.libraries), *named), self.context.cxx.command, ignored=ignored)
 
     def device_link(self) -> list[str]:
         archives = [str(path) for path in map(self._library, self.native.libraries) if path and path.suffix == ".a"]
-        reached = [f"{self.plan.reach(str(path.parent))}/{path.name}" for path in map(Path, archives)]
-        folders = [f"-L{self.plan.reach(str(folder))}" for folder in self._library_dirs]
-        return [*self.plan.nvcc_program, *gencode_flags(self.plan.archs), "-dlink", *folders, *reached]
+        reached = [f"{self.context.reach(str(path.parent))}/{path.name}" for path in map(Path, archives)]
+        folders = [f"-L{self.context.reach(str(folder))}" for folder in self._library_dirs]
+        return [*self.context.nvcc_program, *gencode_flags(self.context.archs), "-dlink", *folders, *reached]
 
 
 def _is_early(name: str, value: str) -> bool:

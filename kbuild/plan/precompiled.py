@@ -21,8 +21,8 @@ from kbuild.engine.probes import Probe
 from kbuild.engine.search_paths import Flags, built_in_folders
 from kbuild.engine.steps import Step
 from kbuild.plan import runtime_copy
+from kbuild.plan.context import RUNTIME_SETTING, Context
 from kbuild.plan.native_flags import is_for_system_headers
-from kbuild.plan.plan import RUNTIME_SETTING, Plan
 from kbuild.plan.requests import Precompile
 from kbuild.toolchain.cxx import python_headers
 
@@ -37,7 +37,7 @@ _DIRECTIVE = re.compile(
 )
 _HEAVY = re.compile(r"(torch|ATen|c10|pybind11)/.*")
 _LIGHT = re.compile(r"[a-z_]+|(Python|cuda|cuda_runtime|cuda_runtime_api|std[a-z]+|math|string|assert)\.h")
-_DEEPEST = 8  # of includes that are followed
+_MAX_INCLUDE_DEPTH = 8
 
 
 class Header(NamedTuple):
@@ -48,7 +48,7 @@ class Header(NamedTuple):
 
     @property
     def flags(self) -> tuple[str, ...]:
-        """gcc looks for `NAME.gch` wherever it looks for `NAME`."""
+        """The flags that use it. gcc looks for `NAME.gch` wherever it looks for `NAME`."""
         return ("-iquote", str(self.cache), "-iquote", _FOLDER, "-include", self.name)
 
     @property
@@ -57,40 +57,45 @@ class Header(NamedTuple):
 
 
 class PrecompiledHeaders:
-    def __init__(self, plan: Plan, has_spare_core: bool) -> None:
-        self.plan = plan
+    def __init__(self, context: Context, has_spare_core: bool) -> None:
+        self.context = context
         self.has_spare_core = has_spare_core
         self.steps: dict[str, Step] = {}
 
     def header_for(self, source: Path, flags: Sequence[str]) -> Header | None:
-        plan = self.plan
-        if plan.cxx.gcc_major is None or plan.launcher or "-include" in flags:  # launchers cannot cache its users
+        context = self.context
+        if context.cxx.gcc_major is None or context.launcher or "-include" in flags:  # launchers cannot cache its users
             return None
-        includes = plan.workspace.remember(f"includes of {source}", partial(_probe, source))["includes"]
-        if not includes or self._may_be_hidden(tuple(flags)):
+        includes = context.workspace.remember(f"includes of {source}", partial(_probe, source))["includes"]
+        if not includes or self._may_be_shadowed(tuple(flags)):
             return None
-        text, command = "".join(f"#include <{name}>\n" for name in includes), (*plan.cxx.command, *_shared(flags))
-        settings = {name: value for name, value in plan.cxx_settings.items() if name != RUNTIME_SETTING}
-        key = digest_of(text, command, settings, plan.torch_settings)
+        text, command = (
+            "".join(f"#include <{name}>\n" for name in includes),
+            (*context.cxx.command, *_shared_flags(flags)),
+        )
+        settings = {name: value for name, value in context.cxx_settings.items() if name != RUNTIME_SETTING}
+        key = digest_of(text, command, settings, context.torch_settings)
         with suppress(OSError):  # a project builds without a cache
             return Header(f"kbuild-{key}.h", text, command, private_folder(_FOLDER))
         return None
 
-    def _may_be_hidden(self, flags: tuple[str, ...]) -> bool:
-        """Whether a folder of the user's has a namesake of one of those headers, which gcc would not notice."""
-        plan, workspace = self.plan, self.plan.workspace
-        built_in = built_in_folders(plan.cxx.command, workspace.remember)
-        homes = [str(plan.torch.include_dirs[0]), *(folder for folder in built_in if "c++" in folder)]
+    def _may_be_shadowed(self, flags: tuple[str, ...]) -> bool:
+        """Whether a header of the user's has the name of a precompiled one, which gcc would not notice."""
+        context, workspace = self.context, self.context.workspace
+        built_in = built_in_folders(context.cxx.command, workspace.remember)
+        homes = [str(context.torch.include_dirs[0]), *(folder for folder in built_in if "c++" in folder)]
         systems = (*built_in, str(python_headers()), runtime_copy.INCLUDE_DIR)
-        systems += (f"{plan.torch.folder}/", f"{plan.torch.folder.parent}/nvidia/")
-        systems += (plan.nvcc.toolkit,) if plan.nvcc else ()
-        searched = Flags.of([*plan.cxx.command, *flags], workspace.folder).header_folders([])
+        systems += (f"{context.torch.folder}/", f"{context.torch.folder.parent}/nvidia/")
+        systems += (context.nvcc.toolkit,) if context.nvcc else ()
+        searched = Flags.of([*context.cxx.command, *flags], workspace.folder).header_folders([])
         own = [str(workspace.folder / each) for each in searched if each != "." and not each.startswith(systems)]
-        return bool(own and workspace.remember(f"namesakes in {own}", partial(_namesakes, own, homes))["names"])
+        if not own:
+            return False
+        return bool(workspace.remember(f"shadowing in {own}", partial(_shadowing_headers, own, homes))["names"])
 
     def used_by(self, step: Step, header: Header) -> Step:
-        """Sees to it that the header is precompiled, if the step is going to run."""
-        workspace, compiled = self.plan.workspace, header.cache / f"{header.name}.gch"
+        """Returns the step, and plans the header's precompilation if the step is going to run."""
+        workspace, compiled = self.context.workspace, header.cache / f"{header.name}.gch"
         if not workspace.why_stale(step, workspace.digests.file):
             return step
         with suppress(OSError):
@@ -99,13 +104,13 @@ class PrecompiledHeaders:
         stamp = f"{_FOLDER}/{header.name}.done"
         workspace.records.pop(stamp, None)
         request = Precompile(header.text, header.command, str(compiled), stamp)
-        self.steps[stamp] = self.plan.worker(Step("precompile torch's headers", stamp, (stamp,), (), {}), request)
+        self.steps[stamp] = self.context.worker(Step("precompile torch's headers", stamp, (stamp,), (), {}), request)
         # Waiting for it saves work, but takes longer than reading the headers alongside.
         return step if self.has_spare_core else step._replace(after=(*step.after, stamp))
 
 
-def _shared(flags: Sequence[str]) -> list[str]:
-    """Without what differs between projects and means nothing to system headers."""
+def _shared_flags(flags: Sequence[str]) -> list[str]:
+    """The flags, without those that differ between projects and mean nothing to system headers."""
     level = [flag for flag in flags if flag.startswith("-O")][-1:]
     unneeded = ("-I", "-O", "-W", "-ffile-prefix-map", "-fdiagnostics")
     return level + [
@@ -115,7 +120,7 @@ def _shared(flags: Sequence[str]) -> list[str]:
     ]
 
 
-def _namesakes(own: list[str], homes: list[str]) -> Probe:
+def _shadowing_headers(own: list[str], homes: list[str]) -> Probe:
     def names_in(folders: list[str]) -> set[str]:
         return {path.name for folder in map(Path, folders) if folder.is_dir() for path in folder.iterdir()}
 
@@ -133,13 +138,13 @@ def _probe(source: Path) -> Probe:
 
 
 def _leading_includes(path: Path, read: list[str]) -> Iterator[str]:
-    """Up to the first thing that is anything else, which may lie in a header of the project's."""
+    """The system headers that a file includes before anything else, following the project's own headers."""
     read.append(str(path))
     text, position = path.read_text(encoding="utf-8-sig", errors="replace"), 0
     while found := _DIRECTIVE.match(text, position):
         position, name = found.end(), found["system"] or found["own"]
         if found["own"] and (path.parent / name).is_file():
-            if len(read) < _DEEPEST:
+            if len(read) < _MAX_INCLUDE_DEPTH:
                 yield from _leading_includes(path.parent / name, read)
             return
         if name and (_HEAVY.fullmatch(name) or _LIGHT.fullmatch(name)):
@@ -149,7 +154,7 @@ def _leading_includes(path: Path, read: list[str]) -> Iterator[str]:
 
 
 def precompile(request: Precompile) -> None:
-    """A worker's job. A failure only leaves the compiler to read the headers, and to say what is wrong with them."""
+    """Precompiles a header, in a worker. After a failure the compiler just reads the text, and reports the fault."""
     import subprocess
 
     compiled = Path(request.compiled)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Translate(NamedTuple):
-    """One Slang source into CUDA, CPU and host code."""
+    """A request to translate one Slang source into CUDA, CPU and host code."""
 
     source: str
     root: str  # messages name files relative to it
@@ -37,7 +37,7 @@ class Translate(NamedTuple):
 
 
 class Bind(NamedTuple):
-    """A module's table of exports and its entry points."""
+    """A request to write a module's table of exports and its entry points."""
 
     name: str
     interfaces: tuple[str, ...]
@@ -51,7 +51,7 @@ class Bind(NamedTuple):
 
 
 class Export(NamedTuple):
-    """A Slang source's header."""
+    """A request to write a Slang source's header."""
 
     source: str
     root: str
@@ -60,7 +60,7 @@ class Export(NamedTuple):
 
 
 class ListKernels(NamedTuple):
-    """Which of some names are those of Slang kernels."""
+    """A request to find which of some names are those of Slang kernels."""
 
     interfaces: tuple[str, ...]
     names: tuple[str, ...]
@@ -68,7 +68,7 @@ class ListKernels(NamedTuple):
 
 
 class Describe(NamedTuple):
-    """The signatures of what entry points name in one CUDA or C++ source, and a wrapper that builds them."""
+    """A request for the signatures of the entry points in one CUDA or C++ source, and a wrapper that builds them."""
 
     source: str  # as the compiler can reach it
     shown: str

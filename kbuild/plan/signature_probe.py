@@ -1,4 +1,4 @@
-"""A worker's job: asking a C++ compiler which of the manifest's functions a source has, and what they take."""
+"""Asks a C++ compiler, in a worker, which of the manifest's functions a source has and what they take."""
 
 from __future__ import annotations
 
@@ -26,9 +26,13 @@ def describe(request: Describe) -> None:
     missing = {name: "it is not a C++ name" for name in names if not wrappers.is_cpp_name(name)}
     Path(depfile(request.signatures)).unlink(missing_ok=True)
     found: dict[str, Signature] = {}
-    while wanted := {index: name for index, name in enumerate(names) if name not in missing}:
-        if refused := _compile(request, wanted):
-            missing |= {wanted[index]: reason for index, reason in refused.items()}
+    while True:
+        wanted = {index: name for index, name in enumerate(names) if name not in missing}
+        if not wanted:
+            break
+        rejected = _compile(request, wanted)
+        if rejected:
+            missing |= {wanted[index]: reason for index, reason in rejected.items()}
             continue
         found = _read(request, wanted)
         absent = "it is no `__global__` function defined here" if request.is_cuda else "it is no function defined here"
@@ -47,7 +51,7 @@ def _wrapper(request: Describe, wanted: dict[int, str]) -> bytes:
 
 
 def _compile(request: Describe, wanted: dict[int, str]) -> dict[int, str]:
-    """To assembly text. Gives the names that the compiler refused, if that was why it failed."""
+    """Compiles the wrapper to assembly. Returns the names that the compiler rejected, if that is why it failed."""
     probe, headers = f"{request.stem}.probe", depfile(request.signatures)
     Path(probe).write_bytes(_wrapper(request, wanted))
     if request.is_cuda:
@@ -61,8 +65,9 @@ def _compile(request: Describe, wanted: dict[int, str]) -> dict[int, str]:
     done = subprocess.run(command, capture_output=True, env=os.environ | {"LC_ALL": "C"}, check=False)
     if done.returncode == 0:
         return {}
-    if refused := wrappers.refused_names((done.stdout + done.stderr).decode(errors="replace")):
-        return refused
+    rejected = wrappers.refused_names((done.stdout + done.stderr).decode(errors="replace"))
+    if rejected:
+        return rejected
     sys.stdout.buffer.write(done.stdout + done.stderr)  # the step fails as the compiler did
     sys.exit(done.returncode if done.returncode > 0 else 128 - done.returncode)
 

@@ -21,7 +21,10 @@ class Snapshot(NamedTuple):
 
     @staticmethod
     def of(workspace: Workspace, extension: Extension) -> Snapshot:
-        """With the C++ headers in the sources' folders. They are found by name, as another back end may read others."""
+        """A snapshot of the sources that a build read, and of the C++ headers in their folders.
+
+        The headers are found by name, as another back end may read others.
+        """
         reports = [workspace.last_report(step) for step in workspace.steps]
         files = {path: _contents(path) for report in reports for path in (*report.read, *report.absent)}
         pending = [path for path, text in files.items() if text]
@@ -40,7 +43,7 @@ class Snapshot(NamedTuple):
 
     @contextmanager
     def restored(self) -> Iterator[str]:
-        """What to put before each path: nothing if no file has changed, or else a folder that holds copies."""
+        """Yields a prefix for the sources' paths: empty if no file has changed, or else a folder that holds copies."""
         if all(_contents(path) == text for path, text in self.files.items()):
             yield ""
             return

@@ -44,15 +44,16 @@ class Arch(NamedTuple):
         return f"{self.major}{self.minor}{self.suffix}"
 
     def __str__(self) -> str:
-        return f"{self.major}.{self.minor}{self.suffix}{'+PTX' * self.ptx}"
+        return f"{self.major}.{self.minor}{self.suffix}{'+PTX' if self.ptx else ''}"
 
 
 def parse_archs(text: str, span: Span | None = None) -> list[Arch]:
     archs = []
     for word in re.findall(r"[^\s;,]+", text):
+        found = re.fullmatch(r"([0-9]{1,2})\.([0-9])([af]?)(\+PTX)?", word)
         if word in _NAMED:
             archs += parse_archs(_NAMED[word], span)
-        elif found := re.fullmatch(r"([0-9]{1,2})\.([0-9])([af]?)(\+PTX)?", word):
+        elif found:
             archs.append(Arch(int(found[1]), int(found[2]), found[3], bool(found[4]), span))
         else:
             number = re.fullmatch(r"(?:sm_|compute_)?([0-9]+)([0-9][af]?)", word)
@@ -66,7 +67,7 @@ def known_archs(nvcc: Nvcc) -> list[Arch]:
 
 
 def choose_archs(asked: Sequence[Arch], nvcc: Nvcc, machine: str | None = None) -> list[Arch]:
-    """Checked against nvcc, sorted, and each once. The wheel is for `machine`, by default one like this."""
+    """The architectures to build for `machine`, by default this one: checked against nvcc, sorted, and each once."""
     machine = machine or own_machine()
     listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
     if not asked and listed == "native":
@@ -97,7 +98,7 @@ def visible_gpus() -> list[Arch]:
 
 
 def archs_for_gpus(gpus: Iterable[Arch], nvcc: Nvcc) -> list[Arch]:
-    """A GPU that is newer than nvcc gets the newest PTX that it can run."""
+    """The architectures that serve these GPUs. One that is newer than nvcc gets the newest PTX that it can run."""
     general = [arch for arch in known_archs(nvcc) if not arch.suffix]
     chosen = []
     for gpu in gpus:
@@ -107,8 +108,9 @@ def archs_for_gpus(gpus: Iterable[Arch], nvcc: Nvcc) -> list[Arch]:
 
 
 def gencode_flags(archs: Iterable[Arch]) -> list[str]:
-    return [
-        f"-gencode=arch=compute_{arch.code},code={kind}_{arch.code}"
-        for arch in archs
-        for kind in ("sm", "compute")[: 1 + arch.ptx]
-    ]
+    flags = []
+    for arch in archs:
+        flags.append(f"-gencode=arch=compute_{arch.code},code=sm_{arch.code}")
+        if arch.ptx:
+            flags.append(f"-gencode=arch=compute_{arch.code},code=compute_{arch.code}")
+    return flags

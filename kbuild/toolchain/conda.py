@@ -27,12 +27,12 @@ def installed_toolkits() -> list[Path]:
     folder = cache_folder() / _TOOLKITS
     if not os.path.isdir(folder) or folder.stat().st_uid != os.geteuid():  # noqa: PTH112 - the cache may be unreadable
         return []
-    markers = sorted(folder.glob(f"*/{_COMPLETE}"), key=_newness, reverse=True)
+    markers = sorted(folder.glob(f"*/{_COMPLETE}"), key=_version_rank, reverse=True)
     return [marker.with_name(_PREFIX) for marker in markers]
 
 
-def _newness(marker: Path) -> list[float]:
-    """`cuda-12` was the newest 12 when it was installed, so it ranks above `cuda-12.4`."""
+def _version_rank(marker: Path) -> list[float]:
+    """A toolkit's sort key. `cuda-12` was the newest 12 when it was installed, so it ranks above `cuda-12.4`."""
     return [*version_in(marker.parent), float("inf")]
 
 

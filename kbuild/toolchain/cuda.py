@@ -45,14 +45,16 @@ class NoToolkit(UserError):
 
 
 def candidates() -> Iterator[Candidate]:
-    """Every nvcc in sight, the nearest first."""
-    yield from _installed([(Path(os.environ[name]), f"{name} names it") for name in _homes()])
-    if on_path := which("nvcc"):
+    """Every nvcc that can be found, in order of preference."""
+    yield from _installed([(Path(os.environ[name]), f"{name} names it") for name in _home_variables()])
+    on_path = which("nvcc")
+    if on_path:
         yield Candidate(on_path, "it is on PATH")
     places = [(Path(sys.prefix), "it is in this conda environment")]
     for folder in filter(None, sys.path):
         places += [(home, "pip installed it here") for home in sorted(Path(folder).glob("nvidia/cu[0-9]*"))[::-1]]
-    if conda := os.environ.get("CONDA_PREFIX"):
+    conda = os.environ.get("CONDA_PREFIX")
+    if conda:
         places += [(Path(conda), "it is in the active conda environment")]
     numbered = sorted(USUAL_HOME.parent.glob(f"{USUAL_HOME.name}-[0-9]*"), key=version_in, reverse=True)
     yield from _installed([*places, *((home, "it is in the usual place") for home in (USUAL_HOME, *numbered))])
@@ -62,13 +64,14 @@ def candidates() -> Iterator[Candidate]:
     yield from _installed([(home, "kbuild installed it") for home in installed_toolkits()])
 
 
-def _homes() -> list[str]:
+def _home_variables() -> list[str]:
     return [name for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)][:1]
 
 
 def _installed(places: list[tuple[Path, str]]) -> Iterator[Candidate]:
     for home, reason in places:
-        if program := which(str(home / "bin" / "nvcc")):
+        program = which(str(home / "bin" / "nvcc"))
+        if program:
             yield Candidate(program, reason)
 
 
@@ -117,12 +120,12 @@ def _choose(
     Code from torch's major version runs on every driver that torch does.
     """
     or_cpu = f"; or build for the CPU alone with `{without_cuda}`"
-    for name in _homes():
+    for name in _home_variables():
         if not which(str(Path(os.environ[name], "bin", "nvcc"))):
             notes = [Note(f"without {name}, kbuild would use {each.program}") for each in list(candidates())[:1]]
             raise error(f"{name} is {os.environ[name]}, which has no bin/nvcc", None, _INSTALL + or_cpu, *notes)
-    torchs = None if wanted or _homes() else torch_cuda_version()
-    preferred = wanted or (torchs and str(major_of(torchs)))
+    torch_cuda = None if wanted or _home_variables() else torch_cuda_version()
+    preferred = wanted or (torch_cuda and str(major_of(torch_cuda)))
     why = f"CUDA {wanted} was asked for" if wanted else f"torch is built for CUDA {preferred} too"
     passed_over: list[tuple[Candidate, dict[str, Any]]] = []
     for candidate, facts in _probed(host, remember):
@@ -130,7 +133,7 @@ def _choose(
             reason = f"{candidate.reason}, and {why}" if preferred and passed_over else candidate.reason
             return candidate._replace(reason=reason), facts
         passed_over.append((candidate, facts))
-        if _homes() and not wanted:
+        if _home_variables() and not wanted:
             break
     if wanted:
         seen = {facts["toolkit"]: Note(f"{facts['toolkit']} has CUDA {facts['version']}") for _, facts in passed_over}
@@ -141,13 +144,14 @@ def _choose(
         if major_of(facts["version"]) >= OLDEST_MAJOR:
             return candidate, facts
     message = "the CUDA back end needs nvcc, and none was found"
-    for candidate, facts in passed_over[:1]:
+    if passed_over:
+        candidate, facts = passed_over[0]
         message = f"{candidate.program} is nvcc {facts['version']}, and kbuild needs {OLDEST_MAJOR}.0 or later"
     raise NoToolkit(Diagnostic(message, None, _INSTALL + or_cpu))
 
 
 def _probed(host: Compiler, remember: Remember) -> Iterator[tuple[Candidate, dict[str, Any]]]:
-    """The candidates, each with what it says of itself. Only the nearest one must work."""
+    """The candidates, each with what it says of itself. Only the first one must work."""
     for position, candidate in enumerate(candidates()):
         try:
             yield candidate, remember(f"nvcc {candidate.program}", partial(_probe, candidate.program, host))
@@ -158,8 +162,10 @@ def _probed(host: Compiler, remember: Remember) -> Iterator[tuple[Candidate, dic
 
 def _named_host(remember: Remember) -> Compiler | None:
     for variable in ("CUDAHOSTCXX", "NVCC_CCBIN"):
-        if name := os.environ.get(variable):
-            if program := which(name) or which(f"{name}/g++"):
+        name = os.environ.get(variable)
+        if name:
+            program = which(name) or which(f"{name}/g++")
+            if program:
                 return inspect_cxx((program,), f"{variable} names it", remember)
             raise error(f"{variable} names `{name}`, which is not a program")
     return None
@@ -192,17 +198,17 @@ def _probe(program: str, host: Compiler) -> Probe:
         real = Path(found[1], "nvcc").resolve() if found else real
     toolkit = real.parent.parent
     headers = [toolkit / "include", *toolkit.glob("targets/*/include"), DISTRIBUTION_HEADERS]
-    configs = [path for folder in headers if (path := folder / "crt/host_config.h").is_file()][:1]
+    configs = list(filter(Path.is_file, (folder / "crt/host_config.h" for folder in headers)))[:1]
     config = configs[0].read_bytes() if configs else b""
     newest_gcc = re.search(rb"#if __GNUC__ > (\d+)", config)
-    refused_clang = re.search(rb"#if \(__clang_major__ >= +(\d+)", config)
+    rejected_clang = re.search(rb"#if \(__clang_major__ >= +(\d+)", config)
     watched = [program, str(real), *map(str, configs), *map(str, toolkit.glob("nvvm/bin/cicc"))]
     facts = {
         "version": version[1],
         "toolkit": str(toolkit),
         "architectures": sorted(set(re.findall(r"'sm_(\d+[a-z]?)'", ask(program, "--help")))),
         "newest_gcc": int(newest_gcc[1]) if newest_gcc else None,
-        "newest_clang": int(refused_clang[1]) - 1 if refused_clang else None,
+        "newest_clang": int(rejected_clang[1]) - 1 if rejected_clang else None,
         "identity": installation(watched),
     }
     return Probe(facts, watched)

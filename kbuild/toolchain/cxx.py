@@ -34,12 +34,12 @@ class Compiler(NamedTuple):
 
     @property
     def program(self) -> str:
-        """Without the launcher that CXX may start with."""
+        """The compiler's path, without the launcher that CXX may start with."""
         return next((word for word in self.command if Path(word).name not in _WRAPPERS), self.command[0])
 
 
 def installation(paths: Sequence[str]) -> str:
-    """Tells installations apart without reading their hundreds of megabytes: a program's build id is at its start.
+    """A digest that tells installations apart by their programs' sizes and first bytes, which hold the build id.
 
     Times play no part, since CI installs the same toolchain afresh for each run.
     """
@@ -60,7 +60,8 @@ def find_cxx(remember: Remember) -> Compiler:
     if named and named.machine in (None, own_machine()):
         return named
     for name in ("g++", "c++", "clang++"):
-        if program := which(name):
+        program = which(name)
+        if program:
             return inspect_cxx((program,), "it is on PATH", remember)
     raise error("no C++ compiler was found", help="install g++ (`apt install g++`), or name a compiler in CXX")
 
@@ -75,7 +76,8 @@ def find_cxx_for(machine: str, remember: Remember) -> Compiler:
     if named and named.machine == machine:
         return named
     for name in (f"{machine}-linux-gnu-g++", f"{machine}-conda-linux-gnu-g++"):
-        if program := which(name):
+        program = which(name)
+        if program:
             return inspect_cxx((program,), "it is on PATH", remember)
     package = f"g++-{machine.replace('_', '-')}-linux-gnu"
     advice = f"install one (`apt install {package}`), or name it in CXX"
@@ -86,7 +88,8 @@ def _named_cxx(remember: Remember) -> Compiler | None:
     words = words_of("CXX")
     if not words:
         return None
-    if program := which(words[0]):
+    program = which(words[0])
+    if program:
         return inspect_cxx((program, *words[1:]), "CXX names it", remember)
     raise error(f"CXX names `{words[0]}`, which is not a program")
 
@@ -116,7 +119,8 @@ def _probe_cxx(command: tuple[str, ...]) -> Probe:
 def find_launcher(words: Sequence[str]) -> tuple[str, ...]:
     if not words:
         return ()
-    if program := which(words[0]):
+    program = which(words[0])
+    if program:
         return (program, *words[1:])
     raise error(f"the launcher `{words[0]}` is not on PATH", help="install it, or remove `launcher` from [build]")
 

@@ -15,9 +15,9 @@ _RETYPED = re.compile("totalorder|u?fromfp")  # their old versions have other si
 
 
 def baseline_header(cxx: Compiler) -> str:
-    """glibc gives a function a new version when it rewrites it (`exp` in 2.29), and keeps the old one too.
+    """The text of a header that binds each function of libm to the newest version that the baseline has.
 
-    The linker would pick the newest. This header makes code ask for the newest that the baseline has.
+    glibc gives a function a new version when it rewrites it (`exp` in 2.29), and the linker would pick that one.
     """
     libm = ask(*cxx.command, "-print-file-name=libm.so.6").strip()
     symbols = readelf(cxx, "--dyn-syms", libm) if Path(libm).is_absolute() else ""

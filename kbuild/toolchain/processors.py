@@ -28,15 +28,16 @@ def machine_flags(machine: str) -> tuple[str, ...]:
 
 
 def portable_instruction_sets(machine: str | None = None) -> tuple[str, ...]:
-    """For a wheel, by default for machines like this one."""
+    """The instruction sets that go into a wheel for `machine`, by default this one."""
     names = os.environ.get(_VARIABLE, " ".join(INSTRUCTION_SETS)).replace(",", " ").split()
-    if unknown := [name for name in names if name not in INSTRUCTION_SETS]:
+    unknown = [name for name in names if name not in INSTRUCTION_SETS]
+    if unknown:
         raise error(f"{_VARIABLE} names `{unknown[0]}`", help=f"list any of {', '.join(INSTRUCTION_SETS)}")
     return tuple(name for name in MACHINES.get(machine or own_machine(), ()) if name in names)
 
 
 def runnable_instruction_sets() -> tuple[str, ...]:
-    """Those that this processor has, narrowest first."""
+    """The instruction sets that this processor has, narrowest first."""
     if own_machine() != "x86_64":
         return MACHINES.get(own_machine(), ())
     with Path("/proc/cpuinfo").open() as info:
@@ -45,6 +46,6 @@ def runnable_instruction_sets() -> tuple[str, ...]:
 
 
 def own_instruction_sets() -> tuple[str, ...]:
-    """For code that stays on this machine: only the best of those that it has."""
+    """The best instruction set that this processor has, if any, for code that stays on this machine."""
     runnable = runnable_instruction_sets()
     return tuple(name for name in portable_instruction_sets() if name in runnable)[-1:]

@@ -26,7 +26,7 @@ class Torch(NamedTuple):
 
     @property
     def include_dirs(self) -> list[Path]:
-        """torch's own pybind11 is the one that its libraries were built with."""
+        """The folders of torch's headers. Its own pybind11 is preferred, since its libraries were built with that."""
         include = self.folder / "include"
         folders = [include, include / "torch/csrc/api/include"]
         prefix = (self.folder / "lib/libc10.so").resolve().parent.parent

@@ -86,8 +86,8 @@ def _built_into(folder: Path, root: Path, overrides: Overrides, observer: Observ
         stamp.unlink(missing_ok=True)
         _unpack(built, folder)
         files = {MANIFEST: manifest}
-        files |= {built.plan.workspace.shown(path): digest for path, digest in built.sources().items()}
-        torch = built.plan.torch.version.partition("+")[0] if built.project.needs_torch else None
+        files |= {built.context.workspace.shown(path): digest for path, digest in built.sources().items()}
+        torch = built.context.torch.version.partition("+")[0] if built.project.needs_torch else None
         patterns = {pattern: names for module in built.project.modules for pattern, names in module.matches.items()}
         write_atomically(stamp, json.dumps({"files": files, "patterns": patterns, "torch": torch}).encode())
         yield built

@@ -72,7 +72,7 @@ def _write(built: Built, observer: Observer) -> Repository:
     files = _package_files(built)
     description = _description(built, metadata, files, observer)
     variants, changed = _variants(built), False
-    for outdated in hub_variants(root, built.plan.machine):
+    for outdated in hub_variants(root, built.context.machine):
         if outdated.name not in variants:
             shutil.rmtree(outdated)
             changed = True
@@ -87,13 +87,13 @@ def _variants(built: Built) -> dict[str, dict[str, object]]:
 
     The code uses nothing of CUDA but the driver, so it suits every minor version, and later major ones.
     """
-    plan, backends = built.plan, dict[str, dict[str, object]]()
-    for major in served_majors(plan.nvcc.version) if plan.nvcc else ():
-        backends[f"cu{major}0"] = {"type": "cuda", "archs": list(map(str, plan.archs))}
-    if "cpu" in plan.config.backends:
+    context, backends = built.context, dict[str, dict[str, object]]()
+    for major in served_majors(context.nvcc.version) if context.nvcc else ():
+        backends[f"cu{major}0"] = {"type": "cuda", "archs": list(map(str, context.archs))}
+    if "cpu" in context.config.backends:
         backends["cpu"] = {"type": "cpu"}
     framework = f"torch-stable-abi{STABLE_TORCH.replace('.', '')}"
-    return {f"{framework}-{name}-{plan.machine}-linux": backend for name, backend in backends.items()}
+    return {f"{framework}-{name}-{context.machine}-linux": backend for name, backend in backends.items()}
 
 
 def _package_files(built: Built) -> dict[str, Member]:

@@ -14,12 +14,12 @@ from kbuild.package.secrets import holds_private_key
 from kbuild.package.wheel.archive import Member, wheel_bytes
 from kbuild.package.wheel.contents import Contents, is_program
 from kbuild.package.wheel.tags import ELF, platform_tag
-from kbuild.plan.plan import Plan
+from kbuild.plan.context import Context
 
 
-def write_wheel(plan: Plan, project: Project, contents: Contents, metadata: Path, destination: Path) -> Path:
+def write_wheel(context: Context, project: Project, contents: Contents, metadata: Path, destination: Path) -> Path:
     """`metadata` is a pickle of what `wheel_metadata` gives."""
-    folder = plan.workspace.folder
+    folder = context.workspace.folder
     stem, python_tag, dist_info = pickle.loads(metadata.read_bytes())
     members = {name: Member(text.encode()) for name, text in contents.generated.items()}
     members |= {name: Member(Path(path).read_bytes(), is_program(path)) for name, path in contents.copied.items()}
@@ -29,7 +29,7 @@ def write_wheel(plan: Plan, project: Project, contents: Contents, metadata: Path
     for name, path in contents.copied.items():
         _require_shippable(os.path.relpath(path, project.root), members[name].data, python_tag)
         libraries += [Path(path)] * members[name].data.startswith(ELF)
-    tag = f"{python_tag}-{platform_tag(libraries, plan.cxx, plan.machine)}"
+    tag = f"{python_tag}-{platform_tag(libraries, context.cxx, context.machine)}"
     packaged = {f"{project.import_name}/{name}": member for name, member in members.items()}
     packaged |= {name: Member(text.encode()) for name, text in contents.top_level.items()}
     wheel = destination / f"{stem}-{tag}.whl"

@@ -35,7 +35,8 @@ def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
         required = _pip_toolkit(project, read_settings(config_settings).applied_to(project.config))
         if project.needs_torch:
             required += [str(each) for each in read_metadata(project).dependencies if each.name == "torch"] or ["torch"]
-            if version := uv.locked_torch(project.root):  # the wheel will pin the torch that it is built with
+            version = uv.locked_torch(project.root)
+            if version:  # the wheel will pin the torch that it is built with
                 required.append(f"torch=={version}")
         return required
 
@@ -89,7 +90,7 @@ def _pip_toolkit(project: Project, config: Config) -> list[str]:
 
 
 def _editable(settings: Settings) -> Overrides:
-    """uv installs a project again at every run unless it has the version that pyproject.toml gives."""
+    """The settings of an editable build. Under uv its version has no label, or uv would reinstall it at every run."""
     return read_settings(settings)._replace(labels_version=not uv.running_uv())
 
 
@@ -108,14 +109,15 @@ def _inputs(built: Built) -> list[Path]:
     paths = [project.root / MANIFEST, project.root / PYPROJECT, *package_files(project)]
     paths += map(Path, metadata_files(project))
     paths += [Path(path) for path, digest in built.sources().items() if digest and not path.startswith(_SYSTEM_HEADERS)]
-    if project.needs_torch and (lock := uv.find_lock(project.root)):
+    lock = uv.find_lock(project.root) if project.needs_torch else None
+    if lock:
         paths.append(lock)
     return paths
 
 
 @contextmanager
 def _project() -> Iterator[Project]:
-    """A hook runs in the project's folder, in a process of its own, which a fault ends without a traceback."""
+    """Yields the project in the current folder. An error ends the hook's process without a traceback."""
     try:
         if not Path(MANIFEST).is_file():
             raise error(f"kbuild is the build back end of {Path.cwd()}, but there is no {MANIFEST} beside {PYPROJECT}")

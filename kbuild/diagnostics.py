@@ -31,9 +31,10 @@ class Source:
         return self.text[self.line_starts[line - 1] : self.line_starts[line] - 1]
 
     def require_text(self, signs: str) -> None:
-        """`signs` are the characters that another encoding leaves when it is read as UTF-8."""
+        """Raises an error at the first of `signs`, the characters that another encoding leaves when read as UTF-8."""
         for sign in signs:
-            if (found := self.text.find(sign)) >= 0:
+            found = self.text.find(sign)
+            if found >= 0:
                 raise not_utf8(Span(self, found, found + 1))
 
 
@@ -95,7 +96,7 @@ def _located(span: Span | None, level: str, message: str) -> str:
 
 
 class UserError(RuntimeError):
-    """The project or the machine is at fault, not kbuild: shown without a traceback."""
+    """An error in the project or the machine, rather than in kbuild. It is shown without a traceback."""
 
     def __init__(self, *diagnostics: Diagnostic) -> None:
         super().__init__(*diagnostics)
@@ -106,14 +107,14 @@ class UserError(RuntimeError):
 
 
 class LimitExceeded(UserError):
-    """Ends the whole run: no recovery and no trial goes past it."""
+    """An error that ends the whole run: no error recovery or speculative parse catches it."""
 
 
 def error(message: str, span: Span | None = None, help: str | None = None, *notes: Note) -> UserError:
     return UserError(Diagnostic(message, span, help, notes))
 
 
-def os_fault(problem: OSError) -> Diagnostic:
+def os_diagnostic(problem: OSError) -> Diagnostic:
     message = f"{problem.filename}: {problem.strerror}" if problem.filename else str(problem)
     return Diagnostic(message, help=NO_ROOM_HELP if problem.errno in NO_ROOM else None)
 

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from kbuild.compiler.options import BACKENDS, Backend
-from kbuild.diagnostics import UserError, error, os_fault
+from kbuild.diagnostics import UserError, error, os_diagnostic
 from kbuild.engine.atomic_files import write_if_changed
 from kbuild.engine.cache import mark_used, note_growth, private_folder
 from kbuild.engine.digests import digest_of
@@ -55,10 +55,10 @@ def load(
     nvcc_flags: Sequence[str] = (),
     verbose: bool = False,
 ) -> ModuleType:
-    """Builds a Slang file, unless the cache has it as it now stands, and gives its module.
+    """Builds a Slang file, unless the cache has it as it now stands, and returns its module.
 
     By default it is built for this machine's GPUs, and for the CPU if there are none or once it is first run there.
-    A fault in the file or the toolchain raises `kbuild.UserError`, which is a RuntimeError.
+    An error in the file or the toolchain raises `kbuild.UserError`, which is a RuntimeError.
     """
     lists = {"include_dirs": include_dirs, "backends": backends, "cuda_archs": cuda_archs, "nvcc_flags": nvcc_flags}
     for name, value in lists.items():
@@ -157,20 +157,21 @@ def _built(extension: Extension, config: Config, messages: Messages) -> Iterator
                     note_growth(folder)
     except OSError as problem:
         help = "kbuild.load builds in its cache, which KBUILD_CACHE_DIR moves"
-        raise UserError(os_fault(problem)._replace(help=help)) from None
+        raise UserError(os_diagnostic(problem)._replace(help=help)) from None
 
 
 def _require_driver_for(nvcc: Nvcc) -> None:
     major, minor = map(int, nvcc.version.split(".")[:2])
     with suppress(OSError):  # a build needs no driver
-        if shortfall := driver_shortfall(major, minor, oldest_driver(nvcc.version)):
+        shortfall = driver_shortfall(major, minor, oldest_driver(nvcc.version))
+        if shortfall:
             raise error(f"{nvcc.program} belongs to {shortfall}")
 
 
 def _import(
     workspace: Workspace, extension: Extension, snapshot: Snapshot, options: dict[str, Any], texts: Sequence[bytes] = ()
 ) -> ModuleType:
-    """The dynamic linker knows a library by its path, so each build gets a path of its own.
+    """Imports the built library from a path of its own, since the dynamic linker knows a library by its path.
 
     `texts` are sources that more will be built from, which the library therefore does not stand for.
     """

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from kbuild.diagnostics import Diagnostic, Remark, Span, UserError, os_fault
+from kbuild.diagnostics import Diagnostic, Remark, Span, UserError, os_diagnostic
 from kbuild.engine.steps import Observer, Ran
 
 if TYPE_CHECKING:
@@ -29,14 +29,15 @@ def _console() -> Console:
 
 
 def _printable(text: str) -> str:
-    """A file's contents must neither steer the terminal nor flood it."""
+    """The text, shortened and without control characters, so that it can neither steer the terminal nor flood it."""
     if len(text) > MAX_MESSAGE:
         text = f"{text[: MAX_MESSAGE // 2]}...{text[-MAX_MESSAGE // 2 :]}"
     return _CONTROLS.sub("\ufffd", text).replace("\t", "    ")
 
 
 def render(diagnostic: Diagnostic) -> Text:
-    """
+    """A diagnostic as the terminal shows it.
+
     error: unknown name `widht`
      --> blur.slang:5:12
       |
@@ -70,9 +71,9 @@ def _excerpt(span: Span, margin: str, style: str) -> Iterator[Text]:
     end = start + span.end - span.start
     first = max(0, min(start - MAX_LINE // 2, len(line) - MAX_LINE))
     last = first + MAX_LINE
-    before = "..." * (first > 0) + _printable(line[first:start])
+    before = ("..." if first > 0 else "") + _printable(line[first:start])
     marked = _printable(line[start : min(end, last)])
-    after = _printable(line[end:last]) + "..." * (last < len(line))
+    after = _printable(line[end:last]) + ("..." if last < len(line) else "")
     yield Text.assemble((f"{margin}--> ", _GUTTER), _printable(str(span)))
     yield Text.assemble((f"{margin} |", _GUTTER))
     yield Text.assemble((f"{span.line:>{len(margin)}} | ", _GUTTER), before + marked + after)
@@ -96,7 +97,7 @@ def _place(span: Span | None) -> dict[str, object]:
 def diagnostics_of(problem: UserError | OSError) -> tuple[Diagnostic, ...]:
     if isinstance(problem, UserError):
         return problem.diagnostics
-    return (os_fault(problem),)
+    return (os_diagnostic(problem),)
 
 
 def show(diagnostics: Sequence[Diagnostic]) -> None:
@@ -104,12 +105,14 @@ def show(diagnostics: Sequence[Diagnostic]) -> None:
         console = _console()
         for diagnostic in diagnostics:
             console.print(render(diagnostic), end="\n\n")
-        if (errors := sum(diagnostic.severity == "error" for diagnostic in diagnostics)) > 1:
+        errors = sum(diagnostic.severity == "error" for diagnostic in diagnostics)
+        if errors > 1:
             console.print(f"{errors} errors", style=_STYLES["error"])
 
 
 def _by_line(remarks: Sequence[Remark]) -> Iterator[str]:
-    """
+    """The lines that `--explain` prints for the optimiser's remarks, grouped by source line.
+
     gelu.slang:9: result[i] = geluOf(x[i]);
         gelu, gelu.bwd on CUDA:
             `x` moves 16 bytes at a time
@@ -125,8 +128,11 @@ def _by_line(remarks: Sequence[Remark]) -> Iterator[str]:
             messages.setdefault(f"{', '.join(names)} {place}".strip(), []).append(message)
         yield f"{file}:{number}: {text[:MAX_LINE]}" if file else "elsewhere:"
         for subject, listed in messages.items():
-            yield f"    {subject}:" + f" {listed[0]}" * (len(listed) == 1)
-            yield from (f"        {message}" for message in listed if len(listed) > 1)
+            if len(listed) == 1:
+                yield f"    {subject}: {listed[0]}"
+            else:
+                yield f"    {subject}:"
+                yield from (f"        {message}" for message in listed)
 
 
 class BuildReport(Observer):
@@ -162,7 +168,9 @@ class BuildReport(Observer):
     def finished(self, ran: Ran) -> None:
         self.ran.append(ran)
         if self.explains or not self._on_terminal:
-            self._say(ran.name + " (from the cache)" * ran.cached + f", because {ran.reason}" * self.explains)
+            origin = " (from the cache)" if ran.cached else ""
+            reason = f", because {ran.reason}" if self.explains else ""
+            self._say(ran.name + origin + reason)
         if self._progress:
             self._progress.update(self._progress.task_ids[0], advance=1, description=_printable(ran.name))
 

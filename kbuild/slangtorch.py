@@ -19,8 +19,8 @@ from kbuild.plan.extension import MATRIX_LAYOUTS
 __all__ = ["clearPersistentShaderCache", "clearSessionShaderCache", "clearShaderCaches", "loadModule"]
 
 # These choose how hard slangc works or what it says, and never what a kernel computes.
-_IDLE_FLAGS = ("-O", "-g", "-W", "-verbose-paths")
-_IDLE_FLAGS_WITH_VALUE = ("-warnings-disable",)
+_IGNORED_FLAGS = ("-O", "-g", "-W", "-verbose-paths")
+_IGNORED_FLAGS_WITH_VALUE = ("-warnings-disable",)
 _LAYOUT_FLAGS = {f"-matrix-layout-{layout}": layout for layout in MATRIX_LAYOUTS}
 
 
@@ -74,9 +74,9 @@ def _read_slang_flags(flags: Sequence[str]) -> _SlangFlags:
             line_directives = next(words, "") != "none"
         elif flag in _LAYOUT_FLAGS:
             matrix_layout = _LAYOUT_FLAGS[flag]
-        elif flag in _IDLE_FLAGS_WITH_VALUE:
+        elif flag in _IGNORED_FLAGS_WITH_VALUE:
             next(words, "")
-        elif not flag.startswith(_IDLE_FLAGS):
+        elif not flag.startswith(_IGNORED_FLAGS):
             raise error(
                 f"kbuild cannot honour `{flag}` in extraSlangFlags, since it does not run slangc",
                 help="it takes -D, -I, -line-directive-mode and -matrix-layout-..., "
@@ -86,7 +86,7 @@ def _read_slang_flags(flags: Sequence[str]) -> _SlangFlags:
 
 
 def _nvcc_flags(flags: Sequence[str]) -> list[str]:
-    """slangtorch pastes its flags into a shell command, so one string may hold several."""
+    """The flags as separate words. slangtorch pastes them into a shell command, so one string may hold several."""
     words = shlex.split(" ".join(flags))
     for index, word in enumerate(words):  # nvcc runs in the cache, not in the caller's folder
         if word.startswith("-I") and word != "-I":

@@ -93,7 +93,8 @@ class _Case:
     def call(self, callee: Any, leaves: list[Any], device: torch.device) -> list[Any]:
         """The leaves of the result."""
         arguments, keywords, state = pytree.tree_unflatten(leaves, self.structure)
-        if own := _state_of(callee):
+        own = _state_of(callee)
+        if own:
             if [each.shape for each in own.values()] == [each.shape for each in state.values()]:
                 own = state if own.keys() == state.keys() else dict(zip(own, state.values(), strict=True))
             else:

@@ -41,8 +41,8 @@ def from_table(example: Node, operator: Any, instance: int, device: str) -> list
         return [value(table.require(layout.name), layout) for layout in layouts]
 
     def value(node: Node, layout: Layout) -> Any:
-        if node.faults:
-            raise UserError(*node.faults)
+        if node.errors:
+            raise UserError(*node.errors)
         if layout.form == "tensor":
             return _tensor(node, next(dtypes), device)
         if layout.form == "struct":
@@ -54,8 +54,8 @@ def from_table(example: Node, operator: Any, instance: int, device: str) -> list
         return [value(item, layout.members[0]) for item in items]
 
     values = fields(example, operator.parameters)
-    if example.faults:
-        raise UserError(*example.faults)
+    if example.errors:
+        raise UserError(*example.errors)
     return list(operator.arguments_of(*values))
 
 
@@ -66,8 +66,8 @@ def _tensor(node: Node, dtype: torch.dtype, device: str) -> torch.Tensor:
     shape = [item.get(0) for item in (node.require("shape") if is_table else node).items()]
     kinds = (int, float) if dtype.is_floating_point else (int,)
     low, high = (node.child(key).value if node.child(key).has(*kinds) else None for key in ("low", "high"))
-    if node.faults:
-        raise UserError(*node.faults)
+    if node.errors:
+        raise UserError(*node.errors)
     if high is None and not (dtype.is_floating_point or dtype is torch.bool):
         help = f"write {{ shape = {shape}, high = N }} for values from 0 to N - 1"
         raise error(f"`{node.name}` holds integers, which may be subscripts, so it needs their range", node.span, help)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @source_options
 @click.option("--json", "in_json", is_flag=True, help="Print the diagnostics as one JSON object.")
 def check(paths: tuple[Path, ...], additions: Additions, in_json: bool) -> None:
-    """Report faults in a project or a file. Needs no toolchain."""
+    """Report errors in a project or a file. Needs no toolchain."""
     from kbuild.commands.output import tell_diagnostics
     from kbuild.package.checking import check_paths
 

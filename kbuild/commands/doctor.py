@@ -19,7 +19,8 @@ def doctor(folder: Path | None) -> None:
     from kbuild.plan.extension import Config
 
     config, needs_torch = Config(), False
-    if root := find_root(folder or Path()):
+    root = find_root(folder or Path())
+    if root:
         project = read_project(root)
         config, needs_torch = project.config, project.needs_torch
     findings = list(examine(config, needs_torch))

@@ -45,7 +45,7 @@ class Build(NamedTuple):
 
 
 def build_options(command: Command) -> Command:
-    """The command gets them as `asked`, a `Build`."""
+    """Adds the options of a build. The command gets them as `asked`, a `Build`."""
 
     @project_folder
     @click.option("--backend", multiple=True, type=click.Choice(BACKENDS), help="Build only this back end.")
@@ -79,7 +79,7 @@ def build_options(command: Command) -> Command:
 
 
 def target_option(command: Command) -> Command:
-    """For a command that runs nothing of what it builds. It goes below `build_options`, and amends `asked`."""
+    """Adds `--target`, for a command that runs nothing that it builds. It goes below `build_options`."""
 
     @click.option("--target", type=click.Choice(list(MACHINES)), help="The machine to build for.  [default: this one]")
     @wraps(command)
@@ -90,7 +90,7 @@ def target_option(command: Command) -> Command:
 
 
 def source_options(command: Command) -> Command:
-    """The command gets them as `additions`."""
+    """Adds -D and -I. The command gets them as `additions`."""
 
     @click.option("-D", "defines", multiple=True, metavar="NAME[=VALUE]", help="Define a macro.")
     @click.option("-I", "include_dirs", multiple=True, type=FOLDER, help="Search this folder too.")
@@ -111,5 +111,5 @@ def _value_of(option: str) -> Iterator[None]:
     try:
         yield
     except UserError as problem:
-        (fault,) = problem.diagnostics
-        raise click.BadParameter(f"{fault.message}; {fault.help}", param_hint=option) from None
+        (diagnostic,) = problem.diagnostics
+        raise click.BadParameter(f"{diagnostic.message}; {diagnostic.help}", param_hint=option) from None

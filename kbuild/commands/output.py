@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def build_and_tell(asked: Build, report: BuildReport, in_json: bool, for_hub: bool) -> bool:
-    """Whether it built. `for_hub` asks for the layout of Hugging Face's `kernels`, in place of a wheel in dist/."""
+    """Builds, prints the result, and returns whether it succeeded. `for_hub` asks for the layout of `kernels`."""
     from kbuild.package.building import built_project
 
     began = time.perf_counter()
@@ -66,7 +66,7 @@ def _targets_as_json(context: Context) -> dict[str, object]:
 
 
 def tell_diagnostics(found: Sequence[Diagnostic], in_json: bool) -> bool:
-    """Whether none is an error."""
+    """Prints the diagnostics, and returns whether none is an error."""
     passed = all(diagnostic.severity != "error" for diagnostic in found)
     if in_json:
         _print_json({}, found)

@@ -11,7 +11,7 @@ from kbuild.commands.options import Build, build_options
 
 
 class ForwardsToPytest(click.Command):
-    """What follows `--` becomes the context's object."""
+    """A command whose arguments after `--` become the context's object, for pytest."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         split = args.index("--") if "--" in args else len(args)

@@ -1,4 +1,4 @@
-"""What kbuild keeps outside projects."""
+"""The cache of objects and loaded modules that kbuild keeps outside projects."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def private_folder(name: str) -> Path:
 
 
 def fetch_object(key: str) -> bytes | None:
-    """None if it is absent or damaged. A project builds without a cache, so no fault of the cache is an error."""
+    """A cached object, or None if it is absent or damaged. A project builds without a cache, so this never fails."""
     with suppress(OSError):
         path = private_folder("objects") / key
         expected, _, data = path.read_bytes().partition(b"\n")
@@ -70,11 +70,11 @@ def note_growth(entry: Path) -> None:
     """Keeps the cache within its limit. Measuring it is slow, so that waits until a tenth of the limit was added."""
     limit = size_limit()
     with suppress(OSError):
-        tally = private_folder("usage") / "added"
-        with tally.open("ab") as file:
+        growth = private_folder("usage") / "added"
+        with growth.open("ab") as file:
             file.write(b"%d\n" % _size(entry))
-        if sum(map(int, re.findall(rb"\d{1,18}", tally.read_bytes()))) > limit // 10:
-            tally.unlink()
+        if sum(map(int, re.findall(rb"\d{1,18}", growth.read_bytes()))) > limit // 10:
+            growth.unlink()
             _trim(limit - limit // 10)
 
 

@@ -41,7 +41,8 @@ def headers_of(workspace: Workspace, step: Step, search: Search) -> Report:
                 for place in [name] if name.startswith("/") else (f"{place}/{name}" for place in places):
                     tried.append(place)
                     if os.path.isfile(folder / place):  # noqa: PTH113 - Path.is_file raises on a name that is too long
-                        tested += [place] * bool(found["test"])
+                        if found["test"]:
+                            tested.append(place)
                         break
             elif beside not in quoted:  # a macro gives the name, which may then be any
                 quoted.insert(0, beside)
@@ -59,8 +60,10 @@ def libraries_of(workspace: Workspace, step: Step, search: Search) -> Report:
     for name in flags.values("-l"):
         names = [name[1:]] if name.startswith(":") else [f"lib{name}.so", f"lib{name}.a"]
         for place in folders:
-            tried += (paths := [f"{place}/{each}" for each in names])
-            read += (found := [path for path in paths if (folder / path).is_file()])
+            paths = [f"{place}/{each}" for each in names]
+            found = [path for path in paths if (folder / path).is_file()]
+            tried += paths
+            read += found
             if found and (paths[-1] in found or "-Bstatic" not in flags.words):
                 break
     return _report(folder, [*read, *flags.files], tried, step, search)
@@ -86,7 +89,7 @@ def _ahead_of(read: Sequence[str], folders: Sequence[str], fixed: tuple[str, ...
 
 
 def _starts(folders: Iterable[str]) -> tuple[str, ...]:
-    """How the paths of their files may start, since a compiler shortens some."""
+    """The prefixes that the paths of files in these folders may have, since a compiler resolves some links."""
     plain = list(map(os.path.normpath, folders))
     real = (os.path.realpath(folder) for folder in plain if folder.startswith("/"))
     return tuple(dict.fromkeys(f"{folder}/" for folder in (*plain, *real)))
@@ -94,7 +97,7 @@ def _starts(folders: Iterable[str]) -> tuple[str, ...]:
 
 def _report(folder: Path, read: Iterable[str], tried: Iterable[str], step: Step, search: Search) -> Report:
     def outside(paths: Iterable[str]) -> Iterator[str]:
-        """The workspace's other files are inputs already, or follow from the step's settings."""
+        """The paths outside the workspace. Its own files are inputs already, or follow from the step's settings."""
         for path in dict.fromkeys(paths):
             if path.startswith("../"):
                 path = os.path.normpath(os.path.realpath(folder) + f"/{path}")
@@ -107,7 +110,7 @@ def _report(folder: Path, read: Iterable[str], tried: Iterable[str], step: Step,
 
 
 def _first_missing(folder: Path, path: str) -> str:
-    """One folder that is missing stands for all the files that it could hold, so a no-op has few to look for."""
+    """The outermost part of a path that is missing. It stands for all below it, so a no-op has few files to seek."""
     parent = path.rpartition("/")[0]
     return path if not parent or os.path.exists(folder / parent) else _first_missing(folder, parent)  # noqa: PTH110
 

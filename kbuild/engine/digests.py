@@ -1,4 +1,4 @@
-"""Files by their contents."""
+"""Content hashes of files."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def digest_of(*values: object) -> str:
 
 
 def signature(status: os.stat_result) -> str:
-    """Changes with every write: no program can set ctime back."""
+    """A summary of a file's status that changes with every write, since no program can set ctime back."""
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
 
 
@@ -40,7 +40,7 @@ class Digests:
             return None
 
     def file(self, path: str) -> str | None:
-        """None if there is no such file."""
+        """A file's digest, or None if there is no such file."""
         found = self._digest(path)
         self.seen.setdefault(path, found)
         return found

@@ -24,7 +24,10 @@ _LONG_AGO = (10**9, 10**9)
 def execute(
     workspace: Workspace, steps: Sequence[Step], stale: Mapping[str, str], jobs: int | None, memory_per_job: int
 ) -> None:
-    """`stale` gives the reasons by stem. Actions run first, so they must not read what these commands write."""
+    """Runs the stale steps and those that depend on them.
+
+    `stale` has the reasons by stem. Actions run first, so they must not read what these commands write.
+    """
     execution = _Execution(workspace, stale)
     rewritten: set[str] = set()
     commands = []
@@ -54,12 +57,15 @@ class _Execution:
         self.began = os.fstat(workspace.lock).st_ctime_ns  # by the file system's clock, which may not be ours
 
     def inputs_of(self, step: Step) -> tuple[str, ...]:
-        """With the generated headers that it read last time."""
+        """A step's inputs, with the generated headers that it read last time."""
         record = self.workspace.records.get(step.stem)
         return (*step.inputs, *(path for path in step.after if record and path in record.inputs))
 
     def fetch(self, step: Step) -> bool:
-        """If the step can find headers of the user's, the cache also says which it looked for last time."""
+        """Takes a step's output from the cache, and returns whether it was there.
+
+        If the step can find headers of the user's, the cache also says which it looked for last time.
+        """
         key, report = self._cache_key(step), Report()
         if step.headers:
             read, absent = json.loads(cache.fetch_object(key) or b"[[], []]")
@@ -79,7 +85,7 @@ class _Execution:
         cache.store_object(self._cache_key(step, report), (self.folder / step.outputs[0]).read_bytes())
 
     def _cache_key(self, step: Step, report: Report | None = None) -> str:
-        """Of its object; or with no report, of its list of headers."""
+        """The key of a step's object; or with no report, that of its list of headers."""
         paths = (*step.inputs, *report.read, *report.absent) if report else step.inputs
         return digest_of(step.settings, step.command, bool(report), list(map(self.workspace.digests.file, paths)))
 
@@ -106,7 +112,7 @@ class _Execution:
             self.succeeded(step, report)
             if step.shared:
                 self._store(step, report)
-        # Instruction sets, variants, and sources with an import in common, find the same faults.
+        # Instruction sets, variants, and sources with an import in common, find the same errors.
         by_source = {step.source or step.stem: errors[step.stem] for step in steps if errors[step.stem]}
         distinct = {str(found): found for of_source in by_source.values() for found in of_source}
         if distinct:
@@ -173,5 +179,7 @@ class _Execution:
         return found if found and status and self._is_settled(status) else UNSETTLED
 
     def _is_settled(self, status: os.stat_result) -> bool:
-        """Where the clock is fine, its tick is over before a step gets to read anything."""
-        return status.st_ctime_ns < self.began + (self.began % 10**9 != 0)
+        """Whether a file last changed before this build began."""
+        if self.began % 10**9 == 0:  # a clock that counts whole seconds
+            return status.st_ctime_ns < self.began
+        return status.st_ctime_ns <= self.began  # a fine clock's tick is over before a step reads anything

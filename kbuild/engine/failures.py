@@ -1,4 +1,4 @@
-"""From a command's log to diagnostics."""
+"""Turns a compiler's log into diagnostics."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def explain_failure(workspace: Workspace, step: Step, status: int) -> Diagnostic
 
 
 def compiler_warnings(workspace: Workspace, step: Step) -> list[Diagnostic]:
-    """Those about the project's own files. nvcc repeats each for every architecture."""
+    """The warnings about the project's own files, each once: nvcc repeats them for every architecture."""
     said = (found.group("file", "line", "text") for _, found in _located(_log(workspace, step).splitlines(), "warning"))
     spans = ((text, _line(workspace, file, int(line))) for file, line, text in dict.fromkeys(said))
     warnings = (Diagnostic(text, span, severity="warning") for text, span in spans if span and _is_own(span))
@@ -67,7 +67,7 @@ def compiler_warnings(workspace: Workspace, step: Step) -> list[Diagnostic]:
 
 
 def _lack_of_room(workspace: Workspace, log: str) -> str | None:
-    """On a full disk, even the log may be cut short."""
+    """Why the step could not write its files, if that is why it failed. On a full disk, the log may be cut short."""
     disk = shutil.disk_usage(workspace.folder)
     if disk.free < _NEARLY_NOTHING < disk.total:  # some file systems report no sizes
         return os.strerror(errno.ENOSPC)
@@ -87,7 +87,7 @@ def _located(lines: list[str], kind: str) -> Iterator[tuple[int, re.Match[str]]]
 
 
 def _is_own(span: Span) -> bool:
-    """Files outside the project are shown by their absolute paths. Hidden folders hold environments and builds."""
+    """Whether a span is in the project's own sources, rather than outside it or in an environment or build folder."""
     return not span.source.name.startswith(("/", ".")) and "site-packages/" not in span.source.name
 
 

@@ -27,7 +27,7 @@ def available_memory() -> int:
 
 
 def job_count(memory_per_job: int) -> int:
-    """MAX_JOBS is the variable that torch's own extension builder obeys."""
+    """How many compilers to run: MAX_JOBS, as in torch's own builder, or else what the cores and the memory allow."""
     chosen = os.environ.get("MAX_JOBS", "")
     if chosen.isdecimal() and int(chosen):
         return int(chosen)
@@ -40,7 +40,10 @@ def default_jobs(memory_per_job: int) -> Jobs:
 
 
 def _jobserver(options: str) -> str | None:
-    """make 4.4 names its pipe. Older ones pass descriptors, which ninja cannot take but can open through /proc."""
+    """The path of make's jobserver pipe, if there is one.
+
+    make 4.4 names its pipe. Older ones pass descriptors, which ninja cannot take but can open through /proc.
+    """
     for name, descriptor in re.findall(r"--jobserver-(?:auth|fds)=(?:fifo:(\S+)|([0-9]+),)", options)[-1:]:
         path = name or f"/proc/{os.getpid()}/fd/{descriptor}"
         with suppress(OSError):

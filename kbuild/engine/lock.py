@@ -15,7 +15,7 @@ from kbuild.engine.steps import Observer
 
 @contextmanager
 def locked(folder: Path, observer: Observer) -> Iterator[int]:
-    """Gives the lock's descriptor. The lock dies with the last process that holds it."""
+    """Locks a folder, and yields the lock's descriptor. The lock dies with the last process that holds it."""
     while True:
         folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -39,14 +39,14 @@ def locked(folder: Path, observer: Observer) -> Iterator[int]:
 
 
 def remove_locked(folder: Path) -> None:
-    """For the lock's holder. The folder first goes out of the way of a build that starts meanwhile."""
+    """Removes a folder whose lock the caller holds, first moving it out of the way of a build that starts meanwhile."""
     aside = partial_beside(folder)
     folder.rename(aside)
     shutil.rmtree(aside)
 
 
 def remove_unless_locked(folder: Path) -> None:
-    """Raises BlockingIOError if a build holds it."""
+    """Removes a folder, or raises BlockingIOError if a build holds its lock."""
     with (folder / "lock").open("a+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         remove_locked(folder)

@@ -44,7 +44,7 @@ def find_ninja() -> str:
 
 
 def run(folder: Path, steps: Sequence[Step], jobs: Jobs, lock: int) -> Iterator[tuple[Step, int]]:
-    """Gives each step that ran, as it ends, with its exit status."""
+    """Runs the steps, and yields each as it ends, with its exit status."""
     write_atomically(folder / "build.ninja", os.fsencode(_ninja_text(steps, jobs)))
     (folder / ".ninja_log").unlink(missing_ok=True)
     # A launcher hands its environment to servers, which have no use for the index's password.

@@ -37,7 +37,7 @@ class Flags(NamedTuple):
 
     @staticmethod
     def of(command: Sequence[str], folder: Path, is_nvcc: bool = False) -> Flags:
-        """`folder` is where the command runs."""
+        """Parses a command line that runs in `folder`."""
         if is_nvcc:
             command = [*words_of("NVCC_PREPEND_FLAGS"), *command, *words_of("NVCC_APPEND_FLAGS")]
         own, forwarded, files = list[str](), list[str](), list[str]()
@@ -74,7 +74,7 @@ class Flags(NamedTuple):
         return bool(in_flags) or any(map(os.environ.get, HEADER_VARIABLES))
 
     def header_folders(self, built_in: Sequence[str]) -> list[str]:
-        """For a name in angle brackets, in order. One in quotation marks is first looked for in those of `-iquote`."""
+        """The folders searched for `<name>`, in order. For `"name"`, those of `-iquote` come first."""
         is_c = "c" in self.values("-x")
         system = [*self.values("-isystem"), *_listed("C_INCLUDE_PATH" if is_c else "CPLUS_INCLUDE_PATH"), *built_in]
         system = _distinct([*system, *self.values("-idirafter")])
@@ -82,14 +82,14 @@ class Flags(NamedTuple):
         return [each for each in _distinct([*self.values("-I"), *_listed("CPATH")]) if each not in system] + system
 
     def library_folders(self, compiler: Sequence[str]) -> list[str]:
-        """In order. The compiler knows where those of LIBRARY_PATH stand among its own."""
+        """The folders searched for libraries, in order. The compiler knows where those of LIBRARY_PATH stand."""
         found = re.search(r"^libraries: =?(.*)$", ask(*compiler, "-print-search-dirs"), re.M)
         folders = _distinct([*self.values("-L"), *(found[1].split(":") if found else ()), *_listed("LIBRARY_PATH")])
         return list(dict.fromkeys(map(os.path.normpath, [*folders, "/usr/local/lib"])))
 
 
 def built_in_folders(compiler: tuple[str, ...], remember: Remember) -> list[str]:
-    """Those of the compiler's own headers and the system's, in order."""
+    """The folders of the compiler's own headers and the system's, in order."""
     return list(remember(f"header folders of {shlex.join(compiler)}", partial(_probe, compiler))["folders"])
 
 

@@ -1,4 +1,4 @@
-"""What a build is made of, and what it tells whoever watches it."""
+"""The steps that a build is made of, and the observer that is told of their progress."""
 
 from __future__ import annotations
 
@@ -15,11 +15,14 @@ class Search(NamedTuple):
     compiler: tuple[str, ...]  # the C++ compiler behind it
     is_nvcc: bool = False
     fixed: tuple[str, ...] = ()  # the toolchain's folders, where no new file is expected
-    ignored: tuple[str, ...] = ()  # starts of paths that the step's settings answer for
+    ignored: tuple[str, ...] = ()  # prefixes of paths that the step's settings stand for
 
 
 class Step(NamedTuple):
-    """Paths are absolute, or relative to the workspace. Those of a command's outputs need no quoting."""
+    """One command or action of a build, with all that decides its outputs.
+
+    Paths are absolute, or relative to the workspace. Those of a command's outputs need no quoting.
+    """
 
     name: str  # as people see it
     stem: str  # unique: the step's log, depfile and report are named after it
@@ -47,7 +50,7 @@ class Step(NamedTuple):
 
 
 def flags_file(source: str) -> str:
-    """Holds the flags for a generated file that only the front end can know."""
+    """The file that holds those flags for a generated source that only the front end can know."""
     return f"{source}.flags"
 
 
@@ -60,7 +63,7 @@ def tracking_flags(stem: str) -> tuple[str, ...]:
 
 
 class Report(NamedTuple):
-    """What only running a step tells."""
+    """What a step found out by running: its diagnostics, the files that it read or missed, and its remarks."""
 
     diagnostics: tuple[Diagnostic, ...] = ()
     read: tuple[str, ...] = ()
@@ -75,7 +78,7 @@ class Ran(NamedTuple):
 
 
 class Observer:
-    """Hears how a build goes. This one says nothing."""
+    """Receives a build's progress. This base class ignores it."""
 
     explains = False  # only then does it hear of remarks
 
@@ -98,7 +101,7 @@ class Observer:
         pass
 
     def looked_at(self, files: Callable[[], Mapping[str, str | None]]) -> None:
-        """Once a build is over, even if it failed: a way to list the user's files in it, with their digests."""
+        """Called when a build ends, even in failure, with a function that lists the user's files and their digests."""
 
     def warning(self, diagnostic: Diagnostic) -> None:
         pass

@@ -50,7 +50,7 @@ class Workspace:
         self._as_read = (known, dict(self.records), dict(self._probes))
 
     def _read_state(self) -> tuple[dict[str, list[str]], dict[str, Record], dict[str, Any]]:
-        """State that is absent, damaged or of another format only costs a rebuild."""
+        """The saved digests, records and probes. State that is absent, damaged or of another format reads as empty."""
         with suppress(OSError, ValueError, LookupError, TypeError):
             state = json.loads((self.folder / "state.json").read_bytes())
             if state["format"] == _STATE_FORMAT:
@@ -66,7 +66,7 @@ class Workspace:
 
     @cached_property
     def kbuild_version(self) -> str:
-        """With a digest of its files, so that editing kbuild itself rebuilds too."""
+        """kbuild's version, with a digest of its files, so that editing kbuild itself rebuilds too."""
         return f"{kbuild.__version__} {self.digests.tree(KBUILD_FOLDER)[:12]}"
 
     def remember(self, key: str, probe: Callable[[], Probe]) -> dict[str, Any]:
@@ -94,11 +94,8 @@ class Workspace:
         record = self.records.get(step.stem)
         if record is None:
             return "it has not been built yet"
-        for name in {**step.settings, **record.settings} if step.settings != record.settings else ():
-            before, now = record.settings.get(name), step.settings.get(name)
-            if before != now:
-                brief = len(f"{before}{now}") < 60
-                return f"{name} changed" + f" from {before or 'nothing'} to {now or 'nothing'}" * brief
+        if step.settings != record.settings:
+            return _changed_setting(record.settings, step.settings)
         if list(step.command) != list(record.command):
             added = [f"+{word}" for word in step.command if word not in record.command]
             removed = [f"-{word}" for word in record.command if word not in step.command]
@@ -144,6 +141,15 @@ class Workspace:
         full = self.folder / path
         full = Path(os.path.realpath(full)) if full.is_relative_to(self.folder) else full
         return str(full.relative_to(self.root) if full.is_relative_to(self.root) else full)
+
+
+def _changed_setting(old: Mapping[str, str], new: Mapping[str, str]) -> str:
+    """The first setting that differs, in words."""
+    name = next(name for name in {**new, **old} if old.get(name) != new.get(name))
+    before, now = old.get(name), new.get(name)
+    if len(f"{before}{now}") >= 60:
+        return f"{name} changed"
+    return f"{name} changed from {before or 'nothing'} to {now or 'nothing'}"
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A TOML file whose values know their places. Reading one notes each fault and goes on."""
+"""A TOML file whose values know their source spans. Reading it collects the errors and goes on."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ _KINDS = {str: "a string", int: "an integer", float: "a float", bool: "a boolean
 
 
 class Node(NamedTuple):
-    """`value` is None where the key is absent."""
+    """One value of the document, with its path. `value` is None where the key is absent."""
 
     value: Any
     path: KeyPath
     locator: Locator
-    faults: list[Diagnostic]  # shared by all nodes of a reading
+    errors: list[Diagnostic]  # shared by all nodes of a reading
 
     @property
     def span(self) -> Span:
@@ -56,24 +56,24 @@ class Node(NamedTuple):
     def child(self, key: str) -> Node:
         return self._replace(value=self.value.get(key) if type(self.value) is dict else None, path=(*self.path, key))
 
-    def fault(self, message: str, help: str | None = None, span: Span | None = None) -> None:
-        self.faults.append(Diagnostic(message, span or self.span, help))
-        if len(self.faults) >= MAX_ERRORS:
-            raise LimitExceeded(*in_order(self.faults), *too_many_errors().diagnostics)
+    def add_error(self, message: str, help: str | None = None, span: Span | None = None) -> None:
+        self.errors.append(Diagnostic(message, span or self.span, help))
+        if len(self.errors) >= MAX_ERRORS:
+            raise LimitExceeded(*in_order(self.errors), *too_many_errors().diagnostics)
 
     @contextmanager
-    def noting_faults(self) -> Iterator[None]:
+    def collecting_errors(self) -> Iterator[None]:
         try:
             yield
         except UserError as problem:
-            self.faults.extend(problem.diagnostics)
+            self.errors.extend(problem.diagnostics)
 
     def has(self, *kinds: type) -> bool:
-        """Whether it is present and of one of the kinds. Another kind is a fault."""
+        """Whether it is present and of one of the kinds. Another kind is an error."""
         if self.value is not None and type(self.value) not in kinds:
             subject = f"each item of `{self.name}`" if isinstance(self.path[-1], int) else f"`{self.name}`"
             expected = " or ".join(_KINDS[kind] for kind in kinds)
-            self.fault(f"{subject} must be {expected}, not {_KINDS.get(type(self.value), 'a date or time')}")
+            self.add_error(f"{subject} must be {expected}, not {_KINDS.get(type(self.value), 'a date or time')}")
         return type(self.value) in kinds
 
     def get(self, default: T) -> T:
@@ -81,12 +81,12 @@ class Node(NamedTuple):
         return value
 
     def choice(self, choices: tuple[T, ...]) -> T:
-        """The first is the default."""
+        """The value, which must be one of `choices`. The first is the default."""
         if self.has(str):
             if self.value in choices:
                 return choices[choices.index(self.value)]
             listed = " or ".join(f'"{each}"' for each in choices)
-            self.fault(f'`{self.name}` takes {listed}, not "{self.value}"', suggest(self.value, map(str, choices)))
+            self.add_error(f'`{self.name}` takes {listed}, not "{self.value}"', suggest(self.value, map(str, choices)))
         return choices[0]
 
     def entries(self) -> list[Node]:
@@ -106,10 +106,11 @@ class Node(NamedTuple):
         return [item for item in self.one_or_more() if item.has(str)]
 
     def words(self) -> list[Node]:
-        """Strings for a command line."""
-        for item in (items := self.strings()):
+        """The strings, checked as arguments for a command line."""
+        items = self.strings()
+        for item in items:
             if not item.value.isprintable():
-                item.fault(f"each item of `{self.name}` must be one line of text")
+                item.add_error(f"each item of `{self.name}` must be one line of text")
         return items
 
     def allow(self, keys: Collection[str]) -> None:
@@ -117,19 +118,19 @@ class Node(NamedTuple):
             if entry.key.text not in keys:
                 place = f" in [{'.'.join(map(str, self.path))}]" if self.path else ""
                 near = suggest(entry.key.text, keys) or f"the keys here are {', '.join(sorted(keys))}"
-                self.fault(f"unknown key `{entry.key.text}`{place}", near, entry.key.span)
+                self.add_error(f"unknown key `{entry.key.text}`{place}", near, entry.key.span)
 
     def require(self, key: str, help: str | None = None) -> Node:
         if self.child(key).value is None and type(self.value) is dict:
-            self.fault(f"[{'.'.join(map(str, self.path))}] needs `{key}`", help, self.key.span)
+            self.add_error(f"[{'.'.join(map(str, self.path))}] needs `{key}`", help, self.key.span)
         return self.child(key)
 
 
-def in_order(faults: list[Diagnostic]) -> list[Diagnostic]:
-    return sorted(faults, key=lambda fault: (fault.span.source.name, fault.span.start) if fault.span else ("", 0))
+def in_order(errors: list[Diagnostic]) -> list[Diagnostic]:
+    return sorted(errors, key=lambda each: (each.span.source.name, each.span.start) if each.span else ("", 0))
 
 
-def read_document(path: Path, faults: list[Diagnostic]) -> Node:
+def read_document(path: Path, errors: list[Diagnostic]) -> Node:
     if path.stat().st_size > MAX_BYTES:
         raise error(f"{path.name} is larger than the limit of {MAX_BYTES >> 20} MiB")
     source = Source(path.name, path.read_text(encoding="utf-8-sig", errors="replace"))
@@ -145,7 +146,7 @@ def read_document(path: Path, faults: list[Diagnostic]) -> Node:
         raise error("a number has too many digits", Span(source, 0, 0)) from None
     if _is_deeper(data, MAX_NESTING):
         raise too_deep
-    return Node(data, (), Locator(source), faults)
+    return Node(data, (), Locator(source), errors)
 
 
 def _syntax_error(source: Source, said: str) -> UserError:

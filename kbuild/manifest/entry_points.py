@@ -38,7 +38,7 @@ def _read(table: Node) -> EntryPoint:
     shared_memory, cpu = table.child("shared-memory"), table.child("cpu")
     kernel, threads, grid = table.child("kernel"), table.child("threads"), table.child("grid")
     if threads.value is not None and grid.value is not None:
-        table.fault("an entry point takes `threads` or `grid`, not both", span=grid.key.span)
+        table.add_error("an entry point takes `threads` or `grid`, not both", span=grid.key.span)
     return EntryPoint(
         name=table.key,
         kernel=_expression(kernel) if kernel.has(str) else table.key,
@@ -65,7 +65,7 @@ def _expression(node: Node) -> Located:
 
 def _dtypes(node: Node) -> tuple[Located, ...]:
     if node.value == []:
-        node.fault("`dtypes` needs at least one dtype")
+        node.add_error("`dtypes` needs at least one dtype")
     listed = [Located(item.choice(DTYPES), item.span) for item in node.one_or_more()]
     return tuple({dtype.text: dtype for dtype in listed}.values())
 
@@ -80,5 +80,5 @@ def _output(entry: Node) -> Output:
 
 def _dimensions(node: Node) -> tuple[Located, ...]:
     if isinstance(node.value, list) and not 1 <= len(node.value) <= 3:
-        node.fault(f"`{node.name}` takes one to three expressions, not {len(node.value)}")
+        node.add_error(f"`{node.name}` takes one to three expressions, not {len(node.value)}")
     return _sizes(node)

@@ -35,7 +35,7 @@ class Locator:
         return self.keys.get(path) or Span(self.source, 0, 0)
 
     def value(self, path: KeyPath) -> Span:
-        """Of the nearest enclosing value or table, where the path itself is absent."""
+        """The span of a value; or, where it is absent, of the nearest enclosing value or table."""
         while path and path not in self.values and path not in self.keys:
             path = path[:-1]
         return self.values.get(path) or self.key(path)
@@ -49,7 +49,8 @@ class Locator:
 
     def _accept(self, text: str) -> bool:
         found = self._peek() == text
-        self._position += found
+        if found:
+            self._position += 1
         return found
 
     # document = ("[" key "]" | "[[" key "]]" | pair)*
@@ -66,7 +67,7 @@ class Locator:
                 lengths[table] += 1
                 table = (*table, lengths[table] - 1)
             self.keys[table] = self._tokens[self._position - 1]
-            self._position += 1 + in_array
+            self._position += 2 if in_array else 1
 
     # pair = key "=" value
     def _pair(self, table: KeyPath) -> None:

@@ -44,7 +44,7 @@ class Module(NamedTuple):
 
     @property
     def subpackages(self) -> list[str]:
-        """Those that it lies in: `a` and `a.b` for `a.b.ops`."""
+        """The subpackages that it lies in: `a` and `a.b` for `a.b.ops`."""
         return list(itertools.accumulate(self.name.text.split(".")[:-1], "{}.{}".format))
 
 
@@ -53,11 +53,11 @@ def is_importable(name: str) -> bool:
 
 
 def read_module(table: Node, package: str, root: Path, operators: set[str]) -> Module:
-    """`operators` has the names of earlier modules' entry points, and gains this one's."""
+    """Reads one module's table. `operators` has the names of earlier modules' entry points, and gains this one's."""
     name = table.key
     parts = name.text.split(".")
     if len(name.text) > 100 or any(not is_importable(part) or part.startswith(("__", "_kbuild")) for part in parts):
-        table.fault(f"`{name.text}` cannot be the name of a module", "use a name that Python can import", name.span)
+        table.add_error(f"`{name.text}` cannot be the name of a module", "use a name that Python can import", name.span)
     table.allow((*_KEYS, *_NATIVE_KEYS))
     defines = {entry.key.text: entry.value for entry in _define_entries(table.child("defines")) if _is_value(entry)}
     sources, matches = read_sources(table.require("sources", 'such as sources = ["kernels/*.slang"]'), root)
@@ -77,24 +77,26 @@ def read_module(table: Node, package: str, root: Path, operators: set[str]) -> M
         label = f"{name.text}[{chosen}]" if values else name.text
         # All operators of a package share one namespace in `torch.ops`.
         suffix = f"__{digest_of(chosen)[:8]}" if variants else ""
-        entry_points = tuple(
-            each._replace(operator=f"{'_'.join(parts)}__" * (each.name.text in operators) + each.name.text + suffix)
-            for each in common.entry_points
-        )
-        extension = common._replace(label=label, defines=texts, entry_points=entry_points, varied=tuple(values))
+        entry_points = []
+        for each in common.entry_points:
+            prefix = f"{'_'.join(parts)}__" if each.name.text in operators else ""
+            entry_points.append(each._replace(operator=prefix + each.name.text + suffix))
+        extension = common._replace(label=label, defines=texts, entry_points=tuple(entry_points), varied=tuple(values))
         variants.append(Variant(values, extension))
     operators.update(each.name.text for each in common.entry_points)
     top_level = table.child("top-level")
     if top_level.get(False) and (common.is_bound or len(variants) > 1 or len(parts) > 1 or name.text == package):
         help = 'it needs abi = "torch", a name of its own, and no Slang, entry points or variants'
-        top_level.fault("only a hand-written extension can be a top-level module", help)
+        top_level.add_error("only a hand-written extension can be a top-level module", help)
     return Module(name, tuple(variants), matches, top_level.value is True)
 
 
 def _native(table: Node, sources: tuple[Path, ...], root: Path) -> Native:
     for key in _NATIVE_KEYS:
         if table.child(key).value is not None and not sources:
-            table.fault(f"`{key}` is for CUDA and C++ sources, and the module has none", span=table.child(key).key.span)
+            table.add_error(
+                f"`{key}` is for CUDA and C++ sources, and the module has none", span=table.child(key).key.span
+            )
     return Native(
         sources=sources,
         cxx_flags=_flags(table.child("cxx-flags")),
@@ -107,28 +109,29 @@ def _native(table: Node, sources: tuple[Path, ...], root: Path) -> Native:
 
 
 def _flags(node: Node) -> tuple[str, ...]:
-    for item in (items := node.words()):
+    items = node.words()
+    for item in items:
         if not item.value:
-            item.fault(f"each item of `{node.name}` must be one line of text")
+            item.add_error(f"each item of `{node.name}` must be one line of text")
         for pattern, help in _KEYED_FLAGS.items():
             if re.fullmatch(pattern, item.value):
-                item.fault(f"`{node.name}` cannot have `{item.value}`", help)
+                item.add_error(f"`{node.name}` cannot have `{item.value}`", help)
     return tuple(item.value for item in items)
 
 
 def _define_entries(table: Node) -> list[Node]:
     entries = table.entries()
     for entry in entries:
-        with entry.noting_faults():
+        with entry.collecting_errors():
             require_define_name(*entry.key)
     return entries
 
 
 def _is_value(node: Node) -> bool:
     if isinstance(node.value, float) and not math.isfinite(node.value):
-        node.fault(f"`{node.name}` must be finite")
+        node.add_error(f"`{node.name}` must be finite")
     if isinstance(node.value, str) and "\0" in node.value:
-        node.fault("a define cannot hold a null character")
+        node.add_error("a define cannot hold a null character")
     return node.has(*_DEFINE_KINDS)
 
 
@@ -140,41 +143,46 @@ def _combinations(table: Node, defines: Node) -> list[dict[str, DefineValue]]:
         values: dict[str, DefineValue] = {}
         for item in filter(_is_value, entry.items()):
             if define_text(item.value) in values:
-                item.fault(f"`{entry.name}` lists {define_text(item.value)} twice")
+                item.add_error(f"`{entry.name}` lists {define_text(item.value)} twice")
             values[define_text(item.value)] = item.value
         if entry.value == []:
-            entry.fault(f"`{entry.name}` needs at least one value")
+            entry.add_error(f"`{entry.name}` needs at least one value")
         default = defines.child(entry.name)
         if values and type(default.value) in _DEFINE_KINDS:
-            if (text := define_text(default.value)) in values:
+            text = define_text(default.value)
+            if text in values:
                 values = {text: values[text]} | values
             else:
-                default.fault(f"`{entry.name}` is {text}, which is not among its variants: {', '.join(values)}")
+                default.add_error(f"`{entry.name}` is {text}, which is not among its variants: {', '.join(values)}")
         axes[entry.name] = list(values.values())
-    if (count := math.prod(map(len, axes.values()))) > MAX_VARIANTS:
+    count = math.prod(map(len, axes.values()))
+    if count > MAX_VARIANTS:
         shown = count if count < 10**9 else "over a billion"
-        table.fault(f"these variants make {shown} combinations, and the limit is {MAX_VARIANTS}")
+        table.add_error(f"these variants make {shown} combinations, and the limit is {MAX_VARIANTS}")
         return []
     return [dict(zip(axes, chosen, strict=True)) for chosen in itertools.product(*axes.values())]
 
 
 def _listed_combinations(array: Node, defines: Node) -> list[dict[str, DefineValue]]:
-    """Those that agree with `defines` come first."""
+    """The variants that an array lists. Those that agree with `defines` come first."""
     listed: dict[tuple[str, ...], dict[str, DefineValue]] = {}
     names: list[str] = []
     for item in array.items()[:MAX_VARIANTS]:
         values = {entry.name: entry.value for entry in _define_entries(item) if _is_value(entry)}
         names = names or list(values)
         if not values or values.keys() != set(names):
-            item.fault(f"each variant needs a value for {', '.join(names) or 'some define'}, and no other")
-        elif (texts := tuple(define_text(values[name]) for name in names)) in listed:
-            item.fault("this variant is listed twice")
+            item.add_error(f"each variant needs a value for {', '.join(names) or 'some define'}, and no other")
+            continue
+        texts = tuple(define_text(values[name]) for name in names)
+        if texts in listed:
+            item.add_error("this variant is listed twice")
         else:
             listed[texts] = {name: values[name] for name in names}
     if not 1 <= len(array.value) <= MAX_VARIANTS:
-        array.fault(f"`variants` takes 1 to {MAX_VARIANTS} combinations")
-    stated = {name: define_text(value) for name in names if type(value := defines.child(name).value) in _DEFINE_KINDS}
+        array.add_error(f"`variants` takes 1 to {MAX_VARIANTS} combinations")
+    defaults = {name: defines.child(name).value for name in names}
+    stated = {name: define_text(value) for name, value in defaults.items() if type(value) in _DEFINE_KINDS}
     agreeing = {texts: each for texts, each in listed.items() if stated.items() <= set(zip(names, texts, strict=True))}
     if listed and not agreeing:
-        defines.fault("these values are not among the variants")
+        defines.add_error("these values are not among the variants")
     return list((agreeing | listed).values())

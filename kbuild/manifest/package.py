@@ -50,16 +50,16 @@ def python_packages(root: Path, name: str) -> list[Path]:
 def read_package(document: Node, root: Path) -> Node:
     table = document.child("package")
     if table.value is None and (root / PYPROJECT).is_file():
-        table = read_document(root / PYPROJECT, document.faults).child("project")
+        table = read_document(root / PYPROJECT, document.errors).child("project")
     if table.value is None:
-        document.fault("the package has no name or version", "add [package] here, or [project] to pyproject.toml")
+        document.add_error("the package has no name or version", "add [package] here, or [project] to pyproject.toml")
     table.allow(_KEYS)
     version = table.require("version", 'such as version = "0.1.0"')
     if version.has(str) and len(version.value) > MAX_VERSION_LENGTH:
-        version.fault(f"a version may have up to {MAX_VERSION_LENGTH} characters")
+        version.add_error(f"a version may have up to {MAX_VERSION_LENGTH} characters")
     for key in table.child("dynamic").strings():
         if key.value not in _DYNAMIC:
-            key.fault(f"kbuild cannot work out `{key.value}`, so it cannot be `dynamic`", "give it its value")
+            key.add_error(f"kbuild cannot work out `{key.value}`, so it cannot be `dynamic`", "give it its value")
     _require_single_lines(table)
     _require_names(table)
     return table
@@ -71,13 +71,15 @@ def read_import_name(package: Node, root: Path) -> str:
         return ""
     if not is_package_name(name.value):
         advice = "use letters, digits, `-` and `_`, starting with a letter, and no Python keyword"
-        name.fault(f"`{name.value}` cannot be the name of a package", advice)
+        name.add_error(f"`{name.value}` cannot be the name of a package", advice)
         return ""
     import_name = import_name_of(name.value)
     if is_taken(import_name):
-        name.fault(f"`{name.value}` cannot be the name of a package", "Python, torch or kbuild has a use for that name")
+        name.add_error(
+            f"`{name.value}` cannot be the name of a package", "Python, torch or kbuild has a use for that name"
+        )
     if len(python_packages(root, import_name)) > 1:
-        name.fault(f"both {import_name}/ and src/{import_name}/ could be the package", "keep one of them")
+        name.add_error(f"both {import_name}/ and src/{import_name}/ could be the package", "keep one of them")
     return import_name
 
 
@@ -86,13 +88,13 @@ def _breaks_line(text: str) -> bool:
 
 
 def _require_single_lines(node: Node) -> None:
-    """A line break would start another field of the metadata."""
+    """Reports every line break in a key or a value, since it would start another field of the metadata."""
     if isinstance(node.value, str) and node.path[1:] not in (("readme", "text"), ("license", "text")):
         if _breaks_line(node.value):
-            node.fault(f"`{node.name}` must be one line of text")
+            node.add_error(f"`{node.name}` must be one line of text")
     for member in node.entries() if isinstance(node.value, dict) else ():
         if _breaks_line(member.name):
-            member.fault("a key must be one line of text", span=member.key.span)
+            member.add_error("a key must be one line of text", span=member.key.span)
         _require_single_lines(member)
     for member in node.items() if isinstance(node.value, list) else ():
         _require_single_lines(member)
@@ -110,7 +112,7 @@ def _require_names(table: Node) -> None:
     for what, (entries, pattern) in named.items():
         for entry in entries:
             if not re.fullmatch(pattern, entry.name):
-                entry.fault(f"`{entry.name}` cannot be the name of {what}", span=entry.key.span)
+                entry.add_error(f"`{entry.name}` cannot be the name of {what}", span=entry.key.span)
     for entry in scripts + plugins:
         if entry.has(str) and not re.fullmatch(_OBJECT, entry.value):
-            entry.fault(f"`{entry.value}` does not name a Python object", "write it as `package.module:function`")
+            entry.add_error(f"`{entry.value}` does not name a Python object", "write it as `package.module:function`")

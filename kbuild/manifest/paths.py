@@ -21,16 +21,17 @@ def is_output(name: str | Path) -> bool:
 
 
 def read_folders(node: Node, root: Path) -> tuple[str, ...]:
-    for item in (items := _paths(node)):
+    items = _paths(node)
+    for item in items:
         if not os.path.isdir(root / item.value):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
-            item.fault(f"there is no folder `{item.value}`", _near_path(root, item.value))
+            item.add_error(f"there is no folder `{item.value}`", _near_path(root, item.value))
     return tuple(str(root / item.value) for item in items)
 
 
 def read_sources(node: Node, root: Path) -> tuple[tuple[Path, ...], dict[str, list[str]]]:
-    """Each file once, and what each pattern found."""
+    """The source files, each once, and what each pattern matched."""
     if node.value == []:
-        node.fault("`sources` needs at least one file")
+        node.add_error("`sources` needs at least one file")
     sources: dict[tuple[int, int], Path] = {}
     matches = {}
     for item in _paths(node):
@@ -40,31 +41,34 @@ def read_sources(node: Node, root: Path) -> tuple[tuple[Path, ...], dict[str, li
         found = glob.iglob(pattern, root_dir=root, recursive=True)  # noqa: PTH207
         names = matches[pattern] = sorted(islice(found, MAX_MATCHES + 1))
         if len(names) > MAX_MATCHES:
-            item.fault(f"`{item.value}` matches more than {MAX_MATCHES:,} paths", "a link to a folder may loop")
+            item.add_error(f"`{item.value}` matches more than {MAX_MATCHES:,} paths", "a link to a folder may loop")
             continue
         paths = [root / name for name in names if is_literal or not is_output(name)]
-        if not (paths := list(filter(os.path.isfile, paths))):
-            item.fault(f"no file matches `{item.value}`", _near_path(root, item.value))
+        paths = list(filter(os.path.isfile, paths))
+        if not paths:
+            item.add_error(f"no file matches `{item.value}`", _near_path(root, item.value))
         for path in paths:
             if path.suffix in (".h", ".hpp", ".cuh"):
-                item.fault(f"{path.name} is a header, not a source", "leave it out: kbuild follows includes")
+                item.add_error(f"{path.name} is a header, not a source", "leave it out: kbuild follows includes")
             status = path.stat()
             sources.setdefault((status.st_dev, status.st_ino), path)
     return tuple(sources.values()), matches
 
 
 def _paths(node: Node) -> list[Node]:
-    for item in (items := node.strings()):
+    items = node.strings()
+    for item in items:
         if "\0" in item.value:
-            item.fault("a path cannot hold a null character")
+            item.add_error("a path cannot hold a null character")
     return [item for item in items if "\0" not in item.value]
 
 
 def _near_path(root: Path, text: str) -> str | None:
-    """Mends the first part of the path that does not exist."""
+    """A spelling suggestion for the first part of the path that does not exist."""
     parts = Path(text).parts
     for index, part in enumerate(parts):
         names = glob.glob("*", root_dir=root.joinpath(*parts[:index]))  # noqa: PTH207 - it hides unreadable folders
-        if part not in names and (near := suggest(part, names)):
+        near = None if part in names else suggest(part, names)
+        if near:
             return near
     return None

@@ -59,15 +59,16 @@ def find_root(start: Path) -> Path | None:
 
 def require_root(folder: Path | None) -> Path:
     """The project at or above `folder`, or the current one."""
-    if root := find_root(folder or Path()):
+    root = find_root(folder or Path())
+    if root:
         return root
     help = "`kbuild init DIR` makes a project"
     raise error(f"there is no {MANIFEST} in {folder or Path.cwd()} or above it", help=help)
 
 
 def read_project(root: Path) -> Project:
-    faults: list[Diagnostic] = []
-    document = read_document(root / MANIFEST, faults)
+    errors: list[Diagnostic] = []
+    document = read_document(root / MANIFEST, errors)
     version = document.child("manifest-version")
     if version.get(FORMAT) != FORMAT:  # nothing else can be trusted, so nothing else is reported
         message = f"this kbuild reads manifests of version {FORMAT}, not {version.value}"
@@ -78,10 +79,10 @@ def read_project(root: Path) -> Project:
     config = _config(document.child("build"))
     tables = document.child("modules")
     if tables.value in (None, {}):
-        tables.fault("the manifest has no modules", 'add [modules.ops] with sources = ["kernels/*.slang"]')
+        tables.add_error("the manifest has no modules", 'add [modules.ops] with sources = ["kernels/*.slang"]')
     modules = _modules(tables, import_name, root)
-    if faults:
-        raise UserError(*in_order(faults))
+    if errors:
+        raise UserError(*in_order(errors))
     return Project(root, package, import_name, config, modules)
 
 
@@ -89,15 +90,19 @@ def _modules(tables: Node, import_name: str, root: Path) -> tuple[Module, ...]:
     operators: set[str] = set()
     modules, libraries = [], 0
     for table in tables.entries():
-        modules.append(module := read_module(table, import_name, root, operators))
+        module = read_module(table, import_name, root, operators)
+        modules.append(module)
         if module.is_top_level and is_taken(module.name.text):
-            table.fault(f"a top-level `{module.name.text}` would clash with another module", span=module.name.span)
-        if (libraries := libraries + len(module.variants)) > MAX_LIBRARIES:
-            table.fault(f"modules and their variants pass the limit of {MAX_LIBRARIES:,} here", span=module.name.span)
+            table.add_error(f"a top-level `{module.name.text}` would clash with another module", span=module.name.span)
+        libraries += len(module.variants)
+        if libraries > MAX_LIBRARIES:
+            table.add_error(
+                f"modules and their variants pass the limit of {MAX_LIBRARIES:,} here", span=module.name.span
+            )
             break
     subpackages = {subpackage for module in modules for subpackage in module.subpackages}
     for name in (module.name for module in modules if module.name.text in subpackages):
-        tables.fault(f"the module `{name.text}` cannot hold another", "rename one of them", name.span)
+        tables.add_error(f"the module `{name.text}` cannot hold another", "rename one of them", name.span)
     return tuple(modules)
 
 
@@ -105,15 +110,15 @@ def _config(table: Node) -> Config:
     table.allow(_BUILD_KEYS)
     backends, listed_archs = table.child("backends"), table.child("cuda-archs")
     if backends.value == []:
-        backends.fault("`backends` needs at least one of them", 'use "cuda", "cpu" or both')
+        backends.add_error("`backends` needs at least one of them", 'use "cuda", "cpu" or both')
     chosen = [item.choice(BACKENDS) for item in backends.one_or_more()] or BACKENDS
     archs: list[Arch] = []
     for item in listed_archs.strings():
-        with item.noting_faults():
+        with item.collecting_errors():
             archs += parse_archs(item.value, item.span)
     version, cuda_version = table.child("cuda-version"), None
     if version.has(str, int):
-        with version.noting_faults():
+        with version.collecting_errors():
             cuda_version = parse_cuda_version(str(version.value), version.span)
     launcher = table.child("launcher")
     return Config(

@@ -31,7 +31,7 @@ _UNLISTED_NAME = "package/unlisted/wheel-name"  # like `WHEEL_NAME`, for the whe
 
 
 class Overrides(NamedTuple):
-    """What the command line says, over the manifest."""
+    """The settings from the command line, which take precedence over the manifest's."""
 
     backends: Sequence[str] = ()
     cuda_archs: Sequence[Arch] = ()
@@ -75,7 +75,7 @@ class Built(NamedTuple):
 
 @contextmanager
 def built_project(root: Path, overrides: Overrides, observer: Observer, in_dist: bool = True) -> Iterator[Built]:
-    """No other build touches the wheel until the block ends. An installer's wheel is kept out of dist/."""
+    """Builds the project's wheel, and holds its lock until the block ends. An installer's wheel stays out of dist/."""
     with _workspace_for(overrides.machine, root, observer) as workspace:
         project = None
         try:
@@ -90,7 +90,7 @@ def built_project(root: Path, overrides: Overrides, observer: Observer, in_dist:
 
 @contextmanager
 def _workspace_for(machine: str, root: Path, observer: Observer) -> Iterator[Workspace]:
-    """Another machine's lies inside this one's, so that building for each in turn repeats no work."""
+    """Opens the workspace for a machine. Another machine's lies inside this one's, so that neither undoes the other."""
     folder = workspace_of(root)
     with ExitStack() as stack:
         if machine != own_machine():

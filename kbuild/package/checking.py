@@ -16,7 +16,7 @@ from kbuild.plan.extension import Config, Extension, require_slang
 
 
 class Additions(NamedTuple):
-    """-D and -I."""
+    """The defines and include folders that -D and -I add."""
 
     defines: Sequence[tuple[str, str]] = ()
     include_dirs: Sequence[Path] = ()
@@ -29,7 +29,7 @@ class Additions(NamedTuple):
 
 
 def check_paths(paths: Sequence[Path], additions: Additions) -> list[Diagnostic]:
-    """A folder or a manifest stands for its project."""
+    """The diagnostics for some files and projects. A folder or a manifest stands for its project."""
     found = _Findings()
     for path in paths:
         with found:
@@ -41,7 +41,7 @@ def check_paths(paths: Sequence[Path], additions: Additions) -> list[Diagnostic]
 
 
 def check_project(root: Path, additions: Additions, files: Files | None = None) -> list[Diagnostic]:
-    """Every source under every variant, the entry points, and what the wheel would hold."""
+    """The diagnostics for every source under every variant, the entry points, and what the wheel would hold."""
     from kbuild.compiler.binding.module import bind_module
     from kbuild.package.wheel.contents import wheel_contents
     from kbuild.package.wheel.metadata import read_metadata
@@ -94,7 +94,8 @@ def _uses(path: Path, additions: Additions) -> tuple[Config, list[Extension]]:
     """The extensions that a file is a source of; failing that, those that could import it."""
     require_slang(path)
     config, extensions = Config(), []
-    if root := find_root(path.absolute().parent):
+    root = find_root(path.absolute().parent)
+    if root:
         project, real = read_project(root), path.resolve()
         config = project.config
         extensions = [each for each in project.extensions if real in map(Path.resolve, each.sources)]
@@ -108,7 +109,7 @@ def _is_in_reach(path: Path, extension: Extension) -> bool:
 
 
 class _Findings:
-    """Each diagnostic once. As a context, it takes those of a UserError and lets the work go on."""
+    """A set of distinct diagnostics. As a context manager, it takes those of a UserError and lets the work go on."""
 
     def __init__(self) -> None:
         self._by_text: dict[str, Diagnostic] = {}

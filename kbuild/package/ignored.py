@@ -14,7 +14,7 @@ from kbuild.manifest.project import MANIFEST
 
 
 def ignored_files(root: Path, names: Collection[Path]) -> set[Path]:
-    """`names` are relative to the project, and pass through no link."""
+    """Those of `names` that git ignores. They are relative to the project, and pass through no link."""
     if not which("git"):
         if any((root / folder / ".gitignore").exists() for name in names for folder in name.parents):
             raise error("kbuild needs git to tell which files .gitignore lists", help="install git")

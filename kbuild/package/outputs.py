@@ -23,7 +23,7 @@ _OUTDATED = ".kbuild-outdated"
 
 
 def workspace_of(root: Path) -> Path:
-    """It may be a link to another disk, but not to a folder with files that a build could overwrite."""
+    """The project's build folder. It may be a link to another disk, but not to files that a build could overwrite."""
     folder = root / WORKSPACE
     if folder.is_symlink():
         names = os.listdir(folder) if folder.is_dir() else None  # noqa: PTH208
@@ -57,12 +57,12 @@ def _wheels_like(wheel: Path, any_version: bool = False) -> list[Path]:
 
 
 def _leftovers(folder: Path) -> list[Path]:
-    """Of killed and failed builds."""
+    """The files that killed and failed builds left in a folder."""
     return [] if folder.is_symlink() else [*folder.glob(f".*{PARTIAL}"), *folder.glob(f".*{_OUTDATED}")]
 
 
 def _wheels(root: Path, project: Project | None, any_version: bool) -> list[Path]:
-    """A manifest that cannot be read leaves only the last build to say which wheels are the project's."""
+    """The project's wheels in dist/. If the manifest cannot be read, only the last build says which those are."""
     from packaging.utils import canonicalize_name
     from packaging.version import InvalidVersion, Version
 
@@ -75,7 +75,7 @@ def _wheels(root: Path, project: Project | None, any_version: bool) -> list[Path
 
 
 def _is_for(wheel: Path, machine: str) -> bool:
-    """And for this kind of Python: free-threaded or not."""
+    """Whether a wheel is for this machine, and for this kind of Python: free-threaded or not."""
     return wheel.stem.endswith(f"_{machine}") and bool(re.search(r"-cp\d+td?-[^-]+$", wheel.stem)) == FREE_THREADED
 
 
@@ -85,13 +85,16 @@ def _remove(paths: Sequence[Path]) -> None:
 
 
 def remove_superseded(wheel: Path, machine: str, any_version: bool) -> None:
-    """Other builds of the package for the same machine beside it, and what killed and failed builds left."""
+    """Removes the package's other wheels for the same machine beside it, and what killed and failed builds left."""
     _remove([other for other in _wheels_like(wheel, any_version) if other != wheel and _is_for(other, machine)])
     _remove(_leftovers(wheel.parent))
 
 
 def set_aside_outdated(root: Path, project: Project | None, machine: str) -> None:
-    """After a failed build, an older wheel must not pass for its result. Nor may a full disk cost the last good one."""
+    """Hides the older wheels after a failed build, so that none passes for its result.
+
+    They are renamed rather than deleted, so that a full disk does not cost the last good one.
+    """
     with suppress(OSError):
         for wheel in _wheels(root, project, any_version=False):
             if _is_for(wheel, machine):
@@ -105,7 +108,7 @@ def hub_variants(root: Path, machine: str = "*") -> list[Path]:
 
 
 def clean(root: Path, observer: Observer) -> list[Path]:
-    """Gives what it removed."""
+    """Removes what kbuild built, and returns the paths."""
     project = None
     with suppress(UserError):
         project = read_project(root)

@@ -19,7 +19,7 @@ _TAKEN_BY_TEMPLATES = ("pytest", "numpy", "tests", "kernels")
 
 
 def create_project(folder: Path, template: str, name: str | None, ci: str | None, kbuild_url: str | None) -> str:
-    """Writes all of the template's files, or none. Gives the package's name.
+    """Writes all of the template's files, or none. Returns the package's name.
 
     Isolated builds and CI get kbuild from `kbuild_url`, or else from their index.
     """
@@ -30,7 +30,8 @@ def create_project(folder: Path, template: str, name: str | None, ci: str | None
     words = {"@NAME@": name, "@PACKAGE@": import_name_of(name), "@SOURCE@": source}
     files = _template_files("common", words) | _template_files(template, words)
     files |= _template_files(f"ci/{ci}", words) if ci else {}
-    if existing := [path for path in files if os.path.lexists(folder / path)]:
+    existing = [path for path in files if os.path.lexists(folder / path)]
+    if existing:
         raise error(f"{folder} already has {', '.join(existing)}", help="kbuild init never overwrites a file")
     written = []
     try:
@@ -62,7 +63,8 @@ def own_url() -> str | None:
     if not _INSTALLED_TEMPLATES.is_dir():
         return KBUILD_FOLDER.parent.as_uri()
     for installed in distributions(name="kbuild", path=[str(KBUILD_FOLDER.parent)]):
-        if origin := json.loads(installed.read_text("direct_url.json") or "{}"):
+        origin = json.loads(installed.read_text("direct_url.json") or "{}")
+        if origin:
             vcs, inner = origin.get("vcs_info"), origin.get("subdirectory")
             url = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else str(origin["url"])
             return f"{url}#subdirectory={inner}" if inner else url

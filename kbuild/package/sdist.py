@@ -83,11 +83,13 @@ def _chosen_files(project: Project, observer: Observer) -> list[Path]:
 
 def _needed_files(project: Project) -> Iterator[Path]:
     files = Files(project.root)
-    if faults := [each for each in check_project(project.root, Additions(), files) if each.severity == "error"]:
-        raise UserError(*faults)
+    errors = [each for each in check_project(project.root, Additions(), files) if each.severity == "error"]
+    if errors:
+        raise UserError(*errors)
     sources = [*files.read, *(source for extension in project.extensions for source in extension.native.sources)]
     for path in (project.root / MANIFEST, project.root / PYPROJECT, *map(Path, metadata_files(project)), *sources):
-        if (name := _name(project.root, path)) is None:
+        name = _name(project.root, path)
+        if name is None:
             raise error(f"the build needs {path}, but an sdist cannot hold it: it lies outside the project")
         yield name
 
@@ -107,6 +109,6 @@ def _may_hold_sources(folder: Path, root: Path) -> bool:
 
 
 def _name(root: Path, path: Path) -> Path | None:
-    """None outside the project."""
+    """The path relative to the project, or None if it lies outside."""
     name = Path(os.path.relpath(path, root))
     return None if ".." in name.parts else name

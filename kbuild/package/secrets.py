@@ -25,7 +25,7 @@ def looks_secret(path: Path) -> bool:
 
 
 def local_secrets(root: Path, paths: Iterable[Path]) -> set[Path]:
-    """Those that are named like secrets, and that git ignores. One that is committed is meant to be shared."""
+    """The paths that are named like secrets and that git ignores. One that is committed is meant to be shared."""
     suspects = {
         Path(os.path.relpath(path.resolve(), root.resolve())): path for path in paths if _NAMES.fullmatch(path.name)
     }

@@ -24,7 +24,7 @@ _PYTEST_USAGE_ERROR = 4
 def run_tests(
     root: Path, overrides: Overrides, observer: Observer, pytest_arguments: Sequence[str], junit_xml: Path | None
 ) -> int:
-    """Gives the exit status."""
+    """Builds the project, runs pytest against its wheel, and returns the exit status."""
     if junit_xml is None:
         return _run_pytest(root, overrides, observer, pytest_arguments)
     junit_xml.unlink(missing_ok=True)  # an older report must not pass for this run's

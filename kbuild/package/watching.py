@@ -19,7 +19,7 @@ _PAUSE = 0.2
 
 
 class Watch:
-    """Made before a build, so that an edit during the build counts."""
+    """Waits for a project's files to change. It is made before a build, so that an edit during the build counts."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -27,7 +27,7 @@ class Watch:
         self._outline_before = self._outline()
 
     def wait(self, files: Mapping[str, str | None]) -> None:
-        """`files` are those that the build looked at, with their digests."""
+        """Returns after a change. `files` are those that the build looked at, with their digests."""
         while self._outline() == self._outline_before:
             if any(self._digests.file(path) != digest for path, digest in files.items()):
                 break

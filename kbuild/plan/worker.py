@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from kbuild.compiler.files import Files
-from kbuild.diagnostics import Diagnostic, UserError, os_fault
+from kbuild.diagnostics import Diagnostic, UserError, os_diagnostic
 from kbuild.engine.atomic_files import write_atomically, write_if_changed
 from kbuild.engine.plain_paths import plain_folder
 from kbuild.engine.steps import Report, flags_file
@@ -28,7 +28,7 @@ def main() -> NoReturn:
     except UserError as problem:
         report = Report(problem.diagnostics)
     except OSError as problem:
-        report = Report((os_fault(problem),))
+        report = Report((os_diagnostic(problem),))
     write_atomically(report_path, pickle.dumps(report))
     os._exit(any(found.severity == "error" for found in report.diagnostics))  # freeing the IR would take longer
 

@@ -20,12 +20,12 @@ STAMP = "made-from.json"
 
 
 def install(package: str, root: str, folder: str, options: dict[str, Any], uv: list[str]) -> None:
-    """If uv made the install, `uv` is that program and the settings that it was given."""
+    """Adds the import hook. If uv made the install, `uv` is that program and the settings that it was given."""
     sys.meta_path.insert(0, _Finder(package, root, folder, options, uv))
 
 
 def file_digest(path: Path) -> str | None:
-    """As the build takes it. None if there is no such file."""
+    """A file's digest, as the build computes it, or None if there is no such file."""
     import hashlib
 
     try:
@@ -82,7 +82,9 @@ class _Finder:
             from kbuild.package.editable import rebuild
 
             rebuild(self.package, self.root, self.folder, self.options)
-        elif problem := self._rebuild_with_uv():
+            return
+        problem = self._rebuild_with_uv()
+        if problem:
             raise ImportError(
                 f"{self.package} is out of date, and did not build:\n{problem}\n"
                 f"If no source is at fault, run `uv sync --reinstall-package {self.package}`",
@@ -129,7 +131,8 @@ def _why_stale(root: Path, built: Path) -> str | None:
     for pattern, names in stamp["patterns"].items():
         if sorted(glob.glob(pattern, root_dir=root, recursive=True)) != names:  # noqa: PTH207 - as in the manifest
             return f"other files now match {pattern}"
-    if built_for := stamp.get("torch"):
+    built_for = stamp.get("torch")
+    if built_for:
         from importlib.metadata import distributions
 
         torch = next(iter(distributions(name="torch")), None)

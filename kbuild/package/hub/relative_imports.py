@@ -24,7 +24,8 @@ def with_relative_imports(source: bytes, package: str, depth: int) -> bytes:
     lines = text.encode().splitlines(keepends=True)  # the tree counts columns in bytes of UTF-8
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
     for node in sorted(imports, key=lambda node: (node.lineno, node.col_offset), reverse=True):
-        if replacement := _replacement(node, package, depth):
+        replacement = _replacement(node, package, depth)
+        if replacement:
             assert node.end_lineno
             first, last = node.lineno - 1, node.end_lineno - 1
             line = lines[first][: node.col_offset] + replacement.encode() + lines[last][node.end_col_offset :]

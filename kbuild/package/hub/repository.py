@@ -116,7 +116,7 @@ def _package_files(built: Built) -> dict[str, Member]:
 
 
 def _name_libraries_by_content(files: dict[str, Member], project: Project) -> None:
-    """The dynamic linker knows a library by its path, and would give a process that loads a rebuild the old one."""
+    """Puts a digest into each library's name, or a process that loads a rebuild would get the old one by its path."""
     contents = wheel_contents(project, None)
     for old in contents.libraries:
         new = old.replace(".", f"-{digest(files[old].data)[:8]}.", 1)
@@ -142,7 +142,8 @@ def _description(
     name = metadata.canonical_name
     hashes = {path: base64.b64encode(hashlib.sha256(files[path].data).digest()).decode() for path in sorted(files)}
     needed = {str(canonicalize_name(each.name)) for each in metadata.dependencies} - {"torch"}
-    if unlisted := sorted(needed - _DEPENDENCIES.keys()):
+    unlisted = sorted(needed - _DEPENDENCIES.keys())
+    if unlisted:
         message = f"`kernels` neither installs nor checks for {', '.join(unlisted)}, so users must have that already"
         observer.warning(Diagnostic(message, built.project.package.child("dependencies").span, severity="warning"))
     return {
@@ -163,7 +164,10 @@ def _licence(metadata: StandardMetadata) -> str:
 
 
 def _replace_folder(folder: Path, files: Mapping[str, Member]) -> bool:
-    """Whether it differed. Files are replaced and not overwritten, since a process may have loaded them."""
+    """Makes the folder hold these files, and returns whether it differed.
+
+    Files are replaced and not overwritten, since a process may have loaded them.
+    """
     paths = [path for path in folder.rglob("*") if path.is_file() and path.parent.name != "__pycache__"]
     present = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
     if present == {name: member.data for name, member in files.items()}:

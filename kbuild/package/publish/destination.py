@@ -12,7 +12,7 @@ from kbuild.diagnostics import error
 
 
 class Destination(NamedTuple):
-    """What the command line and the environment say."""
+    """The index and the credentials that the command line and the environment name."""
 
     url: str | None
     section: str | None  # of the .pypirc

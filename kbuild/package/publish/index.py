@@ -53,7 +53,7 @@ class Presence(Enum):
 
 class Index:
     def __init__(self, destination: Destination) -> None:
-        """Uses no network."""
+        """Reads the settings, without using the network."""
         self._secrets: list[str] = []
         with self._explaining():
             section = pypirc_section(destination)
@@ -102,11 +102,14 @@ class Index:
         return connection
 
     def presence(self, path: Path) -> Presence:
-        """Indexes answer a second upload each in their own way, and some overwrite, so hashes decide."""
+        """Whether the index has this file, judged by hashes, since indexes differ in how they answer a second
+        upload.
+        """
         with self._explaining():
             pages = self._pages(path)
             for page in pages.values():
-                if link := links(page).get(path.name):
+                link = links(page).get(path.name)
+                if link:
                     return self._compare(link, path.read_bytes())
             denied = {url: page for url, page in pages.items() if page.status_code in _DENIED}
             open_urls = [url for url in self._simple_urls if url not in denied]
@@ -118,11 +121,11 @@ class Index:
             return Presence.NO_PAGE
         problem = f"cannot tell whether {self.url} has {path.name}, which an upload might overwrite"
         if denied:
-            raise self._refusal(problem, denied.popitem()[1])
+            raise self._http_error(problem, denied.popitem()[1])
         raise error(problem, help=UNLISTED_ADVICE)
 
     def _is_listing(self, simple_url: str) -> bool:
-        """If so, a package that has no page there is new, rather than looked for in the wrong place."""
+        """Whether the URL is a listing. If so, a package with no page there is new, rather than listed elsewhere."""
         if self._listing_is_named:
             return True
         try:
@@ -131,7 +134,10 @@ class Index:
             return False
 
     def remove_truncated(self, path: Path) -> bool:
-        """Whether it tried. pypiserver removes a version whole, so the file must be the only one of its version."""
+        """Asks the index to remove a file whose upload was cut off, and returns whether it asked.
+
+        pypiserver removes a version whole, so the file must be the only one of its version.
+        """
         name, version = path.name.removesuffix(".tar.gz").split("-")[:2]
         with self._explaining():
             files = {file for page in self._pages(path).values() for file in links(page)}
@@ -142,17 +148,17 @@ class Index:
         return True
 
     def _pages(self, path: Path) -> dict[str, requests.Response]:
-        """The package's, by the listing's URL."""
+        """The package's pages, by the listing's URL."""
         name = canonicalize_name(path.name.partition("-")[0])
         return {url: page for url in self._simple_urls if (page := self._page(f"{url}/{name}/")) is not None}
 
     def _page(self, url: str, method: str = "GET") -> requests.Response | None:
-        """An index sends requests for what it lacks on to the public one, which must not learn private names."""
+        """Fetches a page; None if it redirects to another host, such as PyPI, which must not learn private names."""
         for _ in range(_MAX_REDIRECTS):
             headers = {"Accept": "text/html", "Cache-Control": "no-cache"}
             page = self._repository.session.request(method, url, headers=headers, allow_redirects=False)
             if page.status_code >= 500:
-                raise self._refusal(f"cannot read {url}", page)
+                raise self._http_error(f"cannot read {url}", page)
             if not page.is_redirect:
                 return page
             url = urljoin(url, page.headers["location"])
@@ -172,13 +178,13 @@ class Index:
         credentials = None if self._is_ours(url) else _no_credentials
         download = self._repository.session.get(url, auth=credentials)  # None stands for the session's
         if not download.ok and not hashed:
-            raise self._refusal(f"cannot download {unquote(Path(urlsplit(url).path).name)} to compare it", download)
+            raise self._http_error(f"cannot download {unquote(Path(urlsplit(url).path).name)} to compare it", download)
         if not download.ok or not data.startswith(download.content):
             return Presence.DIFFERENT
         return Presence.SAME if download.content == data else Presence.TRUNCATED
 
     def check(self, path: Path) -> None:
-        """That twine can read its metadata."""
+        """Raises an error unless twine can read the file's metadata."""
         with self._explaining():
             PackageFile.from_filename(str(path), None)
 
@@ -186,9 +192,9 @@ class Index:
         with self._explaining(), redirect_stdout(sys.stderr):
             answer = self._repository.upload(PackageFile.from_filename(str(path), None))
         if not 200 <= answer.status_code < 300:
-            raise self._refusal(f"{self.url} refused {path.name}", answer)
+            raise self._http_error(f"{self.url} refused {path.name}", answer)
 
-    def _refusal(self, what: str, answer: requests.Response) -> UserError:
+    def _http_error(self, what: str, answer: requests.Response) -> UserError:
         text = re.sub(r"(?s)<(head|style|script)\b.*?</\1>|<[^<>]*>", " ", self._masked(answer.text)[:10_000])
         said = " ".join(self._masked(html.unescape(text)).split())[:300]
         advice = None
@@ -202,7 +208,7 @@ class Index:
         elif answer.status_code == 409 or "already exist" in said:
             advice = "if it has this file already, --index-url lets kbuild compare the two"
         status = self._masked(f"{answer.status_code} {answer.reason}")
-        return error(f"{what}: {status}" + f": {said}" * bool(said), help=advice)
+        return error(f"{what}: {status}: {said}" if said else f"{what}: {status}", help=advice)
 
     def _masked(self, text: str) -> str:
         for secret in self._secrets:

@@ -22,7 +22,7 @@ class _Anchors(HTMLParser):
 
 
 def links(page: requests.Response) -> dict[str, str]:
-    """By file name."""
+    """The URLs that a page links to, by file name."""
     anchors = _Anchors()
     anchors.feed(page.text if page.ok else "")
     base = urljoin(page.url, anchors.base)

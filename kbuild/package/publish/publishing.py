@@ -24,7 +24,7 @@ _LISTING_PAUSES = (0.5, 1.5, 3.0)  # in seconds
 def publish(
     root: Path, index: Index, overrides: Overrides, observer: Observer, *, tag: str | None, sdist: bool, dry_run: bool
 ) -> Iterator[str]:
-    """Says what became of each file."""
+    """Builds and uploads, and yields a line that says what became of each file."""
     project = read_project(root)
     _require_publishable(project, index, tag)
     with built_project(root, overrides, observer) as built, tempfile.TemporaryDirectory() as scratch:
@@ -98,7 +98,8 @@ def _confirm(path: Path, index: Index, observer: Observer) -> None:
 
 
 def _presence(index: Index, path: Path) -> Presence:
-    if (found := index.presence(path)) is Presence.DIFFERENT:
+    found = index.presence(path)
+    if found is Presence.DIFFERENT:
         raise _conflict(index, path)
     return found
 

@@ -23,7 +23,7 @@ class Member(NamedTuple):
 
 
 def wheel_bytes(stem: str, tag: str, members: Mapping[str, Member], dist_info: Mapping[str, bytes]) -> bytes:
-    """`stem` is `name-version`."""
+    """The bytes of a wheel. `stem` is `name-version`."""
     about = f"Wheel-Version: 1.0\n{_GENERATOR}{kbuild.__version__}\nRoot-Is-Purelib: false\nTag: {tag}\n"
     listed = dict(sorted(members.items()))
     for name, data in {**dist_info, "WHEEL": about.encode()}.items():
@@ -48,7 +48,7 @@ def _hash(data: bytes) -> str:
 
 
 def dist_info_of(path: Path) -> dict[str, bytes]:
-    """What `wheel_bytes` was given."""
+    """A wheel's dist-info files, as `wheel_bytes` was given them."""
     with zipfile.ZipFile(path) as wheel:
         names = {name.partition("/")[2]: name for name in wheel.namelist() if name.split("/")[0].endswith(".dist-info")}
         return {short: wheel.read(name) for short, name in names.items() if short not in ("WHEEL", "RECORD")}

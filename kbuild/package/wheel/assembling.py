@@ -18,7 +18,9 @@ from kbuild.plan.context import Context
 
 
 def write_wheel(context: Context, project: Project, contents: Contents, metadata: Path, destination: Path) -> Path:
-    """`metadata` is a pickle of what `wheel_metadata` gives."""
+    """Writes the wheel into `destination`, and returns its path. `metadata` is a pickle of `wheel_metadata`'s
+    result.
+    """
     folder = context.workspace.folder
     stem, python_tag, dist_info = pickle.loads(metadata.read_bytes())
     members = {name: Member(text.encode()) for name, text in contents.generated.items()}
@@ -28,7 +30,8 @@ def write_wheel(context: Context, project: Project, contents: Contents, metadata
     libraries = [folder / path for path in contents.libraries.values()]
     for name, path in contents.copied.items():
         _require_shippable(os.path.relpath(path, project.root), members[name].data, python_tag)
-        libraries += [Path(path)] * members[name].data.startswith(ELF)
+        if members[name].data.startswith(ELF):
+            libraries.append(Path(path))
     tag = f"{python_tag}-{platform_tag(libraries, context.cxx, context.machine)}"
     packaged = {f"{project.import_name}/{name}": member for name, member in members.items()}
     packaged |= {name: Member(text.encode()) for name, text in contents.top_level.items()}

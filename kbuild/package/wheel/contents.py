@@ -23,7 +23,7 @@ _OPEN_STUB = "from typing import Any\n\ndef __getattr__(name: str) -> Any: ...\n
 
 
 class Contents(NamedTuple):
-    """By their names inside the package."""
+    """A wheel's files, by their names inside the package."""
 
     copied: dict[str, str]  # from an absolute path
     libraries: dict[str, str]  # from a path in the workspace
@@ -45,7 +45,8 @@ def wheel_contents(project: Project, torch_version: str | None) -> Contents:
     contents = Contents(own | glue, {}, {}, {}, {})
     for module in project.modules:
         _add_module(contents, module, project.import_name, torch_version)
-    if clashes := list(_clashes(project, own, contents)):
+    clashes = list(_clashes(project, own, contents))
+    if clashes:
         raise UserError(*clashes)
     starts = [f"{_path(subpackage)}/__init__.py" for module in project.modules for subpackage in module.subpackages]
     contents.generated.update({name: "" for name in ("__init__.py", *starts, "py.typed") if name not in own})
@@ -53,17 +54,19 @@ def wheel_contents(project: Project, torch_version: str | None) -> Contents:
 
 
 def package_files(project: Project) -> list[Path]:
-    """The user's own."""
-    return list(_files(folder, project.root)) if (folder := project.python_package) else []
+    """The files of the user's own Python package."""
+    folder = project.python_package
+    return list(_files(folder, project.root)) if folder else []
 
 
 def _add_module(contents: Contents, module: Module, package: str, torch_version: str | None) -> None:
     default, path = module.variants[0].extension, _path(module.name.text)
     pinned = torch_version if default.abi == "torch" else None
+    suffix = ".abi3.so" if default.abi == "stable" and not FREE_THREADED else ".so"
     libraries, operators = {}, {}
     for variant in module.variants:
         # The hyphen keeps `import` from taking a library for a module: the glue opens it by its path.
-        library = f"lib-{_stem(module, variant)}{'.abi3' * (default.abi == 'stable' and not FREE_THREADED)}.so"
+        library = f"lib-{_stem(module, variant)}{suffix}"
         libraries[library] = variant.values
         contents.libraries[library] = variant.extension.library
         if default.entry_points:
@@ -97,7 +100,8 @@ def _clashes(project: Project, own: dict[str, str], contents: Contents) -> Itera
     holders = {_path(subpackage): module for module in project.modules for subpackage in module.subpackages}
     for name, path in own.items():
         imported, is_package = _imported_as(name), name.endswith("/__init__.py")
-        if module := modules.get(imported) or (None if is_package else holders.get(imported)):
+        module = modules.get(imported) or (None if is_package else holders.get(imported))
+        if module:
             message = f"the module `{module.name.text}` clashes with {os.path.relpath(path, project.root)}"
             yield Diagnostic(message, module.name.span, "rename one of them")
         elif name in contents.bound or name in contents.libraries or name.startswith((f"{_GLUE}.", f"{_GLUE}/")):
@@ -105,7 +109,7 @@ def _clashes(project: Project, own: dict[str, str], contents: Contents) -> Itera
 
 
 def _imported_as(name: str) -> str:
-    """As a path with no suffix; empty if it is no module."""
+    """The module that a file is imported as, as a path with no suffix; empty if it is no module."""
     folder, slash, file = name.rpartition("/")
     if file == "__init__.py":
         return folder
@@ -113,7 +117,10 @@ def _imported_as(name: str) -> str:
 
 
 def _files(folder: Path, root: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Without caches and hidden files. Links are followed, but not out of the project, lest a secret be shipped."""
+    """The files below a folder, without caches and hidden files.
+
+    Links are followed, but not out of the project, where they could lead to a secret.
+    """
     above = (*above, folder.resolve())
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or path.name == "__pycache__" or path.suffix in (".pyc", ".pyo"):
@@ -136,7 +143,7 @@ def _files(folder: Path, root: Path, above: tuple[Path, ...] = ()) -> Iterator[P
 
 
 def metadata_files(project: Project) -> tuple[str, ...]:
-    """The readme and the licences."""
+    """The paths of the readme and the licences."""
     table = project.package
     named = [table.child("readme"), table.child("readme").child("file"), table.child("license").child("file")]
     names = [node.value for node in named if isinstance(node.value, str)]
@@ -144,7 +151,7 @@ def metadata_files(project: Project) -> tuple[str, ...]:
     for pattern in patterns if isinstance(patterns, list) else ():
         found = glob.glob(str(pattern), root_dir=project.root, recursive=True)  # noqa: PTH207
         names += sorted(name for name in found if not is_output(name))
-    return tuple(path for name in names if os.path.isfile(path := str(project.root / name)))  # noqa: PTH113
+    return tuple(filter(os.path.isfile, (str(project.root / name) for name in names)))
 
 
 def is_program(path: str | Path) -> bool:

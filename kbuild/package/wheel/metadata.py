@@ -65,7 +65,7 @@ def _located(table: Node, problem: Exception) -> Diagnostic:
 
 
 def wheel_metadata(project: Project, torch_version: str | None, checked: bool, labels_version: bool = True) -> Metadata:
-    """`torch_version` is None under the stable ABI."""
+    """The metadata of the project's wheel. `torch_version` is None under the stable ABI."""
     metadata = read_metadata(project)
     assert metadata.version
     local = [metadata.version.local] if metadata.version.local else []
@@ -76,12 +76,14 @@ def wheel_metadata(project: Project, torch_version: str | None, checked: bool, l
         python, torch = f"=={sysconfig.get_python_version()}.*", f"torch=={public}"
         python_tag = own_tag
         # An sdist's wheel must have its version, or pip discards it.
-        local += [f"torch{public}"] * (not (project.root / "PKG-INFO").exists())
+        if not (project.root / "PKG-INFO").exists():
+            local.append(f"torch{public}")
     else:
         # The free-threaded wheel says the same, since uv reads one wheel's metadata for all those of a version.
         python, torch = f">={_STABLE_PYTHON}", f"torch>={STABLE_TORCH}"
         python_tag = own_tag if FREE_THREADED else f"cp{_STABLE_PYTHON.replace('.', '')}-abi3"
-    local += ["checked"] * checked
+    if checked:
+        local.append("checked")
     if labels_version and local:
         metadata.version = Version(f"{metadata.version.public}+{'.'.join(local)}")
     metadata.requires_python = (metadata.requires_python or SpecifierSet()) & python
@@ -103,7 +105,7 @@ def wheel_metadata(project: Project, torch_version: str | None, checked: bool, l
 
 
 def sdist_metadata(project: Project) -> tuple[str, bytes]:
-    """The stem, and PKG-INFO."""
+    """The stem of the sdist's name, and its PKG-INFO."""
     if not project.needs_torch:
         stem, _, files = wheel_metadata(project, None, checked=False)
         return stem, files["METADATA"]

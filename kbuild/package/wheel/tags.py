@@ -15,7 +15,7 @@ _POLICIES = (17, 24, 26, 27, 28, 31, 34)  # auditwheel's, from manylinux2014 on;
 
 
 def platform_tag(libraries: Sequence[Path], cxx: Compiler, machine: str) -> str:
-    """A library that needs more than glibc, as the torch ABI's do, makes no promise: its tag is plain `linux`."""
+    """The oldest manylinux tag that the libraries allow; plain `linux` if one needs more than glibc, as torch's do."""
     said = readelf(cxx, "--dynamic", "--version-info", *map(str, libraries))
     needed = re.findall(r"\(NEEDED\).*\[(.*)\]", said)
     versions = re.findall(r"Name: GLIBC_(\S+)", said)

@@ -16,7 +16,7 @@ from kbuild.package.outputs import workspace_of
 
 @contextmanager
 def unpacked_wheel(root: Path, overrides: Overrides, observer: Observer, prefix: str) -> Iterator[tuple[Project, str]]:
-    """Builds the project, and gives it with a temporary folder from which its package can be imported."""
+    """Builds the project, and yields it with a temporary folder from which its package can be imported."""
     folder = workspace_of(root)
     folder.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=folder, ignore_cleanup_errors=True) as site:

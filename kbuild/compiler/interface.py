@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.access import Access, AccessAnalysis, with_any_rank
-from kbuild.compiler.analysis.coverage import Cover, find_covers
+from kbuild.compiler.indices.coverage import Cover, find_covers
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module
 from kbuild.compiler.ir.printer import print_function

@@ -148,14 +148,14 @@ def test_gathered_rows_must_be_contiguous(module, variant, pitch, step, chosen):
     assert torch.equal(y, table[keys].sum(1))
 
 
-@pytest.mark.parametrize(("threads", "chosen"), [((1 << 18) - 64, "loose"), (1 << 18, "tiled")])
+@pytest.mark.parametrize(("threads", "chosen"), [((1 << 18) - 64, "strided"), (1 << 18, "tiled")])
 def test_threads_with_a_loop_are_merged_only_if_there_are_many(module, variant, threads, chosen):
     x, y = torch.arange(101.0), torch.zeros(1000)
     assert variant(module.total(x=x, y=y), threads) == chosen
     assert torch.equal(y, 5050 + torch.arange(1000))
 
 
-@pytest.mark.parametrize(("pitch", "chosen"), [(4, "loose"), (6, "plain"), (8, "loose")])
+@pytest.mark.parametrize(("pitch", "chosen"), [(4, "strided"), (6, "plain"), (8, "strided")])
 def test_vectors_must_all_be_aligned(module, variant, pitch, chosen):
     x, y = torch.arange(9.0 * pitch).view(9, pitch)[:, :4], torch.zeros(200)[::2]
     assert variant(module.totalOfVectors(x=x, y=y), 100) == chosen
@@ -163,7 +163,7 @@ def test_vectors_must_all_be_aligned(module, variant, pitch, chosen):
 
 
 @pytest.mark.parametrize("size", [1023, 1024, 1025])
-@pytest.mark.parametrize(("step", "expected"), [(1, "tiled"), (2, "loose")])
+@pytest.mark.parametrize(("step", "expected"), [(1, "tiled"), (2, "strided")])
 def test_sums_on_either_side_of_what_a_blocks_table_holds(step, expected, module, variant, size):
     keys, sums = torch.arange(64 * 50).int() % size, torch.zeros(size).int()
     spaced = keys.repeat_interleave(step)[::step]

@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections import defaultdict
 
 from kbuild.compiler.analysis.effects import Effects
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.pointers import base_of
-from kbuild.compiler.analysis.threads import divergent_ops
+from kbuild.compiler.analysis.sites import Site, sites_in
+from kbuild.compiler.analysis.uniformity import divergent_ops
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.gradient_effects import STORES, memory_of
-from kbuild.compiler.autodiff.sites import Site, sites_in
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Effect, Function, Op, SharedVariable, Value
 from kbuild.compiler.ir.rewriter import reachable
@@ -78,7 +78,7 @@ class Cooperation:
 
     def mismatched_barrier(self) -> Diagnostic | None:
         """A thread that returns early misses the last barriers, and on the way back would pass the first too soon."""
-        has_barrier = Holding(lambda op: op.kind is ops.BARRIER)
+        has_barrier = OpSearch(lambda op: op.kind is ops.BARRIER)
         barriers = [site for op, site in self.sites.items() if not op.regions and has_barrier(op)]
         guards = [[op for op in site.around if op.kind is ops.IF and op in self.divergent] for site in barriers]
         for site, guard in zip(barriers, guards, strict=True):

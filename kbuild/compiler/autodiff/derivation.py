@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from kbuild.compiler.analysis.gates import is_finite
+from kbuild.compiler.analysis.zero_derivatives import is_finite
 from kbuild.compiler.autodiff import partials
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.ir import calculus, ops, types

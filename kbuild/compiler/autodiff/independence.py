@@ -12,11 +12,11 @@ from collections import defaultdict
 from functools import cache
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.affine import Affine, Affines, subscript_form
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.paths import Path, may_overlap, path_of
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.gradient_effects import STORES, memory_of
+from kbuild.compiler.indices.affine import Affine, Affines, subscript_form
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import carried, handovers, is_loop, is_stepped
 from kbuild.compiler.ir.nodes import Op, Value
@@ -53,7 +53,7 @@ class _Turn:
         self.affines = Affines()
         self.is_invariant = cache(self._is_invariant)
         self.tells_threads_apart = cache(self._tells_threads_apart)
-        self._indexing = Holding(lambda op: op.kind is ops.THREAD_INDEX or op.kind is ops.BLOCK_INDEX)
+        self._indexing = OpSearch(lambda op: op.kind is ops.THREAD_INDEX or op.kind is ops.BLOCK_INDEX)
 
     def only_sums(self, total: Value) -> bool:
         """Whether its derivative, if it has one, reaches the next turn unscaled and goes nowhere else."""
@@ -77,7 +77,7 @@ class _Turn:
     def hides_nothing(self) -> bool:
         """A callee's stores cannot be told apart, and an inner loop that is reversed disturbs shared memory."""
         conducts = [self.activity.conduct_of(self.activity.callee_of(call)) for call in self.calls]
-        fills_shared = Holding(
+        fills_shared = OpSearch(
             lambda op: op.kind is ops.TEXT or (op.kind in STORES and bool(memory_of(op.operands[0])))
         )
         inner = [op for op in self.body if is_loop(op) and self.activity.is_active(op)]
@@ -93,7 +93,7 @@ class _Turn:
         callees_load = any(self.activity.conduct_of(self.activity.callee_of(call)).reads for call in self.calls)
         if (callees_load and not trusts_names) or len(stores) * len(stores + loads) > _MAX_PAIRS:
             return False
-        return not Holding(lambda op: op.kind is ops.BARRIER or op.kind is ops.WAVE_SYNC)(self.loop) and all(
+        return not OpSearch(lambda op: op.kind is ops.BARRIER or op.kind is ops.WAVE_SYNC)(self.loop) and all(
             self._only_meet_in_one_turn(store, other)
             for store in stores
             for other in stores + loads

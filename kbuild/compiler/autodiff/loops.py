@@ -11,9 +11,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from kbuild.compiler.analysis.pointers import base_of, origin_of
+from kbuild.compiler.analysis.sites import sites_in
 from kbuild.compiler.autodiff.checkpoints import reverse_with_stack, stack_depth
 from kbuild.compiler.autodiff.independence import has_independent_turns
-from kbuild.compiler.autodiff.sites import sites_in
 from kbuild.compiler.ir import control, ops, types
 from kbuild.compiler.ir.calculus import derivative_type, no_derivative
 from kbuild.compiler.ir.control import loop_exits

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import cache
 
-from kbuild.compiler.analysis.affine import Affine, Affines, subscript_form
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.paths import tensor_path
-from kbuild.compiler.analysis.threads import Threads, Varies
+from kbuild.compiler.analysis.sites import Site, sites_in
+from kbuild.compiler.analysis.uniformity import Uniformity, Varies
 from kbuild.compiler.autodiff.prepare import is_automatic
-from kbuild.compiler.autodiff.sites import Site, sites_in
+from kbuild.compiler.indices.affine import Affine, Affines, subscript_form
 from kbuild.compiler.indices.ranges import is_integer
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Function, Op, OpKind, Value
@@ -35,7 +35,7 @@ def _subscripts(access: Op) -> Sequence[Value]:
 
 
 def misplaced_once(kernel: Function) -> list[Diagnostic]:
-    has_once = Holding(_is_once)
+    has_once = OpSearch(_is_once)
     if not has_once(kernel) or inlined_sizes()(kernel) > _MAX_OPS:
         return []
     inliner = Inliner(lambda callee, _: is_automatic(callee) or not has_once(callee))
@@ -53,7 +53,7 @@ class _Finder:
     def __init__(self, kernel: Function) -> None:
         self.kernel = kernel
         self.sites = sites_in(kernel)
-        self.threads = Threads(kernel, lambda op: False)
+        self.threads = Uniformity(kernel, lambda op: False)
         self.affines = Affines()
         self.routes = cache(self._routes)
         # A test such as `thread == 0` may single out one thread or iteration, so nothing is said of what it varies by.

@@ -13,11 +13,11 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.access import Access
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.paths import Path, may_overlap, path_of
 from kbuild.compiler.analysis.pointers import source_of
+from kbuild.compiler.analysis.sites import Site, sites_in
 from kbuild.compiler.autodiff.gradient_effects import STORES
-from kbuild.compiler.autodiff.sites import Site, sites_in
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.control import is_stepped
 from kbuild.compiler.ir.nodes import FALSE, TRUE, Constant, Function, Op, Value
@@ -75,7 +75,7 @@ class Overwrites:
         self.shape = cache(self._shape)
         self._shapes: dict[Hashable, int] = {}
         # Then the element that one thread loads may be one that another stored, under any subscripts.
-        self.threads_meet = Holding(lambda op: op.kind is ops.BARRIER or op.kind is ops.WAVE_SYNC)(function)
+        self.threads_meet = OpSearch(lambda op: op.kind is ops.BARRIER or op.kind is ops.WAVE_SYNC)(function)
         self.touches = [touch for site in self.sites.values() for touch in self._touches(site)]
 
     def _shape(self, value: Value) -> tuple[Hashable, int]:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cache
 
 from kbuild.compiler.analysis.effects import Effects
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.pointers import origin_of, tensor_of
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.builder import Builder
@@ -68,7 +68,7 @@ class Preparer:
         self.wrapper = cache(self._wrapper)
         self.opaque = cache(self._opaque)
         # Whether it uses memory or threads that its caller's derivative must see it use.
-        self.shares = Holding(lambda op: op.kind in (ops.SHARED, ops.STATIC) or op.kind.cooperates)
+        self.shares = OpSearch(lambda op: op.kind in (ops.SHARED, ops.STATIC) or op.kind.cooperates)
 
     def callee(self, call: Op) -> Function:
         function: Function = call.attribute

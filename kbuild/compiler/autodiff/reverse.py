@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from functools import partial, reduce
 
 from kbuild.compiler.analysis.effects import Effects
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.autodiff import partials
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.adjoints import Adjoints
@@ -55,7 +55,7 @@ class Reverse(Derivation):
         self.lasting_stores = lasting_stores
         self.replayed_from_start = replayed_from_start
         self.overwritten = Overwritten(prepared)
-        self.has_barrier = Holding(lambda op: op.kind is ops.BARRIER)
+        self.has_barrier = OpSearch(lambda op: op.kind is ops.BARRIER)
         regions = [prepared.body, *(region for op in prepared.body.walk() for region in op.regions)]
         self.homes = {value: region for region in regions for value in region.arguments}
         self.homes |= {result: region for region in regions for op in region.ops for result in op.results}

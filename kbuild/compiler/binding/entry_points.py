@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from functools import partial
 
 from kbuild.compiler.analysis.access import TensorAccess
-from kbuild.compiler.analysis.filling import is_written
-from kbuild.compiler.analysis.uniforms import Launch
 from kbuild.compiler.analysis.usage import Use
 from kbuild.compiler.binding.arithmetic import Arithmetic
 from kbuild.compiler.binding.defines import define_value
 from kbuild.compiler.binding.expressions import AXES, Expression, Shape, tensor_in, tensor_type_in
 from kbuild.compiler.binding.shapes import ShapeFunction
+from kbuild.compiler.indices.filling import is_written
+from kbuild.compiler.indices.terms import Launch
 from kbuild.compiler.interface import Routine
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder

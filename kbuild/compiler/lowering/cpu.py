@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.lowering.program import DeviceProgram
 from kbuild.compiler.optimise.cpu import vectorise as vectoriser
 from kbuild.compiler.optimise.cpu.native import NotVectorised
@@ -25,7 +25,7 @@ def vectorise(program: DeviceProgram) -> None:
 
 
 def split_at_barriers(program: DeviceProgram) -> None:
-    has_cooperation = Holding(cooperates)
+    has_cooperation = OpSearch(cooperates)
     for kernel in program.kernels.values():
         if has_cooperation(kernel.function):
             kernel.schedule = fission(kernel.function)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.shared_variables import SharedVariables
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.nodes import Function, SharedVariable
@@ -45,7 +45,7 @@ def make_variants(program: DeviceProgram) -> None:
 
 
 def add_lane_masks(program: DeviceProgram) -> None:
-    has_waves = Holding(lane_masks.is_wave_op)
+    has_waves = OpSearch(lane_masks.is_wave_op)
 
     def masked(function: Function) -> Function:
         return lane_masks.add_lane_masks(function) if has_waves(function) else function

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.analysis.local_memory import LocalMemory
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.shared_variables import SharedVariables
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Function, FunctionKind, Module, Value
@@ -14,7 +14,7 @@ from kbuild.compiler.ir.rewriter import callees
 from kbuild.compiler.ir.types import Pointer
 from kbuild.compiler.lowering.program import DeviceProgram, Kernel, Program
 from kbuild.compiler.optimise import budget
-from kbuild.compiler.optimise.flatten import MAX_OPS, flatten
+from kbuild.compiler.optimise.canonical import MAX_OPS, flatten
 from kbuild.compiler.optimise.narrowing import Narrow, has_wide_arithmetic
 from kbuild.compiler.options import Backend
 from kbuild.compiler.passes import checks, targets
@@ -41,7 +41,7 @@ def pick_target(program: DeviceProgram) -> None:
 
 def specialise_text(program: DeviceProgram) -> None:
     """Inlines `__intrinsic_asm` where it can then see a constant as a literal, or what a pointer points to."""
-    has_text = Holding(lambda op: op.kind is ops.TEXT)
+    has_text = OpSearch(lambda op: op.kind is ops.TEXT)
 
     def gains(callee: Function, arguments: Sequence[Value]) -> bool:
         telling = any(isinstance(each, Constant) or isinstance(each.type, Pointer) for each in arguments)
@@ -60,7 +60,7 @@ def specialise_text(program: DeviceProgram) -> None:
 def inline_cooperation(program: DeviceProgram) -> None:
     """Brings into each kernel's own body the ops that later passes must find there."""
     is_needed = is_wave_op if program.target == "cuda" else cooperates
-    wanted = Holding(lambda op: is_needed(op) or (program.options.checked and checks.is_watched(op)))
+    wanted = OpSearch(lambda op: is_needed(op) or (program.options.checked and checks.is_watched(op)))
     inliner = Inliner(lambda callee, arguments: wanted(callee))
     for kernel in program.kernels.values():
         if any(map(wanted, callees(kernel.function))):

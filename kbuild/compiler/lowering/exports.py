@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.autodiff.differentiate import differentiate
 from kbuild.compiler.ir import calculus, ops, types
 from kbuild.compiler.ir.aggregates import converted
@@ -40,7 +40,7 @@ class Export(NamedTuple):
 
 def make_entries(program: Program) -> list[Export]:
     """Replaces the module, as the checker made it, by a differentiated one whose kernels are the exports' entries."""
-    unexportable = Holding(lambda op: op.kind in _UNEXPORTABLE)
+    unexportable = OpSearch(lambda op: op.kind in _UNEXPORTABLE)
     exports: list[Export] = []
     for function in program.module.device_exports:
         if op := unexportable.first(function):

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.affine import Affine, Affines
-from kbuild.compiler.analysis.coverage import countdown
 from kbuild.compiler.analysis.paths import name_at, tensor_path
 from kbuild.compiler.deep_stack import on_deep_stack
+from kbuild.compiler.indices.accesses import launch_axes, tensor_uses
+from kbuild.compiler.indices.affine import Affine, Affines
+from kbuild.compiler.indices.coverage import countdown
+from kbuild.compiler.indices.dependence import Nesting
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, zero
 from kbuild.compiler.ir.types import INT, UINT, Vector
-from kbuild.compiler.optimise.flatten import flatten
-from kbuild.compiler.optimise.ownership import Nesting
-from kbuild.compiler.optimise.tensors import launch_axes, tensor_uses
+from kbuild.compiler.optimise.canonical import flatten
 from kbuild.diagnostics import error
 
 Dimension = tuple[str, int]  # of the tensor of that name
@@ -39,12 +39,12 @@ def find_bounds(kernel: Function) -> Bounds:
     finder, needs, loops = _Finder(Nesting(flat, affines)), [], 0
     for use in uses.values():
         name = use.name.removesuffix(".grad") if use.path[-2:] == (1, 0) else use.name
-        for touch in use.touches:
-            around = finder.nesting.chain(touch.op)
+        for access in use.accesses:
+            around = finder.nesting.chain(access.op)
             loops = max(loops, sum(op.kind is ops.FOR and not isinstance(op.operands[1], Constant) for op in around))
-            for dimension, subscript in enumerate(touch.subscripts):
-                if (bound := finder.bound(subscript, touch.op)) is None:
-                    raise error(f"no size of a tensor is seen to limit this subscript of `{name}`", touch.op.span)
+            for dimension, subscript in enumerate(access.subscripts):
+                if (bound := finder.bound(subscript, access.op)) is None:
+                    raise error(f"no size of a tensor is seen to limit this subscript of `{name}`", access.op.span)
                 needs.append(((name, dimension), bound))
     lanes = {use.name: use.type.element.length for use in uses.values() if isinstance(use.type.element, Vector)}
     return Bounds(needs, lanes, len(launch_axes(flat)) + loops)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import accumulate
 
 from kbuild.compiler.ir.nodes import Function
-from kbuild.compiler.optimise.flatten import MAX_OPS
+from kbuild.compiler.optimise.canonical import MAX_OPS
 from kbuild.compiler.passes.inline import inlined_sizes
 
 MAX_OPS_A_FILE = 50_000

@@ -17,20 +17,20 @@ from itertools import combinations
 from operator import and_
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.affine import Affine, Affines, materialise
-from kbuild.compiler.analysis.coverage import find_covers
-from kbuild.compiler.analysis.filling import is_written
 from kbuild.compiler.analysis.paths import TensorPath, tensor_path
-from kbuild.compiler.analysis.uniforms import Launch
+from kbuild.compiler.indices.accesses import Access, TensorUse, tensor_uses
+from kbuild.compiler.indices.affine import Affine, Affines, materialise
+from kbuild.compiler.indices.coverage import find_covers
+from kbuild.compiler.indices.dependence import Dependence, LaunchLimits, Nesting
+from kbuild.compiler.indices.filling import is_written
+from kbuild.compiler.indices.terms import Launch
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import Function, Module, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, INT, INT64, UINT, UINT64, Pointer, Role, Struct, Type
-from kbuild.compiler.optimise.flatten import flatten
-from kbuild.compiler.optimise.ownership import LaunchLimits, Nesting, Ownership
-from kbuild.compiler.optimise.tensors import TensorUse, Touch, tensor_uses
+from kbuild.compiler.optimise.canonical import flatten
 from kbuild.compiler.passes.exits import Exits
 from kbuild.compiler.passes.plain_backward import operator_backwards
 from kbuild.compiler.passes.tidy import tidy
@@ -120,63 +120,63 @@ class _Plan:
         for use in uses.values():
             if use.escapes or not _view_type(kernel, use.path):
                 continue
-            use.touches.sort(key=lambda touch: self.order[touch.op])
+            use.accesses.sort(key=lambda access: self.order[access.op])
             if use.only_added:
                 self._plan_writes(use)
-            elif any(touch.kind == "take" for touch in use.touches):
+            elif any(access.kind == "take" for access in use.accesses):
                 self._plan_reads(use)
 
     def note(self, use: TensorUse, what: str) -> None:
-        self.remarks.append(Note(f"`{use.name}` {what}", use.touches[0].op.span))
+        self.remarks.append(Note(f"`{use.name}` {what}", use.accesses[0].op.span))
 
     def _plan_reads(self, use: TensorUse) -> None:
-        if any(each.kind != "take" or each.op.operands[1] is not zero(each.op.result.type) for each in use.touches):
+        if any(each.kind != "take" or each.op.operands[1] is not zero(each.op.result.type) for each in use.accesses):
             return self.note(use, "is copied first: the kernel reads back what it stored")
-        nesting, ownership = self.nesting, Ownership(self.nesting, use.touches)
+        nesting, dependence = self.nesting, Dependence(self.nesting, use.accesses)
         by_place: dict[tuple[int, ...], list[Op]] = {}
-        for touch in use.touches:
-            by_place.setdefault(ownership.place(touch), []).append(touch.op)
+        for access in use.accesses:
+            by_place.setdefault(dependence.place(access), []).append(access.op)
         if not (
-            ownership.tells_threads_apart
-            and all(ownership.tells_turns_apart(nesting.chain(touch.op)) for touch in use.touches)
+            dependence.tells_threads_apart
+            and all(dependence.tells_turns_apart(nesting.chain(access.op)) for access in use.accesses)
             and all(nesting.exclude_each_other(*pair) for same in by_place.values() for pair in combinations(same, 2))
         ):
             return self.note(use, "is copied first: the kernel may store to an element more than once")
-        self.reads.update(touch.op for touch in use.touches)
+        self.reads.update(access.op for access in use.accesses)
         self.plain.append(use.path)
-        self.limits.append(ownership.limits)
+        self.limits.append(dependence.limits)
         return self.note(use, "is read where it is, with no copy")
 
     def _plan_writes(self, use: TensorUse) -> None:
         # A sum may be stored outside the branches that hold its adds, so those prove nothing.
-        ownership = Ownership(self.nesting, use.touches, heed_branches=False)
-        if not ownership.tells_threads_apart or len({len(touch.subscripts) for touch in use.touches}) > 1:
+        dependence = Dependence(self.nesting, use.accesses, heed_branches=False)
+        if not dependence.tells_threads_apart or len({len(access.subscripts) for access in use.accesses}) > 1:
             return self.note(use, "starts at zero: several threads may add to one element")
-        sums = self._sums(use.path, use.touches, [])
+        sums = self._sums(use.path, use.accesses, [])
         self.plain += [use.path] * bool(sums)
-        first_loop = next(filter(is_loop, self.nesting.chain(use.touches[0].op)), None)
+        first_loop = next(filter(is_loop, self.nesting.chain(use.accesses[0].op)), None)
         if first_loop and not sums:  # it may write, and what follows it add
-            count = sum(first_loop in self.nesting.chain(touch.op) for touch in use.touches)
-            sums = self._sums(use.path, use.touches[:count], use.touches[count:])
+            count = sum(first_loop in self.nesting.chain(access.op) for access in use.accesses)
+            sums = self._sums(use.path, use.accesses[:count], use.accesses[count:])
         if not sums:
             return self.note(use, "starts at zero: a thread's adds to one element cannot be merged")
         self.sums += sums
-        return self.limits.append(ownership.limits)
+        return self.limits.append(dependence.limits)
 
-    def _sums(self, path: TensorPath, touches: list[Touch], later: list[Touch]) -> list[_Sum]:
+    def _sums(self, path: TensorPath, accesses: list[Access], later: list[Access]) -> list[_Sum]:
         """One for each element, stored once and before the `later` adds; or none at all."""
-        ownership = Ownership(self.nesting, touches, heed_branches=False)
+        dependence = Dependence(self.nesting, accesses, heed_branches=False)
         by_element: dict[tuple[Affine, ...], list[Op]] = {}
-        for touch in touches:
-            by_element.setdefault(touch.subscripts, []).append(touch.op)
-        if len(set(map(ownership.place, touches))) < len(by_element):
+        for access in accesses:
+            by_element.setdefault(access.subscripts, []).append(access.op)
+        if len(set(map(dependence.place, accesses))) < len(by_element):
             return []
-        holding_later = {op for touch in later for op in self.nesting.chain(touch.op)}
+        holding_later = {op for access in later for op in self.nesting.chain(access.op)}
         sums = [self._sum(path, *entry) for entry in by_element.items()]
         for each in sums:
             statements = self.nesting.home[each.first].ops
             if (
-                not ownership.tells_turns_apart(self.nesting.chain(each.first)[:-1])
+                not dependence.tells_turns_apart(self.nesting.chain(each.first)[:-1])
                 or self.exits.of_all(statements[statements.index(each.first) : statements.index(each.last) + 1])
                 or each.last in holding_later
             ):
@@ -200,10 +200,10 @@ class _Plan:
         in_bounds = any(
             len(chain) == depth + 2 and self._tests_presence(chain[depth], path) for chain in chains
         ) or any(
-            touch.subscripts == subscripts
-            and nesting.home[touch.op] in regions[: depth + 1]
-            and self.order[touch.op] < self.order[last]
-            for touch in (primal.touches if primal else ())
+            access.subscripts == subscripts
+            and nesting.home[access.op] in regions[: depth + 1]
+            and self.order[access.op] < self.order[last]
+            for access in (primal.accesses if primal else ())
         )
         return _Sum(path, subscripts, adds, chains[0][depth], last, in_bounds)
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.affine import Affines
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.pointers import source_of
+from kbuild.compiler.indices.accesses import tensor_uses
+from kbuild.compiler.indices.affine import Affines
+from kbuild.compiler.indices.dependence import ONE_THREAD, ONE_THREAD_A_BLOCK, Dependence, LaunchLimits, Nesting
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Function, Op, SharedVariable, Value
 from kbuild.compiler.ir.rewriter import reachable
-from kbuild.compiler.optimise.flatten import flatten
-from kbuild.compiler.optimise.ownership import ONE_THREAD, ONE_THREAD_A_BLOCK, LaunchLimits, Nesting, Ownership
-from kbuild.compiler.optimise.tensors import tensor_uses
+from kbuild.compiler.optimise.canonical import flatten
 
 
 class Hazard(NamedTuple):
@@ -31,7 +31,7 @@ def _is_atomic(op: Op) -> bool:
 
 
 def find_hazards(kernel: Function) -> list[Hazard]:
-    if not Holding(_is_atomic)(kernel):
+    if not OpSearch(_is_atomic)(kernel):
         return []
     flat, affines = flatten(kernel, small=True), Affines()
     body = [op for function in reachable([flat or kernel]) for op in function.body.walk()]
@@ -41,9 +41,9 @@ def find_hazards(kernel: Function) -> list[Hazard]:
     if flat and (uses := tensor_uses(flat, affines)):
         nesting = Nesting(flat, affines)
         for use in (use for use in uses.values() if not use.escapes):
-            atomics = [touch.op for touch in use.touches if touch.op in remaining]
+            atomics = [access.op for access in use.accesses if access.op in remaining]
             if deed := _ordered_deed(atomics, used):
-                limits = Ownership(nesting, use.touches).limits
+                limits = Dependence(nesting, use.accesses).limits
                 hazards.append(Hazard(f"several threads may {deed} one element of `{use.name}`", use.path, limits))
             for op in atomics:
                 del remaining[op]

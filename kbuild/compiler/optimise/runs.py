@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from kbuild.compiler.analysis.affine import Affine, Affines, subscript_form
+from kbuild.compiler.indices.affine import Affine, Affines, subscript_form
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.control import is_loop, loop_exits
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.types import INT, UINT
-from kbuild.compiler.optimise.flatten import CanonicalSums
+from kbuild.compiler.optimise.canonical import CanonicalSums
 
 RUN = 4
 _MAX_BODY = 100

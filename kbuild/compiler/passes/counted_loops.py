@@ -8,8 +8,8 @@ loop (%i = %a, %s = 0) {                          for %a, %n, 1 (%i, %s = 0) {
 
 from __future__ import annotations
 
-from kbuild.compiler.analysis.counting import Count, count_of
 from kbuild.compiler.analysis.integers import operands_of, uncast
+from kbuild.compiler.indices.loops import Count, count_of
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import exits_by, loop_exits
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Region, Value, constant, zero

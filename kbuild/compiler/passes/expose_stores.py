@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.pointers import stored_element
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Function, Value
@@ -20,7 +20,7 @@ _MAX_INLINED_OPS = 2000
 
 class StoreExposer:
     def __init__(self) -> None:
-        self._stores = Holding(lambda op: stored_element(op) is not None)
+        self._stores = OpSearch(lambda op: stored_element(op) is not None)
         self._size = inlined_sizes()
 
     def exposed(self, kernel: Function) -> Function:

@@ -18,7 +18,7 @@ from __future__ import annotations
 from itertools import count
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.pointers import base_of
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
@@ -73,7 +73,7 @@ def cooperates(op: Op) -> bool:
 
 def fission(kernel: Function, spill_length: int = _SPILL_LENGTH) -> Schedule:
     """Its barriers and wave ops must all be in its own body. A block has at most `spill_length` threads."""
-    plan = _Plan(open_counted_loops(kernel, Holding(cooperates)), spill_length)
+    plan = _Plan(open_counted_loops(kernel, OpSearch(cooperates)), spill_length)
     # Last first: by the time that a value is defined, it is known whether a later stretch wants it.
     stretches = {number: _StretchWriter(plan, number).write(start) for number, start in reversed(plan.starts.items())}
     return Schedule(plan.steps, dict(reversed(stretches.items())), plan.spills)
@@ -107,7 +107,7 @@ class _Plan:
         self._escaped: set[Value] = set()
         for op in kernel.body.walk():
             self._survey(op)
-        self._meets = Holding(lambda op: cooperates(op) and not self.is_idle(op))
+        self._meets = OpSearch(lambda op: cooperates(op) and not self.is_idle(op))
         self._exits = Exits()
         self._numbers = count(_DONE + 1)
         self.steps = self._plan_from(next(self._numbers), kernel.body, everyone=True)

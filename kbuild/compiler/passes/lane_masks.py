@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import TRUE, Constant, Function, Op, Region, Value, constant
@@ -29,7 +29,7 @@ def is_wave_op(op: Op) -> bool:
 
 def add_lane_masks(kernel: Function) -> Function:
     """Its wave ops must all be in its own body."""
-    kernel, waves = converge_barriers(kernel), Holding(is_wave_op)
+    kernel, waves = converge_barriers(kernel), OpSearch(is_wave_op)
 
     def may_diverge(loop: Op) -> bool:
         return waves(loop) and not all(isinstance(bound, Constant) for bound in loop.operands[:3])
@@ -38,7 +38,7 @@ def add_lane_masks(kernel: Function) -> Function:
 
 
 class _Masks(Rewriter):
-    def __init__(self, kernel: Function, waves: Holding) -> None:
+    def __init__(self, kernel: Function, waves: OpSearch) -> None:
         super().__init__(kernel, {})
         self.waves = waves
         self.exits = Exits()

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import FALSE, Function, FunctionKind, Module, Op, Value
 from kbuild.compiler.ir.rewriter import Rewriter, reachable
@@ -28,7 +28,7 @@ def operator_backwards(module: Module, entry_kernels: Collection[str]) -> dict[s
 
 
 def add_plain_backwards(module: Module, entry_kernels: Collection[str]) -> Module:
-    trusts = Holding(lambda op: op.kind is ops.TRUSTS_ONCE)
+    trusts = OpSearch(lambda op: op.kind is ops.TRUSTS_ONCE)
     copies: dict[Function, Function] = {}
     for primal, kernel in operator_backwards(module, entry_kernels).items():
         for function in filter(trusts, reachable([kernel])):

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kbuild.compiler.analysis.gates import gated_values, is_finite
+from kbuild.compiler.analysis.zero_derivatives import is_finite, maybe_zero_derivatives
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import TRUE, Function, Op, Value, zero
@@ -35,7 +35,7 @@ class KeepPrimal(Rewriter):
 
     def __init__(self, function: Function, callees: dict[Function, Function]) -> None:
         super().__init__(replace(function, calculus=None, derived_from=None), callees)
-        self.gated = gated_values(function)
+        self.gated = maybe_zero_derivatives(function)
         self.gates: dict[Value, Value] = {}  # by old values, the new ones that say whether they are really zero
 
     def get(self, old: Value) -> Value:

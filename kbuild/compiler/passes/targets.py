@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Function, Module, Op, Value
 from kbuild.compiler.ir.rewriter import Rewriter
@@ -16,7 +16,7 @@ from kbuild.compiler.options import BACKENDS, Backend
 
 def pick_target(module: Module, target: Backend) -> Module:
     """The functions keep their order, and those that reach no switch stay the same objects."""
-    switches = Holding(lambda op: op.kind is ops.TARGET_SWITCH)
+    switches = OpSearch(lambda op: op.kind is ops.TARGET_SWITCH)
     done: dict[Function, Function] = {}
     for function in module.functions:
         done[function] = _Picker(function, done, target).run() if switches(function) else function
@@ -38,7 +38,7 @@ class Obstacles:
     """Why functions, their arms picked, cannot run on a target."""
 
     def __init__(self, target: Backend) -> None:
-        self._obstacles = Holding(
+        self._obstacles = OpSearch(
             lambda op: op.kind is ops.UNAVAILABLE or (op.kind is ops.TEXT and op.attribute.target != target)
         )
 

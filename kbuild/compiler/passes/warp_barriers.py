@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import groupby
 
-from kbuild.compiler.analysis.holding import Holding
-from kbuild.compiler.analysis.threads import divergent_ops
+from kbuild.compiler.analysis.op_search import OpSearch
+from kbuild.compiler.analysis.uniformity import divergent_ops
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import receivers
 from kbuild.compiler.ir.nodes import FALSE, TRUE, Function, Op, Region, Value, zero
@@ -24,7 +24,7 @@ from kbuild.compiler.passes.tidy import tidied
 
 def converge_barriers(kernel: Function) -> Function:
     """The kernel itself, if its threads are sure to agree about each barrier."""
-    barriers = Holding(lambda op: op.kind is ops.BARRIER)
+    barriers = OpSearch(lambda op: op.kind is ops.BARRIER)
     if all(op.kind is ops.BARRIER for op in filter(barriers, kernel.body.ops)):
         return kernel
     plain = Inliner(lambda callee, arguments: barriers(callee)).inline(kernel)
@@ -36,7 +36,7 @@ def converge_barriers(kernel: Function) -> Function:
 class _Predicate(Rewriter):
     """Within a divergent op every lane follows the control flow, but only the active ones do anything."""
 
-    def __init__(self, kernel: Function, barriers: Holding, divergent: set[Op]) -> None:
+    def __init__(self, kernel: Function, barriers: OpSearch, divergent: set[Op]) -> None:
         super().__init__(kernel, {})
         self.barriers = barriers
         self.divergent = divergent

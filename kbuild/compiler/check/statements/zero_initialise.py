@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.pointers import base_of, origin_of
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.builder import Builder
@@ -13,7 +13,7 @@ from kbuild.compiler.ir.nodes import Function, Op, Region, Value, pointee, zero
 
 def clear_unset_variables(functions: Iterable[Function]) -> None:
     """In place."""
-    cooperates = Holding(lambda op: op.kind.cooperates or op.kind is ops.TEXT)
+    cooperates = OpSearch(lambda op: op.kind.cooperates or op.kind is ops.TEXT)
     for function in functions:
         builder, first_uses = Builder(function), _first_uses(function)
         for region in [function.body, *(region for op in function.body.walk() for region in op.regions)]:
@@ -50,7 +50,7 @@ def _modes(call: Op) -> tuple[str, ...]:
     return calculus.calculus_of(call.attribute).modes
 
 
-def _add_call(builder: Builder, call: Op, cooperates: Holding) -> None:
+def _add_call(builder: Builder, call: Op, cooperates: OpSearch) -> None:
     """Memory that threads may be filling together, each its own part, is passed as it is."""
     operands, modes = list(call.operands), _modes(call)
     read = {base_of(operand) for operand, mode in zip(operands, modes, strict=True) if mode != "out"}

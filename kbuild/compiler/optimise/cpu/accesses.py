@@ -10,10 +10,10 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from kbuild.compiler.analysis.affine import Affine, Affines, materialise, subscript_form
 from kbuild.compiler.analysis.paths import TensorPath, tensor_path
 from kbuild.compiler.analysis.pointers import origin_of
-from kbuild.compiler.analysis.threads import Threads
+from kbuild.compiler.analysis.uniformity import Uniformity
+from kbuild.compiler.indices.affine import Affine, Affines, materialise, subscript_form
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import TRUE, Constant, Effect, Function, Op, OpKind, Value, constant, pointee, zero
@@ -58,11 +58,11 @@ def _access(operands: tuple[Value, ...], access: Access) -> list[Type]:
 
 
 READ = OpKind("read", _access, Effect.READS)
-CHANGE = OpKind("change", _access, Effect.READS | Effect.WRITES)
+WRITE = OpKind("change", _access, Effect.READS | Effect.WRITES)
 
 
 def is_access(op: Op) -> bool:
-    return op.kind is READ or op.kind is CHANGE
+    return op.kind is READ or op.kind is WRITE
 
 
 def stride(builder: Builder, tensor: Value, dimension: int) -> Value:
@@ -77,7 +77,7 @@ class LowerAccesses(Rewriter):
     def __init__(self, kernel: Function, owned: set[TensorPath], summed: set[TensorPath]) -> None:
         super().__init__(kernel, {})
         self.owned, self.summed = owned, summed
-        self.threads = Threads(kernel, lambda op: False)
+        self.threads = Uniformity(kernel, lambda op: False)
         self.affines = Affines()
         self.enabled: Value = TRUE
 
@@ -118,7 +118,7 @@ class LowerAccesses(Rewriter):
 
         def emit(kind: Kind, *operands: Value) -> tuple[Value, ...]:
             access = Access(kind, type, tensor, *parts, op.attribute if kind == "atomic" else None)
-            return builder.op(READ if kind == "read" else CHANGE, *place, *operands, attribute=access)
+            return builder.op(READ if kind == "read" else WRITE, *place, *operands, attribute=access)
 
         if op.kind is ops.LOAD or op.kind is ops.STORE:
             return emit("read" if op.kind is ops.LOAD else "write", *values)

@@ -11,7 +11,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value, zero
 from kbuild.compiler.ir.types import BOOL, UINT, Scalar
@@ -45,8 +45,8 @@ class Masking:
         self.values, self.builder = memory.values, memory.builder
         self.shapes, self.arithmetic = memory.shapes, memory.arithmetic
         self.width = width
-        self._returns = Holding(lambda op: op.kind is ops.RETURN)
-        self._cooperates = Holding(cooperates)
+        self._returns = OpSearch(lambda op: op.kind is ops.RETURN)
+        self._cooperates = OpSearch(cooperates)
         self._restarts: dict[Op, Value] = {}  # for a loop's opening test, the variable for the lanes that go on
         self._used = {operand for op in kernel.body.walk() for operand in passed_values(op)}
 

@@ -11,9 +11,9 @@ from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import TRUE, Op, OpKind, Region, Value, constant, zero
 from kbuild.compiler.ir.types import BOOL, INT, INT64, UINT, UINT8, UINT16, VOID, Scalar, Tensor, Type
 from kbuild.compiler.optimise.cpu.accesses import READ, place_of, stride
+from kbuild.compiler.optimise.cpu.lane_strides import VARYING
 from kbuild.compiler.optimise.cpu.native import ACTING, READING, Call, lanes, native, pure
 from kbuild.compiler.optimise.cpu.rows import Rows, columns
-from kbuild.compiler.optimise.cpu.shapes import VARYING
 from kbuild.compiler.optimise.cpu.values import Values
 
 _ADDS_FOR_A_COUNT = 8  # as cpu/simd_sums.h assumes

@@ -8,22 +8,22 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import groupby
 
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Effect, Function, Op, Region
 from kbuild.compiler.ir.types import BOOL
 from kbuild.compiler.optimise.cpu.accesses import READ, is_access, place_of
-from kbuild.compiler.optimise.cpu.shapes import Shapes
+from kbuild.compiler.optimise.cpu.lane_strides import LaneStrides
 
 LONGEST = 4
 _FARTHEST = 256  # accesses that one may be moved past, which keeps the time linear
 
 
 class Rows:
-    def __init__(self, kernel: Function, shapes: Shapes) -> None:
+    def __init__(self, kernel: Function, shapes: LaneStrides) -> None:
         self._shapes = shapes
-        self._orders_memory = Holding(_orders_memory)
+        self._orders_memory = OpSearch(_orders_memory)
         self.at: dict[Op, list[Op]] = {}  # each row, in the order of its columns, by the op in whose place it is done
         self.members: set[Op] = set()
         # Tensors whose accesses changed places, so they must not overlap; True if they may yet be one and the same.

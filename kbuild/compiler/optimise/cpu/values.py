@@ -9,8 +9,8 @@ from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Effect, Op, Value, constant, zero
 from kbuild.compiler.ir.types import INT, Scalar, Type
 from kbuild.compiler.optimise.cpu.arithmetic import Arithmetic
+from kbuild.compiler.optimise.cpu.lane_strides import VARYING, LaneStrides
 from kbuild.compiler.optimise.cpu.native import NotVectorised, lanes, pure
-from kbuild.compiler.optimise.cpu.shapes import VARYING, Shapes
 
 
 class Slot(NamedTuple):
@@ -21,7 +21,7 @@ class Slot(NamedTuple):
 
 
 class Values:
-    def __init__(self, builder: Builder, shapes: Shapes) -> None:
+    def __init__(self, builder: Builder, shapes: LaneStrides) -> None:
         self.builder = builder
         self.shapes = shapes
         self.arithmetic = Arithmetic(builder)

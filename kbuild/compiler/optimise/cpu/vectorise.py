@@ -10,29 +10,29 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.affine import Affine, Affines
 from kbuild.compiler.analysis.effects import Effects
 from kbuild.compiler.analysis.paths import TensorPath
-from kbuild.compiler.analysis.threads import Threads, Varies
+from kbuild.compiler.analysis.uniformity import Uniformity, Varies
+from kbuild.compiler.indices.accesses import TensorUse, launch_axes, tensor_uses
+from kbuild.compiler.indices.affine import Affine, Affines
+from kbuild.compiler.indices.dependence import owned_tensors
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, FLOAT, UINT
-from kbuild.compiler.optimise.cpu.accesses import CHANGE, LowerAccesses, is_access, place_of
+from kbuild.compiler.optimise.canonical import cooperates
+from kbuild.compiler.optimise.cpu.accesses import WRITE, LowerAccesses, is_access, place_of
+from kbuild.compiler.optimise.cpu.lane_strides import VARYING, LaneStrides
 from kbuild.compiler.optimise.cpu.masking import Masking
 from kbuild.compiler.optimise.cpu.memory import Memory
 from kbuild.compiler.optimise.cpu.native import NotVectorised, lanes, native
 from kbuild.compiler.optimise.cpu.rows import Rows
 from kbuild.compiler.optimise.cpu.scalarise import Scalarise
-from kbuild.compiler.optimise.cpu.shapes import VARYING, Shapes
 from kbuild.compiler.optimise.cpu.values import Values
 from kbuild.compiler.optimise.cuda.layouts import fastest_axis, step_along
-from kbuild.compiler.optimise.flatten import cooperates
-from kbuild.compiler.optimise.ownership import owned_tensors
 from kbuild.compiler.optimise.runs import in_runs
-from kbuild.compiler.optimise.tensors import TensorUse, launch_axes, tensor_uses
 from kbuild.compiler.passes.dead_code import remove_dead_code
 from kbuild.compiler.passes.exits import open_counted_loops
 from kbuild.diagnostics import Note
@@ -77,7 +77,7 @@ def vectorise(kernel: Function) -> Vectorised:
     if not axes and not cooperates(flat):
         raise NotVectorised("all of its threads do the same", kernel.span)
     axis = 0 if cooperates(flat) else fastest_axis(uses, axes)
-    atomic = [path for path, use in uses.items() if any(each.kind in ("add", "take") for each in use.touches)]
+    atomic = [path for path, use in uses.items() if any(each.kind in ("add", "take") for each in use.accesses)]
     owned = owned_tensors(flat, (uses[path] for path in atomic), affines)
     summed = [path for path in atomic if path not in owned and uses[path].only_added and _scalar(uses[path]).bits >= 32]
 
@@ -87,7 +87,7 @@ def vectorise(kernel: Function) -> Vectorised:
         flat = open_counted_loops(_along_rows(flat), lambda loop: True)
     flat = _swept(Scalarise(flat, {}))
     flat = _swept(LowerAccesses(flat, owned, set(summed)))
-    shapes = Shapes(flat)
+    shapes = LaneStrides(flat)
     _refuse_large_variables(flat, shapes)
     rows = Rows(flat, shapes)
     apart = dict(rows.reordered)
@@ -115,7 +115,7 @@ def vectorise(kernel: Function) -> Vectorised:
 
 def _along_rows(kernel: Function) -> Function:
     """Where each thread walks along a row of its own, rows.py can then join the accesses."""
-    threads = Threads(kernel, lambda op: op.kind is ops.LOAD)
+    threads = Uniformity(kernel, lambda op: op.kind is ops.LOAD)
 
     def is_own_row(loop: Op, element: Op, last: Affine) -> bool:
         # Where only the last subscript varies, and by one from thread to thread, lanes are contiguous as they are.
@@ -159,7 +159,7 @@ def _is_tested(atomic: Op, loop: Op) -> bool:
     return atomic.result.type is not FLOAT and any(atomic.result in op.operands for op in loop.regions[0].walk())
 
 
-def _refuse_large_variables(kernel: Function, shapes: Shapes) -> None:
+def _refuse_large_variables(kernel: Function, shapes: LaneStrides) -> None:
     total = 0
     for op in kernel.body.walk():
         if op.kind is ops.VARIABLE and op.result in shapes.varying_variables:
@@ -168,7 +168,7 @@ def _refuse_large_variables(kernel: Function, shapes: Shapes) -> None:
                 raise NotVectorised(f"a thread has more than {MAX_LOCAL_BYTES:,} bytes of local arrays", op.span)
 
 
-def _in_lanes(kernel: Function, shapes: Shapes, rows: Rows, summed: Uses) -> Function:
+def _in_lanes(kernel: Function, shapes: LaneStrides, rows: Rows, summed: Uses) -> Function:
     parameters = [Value(each.type, each.name) for each in kernel.parameters]
     width, alone = Value(UINT, "width"), Value(BOOL, "alone")
     sums = {
@@ -190,11 +190,11 @@ def _transposes(uses: Uses, axis: int) -> bool:
         any(step_along(outer, axis) for outer in touch.subscripts[:-1])
         and any(step_along(touch.subscripts[-1], other) for other in {0, 1, 2} - {axis})
         for use in uses.values()
-        for touch in use.touches
+        for touch in use.accesses
     )
 
 
-def _contiguous_dimensions(accesses: list[Op], shapes: Shapes) -> list[tuple[TensorPath, int]]:
+def _contiguous_dimensions(accesses: list[Op], shapes: LaneStrides) -> list[tuple[TensorPath, int]]:
     """The last ones, where neighbouring lanes take neighbouring elements."""
     found = [op.attribute for op in accesses if shapes.of(place_of(op).innermost) == 1]
     return sorted(
@@ -202,12 +202,12 @@ def _contiguous_dimensions(accesses: list[Op], shapes: Shapes) -> list[tuple[Ten
     )
 
 
-def _summed(path: TensorPath, accesses: list[Op], shapes: Shapes) -> Summed:
+def _summed(path: TensorPath, accesses: list[Op], shapes: LaneStrides) -> Summed:
     found = {shapes.of(place_of(op).offset) for op in accesses if op.attribute.tensor == path}
     return Summed(path, 0 in found, VARYING in found)
 
 
-def _remarks(accesses: list[Op], shapes: Shapes, rows: Rows, uses: Uses, owned: set[TensorPath]) -> Iterator[Note]:
+def _remarks(accesses: list[Op], shapes: LaneStrides, rows: Rows, uses: Uses, owned: set[TensorPath]) -> Iterator[Note]:
     """The first of each sort for each tensor."""
     said: set[str] = set()
     for op in accesses:
@@ -218,9 +218,9 @@ def _remarks(accesses: list[Op], shapes: Shapes, rows: Rows, uses: Uses, owned: 
         if access.kind == "add":
             how = "for each lane" if shape == 0 else "by each worker"
             messages.append(f"adds to {name} are summed privately {how}, with no atomics")
-        elif op.kind is CHANGE and access.kind == "write" and access.tensor in owned:
+        elif op.kind is WRITE and access.kind == "write" and access.tensor in owned:
             messages.append(f"{name} needs no atomics, since each element belongs to one thread")
-        elif op.kind is CHANGE and access.kind != "write":
+        elif op.kind is WRITE and access.kind != "write":
             messages.append(f"this atomic on {name} is done one thread at a time")
         if op in rows.members:
             messages.append(f"neighbouring elements of {name} move together, a row for each thread")

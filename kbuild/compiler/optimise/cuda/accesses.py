@@ -7,33 +7,33 @@ An exchange on an element that the thread owns needs no atomic, and becomes a re
 
 from __future__ import annotations
 
-from kbuild.compiler.analysis.affine import Affine, Affines, materialise, subscript_form
 from kbuild.compiler.analysis.paths import TensorPath
-from kbuild.compiler.analysis.threads import Threads
+from kbuild.compiler.analysis.uniformity import Uniformity
+from kbuild.compiler.indices.accesses import Access as Touch
+from kbuild.compiler.indices.affine import Affine, Affines, materialise, subscript_form
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Effect, Function, Op, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, INT, UINT, Pointer, Vector
-from kbuild.compiler.optimise.cuda.gpu_ops import CHANGE, PURE, READ, Scalars, helper
+from kbuild.compiler.optimise.cuda.gpu_ops import PURE, READ, WRITE, Scalars, helper
 from kbuild.compiler.optimise.cuda.layouts import Layout
-from kbuild.compiler.optimise.tensors import Touch
 
 
 class LowerAccesses(Rewriter):
     def __init__(self, kernel: Function, layouts: dict[TensorPath, Layout], owned: set[TensorPath]) -> None:
         super().__init__(kernel, {})
-        self.threads = Threads(kernel, lambda op: False)
+        self.threads = Uniformity(kernel, lambda op: False)
         self.affines = Affines()
         self.enabled: Value = constant(BOOL, True)
-        self.touches: dict[Op, tuple[Touch, Layout]] = {}
+        self.accesses: dict[Op, tuple[Touch, Layout]] = {}
         for layout in layouts.values():
             simple = {"read", "write", "add", *["take"] * (layout.use.path in owned)}
             if not layout.use.escapes:
-                self.touches |= {touch.op: (touch, layout) for touch in layout.use.touches if touch.kind in simple}
+                self.accesses |= {touch.op: (touch, layout) for touch in layout.use.accesses if touch.kind in simple}
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        if op in self.touches:
-            return self._access(op, *self.touches[op])
+        if op in self.accesses:
+            return self._access(op, *self.accesses[op])
         return self._predicated(op) if op.kind is ops.IF and self._only_accesses(op) else super().rewrite(op)
 
     def _only_accesses(self, branch: Op) -> bool:
@@ -41,7 +41,7 @@ class LowerAccesses(Rewriter):
         inner = [op for arm in branch.regions for op in arm.ops if op.kind is not ops.YIELD]
         acting = [op for op in inner if op.kind.effects is not Effect.NONE or op.kind.libm]
         return (
-            not self.threads.of(*branch.operands) and all(op in self.touches for op in acting) and 0 < len(acting) <= 4
+            not self.threads.of(*branch.operands) and all(op in self.accesses for op in acting) and 0 < len(acting) <= 4
         )
 
     def _predicated(self, branch: Op) -> tuple[Value, ...]:
@@ -96,7 +96,7 @@ class LowerAccesses(Rewriter):
             if found:
                 parts = [*helper(builder, PURE, "after", (), scalar, found[0], value, places[0][1])]
             for place, part in zip(places, parts, strict=True):
-                builder.op(CHANGE, *place, part, attribute=access)
+                builder.op(WRITE, *place, part, attribute=access)
         if not found:
             return tuple(zero(result.type) for result in op.results)
         return (builder.make(pointer.pointee, found) if whole else found[0],)

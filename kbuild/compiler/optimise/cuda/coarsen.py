@@ -10,15 +10,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kbuild.compiler.analysis.affine import materialise
 from kbuild.compiler.analysis.pointers import origin_of
-from kbuild.compiler.analysis.threads import Threads, Varies
+from kbuild.compiler.analysis.uniformity import Uniformity, Varies
+from kbuild.compiler.indices.affine import materialise
 from kbuild.compiler.indices.ranges import is_integer
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Effect, Function, Op, OpKind, Region, Value
-from kbuild.compiler.optimise.cuda.gpu_ops import CHANGE, QUAD, QUAD_START, READ
-from kbuild.compiler.optimise.flatten import CanonicalSums
+from kbuild.compiler.optimise.canonical import CanonicalSums
+from kbuild.compiler.optimise.cuda.gpu_ops import QUAD, QUAD_START, READ, WRITE
 
 
 class Lane(CanonicalSums):
@@ -43,14 +43,14 @@ class Lane(CanonicalSums):
         return materialise(self.builder, form._replace(constant=form.constant // QUAD * QUAD))
 
 
-def guards(region: Region, threads: Threads) -> dict[Op, bool]:
+def guards(region: Region, threads: Uniformity) -> dict[Op, bool]:
     """The branches that look like tests of bounds, each with the way that it goes for threads in the interior."""
     found: dict[Op, bool] = {}
     for op in region.ops:
         if op.kind is not ops.IF or Varies.TIME in threads.paths(op) or not threads.paths(op) & Varies.THREAD:
             continue
         busy = [
-            any(inner.kind in (READ, CHANGE, ops.LOAD, ops.STORE, ops.ATOMIC) for inner in arm.walk())
+            any(inner.kind in (READ, WRITE, ops.LOAD, ops.STORE, ops.ATOMIC) for inner in arm.walk())
             for arm in op.regions
         ]
         if busy[0] != busy[1] and _compares_integers(op.operands[0], threads):
@@ -58,7 +58,7 @@ def guards(region: Region, threads: Threads) -> dict[Op, bool]:
     return found
 
 
-def _compares_integers(condition: Value, threads: Threads) -> bool:
+def _compares_integers(condition: Value, threads: Uniformity) -> bool:
     op = condition.op
     if op is None or not threads.of(condition):
         return True
@@ -70,7 +70,7 @@ def _compares_integers(condition: Value, threads: Threads) -> bool:
 class Jam:
     """`apart` is what the lanes differ by. A branch or loop that depends on it is copied whole for each lane."""
 
-    def __init__(self, lanes: Sequence[Lane], threads: Threads, apart: Varies, assumed: dict[Op, bool]) -> None:
+    def __init__(self, lanes: Sequence[Lane], threads: Uniformity, apart: Varies, assumed: dict[Op, bool]) -> None:
         self.lanes = lanes
         self.builder = lanes[0].builder
         self.threads = threads

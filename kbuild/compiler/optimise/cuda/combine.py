@@ -13,21 +13,21 @@ from itertools import islice
 from math import gcd, prod
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.affine import Affines
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.pointers import origin_of
-from kbuild.compiler.analysis.threads import Threads, Varies
+from kbuild.compiler.analysis.uniformity import Uniformity, Varies
+from kbuild.compiler.indices.affine import Affines
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.control import is_loop, most_turns
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Value, zero
 from kbuild.compiler.ir.numbers import SHORT_SUM
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import FLOAT, INT, UINT, VOID
-from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, CHANGE, READ, READING, WARP, address, helper
+from kbuild.compiler.optimise.cuda.deferred_atomics import DeferredAtomics
+from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, READ, READING, WARP, WRITE, address, helper
 from kbuild.compiler.optimise.cuda.grouping import Group, groups
 from kbuild.compiler.optimise.cuda.layouts import WIDEST, Layout
 from kbuild.compiler.optimise.cuda.sums import Sums, Terms
-from kbuild.compiler.optimise.cuda.tallies import Tallies
 from kbuild.compiler.optimise.runs import runs_each_turn_out
 from kbuild.diagnostics import Note
 
@@ -64,10 +64,10 @@ class Combine(Rewriter):
         self.tiled = tiled
         self.persistent = persistent
         self.affines = Affines()
-        self.threads = Threads(kernel, lambda op: steady(op, layouts))
+        self.threads = Uniformity(kernel, lambda op: steady(op, layouts))
         self.sums = Sums(self.builder, layouts, tables, replicated)
-        self.until_the_end = Tallies(self, self.builder.region)
-        self.until_the_turn_ends: Tallies | None = None
+        self.until_the_end = DeferredAtomics(self, self.builder.region)
+        self.until_the_turn_ends: DeferredAtomics | None = None
         self.turns = {op.regions[0]: op for op in kernel.body.walk() if is_loop(op)}
         self.read: dict[Op, Value] = {}
         self.places: dict[Op, Group] = {}
@@ -82,7 +82,7 @@ class Combine(Rewriter):
         super().rewrite_all(old_ops)
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        if op.kind is READ or op.kind is CHANGE:
+        if op.kind is READ or op.kind is WRITE:
             if group := self.places.get(op):
                 (self._read if op.kind is READ else self._change)(group, op)
             return (self.read[op],) if op.kind is READ else ()
@@ -100,7 +100,7 @@ class Combine(Rewriter):
             return super().rewrite_region(old)
         outer, span = self.until_the_turn_ends, self.builder.span
         with self.builder.inside(self.region_like(old)) as new:
-            self.until_the_turn_ends = Tallies(self, new) if runs_each_turn_out(self.turns[old]) else None
+            self.until_the_turn_ends = DeferredAtomics(self, new) if runs_each_turn_out(self.turns[old]) else None
             self.loops.append(self.turns[old])
             self.rewrite_all(old.ops)
             self.loops.pop()

@@ -8,15 +8,15 @@ its one `if` is taken, so it serves as the interior of a tiled variant and no mo
 
 from __future__ import annotations
 
-from kbuild.compiler.analysis.affine import materialise
-from kbuild.compiler.analysis.threads import Threads, Varies
+from kbuild.compiler.analysis.uniformity import Uniformity, Varies
+from kbuild.compiler.indices.accesses import global_axis
+from kbuild.compiler.indices.affine import materialise
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, constant
 from kbuild.compiler.ir.types import BOOL, INT, UINT
+from kbuild.compiler.optimise.canonical import CanonicalSums
 from kbuild.compiler.optimise.cuda.gpu_ops import QUAD, QUAD_START
 from kbuild.compiler.optimise.cuda.layouts import axes_behind
-from kbuild.compiler.optimise.flatten import CanonicalSums
-from kbuild.compiler.optimise.tensors import global_axis
 from kbuild.compiler.passes.tidy import tidy
 
 
@@ -34,7 +34,7 @@ def in_quads(kernel: Function) -> Function:
 class _Splitter(CanonicalSums):
     def __init__(self, kernel: Function) -> None:
         super().__init__(kernel, {})
-        self.threads = Threads(kernel, lambda op: False)
+        self.threads = Uniformity(kernel, lambda op: False)
         self.sizes: dict[Value, Value] = {}  # by their quotients
         self.assumed: Value = constant(BOOL, True)
         self.sharing: set[Op] = set()  # the divisions that `assumed` covers

@@ -13,7 +13,7 @@ from functools import reduce
 from itertools import product
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.threads import Threads, Varies, axis
+from kbuild.compiler.analysis.uniformity import Uniformity, Varies, axis
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value, constant
@@ -60,7 +60,7 @@ def _blocks(builder: Builder, counts: list[Value], persistent: bool) -> Iterator
         builder.splice(body)
 
 
-def tiled(kernel: Function, interior: tuple[Function, Threads] | None, tiling: Tiling, persistent: bool) -> Function:
+def tiled(kernel: Function, interior: tuple[Function, Uniformity] | None, tiling: Tiling, persistent: bool) -> Function:
     """A warp whose threads all pass the guards of `interior`, if there is one, runs that without them."""
     asks_for_sizes = any(op.kind in (ops.BLOCK_SIZE, ops.GRID_SIZE) for op in kernel.body.walk())
     block = [Value(types.vector(UINT, 3), "block_size")] if asks_for_sizes else []
@@ -116,7 +116,7 @@ class _Warp:
         with builder.when(exists):
             thread.rewrite_all(self.kernel.body.ops[:-1])
 
-    def interior_or_edge(self, kernel: Function, threads: Threads) -> None:
+    def interior_or_edge(self, kernel: Function, threads: Uniformity) -> None:
         builder, (width, height) = self.builder, self.tiling.lanes
         assumed, holds = guards(kernel.body, threads), []
         lanes: list[Lane] = []

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Function, Op, Value
-from kbuild.compiler.optimise.flatten import CanonicalSums
+from kbuild.compiler.optimise.canonical import CanonicalSums
 
 _PARTS = {ops.BLOCK_INDEX: ops.DIV, ops.THREAD_INDEX: ops.MOD}
 

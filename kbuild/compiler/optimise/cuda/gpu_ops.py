@@ -45,7 +45,7 @@ def _helper(operands: tuple[Value, ...], helper: Any) -> list[Type]:
 
 # (whether to do it, tensor, uint offset in bytes[, value]). A read that is not done gives zero.
 READ = OpKind("read", _access, Effect.READS)
-CHANGE = OpKind("change", _access, Effect.READS | Effect.WRITES)
+WRITE = OpKind("change", _access, Effect.READS | Effect.WRITES)
 
 # (a thread's index), rounded down to a multiple of QUAD: the same for that many neighbours.
 QUAD = 4

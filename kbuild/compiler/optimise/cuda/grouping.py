@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.affine import Affine, Affines, materialise
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.pointers import origin_of
+from kbuild.compiler.indices.affine import Affine, Affines, materialise
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Effect, Op, Value
-from kbuild.compiler.optimise.cuda.gpu_ops import CHANGE, READ, Scalars
+from kbuild.compiler.optimise.cuda.gpu_ops import READ, WRITE, Scalars
 
 _MAX_CONSTANT = 1 << 20  # the host leaves this much room below 2^31, so that a base without it cannot overflow
 
@@ -72,7 +72,7 @@ def groups(region_ops: Sequence[Op], affines: Affines) -> list[Group]:
 
 
 def _is_access(op: Op) -> bool:
-    return op.kind is READ or op.kind is CHANGE
+    return op.kind is READ or op.kind is WRITE
 
 
 class _Access(NamedTuple):
@@ -108,7 +108,7 @@ def _sink_changes(accesses: list[_Access]) -> list[Group]:
             commute = key == access.key or group.access.kind == access.op.attribute.kind == "add"
             if not commute and (group.base != access.base or access.constant in group.members.values()):
                 del growing.open[key]
-        if access.op.kind is CHANGE:
+        if access.op.kind is WRITE:
             growing.add(access)
     return growing.all
 

@@ -9,18 +9,18 @@ from __future__ import annotations
 
 from functools import reduce
 
-from kbuild.compiler.analysis.affine import Affines, subscript_form
-from kbuild.compiler.analysis.threads import Threads, Varies
+from kbuild.compiler.analysis.uniformity import Uniformity, Varies
+from kbuild.compiler.indices.accesses import global_axis
+from kbuild.compiler.indices.affine import Affines, subscript_form
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Function, Op, Value
 from kbuild.compiler.ir.types import INT, UINT
-from kbuild.compiler.optimise.flatten import CanonicalSums
-from kbuild.compiler.optimise.tensors import global_axis
+from kbuild.compiler.optimise.canonical import CanonicalSums
 from kbuild.compiler.passes.tidy import tidy
 
 
 def without_clamps(kernel: Function) -> Function:
-    threads, affines = Threads(kernel, lambda op: False), Affines()
+    threads, affines = Uniformity(kernel, lambda op: False), Affines()
     subscripts = [each for op in kernel.body.walk() if op.kind is ops.TENSOR_ELEMENT for each in op.operands[1:]]
     pending = [atom for subscript in subscripts for atom, _ in subscript_form(affines, subscript).terms]
     clamps: dict[Op, Value] = {}

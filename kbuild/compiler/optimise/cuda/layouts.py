@@ -9,12 +9,12 @@ from math import prod
 from operator import mul
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.affine import Affine
 from kbuild.compiler.analysis.paths import TensorPath
+from kbuild.compiler.indices.accesses import TensorUse, global_axis
+from kbuild.compiler.indices.affine import Affine
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.nodes import Effect, Value
 from kbuild.compiler.optimise.cuda.gpu_ops import QUAD_START
-from kbuild.compiler.optimise.tensors import TensorUse, global_axis
 
 WIDEST = 16  # bytes that one instruction moves
 _MAX_ROW = 1 << 12
@@ -49,9 +49,9 @@ def step_along(subscript: Affine, axis: int) -> int:
 
 def _leading_dimension(use: TensorUse) -> int | None:
     """The last whose subscript is not always constant."""
-    if len({len(touch.subscripts) for touch in use.touches}) != 1 or use.escapes:
+    if len({len(access.subscripts) for access in use.accesses}) != 1 or use.escapes:
         return None
-    varying = [index for touch in use.touches for index, subscript in enumerate(touch.subscripts) if subscript.terms]
+    varying = [index for access in use.accesses for index, subscript in enumerate(access.subscripts) if subscript.terms]
     return max(varying, default=None)
 
 
@@ -60,11 +60,13 @@ def fastest_axis(uses: dict[TensorPath, TensorUse], axes: set[int]) -> int:
     votes: Counter[int] = Counter()
     for use in uses.values():
         if (leading := _leading_dimension(use)) is not None:
-            votes.update(axis for touch in use.touches for axis in axes if step_along(touch.subscripts[leading], axis))
+            votes.update(
+                axis for access in use.accesses for axis in axes if step_along(access.subscripts[leading], axis)
+            )
     return max(sorted(axes), key=votes.__getitem__)
 
 
-def loose_layout(use: TensorUse) -> Layout:
+def strided_layout(use: TensorUse) -> Layout:
     """Any strides; but a vector element is aligned, so that it moves whole."""
     size = types.layout(use.type.element).size
     alignment = min(size, WIDEST) if isinstance(use.type.element, types.Vector) and size & size - 1 == 0 else 1
@@ -75,11 +77,11 @@ def dense_layout(use: TensorUse, axis: int) -> Layout:
     """Contiguous, as far as the subscripts tell the shape and something is gained by it."""
     leading, size = _leading_dimension(use), types.layout(use.type.element).size
     if leading is None:
-        return loose_layout(use)
-    count = len(use.touches[0].subscripts)
-    trailing = {tuple(each.constant for each in touch.subscripts[leading + 1 :]) for touch in use.touches}
+        return strided_layout(use)
+    count = len(use.accesses[0].subscripts)
+    trailing = {tuple(each.constant for each in access.subscripts[leading + 1 :]) for access in use.accesses}
     lengths = [max(column) + 1 for column in zip(*trailing, strict=True)]
-    step = max(step_along(touch.subscripts[leading], axis) for touch in use.touches)
+    step = max(step_along(access.subscripts[leading], axis) for access in use.accesses)
     covered = prod(lengths) == len(trailing) and min(map(min, filter(None, trailing)), default=0) == 0
     if step > 0 and covered and step * size * len(trailing) <= _MAX_ROW:
         strides = list(accumulate([size, *reversed(lengths)], mul))[::-1]
@@ -91,14 +93,14 @@ def layout_in_runs(use: TensorUse) -> Layout:
     """Contiguous in the last dimension, if a thread takes whole runs of it."""
     leading, size = _leading_dimension(use), types.layout(use.type.element).size
     if leading is None:
-        return loose_layout(use)
-    last = len(use.touches[0].subscripts) - 1
+        return strided_layout(use)
+    last = len(use.accesses[0].subscripts) - 1
     neighbours = Counter(
-        (*touch.subscripts[:-1], touch.subscripts[-1].terms)
-        for touch in {each.subscripts: each for each in use.touches}.values()
+        (*access.subscripts[:-1], access.subscripts[-1].terms)
+        for access in {each.subscripts: each for each in use.accesses}.values()
     )
     # With a subscript that varies, a pair such as `t[k]` and `t[k + 1]` is aligned only half of the time.
     run = max(neighbours.values()) * size
     if run > size and (run in range(WIDEST, _MAX_ROW, WIDEST) or (run == 8 and leading < last)):
         return Layout(use, {last: size}, WIDEST)
-    return loose_layout(use)
+    return strided_layout(use)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kbuild.compiler.analysis.threads import Threads, Varies
+from kbuild.compiler.analysis.uniformity import Uniformity, Varies
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Function, Op, SharedVariable, Value
 from kbuild.compiler.ir.rewriter import Rewriter
@@ -25,7 +25,7 @@ def with_padded_records(kernel: Function) -> Function:
     padded = {variable: wider for variable in variables if (wider := _padded(variable))}
     if not padded or any(op.kind is ops.TEXT for op in body):
         return kernel
-    threads, broadcast = Threads(kernel, lambda op: False), set()
+    threads, broadcast = Uniformity(kernel, lambda op: False), set()
     for op in body:
         for position, operand in enumerate(op.operands):
             variable, depth = _inside(operand)

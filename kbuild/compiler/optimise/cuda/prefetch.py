@@ -7,7 +7,7 @@ Otherwise each cache miss stalls every warp, since they all want the same line.
 
 from __future__ import annotations
 
-from kbuild.compiler.analysis.threads import Threads, Varies
+from kbuild.compiler.analysis.uniformity import Uniformity, Varies
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
@@ -19,7 +19,7 @@ _MAX_STREAMS = 2  # each takes 4 kB of shared memory
 
 
 class Prefetch(Rewriter):
-    def __init__(self, kernel: Function, threads: Threads) -> None:
+    def __init__(self, kernel: Function, threads: Uniformity) -> None:
         super().__init__(kernel, {})
         self.threads = threads
 

@@ -11,12 +11,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath
-from kbuild.compiler.analysis.threads import Threads, Varies
+from kbuild.compiler.analysis.uniformity import Uniformity, Varies
+from kbuild.compiler.indices.accesses import Access, TensorUse, launch_axes
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Function
 from kbuild.compiler.ir.types import DOUBLE, FLOAT, Vector
 from kbuild.compiler.optimise.cuda.layouts import step_along
-from kbuild.compiler.optimise.tensors import TensorUse, Touch, launch_axes
 
 
 class Sharing(NamedTuple):
@@ -34,17 +34,17 @@ def find_sharing(kernel: Function, summed: Iterable[TensorUse]) -> dict[TensorPa
     """For those of the tensors, which are only added to, that may need replicas."""
     axes = launch_axes(kernel)
     shared = [
-        use for use in summed if _can_be_replicated(use) and not all(_spreads(each, axes) for each in use.touches)
+        use for use in summed if _can_be_replicated(use) and not all(_spreads(each, axes) for each in use.accesses)
     ]
     if not shared:
         return {}
-    threads = Threads(kernel, lambda op: op.kind is ops.LOAD)
+    threads = Uniformity(kernel, lambda op: op.kind is ops.LOAD)
     tells_blocks_apart = any(op.kind is ops.BLOCK_INDEX for op in kernel.body.walk())
     found = {}
     for use in shared:
         varies, dimensions = Varies.ALWAYS, -1  # what all of its adds have in common
-        for touch in use.touches:
-            subscripts = touch.element.operands[1:]
+        for access in use.accesses:
+            subscripts = access.element.operands[1:]
             varies &= threads.of(*subscripts)
             dimensions &= sum(1 << at for at, each in enumerate(subscripts) if threads.of(each) & ~Varies.TIME)
         if tells_blocks_apart and Varies.BLOCK in varies:
@@ -56,10 +56,10 @@ def find_sharing(kernel: Function, summed: Iterable[TensorUse]) -> dict[TensorPa
 
 def _can_be_replicated(use: TensorUse) -> bool:
     """The replicas lie along a view's last dimension, which must be free."""
-    rank = max(len(touch.subscripts) for touch in use.touches) + isinstance(use.type.element, Vector)
+    rank = max(len(access.subscripts) for access in use.accesses) + isinstance(use.type.element, Vector)
     return types.scalar_of(use.type.element) in (FLOAT, DOUBLE) and rank < types.MAX_RANK
 
 
-def _spreads(touch: Touch, axes: set[int]) -> bool:
+def _spreads(access: Access, axes: set[int]) -> bool:
     """Whether its address moves with each axis of the launch, as a stencil's does."""
-    return all(any(step_along(subscript, axis) for subscript in touch.subscripts) for axis in axes)
+    return all(any(step_along(subscript, axis) for subscript in access.subscripts) for axis in axes)

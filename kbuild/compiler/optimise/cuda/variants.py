@@ -2,7 +2,7 @@
 
 - The tiled one is for dense tensors. It lays warps along the last subscript, and runs several threads in each.
 - The gathering one keeps the user's blocks, and needs only short runs to be contiguous. It is for scattered rows.
-- The loose one keeps the user's blocks and takes any strides. It is made only where it has something to gain.
+- The strided one keeps the user's blocks and takes any strides. It is made only where it has something to gain.
 
 All need tensors under 2 GB, none of them overlapping one that is written.
 """
@@ -12,19 +12,22 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.affine import Affine, Affines
 from kbuild.compiler.analysis.paths import TensorPath
-from kbuild.compiler.analysis.threads import Threads, Varies, axis
+from kbuild.compiler.analysis.uniformity import Uniformity, Varies, axis
+from kbuild.compiler.indices.accesses import Access, TensorUse, global_axis, launch_axes, tensor_uses
+from kbuild.compiler.indices.affine import Affine, Affines
+from kbuild.compiler.indices.dependence import owned_tensors
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import Constant, Function, Op
+from kbuild.compiler.optimise.canonical import cooperates
 from kbuild.compiler.optimise.cuda.accesses import LowerAccesses
 from kbuild.compiler.optimise.cuda.coarsen import guards
 from kbuild.compiler.optimise.cuda.combine import Combine, steady
 from kbuild.compiler.optimise.cuda.flat_indices import in_quads
 from kbuild.compiler.optimise.cuda.geometry import WARPS, Tiling, in_blocks, tiled
 from kbuild.compiler.optimise.cuda.global_indices import with_global_indices
-from kbuild.compiler.optimise.cuda.gpu_ops import CHANGE, READ, WARP
+from kbuild.compiler.optimise.cuda.gpu_ops import READ, WARP, WRITE
 from kbuild.compiler.optimise.cuda.interior import without_clamps
 from kbuild.compiler.optimise.cuda.layouts import (
     WIDEST,
@@ -33,18 +36,15 @@ from kbuild.compiler.optimise.cuda.layouts import (
     dense_layout,
     fastest_axis,
     layout_in_runs,
-    loose_layout,
     step_along,
+    strided_layout,
 )
 from kbuild.compiler.optimise.cuda.padding import with_padded_records
 from kbuild.compiler.optimise.cuda.prefetch import Prefetch
+from kbuild.compiler.optimise.cuda.reconverge_loops import with_whole_turns
 from kbuild.compiler.optimise.cuda.replicas import Sharing, find_sharing
 from kbuild.compiler.optimise.cuda.sums import TABLE_BYTES
-from kbuild.compiler.optimise.cuda.turns import with_whole_turns
-from kbuild.compiler.optimise.flatten import cooperates
-from kbuild.compiler.optimise.ownership import owned_tensors
 from kbuild.compiler.optimise.runs import in_runs
-from kbuild.compiler.optimise.tensors import TensorUse, Touch, global_axis, launch_axes, tensor_uses
 from kbuild.compiler.passes.tidy import tidy
 from kbuild.diagnostics import Note
 
@@ -79,7 +79,7 @@ def make_variants(kernel: Function) -> tuple[list[Variant], list[Note]]:
         why = "not optimised: it reaches memory through pointers or CUDA text, or chooses among tensors at run time"
         return [], [Note(why, kernel.span)] if uses is None else []
     maker = _Maker(flat, uses, owned_tensors(flat, (use for use in uses.values() if use.written), affines))
-    variants = [variant for make in (maker.tiled, maker.gathering, maker.loose) if (variant := make())]
+    variants = [variant for make in (maker.tiled, maker.gathering, maker.strided) if (variant := make())]
     return variants, list(maker.remarks)
 
 
@@ -158,9 +158,13 @@ class _Maker:
         along = fastest_axis(uses, self.axes)
         layouts = {path: dense_layout(uses.get(path, use), along) for path, use in self.uses.items()}
         scattered = [
-            touch for each in layouts.values() if not each.strides for touch in each.use.touches if _axes_behind(touch)
+            access
+            for each in layouts.values()
+            if not each.strides
+            for access in each.use.accesses
+            if _axes_behind(access)
         ]
-        if sum(len(each.use.touches) for each in layouts.values() if each.strides) <= len(scattered):
+        if sum(len(each.use.accesses) for each in layouts.values() if each.strides) <= len(scattered):
             self.remarks[
                 Note(
                     "threads are not merged: most accesses are not next to a neighbouring thread's",
@@ -169,7 +173,7 @@ class _Maker:
             ] = None
             return None
         lowered = self._lowered(interior, layouts)
-        threads = Threads(lowered, lambda op: steady(op, layouts))
+        threads = Uniformity(lowered, lambda op: steady(op, layouts))
         order = (along, *sorted(self.axes - {along}))
         tiling = Tiling(order, self._lanes(lowered, threads, layouts, order))
         if prod(tiling.lanes) > 1:
@@ -183,20 +187,22 @@ class _Maker:
         )
 
     def _lanes(
-        self, kernel: Function, threads: Threads, layouts: dict[TensorPath, Layout], axes: tuple[int, ...]
+        self, kernel: Function, threads: Uniformity, layouts: dict[TensorPath, Layout], axes: tuple[int, ...]
     ) -> tuple[int, int]:
         loops = [op for op in kernel.body.walk() if is_loop(op)]
         if any(threads.paths(loop) & axis(axes[0]) for loop in loops):
             return 1, 1  # nothing in such a loop could be shared
-        apart = [touch for each in layouts.values() if each.use.written and not each.row for touch in each.use.touches]
+        apart = [
+            access for each in layouts.values() if each.use.written and not each.row for access in each.use.accesses
+        ]
         assumed = guards(kernel.body, threads)
         branches = [
             op
             for op in kernel.body.walk()
             if op.kind is ops.IF and op not in assumed and threads.paths(op) & axis(axes[0])
         ]
-        branching = [op for branch in branches for arm in branch.regions for op in arm.walk() if op.kind is CHANGE]
-        if any(axes[0] in _axes_behind(touch) for touch in apart) or any(
+        branching = [op for branch in branches for arm in branch.regions for op in arm.walk() if op.kind is WRITE]
+        if any(axes[0] in _axes_behind(access) for access in apart) or any(
             layouts[op.attribute.tensor].row for op in branching
         ):
             return 1, 1  # lanes apart would spread each instruction's changes over more lines
@@ -211,7 +217,7 @@ class _Maker:
             return along, 1
         # Rows share a stencil's neighbours, a loop's reads, and adds to what is the same for every row.
         repeated = [op for loop in loops for op in loop.regions[0].ops if op.kind is READ]
-        repeated += [op for op in kernel.body.walk() if op.kind is CHANGE]
+        repeated += [op for op in kernel.body.walk() if op.kind is WRITE]
         shared = any(threads.of(op.operands[2]) & Varies.THREAD == axis(axes[0]) for op in repeated)
         stencil = not loops and any(_is_stencil(each.use, axes[1]) for each in layouts.values())
         across = min(_ROWS_TO_SHARE_WORK, _MAX_JAMMED_OPS // kernel.size() // along) if shared or stencil else 1
@@ -219,22 +225,22 @@ class _Maker:
 
     def gathering(self) -> Variant | None:
         layouts = {path: layout_in_runs(use) for path, use in self.uses.items()}
-        elements = [touch.element.result for each in layouts.values() if each.strides for touch in each.use.touches]
+        elements = [access.element.result for each in layouts.values() if each.strides for access in each.use.accesses]
         if not elements:
             return None
-        threads, looked_up = Threads(self.kernel, lambda op: op.kind is ops.LOAD), Varies.X | Varies.TIME
+        threads, looked_up = Uniformity(self.kernel, lambda op: op.kind is ops.LOAD), Varies.X | Varies.TIME
         scattered = [each for each in elements if looked_up in threads.of(each) and not axes_behind([each])]
         return self._in_blocks("gathering", layouts) if scattered else None
 
-    def loose(self) -> Variant | None:
+    def strided(self) -> Variant | None:
         if not (self.reads_in_loop or self.contended or self.sharing):
             return None
-        return self._in_blocks("loose", {path: loose_layout(use) for path, use in self.uses.items()})
+        return self._in_blocks("strided", {path: strided_layout(use) for path, use in self.uses.items()})
 
     def _in_blocks(self, name: str, layouts: dict[TensorPath, Layout]) -> Variant:
         lowered = self._lowered(self.kernel, layouts)
         if self.reads_in_loop and not cooperates(self.kernel):
-            lowered = Prefetch(lowered, Threads(lowered, lambda op: steady(op, layouts))).run()
+            lowered = Prefetch(lowered, Uniformity(lowered, lambda op: steady(op, layouts))).run()
         return self._finish(name, in_blocks(with_padded_records(lowered), self.persistent), layouts, None)
 
 
@@ -248,18 +254,16 @@ def _scalar_size(use: TensorUse) -> int:
 
 def _follows_threads(use: TensorUse) -> bool:
     """Then few threads add to each element."""
-    subscripts = [subscript for touch in use.touches for subscript in touch.subscripts]
+    subscripts = [subscript for access in use.accesses for subscript in access.subscripts]
     return any(global_axis(atom) is not None for each in subscripts for atom, _ in each.terms)
 
 
-def _axes_behind(touch: Touch) -> set[int]:
-    return axes_behind(atom for subscript in touch.subscripts for atom, _ in subscript.terms)
+def _axes_behind(access: Access) -> set[int]:
+    return axes_behind(atom for subscript in access.subscripts for atom, _ in subscript.terms)
 
 
 def _is_stencil(use: TensorUse, along: int) -> bool:
-    return (
-        len({each.constant for touch in use.touches for each in touch.subscripts if step_along(each, along) == 1}) > 1
-    )
+    return len({each.constant for one in use.accesses for each in one.subscripts if step_along(each, along) == 1}) > 1
 
 
 def _turns_to_unroll(loop: Op) -> int | None:

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.effects import Effects
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import loop_exits
 from kbuild.compiler.ir.nodes import Constant, Function, Op, OpKind, Region, Value
@@ -58,7 +58,7 @@ class CPrinter(ExpressionPrinter):
         self._effects = Effects()
         self._growth = Growth()
         self._function_names: dict[Function, str] = {}
-        self._context_users = Holding(self.uses_context)
+        self._context_users = OpSearch(self.uses_context)
         # Of the function being printed:
         self.names = Names()
         self._placement: Placement

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.analysis.shared_variables import SharedVariables
 from kbuild.compiler.ir import ops
@@ -48,7 +48,7 @@ class _ScalarPrinter(CpuPrinter, DevicePrinter):
         self.include("cpu/blocks.h")
         self.vectors = VectorPrinter(program.options.line_info)
         self.vector_kernels: list[str] = []
-        self._adds_to_sums = Holding(_may_add_to_sum)
+        self._adds_to_sums = OpSearch(_may_add_to_sum)
         self._watches_races = False
         self._shared_variables = SharedVariables()
         # One layout for all the kernels, since they share the functions that use it.

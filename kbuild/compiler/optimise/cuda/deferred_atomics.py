@@ -31,7 +31,7 @@ class _Batch(NamedTuple):
     keys: list[Value]
 
 
-class Tallies:
+class DeferredAtomics:
     """`scope` is the region being built, at whose end they are sent. Groups and keys are those of the old function."""
 
     def __init__(self, rewriter: Rewriter, scope: Region) -> None:

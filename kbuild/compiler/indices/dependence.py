@@ -1,4 +1,4 @@
-"""Whether an element's position tells which thread touches it, and in which turn of a loop.
+"""Whether an element's position tells which thread accesses it, and in which turn of a loop.
 
 Subscripts are solved like equations: `t[3 * i + 2, j]` gives `i` and `j`, and so does `t[i / n, i % n, j]`.
 Whatever the subscripts do not give away must have one value, which the host checks against the launch.
@@ -11,13 +11,13 @@ from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.affine import Affine, Affines
-from kbuild.compiler.analysis.counting import count_of
 from kbuild.compiler.analysis.paths import TensorPath
+from kbuild.compiler.indices.accesses import Access, TensorUse
+from kbuild.compiler.indices.affine import Affine, Affines
+from kbuild.compiler.indices.loops import count_of
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import exits_by, is_loop
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, OpKind, Region, Value, is_constant
-from kbuild.compiler.optimise.tensors import TensorUse, Touch
 
 _MOST = (1 << 31) - 1  # so that no subscript wraps
 _AXES = range(3)
@@ -139,20 +139,20 @@ class Nesting:
         return [pair for sides in equal for pair in (sides, sides[::-1]) if self.is_fixed(pair[1])]
 
 
-class Ownership:
-    """What any two runs of these touches have in common, if they touch one element."""
+class Dependence:
+    """What any two runs of these accesses have in common, if they access one element."""
 
-    def __init__(self, nesting: Nesting, touches: Sequence[Touch], heed_branches: bool = True) -> None:
+    def __init__(self, nesting: Nesting, accesses: Sequence[Access], heed_branches: bool = True) -> None:
         self._nesting = nesting
         self._known: set[Value] = set()
         self._bounds: dict[Index, int] = {}
         self._is_narrowed = False  # by more than that no subscript wraps
-        columns = list(zip(*(map(nesting.by_namesakes, touch.subscripts) for touch in touches), strict=False))
+        columns = list(zip(*(map(nesting.by_namesakes, access.subscripts) for access in accesses), strict=False))
         self._alike = [at for at, column in enumerate(columns) if len({each.terms for each in column}) == 1]
-        # Each is a sum whose value is known, and how far its constant may differ from one touch to another.
+        # Each is a sum whose value is known, and how far its constant may differ from one access to another.
         self._equations = {columns[at][0]: _spread(columns[at]) for at in self._alike[::-1]}
         if heed_branches:
-            first, *others = (nesting.pinned(touch.op) for touch in touches)
+            first, *others = (nesting.pinned(access.op) for access in accesses)
             shared = [pair for pair in first if all(pair in pairs for pairs in others)]
             self._equations |= {nesting.affines.of(value): 0 for value, _ in shared}
         progress = None
@@ -163,7 +163,7 @@ class Ownership:
 
     @property
     def limits(self) -> LaunchLimits:
-        """Within these, no two threads touch one element."""
+        """Within these, no two threads access one element."""
 
         def most(kind: OpKind, axis: int) -> int:
             is_known = kind is ops.GLOBAL_INDEX or (kind, axis) in self._indices
@@ -191,9 +191,9 @@ class Ownership:
         }
         return all(op in known for op in around if is_loop(op))
 
-    def place(self, touch: Touch) -> tuple[int, ...]:
-        """In one turn of one thread, touches whose places differ touch different elements."""
-        return tuple(touch.subscripts[at].constant for at in self._alike)
+    def place(self, access: Access) -> tuple[int, ...]:
+        """In one turn of one thread, accesses whose places differ access different elements."""
+        return tuple(access.subscripts[at].constant for at in self._alike)
 
     def _solve(self, form: Affine, spread: int) -> None:
         unknown = [term for term in form.terms if not (self._is_known(term[0]) or self._nesting.is_fixed(term[0]))]
@@ -258,12 +258,12 @@ class Ownership:
 
 
 def owned_tensors(kernel: Function, uses: Iterable[TensorUse], affines: Affines) -> set[TensorPath]:
-    """Those with no element that two threads touch, in a launch that extends only along the kernel's axes."""
-    plain = [use for use in uses if use.touches and not use.escapes]
+    """Those with no element that two threads access, in a launch that extends only along the kernel's axes."""
+    plain = [use for use in uses if use.accesses and not use.escapes]
     if not plain:
         return set()
     nesting = Nesting(kernel, affines)
-    return {use.path for use in plain if Ownership(nesting, use.touches).holds_in_any_launch}
+    return {use.path for use in plain if Dependence(nesting, use.accesses).holds_in_any_launch}
 
 
 def _spread(column: Sequence[Affine]) -> int:

@@ -8,7 +8,7 @@ from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Function, Op, Region
 
 
-class Holding:
+class OpSearch:
     """Remembers its answers, so use one only while the IR stays as it is."""
 
     def __init__(self, wanted: Callable[[Op], bool]) -> None:

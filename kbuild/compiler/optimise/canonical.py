@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from weakref import WeakKeyDictionary
 
-from kbuild.compiler.analysis.affine import Affine, Affines, is_linear, materialise
 from kbuild.compiler.analysis.effects import Effects, may_run_early
 from kbuild.compiler.analysis.paths import path_of
 from kbuild.compiler.analysis.pointers import tensor_of
+from kbuild.compiler.indices.affine import Affine, Affines, is_linear, materialise
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Function, Op, OpKind, Region, Value
 from kbuild.compiler.ir.rewriter import Rewriter

@@ -14,12 +14,12 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from kbuild.compiler.analysis.affine import Affine, Affines
-from kbuild.compiler.analysis.holding import Holding
 from kbuild.compiler.analysis.integers import axis_of, either_way, is_number, is_wide, uncast
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.paths import tensor_path
 from kbuild.compiler.analysis.pointers import stored_element
-from kbuild.compiler.analysis.uniforms import Term, Uniforms, number
+from kbuild.compiler.indices.affine import Affine, Affines
+from kbuild.compiler.indices.terms import Term, Uniforms, number
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import is_loop, loop_exits
 from kbuild.compiler.ir.nodes import FALSE, Constant, Function, Op, OpKind, Region, Value
@@ -101,7 +101,7 @@ class _Walk:
         self.uniforms = Uniforms(kernel)
         self.kernel = kernel
         self.loop_counters: dict[Value, _Counter] = {}
-        self.returns = Holding(lambda op: op.kind is ops.RETURN)
+        self.returns = OpSearch(lambda op: op.kind is ops.RETURN)
 
     def stores(self, body: Sequence[Op], afterwards: _Stores) -> _Stores:
         found = afterwards

@@ -9,7 +9,7 @@ from itertools import takewhile
 from operator import or_
 from typing import TypeVar
 
-from kbuild.compiler.analysis.holding import Holding
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.pointers import base_of, origin_of
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import carried, initial, is_loop
@@ -33,7 +33,7 @@ def axis(number: int) -> Varies:
     return Varies(1 << number)
 
 
-class Threads:
+class Uniformity:
     """`steady` tells whether a reading op gives the same to all threads that give it the same operands."""
 
     def __init__(self, function: Function, steady: Callable[[Op], bool]) -> None:
@@ -161,8 +161,8 @@ def divergent_ops(function: Function) -> set[Op]:
         meets = op.kind.cooperates or op.kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.TEXT)
         return op.kind is ops.THREAD_INDEX or (meets and bool(op.results))
 
-    personal = Holding(tells_threads_apart)
-    threads = Threads(function, lambda op: not personal(op))
+    personal = OpSearch(tells_threads_apart)
+    threads = Uniformity(function, lambda op: not personal(op))
     return {op for op in function.body.walk() if threads.paths(op) & Varies.THREAD}
 
 

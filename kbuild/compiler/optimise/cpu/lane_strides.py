@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from kbuild.compiler.ir import numbers, ops
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Value
 from kbuild.compiler.ir.types import INT, UINT
-from kbuild.compiler.optimise.cpu.accesses import CHANGE, READ, place_of
+from kbuild.compiler.optimise.cpu.accesses import READ, WRITE, place_of
 
 # A number is the step between lanes, so 0 is uniform. "stepped" has equal steps whose size is known at run time.
 Shape = int | Literal["stepped", "varying"]
@@ -26,7 +26,7 @@ class _Where(NamedTuple):
     parted: bool = False  # by a branch within `loop`
 
 
-class Shapes:
+class LaneStrides:
     """Of a kernel whose accesses are lowered and whose counted loops are opened."""
 
     def __init__(self, kernel: Function) -> None:
@@ -109,7 +109,7 @@ class Shapes:
     def _visit_simple(self, op: Op, where: _Where) -> None:
         if op.kind is ops.VARIABLE:
             self._depths[op.result] = where.depth
-        elif op.kind is CHANGE and (variable := place_of(op).memory) in self._depths:
+        elif op.kind is WRITE and (variable := place_of(op).memory) in self._depths:
             steady = (
                 op.attribute.kind == "write" and self.uniform(*op.operands) and self._depths[variable] == where.depth
             )
@@ -123,7 +123,7 @@ class Shapes:
         kind = op.kind
         if kind is ops.THREAD_INDEX or kind is ops.GLOBAL_INDEX:
             return int(op.attribute == 0)
-        if kind is CHANGE or Effect.COOPERATES in kind.effects:
+        if kind is WRITE or Effect.COOPERATES in kind.effects:
             return VARYING
         if kind is READ and place_of(op).memory in self.varying_variables:
             return VARYING

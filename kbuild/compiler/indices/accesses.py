@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from kbuild.compiler.analysis.affine import Affine, Affines, subscript_form
 from kbuild.compiler.analysis.paths import TensorPath, name_at, tensor_path
 from kbuild.compiler.analysis.pointers import source_of
+from kbuild.compiler.indices.affine import Affine, Affines, subscript_form
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value
 from kbuild.compiler.ir.types import Pointer, Tensor
@@ -19,7 +19,7 @@ _ACCESSES = (ops.LOAD, ops.STORE, ops.ATOMIC, ops.COMPARE_EXCHANGE)
 _LAUNCH_INDICES = (ops.GLOBAL_INDEX, ops.THREAD_INDEX, ops.BLOCK_INDEX)
 
 
-class Touch(NamedTuple):
+class Access(NamedTuple):
     op: Op
     kind: Kind
     element: Op  # its `tensor_element`
@@ -32,16 +32,16 @@ class TensorUse:
     path: TensorPath
     type: Tensor
     name: str
-    touches: list[Touch] = field(default_factory=list)
-    escapes: bool = False  # it is also reached through pointers that `touches` does not show
+    accesses: list[Access] = field(default_factory=list)
+    escapes: bool = False  # it is also reached through pointers that `accesses` does not show
 
     @property
     def written(self) -> bool:
-        return self.escapes or any(touch.kind != "read" for touch in self.touches)
+        return self.escapes or any(access.kind != "read" for access in self.accesses)
 
     @property
     def only_added(self) -> bool:
-        return not self.escapes and bool(self.touches) and all(touch.kind == "add" for touch in self.touches)
+        return not self.escapes and bool(self.accesses) and all(access.kind == "add" for access in self.accesses)
 
 
 def global_axis(atom: Value) -> int | None:
@@ -102,7 +102,7 @@ def _follow(
         if op.kind is ops.MEMBER and isinstance(index := op.operands[1], Constant):
             _follow(use, element, op.result, subscripts, int(index.number), users)
         elif op.kind in _ACCESSES and pointer not in op.operands[1:]:
-            use.touches.append(Touch(op, _kind(op, users), element, subscripts, component))
+            use.accesses.append(Access(op, _kind(op, users), element, subscripts, component))
         else:
             use.escapes = True
 

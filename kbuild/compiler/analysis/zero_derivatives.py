@@ -13,7 +13,7 @@ from kbuild.compiler.ir.types import has_floats
 _CARRIERS = (ops.SCALE, ops.SELECT, ops.CAST, ops.MAKE, ops.EXTRACT)
 
 
-def gated_values(function: Function) -> set[Value]:
+def maybe_zero_derivatives(function: Function) -> set[Value]:
     body = list(function.body.walk())
     if not any(op.kind is ops.SCALE for op in body):
         return set()

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
-from kbuild.compiler.analysis.coverage import MAX_EXTENT, Cover
-from kbuild.compiler.analysis.uniforms import Launch
+from kbuild.compiler.indices.coverage import MAX_EXTENT, Cover
+from kbuild.compiler.indices.terms import Launch
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import FALSE, Value, constant

@@ -1,4 +1,4 @@
-"""The compiler recurses over nesting and over calls, as deep as its stated limits, which is past Python's own."""
+"""Runs the compiler on a thread with a large stack, since its nesting limits are deeper than Python's own."""
 
 from __future__ import annotations
 

@@ -43,7 +43,7 @@ class Interface(NamedTuple):
 
 
 def kernel_names(interfaces: Iterable[Interface]) -> list[str]:
-    """As an entry point's `kernel` would have them."""
+    """The kernels' names, as an entry point's `kernel` would have them."""
     names = (each.name for interface in interfaces for each in interface.routines if each.is_kernel)
     return sorted({name.partition("[")[0] for name in names if "." not in name})
 
@@ -55,7 +55,8 @@ def routine_functions(module: Module) -> list[Function]:
 
 def describe(module: Module, symbol: str) -> Interface:
     functions = routine_functions(module)
-    if problems := [problem for function in functions for problem in _size_problems(function)]:
+    problems = [problem for function in functions for problem in _size_problems(function)]
+    if problems:
         raise UserError(*problems)
     analysis, exposer = AccessAnalysis(module), StoreExposer()
     primals = [each for each in functions if each.kind is FunctionKind.KERNEL and "." not in each.name]

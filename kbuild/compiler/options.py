@@ -28,7 +28,7 @@ class Options(NamedTuple):
 
     @property
     def optimises(self) -> bool:
-        """A checked build watches the kernel as it was written."""
+        """Whether the optimiser runs. A checked build runs the kernel as it was written."""
         return self.optimise and not self.checked
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from kbuild.compiler.native import debug_info, wrappers
 from kbuild.compiler.native.reading import DebugInfo
 from kbuild.compiler.native.signatures import Description, Signature
-from kbuild.compiler.native.variables import refuse_shared_variables
+from kbuild.compiler.native.variables import reject_shared_variables
 from kbuild.diagnostics import Source
 from kbuild.engine.atomic_files import write_if_changed
 from kbuild.engine.probes import ask
@@ -65,7 +65,7 @@ def _compile(request: Describe, wanted: dict[int, str]) -> dict[int, str]:
     done = subprocess.run(command, capture_output=True, env=os.environ | {"LC_ALL": "C"}, check=False)
     if done.returncode == 0:
         return {}
-    rejected = wrappers.refused_names((done.stdout + done.stderr).decode(errors="replace"))
+    rejected = wrappers.rejected_names((done.stdout + done.stderr).decode(errors="replace"))
     if rejected:
         return rejected
     sys.stdout.buffer.write(done.stdout + done.stderr)  # the step fails as the compiler did
@@ -91,7 +91,7 @@ def _read(request: Describe, wanted: dict[int, str]) -> dict[str, Signature]:
             found[wanted[index]] = signature
     if request.is_cuda and not request.is_needed_anyway:  # its host code is built too
         source = Source(request.shown, Path(request.source).read_text(encoding="utf-8-sig", errors="replace"))
-        refuse_shared_variables(source, assembly, {name: signature.symbol for name, signature in found.items()})
+        reject_shared_variables(source, assembly, {name: signature.symbol for name, signature in found.items()})
     return found
 
 

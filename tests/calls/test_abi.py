@@ -63,8 +63,8 @@ def test_a_stable_extension_needs_only_an_old_libc(stable_library):
 
 
 def test_what_dlpack_hides_is_seen_without_libtorchs_shortcuts(stable_library, tmp_path, monkeypatch, run):
-    monkeypatch.setattr(glue.shortcuts, "native_functions", lambda: [0] * 5)
-    monkeypatch.setattr(glue.shortcuts, "added_keys", lambda: (0, 0, "", 0))
+    monkeypatch.setattr(glue.torch_internals, "native_functions", lambda: [0] * 5)
+    monkeypatch.setattr(glue.torch_internals, "added_keys", lambda: (0, 0, "", 0))
     module, y = glue.open_module("copy", shutil.copy(stable_library, tmp_path)), torch.zeros(1)
     run(module.put, x=torch.ones(1), y=y)
     assert y.item() == 1

@@ -1,4 +1,4 @@
-"""Python's arithmetic in IR, on bools, 64-bit integers and doubles. What Python would refuse fails the call.
+"""Python's arithmetic in IR, on bools, 64-bit integers and doubles. What would raise in Python fails the call.
 
 Integers are int64 until they meet a uint64. From there on they are `WIDE`, which holds either.
 """
@@ -28,7 +28,7 @@ class Place(NamedTuple):
 
     @property
     def quoted(self) -> str:
-        """For a `require`'s message."""
+        """The text in backquotes, escaped for a `require`'s message."""
         return f"`{as_message(self.text)}`"
 
 
@@ -55,35 +55,39 @@ class Arithmetic:
         return value if value.type is BOOL else self.builder.ne(value, 0)
 
     def widened(self, value: Value) -> Value:
-        """Any scalar, as a type that arithmetic is done in."""
+        """A scalar, converted to a type that arithmetic is done in."""
         assert isinstance(value.type, Scalar)
         if value.type is UINT64:
             return self.wide.of(value)
         return self.builder.cast(value, BOOL if value.type is BOOL else DOUBLE if value.type.is_float else INT64)
 
     def cast(self, value: Value, type: Type) -> Value:
-        """As in C++, so an integer that does not fit wraps."""
+        """A value converted as in C++, so an integer that does not fit wraps."""
         if type is WIDE:
             return self.wide.of(value)
         if value.type is WIDE:
             assert isinstance(type, Scalar)
-            narrow = self.truth if type is BOOL else self.wide.to_double if type.is_float else self.wide.low_bits
-            value = narrow(value)
+            if type is BOOL:
+                value = self.truth(value)
+            elif type.is_float:
+                value = self.wide.to_double(value)
+            else:
+                value = self.wide.low_bits(value)
         return self.builder.cast(value, type)
 
-    def alike(self, *values: Value, at_least: Type = INT64) -> list[Value]:
+    def promoted(self, *values: Value, at_least: Type = INT64) -> list[Value]:
         type = max(at_least, *(value.type for value in values), key=(BOOL, INT64, WIDE, DOUBLE).index)
         return [self.cast(value, type) for value in values]
 
     def compare(self, kind: OpKind, left: Value, right: Value) -> Value:
-        left, right = self.alike(left, right)
+        left, right = self.promoted(left, right)
         if left.type is WIDE:
             left, right = self.wide.order(left, right), constant(INT64, 0)
         return self.builder.value(kind, left, right)
 
     def extreme(self, name: str, left: Value, right: Value) -> Value:
-        """`name` is min or max."""
-        left, right = self.alike(left, right)
+        """The smaller or the larger of two numbers; `name` is "min" or "max"."""
+        left, right = self.promoted(left, right)
         if left.type is not WIDE:
             return self.builder.value(ops.BUILT_INS[name], left, right)
         is_left = self.compare(ops.LT if name == "min" else ops.GT, left, right)
@@ -94,7 +98,8 @@ class Arithmetic:
         """An integer as one of that type, which it must fit."""
         misfit = f"and does not fit {type}"
         message = f"{subject} is {{}} {misfit}"
-        allowed, (value,) = numbers.integer_range(type), self.alike(value)
+        allowed = numbers.integer_range(type)
+        (value,) = self.promoted(value)
         if value.type is WIDE:
             magnitude = self.builder.extract(value, 1)
             high_enough = self.compare(ops.GE, value, constant(INT64, allowed[0]))
@@ -106,7 +111,7 @@ class Arithmetic:
         return self.cast(value, type)
 
     def choose(self, condition: Value, if_true: Callable[[], Value], if_false: Callable[[], Value]) -> Value:
-        """Computes only the side that is chosen."""
+        """A conditional expression, which computes only the side that is chosen."""
         builder = self.builder
         arms, results = (Region(), Region()), []
         for arm, compute in zip(arms, (if_true, if_false), strict=True):
@@ -114,7 +119,7 @@ class Arithmetic:
                 results.append(compute())
         for index, arm in enumerate(arms):
             with builder.inside(arm):
-                builder.op(ops.YIELD, *self.alike(results[index], at_least=results[1 - index].type))
+                builder.op(ops.YIELD, *self.promoted(results[index], at_least=results[1 - index].type))
         return builder.if_(condition, *arms)[0]
 
     def between(self, value: Value, lowest: Operand, highest: Operand) -> Value:
@@ -129,7 +134,7 @@ class Arithmetic:
         return result
 
     def add(self, left: Value, right: Value, place: Place) -> Value:
-        left, right = self.alike(left, right)
+        left, right = self.promoted(left, right)
         if left.type is WIDE:
             return self._fitting(*self.wide.add(left, right), place)
         total = self.builder.add(left, right)
@@ -138,7 +143,7 @@ class Arithmetic:
         return total
 
     def subtract(self, left: Value, right: Value, place: Place) -> Value:
-        left, right = self.alike(left, right)
+        left, right = self.promoted(left, right)
         if left.type is WIDE:
             return self.add(left, self.wide.negate(right), place)
         difference = self.builder.sub(left, right)
@@ -153,13 +158,13 @@ class Arithmetic:
 
     def multiply(self, left: Value, right: Value, place: Place) -> Value:
         builder = self.builder
-        left, right = self.alike(left, right)
+        left, right = self.promoted(left, right)
         if left.type is WIDE:
             return self._fitting(*self.wide.multiply(left, right), place)
         product = builder.mul(left, right)
         if product.type is INT64:
             # A product that wrapped is at least 2^64 from the true one, which no rounding can hide.
-            drift = builder.sub(builder.mul(*self.alike(left, right, at_least=DOUBLE)), product)
+            drift = builder.sub(builder.mul(*self.promoted(left, right, at_least=DOUBLE)), product)
             close = builder.lt(builder.value(ops.ABS, drift), _INT64_END)
             self._require_fit(close, place)
         return product
@@ -169,7 +174,7 @@ class Arithmetic:
 
     def divide(self, left: Value, right: Value, place: Place) -> Value:
         self._require_divisor(right, place)
-        return self.builder.div(*self.alike(left, right, at_least=DOUBLE))
+        return self.builder.div(*self.promoted(left, right, at_least=DOUBLE))
 
     def _truncated_remainder(self, left: Value, right: Value, place: Place) -> tuple[Value, Value]:
         """C's remainder, and whether C's quotient is one more than Python's."""
@@ -182,7 +187,7 @@ class Arithmetic:
 
     def floor_divide(self, left: Value, right: Value, place: Place) -> Value:
         builder = self.builder
-        left, right = self.alike(left, right)
+        left, right = self.promoted(left, right)
         if left.type is WIDE:
             self._require_divisor(right, place)
             return self.wide.divide(left, right)[0]
@@ -193,7 +198,7 @@ class Arithmetic:
         return builder.sub(builder.div(left, right), rounded_up)
 
     def modulo(self, left: Value, right: Value, place: Place) -> Value:
-        left, right = self.alike(left, right)
+        left, right = self.promoted(left, right)
         if left.type is WIDE:
             self._require_divisor(right, place)
             return self.wide.divide(left, right)[1]
@@ -202,7 +207,7 @@ class Arithmetic:
 
     def ceildiv(self, left: Value, right: Value, place: Place) -> Value:
         self._require_divisor(right, place)
-        left, right = self.alike(left, right)
+        left, right = self.promoted(left, right)
         if left.type is WIDE:
             return self.wide.negate(self.wide.divide(self.wide.negate(left), right)[0])
         return self.builder.ceildiv(left, right)
@@ -226,7 +231,7 @@ class Arithmetic:
                 place.span,
                 f"{place.quoted} is not a real number",
             )
-        return builder.value(ops.POW, *self.alike(base, exponent, at_least=DOUBLE))
+        return builder.value(ops.POW, *self.promoted(base, exponent, at_least=DOUBLE))
 
     def to_integer(self, value: Value, place: Place) -> Value:
         if value.type is DOUBLE:

@@ -15,14 +15,16 @@ _C_FLOAT = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)[fFhHlL]*")
 
 
 def define_number(text: str) -> bool | int | float | None:
-    """Its value, if a define's text is a plain number."""
+    """A define's value if its text is a plain number, or else None."""
     literal = text.strip().removeprefix("(").removesuffix(")").strip()
     if literal in ("true", "false"):
         return literal == "true"
     with suppress(ValueError):
-        if whole := _C_INTEGER.fullmatch(literal):
+        whole = _C_INTEGER.fullmatch(literal)
+        if whole:
             return int(whole[1], 8 if re.fullmatch(r"[-+]?0\d+", whole[1]) else 0)
-        if real := _C_FLOAT.fullmatch(literal):
+        real = _C_FLOAT.fullmatch(literal)
+        if real:
             return float(real[1])
     return None
 

@@ -49,7 +49,10 @@ def build_entry_point(
 
 
 class _EntryPointBuilder:
-    """Outputs, bound parameters, the block and the grid may refer to each other, so each is computed on first use."""
+    """Builds one entry point's host function.
+
+    Outputs, bound parameters, the block and the grid may refer to each other, so each is computed on first use.
+    """
 
     def __init__(self, entry_point: EntryPoint, kernel: Routine, defines: dict[str, str]) -> None:
         self.entry_point = entry_point
@@ -212,7 +215,8 @@ class _EntryPointBuilder:
             return self.extent([constant(INT64, size) for size in self.default_block])
         sizes = self.sizes(entry_point.block, "the block size", lowest=1)
         known = [int(self.arithmetic.evaluator.evaluate(size) or 1) for size in sizes]
-        if (threads := math.prod(known)) > MAX_BLOCK_THREADS:
+        threads = math.prod(known)
+        if threads > MAX_BLOCK_THREADS:
             span = entry_point.block[0].span.to(entry_point.block[-1].span)
             raise error(f"this block has {threads} threads, and the limit is {MAX_BLOCK_THREADS}", span)
         for size, limit, axis, located in zip(known, MAX_BLOCK, AXES, entry_point.block, strict=False):
@@ -267,12 +271,13 @@ class _EntryPointBuilder:
             return Shape(constant(INT64, len(output.shape)), tuple(self.sizes(output.shape, what)))
         expression = self.expression(output.shape)
         shape = expression.shape()
-        for size in () if shape.tensor else shape.sizes:
-            self.require_at_least(size, 0, output.shape.span, f"{what} in {expression.place.quoted}")
+        if not shape.tensor:
+            for size in shape.sizes:
+                self.require_at_least(size, 0, output.shape.span, f"{what} in {expression.place.quoted}")
         return shape
 
     def fitted_sizes(self, parameter: Located, element: Type, sizes: list[Value]) -> list[Value]:
-        """The sizes but for a vector element's, if the kernel's subscripts can fit them."""
+        """An output's sizes, without a vector element's, checked against the kernel's subscripts."""
         name, span, rank = parameter.text, parameter.span, len(sizes)
         if rank > MAX_RANK:
             raise error(f"`{name}` has {rank} dimensions, and the limit is {MAX_RANK}", span)
@@ -288,7 +293,7 @@ class _EntryPointBuilder:
             return len(known) >= count and (Use.ESCAPE in usage.use or all(size in (1, None) for size in known[count:]))
 
         if counts and not any(map(may_fit, counts)):
-            wanted = counts[-1] + isinstance(element, Vector)
+            wanted = counts[-1] + 1 if isinstance(element, Vector) else counts[-1]
             raise error(
                 f"`{name}` is given rank {rank}, but kernel `{self.kernel.name}` uses it with rank {wanted}", span
             )

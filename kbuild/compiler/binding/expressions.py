@@ -49,7 +49,7 @@ class Scope(Protocol):
     def lookup(self, name: str, span: Span) -> Value: ...
 
     def launch_size(self, name: str, axis: int, span: Span) -> Value | None:
-        """`block.x` and the like; None if `name` is not one of those."""
+        """The value of `block.x` or the like, or None if `name` is not one of those."""
 
 
 def tensor_type_in(type: Type) -> Tensor | None:
@@ -66,7 +66,7 @@ def tensor_in(builder: Builder, value: Value) -> Value:
 
 
 class Expression:
-    """One string of the manifest. Making it computes all that it names, so that no branch within it hides those."""
+    """One expression of the manifest. Its names are all computed first, so that none is defined within a branch."""
 
     def __init__(self, located: Located, arithmetic: Arithmetic, scope: Scope) -> None:
         self.located = located
@@ -98,16 +98,19 @@ class Expression:
         if depth > MAX_DEPTH:
             raise error(f"this expression nests deeper than the limit of {MAX_DEPTH}", self.located.span)
         match node:
-            case ast.Attribute(ast.Name(name), "x" | "y" | "z" as axis) if size := scope.launch_size(
-                name, AXES.index(axis), self._place(node).span
-            ):
-                self.named[node] = size
+            case ast.Attribute(ast.Name(name), "x" | "y" | "z" as axis):
+                size = scope.launch_size(name, AXES.index(axis), self._place(node).span)
+                if size:
+                    self.named[node] = size
+                    return
             case ast.Name(name):
                 self.named[node] = scope.lookup(name, self._place(node).span)
-            case _:
-                for child in ast.iter_child_nodes(node):
-                    if not (isinstance(node, ast.Call) and child is node.func and isinstance(child, ast.Name)):
-                        self._resolve(child, scope, depth + (len(node.ops) if isinstance(node, ast.Compare) else 1))
+                return
+        levels = len(node.ops) if isinstance(node, ast.Compare) else 1
+        for child in ast.iter_child_nodes(node):
+            is_function_name = isinstance(node, ast.Call) and child is node.func and isinstance(child, ast.Name)
+            if not is_function_name:
+                self._resolve(child, scope, depth + levels)
 
     def _place(self, node: ast.expr) -> Place:
         text, span = self._one_line, self.located.span
@@ -117,43 +120,43 @@ class Expression:
             span = Span(span.source, span.start + start, span.start + end)
         return Place(text[start:end], span)
 
-    def _misfit(self, node: ast.expr, problem: str, help: str | None = None) -> UserError:
+    def _error(self, node: ast.expr, problem: str, help: str | None = None) -> UserError:
         text, span = self._place(node)
         return error(f"`{text}` {problem}", span, help)
 
     # What the whole must be.
 
     def number(self, node: ast.expr | None = None) -> Value:
-        """A bool, an int64, a wide integer or a double."""
+        """The node's value as a bool, an int64, a wide integer or a double."""
         node = node or self.root
         value = self._evaluate(node)
         if isinstance(value, Shape):
-            raise self._misfit(node, "is a shape, but a number is needed here", "subscript it, as in `t.shape[0]`")
+            raise self._error(node, "is a shape, but a number is needed here", "subscript it, as in `t.shape[0]`")
         if value.type is WIDE:
             return value
         if isinstance(value.type, Struct) and value.type.role is Role.ENUM:
             value = self.builder.extract(value, 0)
         if not isinstance(value.type, Scalar):
             help = _TENSOR_HELP if isinstance(value.type, Tensor) else None
-            raise self._misfit(node, f"is a {value.type}, but a number is needed here", help)
+            raise self._error(node, f"is a {value.type}, but a number is needed here", help)
         return self.arithmetic.widened(value)
 
     def whole_number(self, node: ast.expr | None = None) -> Value:
         value = self.number(node)
         if value.type is DOUBLE:
             help = "use `//`, `ceildiv(a, b)` or `int(...)`"
-            raise self._misfit(node or self.root, "is a float, but an integer is needed here", help)
+            raise self._error(node or self.root, "is a float, but an integer is needed here", help)
         return value
 
     def integer(self, node: ast.expr | None = None) -> Value:
-        """An int64."""
+        """The node's value as an int64."""
         place = self._place(node or self.root)
         return self.arithmetic.fitted(self.whole_number(node), INT64, place.span, place.quoted)
 
     def shape(self, node: ast.expr | None = None) -> Shape:
         value = self._evaluate(node or self.root)
         if not isinstance(value, Shape):
-            raise self._misfit(node or self.root, "is not a shape", "write `t.shape`, or a list of sizes")
+            raise self._error(node or self.root, "is not a shape", "write `t.shape`, or a list of sizes")
         return value
 
     def inputs(self) -> tuple[str, list[Value]]:
@@ -199,7 +202,7 @@ class Expression:
                 return constant(BOOL, truth)
             case ast.Constant(int(whole)):
                 if whole >= 2**64:
-                    raise self._misfit(node, "does not fit 64 bits")
+                    raise self._error(node, "does not fit 64 bits")
                 return constant(INT64 if whole < 2**63 else UINT64, whole)
             case ast.Constant(float(real)):
                 return constant(DOUBLE, real)
@@ -212,7 +215,7 @@ class Expression:
             case ast.UnaryOp(ast.USub(), operand):
                 return arithmetic.negate(self.number(operand), self._place(node))
             case ast.UnaryOp(ast.UAdd(), operand):
-                return arithmetic.alike(self.number(operand))[0]
+                return arithmetic.promoted(self.number(operand))[0]
             case ast.BoolOp(operator, operands):
                 return reduce(partial(self._short_circuit, operator), operands[1:], self.number(operands[0]))
             case ast.IfExp(test, if_true, if_false):
@@ -226,7 +229,7 @@ class Expression:
                 return self._subscript(node)
             case ast.Call(_, _, []):
                 return self._call(node)
-        raise self._misfit(node, "is not supported in a manifest's expressions")
+        raise self._error(node, "is not supported in a manifest's expressions")
 
     def _short_circuit(self, operator: ast.boolop, left: Value, right: ast.expr) -> Value:
         truth = self.arithmetic.truth(left)
@@ -234,7 +237,7 @@ class Expression:
         return self.arithmetic.choose(goes_on, partial(self.number, right), lambda: left)
 
     def _chain(self, operators: list[ast.cmpop], operands: list[ast.expr]) -> Value:
-        """`a < b <= c` computes `b` once, and `c` only if `a < b`."""
+        """The value of a chained comparison. `a < b <= c` computes `b` once, and `c` only if `a < b`."""
         kinds = [_COMPARISONS[type(operator)] for operator in operators]
         of_shapes = self._is_shape(operands[0]) and all(kind in (ops.EQ, ops.NE) for kind in kinds)
         read = self.shape if of_shapes else self.number
@@ -273,7 +276,7 @@ class Expression:
         if isinstance(owner, Value):
             if isinstance(owner.type, Tensor):
                 if name not in ("shape", "ndim"):
-                    raise self._misfit(node, "is not known", _TENSOR_HELP)
+                    raise self._error(node, "is not known", _TENSOR_HELP)
                 return self._shape_of(owner) if name == "shape" else self._shape_of(owner).rank
             if isinstance(owner.type, Struct):
                 members = [field.name for field in owner.type.fields]
@@ -281,7 +284,7 @@ class Expression:
                 members = list("xyzw"[: owner.type.length])
             if name in members:
                 return tensor_in(self.builder, self.builder.extract(owner, members.index(name)))
-        raise self._misfit(node.value, f"has no field `{name}`", suggest(name, members))
+        raise self._error(node.value, f"has no field `{name}`", suggest(name, members))
 
     def _subscript(self, node: ast.Subscript) -> Value:
         builder, place = self.builder, self._place(node)
@@ -290,11 +293,11 @@ class Expression:
             length, problem = owner.rank, "the tensor's rank is {}"
             known = self.arithmetic.evaluator.evaluate(index)
             if known is not None and not -MAX_RANK <= known < MAX_RANK:
-                raise self._misfit(node, f"is out of range: a tensor has at most {MAX_RANK} dimensions")
+                raise self._error(node, f"is out of range: a tensor has at most {MAX_RANK} dimensions")
         elif isinstance(owner, Value) and isinstance(owner.type, types.Sequence):
             length, problem = constant(INT64, owner.type.length), "the length is {}"
         else:
-            raise self._misfit(node.value, "cannot be subscripted", _TENSOR_HELP)
+            raise self._error(node.value, "cannot be subscripted", _TENSOR_HELP)
         index = builder.select(builder.lt(index, 0), builder.add(index, length), index)
         in_range = builder.and_(builder.lt(-1, index), builder.lt(index, length))
         self.arithmetic.require(in_range, place.span, f"{place.quoted} is out of range: {problem}", length)
@@ -310,20 +313,20 @@ class Expression:
                 tensor = self._evaluate(owner)
                 if isinstance(tensor, Value) and isinstance(tensor.type, Tensor):
                     return reduce(builder.mul, self._shape_of(tensor).sizes)
-                raise self._misfit(owner, "is not a tensor")
+                raise self._error(owner, "is not a tensor")
             case ast.Name("ceildiv"), [left, right]:
                 return arithmetic.ceildiv(self.whole_number(left), self.whole_number(right), self._place(node))
             case ast.Name("min" | "max" as name), [_, _, *_]:
-                return reduce(partial(arithmetic.extreme, name), arithmetic.alike(*map(self.number, node.args)))
+                return reduce(partial(arithmetic.extreme, name), arithmetic.promoted(*map(self.number, node.args)))
             case ast.Name("int"), [operand]:
                 return arithmetic.to_integer(self.number(operand), self._place(node))
             case ast.Name("float"), [operand]:
                 return arithmetic.cast(self.number(operand), DOUBLE)
             case ast.Name(name), _ if name in _ARGUMENT_COUNTS:
-                raise self._misfit(
+                raise self._error(
                     node.func, f"was given {len(node.args)} arguments, but takes {_ARGUMENT_COUNTS[name]}"
                 )
             case ast.Name(name), _:
                 help = suggest(name, _ARGUMENT_COUNTS) or f"the functions are {', '.join(_ARGUMENT_COUNTS)}"
-                raise self._misfit(node.func, "is not a known function", help)
-        raise self._misfit(node, "is not known", _TENSOR_HELP)
+                raise self._error(node.func, "is not a known function", help)
+        raise self._error(node, "is not known", _TENSOR_HELP)

@@ -41,15 +41,18 @@ def bind_module(
     native: Sequence[Description] | None = None,
     backends: Sequence[str] = BACKENDS,
 ) -> Binding:
-    """`varied` names the defines that the module's variants differ in. `native` is None if all sources are Slang."""
+    """The generated files that bind a module.
+
+    `varied` names the defines that the module's variants differ in. `native` is None if all sources are Slang.
+    """
     interfaces, values = list(interfaces), dict(defines)
-    by_name: dict[str, dict[tuple[str, str], Routine]] = {}
+    definitions: dict[str, dict[tuple[str, str], Routine]] = {}
     every = [routine for interface in interfaces for routine in interface.routines]
     for routine in every:
-        by_name.setdefault(routine.name, {}).setdefault((routine.file, routine.digest), routine)
-    namesakes = {routine_name: list(distinct.values()) for routine_name, distinct in by_name.items()}
-    exported = [routine for routines in namesakes.values() for routine in routines if routine.exported]
-    problems = [problem for routines in namesakes.values() for problem in _clashes(name, routines)]
+        definitions.setdefault(routine.name, {}).setdefault((routine.file, routine.digest), routine)
+    by_name = {routine_name: list(distinct.values()) for routine_name, distinct in definitions.items()}
+    exported = [routine for routines in by_name.values() for routine in routines if routine.exported]
+    problems = [problem for routines in by_name.values() for problem in _clashes(name, routines)]
 
     kernels: dict[Function, Routine] = {}
     printer = HostPrinter(kernels)
@@ -73,12 +76,12 @@ def bind_module(
 
     def bind_instance(entry_point: EntryPoint, kernel: Routine) -> Instance:
         routine, shapes = host_function(entry_point, kernel, f"kb_entry_point_{len(kernels) + 1}")
-        forward, backward = (_derivative(kernel, mode, namesakes) for mode in ("fwd", "bwd"))
+        forward, backward = (_derivative(kernel, mode, by_name) for mode in ("fwd", "bwd"))
         # Messages go by the descriptor's name, and the glue by this one, which tells the instances apart.
         return Instance(routine._replace(name=f"{routine.name}: {kernel.name}"), kernel, forward, backward, shapes)
 
     def bind_bare(entry_point: EntryPoint) -> Iterator[Instance]:
-        _require_free_name(entry_point, namesakes)
+        _require_free_name(entry_point, by_name)
         for forward, backward in bare.instances(entry_point, slang_kernels):
             instance = bind_instance(*forward)._replace(is_bare=True)
             exported.append(forward.kernel)
@@ -95,7 +98,7 @@ def bind_module(
             if native is not None and entry_point.kernel.text not in slang_kernels:
                 instances = list(bind_bare(entry_point))
             else:
-                instances = [bind_instance(entry_point, kernel) for kernel in _kernels_for(entry_point, namesakes)]
+                instances = [bind_instance(entry_point, kernel) for kernel in _kernels_for(entry_point, by_name)]
             operators.append(Operator(entry_point, instances))
         except UserError as problem:
             problems += problem.diagnostics
@@ -112,8 +115,8 @@ def bind_module(
     )
 
 
-def _clashes(module: str, namesakes: list[Routine]) -> list[Diagnostic]:
-    exported = [routine for routine in namesakes if routine.exported]
+def _clashes(module: str, same_name: list[Routine]) -> list[Diagnostic]:
+    exported = [routine for routine in same_name if routine.exported]
     if len(exported) < 2:
         return []
     files = " and ".join(dict.fromkeys(routine.file for routine in exported))
@@ -123,22 +126,23 @@ def _clashes(module: str, namesakes: list[Routine]) -> list[Diagnostic]:
     return [Diagnostic(message, help="rename one, or put them in separate modules")]
 
 
-def _require_free_name(entry_point: EntryPoint, namesakes: dict[str, list[Routine]]) -> None:
-    """A bare kernel goes by the name of its entry point."""
+def _require_free_name(entry_point: EntryPoint, by_name: dict[str, list[Routine]]) -> None:
+    """Raises an error if the entry point's name, which its bare kernel takes too, is in use."""
     name = entry_point.name
-    for routine in (each for routines in namesakes.values() for each in routines if each.exported):
+    for routine in (each for routines in by_name.values() for each in routines if each.exported):
         if routine.name.partition("[")[0] == name.text:
             raise error(f"`{name.text}` is already in {routine.file}", name.span, "give the entry point another name")
 
 
-def _kernels_for(entry_point: EntryPoint, namesakes: dict[str, list[Routine]]) -> list[Routine]:
-    """Its kernel, or that kernel's instance for each dtype."""
+def _kernels_for(entry_point: EntryPoint, by_name: dict[str, list[Routine]]) -> list[Routine]:
+    """An entry point's kernel, or that kernel's instance for each dtype."""
 
     def find(name: str, is_kernel: bool = True) -> list[Routine]:
-        return [routine for routine in namesakes.get(name, []) if routine.is_kernel == is_kernel]
+        return [routine for routine in by_name.get(name, []) if routine.is_kernel == is_kernel]
 
     wanted, dtypes = entry_point.kernel, entry_point.dtypes
-    if taken := find(entry_point.name.text, is_kernel=False):
+    taken = find(entry_point.name.text, is_kernel=False)
+    if taken:
         message = f"`{taken[0].name}` is already a [TorchEntryPoint] function, in {taken[0].file}"
         raise error(message, entry_point.name.span, "give the entry point another name")
     kernels = []
@@ -148,7 +152,7 @@ def _kernels_for(entry_point: EntryPoint, namesakes: dict[str, list[Routine]]) -
             help = f"give it a type parameter, as in `void {wanted.text}<T>(TensorView<T> x)`"
             raise error(f"kernel `{wanted.text}` is not generic, so it cannot have `dtypes`", dtypes[0].span, help)
         if not found:
-            known = list(dict.fromkeys(name.partition("[")[0] for name in namesakes if "." not in name and find(name)))
+            known = list(dict.fromkeys(name.partition("[")[0] for name in by_name if "." not in name and find(name)))
             listed = f"its kernels are {', '.join(known[:20])}" if known else "mark a function with [CUDAKernel]"
             near = suggest(wanted.text, [name for name in known if name != wanted.text])
             help = near or f"{listed}; a generic one counts only with `dtypes`"
@@ -157,19 +161,20 @@ def _kernels_for(entry_point: EntryPoint, namesakes: dict[str, list[Routine]]) -
         if len(found) > 1:
             raise error(f"the module has {len(found)} different kernels named `{wanted.text}`", wanted.span)
         kernels += found
-    if given := entry_point.backward.kernel if entry_point.backward else entry_point.shared_memory or entry_point.cpu:
+    given = entry_point.backward.kernel if entry_point.backward else entry_point.shared_memory or entry_point.cpu
+    if given:
         help = "Slang kernels declare `groupshared` memory, run on the CPU as they are, and can be [Differentiable]"
         raise error(f"this is for hand-written CUDA, but `{wanted.text}` is a Slang kernel", given.span, help)
     return kernels
 
 
-def _derivative(kernel: Routine, mode: str, namesakes: dict[str, list[Routine]]) -> Routine | None:
-    found = namesakes.get(f"{kernel.name}.{mode}", []) if kernel.exported else []
+def _derivative(kernel: Routine, mode: str, by_name: dict[str, list[Routine]]) -> Routine | None:
+    found = by_name.get(f"{kernel.name}.{mode}", []) if kernel.exported else []
     return next((routine for routine in found if routine.exported), None)
 
 
 def _declaration(kernel: Routine) -> Function:
-    """Stands in the IR for a kernel whose code is in another file."""
+    """An empty function that stands in the IR for a kernel whose code is in another file."""
     body = Region(*(Value(parameter.type, parameter.name) for parameter in kernel.parameters))
     function = Function(kernel.name, body, kind=FunctionKind.KERNEL)
     Builder(function).op(ops.RETURN)
@@ -196,7 +201,8 @@ def _exports(
         }
         for routine in kernels + functions
     ]
-    values = {name: text if (number := define_number(text)) is None else number for name, text in defines.items()}
+    numbers = {name: define_number(text) for name, text in defines.items()}
+    values = {name: defines[name] if number is None else number for name, number in numbers.items()}
     description = json.dumps({"callables": callables, "structs": fields, "defines": values})
     lines = []
     lists = {"kernels": kernels, "functions": functions, "all_kernels": [each for each in every if each.is_kernel]}

@@ -50,7 +50,7 @@ def _is_keyword(name: str) -> bool:
 
 
 def python_names(names: Iterable[str]) -> list[str]:
-    """Distinct, and fit for parameters of both a function and a schema."""
+    """The names, made distinct and valid for parameters of both a function and a schema."""
     chosen: dict[str, None] = {}
     for name in names:
         name = re.sub(r"[^A-Za-z0-9_]", lambda letter: f"u{ord(letter[0]):04x}", name)
@@ -73,7 +73,7 @@ class Operator:
         if not (self.name.isascii() and self.name.isidentifier()) or _is_keyword(self.name) or "__" in self.name:
             help = "use ASCII letters, digits and single underscores, and no Python keyword; `kernel` names the kernel"
             raise error(f"`{self.name}` cannot be the name of an operator", entry_point.name.span, help)
-        self._refuse_pointers()
+        self._reject_pointers()
         self.arguments = self._arguments()
         primals = [index for index, tensor in enumerate(self.kernel.access.tensors) if not tensor.is_gradient]
         by_name = {self._tensor(index).name: index for index in primals}
@@ -82,8 +82,8 @@ class Operator:
         self.inputs = [index for index in primals if index not in self.outputs]
         self._check_argument_count()
 
-    def _refuse_pointers(self) -> None:
-        """torch.compile would drop or reorder a call whose schema hides the memory that it uses."""
+    def _reject_pointers(self) -> None:
+        """Raises an error for a pointer parameter: torch.compile would drop or reorder a call that hides its memory."""
         for parameter in self.function.parameters:
             if any(isinstance(type, Pointer) for type in types.contained_types(parameter.type)):
                 message = (
@@ -126,7 +126,7 @@ class Operator:
         return [scalar for element in elements if (scalar := types.scalar_of(element))]
 
     def _usage(self, index: int, role: str = "kernel") -> Usage:
-        """By the kernel or one of its derivatives, in any instance."""
+        """How the kernel or one of its derivatives uses a tensor, over all instances."""
         usage = Usage()
         for routine in filter(None, (getattr(instance, role) for instance in self.instances)):
             usage |= routine.access.tensors[index].usage
@@ -158,10 +158,10 @@ class Operator:
         if self.instances[0].is_bare and not (self._has_gradient(index) and role == "backward"):
             if role == "forward":
                 return "a hand-written kernel has no forward derivative"
-            cure = (
+            advice = (
                 f"give its backward kernel a `grad_{name}`" if self.entry_point.backward else "name a `backward` kernel"
             )
-            return f"its gradient would be lost: {cure}, or detach it"
+            return f"its gradient would be lost: {advice}, or detach it"
         if not self._has_gradient(index):
             return "it is a plain TensorView, so its derivative would be lost: make it a DiffTensorView, or detach it"
         if not all(getattr(instance, role) for instance in self.instances):

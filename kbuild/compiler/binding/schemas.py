@@ -31,8 +31,9 @@ def number_kind(type: Type) -> str | None:
 
 
 def _numbers(type: Type) -> tuple[set[str], int]:
-    """The kinds of what it holds, and how many."""
-    if kind := TENSOR if tensor_type_in(type) else number_kind(type):
+    """The kinds of the numbers and tensors in a type, and how many there are."""
+    kind = TENSOR if tensor_type_in(type) else number_kind(type)
+    if kind:
         return {kind}, 1
     if isinstance(type, Sequence):
         kinds, count = _numbers(type.element)
@@ -47,7 +48,8 @@ def _listed(type: Type) -> tuple[str, int] | None:
 
 
 def arguments_for(name: str, type: Type) -> Iterator[Argument]:
-    if kind := TENSOR if tensor_type_in(type) else number_kind(type):
+    kind = TENSOR if tensor_type_in(type) else number_kind(type)
+    if kind:
         yield Argument(name, "Scalar" if type is UINT64 else kind)  # a SymInt takes nothing from 2^63 up
     elif listed := _listed(type):
         yield Argument(name, f"{listed[0]}[]", listed[1])
@@ -60,7 +62,7 @@ def arguments_for(name: str, type: Type) -> Iterator[Argument]:
 
 
 def _leaves(path: str, type: Type) -> Iterator[tuple[str, Type]]:
-    """Each number or tensor that it holds, under the name that an error gives it."""
+    """Each number or tensor in a type, under the name that an error gives it."""
     if tensor_type_in(type) or number_kind(type):
         yield path, type.fields[0].type if isinstance(type, Struct) and type.role is Role.ENUM else type
     else:

@@ -38,7 +38,10 @@ _FUNCTIONS = {"ceildiv": "ceildiv", "min": "smallest", "max": "largest", "int": 
 
 
 class ShapeFunction:
-    """Only what an output or a `require` depends on is computed, since each test of a symbolic size is a guard."""
+    """Writes one entry point's shape function.
+
+    Only what an output or a `require` depends on is computed, since each test of a symbolic size is a guard.
+    """
 
     def __init__(
         self,
@@ -74,7 +77,7 @@ class ShapeFunction:
         self.body.append(f"shapes.require({holds}, lambda: {start!a} + {values})")
 
     def local(self, name: str) -> str:
-        """`name` is a parameter's, or `block.x` and the like."""
+        """The local variable that holds `name`, which is a parameter's name or `block.x` and the like."""
         if name not in self.locals:
             value = self.compute(name)
             self.locals[name] = f"v{len(self.locals)}"
@@ -164,7 +167,7 @@ class _Speller:
         raise AssertionError(f"{node} passed the checks")
 
     def chain(self, operators: list[ast.cmpop], operands: list[ast.expr]) -> str:
-        """An operand between two comparisons is spelled once, since it may hold a chain of its own."""
+        """The text of a chained comparison. A middle operand is spelled once, since it may hold a chain of its own."""
         of_shapes = isinstance(self.expression.evaluated[operands[0]], Shape)
         left, *rights = map(self.value if of_shapes else self.number, operands)
         links = []

@@ -38,7 +38,7 @@ _NUMBERS = {"bool": "_builtins.bool", "float": "_builtins.float", "SymInt": "_bu
 def module_stub(
     exported: Sequence[Routine], operators: Sequence[Operator], structs: Mapping[str, Struct], varied: Sequence[str]
 ) -> str:
-    """`exported` leaves out the entry points. `varied` has the names of the defines that variants differ in."""
+    """The stub's text. `exported` leaves out the entry points; `varied` names the defines that variants differ in."""
     kernels = {routine.name: routine for routine in exported if routine.is_kernel and _is_name(routine.name)}
     generic = [routine.name.partition("[")[0] for routine in exported if routine.is_kernel and "[" in routine.name]
     classes = {name: f"_Kernel_{name}" for name in kernels}
@@ -74,7 +74,8 @@ def _parameters(fields: Sequence[Field], pairs: bool) -> list[str]:
 
 
 def _accepted(type: Type, pairs: bool) -> str:
-    if kind := number_kind(type):
+    kind = number_kind(type)
+    if kind:
         return _NUMBERS[kind]
     if tensor_type_in(type):
         return "_Pair" if pairs and isinstance(type, Struct) and type.role is Role.DIFF_TENSOR else "_torch.Tensor"

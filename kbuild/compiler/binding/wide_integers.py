@@ -12,7 +12,7 @@ _ZERO, _ONE, _LARGEST = (constant(UINT64, number) for number in (0, 1, 2**64 - 1
 
 
 class WideIntegers:
-    """An operation that may overflow also gives whether its result fits."""
+    """Builds arithmetic on wide integers. An operation that may overflow also returns whether its result fits."""
 
     def __init__(self, builder: Builder) -> None:
         self.builder = builder

@@ -25,7 +25,7 @@ class Entry:
         self._entries = entries
 
     def text(self, attribute: str) -> str:
-        """Its own, or else that of the declaration that it completes. Empty if there is none."""
+        """An attribute's text: the entry's own, or else that of the declaration that it completes; empty if absent."""
         if attribute in self.attributes:
             return _FORM.sub("", self.attributes[attribute]).strip()
         declaration = self.link("specification") or self.link("abstract_origin")
@@ -65,7 +65,7 @@ def described_symbols(assembly: str) -> dict[int, str]:
 
 
 def file_names(assembly: str) -> dict[int, str]:
-    """By the numbers that DWARF has for them."""
+    """The source files' names, by the numbers that DWARF has for them."""
     return {int(number): name for number, name in re.findall(r'^\s*\.file\s+(\d+) .*"([^"\n]*)"', assembly, re.M)}
 
 
@@ -74,7 +74,10 @@ def is_kernel(ptx: str, symbol: str) -> bool:
 
 
 def ptx_debug_sections(ptx: str) -> str:
-    """As text for the host's assembler, without addresses. ptxas would take longer, and may refuse unoptimised code."""
+    """The debug sections of PTX as text for the host's assembler, without addresses.
+
+    ptxas would take longer, and may reject unoptimised code.
+    """
     lines = []
     for name, body in _PTX_SECTION.findall(ptx):
         lines.append(f".section {name}")

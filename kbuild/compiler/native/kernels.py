@@ -1,4 +1,4 @@
-"""Bare kernels as routines, so that from here on an entry point is bound as it is for Slang.
+"""Describes bare kernels as routines, so that from here on an entry point is bound as it is for Slang.
 
 A backward kernel becomes a routine with the parameters of its forward kernel, as a Slang kernel's `.bwd` has, each
 pointer that has a `grad_` being a DiffTensorView. Its packing picks out what it takes.
@@ -89,7 +89,8 @@ class BareKernels:
         return BareInstance(forward, self._launched(f"{name}.bwd", backward, backward_code, fields, _BACKWARD_SHARED))
 
     def _launched(self, name: str, entry_point: EntryPoint, code: _Code, fields: list[Field], shared: str) -> Launched:
-        if expression := entry_point.shared_memory:
+        expression = entry_point.shared_memory
+        if expression:
             fields = [*fields, Field(shared, UINT)]
             entry_point = entry_point._replace(bind=(*entry_point.bind, (Located(shared, expression.span), expression)))
         layout = types.record_layout([field.type for field in fields])
@@ -160,10 +161,10 @@ class BareKernels:
             raise error(f"the module has {len(found)} {what}s named `{name}`, at {places}", named.span, "rename one")
         (source,) = found.values()
         signature = source.found[name]
-        if signature.fault:
+        if signature.error:
             note = Note(f"it is defined at {signature.place}")
             help = "parameters can be numbers, enums, pointers to data, and plain structs and arrays of those"
-            raise error(f"`{name}` cannot be called from Python: {signature.fault}", named.span, help, note)
+            raise error(f"`{name}` cannot be called from Python: {signature.error}", named.span, help, note)
         return source, signature
 
 
@@ -183,7 +184,10 @@ def _require_same_parameters(function: Located, on_cpu: Signature, kernel: Locat
 
 
 def _gradients(entry_point: EntryPoint, forward: _Code, backward: _Code) -> dict[str, Pointer]:
-    """By the forward kernel's parameters. Checks that each parameter of the backward kernel can be given a value."""
+    """The backward kernel's gradient pointers, by the names of the forward kernel's parameters.
+
+    It also checks that each parameter of the backward kernel can be given a value.
+    """
     assert entry_point.backward
     kernel, span = entry_point.backward.kernel
     given = {each.name: each.type for each in forward.parameters}

@@ -19,7 +19,10 @@ _PLACEHOLDER = re.compile(r"\bT\b")
 
 
 def cpp_name(text: str, dtype: str | None) -> str:
-    """For a dtype, `T` stands for its type, and a name with no template arguments gets that as its one."""
+    """The C++ name of a function's instance for a dtype.
+
+    `T` stands for the dtype's type, and a name with no template arguments gets that as its one.
+    """
     name = " ".join(text.split())
     if dtype is None:
         return name
@@ -35,7 +38,7 @@ def dtypes_of(entry_point: EntryPoint) -> list[str | None]:
 
 
 def wanted_names(entry_points: Iterable[EntryPoint], for_cuda: bool) -> tuple[tuple[str, str], ...]:
-    """Each C++ name, after the `kernel` of the entry point that wants it unless that is a Slang kernel."""
+    """The C++ names to look for, each paired with its entry point's `kernel`, which may turn out to be in Slang."""
     wanted: dict[tuple[str, str], None] = {}
     for entry_point in entry_points:
         parts = filter(None, (entry_point, entry_point.backward))

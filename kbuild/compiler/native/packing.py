@@ -16,7 +16,7 @@ from kbuild.compiler.ir.types import SCALARS, Field, Role, Scalar, Struct, Type
 from kbuild.compiler.native.signatures import Array, CType, Member, Number, Pointer, Record
 
 _SCALARS = {scalar.dtype: scalar for scalar in SCALARS}
-_SLOT_ALIGNMENT = 64  # of each parameter; as `bare_alignment` in common/bare.h
+PARAMETER_ALIGNMENT = 64  # `bare_alignment` in common/bare.h
 
 
 class Move(NamedTuple):
@@ -38,7 +38,7 @@ class Packing(NamedTuple):
 
 
 class TypeMap:
-    """Gives the same struct for the same record."""
+    """Maps C++ types to the IR's. The same record always gives the same struct."""
 
     def __init__(self) -> None:
         self.structs: dict[Record, Struct] = {}
@@ -65,7 +65,9 @@ class TypeMap:
         return Struct(primal.name, (Field("primal", primal), Field("diff", holder)), Role.DIFF_TENSOR)
 
     def pack(self, parameters: Sequence[Member], starts: Mapping[str, int]) -> Packing:
-        """`starts` says where the runtime has each of them."""
+        """The copies that build the kernel's parameters. `starts` has each one's offset among the runtime's
+        arguments.
+        """
         offsets, size, pointers = [], 0, {}
         moves: list[Move] = []
         for parameter in parameters:
@@ -78,7 +80,7 @@ class TypeMap:
                     moves[-1] = last._replace(size=last.size + move.size)
                 else:
                     moves.append(move)
-            size += parameter.type.size + -parameter.type.size % _SLOT_ALIGNMENT
+            size += parameter.type.size + -parameter.type.size % PARAMETER_ALIGNMENT
         return Packing(tuple(offsets), size, tuple(moves), pointers)
 
     def _leaves(self, type: CType, start: int, destination: int) -> Iterator[tuple[CType, Move]]:
@@ -96,7 +98,7 @@ class TypeMap:
 def table_lines(
     name: str, packing: Packing, tensor_offsets: Sequence[int], shared_offset: int | None, launcher: str
 ) -> list[str]:
-    """They define `name`, a `kb::host::Bare`. Each array ends with a spare member, as C++ has no empty ones."""
+    """The C++ that defines `name`, a `kb::host::Bare`. Each array has a spare last member, as none may be empty."""
     moves = "".join(f"{{{move.start}, {move.destination}, {move.size}}}, " for move in packing.moves)
     alignments = [packing.pointers[at].alignment if at in packing.pointers else 1 for at in tensor_offsets]
     counts = f"{len(packing.offsets)}, {packing.size}, {len(packing.moves)}"

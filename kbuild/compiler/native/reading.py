@@ -1,4 +1,4 @@
-"""From debug information to signatures."""
+"""Reads functions' signatures from debug information."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ _VECTOR = re.compile(r"(u?(char|short|int|long|longlong)|float|double)[1-4](_\d+
 _WIDEST_ACCESS = 16  # in bytes
 
 
-class _Unfit(Exception):
-    """Says what a type is, that Python has no value for."""
+class _UnsupportedType(Exception):
+    """A type for which Python has no value. Its message describes the type."""
 
 
 class DebugInfo:
@@ -29,7 +29,7 @@ class DebugInfo:
         self._variables = {entry.text("name"): entry for entry in entries if entry.tag == "variable"}
 
     def signature(self, index: int, symbol: str) -> Signature | None:
-        """Of what the wrapper's variable points to. None unless that is a function which this source defines."""
+        """The signature of what a wrapper's variable points to, or None unless this source defines that function."""
         pointer = _plain(self._variables[f"{DESCRIBED}{index}"].link("type"))
         type = _plain(pointer.link("type")) if pointer else None
         function = self._definition(symbol)
@@ -41,13 +41,13 @@ class DebugInfo:
         for name, parameter_type in zip(_parameter_names(function, len(types)), types, strict=True):
             try:
                 parameters.append(Member(name, _value_type(parameter_type)))
-            except _Unfit as problem:
+            except _UnsupportedType as problem:
                 return Signature(symbol, (), place, f"its parameter `{name}` is or holds {problem}")
         return Signature(symbol, tuple(parameters), place)
 
     def _definition(self, symbol: str) -> Entry | None:
         def is_inside(function: Entry) -> bool:
-            """gcc gives no linkage name for a static function."""
+            """Whether the mangled symbol holds the function's name. gcc gives no linkage name for a static function."""
             name = function.text("name").partition("<")[0]
             return not function.text("linkage_name") and f"{len(name)}{name}" in symbol
 
@@ -56,14 +56,14 @@ class DebugInfo:
 
 
 def _parameter_names(function: Entry, count: int) -> list[str]:
-    """One that has no name, or shares a pack's, is called after its position."""
+    """The parameters' names. One that has no name, or shares a pack's, is named after its position."""
     names = [parameter.text("name") for parameter in function.each("formal_parameter")]
     names = [*names, *[""] * count][:count]
     return [name if name.isidentifier() and names.count(name) == 1 else f"_{at}" for at, name in enumerate(names)]
 
 
 def _plain(type: Entry | None) -> Entry | None:
-    """Without typedefs and qualifiers. None for void."""
+    """A type without its typedefs and qualifiers, or None for void."""
     while type and type.tag in _ALIASES:
         type = type.link("type")
     return None if type and type.text("name") == "void" else type
@@ -78,7 +78,7 @@ def _is_const(type: Entry | None) -> bool:
 def _value_type(declared: Entry | None) -> CType:
     type = _plain(declared)
     if type is None:
-        raise _Unfit("void")
+        raise _UnsupportedType("void")
     if type.tag == "base_type":
         return _number(type)
     if type.tag == "enumeration_type":
@@ -89,23 +89,25 @@ def _value_type(declared: Entry | None) -> CType:
         return _array(type)
     if type.tag in _RECORDS:
         return _record(type)
-    raise _Unfit(f"a {type.tag.removesuffix('_type').replace('_', ' ')}")
+    raise _UnsupportedType(f"a {type.tag.removesuffix('_type').replace('_', ' ')}")
 
 
 def _number(type: Entry) -> Number:
     kind, size = _KINDS.get(type.number("encoding") or 0), type.number("byte_size") or 0
     if kind is None or size > 8:
-        raise _Unfit(f"a `{type.text('name')}`")
+        raise _UnsupportedType(f"a `{type.text('name')}`")
     if "bf16" in type.text("name"):
         return Number("bfloat16", size)
     return Number(kind if kind == "bool" else f"{kind}{8 * size}", size)
 
 
 def _enumeration(type: Entry) -> Number:
-    """nvcc does not give the underlying type, so the values decide the sign."""
+    """An enum's integer type. nvcc does not give the underlying type, so the values decide the sign."""
     size = type.number("byte_size") or 4
     largest = max((each.number("const_value") or 0 for each in type.each("enumerator")), default=0)
-    return Number(f"{'u' * (largest >= 1 << 8 * size - 1)}int{8 * size}", size)
+    bits = 8 * size
+    kind = "uint" if largest >= 2 ** (bits - 1) else "int"
+    return Number(f"{kind}{bits}", size)
 
 
 def _array(type: Entry) -> CType:
@@ -114,7 +116,7 @@ def _array(type: Entry) -> CType:
         last = dimension.number("upper_bound")
         length = dimension.number("count") if last is None else last + 1
         if not length:
-            raise _Unfit("an array of no length")
+            raise _UnsupportedType("an array of no length")
         array = Array(array, length, length * array.size)
     return array
 
@@ -124,7 +126,7 @@ def _record(type: Entry) -> CType:
     if name in _SHORT_FLOATS and size == 2:
         return Number(_SHORT_FLOATS[name], 2)
     if size is None:
-        raise _Unfit(f"the incomplete type `{name}`")
+        raise _UnsupportedType(f"the incomplete type `{name}`")
     members = tuple(_members(type))
     if _VECTOR.fullmatch(name) and members and all(member.type == members[0].type for member in members):
         if size == len(members) * members[0].type.size:
@@ -133,11 +135,11 @@ def _record(type: Entry) -> CType:
 
 
 def _members(record: Entry) -> Iterator[Member]:
-    """With those of its bases and anonymous structs in their place."""
+    """A record's data members, with those of its bases and anonymous structs in their place."""
     for member in record.each("member", "inheritance"):
         name, offset = member.text("name"), member.number("data_member_location")
         if member.text("bit_size"):
-            raise _Unfit(f"the bit-field `{name}`")
+            raise _UnsupportedType(f"the bit-field `{name}`")
         if member.text("declaration") or offset is None:  # it is static
             continue
         type = _value_type(member.link("type"))
@@ -148,10 +150,10 @@ def _members(record: Entry) -> Iterator[Member]:
 
 
 def _pointer(pointee: Entry | None) -> Pointer:
-    """What is made of one type of number is a tensor of that. Anything else is a tensor of bytes."""
+    """A pointer as a tensor: of its numbers if the pointee has only one type of number, and otherwise of bytes."""
     plain = _plain(pointee)
     if plain and plain.tag in ("pointer_type", "subroutine_type"):
-        raise _Unfit(f"a pointer to a {'pointer' if plain.tag == 'pointer_type' else 'function'}")
+        raise _UnsupportedType(f"a pointer to a {'pointer' if plain.tag == 'pointer_type' else 'function'}")
     numbers = set(_numbers_in(plain))
     only = numbers.pop() if len(numbers) == 1 else None
     size = (plain.number("byte_size") if plain else None) or (only.size if only else 1)
@@ -160,7 +162,7 @@ def _pointer(pointee: Entry | None) -> Pointer:
 
 
 def _numbers_in(type: Entry | None) -> Iterator[Number | None]:
-    """None for whatever else it holds. Pointers are not followed, so a linked list ends."""
+    """The numbers in a type, with None for anything else. Pointers are not followed, so a linked list ends."""
     if type and type.tag == "array_type":
         yield from _numbers_in(_plain(type.link("type")))
     elif type and type.tag in _RECORDS and type.text("name") not in _SHORT_FLOATS:
@@ -170,7 +172,7 @@ def _numbers_in(type: Entry | None) -> Iterator[Number | None]:
     elif type and type.tag in ("base_type", "enumeration_type", *_RECORDS):
         try:
             number = _value_type(type)
-        except _Unfit:
+        except _UnsupportedType:
             number = None
         yield number if isinstance(number, Number) else None
     else:

@@ -11,7 +11,7 @@ class Number(NamedTuple):
 
 
 class Pointer(NamedTuple):
-    """To a tensor's data."""
+    """A pointer to a tensor's data."""
 
     dtype: str
     const: bool
@@ -45,7 +45,7 @@ class Signature(NamedTuple):
     symbol: str  # to load or call it by
     parameters: tuple[Member, ...]
     place: str  # `file:line`, the same in each source that includes it
-    fault: str | None = None  # why it cannot be called
+    error: str | None = None  # why it cannot be called
 
 
 class Description(NamedTuple):
@@ -74,7 +74,7 @@ def same_layout(one: CType, other: CType) -> bool:
 
 def spelled(type: CType) -> str:
     if isinstance(type, Pointer):
-        return f"a pointer to {'const ' * type.const}{type.dtype}"
+        return f"a pointer to {'const ' if type.const else ''}{type.dtype}"
     if isinstance(type, Array):
         return f"{type.length} of {spelled(type.element)}"
     return type.dtype if isinstance(type, Number) else f"a {type.name} of {type.size} bytes"

@@ -1,4 +1,4 @@
-"""Device variables that a bare kernel would not share with the host code of its file, since it is built apart."""
+"""Finds device variables that a bare kernel, which is built apart, would not share with its file's host code."""
 
 from __future__ import annotations
 
@@ -17,11 +17,12 @@ _FUNCTION = re.compile(r"\.(?:entry|func)\s+(?:\([^)]*\)\s*)?([\w$]+)[^;{]*\{(.*
 _VARIABLE = re.compile(r"^[.\w ]*\.(?:global|const) .*? ([\w$]+)(?:\[\d*\])?(?: =.*)?;", re.M)
 
 
-def refuse_shared_variables(source: Source, ptx: str, kernels: dict[str, str]) -> None:
-    """`kernels` has the symbol of each by its name."""
+def reject_shared_variables(source: Source, ptx: str, kernels: dict[str, str]) -> None:
+    """Raises an error if host code and a kernel use one device variable. `kernels` maps names to symbols."""
     bodies, variables = dict(_FUNCTION.findall(ptx)), set(_VARIABLE.findall(ptx))
     for access in _HOST_ACCESS.finditer(source.text):
-        if not (group := access.lastgroup):
+        group = access.lastgroup
+        if not group:
             continue
         name = access[group]
         symbols = {each for each in variables if each == name or re.search(rf"{len(name)}{name}E?$", each)}

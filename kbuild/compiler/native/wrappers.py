@@ -13,7 +13,7 @@ DESCRIBING = "KB_DESCRIBING"  # defined in the run that is only for debug inform
 DESCRIBED = "kb_described_"  # then a name's index: a variable that holds its address
 
 _MADE_UP_FILE = "kbuild-name"
-_REFUSAL = re.compile(rf"^{_MADE_UP_FILE}(?:\((\d+)\)|:(\d+):\d+): error[^:]*: (.*)", re.M)
+_NAME_ERROR = re.compile(rf"^{_MADE_UP_FILE}(?:\((\d+)\)|:(\d+):\d+): error[^:]*: (.*)", re.M)
 _NAME = re.compile(r"[\w:]+(?: ?<[\w:<>,.*&+\-() ]*>[\w:]*)?")
 _HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h", "_t": "stdint.h"}
 
@@ -29,7 +29,7 @@ def cpu_symbol(symbol: str, index: int) -> str:
 
 
 def define_lines(defines: Sequence[tuple[str, str]]) -> str:
-    """The comment keeps a last backslash from joining lines."""
+    """The `#define` lines. The comment after each keeps a last backslash from joining lines."""
     return "".join(f"#define {name} {text} /**/\n" for name, text in defines)
 
 
@@ -41,7 +41,7 @@ def opening(source: str, symbol: str, defines: Sequence[tuple[str, str]]) -> str
 
 
 def naming(symbol: str, is_cuda: bool, wanted: Mapping[int, str]) -> str:
-    """`wanted` has names by their indices, which stay as they are when others are dropped."""
+    """The text that names the wanted functions. Their indices stay as they are when others are dropped."""
     lines = [] if is_cuda else ["#include <kbuild/cpu/bare.h>"]
     for word, header in _HEADERS.items():
         if any(word in name for name in wanted.values()):
@@ -52,12 +52,12 @@ def naming(symbol: str, is_cuda: bool, wanted: Mapping[int, str]) -> str:
             use = f"void* {symbol}_kept_{index} = (void*)&{name};"
         else:
             use = f"KB_CPU_IMPLEMENTATION({cpu_symbol(symbol, index)}, &{name})"
-        described = f"{'__device__ ' * is_cuda}auto* {DESCRIBED}{index} = &{name};"
+        described = f"{'__device__ ' if is_cuda else ''}auto* {DESCRIBED}{index} = &{name};"
         lines += [place, use, f"#ifdef {DESCRIBING}", place, described, "#endif"]
     return "\n".join([*lines, ""])
 
 
-def refused_names(log: str) -> dict[int, str]:
-    """By index, with the compiler's first reason."""
-    found = reversed(_REFUSAL.findall(log))
+def rejected_names(log: str) -> dict[int, str]:
+    """The names that the compiler rejected, by index, each with its first error."""
+    found = reversed(_NAME_ERROR.findall(log))
     return {int(by_nvcc or by_gcc) - 1: reason for by_nvcc, by_gcc, reason in found}

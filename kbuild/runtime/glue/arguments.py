@@ -1,4 +1,4 @@
-"""Between a call's arguments, which may nest, and an operator's, which are tensors, numbers and lists of numbers."""
+"""Converts between a call's arguments, which may nest, and an operator's: tensors, numbers and lists of numbers."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from .errors import bad_sequence, bad_struct, check_tensor_type
-from .shortcuts import is_jit_tracing
+from .torch_internals import is_jit_tracing
 
 
 class Layout(NamedTuple):
-    """Of a parameter, or a member of one."""
+    """The structure of a parameter, or of a member of one."""
 
     name: str
     type_name: str
@@ -23,7 +23,7 @@ class Layout(NamedTuple):
 
 
 def flatten(function: str, layouts: Sequence[Layout], values: Sequence[Any]) -> list[Any]:
-    """torch.compile traces this."""
+    """The operator's arguments for a call's values. torch.compile traces this."""
     flat: list[Any] = []
     for layout, value in zip(layouts, values, strict=True):
         _flatten(function, layout.name, layout, value, flat)

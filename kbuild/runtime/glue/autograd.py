@@ -14,9 +14,9 @@ import torch
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from . import shortcuts
+from . import torch_internals
 from .descriptions import Slot
-from .nodes import has_tangent, is_followed
+from .nodes import has_tangent, is_tracked
 from .registration import Registrar, returns
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Autograd:
         self.saved_outputs = [slot for slot in outputs if slot.saved]
         self.constant_outputs = [slot for slot in outputs if not (slot.differentiable and self.sources)]
         self.mutated = [slot for slot in inputs if slot.mutated]
-        self.refusing = [slot for slot in inputs if slot.no_gradient]
+        self.without_gradient = [slot for slot in inputs if slot.no_gradient]
         self.has_derivatives = bool(self.sources and self.results)
 
     def register_derivatives(self, registrar: Registrar, name: str) -> None:
@@ -65,59 +65,60 @@ class Autograd:
 
     @cached_property
     def eager_functions(self) -> list[Any]:
-        """Autograd's graph names its nodes after these classes. They are made on first use, to keep imports quick."""
+        """An autograd Function for each instance, which names its nodes. They are made late, to keep imports quick."""
         functions = []
         for instance, entry_point in enumerate(self.operator.entry_points):
-            functions.append(shortcuts.single_level_function(self.name, forward=_forward, backward=_backward))
-            context = shortcuts.context_class(functions[-1])
+            functions.append(torch_internals.single_level_function(self.name, forward=_forward, backward=_backward))
+            context = torch_internals.context_class(functions[-1])
             context.autograd, context.instance, context.entry_point = self, instance, entry_point
             context.apply = _backward  # torch's own would look for it on every call
         return functions
 
     def call(self, instance: int, *values: Any) -> Any:
-        """From the extension, for plain tensors of which one requires grad."""
+        """Runs the operator for the extension, on plain tensors of which one requires grad."""
         operator = self.operator
         flat = operator.flatten(*values) if operator.nests else values
-        if self.refusing:
-            self.refuse_gradients(flat)
+        if self.without_gradient:
+            self.reject_gradients(flat)
         if self.mutated:
-            self.announce_writes(flat, self.has_derivatives)
+            self.mark_written(flat, self.has_derivatives)
         if not self.has_derivatives:
             return operator.entry_points[instance](*values)
         return self.eager_functions[instance].apply(*flat)
 
-    def admit(self, flat: Sequence[Any]) -> bool:
-        """From the dispatcher."""
+    def needs_node(self, flat: Sequence[Any]) -> bool:
+        """Whether a call through the dispatcher needs a node in the graph. It raises if a derivative would be lost."""
         inputs = self.operator.inputs
         needs_gradient = torch.is_grad_enabled() and any(flat[slot.position].requires_grad for slot in inputs)
         if needs_gradient:
-            self.refuse_gradients(flat)
-        if duals := [slot for slot in inputs if has_tangent(flat[slot.position])]:
-            self.refuse_tangents(duals)
-        self.announce_writes(flat, self.has_derivatives and needs_gradient)
+            self.reject_gradients(flat)
+        duals = [slot for slot in inputs if has_tangent(flat[slot.position])]
+        if duals:
+            self.reject_tangents(duals)
+        self.mark_written(flat, self.has_derivatives and needs_gradient)
         return self.has_derivatives and (needs_gradient or bool(duals))
 
     def setup_context(self, ctx: Any, flat: Sequence[Any], result: Any) -> None:
         ctx.instance = self.operator.choose(flat)
         ctx.save_for_forward(*(flat[slot.position] for slot in self.operator.inputs))
-        self.keep(ctx, flat, _each(result))
+        self.save_for_backward(ctx, flat, _each(result))
         self.mark_outputs(ctx, _each(result))
 
-    def refuse_tangents(self, duals: Sequence[Slot]) -> None:
+    def reject_tangents(self, duals: Sequence[Slot]) -> None:
         for slot in duals:
             if slot.no_tangent:
                 raise RuntimeError(f"{self.name}: `{slot.name}` has a tangent, but {slot.no_tangent}")
 
-    def refuse_gradients(self, flat: Sequence[Any]) -> None:
-        for slot in self.refusing:
+    def reject_gradients(self, flat: Sequence[Any]) -> None:
+        for slot in self.without_gradient:
             if flat[slot.position].requires_grad:
                 raise RuntimeError(f"{self.operator.name}: `{slot.name}` requires grad, but {slot.no_gradient}")
 
-    def announce_writes(self, flat: Sequence[Any], will_save: bool) -> None:
-        """The launch does so too, but sees neither a subclass nor a tensor that is being traced."""
+    def mark_written(self, flat: Sequence[Any], will_save: bool) -> None:
+        """Increments the written inputs' versions. The launch does too, but sees no subclass and no traced tensor."""
         saved = self.saved_inputs if will_save else []
         for slot in self.mutated:
-            changes = shortcuts.increment_version(flat[slot.position], [flat[each.position] for each in saved])
+            changes = torch_internals.increment_version(flat[slot.position], [flat[each.position] for each in saved])
             for each, has_changed in zip(saved, changes, strict=True):
                 if has_changed:
                     raise RuntimeError(
@@ -136,16 +137,16 @@ class Autograd:
         found |= {slot.index_in_kernel + 1: (_SOURCE, slot.position) for slot in self.sources}
         return b"".join(bytes(found.get(index, (0, 0))) for index in range(self.operator.description.slot_count))
 
-    def keep(self, ctx: Any, flat: Sequence[Any], outputs: Tensors) -> None:
-        """What the backward pass needs."""
-        ctx.outline = outline = list(flat)  # the arguments, with shapes for the tensors that are not saved
+    def save_for_backward(self, ctx: Any, flat: Sequence[Any], outputs: Tensors) -> None:
+        """Saves in `ctx` what the backward pass needs."""
+        ctx.saved_arguments = saved_arguments = list(flat)  # with shapes for the tensors that are not saved
         saved = []
         for slot in self.operator.inputs:
             if slot.saved:
                 saved.append(flat[slot.position])
-                outline[slot.position] = None
+                saved_arguments[slot.position] = None
             else:
-                outline[slot.position] = flat[slot.position].shape
+                saved_arguments[slot.position] = flat[slot.position].shape
         for slot in self.saved_outputs:
             output: Any = outputs[slot.position]
             saved.append(torch.zeros_like(output) if slot.saved_as_zeros else output)
@@ -164,7 +165,7 @@ class Autograd:
         incoming = [of_outputs[slot.position] for slot in self.results]
         answer: list[torch.Tensor | None] = [None] * len(wanted)
         if any(needed) and any(gradient is not None for gradient in incoming):
-            flat = list(ctx.outline)
+            flat = list(ctx.saved_arguments)
             for slot, tensor in zip(self.saved_inputs, saved, strict=False):
                 flat[slot.position] = tensor
             gradients = self.backward_op(*flat, *saved[len(self.saved_inputs) :], *incoming, needed, ctx.instance)
@@ -183,7 +184,7 @@ class Autograd:
             if not slot.saved:  # only its shape is looked at
                 shape = flat[slot.position]
                 flat[slot.position] = torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
-        record = self.extension.rehearse(operator.entry_points[instance], *operator.nest(flat))
+        record = self.extension.dry_run(operator.entry_points[instance], *operator.nest(flat))
         saved = (*(flat[slot.position] for slot in self.saved_inputs), *outputs)
         incoming, wanted = _placed(self.results, dense, len(operator.outputs)), _placed(self.sources, needed, count)
         found = record.backward(self.backward_kernels[instance], self.routes, saved, incoming, wanted)
@@ -205,12 +206,12 @@ class Autograd:
 
     def jvp(self, ctx: Any, *tangents: Any) -> Any:
         inputs, count = self.operator.inputs, len(self.operator.outputs)
-        self.refuse_tangents([slot for slot in inputs if tangents[slot.position] is not None])
+        self.reject_tangents([slot for slot in inputs if tangents[slot.position] is not None])
         if not self.has_derivatives:
             return (None,) * max(count, 1)
-        flat = list(ctx.outline)
+        flat = list(ctx.saved_arguments)
         # With forward mode off, as it is here, a `torch.func.jvp` around this one would take the answer for a constant.
-        with shortcuts.forward_mode(True):
+        with torch_internals.forward_mode(True):
             for slot, tensor in zip(inputs, ctx.saved_tensors, strict=True):
                 flat[slot.position] = forward_ad.unpack_dual(tensor).primal  # type: ignore[no-untyped-call]
             result = self.jvp_op(*flat, *(tangents[slot.position] for slot in self.sources))
@@ -220,7 +221,7 @@ class Autograd:
         operator = self.operator
         flat, tangents = given[: -len(self.sources)], given[-len(self.sources) :]
         instance = operator.choose(flat)
-        record = self.extension.rehearse(operator.entry_points[instance], *operator.nest(flat))
+        record = self.extension.dry_run(operator.entry_points[instance], *operator.nest(flat))
         slots: list[Any] = [None] * operator.description.slot_count
         for slot in operator.inputs:
             slots[slot.index_in_kernel] = flat[slot.position].clone() if slot.mutated else flat[slot.position]
@@ -228,8 +229,10 @@ class Autograd:
             if tangent is not None:
                 slots[slot.index_in_kernel + 1] = record.empty(slot.index_in_kernel + 1).copy_(tangent)
         for slot in operator.outputs:  # the kernel computes them again
-            for index in range(slot.index_in_kernel, slot.index_in_kernel + 1 + slot.differentiable):
-                slots[index] = record.empty(index).zero_()
+            index = slot.index_in_kernel
+            slots[index] = record.empty(index).zero_()
+            if slot.differentiable:
+                slots[index + 1] = record.empty(index + 1).zero_()
         record.launch(self.forward_kernels[instance], slots)
         pairs = [slots[slot.index_in_kernel : slot.index_in_kernel + 2] for slot in self.results]
         return operator.result([tangent.to(output.dtype) for output, tangent in pairs])
@@ -240,19 +243,19 @@ class Autograd:
 
 
 def _forward(ctx: Any, *flat: Any) -> Any:
-    """For a call that skips the dispatcher."""
+    """The forward pass of a call that skips the dispatcher."""
     autograd: Autograd = ctx.autograd
     result, ctx.record = autograd.extension.record(ctx.entry_point, *autograd.operator.nest(flat))
     if isinstance(result, tuple):
-        autograd.keep(ctx, flat, result)
+        autograd.save_for_backward(ctx, flat, result)
         autograd.mark_outputs(ctx, result)
     else:
-        autograd.keep(ctx, flat, (result,))
+        autograd.save_for_backward(ctx, flat, (result,))
     return result
 
 
 def _backward(ctx: Any, *incoming: Any) -> Any:
-    """It skips the dispatcher too, unless something has begun to watch."""
+    """The backward pass of such a call. It skips the dispatcher too, unless a tracer or a mode is now active."""
     autograd: Autograd = ctx.autograd
     saved = ctx.saved_tensors
     if is_dynamo_compiling() or not autograd.extension.is_unobserved(*saved, *incoming):
@@ -269,10 +272,10 @@ class _FirstOrder:
     def __init__(self, operator: str) -> None:
         self.operator = operator
 
-    def admit(self, flat: Sequence[Any]) -> bool:
-        return any(map(is_followed, flat))
+    def needs_node(self, flat: Sequence[Any]) -> bool:
+        return any(map(is_tracked, flat))
 
-    def refuse_gradients(self, flat: Sequence[Any]) -> None:
+    def reject_gradients(self, flat: Sequence[Any]) -> None:
         pass
 
     def setup_context(self, ctx: Any, flat: Sequence[Any], result: Any) -> None:

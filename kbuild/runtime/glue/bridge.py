@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from . import shortcuts
+from . import torch_internals
 
 CPU = -1  # other devices are CUDA's ordinals
 
@@ -20,26 +20,26 @@ def address_of(function: Any) -> int:
 def stable_entry_points() -> tuple[Any, ...]:
     return (
         torch.Tensor.__dlpack_c_exchange_api__,
-        address_of(shortcuts.libtorch().torch_parallel_for),
+        address_of(torch_internals.libtorch().torch_parallel_for),
         _bump_version,
         _hidden_fields,
-        shortcuts.native_functions(),
+        torch_internals.native_functions(),
     )
 
 
 def _bump_version(tensor: torch.Tensor) -> bool:
-    """False if it has none."""
+    """Increments a tensor's version, and returns whether it has one."""
     torch.autograd.graph.increment_version(tensor)
     return not tensor.is_inference()
 
 
 def _hidden_fields(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """What DLPack leaves out."""
+    """The fields of a tensor that DLPack leaves out."""
     return tensor.is_neg(), tensor.requires_grad, tensor.storage_offset()
 
 
 def is_rocm() -> bool:
-    """Such a torch calls AMD's GPUs `cuda`."""
+    """Whether torch is built for ROCm, where AMD's GPUs are called `cuda`."""
     return bool(getattr(torch.version, "hip", None))
 
 
@@ -48,12 +48,12 @@ def has_cuda() -> bool:
 
 
 def raw_stream_getter() -> object:
-    """None if this torch's `cuda` tensors are not CUDA's."""
-    return None if is_rocm() else shortcuts.raw_stream
+    """The function that returns a device's current stream, or None if this torch's `cuda` is not CUDA."""
+    return None if is_rocm() else torch_internals.raw_stream
 
 
 def added_keys() -> tuple[int, int, str, int]:
-    return shortcuts.added_keys()
+    return torch_internals.added_keys()
 
 
 def thread_count() -> int:
@@ -61,11 +61,11 @@ def thread_count() -> int:
 
 
 def eager_tests() -> tuple[Any, ...]:
-    """What tells whether a call may skip the dispatcher. Autocast is absent, as it spares tensors that already fit."""
-    interceptors = shortcuts.has_function_mode, shortcuts.is_profiling
-    with_keys = shortcuts.has_dispatch_mode, shortcuts.has_transform, shortcuts.is_jit_tracing
-    settings = torch.is_grad_enabled, torch.is_inference_mode_enabled, shortcuts.is_jit_tracing
-    return interceptors, with_keys, *settings, shortcuts.is_deterministic, *shortcuts.dual_level
+    """The tests of whether a call may skip the dispatcher. Autocast needs none, as it spares tensors that fit."""
+    interceptors = torch_internals.has_function_mode, torch_internals.is_profiling
+    with_keys = torch_internals.has_dispatch_mode, torch_internals.has_transform, torch_internals.is_jit_tracing
+    settings = torch.is_grad_enabled, torch.is_inference_mode_enabled, torch_internals.is_jit_tracing
+    return interceptors, with_keys, *settings, torch_internals.is_deterministic, *torch_internals.dual_level
 
 
 # By `kb::host::DType`.
@@ -78,8 +78,8 @@ DTYPES: dict[int, torch.dtype] = {
 
 
 def allocators() -> tuple[Any, ...]:
-    """`allocate` serves in place of one that is None."""
-    return shortcuts.empty_on_cpu, shortcuts.empty_on_cuda, shortcuts.current_device, DTYPES
+    """torch's quick allocators, and what they need. `allocate` serves in place of one that is None."""
+    return torch_internals.empty_on_cpu, torch_internals.empty_on_cuda, torch_internals.current_device, DTYPES
 
 
 @cache
@@ -100,9 +100,9 @@ def allocate(function: str, shape: tuple[int, ...], dtype: int, device: int) -> 
 
 
 def zero(tensor: torch.Tensor) -> None:
-    """A `torch.func` transform would refuse to change a tensor that it did not see allocated."""
-    if shortcuts.without_transforms:
-        with shortcuts.without_transforms():
+    """Zeroes a tensor, out of sight of `torch.func`, which forbids changing one that it did not see allocated."""
+    if torch_internals.without_transforms:
+        with torch_internals.without_transforms():
             tensor.zero_()
     else:
         tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
@@ -155,7 +155,7 @@ class _Overwritten(torch.autograd.Function):
 
 def cut_history(kernel: str, path: str, tensor: torch.Tensor) -> None:
     """Makes a backward pass fail if it gets to a tensor that no longer holds what its history computed."""
-    whole = shortcuts.base_of(tensor)
+    whole = torch_internals.base_of(tensor)
     if whole.grad_fn and not hasattr(whole.grad_fn, "overwritten_by"):
         try:
             _Overwritten.apply(whole, kernel, path)

@@ -27,7 +27,7 @@ class Slot(NamedTuple):
 
 
 class Instance(NamedTuple):
-    """A generic kernel has one for each dtype."""
+    """An operator's code for one dtype. A kernel that is not generic has only one."""
 
     entry_point: str
     kernel: str
@@ -45,5 +45,5 @@ class Description(NamedTuple):
     outputs: tuple[Slot, ...]
     slot_count: int
     instances: tuple[Instance, ...]
-    # Takes what to call eagerly and what to call when compiling, and gives the function that users call.
+    # Takes what to call eagerly and what to call when compiling, and returns the function that users call.
     define: Callable[[Callable[..., Any], Callable[..., Any]], Any]

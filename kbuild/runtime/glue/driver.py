@@ -40,7 +40,8 @@ def _driver() -> ctypes.CDLL:
 
 
 def _cuda(function: str, *arguments: object) -> None:
-    if status := getattr(_driver(), function)(*arguments):
+    status = getattr(_driver(), function)(*arguments)
+    if status:
         raise _DriverError(status)
 
 
@@ -71,7 +72,7 @@ def _inside(context: ctypes.c_void_p) -> Iterator[None]:
 
 @cache
 def _library(fatbin: int) -> Any:
-    """Unlike a module, a library belongs to no context: the driver loads it into each that launches from it."""
+    """Loads a fatbin as a CUDA library, which belongs to no context: the driver loads it into each that uses it."""
     return _cuda_result(ctypes.c_void_p, "cuLibraryLoadData", ctypes.c_void_p(fatbin), None, None, 0, None, None, 0)
 
 
@@ -80,7 +81,7 @@ def _attribute(attribute: int, handle: ctypes.c_void_p, device: int) -> int:
 
 
 def _allow_all_shared_memory(handle: ctypes.c_void_p, device: int) -> None:
-    """A kernel gets more than 48 kB only if it has asked for that."""
+    """Lets a kernel use all of the device's shared memory, rather than the default 48 kB."""
     most = _cuda_result(ctypes.c_int, "cuDeviceGetAttribute", _MAX_SHARED_BYTES_ON_REQUEST, device).value
     room = most - _attribute(_STATIC_SHARED_BYTES, handle, device)
     _cuda("cuKernelSetAttribute", _MAX_DYNAMIC_SHARED_BYTES, room, handle, device)
@@ -91,7 +92,8 @@ def load_kernel(
 ) -> tuple[int, ...]:
     """The driver's functions that a launch needs, the device's primary context, and the kernel's handles and limits."""
     try:
-        with _loading, _inside(context := _primary_context(device)):
+        context = _primary_context(device)
+        with _loading, _inside(context):
             handle = _cuda_result(ctypes.c_void_p, "cuLibraryGetKernel", _library(fatbin), symbol.encode())
             function = _cuda_result(ctypes.c_void_p, "cuKernelGetFunction", handle)
             if may_want_more:
@@ -109,7 +111,8 @@ def load_kernel(
 
 def _why_not_loaded(problem: _DriverError, fatbin: int, device: int) -> str:
     *cuda, oldest_driver = _TOOLKIT.unpack(ctypes.string_at(fatbin - _TOOLKIT.size, _TOOLKIT.size))
-    if shortfall := driver_shortfall(cuda[0], cuda[1], oldest_driver):
+    shortfall = driver_shortfall(cuda[0], cuda[1], oldest_driver)
+    if shortfall:
         return f"it was built with {shortfall}"
     architecture = "{}.{}".format(*torch.cuda.get_device_capability(device))
     advice = str(problem)
@@ -127,7 +130,7 @@ def _why_not_loaded(problem: _DriverError, fatbin: int, device: int) -> str:
 
 
 def driver_shortfall(major: int, minor: int, oldest_driver: int | None) -> str | None:
-    """Why this driver cannot run code from that CUDA, and the cure; or None if it can."""
+    """Why this driver cannot run code from that CUDA, and the advice; or None if it can."""
     own_major = _driver_cuda_version()[0]
     if own_major >= major:
         return None
@@ -160,7 +163,7 @@ def architectures(fatbin: int) -> list[str]:
         name = f"{number // 10}.{number % 10}" + {1: "a", 2: "f"}.get(flags >> 20 & 3, "")
         has_ptx[name] = has_ptx.get(name, False) or kind == 1
         offset += header_size + size
-    return [name + "+PTX" * ptx for name, ptx in has_ptx.items()]
+    return [f"{name}+PTX" if ptx else name for name, ptx in has_ptx.items()]
 
 
 def launch_failed(kernel: str, status: int, device: int, handle: int, threads: int, shared_bytes: int) -> NoReturn:

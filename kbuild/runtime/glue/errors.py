@@ -1,4 +1,4 @@
-"""The words for each call that the extension refuses."""
+"""The error for each kind of bad call. The extension finds the problem, and these functions word it."""
 
 from __future__ import annotations
 
@@ -10,9 +10,12 @@ from typing import Any, NoReturn
 import torch
 
 from .bridge import DTYPES, is_rocm, torch_device
-from .tracers import CURE, blind_tracer
+from .tracers import ADVICE, blind_tracer
 
 MAX_RANK = 6
+MAX_BLOCK_THREADS = 1024
+MAX_BLOCK = (1024, 1024, 64)
+MAX_GRID = (2**31 - 1, 65535, 65535)
 
 
 class RangeError(OverflowError, TypeError):
@@ -32,13 +35,15 @@ def bad_arguments(
     function: str, names: tuple[str, ...], keywords_only: int, positional: int, keywords: tuple[str, ...] | None
 ) -> NoReturn:
     given = [*names[:positional], *(keywords or ())]
+    unexpected = [name for name in given if name not in names]
+    repeated = [name for name in names if given.count(name) > 1]
     if keywords_only and positional:
         problem = "takes keyword arguments only, not positional ones"
     elif positional > len(names):
         problem = f"takes {len(names)} arguments, but got {positional}"
-    elif unexpected := [name for name in given if name not in names]:
+    elif unexpected:
         problem = f"got unexpected arguments {unexpected}"
-    elif repeated := [name for name in names if given.count(name) > 1]:
+    elif repeated:
         problem = f"got more than one value for {repeated}"
     else:
         problem = f"is missing required arguments {[name for name in names if name not in given]}"
@@ -88,12 +93,13 @@ def bad_pair(function: str, path: str, value: object, type_name: str, _: int) ->
 
 def check_tensor_type(function: str, path: str, value: object) -> None:
     if not issubclass(type(value), torch.Tensor):  # `isinstance` believes a proxy
-        cure = f"; for a tracer to see the call, {CURE}" * isinstance(value, torch.fx.Proxy)
-        raise TypeError(f"{function}: `{path}` must be a tensor, but got {_shown(value)}{cure}")
-    if hook := _overridden_hook(type(value)):
+        advice = f"; for a tracer to see the call, {ADVICE}" if isinstance(value, torch.fx.Proxy) else ""
+        raise TypeError(f"{function}: `{path}` must be a tensor, but got {_shown(value)}{advice}")
+    hook = _overridden_hook(type(value))
+    if hook:
         raise RuntimeError(
             f"{function}: `{path}` must be a plain tensor, but got a {type(value).__name__}, "
-            f"whose {hook} a kernel would bypass: {CURE}"
+            f"whose {hook} a kernel would bypass: {ADVICE}"
         )
 
 
@@ -107,7 +113,7 @@ def _overridden_hook(subclass: type) -> str | None:
 
 def bad_tensor(function: str, path: str | None, tensor: torch.Tensor, dtype: int) -> NoReturn:
     if torch.func.debug_unwrap(tensor, recurse=False) is not tensor:
-        problem = f"has no data of its own inside a torch.func transform: {CURE}"
+        problem = f"has no data of its own inside a torch.func transform: {ADVICE}"
     elif tensor.layout != torch.strided or tensor.is_nested:
         problem = f"must be a dense tensor, but is {'nested' if tensor.is_nested else tensor.layout}"
     elif tensor.is_cuda and is_rocm():
@@ -117,7 +123,8 @@ def bad_tensor(function: str, path: str | None, tensor: torch.Tensor, dtype: int
         )
     elif tensor.device.type not in ("cpu", "cuda"):
         problem = f"must be on the CPU or a CUDA device, but is on {tensor.device}"
-        problem += f": to work out shapes, {CURE}" * tensor.is_meta
+        if tensor.is_meta:
+            problem += f": to work out shapes, {ADVICE}"
     elif tensor.dtype != DTYPES[dtype]:
         problem = f"must have dtype {DTYPES[dtype]}, but has {tensor.dtype}"
     elif tensor.dim() > MAX_RANK:
@@ -156,16 +163,21 @@ def bad_layout(
     lanes: int,
     subscripts: int,
 ) -> NoReturn:
-    """`path` is the caller's name for what `kernel` knows as `parameter`; None if the call allocated it."""
+    """Raises for a tensor that breaks a layout rule.
+
+    `path` is the caller's name for what `kernel` knows as `parameter`; None if the call allocated it.
+    """
     count = subscripts.bit_length() - 1
+    plural = "" if count == 1 else "s"
+    rank = count + 1 if lanes else count
     vector = f", then a last one of {lanes}" if lanes else ""
     expected = {
         "size": "its sizes must be below 2^32, since size() gives a uint",
         "stride": "its strides must be below 2^32 bytes, since stride() gives a uint",
         "gradient": f"it must have the shape of its tensor, {None if primal is None else tuple(primal.shape)}",
         "vector": f"its elements are vectors, so its last dimension must have size {lanes} and stride 1",
-        "rank": f"it is used with {count} subscript{'s' * (count != 1)}, so it must have rank {count + bool(lanes)} "
-        f"({count} dimension{'s' * (count != 1)}, then any of size 1{vector})",
+        "rank": f"it is used with {count} subscript{plural}, so it must have rank {rank} "
+        f"({count} dimension{plural}, then any of size 1{vector})",
         "contiguous": "it is used through a pointer, so it must be contiguous: call .contiguous() on it",
         "overlap": "it is written to, so it must not overlap itself, as a broadcast tensor does",
     }[rule]
@@ -184,7 +196,7 @@ def bad_address(kernel: str, path: str, address: int, alignment: int) -> NoRetur
 
 
 def inference_write(function: str, path: str) -> NoReturn:
-    """The message has torch's own words."""
+    """Raises for a write to an inference tensor, in torch's own words."""
     raise RuntimeError(
         f"{function} writes to `{path}`. Inplace update to inference tensor outside InferenceMode is not allowed: "
         "clone it first"
@@ -195,8 +207,9 @@ def inference_write(function: str, path: str) -> NoReturn:
 
 
 def check_untraced(function: str) -> None:
-    if tracer := blind_tracer():
-        raise RuntimeError(f"{function} is not an operator, so {tracer} cannot see it: {CURE}")
+    tracer = blind_tracer()
+    if tracer:
+        raise RuntimeError(f"{function} is not an operator, so {tracer} cannot see it: {ADVICE}")
 
 
 def no_derivative(kernel: str, mode: str, /, *arguments: object, **named: object) -> NoReturn:
@@ -211,12 +224,12 @@ def bad_launch(kernel: str, grid: tuple[int, int, int], block: tuple[int, int, i
     threads = block[0] * block[1] * block[2]
     if min(grid) < 0 or min(block) < 1:
         problem = f"a grid of {grid} blocks of {block} threads has a negative size or an empty block"
-    elif threads > 1024:
-        problem = f"a block of {block} has {threads} threads, and the limit is 1024"
-    elif block[2] > 64:
-        problem = f"a block of {block} is past the limit of (1024, 1024, 64)"
+    elif threads > MAX_BLOCK_THREADS:
+        problem = f"a block of {block} has {threads} threads, and the limit is {MAX_BLOCK_THREADS}"
+    elif block[2] > MAX_BLOCK[2]:
+        problem = f"a block of {block} is past the limit of {MAX_BLOCK}"
     else:
-        problem = f"a grid of {grid} is past the limit of (2147483647, 65535, 65535)"
+        problem = f"a grid of {grid} is past the limit of {MAX_GRID}"
     raise RuntimeError(f"{kernel} cannot be launched: {problem}")
 
 
@@ -224,12 +237,12 @@ def cannot_run(kernel: str, device: int, reason: str) -> NoReturn:
     raise RuntimeError(f"{kernel} cannot run on {torch_device(device)}: {reason}")
 
 
-def not_repeatable(kernel: str, reason: str) -> None:
-    """The message starts as torch's own does, which users filter by."""
+def not_deterministic(kernel: str, reason: str) -> None:
+    """Raises or warns for a nondeterministic kernel. The message starts as torch's does, which users filter by."""
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     message = (
         f"{kernel} does not have a deterministic implementation on CUDA, but you set "
-        f"'torch.use_deterministic_algorithms(True{', warn_only=True' * warn_only})': {reason}"
+        f"'torch.use_deterministic_algorithms(True{', warn_only=True' if warn_only else ''})': {reason}"
     )
     if not warn_only:
         raise RuntimeError(message)

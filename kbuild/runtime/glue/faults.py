@@ -1,4 +1,4 @@
-"""What a kernel found wrong while it ran, which is mostly in checked builds."""
+"""Raises the errors that a kernel found while it ran, mostly in checked builds."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ def report_to(note_fork: Callable[[int | None], None]) -> None:
 
 
 def _is_fork() -> bool:
-    """The fork may have come before anything of this module was imported."""
+    """Whether this process is a fork, which it may have become before this module was imported."""
     with suppress(OSError, IndexError, ValueError):
         flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
         return bool(int(flags) & _FORKED_WITHOUT_EXEC)

@@ -28,7 +28,7 @@ def require_torch(name: str, version: str) -> None:
 
 
 def has_module(name: str, path: Path) -> bool:
-    """Loads the library, which registers its operators."""
+    """Whether a library defines the module. Loading it to find out also registers its operators."""
     try:
         return hasattr(ctypes.CDLL(str(path.absolute())), f"PyInit_{name.rpartition('.')[2]}")
     except OSError as problem:
@@ -36,7 +36,7 @@ def has_module(name: str, path: Path) -> bool:
 
 
 def run_module(name: str, path: Path) -> ModuleType:
-    """The last part of the name picks the init function."""
+    """Initialises a library's module. The last part of the name picks the init function."""
     loader = importlib.machinery.ExtensionFileLoader(name, str(path.absolute()))
     module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, loader, origin=loader.path))
     loader.exec_module(module)
@@ -44,7 +44,7 @@ def run_module(name: str, path: Path) -> ModuleType:
 
 
 def own_members(name: str, path: Path) -> dict[str, Any]:
-    """Those of the library's hand-written module, if it has one."""
+    """The members of the library's hand-written module, if it has one."""
     if not has_module(name, path):
         return {}
     importing = sys.modules.pop(name, None)  # an init function of the older kind puts its module there

@@ -1,4 +1,4 @@
-"""From a library to the module that users import."""
+"""Turns a built library into the module that users import."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from . import bridge, driver, errors, faults, forks, hand_written, shortcuts
+from . import bridge, driver, errors, faults, forks, hand_written, torch_internals
 from .members import DiffTensorView, describe, struct_class
 from .origins import Origin, Reduced
 
@@ -43,7 +43,7 @@ def _new_module(origin: Origin, path: Path, members: dict[str, Any]) -> ModuleTy
 
 
 def borrow_cpu_code(module: ModuleType, build: Callable[[], ModuleType]) -> None:
-    """At its first launch on the CPU, the module calls `build` for another that has the same kernels."""
+    """Makes the module call `build`, at its first launch on the CPU, for another that has the same kernels."""
 
     def extension_of(opened: ModuleType) -> ModuleType:
         return hand_written.run_module(_EXTENSION, Path(opened.__file__ or ""))
@@ -82,7 +82,7 @@ def fill_module(
     keys = {spelling: f"variant_{hashlib.sha256(ascii(spelling).encode()).hexdigest()[:12]}" for spelling in files}
 
     class Variants:
-        """Has each by its key, and opens it on first use."""
+        """The module's variants, as attributes named by their keys. Each is opened on first use."""
 
         def __reduce__(self) -> Reduced:
             return getattr, (origin, "_variants")
@@ -109,7 +109,7 @@ def fill_module(
         getattr(opened, keys[spelling])
         return keys[spelling]
 
-    shortcuts.mark_constant(open_variant)
+    torch_internals.mark_constant(open_variant)
 
     def variant(**defines: object) -> Any:
         """This module as built with other values of its defines. One that is left out keeps its default."""
@@ -159,7 +159,7 @@ def _require_stable_torch(name: str) -> None:
 
 
 def _raw_kernels(kernels: dict[str, Any], functions: dict[str, Any]) -> dict[str, Any]:
-    """Derivatives become attributes of their kernel, and the instances of a generic one a dict by dtype."""
+    """The raw kernels by name, with their derivatives as attributes. A generic kernel is a dict by dtype."""
     raw: dict[str, Any] = {}
     for name, kernel in kernels.items():
         if "." in name:
@@ -169,7 +169,8 @@ def _raw_kernels(kernels: dict[str, Any], functions: dict[str, Any]) -> dict[str
             setattr(kernel, mode, derivative)
             if name in functions:  # an entry point took its name
                 setattr(functions[name], mode, derivative)
-        if instance := re.fullmatch(r"(.+)\[(\w+)\]", name):
+        instance = re.fullmatch(r"(.+)\[(\w+)\]", name)
+        if instance:
             raw.setdefault(instance[1], {})[getattr(torch, instance[2])] = kernel
         else:
             raw[name] = kernel

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.autograd import forward_ad
 
-from . import shortcuts
+from . import torch_internals
 
 _TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"  # where a call is before the innermost transform has seen it
 
@@ -20,17 +20,17 @@ class Rules(Protocol):
     name: str
     is_derivative: bool
 
-    def admit(self, flat: Sequence[Any]) -> bool:
+    def needs_node(self, flat: Sequence[Any]) -> bool:
         """Whether the call needs a node. It raises if a derivative would be lost."""
 
-    def refuse_gradients(self, flat: Sequence[Any]) -> None: ...
+    def reject_gradients(self, flat: Sequence[Any]) -> None: ...
     def setup_context(self, ctx: Any, flat: Sequence[Any], result: Any) -> None: ...
     def backward(self, ctx: Any, *incoming: Any) -> Any: ...
     def jvp(self, ctx: Any, *tangents: Any) -> Any: ...
 
 
 def register_autograd(library: Any, name: str, op: Any, rules: Rules, vmap: Callable[..., Any]) -> None:
-    if shortcuts.HAS_LEVELS:
+    if torch_internals.HAS_LEVELS:
         library.impl(name, _LevelByLevel(op, rules).differentiate, "Autograd", with_keyset=True)
     else:
         kernels = _AllLevelsAtOnce(op, rules, vmap)
@@ -39,42 +39,44 @@ def register_autograd(library: Any, name: str, op: Any, rules: Rules, vmap: Call
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
-    return getattr(*shortcuts.dual_level) >= 0 and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+    return getattr(*torch_internals.dual_level) >= 0 and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
-def is_followed(value: object) -> bool:
-    """By either mode of autograd."""
+def is_tracked(value: object) -> bool:
+    """Whether either mode of autograd tracks a value."""
     return isinstance(value, torch.Tensor) and (has_tangent(value) or (value.requires_grad and torch.is_grad_enabled()))
 
 
 class _LevelByLevel:
-    """Like torch's own derivatives, it works beneath the dispatcher, which calls it for each level of `torch.func`."""
+    """Autograd beneath the dispatcher, which calls it for each level of `torch.func`, as for torch's own operators."""
 
     def __init__(self, op: Any, rules: Rules) -> None:
         self.op, self.rules = op, rules
 
     @cached_property
     def function(self) -> Any:
-        """Made on first use, to keep imports quick."""
+        """The autograd Function, made on first use to keep imports quick."""
         rules = self.rules
-        return shortcuts.single_level_function(rules.name, forward=self.forward, backward=_backward, jvp=rules.jvp)
+        return torch_internals.single_level_function(
+            rules.name, forward=self.forward, backward=_backward, jvp=rules.jvp
+        )
 
     def differentiate(self, keys: Any, *flat: Any) -> Any:
-        if not self.rules.admit(flat):
-            return shortcuts.below_autograd(self.op, keys, flat)
-        caller = _Caller(keys, torch.is_grad_enabled(), shortcuts.is_forward_mode_enabled())
-        return shortcuts.apply_at_this_level(self.function, *flat, caller)
+        if not self.rules.needs_node(flat):
+            return torch_internals.below_autograd(self.op, keys, flat)
+        caller = _Caller(keys, torch.is_grad_enabled(), torch_internals.is_forward_mode_enabled())
+        return torch_internals.apply_at_this_level(self.function, *flat, caller)
 
     def forward(self, ctx: Any, *given: Any) -> Any:
         *flat, caller = given
-        with torch.set_grad_enabled(caller.reverse_mode), shortcuts.forward_mode(caller.forward_mode):
-            result = shortcuts.below_autograd(self.op, caller.keys, flat)
+        with torch.set_grad_enabled(caller.reverse_mode), torch_internals.forward_mode(caller.forward_mode):
+            result = torch_internals.below_autograd(self.op, caller.keys, flat)
         _setup_context(self.rules, ctx, flat, result)
         return result
 
 
 class _Caller(NamedTuple):
-    """Functions switch autograd off, but the transforms around this one need it as it was."""
+    """The caller's autograd settings. A Function switches autograd off, but outer transforms need it as it was."""
 
     keys: Any
     reverse_mode: bool
@@ -82,8 +84,11 @@ class _Caller(NamedTuple):
 
 
 class _AllLevelsAtOnce:
-    """With public names alone. A torch.autograd.Function goes through the transforms itself, so it must start above
-    them. It then calls the operator again with autograd off, and that call passes through here."""
+    """Autograd through torch's public names alone.
+
+    A torch.autograd.Function goes through the transforms itself, so it must start above them. It then calls the
+    operator again with autograd off, and that call passes through here.
+    """
 
     def __init__(self, op: Any, rules: Rules, vmap: Callable[..., Any]) -> None:
         self.op, self.rules, self.vmap = op, rules, vmap
@@ -104,14 +109,14 @@ class _AllLevelsAtOnce:
         return type(self.rules.name, (torch.autograd.Function,), members)
 
     def differentiate(self, keys: Any, *flat: Any) -> Any:
-        self.rules.admit(flat)
-        if any(map(is_followed, flat)):
+        self.rules.needs_node(flat)
+        if any(map(is_tracked, flat)):
             return self.function.apply(*flat)
         return self.past_autograd.call_boxed(keys, *flat)
 
     def transform(self, keys: Any, *flat: Any) -> Any:
         # A derivative may be called with forward mode off, which hides the tangents of the transforms around it.
-        if self.rules.is_derivative or any(_is_transformed(value) and is_followed(value) for value in flat):
+        if self.rules.is_derivative or any(_is_transformed(value) and is_tracked(value) for value in flat):
             return self.function.apply(*flat)
         return self.into_transform.call_boxed(keys, *flat)
 
@@ -120,7 +125,7 @@ class _AllLevelsAtOnce:
 
     def setup_context(self, ctx: Any, flat: Sequence[Any], result: Any) -> None:
         if ctx.next_functions:  # this level is recording
-            self.rules.refuse_gradients(flat)
+            self.rules.reject_gradients(flat)
         _setup_context(self.rules, ctx, flat, result)
 
 
@@ -130,7 +135,7 @@ def _setup_context(rules: Rules, ctx: Any, flat: Sequence[Any], result: Any) -> 
 
 
 def _backward(ctx: Any, *incoming: Any) -> Any:
-    """Compiled autograd can trace a function here, but no method."""
+    """The backward pass, as a plain function, since compiled autograd cannot trace a method."""
     return ctx.rules.backward(ctx, *incoming)
 
 

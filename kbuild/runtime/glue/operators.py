@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import arguments, shortcuts, unsigned
+from . import arguments, torch_internals, unsigned
 from .autograd import Autograd
 from .bridge import has_cuda
 from .descriptions import Description, Slot
@@ -65,10 +65,11 @@ class Operator:
         mutated = {slot.position: description.arguments[slot.position][1] for slot in self.autograd.mutated}
         self.op = registrar.define(name, schema, self.run, self.allocate, self.autograd, mutated)
         self.autograd.register_derivatives(registrar, name)
-        for device_type, key in _AUTOCAST_KEYS.items() if self.inputs else ():
-            registrar.library.impl(name, partial(self.autocast, device_type), key)
+        if self.inputs:
+            for device_type, key in _AUTOCAST_KEYS.items():
+                registrar.library.impl(name, partial(self.autocast, device_type), key)
         choices = (
-            (each, partial(self.autograd.call, instance) if shortcuts.HAS_LEVELS else self.dispatch)
+            (each, partial(self.autograd.call, instance) if torch_internals.HAS_LEVELS else self.dispatch)
             for instance, each in enumerate(entry_points)
         )
         self.eager = extension.make_eager(self.dispatch, *itertools.chain(*choices))
@@ -77,7 +78,7 @@ class Operator:
         return f"<operator {self.op}>"
 
     def dispatch(self, *values: Any) -> Any:
-        """torch.compile traces this."""
+        """Calls the operator through the dispatcher. torch.compile traces this."""
         return self.op(*self.flatten(*values))
 
     def arguments_of(self, *values: Any, **named: Any) -> tuple[Any, ...]:
@@ -97,7 +98,10 @@ class Operator:
         return arguments.nest(self.name, self.parameters, flat)
 
     def _unsigned_in(self, flat: Sequence[Any]) -> Sequence[unsigned.Unsigned]:
-        """A parameter of a generic type is one only for some dtypes. Autocast may not have made those fit yet."""
+        """Where the unsigned 64-bit arguments are, which for a generic kernel depends on the tensors' dtypes.
+
+        Autocast may not have made those fit an instance yet.
+        """
         if len(self.dtypes) > 1:
             given = [flat[slot.position].dtype for slot in self.inputs]
             for places, dtypes in zip(self.unsigned, self.dtypes, strict=True):
@@ -106,7 +110,7 @@ class Operator:
         return self.always_unsigned
 
     def device_types(self) -> list[str]:
-        """Those that it can run on here."""
+        """The types of device that it can run on here."""
         built = self.extension.runs_on(self.entry_points[0])
         return [kind for kind in ("cpu", "cuda") if built[kind] and (kind == "cpu" or has_cuda())]
 
@@ -118,7 +122,8 @@ class Operator:
         remaining = self.dtypes
         for index, slot in enumerate(self.inputs):
             allowed = dict.fromkeys(str(dtypes[index]) for dtypes in remaining)
-            if not (remaining := [dtypes for dtypes in remaining if dtypes[index] == given[index]]):
+            remaining = [dtypes for dtypes in remaining if dtypes[index] == given[index]]
+            if not remaining:
                 raise RuntimeError(
                     f"{self.name}: `{slot.name}` must have dtype {' or '.join(allowed)}, but has {given[index]}"
                 )
@@ -140,8 +145,8 @@ class Operator:
         try:
             return self.description.instances[self.choose(flat)].outputs(device, *self.nest(flat))
         except (IndexError, ZeroDivisionError) as problem:
-            fault = "an index out of range" if isinstance(problem, IndexError) else "division by zero"
-            raise RuntimeError(f"{self.name}: {fault} in an expression of its manifest") from None
+            reason = "an index out of range" if isinstance(problem, IndexError) else "division by zero"
+            raise RuntimeError(f"{self.name}: {reason} in an expression of its manifest") from None
 
     def result(self, outputs: Sequence[torch.Tensor]) -> Any:
         return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
@@ -173,13 +178,13 @@ class Operator:
 
 
 def _may_be_cast(slot: Slot, tensor: torch.Tensor, device_type: str) -> bool:
-    """By torch's own rule for autocast, which leaves doubles alone."""
+    """Whether autocast may cast an input, by torch's own rule, which leaves doubles alone."""
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and tensor.device.type == device_type
     return eligible and not slot.mutated
 
 
 def _free_name(description: Description) -> str:
-    """torch cannot safely replace an operator, so another build of one package in a process gets other names."""
+    """An unused name for the operator. torch cannot safely replace one, so a second build gets other names."""
     wanted, namespace = description.registered_as, getattr(torch.ops, description.namespace)
     names = itertools.chain([wanted], (f"{wanted}__{count}" for count in itertools.count(2)))
     name = next(name for name in names if not hasattr(namespace, name))

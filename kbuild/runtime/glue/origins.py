@@ -24,7 +24,7 @@ class Origin(NamedTuple):
         member.__name__, member.__qualname__, member.__module__ = name, self.path + name, self.imported_as
 
     def module_members(self, module: Callable[[], object]) -> dict[str, Any]:
-        """pickle and deepcopy look for these on the module itself, so it needs no class of its own."""
+        """The hooks that pickle and deepcopy look for on the module itself, so that it needs no class of its own."""
         return {"__reduce_ex__": lambda protocol: self.reduce(), "__deepcopy__": lambda memo: module()}
 
 

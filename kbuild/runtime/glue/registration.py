@@ -22,7 +22,7 @@ def returns(count: int) -> str:
 
 
 class Registrar:
-    """Its operators last as long as it does."""
+    """Registers one library's operators, which last as long as it does."""
 
     def __init__(self, namespace: str, generated: Path) -> None:
         """`generated` is the file that describes them."""
@@ -35,7 +35,9 @@ class Registrar:
     def define(
         self, name: str, schema: str, run: Kernel, allocate: Kernel, rules: Rules, mutated: dict[int, str] | None = None
     ) -> Any:
-        """`mutated` has the names of the arguments that it writes to, by position."""
+        """Registers an operator and returns it. `mutated` has the names of the arguments that it writes, by
+        position.
+        """
         library = self.library
         library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
         op = getattr(self._namespace, name).default
@@ -52,8 +54,11 @@ class Registrar:
         return op
 
     def _traced(self, allocate: Kernel, *arguments: Any) -> Any:
-        """torch.compile's caches on disk know an operator only by its name, and would serve a rebuilt one the old
-        one's shapes and derivative. It asks for shapes before it looks in them, so this is in time to tell it."""
+        """Allocates fake outputs, and adds this build's tag to the keys of torch.compile's caches.
+
+        Those caches know an operator only by its name, and would serve a rebuilt one the old one's shapes and
+        derivative. torch.compile asks for shapes before it looks in them, so this is early enough.
+        """
         config: Any = getattr(torch.compiler, "config", None)
         if self._cache_tag not in getattr(config, "cache_key_tag", self._cache_tag):  # older releases have no tag
             config.cache_key_tag += self._cache_tag
@@ -63,7 +68,7 @@ class Registrar:
 def _map_over_batch(
     op: Any, mutated: dict[int, str], info: Any, dimensions: Sequence[Any], *arguments: Any
 ) -> tuple[Any, Any]:
-    """A kernel's subscripts are its own, so each member of the batch gets a call."""
+    """The `vmap` rule: one call for each member of the batch, since a kernel does its own subscripting."""
     batches = {}
     for position, dimension in enumerate(dimensions):
         if isinstance(dimension, int):
@@ -74,7 +79,9 @@ def _map_over_batch(
 
     def call(member: Callable[[torch.Tensor], torch.Tensor], given: Sequence[Any]) -> tuple[torch.Tensor, ...]:
         result = op(*(member(batches[at]) if at in batches else value for at, value in enumerate(given)))
-        return result if isinstance(result, tuple) else () if result is None else (result,)
+        if result is None:
+            return ()
+        return result if isinstance(result, tuple) else (result,)
 
     if info.batch_size:
         results = [call(partial(torch.select, dim=0, index=index), arguments) for index in range(info.batch_size)]

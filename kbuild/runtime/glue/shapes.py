@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from . import shortcuts
+from . import torch_internals
 
 truncate, to_float, negation = torch.sym_int, torch.sym_float, torch.sym_not
-require = shortcuts.check
+require = torch_internals.check
 
 
 def smallest(*numbers: Any) -> Any:
@@ -28,10 +28,11 @@ def ceildiv(dividend: Any, divisor: Any) -> Any:
 
 
 def rounded(number: Any, dtype: str) -> Any:
-    """To the precision that a parameter of a narrow floating type has."""
+    """A number, rounded to the precision of a narrow floating type."""
     if not math.isfinite(number := float(number)):
         return number
-    (fraction, exponent), steps = math.frexp(number), 1 / torch.finfo(getattr(torch, dtype)).eps * 2
+    fraction, exponent = math.frexp(number)
+    steps = 2 / torch.finfo(getattr(torch, dtype)).eps
     return math.ldexp(round(fraction * steps) / steps, exponent)
 
 

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from . import shortcuts
+from . import torch_internals
 
-CURE = "declare an entry point in kbuild.toml and call that, or wrap the call in torch.library.custom_op"
+ADVICE = "declare an entry point in kbuild.toml and call that, or wrap the call in torch.library.custom_op"
 
 _TRACING_MODES = {
     "ProxyTorchDispatchMode": "make_fx, torch.export or AOT autograd",
@@ -34,21 +34,25 @@ _probed = threading.local()
 
 
 def blind_tracer() -> str | None:
-    """Its name, if one is at work. A mode is off the stack while it runs an operator, so a custom one may launch."""
+    """The name of an active tracer that would miss a raw launch, if there is one.
+
+    A mode is off the stack while it runs an operator, so a custom operator may launch.
+    """
     # torch.jit.trace records an autograd.Function as a call of Python.
-    if shortcuts.is_jit_tracing() and not _is_below_a_forward():
+    if torch_internals.is_jit_tracing() and not _is_below_a_forward():
         return "torch.jit.trace"
-    modes = shortcuts.active_modes()
+    modes = torch_internals.active_modes()
     kinds = [kind for mode in (_probe_modes() if modes is None else modes) for kind in type(mode).__mro__]
     names, modules = {kind.__name__ for kind in kinds}, {kind.__module__ for kind in kinds}
-    if tracer := next((name for kind, name in _TRACING_MODES.items() if kind in names), None):
+    tracer = next((name for kind, name in _TRACING_MODES.items() if kind in names), None)
+    if tracer:
         return tracer
     saver = next((name for module, name in _SAVING_MODES.items() if module in modules), None)
     return saver if saver and not _is_in_a_function() else None
 
 
 def explain_to_dynamo(callable_type: type) -> None:
-    """Gives the cure in torch.compile's reason for a graph break, which is the error of a strict torch.export."""
+    """Puts the advice into torch.compile's reason for a graph break, which is the error of a strict torch.export."""
     call = vars(callable_type)["__call__"]
     if inspect.isfunction(call):  # it has been replaced already
         return
@@ -56,15 +60,17 @@ def explain_to_dynamo(callable_type: type) -> None:
     def untraced_call(self: object, /, *values: Any, **named: Any) -> Any:
         return call(self, *values, **named)
 
-    shortcuts.mark_untraced(untraced_call, f"a raw kernel or a [TorchEntryPoint] function is not an operator: {CURE}")
+    torch_internals.mark_untraced(
+        untraced_call, f"a raw kernel or a [TorchEntryPoint] function is not an operator: {ADVICE}"
+    )
     # Dynamo reads the type's dictionary. Setting the attribute would send every call through Python too.
     (members,) = gc.get_referents(vars(callable_type))
     members["__call__"] = untraced_call
 
 
 def _is_in_a_function() -> bool:
-    if shortcuts.is_forward_mode_enabled:
-        return not shortcuts.is_forward_mode_enabled()
+    if torch_internals.is_forward_mode_enabled:
+        return not torch_internals.is_forward_mode_enabled()
     return torch.is_inference_mode_enabled() or _is_below_a_forward()
 
 

@@ -18,7 +18,7 @@ _UINT64 = 0x4001  # kb::host::DType
 
 
 class Unsigned(NamedTuple):
-    """Where one is among an operator's arguments."""
+    """Where an unsigned 64-bit number is among an operator's arguments."""
 
     path: str
     position: int
@@ -26,12 +26,12 @@ class Unsigned(NamedTuple):
 
 
 def to_signed(function: str, places: Sequence[Unsigned], flat: Sequence[Any]) -> list[Any]:
-    """torch.compile traces this."""
+    """The arguments, with each unsigned number as the signed one of the same bits. torch.compile traces this."""
 
     def convert(path: str, value: Any) -> Any:
         if not isinstance(value, (int, torch.SymInt)):
             if isinstance(value, torch.fx.Proxy) or not hasattr(value, "__index__"):
-                return value  # a tracer's stand-in, or something that the call will refuse
+                return value  # a tracer's stand-in, or something that the call will reject
             value = operator.index(value)
         if _is_known(value < 0) or _is_known(value >= 2**64):
             bad_scalar(function, path, value, "uint64_t", _UINT64)
@@ -49,14 +49,14 @@ def _converted(places: Sequence[Unsigned], flat: Sequence[Any], convert: Callabl
     for path, position, index in places:
         if index is None:
             converted[position] = convert(path, converted[position])
-        elif index < len(converted[position]):  # a wrong length is refused later
+        elif index < len(converted[position]):  # a wrong length is rejected later
             converted[position] = list(converted[position])
             converted[position][index] = convert(path, converted[position][index])
     return converted
 
 
 def _is_known(condition: Any) -> bool:
-    """A number that was read from a tensor has no value while it is traced, but is within int64."""
+    """Whether a condition surely holds. A traced number from a tensor has no value, but is within int64."""
     if is_dynamo_compiling() or isinstance(condition, torch.SymBool):
         from torch.fx.experimental.symbolic_shapes import guard_or_false
 

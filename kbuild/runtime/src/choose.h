@@ -47,11 +47,17 @@ inline bool tensors_fit(const Variant& variant, const void* arguments) {
     return true;
 }
 
-// A prime, so that no block keeps getting the slow tiles at the edge of every row.
+inline bool has_divisor(uint number) {
+    for (uint divisor = 2; divisor * divisor <= number; divisor++)
+        if (number % divisor == 0) return true;
+    return false;
+}
+
+// How many persistent blocks to launch. It is a prime, so that no block keeps getting the slow tiles at the edge of
+// every row.
 inline uint persistent_blocks(uint work, uint resident) {
     if (work <= resident) return work;
-    for (uint divisor = 2; divisor * divisor <= resident; divisor++)
-        if (resident % divisor == 0) resident--, divisor = 1;
+    while (has_divisor(resident)) resident--;
     return resident ? resident : 1;
 }
 

@@ -14,11 +14,12 @@ namespace {
 
 // CUDA's limits hold on the CPU too, so that what works on one works on the other.
 bool within_limits(Extent grid, Extent block) {
-    return block.x > 0 && block.y > 0 && block.z > 0 && block.x <= 1024 && block.y <= 1024 && block.z <= 64 &&
-           block.x * block.y * block.z <= 1024 && grid.x <= 0x7FFFFFFF && grid.y <= 0xFFFF && grid.z <= 0xFFFF;
+    return block.x > 0 && block.y > 0 && block.z > 0 && block.x <= max_block.x && block.y <= max_block.y &&
+           block.z <= max_block.z && block.x * block.y * block.z <= max_block_threads && grid.x <= max_grid.x &&
+           grid.y <= max_grid.y && grid.z <= max_grid.z;
 }
 
-bool refuse_extents(const Kernel& kernel, Extent grid, Extent block) {
+bool reject_extents(const Kernel& kernel, Extent grid, Extent block) {
     return complain("bad_launch", "(s(LLL)(LLL))", kernel.signature.parameters->name, grid.x, grid.y, grid.z,
                     block.x, block.y, block.z);
 }
@@ -64,7 +65,7 @@ bool run_on_cpu(const Kernel& kernel, Extent grid, Extent block, const void* arg
         return report(kernel, kernel.cpu, fault);
     }
     SharedBlocks blocks{kernel.cpu_code, launch, count, (share + 3) / 4, min((count - 1) / share + 1, most_shares), 0};
-    if (unwanted_disorder(kernel, grid, block, arguments)) blocks.shares = 1;  // one worker keeps one order
+    if (forbidden_nondeterminism(kernel, grid, block, arguments)) blocks.shares = 1;  // one worker keeps one order
     return share_out(blocks.shares, work, &blocks) && report(kernel, kernel.cpu, fault);
 }
 
@@ -267,13 +268,13 @@ bool try_launch(Call& call, const Kernel& kernel, Extent grid, Extent block, con
     bool on_cpu = call.device == cpu_device;
     if (const char* absence = (on_cpu ? kernel.cpu : kernel.cuda).absence)
         return complain("cannot_run", "(sis)", signature.parameters->name, call.device, absence);
-    if ((grid.x | grid.y | grid.z | block.x | block.y | block.z) < 0) return refuse_extents(kernel, grid, block);
+    if ((grid.x | grid.y | grid.z | block.x | block.y | block.z) < 0) return reject_extents(kernel, grid, block);
     if (!grid.x || !grid.y || !grid.z || !has_work(signature, arguments)) return true;
-    if (!within_limits(grid, block)) return refuse_extents(kernel, grid, block);
-    if (const char* reason = on_cpu ? nullptr : unwanted_disorder(kernel, grid, block, arguments))
-        if (!complain("not_repeatable", "(ss)", signature.parameters->name, reason)) return false;
+    if (!within_limits(grid, block)) return reject_extents(kernel, grid, block);
+    if (const char* reason = on_cpu ? nullptr : forbidden_nondeterminism(kernel, grid, block, arguments))
+        if (!complain("not_deterministic", "(ss)", signature.parameters->name, reason)) return false;
     // Autograd first: a checked kernel that faults has still written.
-    if (!check_layouts(call, signature, arguments) || !announce_writes(call, signature, arguments)) return false;
+    if (!check_layouts(call, signature, arguments) || !mark_written(call, signature, arguments)) return false;
     if (kernel.bare) return run_bare(kernel, call.device, grid, block, arguments);
     if (lacks_gradients(signature, arguments)) {
         char* copy = static_cast<char*>(memcpy(alloca(signature.parameters->size), arguments, signature.parameters->size));
@@ -298,7 +299,7 @@ void launch(Call& call, const Kernel& kernel, Extent grid, Extent block, const v
     const Kernel* chosen = cpu_lender && call.device == cpu_device ? borrowed(kernel) : &kernel;
     call.failed = !chosen ||
                   (call.record && !(*call.record = make_record(kernel, call.device, grid, block, arguments))) ||
-                  (!call.rehearsal && !try_launch(call, *chosen, grid, block, arguments));
+                  (!call.dry_run && !try_launch(call, *chosen, grid, block, arguments));
 }
 
 }  // namespace kb::host

@@ -32,7 +32,7 @@ PyObject* Frame::run(const Function& function) {
     char* result = static_cast<char*>(alloca(function.result ? function.result->size : 1));
     function.run(call, arguments, result);
     // An operator writes only in its launch, which has announced that.
-    if (call.failed || !(function.is_operator || announce_writes(call, function.signature, arguments))) return nullptr;
+    if (call.failed || !(function.is_operator || mark_written(call, function.signature, arguments))) return nullptr;
     return function.result ? to_python(call, *function.result, result) : Py_NewRef(Py_None);
 }
 
@@ -293,7 +293,7 @@ int fill_module(PyObject* module) {
 }
 
 PyMethodDef module_methods[] = {
-    {"connect", connect, METH_VARARGS, "Takes the glue's modules, Tensor and Parameter; gives the exports."},
+    {"connect", connect, METH_VARARGS, "Takes the glue's modules, Tensor and Parameter; returns the exports."},
     {"borrow_cpu_code", borrow_cpu_code, METH_O, "Takes a function that gives another library's exports_address()."},
     {"note_fork", note_fork, METH_O, "In a forked process, takes the identifier of the thread that forked."},
     {"exports_address", exports_address, METH_NOARGS, nullptr},

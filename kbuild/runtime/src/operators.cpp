@@ -74,25 +74,25 @@ PyMethodDef eager_definition = {"eager", PyCFunction(slot(call_eagerly)), METH_F
 
 PyObject* make_eager(PyObject*, PyObject* choices) { return PyCFunction_NewEx(&eager_definition, choices, nullptr); }
 
-PyObject* run_recorded(bool rehearsal, PyObject* const* values, Py_ssize_t count) {
+PyObject* run_recorded(bool dry_run, PyObject* const* values, Py_ssize_t count) {
     const Function* function = count ? as_entry_point(values[0], count - 1) : nullptr;
     if (!function) return misused("a record");
     Frame frame(function->signature, alloca(Frame::size_for(function->signature)));
     PyObject* record = nullptr;
     frame.call.record = &record;
-    frame.call.rehearsal = rehearsal;
+    frame.call.dry_run = dry_run;
     bool ready = read_arguments(Caller::dispatcher, function->signature, values + 1, frame.arguments,
                                 frame.call.tensors) &&
                  view_tensors(frame.call, frame.arguments);
     PyObject* result = frame.close(ready ? frame.run(*function) : nullptr);
-    PyObject* answer = !result ? nullptr : rehearsal ? Py_NewRef(record) : PyTuple_Pack(2, result, record);
+    PyObject* answer = !result ? nullptr : dry_run ? Py_NewRef(record) : PyTuple_Pack(2, result, record);
     Py_XDECREF(result);
     Py_XDECREF(record);
     return answer;
 }
 
 PyObject* record(PyObject*, PyObject* const* values, Py_ssize_t count) { return run_recorded(false, values, count); }
-PyObject* rehearse(PyObject*, PyObject* const* values, Py_ssize_t count) { return run_recorded(true, values, count); }
+PyObject* dry_run(PyObject*, PyObject* const* values, Py_ssize_t count) { return run_recorded(true, values, count); }
 
 bool has_own_data(PyObject* tensor) {
     Strided strided;
@@ -119,10 +119,10 @@ PyObject* runs_on(PyObject*, PyObject* object) {
 
 PyMethodDef operator_functions[] = {
     {"make_eager", make_eager, METH_VARARGS,
-     "Takes what calls the dispatcher, then each entry point and what calls it with autograd; gives a function."},
+     "Takes what calls the dispatcher, then each entry point and what calls it with autograd; returns a function."},
     {"record", PyCFunction(slot(record)), METH_FASTCALL,
-     "Takes an entry point and its arguments; gives its result and the Record of its launch."},
-    {"rehearse", PyCFunction(slot(rehearse)), METH_FASTCALL, "As `record`, but runs nothing, and gives the Record."},
+     "Takes an entry point and its arguments; returns its result and the Record of its launch."},
+    {"dry_run", PyCFunction(slot(dry_run)), METH_FASTCALL, "As `record`, but runs nothing, and returns the Record."},
     {"is_unobserved", PyCFunction(slot(is_unobserved)), METH_FASTCALL,
      "Whether neither autograd nor anything else would notice an operator's call on these tensors."},
     {"runs_on", runs_on, METH_O, "For each type of device, whether a kernel or entry point has code for it."},
@@ -140,6 +140,6 @@ bool connect_operators() {
 bool grad_is_enabled() { return may_hold(PyObject_CallNoArgs(is_grad_enabled)); }
 bool inference_is_enabled() { return may_hold(PyObject_CallNoArgs(is_inference)); }
 bool is_jit_tracing() { return may_hold(PyObject_CallNoArgs(is_tracing)); }
-bool must_be_repeatable() { return may_hold(PyObject_CallNoArgs(is_deterministic)); }
+bool must_be_deterministic() { return may_hold(PyObject_CallNoArgs(is_deterministic)); }
 
 }  // namespace kb::host

@@ -22,7 +22,7 @@ inline const char* last_element(const View& view) {
 }
 
 // Why the order may matter, or null.
-inline const char* find_disorder(const Hazard* hazards, Extent grid, Extent block, const void* arguments) {
+inline const char* find_nondeterminism(const Hazard* hazards, Extent grid, Extent block, const void* arguments) {
     for (const Hazard* hazard = hazards; hazard->reason; hazard++) {
         const View* view = hazard->offset < 0 ? nullptr : &argument<View>(arguments, hazard->offset);
         if (view && !view->data) continue;
@@ -37,10 +37,10 @@ inline const char* find_disorder(const Hazard* hazards, Extent grid, Extent bloc
     return nullptr;
 }
 
-// As `find_disorder`, but null too unless torch has been asked for deterministic algorithms.
-inline const char* unwanted_disorder(const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
-    const char* reason = kernel.hazards ? find_disorder(kernel.hazards, grid, block, arguments) : nullptr;
-    return reason && must_be_repeatable() ? reason : nullptr;
+// As `find_nondeterminism`, but null unless torch has been asked for deterministic algorithms.
+inline const char* forbidden_nondeterminism(const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
+    const char* reason = kernel.hazards ? find_nondeterminism(kernel.hazards, grid, block, arguments) : nullptr;
+    return reason && must_be_deterministic() ? reason : nullptr;
 }
 
 }  // namespace kb::host

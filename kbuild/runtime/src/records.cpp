@@ -25,7 +25,7 @@ struct Record {
 
     char* arguments() { return reinterpret_cast<char*>(this + 1); }
 
-    // A gradient's is its tensor's.
+    // The shape of a parameter. A gradient has that of its tensor.
     Shape shape(int index) {
         const TensorParameter* parameter = kernel->signature.tensors + index;
         return shape_of(argument<View>(arguments(), parameter[parameter->use & Use::gradient ? -1 : 0].offset));
@@ -107,7 +107,7 @@ bool can_be_read_in_place(PyObject* gradient, const TensorParameter& parameter, 
     return is_dense || elements < fewest_to_make_dense;
 }
 
-// Gives the kernel a new tensor, with the contents of `model` unless that is None.
+// Returns the kernel a new tensor, with the contents of `model` unless that is None.
 bool provide(Record& record, Frame& frame, int index, PyObject* model) {
     View& view = frame.view(index) =
         allocate(frame.call, frame.call.signature->tensors[index].dtype, false, record.shape(index));
@@ -182,12 +182,12 @@ PyObject* backward(PyObject* object, PyObject* const* values, Py_ssize_t count) 
 }
 
 PyMethodDef record_methods[] = {
-    {"empty", empty_for_slot, METH_O, "Takes a slot; gives a new tensor that fits it."},
+    {"empty", empty_for_slot, METH_O, "Takes a slot; returns a new tensor that fits it."},
     {"launch", PyCFunction(slot(launch_again)), METH_FASTCALL,
      "Takes a kernel with the same parameters, and a list of each slot's tensor or None."},
     {"backward", PyCFunction(slot(backward)), METH_FASTCALL,
      "Takes the kernel's .bwd, each slot's route, and tuples of the saved tensors, the outputs' gradients and whether "
-     "each argument needs one; gives each argument's gradient or None."},
+     "each argument needs one; returns each argument's gradient or None."},
     {},
 };
 

@@ -12,7 +12,7 @@ constexpr double longest_plain_run = 512, run_in_a_replica = 128;
 constexpr double unbiased_gain = 16;  // a table's sums are added without drift, so their runs may be that much longer
 constexpr int64 most_replicas = 8192, most_replica_bytes = 32 << 20, replica_alignment = 256;
 
-// An estimate, which takes the adds to be spread evenly.
+// An estimate of how many adds go to one element, if they are spread evenly.
 inline double run_of_adds(const Sharing& sharing, const View& view, int64 span, Dim3 grid, Dim3 block, double blocks) {
     const uint grid_sizes[] = {grid.x, grid.y, grid.z}, block_sizes[] = {block.x, block.y, block.z};
     double threads = 1, positions = 1, elements = 1;
@@ -26,7 +26,8 @@ inline double run_of_adds(const Sharing& sharing, const View& view, int64 span, 
     return span <= sharing.table_bytes ? min(run, blocks) / unbiased_gain : run;
 }
 
-// `grid` and `block` are the user's, and `blocks` counts the variant's. A count below 2 means none.
+// The replicas for one tensor; a count below 2 means none. `grid` and `block` are the user's, and `blocks` counts the
+// variant's.
 inline Replicas plan_replicas(const TensorLayout& layout, const View& view, Dim3 grid, Dim3 block, double blocks) {
     int64 span = layout.sharing.scalar_size ? span_if_laid_out(view, layout) : 0;
     double run = span ? run_of_adds(layout.sharing, view, span, grid, block, blocks) : 0;

@@ -13,7 +13,7 @@
 
 namespace kb::host {
 
-// Guards what threads share, in short stretches that run no Python. Where there is a GIL, that does the job.
+// Guards what threads share, in short sections that run no Python. Where there is a GIL, that does the job.
 struct Mutex {
 #ifdef Py_GIL_DISABLED
     PyMutex mutex;
@@ -33,7 +33,7 @@ struct Glue {
 
 extern Glue glue;
 extern PyTypeObject *tensor_type, *parameter_type;
-// `format` makes a tuple, as in Py_BuildValue. Gives a new reference, or null with an exception set.
+// `format` makes a tuple, as in Py_BuildValue. Returns a new reference, or null with an exception set.
 PyObject* ask(PyObject* module, const char* function, const char* format, ...);
 
 // For functions that give None or raise.
@@ -116,7 +116,7 @@ bool connect_operators();
 bool grad_is_enabled();
 bool inference_is_enabled();
 bool is_jit_tracing();
-bool must_be_repeatable();  // as torch.use_deterministic_algorithms says
+bool must_be_deterministic();  // as torch.use_deterministic_algorithms says
 bool connect_records();
 PyObject* make_record(const Kernel& kernel, int device, Extent grid, Extent block, const void* arguments);
 
@@ -160,7 +160,7 @@ PyObject* finish(Call& call, PyObject* answer);
 bool has_work(const Signature& user, const void* arguments);
 bool check_layouts(const Call& call, const Signature& user, const void* arguments);
 // Tells autograd of the tensors that `user` may write.
-bool announce_writes(const Call& call, const Signature& user, const void* arguments);
+bool mark_written(const Call& call, const Signature& user, const void* arguments);
 PyObject* tensor_in_slot(const Call& call, int slot);  // borrowed; None for no tensor
 bool connect_tensors();
 // An ordinary contiguous tensor, uninitialised. `function` is for messages.

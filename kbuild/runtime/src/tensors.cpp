@@ -22,18 +22,19 @@ int empty_dimension(const View& view) {
 
 bool is_empty(const View& view) { return empty_dimension(view) < max_rank; }
 
-bool refuse_tensor(const Call& call, const char* path, PyObject* tensor, DType dtype) {
+bool reject_tensor(const Call& call, const char* path, PyObject* tensor, DType dtype) {
     return complain("bad_tensor", "(szOi)", call.signature->parameters->name, path, tensor, int(dtype));
 }
 
-// torch refuses to tell for some views that have been written, such as those of `unbind`, but their base may have one.
+// Whether a tensor may have a `grad_fn`. torch raises for some written views, such as those of `unbind`, whose base
+// may have one.
 bool may_have_history(PyObject* tensor) {
     PyObject* node = PyObject_GetAttr(tensor, grad_fn_name);
     if (!node) PyErr_Clear();
     return !succeeded(node) || node != Py_None;
 }
 
-// It cannot, if each stride steps over all that the smaller strides reach.
+// Whether two elements may share memory. They cannot if each stride steps over all that the smaller strides reach.
 bool may_overlap_itself(const View& view) {
     for (int outer = 0; outer < view.rank; outer++) {
         int64 reach = 0;
@@ -81,14 +82,14 @@ const char* broken_rule(const TensorParameter& parameter, const View& view) {
 bool view_widened(Call& call, const TensorParameter& parameter, PyObject* tensor, View& view, Strided& strided) {
     bool is_narrow = parameter.use & Use::gradient && parameter.dtype == DType::float64 &&
                      make_view(tensor, DType::float32, view, strided);
-    if (!is_narrow) return refuse_tensor(call, parameter.path, tensor, parameter.dtype);
-    if (parameter.use == Use::gradient) return true;  // nothing touches it
+    if (!is_narrow) return reject_tensor(call, parameter.path, tensor, parameter.dtype);
+    if (parameter.use == Use::gradient) return true;  // nothing accesses it
     if (!call.widened && !(call.widened = PyList_New(0))) return false;
     bool only_read = (parameter.use & accesses) == Use::reads;
     PyObject* copy = ask(glue.bridge, "widen", "(OOi)", call.widened, tensor, only_read);
     Strided wide;
     bool fits = copy && (make_view(copy, DType::float64, view, wide) ||
-                         refuse_tensor(call, parameter.path, copy, parameter.dtype));
+                         reject_tensor(call, parameter.path, copy, parameter.dtype));
     Py_XDECREF(copy);  // the list keeps it
     return fits;
 }
@@ -158,7 +159,7 @@ bool view_tensors(Call& call, char* arguments, bool quietly) {
         if (parameter.use != Use::gradient)
             return !quietly && complain("mixed_devices", "(ssOsO)", call.signature->parameters->name, parameter.path,
                                         tensor, parameters[first].path, call.tensors[first]);
-        view = {};  // a placeholder for a gradient that nothing touches
+        view = {};  // a placeholder for a gradient that nothing accesses
     }
     return true;
 }
@@ -194,7 +195,7 @@ bool check_layouts(const Call& call, const Signature& user, const void* argument
     return true;
 }
 
-bool announce_writes(const Call& call, const Signature& user, const void* arguments) {
+bool mark_written(const Call& call, const Signature& user, const void* arguments) {
     for (int index = 0; index < user.tensor_count; index++) {
         const TensorParameter& parameter = user.tensors[index];
         int slot = view_of(parameter, arguments).slot;
@@ -238,7 +239,7 @@ PyObject* integers(const int64* values, int count) {
 }
 
 void contiguous_strides(const Shape& shape, int item, int64* strides) {
-    uint64 stride = item;  // wraps only for a shape that torch refuses
+    uint64 stride = item;  // wraps only for a shape that torch rejects
     for (int dimension = shape.rank - 1; dimension >= 0; dimension--) {
         strides[dimension] = int64(stride);
         if (shape.size[dimension]) stride *= shape.size[dimension];
@@ -292,14 +293,14 @@ PyObject* new_tensor(const char* function, DType dtype, int device, const Shape&
 }
 
 View allocate(Call& call, DType dtype, bool zeroed, const Shape& shape) {
-    if (call.rehearsal) return shape_only(dtype, shape);
+    if (call.dry_run) return shape_only(dtype, shape);
     View view{};
     call.failed = true;
     if (!call.allocated && !(call.allocated = PyList_New(0))) return view;
     PyObject* tensor = new_tensor(call.signature->parameters->name, dtype, call.device, shape);
     if (!tensor) return view;
     Strided strided;
-    if (!make_view(tensor, dtype, view, strided)) refuse_tensor(call, nullptr, tensor, dtype);
+    if (!make_view(tensor, dtype, view, strided)) reject_tensor(call, nullptr, tensor, dtype);
     else call.failed = PyList_Append(call.allocated, tensor);
     Py_DECREF(tensor);
     view.slot = call.signature->tensor_count + int(Py_SIZE(call.allocated));
@@ -312,7 +313,7 @@ View allocate_like(Call& call, DType dtype, bool zeroed, const View& model) {
 }
 
 void zero_fill(Call& call, const View& view) {
-    if (call.rehearsal || is_empty(view)) return;
+    if (call.dry_run || is_empty(view)) return;
     int64 bytes = view.size[0] * view.stride[0];
     if (call.device == cpu_device && view.rank && (bytes <= most_bytes_to_fill_here || has_lost_its_pool()))
         memset(view.data, 0, bytes);

@@ -75,7 +75,7 @@ Field member_of(const Type& type, int index) {
     return {nullptr, type.fields->type, index * type.fields->type->size};
 }
 
-// Takes a tuple or a list. Gives a new reference, as reading one member can run code that changes the list.
+// Takes a tuple or a list. Returns a new reference, as reading one member can run code that changes the list.
 PyObject* as_tuple(PyObject* value) {
     if (PyTuple_Check(value)) return Py_NewRef(value);
     return PyList_Check(value) ? PyList_AsTuple(value) : nullptr;

@@ -26,6 +26,10 @@ struct Dim3 {
     uint x, y, z;
 };
 
+// CUDA's limits on a launch, which hold on the CPU too.
+constexpr uint max_block_threads = 1024;
+constexpr Dim3 max_block{1024, 1024, 64}, max_grid{0x7FFFFFFF, 0xFFFF, 0xFFFF};
+
 // The argument of the kernel that adds a tensor's replicas to it; see cuda/replicas.h.
 struct Replicas {
     char *tensor, *first;

@@ -1,4 +1,4 @@
-// Relaxed atomics on every numeric type, in global or groupshared memory. Each gives the old value.
+// Relaxed atomics on every numeric type, in global or groupshared memory. Each returns the old value.
 #pragma once
 
 #include <kbuild/common/combiners.h>

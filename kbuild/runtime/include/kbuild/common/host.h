@@ -137,7 +137,7 @@ struct Call {
     bool failed;
     uint64 requiring_grad;  // for each of its tensors that does, the bit of its slot modulo 64
     _object** record;  // if not null, where a launch leaves its Record
-    bool rehearsal;  // outputs get only their shapes, and nothing runs
+    bool dry_run;  // outputs get only their shapes, and nothing runs
     _object* widened;  // the glue's list of float64 copies of float32 gradients, or null
 };
 

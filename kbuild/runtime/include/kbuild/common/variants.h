@@ -35,7 +35,7 @@ struct Variant {
     int tile[3];  // the user's threads that one block runs, by axis; zeros if it keeps the user's blocks
     int least[3], most[3];  // threads along each axis
     int fewest_threads;
-    bool persistent;  // its blocks take the work in turns, so launch only as many as can run at once
+    bool persistent;  // its blocks loop over the work, so launch only as many as can run at once
     int staging_bytes;
 };
 

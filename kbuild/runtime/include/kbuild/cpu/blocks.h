@@ -7,8 +7,6 @@
 
 namespace kb {
 
-constexpr uint max_block_threads = 1024;
-
 struct Races;
 class Remainders;
 
@@ -31,7 +29,7 @@ KB_INLINE uint global_index(const Thread& thread, uint Dim3::*axis) {
     return thread.block_index.*axis * thread.block_size.*axis + thread.index.*axis;
 }
 
-// Workers take blocks as they become free, since blocks often differ in cost. They take long stretches first, so that
+// Workers take blocks as they become free, since blocks often differ in cost. They take long ranges first, so that
 // each mostly stays in its own part of memory.
 KB_INLINE bool take_blocks(const BlockQueue& queue, int64& first, int64& last) {
     int64 share = max(queue.fewest, (queue.count - __atomic_load_n(queue.next, __ATOMIC_RELAXED)) / (4 * queue.workers));
@@ -69,7 +67,7 @@ KB_INLINE void next_block(Thread& thread) {
 template <class Body>
 KB_INLINE void each_thread(Thread& thread, Body body) {
     const Dim3 size = thread.block_size;
-    // Tells the vectoriser that ranks do not wrap. A launch refuses larger blocks.
+    // Tells the vectoriser that ranks do not wrap. A launch rejects larger blocks.
     if (size.x > max_block_threads) __builtin_unreachable();
     uint16 row = 0;
     for (uint z = 0; z < size.z; z++) {

@@ -225,8 +225,9 @@ template <class F> struct Quadrant { F sine, cosine; Ints<F> number; };
 template <class F>
 KB_INLINE Quadrant<F> quadrant(F x) {
     F n = nearest_whole(times(x, 0.63661975f));
-    Doubles<F> turns = convert<double>(n);
-    F r = convert<float>(convert<double>(x) - turns * 1.5707963109016418 - turns * 1.5893254773528196e-8), z = r * r;
+    Doubles<F> quarters = convert<double>(n);
+    F r = convert<float>(convert<double>(x) - quarters * 1.5707963109016418 - quarters * 1.5893254773528196e-8);
+    F z = r * r;
     F sine = r + times(r * z, polynomial(z, -0.16666654f, 0.008332098f, -0.00019506023f));
     return {x == 0 ? x : sine, polynomial(z, 1.0f, -0.5f, 0.041666646f, -0.0013887291f, 2.4428646e-05f), as_integer(n)};
 }

@@ -11,7 +11,7 @@ namespace kb {
 
 enum class Access { read, write, atomic };
 
-struct Touch {
+struct PastAccess {
     uint64 time;  // 0 for never
     uint rank;
     int site;
@@ -19,7 +19,7 @@ struct Touch {
 
 // For each kind of access: the latest, and an earlier one by another thread, in another warp if there was one.
 struct ByteHistory {
-    Touch latest[3], earlier[3];
+    PastAccess latest[3], earlier[3];
 };
 
 struct Races {
@@ -30,9 +30,9 @@ struct Races {
 
     ByteHistory* bytes() { return reinterpret_cast<ByteHistory*>(this + 1); }
 
-    bool is_unordered(const Touch& touch, uint rank) const {
-        if (touch.time < last_barrier || touch.rank == rank) return false;
-        return touch.rank / 32 != rank / 32 || touch.time >= seen[rank][touch.rank % 32];
+    bool is_unordered(const PastAccess& past, uint rank) const {
+        if (past.time < last_barrier || past.rank == rank) return false;
+        return past.rank / 32 != rank / 32 || past.time >= seen[rank][past.rank % 32];
     }
 };
 
@@ -56,7 +56,7 @@ inline void order_lanes(const Thread& thread, Waiting threads, const uint* masks
     });
 }
 
-inline void report_race(const Thread& thread, int site, uint64 offset, const Touch& other) {
+inline void report_race(const Thread& thread, int site, uint64 offset, const PastAccess& other) {
     if (!claim(thread.fault, Fault::race)) return;
     Dim3 size = thread.block_size;
     describe(thread.fault, site, 0, offset, thread.races->size, thread.block_index, thread.index);
@@ -74,7 +74,7 @@ inline void touch_byte(const Thread& thread, int site, Access access, uint64 off
         else if (races.is_unordered(history.earlier[kind], thread.rank))
             report_race(thread, site, offset, history.earlier[kind]);
     }
-    Touch &latest = history.latest[int(access)], &earlier = history.earlier[int(access)];
+    PastAccess &latest = history.latest[int(access)], &earlier = history.earlier[int(access)];
     bool earlier_is_of_another_warp = earlier.time >= races.last_barrier && earlier.rank / 32 != thread.rank / 32;
     if (latest.rank != thread.rank && !earlier_is_of_another_warp) earlier = latest;
     latest = {races.now, thread.rank, site};

@@ -1,6 +1,6 @@
 // Vectors with a lane for each of a group of threads, in the vector extensions that gcc and clang have for every
-// processor. What those cannot say is inline assembly in cpu/simd_avx.h and cpu/simd_neon.h: the compilers name their builtins
-// differently, and immintrin.h and arm_neon.h take longer to compile than a kernel does.
+// processor. What those cannot say is inline assembly in cpu/simd_avx.h and cpu/simd_neon.h: the compilers name their
+// builtins differently, and immintrin.h and arm_neon.h take longer to compile than a kernel does.
 #pragma once
 
 #include <kbuild/cpu/one_lane.h>

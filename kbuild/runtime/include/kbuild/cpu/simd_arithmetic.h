@@ -1,4 +1,5 @@
-// The IR's arithmetic on vectors, lane for lane as common/scalar.h defines it. Generated code widens narrow types first.
+// The IR's arithmetic on vectors, lane for lane as common/scalar.h defines it. Generated code widens narrow types
+// first.
 #pragma once
 
 #include <kbuild/common/half.h>

@@ -43,7 +43,7 @@ KB_UNARY(float16s, to_float16, float32s, "vcvtps2ph $0,")
         return a; \
     }
 
-// Each gives b if either is NaN.
+// Each returns b if either is NaN.
 KB_BINARY(lesser, "vminps")
 KB_BINARY(greater, "vmaxps")
 #if KB_LANES == 16
@@ -55,7 +55,7 @@ KB_INLINE float32s fma(float32s a, float32s b, float32s c) {
     return c;
 }
 
-// These touch no memory in lanes that are off, and load zero there. AMD's processors take twice as long over a stream
+// These access no memory in lanes that are off, and load zero there. AMD's processors take twice as long over a stream
 // of them, so they are kept for when some lanes are off.
 template <class T> constexpr bool has_masked_form = sizeof(T) == 4 || (avx512 && sizeof(T) < 4);
 

@@ -34,7 +34,7 @@ KB_UNARY(float32s, trunc, float32s, "frintz %0.4s, %1.4s")
 KB_UNARY(float32s, from_float16, float16s, "fcvtl %0.4s, %1.4h")
 KB_UNARY(float16s, to_float16, float32s, "fcvtn %0.4h, %1.4s")
 
-// Each gives b if either is NaN, which NEON's own minimum and maximum do not.
+// Each returns b if either is NaN, which NEON's own minimum and maximum do not.
 KB_INLINE float32s lesser(float32s a, float32s b) { return a < b ? a : b; }
 KB_INLINE float32s greater(float32s a, float32s b) { return a > b ? a : b; }
 

@@ -1,5 +1,5 @@
-// Two to four neighbouring elements of up to 4 bytes for each thread, as in a tensor of shape [N, 3]. Each thread's row moves
-// in one piece, wherever it is, and shuffles turn the rows into a vector for each column.
+// Two to four neighbouring elements of up to 4 bytes for each thread, as in a tensor of shape [N, 3]. Each thread's row
+// moves in one piece, wherever it is, and shuffles turn the rows into a vector for each column.
 #pragma once
 
 #include <kbuild/cpu/simd_memory.h>

@@ -146,7 +146,7 @@ struct Sums {
     KB_INLINE bool covers(uint offset) const { return offset - start < length; }
     KB_INLINE T* place(uint offset) const { return window + (offset - start); }
 
-    // Gives how many vectors held anything. Zeros are left out, since a tensor's gaps may belong to another.
+    // Returns how many vectors held anything. Zeros are left out, since a tensor's gaps may belong to another.
     KB_NOINLINE uint empty_window() {
         StripeHolder holder(data);
         uint used = 0;

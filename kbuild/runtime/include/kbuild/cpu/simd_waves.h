@@ -9,8 +9,8 @@ namespace kb::simd { namespace {
 
 KB_INLINE bool groups_fill_warps(Dim3 block) { return block.x % lanes == 0 || block.y * block.z == 1; }
 
-KB_INLINE Waiting waiting(const Thread& thread, const uint* stretches, uint stretch) {
-    return {stretches, group_count(thread.block_size), stretch, lanes};
+KB_INLINE Waiting waiting(const Thread& thread, const uint* regions, uint region) {
+    return {regions, group_count(thread.block_size), region, lanes};
 }
 
 using kb::active_mask, kb::wave_ballot, kb::wave_match, kb::wave_prefix, kb::wave_read;
@@ -39,7 +39,7 @@ void wave_reduce(const Waiting& groups, const uint* masks, T* results, const T* 
     if constexpr (sizeof(T) == 4 && (is_same<Combiner, Add> || is_same<Combiner, Min> || is_same<Combiner, Max>)) {
         bool everyone = !masks && groups.count * lanes % 32 == 0;
         for (uint group = 0; group < groups.count && everyone; group++)
-            everyone = groups.stretches[group] == groups.stretch && groups.present[group] == (1 << lanes) - 1;
+            everyone = groups.regions[group] == groups.region && groups.present[group] == (1 << lanes) - 1;
         if (everyone) {
             for (uint warp = 0; warp < groups.count * lanes; warp += 32) {
                 Vector<T> total = combined_over<Combiner, 32>(values + warp);

@@ -14,19 +14,19 @@ KB_INLINE void each_lane(uint lanes, Body body) {
     for (; lanes; lanes &= lanes - 1) body(lowest_lane(lanes));
 }
 
-// The threads of a block that wait for one stretch.
+// The threads of a block that wait to run one barrier-free region.
 struct Waiting {
-    const uint* stretches;
-    uint count, stretch;
+    const uint* regions;
+    uint count, region;
     // In vectorised code each of `count` is a group of `width` threads, and `present` has the lanes that are on in it.
     uint width = 1;
     const uint* present = nullptr;
 
-    KB_INLINE Waiting with(const uint* lanes) const { return {stretches, count, stretch, width, lanes}; }
+    KB_INLINE Waiting with(const uint* lanes) const { return {regions, count, region, width, lanes}; }
 
     bool any() const {
         for (uint rank = 0; rank < count; rank++)
-            if (stretches[rank] == stretch) return true;
+            if (regions[rank] == region) return true;
         return false;
     }
 
@@ -36,7 +36,7 @@ struct Waiting {
         for (uint warp = 0, rank = 0; rank < count; warp += 32) {
             uint pending = 0;
             for (uint lane = 0; lane < 32 && rank < count; lane += width, rank++)
-                if (stretches[rank] == stretch) pending |= (present ? present[rank] : 1) << lane;
+                if (regions[rank] == region) pending |= (present ? present[rank] : 1) << lane;
             while (pending) {
                 uint leader = lowest_lane(pending);
                 uint group = masks ? pending & (masks[warp + leader] | 1u << leader) : pending;
@@ -47,8 +47,8 @@ struct Waiting {
     }
 };
 
-KB_INLINE Waiting waiting(const Thread& thread, const uint* stretches, uint stretch) {
-    return {stretches, thread.block_size.x * thread.block_size.y * thread.block_size.z, stretch};
+KB_INLINE Waiting waiting(const Thread& thread, const uint* regions, uint region) {
+    return {regions, thread.block_size.x * thread.block_size.y * thread.block_size.z, region};
 }
 
 inline void active_mask(Waiting threads, const uint* masks, uint* results) {

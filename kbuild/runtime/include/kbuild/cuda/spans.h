@@ -4,7 +4,7 @@
 #include <kbuild/common/atomic.h>
 #include <kbuild/cuda/waves.h>
 
-// Defined by the kernels that stage rows: a stretch for each warp of a (32, 4) block.
+// Defined by the kernels that stage rows: a tile for each warp of a (32, 4) block.
 extern __shared__ __align__(16) unsigned char kb_staging[];
 
 namespace kb {
@@ -12,7 +12,7 @@ namespace kb {
 struct Read {};
 struct ReadOnly {};  // nothing writes the tensor during the launch
 struct Write {};
-struct AddOwned {};  // no other thread touches these elements
+struct AddOwned {};  // no other thread accesses these elements
 
 template <int bytes> struct Wide;
 template <> struct Wide<1> { using Type = unsigned char; };
@@ -129,25 +129,26 @@ struct Rows {
 
     template <int width, class From, class To>
     KB_INLINE static void copy_by(const T* from, T* to) {
-        constexpr int turns = (N + width - 1) / width;
-        Array<T, width> held[turns], old[turns];
-        auto start = [](int turn) { return (turn * 32 + int(threadIdx.x)) * width; };
-        auto exists = [&](int turn) { return turn < N / width || start(turn) < 32 * N; };
+        constexpr int iterations = (N + width - 1) / width;
+        Array<T, width> held[iterations], old[iterations];
+        auto start = [](int iteration) { return (iteration * 32 + int(threadIdx.x)) * width; };
+        auto exists = [&](int iteration) { return iteration < N / width || start(iteration) < 32 * N; };
 #pragma unroll
-        for (int turn = 0; turn < turns; turn++) {
-            if (!exists(turn)) continue;
-            held[turn] = move<From, width, true>(from + start(turn));
-            if constexpr (is_same<To, AddOwned>) old[turn] = move<Read, width, true>(to + start(turn));
+        for (int iteration = 0; iteration < iterations; iteration++) {
+            if (!exists(iteration)) continue;
+            held[iteration] = move<From, width, true>(from + start(iteration));
+            if constexpr (is_same<To, AddOwned>) old[iteration] = move<Read, width, true>(to + start(iteration));
         }
 #pragma unroll
-        for (int turn = 0; turn < turns; turn++) {
-            if (!exists(turn)) continue;
+        for (int iteration = 0; iteration < iterations; iteration++) {
+            if (!exists(iteration)) continue;
             if constexpr (is_same<To, AddOwned>) {
 #pragma unroll
-                for (int i = 0; i < width; i++) held[turn].at[i] = combine<Add>(old[turn].at[i], held[turn].at[i]);
-                move<Write, width, true>(to + start(turn), held[turn]);
+                for (int i = 0; i < width; i++)
+                    held[iteration].at[i] = combine<Add>(old[iteration].at[i], held[iteration].at[i]);
+                move<Write, width, true>(to + start(iteration), held[iteration]);
             } else {
-                move<To, width, true>(to + start(turn), held[turn]);
+                move<To, width, true>(to + start(iteration), held[iteration]);
             }
         }
     }

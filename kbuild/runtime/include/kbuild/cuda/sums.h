@@ -65,7 +65,7 @@ KB_INLINE Array<T, N> sum_over(uint peers, Array<T, N> values) {
     return values;
 }
 
-// A sum that nothing went into may have an address that nothing was meant to touch.
+// A sum that nothing went into may have an address that nothing was meant to access.
 template <class T>
 KB_INLINE void add_unless_zero(T* place, T value) {
     if (value != T(0)) atomic<Add>(place, value);
@@ -93,7 +93,7 @@ KB_INLINE void add_without_drift(T* place, T term) {
     if (term != T(0)) add_unless_zero(place, against_drift(atomic<Add>(place, term), term, scrambled_block()));
 }
 
-// A block's own copy of a small tensor, laid out as that is. Gives how many of its scalars are used; 0 if too few.
+// A block's own copy of a small tensor, laid out as that is. Returns how many of its scalars are used; 0 if too few.
 template <class T, int N>
 KB_INLINE uint open_table(Array<T, N>* table, const View& tensor) {
     uint last = 0;

@@ -31,7 +31,7 @@ KB_INLINE T wave_read(uint mask, T value, uint source) {
     return from_word<T>(__shfl_sync(mask, to_word(value), mask >> source & 1 ? source : own_lane()));
 }
 
-// Gives the total, and calls joined(total of the lower half) at each step where this lane is in the upper half.
+// Returns the total, and calls joined(total of the lower half) at each step where this lane is in the upper half.
 template <class Combiner, class T, class Joined>
 KB_INLINE T combine_lanes(uint mask, T total, Joined joined) {
     uint lane = own_lane();

@@ -20,8 +20,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from kbuild import runtime
 
-SHORTCUTS = (runtime.GLUE / "shortcuts.py").read_text()
-NAMES = re.findall(r'\b_(?:find|symbol)\((?:name := )?"([^"]+)"', SHORTCUTS)
+INTERNALS = (runtime.GLUE / "torch_internals.py").read_text()
+NAMES = re.findall(r'\b_(?:find|symbol)\((?:name := )?"([^"]+)"', INTERNALS)
 NUMBERS = itertools.count()
 
 # The private attributes that are not torch's: the glue's own, and Python's.
@@ -47,7 +47,7 @@ def private_names(source):
 def test_private_names_are_in_one_module(site):
     generated = (site / "operated").glob("*.py")
     for path in [*runtime.GLUE.glob("*.py"), *generated]:
-        if path.name != "shortcuts.py":
+        if path.name != "torch_internals.py":
             assert not list(private_names(path.read_text())), path
     # The torch ABI's own file is built for one torch, against its headers.
     for path in {*runtime.sources("stable")[0].parent.iterdir()} - {*runtime.sources("torch")[:1]}:
@@ -55,7 +55,7 @@ def test_private_names_are_in_one_module(site):
 
 
 def test_and_are_looked_up_there_so_that_they_may_be_missing():
-    rest = re.sub("|".join(f'"{re.escape(name)}"' for name in NAMES), '""', SHORTCUTS)
+    rest = re.sub("|".join(f'"{re.escape(name)}"' for name in NAMES), '""', INTERNALS)
     used_once_found = {"_backward_cls", "_compiled_autograd_key", "_current_level"}
     only_written = {"_dynamo_marked_constant", "_torchdynamo_disable", "_torchdynamo_disable_msg"}
     assert set(private_names(rest)) == used_once_found | only_written
@@ -63,9 +63,9 @@ def test_and_are_looked_up_there_so_that_they_may_be_missing():
 
 
 def test_this_torch_has_them_all(ops):
-    shortcuts = sys.modules["operated._kbuild.shortcuts"]
-    assert shortcuts.HAS_LEVELS and shortcuts.active_modes() == []
-    assert all(shortcuts.native_functions()) and shortcuts.added_keys()[0]
+    torch_internals = sys.modules["operated._kbuild.torch_internals"]
+    assert torch_internals.HAS_LEVELS and torch_internals.active_modes() == []
+    assert all(torch_internals.native_functions()) and torch_internals.added_keys()[0]
 
 
 @pytest.fixture(params=[*NAMES, "all"])
@@ -73,10 +73,10 @@ def lacking(request, site):
     """A copy of the package, with operators of its own, whose glue looks for that name in vain."""
     name = f"lacking_{next(NUMBERS)}"
     copy = shutil.copytree(site / "operated", site / name, ignore=shutil.ignore_patterns("lib-[!o]*"))
-    text = SHORTCUTS
+    text = INTERNALS
     for hidden in NAMES if request.param == "all" else [request.param]:
         text = text.replace(f'"{hidden}"', f'"{hidden}_gone"')
-    (copy / "_kbuild/shortcuts.py").write_text(text)
+    (copy / "_kbuild/torch_internals.py").write_text(text)
     generated = copy / "_kbuild_ops.py"
     generated.write_text(generated.read_text().replace("namespace='operated'", f"namespace={name!r}"))
     importlib.invalidate_caches()

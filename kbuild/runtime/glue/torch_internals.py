@@ -16,7 +16,7 @@ _missing: set[str] = set()  # the groups, each of use only whole, that lack a na
 
 
 def _find(name: str, group: str = "") -> Any:
-    """None if this torch lacks it."""
+    """The object of that name, or None if this torch lacks it."""
     with suppress(ImportError, AttributeError):
         return pkgutil.resolve_name(name)
     _missing.add(group)
@@ -24,26 +24,26 @@ def _find(name: str, group: str = "") -> Any:
 
 
 def _symbol(name: str) -> int:
-    """Its address in libtorch, or 0."""
+    """A symbol's address in libtorch, or 0."""
     return ctypes.cast(getattr(libtorch(), name, 0), ctypes.c_void_p).value or 0
 
 
 def libtorch() -> ctypes.CDLL:
-    """The one that torch has loaded, with the libraries that it needs."""
+    """The libtorch that torch has loaded, with the libraries that it needs."""
     return ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD)
 
 
 # Whether something expects to see each operator. If that cannot be told, it may, and the call takes the dispatcher.
 
 
-def _may() -> bool:
+def _assume_active() -> bool:
     return True
 
 
-has_function_mode = _find("torch._C:_is_torch_function_mode_enabled") or _may
-is_profiling = _find("torch._C:_autograd._profiler_enabled") or _may
-has_dispatch_mode = _find("torch._C:_len_torch_dispatch_stack") or _may
-has_transform = _find("torch._C:_are_functorch_transforms_active") or _may
+has_function_mode = _find("torch._C:_is_torch_function_mode_enabled") or _assume_active
+is_profiling = _find("torch._C:_autograd._profiler_enabled") or _assume_active
+has_dispatch_mode = _find("torch._C:_len_torch_dispatch_stack") or _assume_active
+has_transform = _find("torch._C:_are_functorch_transforms_active") or _assume_active
 is_jit_tracing = _find("torch._C:_is_tracing") or getattr(torch.jit, "is_tracing", lambda: False)
 is_deterministic = _find("torch._C:_get_deterministic_algorithms") or torch.are_deterministic_algorithms_enabled
 
@@ -72,13 +72,13 @@ _without_function_modes = _find("torch._C:DisableTorchFunction", "native")
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """What it is a view of, if that can be told; or else itself."""
+    """The tensor that this one is a view of, if that can be told; or else itself."""
     base = _base.__get__(tensor) if _base else None
     return tensor if base is None else base
 
 
 def increment_version(tensor: torch.Tensor, others: Sequence[torch.Tensor]) -> list[bool]:
-    """For each of the others, whether autograd now takes it for changed too."""
+    """Increments a tensor's version. Returns, for each of the others, whether autograd takes it for changed too."""
     before = [_version.__get__(each) for each in others] if _version else []
     torch.autograd.graph.increment_version(tensor)
     if _version:
@@ -96,11 +96,12 @@ def native_functions() -> list[int]:
     Python's ways would double a call's time. A mangled name spells out its parameters, so one that exists takes what
     it is given. All are null unless each exists, and a tensor's object starts with the `at::Tensor` that they take.
     """
+    version_counter = _symbol("_ZN5torch8autograd4impl15version_counterERKN2at6TensorE")
     addresses = [
         _symbol("_ZN2at6native6is_negERKNS_6TensorE"),
         _symbol("_ZNK3c1010TensorImpl13requires_gradEv"),
         _symbol("aoti_torch_get_storage_offset"),
-        version_counter := _symbol("_ZN5torch8autograd4impl15version_counterERKN2at6TensorE"),
+        version_counter,
         _symbol("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"),
     ]
     usable = all(addresses) and "native" not in _missing and _can_read_counters(version_counter)
@@ -135,7 +136,9 @@ def added_keys() -> tuple[int, int, str, int]:
 
     That is `dlsym`, a library and a symbol. The first is null unless the word is seen to follow a change.
     """
-    if "keys" in _missing or not (address := _symbol(name := "_ZN3c104impl26raw_local_dispatch_key_setE")):
+    name = "_ZN3c104impl26raw_local_dispatch_key_setE"
+    address = _symbol(name)
+    if "keys" in _missing or not address:
         return 0, 0, "", 0
     word = ctypes.c_uint64.from_address(address)
     expected = word.value | _bits_of(_KeySet(_KEY_TO_TRY))
@@ -214,7 +217,7 @@ _check = _find("torch:_check")
 
 
 def check(holds: Any, message: Callable[[], str]) -> None:
-    """A condition on sizes that have no value yet is left to the real call."""
+    """Raises unless a condition holds. One on sizes that have no value yet is left to the real call."""
     if _check:
         _check(holds, message)
         return

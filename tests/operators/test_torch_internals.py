@@ -21,7 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from kbuild import runtime
 
 INTERNALS = (runtime.GLUE / "torch_internals.py").read_text()
-NAMES = re.findall(r'\b_(?:find|symbol)\((?:name := )?"([^"]+)"', INTERNALS)
+NAMES = re.findall(r'(?:\b_find\(|\b_symbol\(|_SYMBOL = )"([^"]+)"', INTERNALS)
 NUMBERS = itertools.count()
 
 # The private attributes that are not torch's: the glue's own, and Python's.

@@ -124,6 +124,7 @@ def _can_read_counters(version_counter: int) -> bool:
 
 # Dispatch keys and modes.
 
+_KEY_SET_SYMBOL = "_ZN3c104impl26raw_local_dispatch_key_setE"
 _KeySet = _find("torch._C:DispatchKeySet", "keys")
 _bits_of = _find("torch._C:DispatchKeySet.raw_repr", "keys")
 _including = _find("torch._C:_IncludeDispatchKeyGuard", "keys")
@@ -136,15 +137,15 @@ def added_keys() -> tuple[int, int, str, int]:
 
     That is `dlsym`, a library and a symbol. The first is null unless the word is seen to follow a change.
     """
-    name = "_ZN3c104impl26raw_local_dispatch_key_setE"
-    address = _symbol(name)
+    address = _symbol(_KEY_SET_SYMBOL)
     if "keys" in _missing or not address:
         return 0, 0, "", 0
     word = ctypes.c_uint64.from_address(address)
     expected = word.value | _bits_of(_KeySet(_KEY_TO_TRY))
     with _including(_KEY_TO_TRY):
         follows = word.value == expected
-    return _symbol("dlsym") if follows else 0, libtorch()._handle, name, _bits_of(_KeySet(_KEY_OF_INFERENCE))
+    dlsym = _symbol("dlsym") if follows else 0
+    return dlsym, libtorch()._handle, _KEY_SET_SYMBOL, _bits_of(_KeySet(_KEY_OF_INFERENCE))
 
 
 _is_included = _find("torch._C:_dispatch_tls_is_dispatch_key_included", "modes")

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from kbuild.compiler.analysis.pointers import base_of, origin_of
 from kbuild.compiler.autodiff import partials
-from kbuild.compiler.autodiff.gradient_effects import Conduct
+from kbuild.compiler.autodiff.gradient_effects import GradientEffects
 from kbuild.compiler.autodiff.prepare import differentiable
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.control import handovers
@@ -39,19 +39,19 @@ def carries(value: Value) -> bool:
 
 
 class Activity:
-    """A variable in memory is represented by its address."""
+    """The activity analysis of one function. A variable in memory is represented by its address."""
 
     def __init__(
         self,
         primal: Function,
         prepared: Function,
         callee_of: Callable[[Op], Function],
-        conduct_of: Callable[[Function], Conduct],
+        gradient_effects_of: Callable[[Function], GradientEffects],
     ) -> None:
         self.primal = primal
         self.prepared = prepared
         self.callee_of = callee_of
-        self.conduct_of = conduct_of
+        self.gradient_effects_of = gradient_effects_of
         self.flows: Graph = defaultdict(list)  # where each value's derivative goes
         ports = zip(prepared.parameters, calculus.inputs(primal), strict=True)
         self.active_inputs = [parameter for parameter, port in ports if port.active]
@@ -81,10 +81,11 @@ class Activity:
         elif op.regions:
             for source, target in handovers(op):
                 self._flow([source], target)
-        elif kind is ops.CALL and differentiable(callee := self.callee_of(op)):
+        elif kind is ops.CALL and differentiable(self.callee_of(op)):
+            callee = self.callee_of(op)
             if calculus.active(calculus.outputs(callee)) and carries(op.result):
                 self._flow(self.active_operands(op), op.result)
-                self._sources += op.results if self.conduct_of(callee).has_effects else ()
+                self._sources += op.results if self.gradient_effects_of(callee).has_effects else ()
 
     def _is_inactive_output(self, op: Op) -> bool:
         call = op.operands[0].op if op.kind is ops.EXTRACT else None
@@ -104,5 +105,6 @@ class Activity:
         if op.kind is ops.STORE:
             return base_of(op.operands[0]) in self.varied
         if op.kind is ops.CALL:
-            return differentiable(callee := self.callee_of(op)) and self.conduct_of(callee).has_effects
+            callee = self.callee_of(op)
+            return differentiable(callee) and self.gradient_effects_of(callee).has_effects
         return any(self.is_active(inner) for region in op.regions for inner in region.ops)

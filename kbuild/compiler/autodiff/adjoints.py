@@ -15,9 +15,10 @@ from kbuild.compiler.ir.types import INT, Pointer, Type
 
 
 class Adjoints:
-    """A scalar's terms are summed as SSA values within its own region. All else goes into a shadow variable.
+    """The adjoints of a function's values.
 
-    `declare` makes a variable that is zero each time the value's region runs. `primal` gives a value's primal.
+    A scalar's terms are summed as SSA values within its own region. All else goes into a shadow variable. `declare`
+    makes a variable that is zero each time the value's region runs, and `primal` returns a value's primal.
     """
 
     def __init__(
@@ -41,7 +42,9 @@ class Adjoints:
         self._owners: dict[Value, Value] = {}  # by their shadows
 
     def shadow(self, value: Value) -> Value:
-        """A part of an aggregate shares the whole's shadow, and a variable's is that of its contents."""
+        """The address of a value's adjoint. A part of an aggregate shares the whole's; a variable's is its
+        contents'.
+        """
         if value.op and value.op.kind is ops.EXTRACT and is_aggregate(value.type):
             return self.member(*value.op.operands)
         if value not in self._shadows:
@@ -75,7 +78,7 @@ class Adjoints:
                 self.add_at(builder.member(address, position), member)
 
     def total(self, value: Value) -> Value:
-        """Once all of its uses have been reversed."""
+        """A value's whole adjoint, once all of its uses have been reversed."""
         summed = self._sums.pop(value, no_derivative(value.type))
         if value not in self._shadows:
             return summed

@@ -1,7 +1,7 @@
 """Visits a loop's states from last to first, in bounded memory.
 
-A stack holds states: one for every turn where they fit, and else spaced by Griewank's binomial rule. With room for
-s states, and no turn run more than r times, that reverses C(s + r, r) turns.
+A stack holds states: one for every iteration where they fit, and else spaced by Griewank's binomial rule. With room for
+s states, and no iteration run more than r times, that reverses C(s + r, r) iterations.
 """
 
 from __future__ import annotations
@@ -14,10 +14,10 @@ from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Constant, Function, Region, Value, constant, pointee, zero
 from kbuild.compiler.ir.types import FLOAT, Type
 
-_DEPTH = 64  # of the stack, unless the loop's length or [MaxIters] says that more would hold every turn
+_DEPTH = 64  # of the stack, unless the loop's length or [MaxIters] says that more would hold every iteration
 _MAX_DEPTH = 1024
 _STACK_BYTES = 16 << 10
-_LARGE_STATE_DEPTH = 8  # runs no turn of 100,000 more than 12 times
+_LARGE_STATE_DEPTH = 8  # runs no iteration of 100,000 more than 12 times
 _LARGE_STACK_BYTES = 128 << 10
 
 
@@ -37,7 +37,9 @@ def reverse_with_stack(
     advance: Callable[[Value], None],
     reverse: Callable[[Value], None],
 ) -> None:
-    """`state` is variables. `advance` and `reverse` each add the code for one turn, given its number.
+    """Adds the code that reverses `count` iterations, as outlined below.
+
+    `state` is the loop's variables. `advance` and `reverse` each add the code for one iteration, given its number.
 
     push(0)
     for wanted in reversed(range(count)):
@@ -46,9 +48,9 @@ def reverse_with_stack(
             advance
             if index == mark: push(index), and choose the next mark
         if the top is `wanted`: pop
-        reverse the turn
+        reverse the iteration
     """
-    index = builder.variable(count.type, "turn")
+    index = builder.variable(count.type, "iteration")
     saved = [index, *state]
     stacks = [builder.variable(types.array(pointee(each), depth), f"{each.name or 'state'}_stack") for each in saved]
     top = builder.variable(count.type, "top", zero(count.type))
@@ -84,21 +86,24 @@ def reverse_with_stack(
 
 @cache
 def _stride(type: Type) -> Function:
-    """How many turns to run before the next checkpoint, with `distance` to go and room for `free` more."""
+    """A function that tells how many iterations to run before the next checkpoint.
+
+    It takes the `distance` to go, and the number of checkpoints that are still `free`.
+    """
     distance, free = Value(type, "distance"), Value(type, "free")
     builder = Builder(Function("checkpoint_stride", Region(distance, free), type))
     with builder.when(builder.eq(free, 0)):
         builder.op(ops.RETURN, distance)
     with builder.when(builder.lt(distance, builder.add(free, 2))):
         builder.op(ops.RETURN, constant(type, 1))
-    turns, room = (builder.add(builder.cast(each, FLOAT), 1) for each in (distance, free))
+    iterations, room = (builder.add(builder.cast(each, FLOAT), 1) for each in (distance, free))
     runs, reach = Value(FLOAT, "runs"), Value(FLOAT, "reach")
     with builder.inside(Region(runs, reach)) as search:
-        with builder.when(builder.not_(builder.lt(reach, turns))):
+        with builder.when(builder.not_(builder.lt(reach, iterations))):
             builder.op(ops.BREAK, runs)
         more = builder.add(runs, 1)
         builder.op(ops.CONTINUE, more, builder.div(builder.mul(reach, builder.add(room, more)), more))
     (enough,) = builder.loop(search, zero(FLOAT), constant(FLOAT, 1))
-    share = builder.div(builder.mul(turns, enough), builder.add(room, enough))
+    share = builder.div(builder.mul(iterations, enough), builder.add(room, enough))
     builder.op(ops.RETURN, builder.arithmetic(ops.CLAMP, builder.cast(share, type), 1, distance))
     return builder.function

@@ -1,6 +1,7 @@
-"""What reverse mode cannot repeat of threads' work together.
+"""Finds the cooperation between threads that reverse mode cannot repeat.
 
-It runs the turns of a differentiated loop again, after later code has run, and passes barriers in the opposite order.
+It runs the iterations of a differentiated loop again, after later code has run, and passes barriers in the opposite
+order.
 """
 
 from __future__ import annotations
@@ -26,7 +27,10 @@ _Uses = tuple[list[SharedVariable], list[SharedVariable]]
 
 
 class Cooperation:
-    """Of a prepared function in which only calls with hand-written derivatives hide barriers or shared memory."""
+    """The barriers, wave ops and shared memory of a prepared function.
+
+    Only its calls with hand-written derivatives may hide barriers or shared memory.
+    """
 
     def __init__(self, activity: Activity) -> None:
         self.activity = activity
@@ -68,7 +72,9 @@ class Cooperation:
         return False
 
     def _divergent_waves(self) -> dict[Op, Diagnostic]:
-        """Threads whose loops differ in length would meet in other turns on the way back."""
+        """The wave ops in loops whose length may differ between threads, which would pair up wrongly on the way
+        back.
+        """
         message = "reverse mode cannot repeat this wave operation, in a loop whose length may differ between threads"
         return {
             op: Diagnostic(message, op.span, _BY_HAND)
@@ -77,7 +83,10 @@ class Cooperation:
         }
 
     def mismatched_barrier(self) -> Diagnostic | None:
-        """A thread that returns early misses the last barriers, and on the way back would pass the first too soon."""
+        """The error for a barrier that some threads may skip, if there is one.
+
+        A thread that returns early misses the last barriers, and on the way back would pass the first too soon.
+        """
         has_barrier = OpSearch(lambda op: op.kind is ops.BARRIER)
         barriers = [site for op, site in self.sites.items() if not op.regions and has_barrier(op)]
         guards = [[op for op in site.around if op.kind is ops.IF and op in self.divergent] for site in barriers]
@@ -97,13 +106,13 @@ class _SharedUses:
             for each in reachable([function])
             for op in each.body.walk()
             if op.kind not in (ops.MEMBER, ops.OFFSET, ops.BITCAST, ops.CALL, ops.TEXT)
-            for operand in op.operands[op.kind is ops.LOAD or op.kind in STORES :]
+            for operand in (op.operands[1:] if op.kind is ops.LOAD or op.kind in STORES else op.operands)
             if isinstance(operand.type, Pointer)
         ]
         self.escaped = [memory for memory in dict.fromkeys(kept) if isinstance(memory, SharedVariable)]
 
     def of(self, op: Op) -> _Uses:
-        """Those that it loads, and that it stores. A callee that fills a variable needs nothing that was in it."""
+        """The shared variables that an op loads, and those that it stores. A callee that fills one does not load it."""
         loaded, stored = self._through_operands(op, ())
         if op.kind is ops.CALL:
             inner = [
@@ -116,13 +125,15 @@ class _SharedUses:
         return loaded if op.results else [], stored
 
     def _through_operands(self, op: Op, parameters: tuple[Value, ...]) -> _Uses:
-        """But for `parameters`, which the caller answers for."""
+        """Those uses that go through the op's operands, except `parameters`, which the caller accounts for."""
         if op.kind not in (ops.LOAD, ops.TEXT, ops.CALL, *STORES):
             return [], []
         pointers = [each for each in op.operands if isinstance(each.type, Pointer) and base_of(each) not in parameters]
         memories = list(map(memory_of, pointers))
-        variables = [each for each in memories if isinstance(each, SharedVariable)] + self.escaped * (
-            "unknown" in memories
-        )
+        variables = [each for each in memories if isinstance(each, SharedVariable)]
+        if "unknown" in memories:
+            variables += self.escaped
         effects = self.effects.of(op)
-        return variables * (Effect.READS in effects), variables * (Effect.WRITES in effects)
+        loaded = list(variables) if Effect.READS in effects else []
+        stored = list(variables) if Effect.WRITES in effects else []
+        return loaded, stored

@@ -47,7 +47,7 @@ class Derivation(Rewriter):
 
     @contextmanager
     def gradient_element(self, view: Value, subscripts: Sequence[Value]) -> Iterator[Value]:
-        """Its address, for a `with` block that runs only if the caller gave a gradient."""
+        """Yields the address of a gradient's element, to a block that runs only if the caller gave a gradient."""
         builder = self.builder
         gradient = builder.extract(builder.extract(view, 1), 0)
         data = builder.value(ops.BITCAST, builder.value(ops.TENSOR_DATA, gradient), attribute=UINT64)
@@ -67,7 +67,7 @@ class Derivation(Rewriter):
 
 
 def with_inactive(ports: Sequence[calculus.Port], derivatives: Sequence[Value]) -> list[Value]:
-    """One for each port, from one for each active port."""
+    """A derivative for each port, given one for each active port."""
     remaining = iter(derivatives)
     return [next(remaining) if port.active else calculus.no_derivative(port.type) for port in ports]
 

@@ -49,15 +49,17 @@ def _differentiate(
     warnings = []
     # The rest of the module is still of use, so only a launch of these fails. Most users never want `.fwd`.
     for function in (*forwards, *backwards):
-        if reasons := _refusals([function]) + losses([function]):
+        reasons = _marked_errors([function]) + losses([function])
+        if reasons:
             _make_unavailable(function, reasons[0])
             warnings += reasons if function in backwards else []
-    if errors := errors + _refusals(roots):
+    errors = errors + _marked_errors(roots)
+    if errors:
         raise UserError(*dict.fromkeys(errors))
     # No gradient is wrong because of these, or none yet.
     for function in filter(is_automatic, map(substituted, module.differentiable)):
         if not calculus.calculus_of(function).generated:
-            warnings += differentiator.harmful_losses(function)
+            warnings += differentiator.loss_errors(function)
         if function.kind is FunctionKind.KERNEL:
             warnings += [spill.diagnostic for spill in differentiator.losses(function).spills]
             warnings += misplaced_once(function)
@@ -69,7 +71,7 @@ def _differentiate(
     return module, [each._replace(severity="warning") for each in dict.fromkeys(warnings)]
 
 
-def _refusals(roots: list[Function]) -> list[Diagnostic]:
+def _marked_errors(roots: list[Function]) -> list[Diagnostic]:
     marks = (ops.UNDERIVABLE, ops.UNREPEATABLE)
     return [op.attribute for function in reachable(roots) for op in function.body.walk() if op.kind in marks]
 

@@ -14,11 +14,11 @@ from kbuild.compiler.autodiff import transpose
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.cooperation import Cooperation
 from kbuild.compiler.autodiff.forward import Forward
-from kbuild.compiler.autodiff.gradient_effects import Conduct, conduct_from
-from kbuild.compiler.autodiff.lost_derivatives import Losses, Spill
+from kbuild.compiler.autodiff.gradient_effects import GradientEffects, gradient_effects_from
+from kbuild.compiler.autodiff.lost_derivatives import LostDerivatives, Spill
 from kbuild.compiler.autodiff.overwrites import ForwardCells, Overwrites
 from kbuild.compiler.autodiff.prepare import Preparer, differentiable, is_automatic, substituted
-from kbuild.compiler.autodiff.replay import Quiet
+from kbuild.compiler.autodiff.replay import WithoutTensorWrites
 from kbuild.compiler.autodiff.reverse import Reverse
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.builder import Builder
@@ -31,7 +31,9 @@ _NAMES: dict[Direction, str] = {"fwd": "forward", "bwd": "backward"}
 
 
 def _once(visit: Callable[[Function], None], what: str) -> Callable[[Function], None]:
-    """`visit`, at most once for each function. Raises UserError if it leads back to one that it has not finished."""
+    """Wraps `visit` to run at most once for each function, and to raise UserError if it recurs into an unfinished
+    one.
+    """
     finished: dict[Function, bool] = {}
 
     def visit_once(function: Function) -> None:
@@ -54,13 +56,13 @@ class Differentiator:
         self.ready = _once(self._ready, "the substitute")
         self.access = cache(self._access)
         self.activity = cache(self._activity)
-        self.conduct = cache(self._conduct)
-        self.losses: Callable[[Function], Losses] = cache(self._losses)
-        self.quiet = cache(self._quiet)
+        self.gradient_effects = cache(self._gradient_effects)
+        self.losses: Callable[[Function], LostDerivatives] = cache(self._losses)
+        self.without_writes = cache(self._without_writes)
         self.preparer = Preparer(self.effects, self._is_sealed)
 
     def _complete(self, function: Function) -> None:
-        """Gives a body to it, and to all that it calls."""
+        """Fills in the bodies of a function and of all that it calls."""
         made = self._derive(function, *function.derived_from) if function.derived_from else function
         for callee in callees(made):
             self.complete(callee)
@@ -90,32 +92,35 @@ class Differentiator:
         return self._activity_as(function, self.preparer.prepared(function))
 
     def _activity_as(self, function: Function, prepared: Function) -> Activity:
-        return Activity(function, prepared, self.preparer.callee, self.conduct)
+        return Activity(function, prepared, self.preparer.callee, self.gradient_effects)
 
-    def _conduct(self, function: Function) -> Conduct:
+    def _gradient_effects(self, function: Function) -> GradientEffects:
         if calculus.calculus_of(function).constant:
-            return Conduct()
+            return GradientEffects()
         if self._is_sealed(function):
-            return Conduct(reads=True)
+            return GradientEffects(reads=True)
         inner = map(substituted, callees(function)) if differentiable(function) else callees(function)
-        return conduct_from(function, map(self.conduct, inner))
+        return gradient_effects_from(function, map(self.gradient_effects, inner))
 
     def _is_sealed(self, function: Function) -> bool:
         """Whether it is a derivative that uses a `DiffTensorView`, which has no room for a second one."""
         if function.derived_from is None:
             return False
-        primal = self.conduct(substituted(function.derived_from[0]))
+        primal = self.gradient_effects(substituted(function.derived_from[0]))
         uses_gradient = any(each.is_gradient and each.usage.use for each in self.access(function).tensors)
         return primal.reads or primal.writes or uses_gradient
 
-    def _losses(self, function: Function) -> Losses:
-        return Losses(self.activity(function), self.losses)
+    def _losses(self, function: Function) -> LostDerivatives:
+        return LostDerivatives(self.activity(function), self.losses)
 
-    def harmful_losses(self, function: Function) -> list[Diagnostic]:
-        """Unread, a plain tensor is only a by-product, unless it is all that the kernel makes."""
-        losses, conduct = self.losses(function), self.conduct(function)
+    def loss_errors(self, function: Function) -> list[Diagnostic]:
+        """The errors for the derivatives that a function loses.
+
+        A plain tensor that is not read back is only a by-product, and no loss, unless it is all that the kernel makes.
+        """
+        losses, effects = self.losses(function), self.gradient_effects(function)
         spills = losses.spills
-        if spills and (function.kind is not FunctionKind.KERNEL or conduct.writes or conduct.custom):
+        if spills and (function.kind is not FunctionKind.KERNEL or effects.writes or effects.custom):
             spills = self._read_back(spills, self.preparer.prepared(function))
         return losses.errors + [spill.diagnostic for spill in spills]
 
@@ -133,11 +138,13 @@ class Differentiator:
 
         return list(filter(is_read_back, spills))
 
-    def _quiet(self, function: Function) -> Function:
+    def _without_writes(self, function: Function) -> Function:
         self.complete(function)
-        quiet = self.preparer.tidy(Quiet(self.preparer.tidy(function), self.quiet).run())
-        self.preparer.originals[quiet] = self.preparer.originals.get(function, function)
-        return quiet
+        without_writes = self.preparer.tidy(
+            WithoutTensorWrites(self.preparer.tidy(function), self.without_writes).run()
+        )
+        self.preparer.originals[without_writes] = self.preparer.originals.get(function, function)
+        return without_writes
 
     def _derive(self, derivative: Function, function: Function, direction: Direction) -> Function:
         function = substituted(function)
@@ -155,23 +162,24 @@ class Differentiator:
             if not has_body:
                 message = f"`{function.name}` has no {_NAMES[direction]} derivative"
                 help = f"give it a `[{_NAMES[direction].title()}Derivative]`"
-                return _refusal(function, direction, Diagnostic(message, function.span, help))
+                return _underivable(function, direction, Diagnostic(message, function.span, help))
         if self._is_sealed(function):
             message = "kbuild cannot differentiate a derivative that reads or writes a `DiffTensorView`"
             help = "load the values first, and pass them"
-            return _refusal(function, direction, Diagnostic(message, function.span, help))
-        self.lost[derivative] = self.harmful_losses(function)
-        if kept := self.losses(function).kept_pointer:
-            return _refusal(function, direction, kept)
+            return _underivable(function, direction, Diagnostic(message, function.span, help))
+        self.lost[derivative] = self.loss_errors(function)
+        kept = self.losses(function).kept_pointer
+        if kept:
+            return _underivable(function, direction, kept)
         activity = self._with_stores_exposed(self.activity(function))
         return Forward(activity).run() if direction == "fwd" else self._reverse(activity)
 
     def _with_stores_exposed(self, activity: Activity) -> Activity:
-        """A function that is not differentiable may still overwrite an element, and so its derivative."""
+        """The activity with those plain callees inlined that may overwrite an element, and so its derivative."""
 
         def body_of(call: Op) -> Function | None:
             callee = self.preparer.callee(call)
-            exposed = not differentiable(callee) and self.conduct(callee).writes
+            exposed = not differentiable(callee) and self.gradient_effects(callee).writes
             return self.preparer.opaque(call.attribute) if exposed else None
 
         prepared = self.preparer.inline(activity.prepared, body_of)
@@ -194,7 +202,8 @@ class Differentiator:
         prepared = self.preparer.inline(prepared, body_of)
         hazards, first_values = {}, []
         if rereads:
-            if cells := Overwrites(prepared, self.access).cells():
+            cells = Overwrites(prepared, self.access).cells()
+            if cells:
                 prepared = self.preparer.tidy(ForwardCells(prepared, cells).run())
             overwrites = Overwrites(prepared, self.access)
             hazards, originals = overwrites.hazards(), overwrites.needed_as_they_were()
@@ -205,22 +214,25 @@ class Differentiator:
             ]
         activity = self._activity_as(function, prepared)
         cooperation = Cooperation(activity)
-        if reason := cooperation.mismatched_barrier():
-            return _refusal(function, "bwd", reason)
+        reason = cooperation.mismatched_barrier()
+        if reason:
+            return _underivable(function, "bwd", reason)
         hazards |= cooperation.hazards
         made = self._reversed(activity, hazards, cooperation.replayed_from_start)
         return replace(made, first_values=tuple(first_values))
 
     def _reversed(self, activity: Activity, hazards: dict[Op, Diagnostic], replayed_from_start: set[Op]) -> Function:
         lasting = self._lasting_stores(activity.prepared) if activity.primal.kind is FunctionKind.KERNEL else set()
-        return Reverse(activity, self.quiet, self.complete, self.effects, hazards, replayed_from_start, lasting).run()
+        return Reverse(
+            activity, self.without_writes, self.complete, self.effects, hazards, replayed_from_start, lasting
+        ).run()
 
     def _lasting_stores(self, kernel: Function) -> set[Op]:
         """The stores that nothing overwrites, if the kernel has one output. With more, any of them may go unused."""
         body = list(kernel.body.walk())
         stores = [op for op in body if op.kind is ops.DIFF_STORE]
         outputs = {tensor_path(kernel, store.operands[0]) for store in stores}
-        hidden = (self.conduct(self.preparer.callee(op)) for op in body if op.kind is ops.CALL)
+        hidden = (self.gradient_effects(self.preparer.callee(op)) for op in body if op.kind is ops.CALL)
         if len(outputs) != 1 or None in outputs or any(each.writes or (each.custom and each.spills) for each in hidden):
             return set()
         overwrites = Overwrites(kernel, self.access)
@@ -231,7 +243,7 @@ def _rooted(function: Function, path: TensorPath) -> Path:
     return function.parameters[path[0]], *path[1:]
 
 
-def _refusal(function: Function, direction: Direction, reason: Diagnostic) -> Function:
+def _underivable(function: Function, direction: Direction, reason: Diagnostic) -> Function:
     builder = Builder(calculus.blank_derivative(function, direction))
     builder.op(ops.UNDERIVABLE, attribute=reason)
     builder.op(ops.RETURN, *([] if builder.function.result is VOID else [zero(builder.function.result)]))

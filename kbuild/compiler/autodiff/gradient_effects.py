@@ -24,33 +24,38 @@ def memory_of(pointer: Value) -> Memory | None:
     return None if source and source.kind in (ops.VARIABLE, ops.TENSOR_ELEMENT, ops.TENSOR_DATA) else "unknown"
 
 
-class Conduct(NamedTuple):
+class GradientEffects(NamedTuple):
     reads: bool = False  # from a DiffTensorView
     writes: bool = False  # to one
     custom: bool = False  # a hand-written derivative may do anything
-    spills: bool = False  # floats, into a plain tensor
-    fills: tuple[Memory, ...] = ()  # with floats
-    draws: tuple[Memory, ...] = ()  # floats from
+    spills: bool = False  # stores floats to a plain tensor
+    float_stores: tuple[Memory, ...] = ()  # the memory that it stores floats to
+    float_loads: tuple[Memory, ...] = ()  # and that it loads them from
 
     @property
     def has_effects(self) -> bool:
         return self.reads or self.writes or self.custom
 
 
-def conduct_from(function: Function, inner: Iterable[Conduct]) -> Conduct:
-    """`inner` is that of its callees. What it does through its parameters is for its callers to see."""
-    parts = [*inner, Conduct(custom=bool(function.calculus and function.calculus.custom))]
+def gradient_effects_from(function: Function, inner: Iterable[GradientEffects]) -> GradientEffects:
+    """A function's effects, given its callees'. What it does through its parameters is for its callers to see."""
+    parts = [*inner, GradientEffects(custom=bool(function.calculus and function.calculus.custom))]
     for op in function.body.walk():
         if op.kind is ops.DIFF_LOAD or op.kind is ops.DIFF_STORE:
-            parts.append(Conduct(reads=op.kind is ops.DIFF_LOAD, writes=op.kind is ops.DIFF_STORE))
+            parts.append(GradientEffects(reads=op.kind is ops.DIFF_LOAD, writes=op.kind is ops.DIFF_STORE))
         elif (op.kind is ops.LOAD or op.kind in STORES) and has_floats((op.results or op.operands)[-1].type):
             pointer, stores = op.operands[0], op.kind in STORES
+            memory = memory_of(pointer)
             if tensor_of(pointer):
-                parts.append(Conduct(spills=stores))
-            elif base_of(pointer) not in function.parameters and (memory := memory_of(pointer)):
-                parts.append(Conduct(fills=(memory,) * stores, draws=(memory,) * len(op.results)))
-    reads, writes, custom, spills, fills, draws = zip(*parts, strict=True)
-    return Conduct(any(reads), any(writes), any(custom), any(spills), _joined(fills), _joined(draws))
+                parts.append(GradientEffects(spills=stores))
+            elif memory and base_of(pointer) not in function.parameters:
+                stored = (memory,) if stores else ()
+                loaded = (memory,) if op.results else ()
+                parts.append(GradientEffects(float_stores=stored, float_loads=loaded))
+    reads, writes, custom, spills, float_stores, float_loads = zip(*parts, strict=True)
+    return GradientEffects(
+        any(reads), any(writes), any(custom), any(spills), _joined(float_stores), _joined(float_loads)
+    )
 
 
 def _joined(groups: Iterable[tuple[Memory, ...]]) -> tuple[Memory, ...]:

@@ -76,12 +76,12 @@ class _Turn:
 
     def hides_nothing(self) -> bool:
         """A callee's stores cannot be told apart, and an inner loop that is reversed disturbs shared memory."""
-        conducts = [self.activity.conduct_of(self.activity.callee_of(call)) for call in self.calls]
+        effects = [self.activity.gradient_effects_of(self.activity.callee_of(call)) for call in self.calls]
         fills_shared = OpSearch(
             lambda op: op.kind is ops.TEXT or (op.kind in STORES and bool(memory_of(op.operands[0])))
         )
         inner = [op for op in self.body if is_loop(op) and self.activity.is_active(op)]
-        return not any(each.writes or each.custom for each in conducts) and not any(map(fills_shared, inner))
+        return not any(each.writes or each.custom for each in effects) and not any(map(fills_shared, inner))
 
     def owns_its_stores(self) -> bool:
         stores = [self._access(op, op.operands[2:]) for op in self.body if op.kind is ops.DIFF_STORE]
@@ -90,7 +90,9 @@ class _Turn:
         loads = [self._access(op, op.operands[1:]) for op in self.body if op.kind is ops.DIFF_LOAD]
         # A caller may pass one tensor twice. But turns that are dealt out among threads have no order to rely on.
         trusts_names = is_stepped(self.loop) and self.tells_threads_apart(self.loop.operands[0])
-        callees_load = any(self.activity.conduct_of(self.activity.callee_of(call)).reads for call in self.calls)
+        callees_load = any(
+            self.activity.gradient_effects_of(self.activity.callee_of(call)).reads for call in self.calls
+        )
         if (callees_load and not trusts_names) or len(stores) * len(stores + loads) > _MAX_PAIRS:
             return False
         return not OpSearch(lambda op: op.kind is ops.BARRIER or op.kind is ops.WAVE_SYNC)(self.loop) and all(

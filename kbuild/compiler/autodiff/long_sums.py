@@ -14,7 +14,7 @@ from functools import cached_property
 
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.control import is_loop, most_turns
+from kbuild.compiler.ir.control import is_loop, max_trip_count
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, zero
 from kbuild.compiler.ir.numbers import SHORT_SUM
 from kbuild.compiler.ir.types import Pointer, Type
@@ -23,7 +23,7 @@ _MAX_COMPENSATED = 16  # for one loop, since each takes a register
 
 
 class LongSums:
-    """`declare` makes a variable that is zero each time the value's region runs."""
+    """Adds to adjoints, with compensation in long loops. `declare` is as in `Adjoints`."""
 
     def __init__(self, primal: Function, builder: Builder, declare: Callable[[Value, Type], Value]) -> None:
         self.builder = builder
@@ -44,7 +44,7 @@ class LongSums:
     @contextmanager
     def reversing(self, loop: Op) -> Iterator[None]:
         outer, body = (self.inside, self.remainders), list(loop.regions[0].walk())
-        if most_turns(loop) > SHORT_SUM and any(op.kind is ops.DIFF_STORE for op in body):
+        if max_trip_count(loop) > SHORT_SUM and any(op.kind is ops.DIFF_STORE for op in body):
             regions = [region for op in (loop, *body) for region in op.regions]
             self.inside = {value for op in body for value in op.results}
             self.inside.update(value for region in regions for value in region.arguments)

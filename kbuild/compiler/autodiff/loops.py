@@ -1,19 +1,19 @@
-"""Reverse mode of a loop. Each turn is reversed by running it again from its starting state.
+"""Reverse mode of a loop. Each iteration is reversed by running it again from its starting state.
 
 Only the state that the adjoints need counts, and often there is none. Otherwise checkpoints.py finds it. A loop whose
-turns are independent is spared that too: it runs once more as it is, each turn forwards and back.
+iterations are independent is spared that too: it runs once more as it is, each iteration forwards and back.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from kbuild.compiler.analysis.pointers import base_of, origin_of
 from kbuild.compiler.analysis.sites import sites_in
 from kbuild.compiler.autodiff.checkpoints import reverse_with_stack, stack_depth
 from kbuild.compiler.autodiff.independence import has_independent_turns
+from kbuild.compiler.autodiff.recomputation import Recomputation
 from kbuild.compiler.ir import control, ops, types
 from kbuild.compiler.ir.calculus import derivative_type, no_derivative
 from kbuild.compiler.ir.control import loop_exits
@@ -21,8 +21,8 @@ from kbuild.compiler.ir.nodes import Function, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.types import UINT, UINT64, Pointer
 from kbuild.compiler.passes.dead_code import live_variables
 
-if TYPE_CHECKING:
-    from kbuild.compiler.autodiff.reverse import Reverse
+# Runs some ops of a region forwards and back, given the adjoints of some values.
+Sweep = Callable[[Region, Sequence[Op], Sequence[tuple[Value, Value]]], None]
 
 
 def _variables_used(op: Op) -> list[Value]:
@@ -48,19 +48,21 @@ class Overwritten:
 
 
 class LoopReverser:
-    def __init__(self, reverse: Reverse, loop: Op) -> None:
+    def __init__(self, loop: Op, reverse: Recomputation, sweep: Sweep, overwritten: Overwritten) -> None:
+        self.sweep = sweep
+        self.overwritten = overwritten
         self.reverse = reverse
         self.builder = reverse.builder
         self.loop = loop
         (self.body,) = loop.regions
         counted = loop.kind is ops.FOR
-        self.is_counted = counted and not control.is_stepped(loop)  # its bounds tell how many turns it has
+        self.is_counted = counted and not control.is_stepped(loop)  # its bounds tell how many iterations it has
         self.carried = control.carried(loop)
         self.initial = control.initial(loop)
-        *self.turn, end = self.body.ops
+        *self.iteration, end = self.body.ops
         leave = next((each for each in loop_exits(self.body) if each.kind is ops.BREAK), None)
         if leave and leave is not end:
-            test = self.turn.pop()
+            test = self.iteration.pop()
             assert test.regions[0].ops == [leave], "a prepared loop leaves only by a last `if (...) break`"
         self.following = end.operands if end.kind is ops.CONTINUE else self.carried
         self.leaving = leave.operands if leave else ()
@@ -72,13 +74,13 @@ class LoopReverser:
 
     def forwards(self) -> Sequence[Value]:
         reverse, builder = self.reverse, self.builder
-        changing = [variable for variable in self.used if reverse.overwritten(variable, self.loop)]
+        changing = [variable for variable in self.used if self.overwritten(variable, self.loop)]
         self.on_entry = {variable: reverse.keep(builder.load(reverse.get(variable))) for variable in changing}
         if self.is_counted:
             return reverse.rewrite(self.loop)
-        self.turns = reverse.keep(zero(self.index_type))
+        self.iterations = reverse.keep(zero(self.index_type))
         with builder.inside(reverse.region_like(self.body)) as body:
-            builder.store(self.turns, builder.add(builder.load(self.turns), 1))
+            builder.store(self.iterations, builder.add(builder.load(self.iterations), 1))
             reverse.rewrite_all(self.body.ops)
         builder.span = self.loop.span
         add = builder.for_ if self.loop.kind is ops.FOR else builder.loop
@@ -87,32 +89,32 @@ class LoopReverser:
     def _count(self) -> Value:
         builder = self.builder
         if not self.is_counted:
-            return builder.load(self.turns)
+            return builder.load(self.iterations)
         start, stop, step = self.reverse.operands(self.loop)[:3]
         first, last, stride = (builder.cast(each, self.index_type) for each in (start, stop, step))
         count = builder.sub(last, first)
         if stride is not constant(stride.type, 1):
             count = builder.add(builder.div(builder.sub(count, 1), stride), 1)
-        return builder.named(builder.select(builder.lt(start, stop), count, zero(self.index_type)), "turns")
+        return builder.named(builder.select(builder.lt(start, stop), count, zero(self.index_type)), "iterations")
 
     def _enter(self, state: Sequence[Value]) -> None:
         """Binds the body's arguments to what their variables hold."""
         for argument, variable in zip(self.body.arguments, [*self.counter, *state], strict=True):
             self.reverse.values[argument] = self.builder.load(variable)
 
-    def _run(self, turn: Region, index: Value) -> None:
-        """`turn` is a copy of the body, forwards or both ways."""
+    def _run(self, iteration: Region, index: Value) -> None:
+        """Adds iteration number `index`. `iteration` is a copy of the body, forwards or both ways."""
         builder = self.builder
         for variable in self.counter:
             start, _, step = self.reverse.operands(self.loop)[:3]
             builder.store(variable, builder.add(start, builder.mul(builder.cast(index, start.type), step)))
-        builder.splice(turn)
+        builder.splice(iteration)
 
     def backwards(self) -> None:
         reverse, builder, adjoints = self.reverse, self.builder, self.reverse.adjoints
         here, totals = adjoints.region, [adjoints.total(result) for result in self.loop.results]
         counted = self.loop.kind is ops.FOR
-        # The adjoints of what a turn passes on: by `continue`, and in the last turn of a `loop`, by `break`.
+        # The adjoints of what an iteration passes on: by `continue`, and in the last iteration of a `loop`, by `break`.
         following = [
             builder.variable(derivative_type(each.type), each.name and f"d_{each.name}", no_derivative(each.type))
             for each in self.carried
@@ -126,31 +128,32 @@ class LoopReverser:
             builder.variable(each.type, each.name, reverse.get(first))
             for each, first in zip(self.carried, self.initial, strict=True)
         ]
-        self.counter = [builder.variable(each.type, each.name) for each in self.body.arguments[:counted]]
+        counters = self.body.arguments[:1] if counted else ()
+        self.counter = [builder.variable(each.type, each.name) for each in counters]
 
         with (
-            builder.inside(Region()) as reversed_turn,
+            builder.inside(Region()) as reversed_iteration,
             reverse.scope(self.body),
             reverse.long_sums.reversing(self.loop),
         ):
             self._enter(state)
             seeds = zip((*self.following, *self.leaving), map(builder.load, following + leaving), strict=True)
-            reverse.sweep(self.body, self.turn, list(seeds))
+            self.sweep(self.body, self.iteration, list(seeds))
             for variable, total in zip(following, [adjoints.total(each) for each in self.carried], strict=True):
                 builder.store(variable, total)
             for variable, total in zip(leaving, totals, strict=False):
                 builder.store(variable, zero(total.type))
 
         builder.span = self.loop.span
-        self._run_all(reversed_turn, state)
+        self._run_all(reversed_iteration, state)
         adjoints.region = here
         for first, variable in zip(self.initial, following, strict=True):
             adjoints.add(first, builder.load(variable))
 
-    def _run_all(self, reversed_turn: Region, state: list[Value]) -> None:
+    def _run_all(self, reversed_iteration: Region, state: list[Value]) -> None:
         reverse, builder = self.reverse, self.builder
         candidates = [*state, *map(reverse.get, self.written)]
-        needed = live_variables(reversed_turn, candidates, [], reverse.effects)
+        needed = live_variables(reversed_iteration, candidates, [], reverse.effects)
         from_start = self.loop in reverse.replayed_from_start
         replays = bool(needed) or from_start
         may_keep_order = self.loop.kind is ops.FOR and not self.written and (replays or not self.is_counted)
@@ -158,25 +161,25 @@ class LoopReverser:
             counter = Value(self.body.arguments[0].type, self.body.arguments[0].name)
             with builder.inside(Region(counter)) as body:
                 builder.store(self.counter[0], counter)
-                builder.splice(reversed_turn)
+                builder.splice(reversed_iteration)
                 self._pass_on(state)
             builder.for_(body, *reverse.operands(self.loop)[:3], hints=ops.Loop(test=self.loop.attribute.test))
         elif replays:
             with builder.inside(Region()) as advance:
                 self._enter(state)
-                reverse.rewrite_all(self.turn)
+                reverse.rewrite_all(self.iteration)
                 self._pass_on(state)
             builder.span = self.loop.span
-            # The state that a reversed turn reads, and all that it takes to work that out.
+            # The state that a reversed iteration reads, and all that it takes to work that out.
             needed, count = live_variables(advance, candidates, needed, reverse.effects), self._count()
             depth = 1 if from_start else stack_depth(count, needed, self.loop.attribute)
             reverse_with_stack(
-                builder, count, needed, depth, partial(self._run, advance), partial(self._run, reversed_turn)
+                builder, count, needed, depth, partial(self._run, advance), partial(self._run, reversed_iteration)
             )
         else:
             count = self._count()
             with builder.counting(count, "done") as done:
-                self._run(reversed_turn, builder.named(builder.sub(builder.sub(count, 1), done), "turn"))
+                self._run(reversed_iteration, builder.named(builder.sub(builder.sub(count, 1), done), "iteration"))
 
     def _pass_on(self, state: list[Value]) -> None:
         for variable, value in zip(state, [*map(self.reverse.get, self.following)], strict=True):

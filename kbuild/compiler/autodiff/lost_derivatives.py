@@ -1,4 +1,4 @@
-"""Where a derivative is dropped without the user's leave. That is an error if the value goes on to an output."""
+"""Finds where a derivative is dropped unasked. That is an error if the value goes on to an output."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ class Spill(NamedTuple):
     op: Op  # the store, or the call that leads to it
 
 
-class Losses:
-    def __init__(self, activity: Activity, losses_of: Callable[[Function], Losses]) -> None:
+class LostDerivatives:
+    def __init__(self, activity: Activity, losses_of: Callable[[Function], LostDerivatives]) -> None:
         self.errors: list[Diagnostic] = []
         self.kept_pointer: Diagnostic | None = None  # then derivatives cannot even be followed
         self.spills: list[Spill] = []
@@ -48,7 +48,7 @@ class Losses:
             self._follow(op)
         self._lost = spread(self._lost, activity.flows, self._passes)
         for op in body:
-            self._judge(op)
+            self._check(op)
         self.leaks = self._leaks()  # for each output that has no derivative: how it lost one
 
     # Where derivatives are dropped, and where the values go next.
@@ -60,21 +60,21 @@ class Losses:
         if always or not self._varied.isdisjoint(sources):
             self._lost |= {target: why for target in targets if target not in self._lost}
 
-    def _draw(self, memories: Iterable[Memory | None], targets: list[Hashable]) -> None:
+    def _load_from(self, memories: Iterable[Memory | None], targets: list[Hashable]) -> None:
         for memory in filter(None, memories):
             self._passes["any" if memory == "unknown" else memory] += targets
             self._passes["unknown"] += targets
 
-    def _filled(self, memories: Iterable[Memory | None]) -> list[Hashable]:
+    def _stored_into(self, memories: Iterable[Memory | None]) -> list[Hashable]:
         return [node for memory in filter(None, memories) for node in (memory, "any")]
 
     def _affected(self, op: Op) -> list[Hashable]:
-        """Its results, and what it is given pointers to."""
+        """The nodes that an op may affect: its results, and what it is given pointers to."""
         pointers = [each for each in op.operands if isinstance(each.type, Pointer) and carries(each)]
         variables = [base_of(pointer) for pointer in pointers if origin_of(pointer) is ops.VARIABLE]
         targets: list[Hashable] = [*filter(carries, op.results), *variables]
-        self._draw(map(memory_of, pointers), targets)
-        return targets + self._filled(map(memory_of, pointers))
+        self._load_from(map(memory_of, pointers), targets)
+        return targets + self._stored_into(map(memory_of, pointers))
 
     def _follow(self, op: Op) -> None:
         kind = op.kind
@@ -89,11 +89,11 @@ class Losses:
         elif kind is ops.EXTRACT and carries(op.result):
             self._passes[op.operands[0]].append(op.result)
         elif kind is ops.LOAD and carries(op.result):
-            self._draw([memory_of(op.operands[0])], [op.result])
+            self._load_from([memory_of(op.operands[0])], [op.result])
         elif kind in STORES and carries(op.operands[-1]) and not _into_variable(op):
             memory = memory_of(op.operands[0])
-            self._draw([memory], [*op.results])
-            self._drop(op.operands[-1:], [*op.results, *self._filled([memory])], _lost_in_memory(op))
+            self._load_from([memory], [*op.results])
+            self._drop(op.operands[-1:], [*op.results, *self._stored_into([memory])], _lost_in_memory(op))
         elif kind in _BIT_EDITS and isinstance(op.result.type, Scalar):
             self._follow_bits(op)
 
@@ -108,11 +108,11 @@ class Losses:
     def _follow_call(self, op: Op, callee: Function) -> None:
         if calculus.calculus_of(callee).constant:
             return
-        conduct = self._activity.conduct_of(callee)
+        effects = self._activity.gradient_effects_of(callee)
         if not differentiable(callee):
-            targets = self._affected(op) + self._filled(conduct.fills)
-            self._draw(conduct.draws, targets)
-            self._drop(op.operands, targets, _lost_in_call(op, callee), always=conduct.reads)
+            targets = self._affected(op) + self._stored_into(effects.float_stores)
+            self._load_from(effects.float_loads, targets)
+            self._drop(op.operands, targets, _lost_in_call(op, callee), always=effects.reads)
             return
         ports = zip(op.operands, calculus.inputs(callee), strict=True)
         plain = [operand for operand, port in ports if port.derivative is Derivative.LOST]
@@ -120,7 +120,7 @@ class Losses:
         if not is_automatic(callee):
             for operand in plain:
                 self._passes[operand] += results
-            self._draw([each for each in conduct.draws if each not in conduct.fills], results)
+            self._load_from([each for each in effects.float_loads if each not in effects.float_stores], results)
             return
         for operand in filter(carries, plain):
             targets = self._affected(op) if isinstance(operand.type, Pointer) else results
@@ -139,7 +139,7 @@ class Losses:
     def _report(self, nodes: Iterable[Hashable]) -> None:
         self.errors += [self._lost[node] for node in nodes if node in self._lost]
 
-    def _judge(self, op: Op) -> None:
+    def _check(self, op: Op) -> None:
         kind = op.kind
         if kind is ops.DIFF_STORE:
             self._report(op.operands[1:2])
@@ -147,7 +147,7 @@ class Losses:
             if memory_of(op.operands[0]) in (None, "unknown"):
                 self._spill(op, _lost_in_memory(op), tensor_of(op.operands[0]))
         elif kind is ops.CALL:
-            self._judge_call(op, self._activity.callee_of(op))
+            self._check_call(op, self._activity.callee_of(op))
         if kind not in (ops.LOAD, ops.MEMBER, ops.OFFSET, ops.CALL, ops.TEXT):
             kept = op.operands[1:] if kind is ops.STORE else op.operands
             if any(isinstance(each.type, Pointer) and origin_of(each) is ops.VARIABLE for each in kept):
@@ -155,18 +155,18 @@ class Losses:
                 self.kept_pointer = Diagnostic(message, op.span, "use the variable itself, or pass it as `inout`")
                 self.errors.append(self.kept_pointer)
 
-    def _judge_call(self, op: Op, callee: Function) -> None:
-        conduct = self._activity.conduct_of(callee)
+    def _check_call(self, op: Op, callee: Function) -> None:
+        effects = self._activity.gradient_effects_of(callee)
         if differentiable(callee):
             inner = self._losses_of(callee).spills if is_automatic(callee) else ()
             for diagnostic, (position, *rest) in dict.fromkeys((spill.diagnostic, spill.tensor) for spill in inner):
                 self._spill(op, diagnostic, op.operands[position] if isinstance(position, int) else None, *rest)
-            if conduct.writes or (conduct.custom and conduct.spills):
+            if effects.writes or (effects.custom and effects.spills):
                 self._report([op, *op.operands])
-        elif conduct.reads or self._is_tainted(op.operands) or not self._lost.keys().isdisjoint(conduct.draws):
-            if conduct.writes:
+        elif effects.reads or self._is_tainted(op.operands) or not self._lost.keys().isdisjoint(effects.float_loads):
+            if effects.writes:
                 self.errors.append(_lost_in_call(op, callee))
-            elif conduct.spills:
+            elif effects.spills:
                 for operand in op.operands:
                     if any(isinstance(part, Tensor) for part in contained_types(operand.type)):
                         self._spill(op, _lost_in_call(op, callee), operand)

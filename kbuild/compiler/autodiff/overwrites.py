@@ -1,7 +1,7 @@
 """Tensors that a function both writes and reads, where reverse mode might read the wrong generation of a value.
 
 A backward pass changes no tensor, so it sees one either as it was before the kernel or as it was after. A load that
-needs neither is marked `unrepeatable`: an error only if the gradient turns out to need its value.
+needs neither is marked `unrepeatable`: an error only if the gradient distance out to need its value.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class _Subscript(NamedTuple):
     depth: int  # how many loops are around the innermost value that `base` is computed from
 
 
-class _Touch(NamedTuple):
+class _Access(NamedTuple):
     site: Site
     tensor: Path
     subscripts: tuple[_Subscript, ...]  # none where they are not known
@@ -44,7 +44,7 @@ class _Touch(NamedTuple):
 
     @property
     def family(self) -> Hashable:
-        """Two of one family are different elements unless their `offsets` are equal."""
+        """The key of its family. Two accesses in one family are to different elements unless their `offsets` agree."""
         return self.tensor, tuple(each.base if each.depth == 0 else ... for each in self.subscripts)
 
     @property
@@ -53,15 +53,15 @@ class _Touch(NamedTuple):
 
 
 class _Family:
-    """Stores, in order."""
+    """The stores of one family, in order."""
 
     def __init__(self) -> None:
-        self.all: list[_Touch] = []
-        self.by_offsets: defaultdict[tuple[int, ...], list[_Touch]] = defaultdict(list)
+        self.all: list[_Access] = []
+        self.by_offsets: defaultdict[tuple[int, ...], list[_Access]] = defaultdict(list)
 
 
 class Overwrites:
-    """For `hazards`, the prepared function's only calls with effects must have hand-written derivatives."""
+    """The tensor accesses of a prepared function. For `hazards`, its calls with effects must all be hand-derived."""
 
     def __init__(self, function: Function, access_of: Callable[[Function], Access]) -> None:
         self.access_of = access_of
@@ -74,9 +74,9 @@ class Overwrites:
             self.ends |= dict.fromkeys(site.loops[:1], site.position)
         self.shape = cache(self._shape)
         self._shapes: dict[Hashable, int] = {}
-        # Then the element that one thread loads may be one that another stored, under any subscripts.
-        self.threads_meet = OpSearch(lambda op: op.kind is ops.BARRIER or op.kind is ops.WAVE_SYNC)(function)
-        self.touches = [touch for site in self.sites.values() for touch in self._touches(site)]
+        # If they do, the element that one thread loads may be one that another stored, under any subscripts.
+        self.threads_synchronise = OpSearch(lambda op: op.kind is ops.BARRIER or op.kind is ops.WAVE_SYNC)(function)
+        self.accesses = [access for site in self.sites.values() for access in self._accesses_at(site)]
 
     def _shape(self, value: Value) -> tuple[Hashable, int]:
         op = value.op
@@ -89,40 +89,43 @@ class Overwrites:
     def _subscript(self, value: Value, offset: int = 0) -> _Subscript:
         if isinstance(value, Constant):
             return _Subscript(None, offset + int(value.number), 0)
-        if (op := value.op) and types.layout(value.type).size >= 4:
+        op = value.op
+        if op and types.layout(value.type).size >= 4:
             if op.kind is ops.CAST and op.operands[0].type in (types.INT, types.UINT):
                 return self._subscript(op.operands[0], offset)
             if op.kind is ops.ADD or op.kind is ops.SUB:
-                for rest, step in (op.operands, op.operands[::-1])[: 1 + (op.kind is ops.ADD)]:
+                orders = [op.operands, op.operands[::-1]] if op.kind is ops.ADD else [op.operands]
+                for rest, step in orders:
                     if isinstance(step, Constant) and abs(step.number) < 1 << 30:
                         return self._subscript(rest, offset + int(step.number if op.kind is ops.ADD else -step.number))
         base, depth = self.shape(value)
         return _Subscript(base, offset, depth)
 
-    def _touches(self, site: Site) -> Iterator[_Touch]:
+    def _accesses_at(self, site: Site) -> Iterator[_Access]:
         op, kind = site.op, site.op.kind
 
-        def touch(tensor: Path, subscripts: tuple[Value, ...], loads: bool, stores: bool) -> _Touch:
-            known = not self.threads_meet and None not in tensor
-            return _Touch(site, tensor, tuple(map(self._subscript, subscripts if known else ())), loads, stores)
+        def access(tensor: Path, subscripts: tuple[Value, ...], loads: bool, stores: bool) -> _Access:
+            known = not self.threads_synchronise and None not in tensor
+            return _Access(site, tensor, tuple(map(self._subscript, subscripts if known else ())), loads, stores)
 
         if kind is ops.DIFF_LOAD or kind is ops.DIFF_STORE:
             stores = kind is ops.DIFF_STORE
-            yield touch((*path_of(op.operands[0]), 0), op.operands[1 + stores :], not stores, stores)
+            subscripts = op.operands[2:] if stores else op.operands[1:]
+            yield access((*path_of(op.operands[0]), 0), subscripts, not stores, stores)
         elif kind is ops.CALL:
             for each in self.access_of(op.attribute).tensors:
                 position, *within = each.path
                 if each.usage.loaded or each.usage.stored:
-                    yield touch((*path_of(op.operands[position]), *within), (), each.usage.loaded, each.usage.stored)
+                    yield access((*path_of(op.operands[position]), *within), (), each.usage.loaded, each.usage.stored)
         elif kind is ops.LOAD or kind is ops.TEXT or kind in STORES:
             for pointer in op.operands if kind is ops.TEXT else op.operands[:1]:
                 source = source_of(pointer) if isinstance(pointer.type, Pointer) else None
                 uses = kind is not ops.STORE, kind is not ops.LOAD
                 if source and source.kind in (ops.TENSOR_ELEMENT, ops.TENSOR_DATA):
                     whole = source is pointer.op and not all(uses)
-                    yield touch(path_of(source.operands[0]), source.operands[1:] if whole else (), *uses)
+                    yield access(path_of(source.operands[0]), source.operands[1:] if whole else (), *uses)
                 elif isinstance(pointer.type, Pointer) and (source is None or source.kind not in _NOT_TENSORS):
-                    yield touch((None,), (), *uses)
+                    yield access((None,), (), *uses)
 
     def extent(self, site: Site) -> tuple[int, int]:
         """The first and last positions of the outermost loop around it, or else its own."""
@@ -130,30 +133,30 @@ class Overwrites:
         return (self.sites[loop].position, self.ends[loop]) if loop else (site.position, site.position)
 
     def last_load(self, tensor: Path) -> int:
-        loads = [touch for touch in self.touches if touch.loads and may_overlap(touch.tensor, tensor)]
+        loads = [access for access in self.accesses if access.loads and may_overlap(access.tensor, tensor)]
         return loads[-1].site.position if loads else -1
 
     def cells(self) -> dict[Op, Hashable]:
-        """Accesses to elements that stay the same throughout and that nothing else touches, each with its element."""
-        by_tensor: defaultdict[Path, list[_Touch]] = defaultdict(list)
-        for touch in self.touches:
-            by_tensor[touch.tensor].append(touch)
+        """Accesses to elements that stay the same throughout and that nothing else reaches, each with its element."""
+        by_tensor: defaultdict[Path, list[_Access]] = defaultdict(list)
+        for access in self.accesses:
+            by_tensor[access.tensor].append(access)
         found: dict[Op, Hashable] = {}
-        for tensor, touches in by_tensor.items():
-            first = touches[0]
+        for tensor, accesses in by_tensor.items():
+            first = accesses[0]
             if (
-                any(touch.stores for touch in touches)
+                any(access.stores for access in accesses)
                 and 0 < len(first.offsets) == len(first.subscripts)
-                and all(touch.family == first.family for touch in touches)
+                and all(access.family == first.family for access in accesses)
                 and not any(other != tensor and may_overlap(tensor, other) for other in by_tensor)
             ):
-                found |= {touch.site.op: (tensor, touch.offsets) for touch in touches}
+                found |= {access.site.op: (tensor, access.offsets) for access in accesses}
         return found
 
     @cached_property
     def _families(self) -> dict[Hashable, _Family]:
         families: defaultdict[Hashable, _Family] = defaultdict(_Family)
-        for store in self.touches:
+        for store in self.accesses:
             if store.stores:
                 families[store.family].all.append(store)
                 families[store.family].by_offsets[store.offsets].append(store)
@@ -161,15 +164,15 @@ class Overwrites:
 
     def is_overwritten(self, store: Op) -> bool:
         """Whether the thread may store to that element again."""
-        return self._overwrites(next(self._touches(self.sites[store])))[1] is not None
+        return self._overwrites(next(self._accesses_at(self.sites[store])))[1] is not None
 
     @cached_property
-    def _orders(self) -> list[tuple[_Touch, _Touch | None, _Touch | None]]:
+    def _orders(self) -> list[tuple[_Access, _Access | None, _Access | None]]:
         """Each load, with a store that may come before it and one that may come after."""
         cells = self.cells()  # what is left of a forwarded load reads only its element's first value
         return [
             (load, None, load) if load.site.op in cells else (load, *self._overwrites(load))
-            for load in self.touches
+            for load in self.accesses
             if load.loads and load.site.op.results
         ]
 
@@ -187,7 +190,7 @@ class Overwrites:
                 found[load.site.op] = Diagnostic(message, load.site.op.span, help, (note,))
         return found
 
-    def _overwrites(self, load: _Touch) -> tuple[_Touch | None, _Touch | None]:
+    def _overwrites(self, load: _Access) -> tuple[_Access | None, _Access | None]:
         """A store that may write the loaded element before the load, and one that may after."""
         start, end = self.extent(load.site)
         earlier = later = None
@@ -203,7 +206,7 @@ class Overwrites:
         return earlier, later
 
 
-def _order(load: _Touch, store: _Touch) -> tuple[bool, bool]:
+def _order(load: _Access, store: _Access) -> tuple[bool, bool]:
     """Whether the store may write the loaded element before the load, and whether after."""
     shared = [one for one, other in zip(load.site.loops, store.site.loops, strict=False) if one is other]
     pairs = zip(load.subscripts, store.subscripts, strict=False) if load.tensor == store.tensor else ()
@@ -213,9 +216,9 @@ def _order(load: _Touch, store: _Touch) -> tuple[bool, bool]:
             return False, False
         if depth < len(shared):
             counter = shared[depth].regions[0].arguments[0] if shared[depth].kind is ops.FOR else None
-            turns = next((gap for subscript, gap in gaps if counter and subscript.base is counter), None)
-            if turns != 0:
-                ahead = turns * _direction(shared[depth]) if turns else 0
+            distance = next((gap for subscript, gap in gaps if counter and subscript.base is counter), None)
+            if distance != 0:
+                ahead = distance * _direction(shared[depth]) if distance else 0
                 return ahead <= 0, ahead >= 0
     if store.site is load.site and not load.loads:
         return False, False  # it is one run of one store
@@ -225,11 +228,13 @@ def _order(load: _Touch, store: _Touch) -> tuple[bool, bool]:
 def _direction(loop: Op) -> int:
     """Positive if its counter rises, negative if it falls, and zero if that is not known."""
     step = loop.operands[2]
-    return 1 if not is_stepped(loop) else int(convert(step.number, types.INT)) if isinstance(step, Constant) else 0
+    if not is_stepped(loop):
+        return 1
+    return int(convert(step.number, types.INT)) if isinstance(step, Constant) else 0
 
 
 class ForwardCells(Rewriter):
-    """Once an element has been stored, its loads read a variable instead."""
+    """Forwards stores to loads: once an element has been stored, its loads read a variable instead."""
 
     def __init__(self, function: Function, cells: dict[Op, Hashable]) -> None:
         super().__init__(function, {})

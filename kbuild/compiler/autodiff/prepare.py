@@ -23,7 +23,7 @@ from kbuild.compiler.passes.counted_loops import FindSteppedLoops
 from kbuild.compiler.passes.exits import open_counted_loops, remove_exits, remove_returns
 from kbuild.compiler.passes.primal import plain_access
 from kbuild.compiler.passes.tidy import tidied
-from kbuild.compiler.passes.unroll import Unroll, mark_single_turns
+from kbuild.compiler.passes.unroll import Unroll, mark_single_iterations
 from kbuild.diagnostics import error
 
 # An inlined callee is not recomputed in reverse. The bound keeps the code linear in the source.
@@ -45,12 +45,14 @@ def differentiable(function: Function) -> bool:
 
 
 def substituted(function: Function) -> Function:
-    """One with its own derivatives keeps them."""
+    """The function that stands for this one in derivatives. One with its own derivatives stands for itself."""
     chain = [function]
-    while (described := chain[-1].calculus) and described.substitute and not described.custom:
+    described = function.calculus
+    while described and described.substitute and not described.custom:
         if described.substitute in chain:
             raise error(f"the substitute `{function.name}` is defined in terms of itself", function.span)
         chain.append(described.substitute)
+        described = described.substitute.calculus
     return chain[-1]
 
 
@@ -62,7 +64,7 @@ class Preparer:
     def __init__(self, effects: Effects, is_sealed: Callable[[Function], bool]) -> None:
         self.effects = effects
         self.is_sealed = is_sealed  # such a callee is never inlined
-        self.originals: dict[Function, Function] = {}  # what each by-value wrapper or quiet copy stands for
+        self.originals: dict[Function, Function] = {}  # what each by-value wrapper or write-free copy stands for
         self.prepared = cache(self._prepare)
         self.weight = cache(_weight)
         self.wrapper = cache(self._wrapper)
@@ -86,7 +88,7 @@ class Preparer:
         function = self.tidy(function)
         if any(op.kind is ops.LOOP for op in function.body.walk()):
             function = FindSteppedLoops(function, {}).run()
-        mark_single_turns(function)
+        mark_single_iterations(function)
         if not any(op.regions for op in function.body.ops):
             return function
         function = open_counted_loops(remove_returns(function), lambda loop: bool(exits_by(loop, ops.BREAK)))
@@ -103,7 +105,7 @@ class Preparer:
         return body if points or self.weight(body.body) <= limit or self.shares(body) else None
 
     def inline(self, function: Function, body_of: Callable[[Op], Function | None]) -> Function:
-        """`body_of` gives a function that returns only at its end, or None to keep the call."""
+        """Inlines calls. `body_of` returns a function that returns only at its end, or None to keep the call."""
         if not any(op.kind is ops.CALL and body_of(op) for op in function.body.walk()):
             return function
         return self.tidy(_Inline(function, body_of).run())

@@ -19,9 +19,9 @@ _UPDATE = re.compile(r"\A[(*\s]*\$\d[^;=]*([-+*/|&^]=|\+\+|--)")  # of an argume
 
 
 def replay(
-    builder: Builder, op: Op, operands: Sequence[Value], quiet: Callable[[Function], Function]
+    builder: Builder, op: Op, operands: Sequence[Value], without_writes: Callable[[Function], Function]
 ) -> tuple[Value, ...] | None:
-    """What stands for `op`; None if it runs again as it is."""
+    """Adds what stands for `op` in a replay, and returns its results; None if it runs again as it is."""
     kind = op.kind
     pointers = [each for each in operands if isinstance(each.type, Pointer)]
     if kind in (ops.STORE, ops.CALL) and any(origin_of(pointer) is ops.STATIC for pointer in pointers):
@@ -36,7 +36,7 @@ def replay(
             builder.op(kind, *operands, attribute=op.attribute)
         return (_unrepeatable(builder, op, op.result.type),)
     outs = [pointer for pointer in pointers if not tensor_of(pointer)]
-    if kind is ops.TEXT and _changes_a_tensor(op, operands, outs):
+    if kind is ops.TEXT and _updates_a_tensor(op, operands, outs):
         for pointer in outs:
             assert isinstance(pointer.type, Pointer)
             builder.store(pointer, _unrepeatable(builder, op, pointer.type.pointee))
@@ -49,7 +49,7 @@ def replay(
             else each
             for each, mode in zip(operands, modes, strict=True)
         ]
-        return builder.call(quiet(op.attribute), *passed)
+        return builder.call(without_writes(op.attribute), *passed)
     return plain_access(builder, op, operands) if kind is ops.DIFF_LOAD else None
 
 
@@ -61,21 +61,24 @@ def _unrepeatable(builder: Builder, op: Op, type: Type) -> Value:
     return builder.value(ops.UNREPEATABLE, zero(type), attribute=reason)
 
 
-def _changes_a_tensor(text: Op, operands: Sequence[Value], outs: Sequence[Value]) -> bool:
-    """In a way that would show if it ran twice: it takes one, and has atomics, or is an update that gives nothing."""
+def _updates_a_tensor(text: Op, operands: Sequence[Value], outs: Sequence[Value]) -> bool:
+    """Whether `__intrinsic_asm` writes to a tensor in a way that would show if it ran twice.
+
+    It must take a tensor, and have atomics or be an update that returns nothing.
+    """
     held = [type for each in operands for type in types.contained_types(each.type)]
     takes_one = any(isinstance(type, Tensor) for type in held) or any(map(tensor_of, operands))
     is_update = not text.results and not outs and _UPDATE.search(text.attribute.template) is not None
     return takes_one and (text.attribute.has_atomics or is_update)
 
 
-class Quiet(Rewriter):
+class WithoutTensorWrites(Rewriter):
     """The function with its effects on tensors left out."""
 
-    def __init__(self, function: Function, quiet: Callable[[Function], Function]) -> None:
+    def __init__(self, function: Function, without_writes: Callable[[Function], Function]) -> None:
         super().__init__(replace(function, calculus=None, derived_from=None), {})
-        self.quiet = quiet
+        self.without_writes = without_writes
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        results = replay(self.builder, op, self.operands(op), self.quiet)
+        results = replay(self.builder, op, self.operands(op), self.without_writes)
         return super().rewrite(op) if results is None else results

@@ -3,69 +3,46 @@
     %y = sin %x      ->      %y = sin %x;  ...;  %dx += scale %dy, (cos %x)
 
 Values from the arms of an `if` are kept for the way back. A call is recomputed by its callee's derivative, and a loop
-one turn at a time, as `loops.py` arranges. What no adjoint needs is removed afterwards as dead code.
+one iteration at a time, as `loops.py` arranges. What no adjoint needs is removed afterwards as dead code.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from kbuild.compiler.analysis.effects import Effects
 from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.autodiff import partials
 from kbuild.compiler.autodiff.activity import Activity
-from kbuild.compiler.autodiff.adjoints import Adjoints
-from kbuild.compiler.autodiff.derivation import Derivation, only_active, with_inactive
-from kbuild.compiler.autodiff.long_sums import LongSums
+from kbuild.compiler.autodiff.derivation import only_active, with_inactive
 from kbuild.compiler.autodiff.loops import LoopReverser, Overwritten
 from kbuild.compiler.autodiff.prepare import is_automatic
-from kbuild.compiler.autodiff.replay import replay
+from kbuild.compiler.autodiff.recomputation import Recomputation
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.aggregates import MAX_PARTS, mapped, part_count, scalars_in
 from kbuild.compiler.ir.nodes import FALSE, Function, Op, Region, Value, is_aggregate, pointee, zero
-from kbuild.compiler.ir.types import Scalar, Type, has_floats
+from kbuild.compiler.ir.types import has_floats
 from kbuild.diagnostics import Diagnostic
 
 
-class Reverse(Derivation):
-    direction = "bwd"
-
+class Reverse(Recomputation):
     def __init__(
         self,
         activity: Activity,
-        quiet: Callable[[Function], Function],
+        without_writes: Callable[[Function], Function],
         complete: Callable[[Function], None],
         effects: Effects,
         hazards: dict[Op, Diagnostic],
         replayed_from_start: set[Op],
         lasting_stores: set[Op],
     ) -> None:
-        """`hazards` are the ops that may give another result when they run again.
-
-        `lasting_stores` are those whose value surely reaches the caller, and is used there.
-        """
-        super().__init__(activity)
-        prepared = activity.prepared
-        self.quiet = quiet
+        """`lasting_stores` are the stores whose value surely reaches the caller, and is used there."""
+        super().__init__(activity, without_writes, effects, hazards, replayed_from_start)
         self.complete = complete
-        self.effects = effects
-        self.hazards = hazards
         self.lasting_stores = lasting_stores
-        self.replayed_from_start = replayed_from_start
-        self.overwritten = Overwritten(prepared)
+        self.overwritten = Overwritten(activity.prepared)
         self.has_barrier = OpSearch(lambda op: op.kind is ops.BARRIER)
-        regions = [prepared.body, *(region for op in prepared.body.walk() for region in op.regions)]
-        self.homes = {value: region for region in regions for value in region.arguments}
-        self.homes |= {result: region for region in regions for op in region.ops for result in op.results}
-        self.long_sums = LongSums(prepared, self.builder, self._declare_shadow)
-        self.adjoints = Adjoints(self.builder, self.long_sums, self.varied, self.homes, self._declare_shadow, self.get)
-        # A function's body and a loop's each have a prologue, for the variables of all the arms in them.
-        self.prologues: dict[Region, Region] = {}
-        self.prologue = Region()
-        self.finished_arms: dict[Region, Region] = {}  # the forward copy of each arm that we are now outside of
-        self.kept: dict[Value, Value] = {}
         self.loops: dict[Op, LoopReverser] = {}
         self.is_active = activity.is_active
 
@@ -78,60 +55,7 @@ class Reverse(Derivation):
         builder.op(ops.RETURN, *calculus.pack(builder, totals))
         return builder.function
 
-    # Variables that outlive the arms that set them.
-
-    @contextmanager
-    def scope(self, old: Region) -> Iterator[None]:
-        outer = self.prologue, dict(self.finished_arms)
-        self.prologue = self.prologues[old] = Region()
-        with self.builder.inside(Region()) as body:
-            yield
-        self.builder.splice(self.prologue)
-        self.builder.splice(body)
-        self.prologue, self.finished_arms = outer
-
-    def declare(
-        self, type: Type, name: str | None, initial: Value | None = None, prologue: Region | None = None
-    ) -> Value:
-        with self.builder.inside(prologue or self.prologue):
-            return self.builder.variable(type, name, initial)
-
-    def _declare_shadow(self, value: Value, type: Type) -> Value:
-        return self.declare(type, value.name and f"d_{value.name}", zero(type), self.prologues[self.homes[value]])
-
-    def keep(self, value: Value) -> Value:
-        """A variable that holds it from now on."""
-        variable = self.declare(value.type, value.name)
-        self.builder.store(variable, value)
-        return variable
-
-    def get(self, old: Value) -> Value:
-        home, op = self.homes.get(old), old.op
-        if home not in self.finished_arms or op is None or op.kind is ops.VARIABLE:
-            return self.values.get(old, old)
-        cheap = not isinstance(old.type, Scalar) or op.kind in (ops.EXTRACT, ops.TENSOR_SIZE) or not op.operands
-        if op.kind.is_pure and cheap:
-            return self.builder.value(op.kind, *self.operands(op), attribute=op.attribute)
-        if old not in self.kept:
-            self.kept[old] = self.declare(old.type, old.name, None, self.prologues[home])
-            with self.builder.inside(Region()) as saving:
-                self.builder.store(self.kept[old], self.values[old])
-            self.finished_arms[home].ops[-1:-1] = saving.ops
-        return self.builder.load(self.kept[old])
-
-    def operands(self, op: Op) -> list[Value]:
-        return [self.get(operand) for operand in op.operands]
-
     # Forwards.
-
-    def rewrite(self, op: Op) -> tuple[Value, ...]:
-        """A plain replay, of which nothing is kept."""
-        results = None if op.regions else replay(self.builder, op, self.operands(op), self.quiet)
-        if results is None:
-            results = super().rewrite(op)
-        if op in self.hazards:
-            return (self.builder.value(ops.UNREPEATABLE, *results, attribute=self.hazards[op]),)
-        return results
 
     def _record(self, old_ops: Sequence[Op]) -> None:
         for op in old_ops:
@@ -141,7 +65,7 @@ class Reverse(Derivation):
             elif op.kind in (ops.IF, ops.TARGET_SWITCH) and self.is_active(op):
                 results = self._record_branch(op)
             elif op.regions and self.is_active(op):
-                self.loops[op] = LoopReverser(self, op)
+                self.loops[op] = LoopReverser(op, self, self.sweep, self.overwritten)
                 results = self.loops[op].forwards()
             else:
                 results = self.rewrite(op)
@@ -163,20 +87,20 @@ class Reverse(Derivation):
     # Backwards.
 
     def sweep(self, old: Region, old_ops: Sequence[Op], seeds: Sequence[tuple[Value, Value]]) -> None:
-        """Forwards and back. A last `if` with no results turns round within its arms, and so keeps nothing."""
-        turn = old_ops[-1] if old_ops and old_ops[-1].kind is ops.IF and not old_ops[-1].results else None
-        turn = turn if turn and self.is_active(turn) else None
-        rest = old_ops[:-1] if turn else old_ops
+        """Runs ops forwards and back. A last `if` with no results does both within its arms, and so keeps nothing."""
+        last_if = old_ops[-1] if old_ops and old_ops[-1].kind is ops.IF and not old_ops[-1].results else None
+        last_if = last_if if last_if and self.is_active(last_if) else None
+        rest = old_ops[:-1] if last_if else old_ops
         self._record(rest)
-        if turn:
+        if last_if:
             arms = []
-            for arm in turn.regions:
+            for arm in last_if.regions:
                 self.prologues[arm] = self.prologue
                 with self.builder.inside(Region()) as new:
                     self.sweep(arm, arm.ops[:-1], [])
                 arms.append(new)
-            self.builder.span = turn.span
-            self.builder.if_(self.get(turn.operands[0]), *arms)
+            self.builder.span = last_if.span
+            self.builder.if_(self.get(last_if.operands[0]), *arms)
         self._reverse_all(old, rest, seeds)
 
     def _reverse_all(self, old: Region, old_ops: Sequence[Op], seeds: Sequence[tuple[Value, Value]]) -> None:
@@ -293,7 +217,10 @@ class Reverse(Derivation):
             self.adjoints.add(operand, adjoint)
 
     def _without_nan(self, is_unused: Value, adjoint: Value) -> Value:
-        """A hand-written derivative multiplies by a zero as it stands. What else it gives for one may be meant."""
+        """The adjoint, with zero for NaN where the call was unused, since a hand-written derivative may give 0 * inf.
+
+        Anything else that it returns for a zero seed may be intended.
+        """
         builder = self.builder
         if not has_floats(adjoint.type):
             return adjoint

@@ -13,7 +13,15 @@ from kbuild.compiler.ir.rewriter import reachable
 from kbuild.compiler.ir.types import Role, Struct, Type
 
 MAX_COMPONENTS = 64
-_ACTING = (ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.ACCUMULATE, ops.DIFF_STORE, ops.SHARED, ops.STATIC, ops.PRINT)
+_WITH_SIDE_EFFECTS = (
+    ops.ATOMIC,
+    ops.COMPARE_EXCHANGE,
+    ops.ACCUMULATE,
+    ops.DIFF_STORE,
+    ops.SHARED,
+    ops.STATIC,
+    ops.PRINT,
+)
 
 
 def components(type: Type) -> int:
@@ -40,10 +48,10 @@ def wanted_ports(function: Function, direction: Direction) -> list[calculus.Port
     return calculus.active(calculus.outputs(function) if direction == "fwd" else calculus.inputs(function))
 
 
-def _acts(op: Op) -> bool:
+def _has_side_effects(op: Op) -> bool:
     """Whether it changes more than variables."""
     stores_to_tensor = op.kind is ops.STORE and tensor_of(op.operands[0]) is not None
-    return stores_to_tensor or op.kind in _ACTING or op.kind.cooperates
+    return stores_to_tensor or op.kind in _WITH_SIDE_EFFECTS or op.kind.cooperates
 
 
 def is_possible(function: Function, direction: Direction, complete: Callable[[Function], None]) -> bool:
@@ -57,11 +65,11 @@ def is_possible(function: Function, direction: Direction, complete: Callable[[Fu
     ):
         return False
     complete(other)
-    return not any(_acts(op) for each in reachable([other]) for op in each.body.walk())
+    return not any(_has_side_effects(op) for each in reachable([other]) for op in each.body.walk())
 
 
 def _finished(builder: Builder, primal: Function, by_value: Function, derivatives: list[Value]) -> Function:
-    """A forward derivative gives the primal's outputs first."""
+    """Ends the derivative by returning these derivatives; a forward one returns the primal's outputs first."""
     outputs: list[Value] = []
     if builder.function.derived_from == (primal, "fwd"):
         inputs = builder.function.parameters[: len(calculus.inputs(primal))]

@@ -45,7 +45,7 @@ def converted(builder: Builder, value: Value, target: Type) -> Value:
 
 
 def scalars_in(builder: Builder, value: Value) -> list[Value]:
-    """Row by row, or field by field."""
+    """The scalars in a value, row by row or field by field."""
     if not isinstance(value.type, types.Sequence | Struct):
         return [value]
     return [scalar for member in builder.members(value) for scalar in scalars_in(builder, member)]

@@ -60,7 +60,7 @@ class Builder:
     def op(
         self, kind: OpKind, *operands: Value, attribute: Any = None, regions: tuple[Region, ...] = ()
     ) -> tuple[Value, ...]:
-        """Add any op, and give its results."""
+        """Add any op, and return its results."""
         return self.add_op(kind, operands, attribute, regions)
 
     def value(self, kind: OpKind, *operands: Value, attribute: Any = None) -> Value:
@@ -70,14 +70,16 @@ class Builder:
     def add_op(
         self, kind: OpKind, operands: tuple[Value, ...], attribute: Any, regions: tuple[Region, ...]
     ) -> tuple[Value, ...]:
-        """`op`, without the cost of keywords: every pass calls this for every op."""
+        """The same as `op`, without the cost of keywords, since every pass calls this for every op."""
         self.budget.spend(1 + len(operands), self.span)
         if kind.is_pure:
             key = kind, attribute, operands
-            if known := self._pure.get(key):
+            known = self._pure.get(key)
+            if known:
                 return known
             result_types = kind.rule(operands, attribute)
-            if simpler := simplify(kind, operands, result_types[0]):
+            simpler = simplify(kind, operands, result_types[0])
+            if simpler:
                 if kind is ops.MAKE and isinstance(simpler, ConstantAggregate):
                     self.budget.spend(simpler.leaves, self.span)
                 return (simpler,)
@@ -200,12 +202,12 @@ class Builder:
     # Control flow. Fill the regions with `inside` first, then add the op that holds them.
 
     def if_(self, condition: Value, then: Region, otherwise: Region | None = None) -> tuple[Value, ...]:
-        """An arm with no terminator yields nothing. Under a constant condition, only the chosen arm's ops are added."""
+        """Add an `if`. An arm with no terminator yields nothing. A constant condition adds only its arm's ops."""
         arms = then, otherwise or Region()
         yields = [end for end in map(self.close, arms) if end.kind is ops.YIELD]
         result_types = tuple(value.type for value in yields[0].operands) if yields else ()
         if isinstance(condition, Constant):
-            return self.splice(arms[not condition.number], result_types)
+            return self.splice(arms[0 if condition.number else 1], result_types)
         if len(yields) == 2 and all(len(arm.ops) == 1 for arm in arms):
             return tuple(self.select(condition, *pair) for pair in zip(*(end.operands for end in yields), strict=True))
         results = self.op(ops.IF, condition, attribute=result_types, regions=arms)
@@ -222,13 +224,13 @@ class Builder:
 
     @contextmanager
     def counting(self, count: Value, name: str) -> Iterator[Value]:
-        """A `for` from zero, around what the `with` block adds. Gives its counter."""
+        """A `for` from zero, around what the `with` block adds. Yields its counter."""
         with self.inside(Region(Value(count.type, name))) as body:
             yield body.arguments[0]
         self.for_(body, constant(count.type, 0), count, constant(count.type, 1))
 
     def for_(self, body: Region, *operands: Value, hints: ops.Loop | None = None) -> tuple[Value, ...]:
-        """`operands` are the start, stop, step and initial values. A body with no terminator continues."""
+        """Add a `for`. `operands` are the start, stop, step and initial values. A body with no terminator continues."""
         self.close(body, ops.CONTINUE)
         return self.op(ops.FOR, *operands, attribute=hints or ops.Loop(), regions=(body,))
 
@@ -247,13 +249,13 @@ class Builder:
         return self.op(ops.CALL, *arguments, attribute=callee)
 
     def close(self, region: Region, kind: OpKind = ops.YIELD) -> Op:
-        """End `region` with `kind`, unless it has ended; give its terminator."""
+        """End `region` with `kind`, unless it has ended; return its terminator."""
         if region.terminator is None:
             region.ops.append(Op(kind, (), None, (), [], self.span))
         return region.ops[-1]
 
     def splice(self, arm: Region, result_types: Sequence[Type] = ()) -> tuple[Value, ...]:
-        """Move a finished arm's ops here, and give what it yields: placeholders, if it leaves another way."""
+        """Move a finished arm's ops here, and return what it yields: placeholders, if it leaves another way."""
         end = self.close(arm)
         if not self.terminated:
             self.region.ops += arm.ops[:-1] if end.kind is ops.YIELD else arm.ops

@@ -32,7 +32,7 @@ class Port(NamedTuple):
 
 
 def calculus_of(function: Function) -> Calculus:
-    """One that the compiler made up takes everything by value, and has no derivative."""
+    """A function's `Calculus`. One that the compiler made up takes everything by value, and has no derivative."""
     count = len(function.parameters)
     return function.calculus or Calculus(("in",) * count, (Derivative.LOST,) * count, Derivative.LOST)
 
@@ -52,7 +52,8 @@ def inputs(function: Function) -> list[Port]:
 
 def outputs(function: Function) -> list[Port]:
     result = Port("result", function.result, calculus_of(function).result, None)
-    return [result] * (function.result is not VOID) + _ports(function, "out", "inout")
+    written = _ports(function, "out", "inout")
+    return written if function.result is VOID else [result, *written]
 
 
 def active(ports: list[Port]) -> list[Port]:
@@ -65,7 +66,7 @@ class _Bundle(Struct):
 
 @cache
 def bundle(*members: Type) -> Type:
-    """How a function returns several values."""
+    """The type in which a function returns values of these types."""
     if len(members) < 2:
         return members[0] if members else VOID
     return _Bundle("Results", tuple(Field(f"_{index}", type, Derivative.CARRIED) for index, type in enumerate(members)))
@@ -122,7 +123,7 @@ def _signature(function: Function, direction: Direction) -> tuple[list[Port], li
 
 
 def blank_derivative(function: Function, direction: Direction) -> Function:
-    """With an empty body."""
+    """A function with the signature of that derivative, and an empty body."""
     given, made = _signature(function, direction)
     calculus = Calculus(("in",) * len(given), tuple(port.derivative for port in given), Derivative.CARRIED, True, True)
     calculus.seeded_with_zeros = direction == "fwd" or len(active(outputs(function))) > 1

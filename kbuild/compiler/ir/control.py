@@ -19,12 +19,13 @@ def is_stepped(op: Op) -> bool:
 
 
 def carried(loop: Op) -> tuple[Value, ...]:
-    """Its region's arguments, but for a counter."""
-    return loop.regions[0].arguments[loop.kind is ops.FOR :]
+    """A loop's carried values: its region's arguments, without a counter."""
+    arguments = loop.regions[0].arguments
+    return arguments[1:] if loop.kind is ops.FOR else arguments
 
 
 def initial(loop: Op) -> tuple[Value, ...]:
-    """What `carried` starts as."""
+    """The initial values of a loop's carried values."""
     return loop.operands[3:] if loop.kind is ops.FOR else loop.operands
 
 
@@ -47,7 +48,8 @@ def receivers(op: Op) -> Iterator[tuple[Op, list[tuple[Value, ...]]]]:
     if op.kind is ops.IF:
         yield from ((arm.ops[-1], [op.results]) for arm in op.regions if arm.ops[-1].kind is ops.YIELD)
     elif is_loop(op):
-        repeated = [carried(op), op.results] if op.kind is ops.FOR else [carried(op)]  # a `for` can end at any turn
+        # A `for` can end after any iteration.
+        repeated = [carried(op), op.results] if op.kind is ops.FOR else [carried(op)]
         yield op, repeated
         yield from ((end, repeated if end.kind is ops.CONTINUE else [op.results]) for end in loop_exits(op.regions[0]))
 
@@ -59,7 +61,7 @@ def handovers(op: Op) -> Iterator[tuple[Value, Value]]:
             yield from zip(sender.operands[len(sender.operands) - len(targets) :], targets, strict=True)
 
 
-def most_turns(loop: Op) -> float:
-    """Infinite unless its bounds are constants."""
+def max_trip_count(loop: Op) -> float:
+    """The most iterations that a loop can have: infinite unless its bounds are constants."""
     bounds = [int(bound.number) for bound in loop.operands[:3] if isinstance(bound, Constant)]
     return len(range(*bounds)) if loop.kind is ops.FOR and len(bounds) == 3 and bounds[2] else inf

@@ -12,7 +12,7 @@ from kbuild.diagnostics import error
 
 
 class Evaluator:
-    """`evaluate` answers None for what depends on something unbound."""
+    """Evaluates values from the inputs that have been bound."""
 
     def __init__(self) -> None:
         self._inputs: dict[Value, Number] = {}
@@ -44,7 +44,7 @@ class Evaluator:
         return is_constant(value) or Evaluator().evaluate(value) is not None
 
     def evaluate(self, value: Value) -> Number | None:
-        """Raises a located UserError on an integer division by zero."""
+        """A value's number, or None if it depends on something unbound. Integer division by zero is a UserError."""
         pending = [value]  # not recursion: chains of values are as long as functions
         while pending:
             top = pending[-1]
@@ -54,10 +54,11 @@ class Evaluator:
                 self._memo[top] = top.number
             elif top.op is None or not top.op.kind.is_pure:
                 self._memo[top] = self._inputs.get(top)
-            elif unknown := [operand for operand in self._needed(top.op) if operand not in self._memo]:
-                pending += unknown
             else:
-                self._memo[top] = self._apply(top.op)
+                unknown = [operand for operand in self._needed(top.op) if operand not in self._memo]
+                pending += unknown
+                if not unknown:
+                    self._memo[top] = self._apply(top.op)
         return self._memo[value]
 
     def _needed(self, op: Op) -> tuple[Value, ...]:
@@ -73,7 +74,8 @@ class Evaluator:
             return self._launch[op.kind][op.attribute]  # type: ignore[no-any-return]
         if op.kind is ops.SELECT:
             return known[-1]
-        if op.operands and (shape := self._shapes.get(op.operands[0])) is not None:
+        shape = self._shapes.get(op.operands[0]) if op.operands else None
+        if shape is not None:
             if op.kind is ops.TENSOR_SIZE and known[1] is not None:
                 return shape[int(known[1])] if 0 <= known[1] < len(shape) else 1
             return len(shape) if op.kind is ops.TENSOR_RANK else None

@@ -1,4 +1,4 @@
-"""What the builder gives in place of a pure op. No rule here changes a result, not even a zero's sign."""
+"""Constant folding and identities for the builder. No rule here changes a result, not even a zero's sign."""
 
 from __future__ import annotations
 
@@ -60,9 +60,9 @@ def _without_derivative(kind: OpKind, operands: tuple[Value, ...], result: Type)
 
 
 def _on_derivatives(kind: OpKind, operands: tuple[Value, ...], result: Type) -> Value | None:
-    nothing = [operand for operand in operands if isinstance(operand, Constant) and operand.number == 0]
-    if nothing:
-        return zero(result) if kind is ops.SCALE else operands[operands[0] is nothing[0]]
+    for operand, other in (operands, operands[::-1]):
+        if isinstance(operand, Constant) and operand.number == 0:
+            return zero(result) if kind is ops.SCALE else other
     return _with_constants(kind, operands, result)
 
 

@@ -15,7 +15,7 @@ from kbuild.diagnostics import Span
 
 
 class Value:
-    """Defined once: by `op`, or else as a region's argument. `name` is only a hint for printing."""
+    """An SSA value, defined by `op` or else as a region's argument. `name` is only a hint for printing."""
 
     __slots__ = ("name", "op", "type")
 
@@ -99,7 +99,7 @@ class Effect(Flag):
     READS = auto()  # memory
     WRITES = auto()  # memory, or anything else that can be observed
     ALLOCATES = auto()  # each execution gives a distinct result; removable if that is unused
-    COOPERATES = auto()  # meets other threads, so it matters which of them reach it
+    COOPERATES = auto()  # synchronises with other threads, so it matters which of them reach it
     TERMINATES = auto()  # ends its region
     NESTED = auto()  # has the effects of its regions or its callee
 
@@ -231,7 +231,7 @@ class Calculus:
 
 @dataclass(eq=False, repr=False)
 class Function:
-    """Never recursive. Names may repeat: emitters settle them. `out` and `inout` parameters are pointers."""
+    """A function, which is never recursive. `out` and `inout` parameters are pointers; printers make names unique."""
 
     name: str
     body: Region
@@ -251,7 +251,7 @@ class Function:
         return self.body.arguments
 
     def size(self) -> int:
-        """In ops."""
+        """The number of its ops."""
         return sum(1 for _ in self.body.walk())
 
     def __repr__(self) -> str:

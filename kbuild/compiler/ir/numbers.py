@@ -12,7 +12,7 @@ Number = bool | int | float
 _FLOAT_FORMATS = {16: "<e", 32: "<f", 64: "<d"}
 
 
-SHORT_SUM = 128  # floats that can be added in turn with no need to make up for rounding
+SHORT_SUM = 128  # floats that can be added in sequence with no need to make up for rounding
 
 
 def integer_range(type: Scalar) -> range:
@@ -21,7 +21,10 @@ def integer_range(type: Scalar) -> range:
 
 
 def convert(number: Number, type: Scalar) -> Number:
-    """Integers wrap and floats round to nearest. Floats saturate into 32 or 64 integer bits, with NaN as 0."""
+    """A number as that type: integers wrap, and floats round to nearest.
+
+    Floats saturate into 32 or 64 integer bits, with NaN as 0.
+    """
     if type is BOOL:
         return bool(number)
     if type.is_float:
@@ -56,7 +59,7 @@ def from_bits(bits: int, type: Scalar) -> Number:
 
 
 def divide(left: Number, right: Number) -> Number:
-    """Integers round towards zero, and raise ZeroDivisionError; floats follow IEEE."""
+    """The quotient. Integers round towards zero, and raise ZeroDivisionError; floats follow IEEE."""
     if isinstance(left, float):
         return left / right if right else left * math.copysign(math.inf, right)
     quotient = abs(left) // abs(right)
@@ -64,7 +67,7 @@ def divide(left: Number, right: Number) -> Number:
 
 
 def remainder(left: Number, right: Number) -> Number:
-    """Has the sign of `left`."""
+    """The remainder, which has the sign of `left`."""
     return math.fmod(left, right) if isinstance(left, float) else left - divide(left, right) * right
 
 
@@ -73,7 +76,7 @@ def shift_left(number: int, count: int) -> int:
 
 
 def minimum(left: Number, right: Number) -> Number:
-    """Ignores one NaN, as CUDA does."""
+    """The smaller number. It ignores one NaN, as CUDA does."""
     return right if right < left or left != left else left
 
 

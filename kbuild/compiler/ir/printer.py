@@ -26,9 +26,8 @@ def print_module(module: Module) -> str:
 
 def print_function(function: Function) -> str:
     printer = _Printer()
-    head = (
-        f"{'export ' * function.exported}{function.kind.name.lower()} {function}({printer.define(function.parameters)})"
-    )
+    export = "export " if function.exported else ""
+    head = f"{export}{function.kind.name.lower()} {function}({printer.define(function.parameters)})"
     result = "" if function.result is VOID else f" -> {function.result}"
     return "\n".join([f"{head}{result} {{", *printer.region(function.body, "  "), "}\n"])
 
@@ -48,7 +47,10 @@ class _Printer:
         if value not in self.names:
             count = self.taken[value.name]
             self.taken[value.name] += 1
-            self.names[value] = f"%{count}" if value.name is None else f"%{value.name}" + f".{count}" * bool(count)
+            if value.name is None:
+                self.names[value] = f"%{count}"
+            else:
+                self.names[value] = f"%{value.name}.{count}" if count else f"%{value.name}"
         return self.names[value]
 
     def define(self, values: Iterable[Value]) -> str:

@@ -68,7 +68,7 @@ class Rewriter:
         return tuple(self.operands(end)) if end.kind is ops.RETURN else self.builder.op(ops.UNREACHABLE)
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        """Add what stands for `op`, and give what stands for its results."""
+        """Add what stands for `op`, and return what stands for its results."""
         operands = self.operands(op)
         if not op.regions:
             attribute = self.callees.get(op.attribute, op.attribute) if type(op.attribute) is Function else op.attribute

@@ -191,7 +191,9 @@ class Field(NamedTuple):
 
 
 class Struct(Type):
-    """`name` is for messages (`Stack<int, 4>`); `python_name`, if any, is what callers construct it by."""
+    """A struct type. `name` is for messages (`Stack<int, 4>`); `python_name`, if any, is what callers construct it
+    by.
+    """
 
     def __init__(
         self, name: str, fields: tuple[Field, ...] = (), role: Role = Role.PLAIN, python_name: str | None = None
@@ -267,7 +269,7 @@ def record_layout(members: list[Type]) -> Layout:
 
 @cache
 def layout(type: Type) -> Layout:
-    """The same on every target. A vector is aligned like its scalar."""
+    """A type's size and alignment, which are the same on every target. A vector is aligned like its scalar."""
     if isinstance(type, Scalar):
         return Layout(type.bits // 8, type.bits // 8)
     if isinstance(type, Sequence):

@@ -45,11 +45,11 @@ class Kernel:
     notes: list[Note] = field(default_factory=list)  # for `--explain`
 
     def forms(self) -> Iterator[Function]:
-        yield from self.schedule.stretches.values() if self.schedule else [self.function]
+        yield from self.schedule.regions.values() if self.schedule else [self.function]
         yield from [self.flat] if self.flat else []
         yield from (variant.kernel for variant in self.variants)
         if self.vectorised:
-            yield from self.vector_schedule.stretches.values() if self.vector_schedule else [self.vectorised.function]
+            yield from self.vector_schedule.regions.values() if self.vector_schedule else [self.vectorised.function]
 
 
 @dataclass

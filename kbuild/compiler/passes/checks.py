@@ -28,11 +28,14 @@ _NEVER_SHARED = (ops.VARIABLE, ops.TENSOR_ELEMENT, ops.TENSOR_DATA)
 
 def is_watched(op: Op) -> bool:
     """Whether a checked build may guard it."""
-    return op.kind is ops.TENSOR_ELEMENT or _may_leave_its_array(op) or _may_touch_shared_memory(op)
+    return op.kind is ops.TENSOR_ELEMENT or _may_leave_its_array(op) or _may_access_shared_memory(op)
 
 
 def add_checks(kernel: Function, races: bool) -> tuple[Function, tuple[FaultSite, ...]]:
-    """The ops that are watched must all be in its own body, so that a fault can name the kernel's own parameter."""
+    """The guarded kernel, and its fault sites.
+
+    The ops that are watched must all be in its own body, so that a fault can name the kernel's own parameter.
+    """
     guards = _Guards(kernel, races)
     return guards.run(), tuple(guards.sites)
 
@@ -53,7 +56,7 @@ def _may_leave_its_array(op: Op) -> bool:
     return not (isinstance(array, Sequence) and isinstance(index, Constant) and 0 <= index.number < array.length)
 
 
-def _may_touch_shared_memory(op: Op) -> bool:
+def _may_access_shared_memory(op: Op) -> bool:
     return op.kind in _ACCESSES and origin_of(op.operands[0]) not in _NEVER_SHARED
 
 
@@ -67,12 +70,14 @@ def _describe(value: Value) -> tuple[str | None, int]:
     if op.kind not in (ops.LOAD, ops.OFFSET, ops.TENSOR_ELEMENT, ops.MEMBER, ops.EXTRACT):
         return value.name, 0
     name, subscripts = _describe(op.operands[0])
+    if _is_subscript(op):
+        subscripts += 1
     if name is None:
-        return value.name, subscripts + _is_subscript(op)
+        return value.name, subscripts
     if op.kind is ops.TENSOR_ELEMENT:
         return name, len(op.operands) - 1
     if op.kind is ops.LOAD or op.kind is ops.OFFSET or _is_subscript(op):
-        return name, subscripts + _is_subscript(op)
+        return name, subscripts
     struct, index = _indexed_type(op), op.operands[1]
     assert isinstance(struct, Struct) and isinstance(index, Constant)
     name += "[]" * subscripts
@@ -104,7 +109,7 @@ class _Guards(Rewriter):
             assert isinstance(array, Sequence)
             in_range = self._check(op, index, constant(INT64, array.length), _describe(op.operands[0])[1])
             return builder.op(op.kind, whole, builder.select(in_range, index, zero(index.type)))
-        if self.races and _may_touch_shared_memory(op):
+        if self.races and _may_access_shared_memory(op):
             builder.op(CHECK_RACE, self.get(op.operands[0]), attribute=_ACCESSES[op.kind]._replace(site=self._site(op)))
         return super().rewrite(op)
 

@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 
 
 def remove_dead_code(function: Function, effects: Effects) -> Function:
-    """In place. `effects` is asked only about callees."""
+    """Removes the dead code in place, and returns the function. `effects` is asked only about callees."""
     liveness = _Liveness(effects)
     liveness.survey(function.body, None, None)
     liveness.propagate()
@@ -32,7 +32,8 @@ def live_variables(region: Region, variables: list[Value], wanted: list[Value], 
     liveness = _Liveness(effects)
     liveness.variables = {variable: variable for variable in variables}
     for address in {operand for op in region.walk() for operand in op.operands}:
-        if (base := base_of(address)) is not address and base in liveness.variables:  # perhaps worked out earlier
+        base = base_of(address)
+        if base is not address and base in liveness.variables:  # perhaps worked out earlier
             liveness.variables[address] = base
             liveness.needs[address].append(base)
     liveness.roots += wanted
@@ -111,17 +112,19 @@ class _Liveness:
             live.add(item)
             if item in needs:
                 pending += needs[item]
-            if isinstance(item, Value) and (op := item.op):
+            if isinstance(item, Value) and item.op:
+                op = item.op
                 if op not in parents:
                     pending.append(op)
                     continue
                 live.add(op)
                 pending += op.operands
-                if (parent := parents[op]) and parent not in live:
+                parent = parents[op]
+                if parent and parent not in live:
                     pending.append(parent)
 
     def _kept(self, items: Sequence[_T], receivers: Sequence[Value]) -> tuple[_T, ...]:
-        """Items before the last `len(receivers)` all stay."""
+        """The items whose receivers are live. Those before the last `len(receivers)` all stay."""
         fixed = len(items) - len(receivers)
         return (*items[:fixed], *(item for item, to in zip(items[fixed:], receivers, strict=True) if to in self.live))
 

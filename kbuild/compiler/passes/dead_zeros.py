@@ -25,7 +25,7 @@ class _ReadsUnset(Exception):
 
 
 def remove_dead_zeros(module: Module) -> Module:
-    """In place."""
+    """Removes the dead zeros in place, and returns the module."""
     finder = _Finder()
     for function in module.functions:
         for region in [function.body, *(region for op in function.body.walk() for region in op.regions)]:
@@ -47,7 +47,9 @@ class _Finder:
         self.fills = cache(self._fills)
 
     def is_dead(self, function: Function, region: Region, store: Op) -> bool:
-        """The variable is the region's own, so nothing sees it afterwards."""
+        """Whether nothing reads what `store` stores. Its variable is the region's own, so nothing sees it
+        afterwards.
+        """
         variable = store.operands[0]
         scan = _Scan(self, self.uses(function)[variable], variable)
         uses = scan.uses[region]
@@ -149,7 +151,7 @@ class _Scan:
         return any(each[:length] in stored for each in (path, counted) for length in range(len(path) + 1))
 
     def _note(self, path: Path, stored: set[Path]) -> None:
-        """Once all the members of a part have been stored, so has the part."""
+        """Records that a part is stored, and so is its parent if that completes it."""
         stored.add(path)
         if not path:
             return

@@ -32,28 +32,30 @@ _LOOP_EXITS = frozenset([ops.BREAK, ops.CONTINUE])
 
 
 def remove_exits(function: Function) -> Function:
-    """It returns only at its end, and each loop's only exits are a last `if (...) break` and `continue`."""
+    """The function, rewritten to return only at its end, with each loop's exits as `remove_loop_exits` leaves them."""
     return remove_loop_exits(remove_returns(function), lambda loop: True)
 
 
 def remove_loop_exits(function: Function, chosen: Callable[[Op], bool]) -> Function:
-    """A chosen loop continues only at its end, and breaks only there or by a last `if (...) break`."""
+    """Rewrites each chosen loop to continue only at its end, and to break only there or by a last `if (...) break`."""
     return _LoopExits(function, chosen, early_breaks=False).run()
 
 
 def remove_returns(function: Function) -> Function:
-    """It returns only at its end. A `return` in a loop becomes a `break`."""
+    """The function, rewritten to return only at its end. A `return` in a loop becomes a `break`."""
     exits = Exits()
     return _Returns(function).run() if any(exits.of(op) for op in function.body.ops[:-1]) else function
 
 
 def hoist_loop_exits(function: Function, chosen: Callable[[Op], bool]) -> Function:
-    """A chosen loop continues only at its end, and breaks only there or at the end of an arm directly in its body."""
+    """Rewrites each chosen loop to continue only at its end, and to break only there or at the end of a top-level
+    arm.
+    """
     return _LoopExits(function, chosen, early_breaks=True).run()
 
 
 def open_counted_loops(function: Function, chosen: Callable[[Op], bool]) -> Function:
-    """A chosen `for` becomes a `loop`, so that its test is a `break` like any other."""
+    """Rewrites each chosen `for` as a `loop`, so that its test is a `break` like any other."""
     return _CountedLoops(function, chosen).run()
 
 
@@ -132,7 +134,10 @@ class _Flagging(Rewriter):
         runs: list[list[Op]] = [[]]  # only the last op of each may leave
         variables: list[Op] = []  # declared before the guards, which they may outlive
         for op in old_ops[:-1] if falls_through else old_ops:
-            (variables if op.kind is ops.VARIABLE else runs[-1]).append(op)
+            if op.kind is ops.VARIABLE:
+                variables.append(op)
+            else:
+                runs[-1].append(op)
             if self.leaves(op, flags):
                 runs.append([])
         last_use = {value: index for index, run in enumerate([*runs, [end]]) for value in _used_in(run)}
@@ -153,10 +158,16 @@ class _Flagging(Rewriter):
         self.rewrite_all(run[:-1])
         if not self.builder.terminated:
             self.builder.span = run[-1].span
-            (self.flag_inside if run[-1].regions else self.record)(run[-1], flags)
+            if run[-1].regions:
+                self.flag_inside(run[-1], flags)
+            else:
+                self.record(run[-1], flags)
 
     def _copy_guarded(self, run: list[Op], wanted: set[Value], flags: _Flags) -> None:
-        """Addresses and subscripts that are `wanted` later are worked out again, so that analyses can follow them."""
+        """Copies ops under a test that no exit has been taken.
+
+        Addresses and subscripts that are `wanted` later are worked out again, so that analyses can follow them.
+        """
         builder, repeated = self.builder, []
         for op in reversed(run):
             if may_run_early(op) and not has_floats(op.result.type) and op.result in wanted:

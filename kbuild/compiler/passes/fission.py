@@ -1,15 +1,15 @@
-"""Cuts a cooperating kernel into stretches, so that one CPU thread can run a whole block.
+"""Cuts a cooperating kernel into barrier-free regions, so that one CPU thread can run a whole block.
 
-    %v = load %p                     stretch 1:  spills.v[rank] = load %p;  return 2
-    loop {                           stretch 2:  if !%c { return 4 };  return 3
-      if !%c { break }        =>     stretch 3:  store %q, spills.v[rank];  return 2
-      barrier                        stretch 4:  return 0
+    %v = load %p                     region 1:   spills.v[rank] = load %p;  return 2
+    loop {                           region 2:   if !%c { return 4 };  return 3
+      if !%c { break }        =>     region 3:   store %q, spills.v[rank];  return 2
+      barrier                        region 4:   return 0
       store %q, %v
     }                                schedule:   1, repeat while a thread waits for 2: [2, barrier, 3], 4
 
-A stretch is a function that takes one thread to the next place where threads meet, and returns the number of the
-stretch that it then waits for, or 0 when it is done. The schedule goes through the stretches in program order, and
-runs each for the threads that wait for it. So threads that part are together again where their paths join, any exit
+Each barrier-free region is a function that takes one thread to the next sync point, and returns the number of the
+region that it then waits for, or 0 when it is done. The schedule goes through the regions in program order, and
+runs each for the threads that wait for it. So threads that diverge reconverge where their paths join, any exit
 is just another number, and nothing ever waits for a thread that will not come.
 """
 
@@ -33,16 +33,16 @@ from kbuild.compiler.passes.exits import Exits, open_counted_loops
 _SPILL_LENGTH = 1024 + 16
 _MAX_RECOMPUTED_OPS = 12
 _DONE = 0
-WAITING_FOR = 0  # the field of the spills that holds each thread's next stretch
+WAITING_FOR = 0  # the field of the spills that holds each thread's next region
 
 
-class Stretch(NamedTuple):
+class BarrierFreeRegion(NamedTuple):
     number: int
     everyone: bool  # every thread of the block is known to wait for it
 
 
-class Meeting(NamedTuple):
-    """A barrier or a wave op, among the threads that wait for stretch `number`. The rest are fields of the spills."""
+class SyncPoint(NamedTuple):
+    """A barrier or a wave op, among the threads that wait for region `number`. The rest are fields of the spills."""
 
     op: Op
     number: int
@@ -52,19 +52,19 @@ class Meeting(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """Its steps run until no thread waits for stretch `number`."""
+    """A loop of the schedule, whose steps run until no thread waits for region `number`."""
 
     number: int
     steps: list[Step]
 
 
-Step = Stretch | Meeting | Repeat
+Step = BarrierFreeRegion | SyncPoint | Repeat
 
 
 class Schedule(NamedTuple):
     steps: list[Step]
-    stretches: dict[int, Function]  # each takes a pointer to the spills, and then the kernel's parameters
-    spills: Struct  # an array for each value that outlives a stretch
+    regions: dict[int, Function]  # each takes a pointer to the spills, and then the kernel's parameters
+    spills: Struct  # an array for each value that outlives a region
 
 
 def cooperates(op: Op) -> bool:
@@ -72,11 +72,14 @@ def cooperates(op: Op) -> bool:
 
 
 def fission(kernel: Function, spill_length: int = _SPILL_LENGTH) -> Schedule:
-    """Its barriers and wave ops must all be in its own body. A block has at most `spill_length` threads."""
+    """The schedule that runs a block of at most `spill_length` threads.
+
+    The kernel's barriers and wave ops must all be in its own body.
+    """
     plan = _Plan(open_counted_loops(kernel, OpSearch(cooperates)), spill_length)
-    # Last first: by the time that a value is defined, it is known whether a later stretch wants it.
-    stretches = {number: _StretchWriter(plan, number).write(start) for number, start in reversed(plan.starts.items())}
-    return Schedule(plan.steps, dict(reversed(stretches.items())), plan.spills)
+    # Last first: by the time that a value is defined, it is known whether a later region wants it.
+    regions = {number: _RegionWriter(plan, number).write(start) for number, start in reversed(plan.starts.items())}
+    return Schedule(plan.steps, dict(reversed(regions.items())), plan.spills)
 
 
 class _Jump(NamedTuple):
@@ -89,7 +92,7 @@ def _is_active_mask(value: Value) -> bool:
 
 
 def passed_values(op: Op) -> tuple[Value, ...]:
-    """The threads at a wave op are all in an earlier `active_mask`, so that mask need not be worked out for it."""
+    """The operands that an op needs. A wave op needs no earlier `active_mask`, since all its threads are in that."""
     return op.operands[1:] if cooperates(op) and op.operands and _is_active_mask(op.operands[0]) else op.operands
 
 
@@ -100,14 +103,14 @@ class _Plan:
         self.spills = Struct(f"{kernel.name}_spills")
         self.new_field("waiting_for", UINT)
         self.homes: dict[Value, int] = {}
-        self.jumps: dict[Op, _Jump] = {}  # the ops that end a stretch, but for `if` and `return`
+        self.jumps: dict[Op, _Jump] = {}  # the ops that end a region, but for `if` and `return`
         self.starts: dict[int, list[Op]] = {}  # in program order
         self.costs = dict.fromkeys(kernel.parameters, 0)  # of the values that are cheaper to recompute than to spill
         self._used: set[Value] = set()
         self._escaped: set[Value] = set()
         for op in kernel.body.walk():
             self._survey(op)
-        self._meets = OpSearch(lambda op: cooperates(op) and not self.is_idle(op))
+        self._synchronises = OpSearch(lambda op: cooperates(op) and not self.is_idle(op))
         self._exits = Exits()
         self._numbers = count(_DONE + 1)
         self.steps = self._plan_from(next(self._numbers), kernel.body, everyone=True)
@@ -129,41 +132,40 @@ class _Plan:
 
     def _survey(self, op: Op) -> None:
         self._used.update(passed_values(op))
-        only_accesses_first = op.kind in (ops.LOAD, ops.STORE, ops.MEMBER)
-        self._escaped.update(
-            base_of(each) for each in op.operands[only_accesses_first:] if isinstance(each.type, Pointer)
-        )
+        passed_on = op.operands[1:] if op.kind in (ops.LOAD, ops.STORE, ops.MEMBER) else op.operands
+        self._escaped.update(base_of(each) for each in passed_on if isinstance(each.type, Pointer))
         if op.kind.is_pure and not op.kind.libm:
             cost = sum(
                 0 if is_constant(each) else self.costs.get(each, _MAX_RECOMPUTED_OPS + 1) for each in op.operands
             )
-            cost += op.kind is not ops.EXTRACT
+            if op.kind is not ops.EXTRACT:
+                cost += 1
             if cost <= _MAX_RECOMPUTED_OPS:
                 self.costs[op.result] = cost
 
     def _plan_from(self, number: int, region: Region, everyone: bool = False) -> list[Step]:
-        self.starts[number] = self._first_stretch(region, 0)
-        return [Stretch(number, everyone), *self._plan(region, everyone)]
+        self.starts[number] = self._ops_until_sync(region, 0)
+        return [BarrierFreeRegion(number, everyone), *self._plan(region, everyone)]
 
-    def _first_stretch(self, region: Region, start: int) -> list[Op]:
+    def _ops_until_sync(self, region: Region, start: int) -> list[Op]:
         end = next(
-            (index for index in range(start, len(region.ops)) if self._meets(region.ops[index])), len(region.ops)
+            (index for index in range(start, len(region.ops)) if self._synchronises(region.ops[index])), len(region.ops)
         )
         return region.ops[start : end + 1]
 
     def _plan(self, region: Region, everyone: bool = False) -> list[Step]:
-        """The steps that follow the stretch in which `region` begins."""
+        """The steps that follow the barrier-free region in which this IR region begins."""
         steps: list[Step] = []
         for index, op in enumerate(region.ops):
             everyone = everyone and not self._exits.of(op)
-            if op.kind is ops.VARIABLE and op.result in self._escaped and self._meets(region):
+            if op.kind is ops.VARIABLE and op.result in self._escaped and self._synchronises(region):
                 self.home(op.result)
-            if self._meets(op):
+            if self._synchronises(op):
                 after = next(self._numbers)
                 steps += self._plan_op(op, after)
                 if region.ops[index + 1].kind is not ops.UNREACHABLE:
-                    self.starts[after] = self._first_stretch(region, index + 1)
-                    steps.append(Stretch(after, everyone))
+                    self.starts[after] = self._ops_until_sync(region, index + 1)
+                    steps.append(BarrierFreeRegion(after, everyone))
         return steps
 
     def _plan_op(self, op: Op, after: int) -> list[Step]:
@@ -178,18 +180,19 @@ class _Plan:
             return [Repeat(enter.number, self._plan_from(enter.number, body))]
         fields = tuple(self.new_field(value.name, value.type) for value in passed_values(op))
         self.jumps[op] = _Jump(after, fields)
-        has_mask = bool(fields) and len(fields) == len(op.operands)
-        return [Meeting(op, after, fields[0] if has_mask else None, fields[has_mask:], leave.destinations)]
+        if fields and len(fields) == len(op.operands):  # the first is a mask
+            return [SyncPoint(op, after, fields[0], fields[1:], leave.destinations)]
+        return [SyncPoint(op, after, None, fields, leave.destinations)]
 
 
-class _StretchWriter(Rewriter):
+class _RegionWriter(Rewriter):
     def __init__(self, plan: _Plan, number: int) -> None:
         super().__init__(plan.kernel, {})
         self.plan = plan
         self.spills = Value(types.pointer(plan.spills), "spills")
         self.builder = Builder(
             Function(
-                f"{plan.kernel.name}_stretch_{number}",
+                f"{plan.kernel.name}_region_{number}",
                 Region(self.spills, *self.builder.function.parameters),
                 UINT,
                 span=plan.kernel.span,

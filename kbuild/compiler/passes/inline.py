@@ -22,7 +22,7 @@ Choice = Callable[[Function, Sequence[Value]], bool]
 
 
 def inlined_sizes() -> Callable[[Function], int]:
-    """Tells how many ops a function would have with every call inlined, and remembers."""
+    """A memoised function that tells how many ops a function would have with every call inlined."""
 
     @cache
     def size(function: Function) -> int:
@@ -32,14 +32,18 @@ def inlined_sizes() -> Callable[[Function], int]:
 
 
 class Inliner:
-    """Calls in the copied code are offered to `chosen` too, with the arguments that they now have."""
+    """Inlines the calls that `chosen` picks. It is asked about calls in the copied code too, with their new
+    arguments.
+    """
 
     def __init__(self, chosen: Choice) -> None:
         self.chosen = chosen
         self.without_returns = cache(remove_returns)
 
     def inline(self, function: Function, callees: dict[Function, Function] | None = None) -> Function:
-        """`callees` has the new versions of functions that stay calls."""
+        """A copy of the function with the chosen calls inlined. `callees` has the new versions of those that stay
+        calls.
+        """
         return _Copier(function, callees or {}, self).run()
 
 
@@ -51,7 +55,8 @@ class _Copier(Rewriter):
         self.copied = 0
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        self.copied += self.depth > 0
+        if self.depth > 0:
+            self.copied += 1
         if self.copied > MAX_INLINED_OPS:
             raise error(
                 f"`{self.original.name}` passes the limit of {MAX_INLINED_OPS:,} operations once calls are inlined",

@@ -5,7 +5,7 @@
       wave_reduce %lanes, %x                  wave_reduce %taken, %x
     }                                       }
 
-The mask starts as the lanes that exist. Lanes vote wherever they may part before a wave op, and a loop carries the
+The mask starts as the lanes that exist. Lanes vote wherever they may diverge before a wave op, and a loop carries the
 mask of those still in it. A mask that the user gives is cut down to the lanes that are here, as on the CPU.
 """
 
@@ -28,7 +28,7 @@ def is_wave_op(op: Op) -> bool:
 
 
 def add_lane_masks(kernel: Function) -> Function:
-    """Its wave ops must all be in its own body."""
+    """The kernel, with an explicit mask for each wave op. Those must all be in its own body."""
     kernel, waves = converge_barriers(kernel), OpSearch(is_wave_op)
 
     def may_diverge(loop: Op) -> bool:

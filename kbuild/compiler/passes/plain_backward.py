@@ -1,4 +1,4 @@
-"""Gives an entry point a backward kernel that takes `loadOnce` and `storeOnce` for `load` and `store`.
+"""Returns an entry point a backward kernel that takes `loadOnce` and `storeOnce` for `load` and `store`.
 
     kernel @f.bwd { if trusts_once { store ... } else { accumulate ... } }   ->   kernel @f.plain_bwd { accumulate ... }
 

@@ -27,7 +27,7 @@ def plain_access(builder: Builder, op: Op, operands: Sequence[Value]) -> tuple[V
 
 
 class KeepPrimal(Rewriter):
-    """A derivative that is zero must stay zero, even times an infinite partial.
+    """Lowers those ops, so that a derivative that is zero stays zero, even times an infinite partial.
 
     Testing at each product would be slow. So a value that is only multiplied out from one such derivative is left
     unchecked, with that derivative as its gate, until something else uses it.

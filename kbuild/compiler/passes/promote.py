@@ -41,7 +41,7 @@ class _Variable:
 
 
 class _Slot(NamedTuple):
-    """What becomes one SSA value at a time."""
+    """A variable, or a part of one, that one SSA value stands for at a time."""
 
     variable: _Variable
     path: Path
@@ -51,13 +51,12 @@ class _Slot(NamedTuple):
     def name(self) -> str | None:
         name, type = self.variable.address.name, self.variable.type
         for index in self.path if name else ():
-            part = (
-                type.fields[index].name
-                if isinstance(type, Struct)
-                else "xyzw"[index]
-                if isinstance(type, Vector) and type.length <= 4
-                else index
-            )
+            if isinstance(type, Struct):
+                part = type.fields[index].name
+            elif isinstance(type, Vector) and type.length <= 4:
+                part = "xyzw"[index]
+            else:
+                part = str(index)
             name, type = f"{name}_{part}", types.member_type(type, index)
         return name
 
@@ -76,13 +75,13 @@ class Promote(Rewriter):
         self.addresses: dict[Value, tuple[_Variable, tuple[Value, ...]]] = {}  # each with its chain of indices
         self._survey(function.body, False)
         self.addresses = {address: entry for address, entry in self.addresses.items() if entry[0].promoted}
-        self.changed: dict[Op, list[_Slot]] = {}
-        self._find_changes(function.body)
+        self.written: dict[Op, list[_Slot]] = {}
+        self._find_writes(function.body)
         self.current: dict[_Slot, Value] = {}
         self.carried: list[_Slot] = []  # by the nearest loop
 
     def _survey(self, region: Region, pinned: bool) -> None:
-        """`pinned` is within an op that has no results to pass values out by."""
+        """Finds how each variable is used. `pinned` is set within an op that has no results to pass values out by."""
         for op in region.ops:
             if op.kind is ops.VARIABLE:
                 self.addresses[op.result] = _Variable(op.result, op.attribute, region), ()
@@ -109,7 +108,7 @@ class Promote(Rewriter):
             variable, tuple(int(index.number) for index in indices if isinstance(index, Constant)), pointee(address)
         )
 
-    def _find_changes(self, region: Region) -> dict[_Slot, None]:
+    def _find_writes(self, region: Region) -> dict[_Slot, None]:
         """The slots that the region stores to, of variables from outside it."""
         found: dict[_Slot, None] = {}
         for op in region.ops:
@@ -117,8 +116,8 @@ class Promote(Rewriter):
                 if self.addresses[op.operands[0]][0].region is not region:
                     found.update(dict.fromkeys(self._slots_at(op.operands[0])))
             elif op.regions:
-                self.changed[op] = list({slot: None for inner in op.regions for slot in self._find_changes(inner)})
-                found.update((slot, None) for slot in self.changed[op] if slot.variable.region is not region)
+                self.written[op] = list({slot: None for inner in op.regions for slot in self._find_writes(inner)})
+                found.update((slot, None) for slot in self.written[op] if slot.variable.region is not region)
         return found
 
     def _now(self, slots: list[_Slot]) -> list[Value]:
@@ -169,10 +168,10 @@ class Promote(Rewriter):
         return self.builder.make(type, [self._assemble(member, parts) for member in types.member_types(type)])
 
     def _branch(self, op: Op) -> tuple[Value, ...]:
-        builder, slots = self.builder, self.changed[op]
+        builder, slots = self.builder, self.written[op]
         (condition,), before = self.operands(op), self._now(slots)
         if isinstance(condition, Constant):
-            *body, end = op.regions[not condition.number].ops
+            *body, end = op.regions[0 if condition.number else 1].ops
             self.rewrite_all(body if end.kind is ops.YIELD else [*body, end])
             return tuple(self.operands(end))
         arms = []
@@ -195,7 +194,7 @@ class Promote(Rewriter):
         return results[: len(op.results)]
 
     def _loop(self, op: Op) -> tuple[Value, ...]:
-        builder, slots = self.builder, self.changed[op]
+        builder, slots = self.builder, self.written[op]
         initial = [*self.operands(op), *self._now(slots)]
         arguments = [Value(slot.type, slot.name) for slot in slots]
         body = Region(*self.region_like(op.regions[0]).arguments, *arguments)

@@ -30,7 +30,7 @@ class _Localiser:
         self.used: dict[Function, list[StaticVariable] | None] = {}
 
     def statics(self, function: Function) -> list[StaticVariable]:
-        """Each after those that its initial value needs."""
+        """The `static` variables that a function reaches, each after those that its initial value needs."""
         if function not in self.used:
             self.used[function] = None
             found: list[StaticVariable] = []

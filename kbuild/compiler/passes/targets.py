@@ -15,7 +15,7 @@ from kbuild.compiler.options import BACKENDS, Backend
 
 
 def pick_target(module: Module, target: Backend) -> Module:
-    """The functions keep their order, and those that reach no switch stay the same objects."""
+    """The module for one target. The functions keep their order, and those that reach no switch are not copied."""
     switches = OpSearch(lambda op: op.kind is ops.TARGET_SWITCH)
     done: dict[Function, Function] = {}
     for function in module.functions:

@@ -13,11 +13,11 @@ from kbuild.compiler.passes.promote import Promote
 
 
 def tidied(function: Function, effects: Effects | None = None) -> Function:
-    """A copy. `effects` is asked only about callees."""
+    """A copy with its variables promoted and its dead code removed. `effects` is asked only about callees."""
     return remove_dead_code(Promote(function, {}).run(), effects or Effects())
 
 
 def tidy(function: Function) -> Function:
-    """In place, unless it has variables to promote."""
+    """Like `tidied`, but it works in place if there are no variables to promote."""
     has_variables = any(op.kind is ops.VARIABLE for op in function.body.walk())
     return tidied(function) if has_variables else remove_dead_code(function, Effects())

@@ -17,30 +17,32 @@ from kbuild.compiler.ir.numbers import Number, convert
 from kbuild.compiler.ir.rewriter import Rewriter
 
 # In ops after unrolling. Past them the loop stays, which changes no result.
-_UNASKED = 400
-_ASKED = 4_000
-_PER_FUNCTION = 50_000
+_MAX_OPS = 400
+_MAX_OPS_WITH_HINT = 4_000
+_MAX_OPS_PER_FUNCTION = 50_000
 
 
-class _SingleTurn(ops.Loop):
+class _SingleIteration(ops.Loop):
     """The attribute of a `loop` that never continues, such as a `switch`."""
 
 
-def mark_single_turns(function: Function) -> None:
-    """In place. It must come before `remove_exits`, which gives every loop a `continue`."""
+def mark_single_iterations(function: Function) -> None:
+    """Marks the loops that never continue. It must come before `remove_exits`, which gives each a `continue`."""
     for op in function.body.walk():
         if op.kind is ops.LOOP and not exits_by(op, ops.CONTINUE):
-            op.attribute = _SingleTurn(*op.attribute)
+            op.attribute = _SingleIteration(*op.attribute)
 
 
 class Unroll(Rewriter):
     def __init__(self, function: Function, callees: dict[Function, Function]) -> None:
         super().__init__(function, callees)
-        self.budget = _PER_FUNCTION
+        self.budget = _MAX_OPS_PER_FUNCTION
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        if op.kind is ops.LOOP and (isinstance(op.attribute, _SingleTurn) or op.regions[0].ops[-1].kind is ops.BREAK):
-            return self._single_turn(op)
+        if op.kind is ops.LOOP and (
+            isinstance(op.attribute, _SingleIteration) or op.regions[0].ops[-1].kind is ops.BREAK
+        ):
+            return self._single_iteration(op)
         counters = self._counters(op) if op.kind is ops.FOR else None
         if counters is None:
             return super().rewrite(op)
@@ -52,12 +54,12 @@ class Unroll(Rewriter):
         return tuple(carried)
 
     def _counters(self, loop: Op) -> Sequence[Number] | None:
-        """None if it stays a loop."""
+        """The counter's value in each iteration, or None if the loop is not to be unrolled."""
         counters, (body,) = self._range(loop), loop.regions
         if counters is None or loop.attribute.unroll == 1 or list(loop_exits(body)) != body.ops[-1:]:
             return None
         size = self._unrolled_size(loop)
-        if size > min(self.budget, _ASKED if loop.attribute.unroll == 0 else _UNASKED):
+        if size > min(self.budget, _MAX_OPS_WITH_HINT if loop.attribute.unroll == 0 else _MAX_OPS):
             return None
         self.budget -= size
         return counters
@@ -71,16 +73,16 @@ class Unroll(Rewriter):
         if not is_stepped(op):
             return range(counter, stop, step)
         counters = accumulate(
-            repeat(step, _ASKED), lambda at, by: int(convert(at + by, bounds[0].type)), initial=counter
+            repeat(step, _MAX_OPS_WITH_HINT), lambda at, by: int(convert(at + by, bounds[0].type)), initial=counter
         )
         return list(takewhile(lambda at: op.attribute.test.fold(at, stop), counters))
 
     def _unrolled_size(self, op: Op) -> int:
         inside = sum(self._unrolled_size(inner) for region in op.regions for inner in region.ops)
         counters = self._range(op) if op.regions else None
-        return 1 + inside * (1 if counters is None else len(counters[: _ASKED + 1]))
+        return 1 + inside * (1 if counters is None else len(counters[: _MAX_OPS_WITH_HINT + 1]))
 
-    def _single_turn(self, loop: Op) -> tuple[Value, ...]:
+    def _single_iteration(self, loop: Op) -> tuple[Value, ...]:
         (body,) = loop.regions
         self.values.update(zip(body.arguments, self.operands(loop), strict=True))
         leave = exits_by(loop, ops.BREAK)[0]

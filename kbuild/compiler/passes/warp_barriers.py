@@ -23,7 +23,7 @@ from kbuild.compiler.passes.tidy import tidied
 
 
 def converge_barriers(kernel: Function) -> Function:
-    """The kernel itself, if its threads are sure to agree about each barrier."""
+    """The kernel with its divergent barriers predicated; the same object if its threads surely agree about each."""
     barriers = OpSearch(lambda op: op.kind is ops.BARRIER)
     if all(op.kind is ops.BARRIER for op in filter(barriers, kernel.body.ops)):
         return kernel
@@ -34,7 +34,7 @@ def converge_barriers(kernel: Function) -> Function:
 
 
 class _Predicate(Rewriter):
-    """Within a divergent op every lane follows the control flow, but only the active ones do anything."""
+    """Predicates divergent ops: every lane follows their control flow, but only the active ones do anything."""
 
     def __init__(self, kernel: Function, barriers: OpSearch, divergent: set[Op]) -> None:
         super().__init__(kernel, {})
@@ -84,7 +84,8 @@ class _Predicate(Rewriter):
         for has_barrier, group in groupby((op for op in old_ops if op.kind is not ops.VARIABLE), self.barriers):
             if not has_barrier:
                 self._guarded(list(group), active)
-            for op in group if has_barrier else ():
+                continue
+            for op in group:
                 results = self._compound(op, active) if op.regions else self.builder.op(ops.BARRIER)
                 self.values.update(zip(op.results, results, strict=True))
 

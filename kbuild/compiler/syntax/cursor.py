@@ -76,7 +76,7 @@ class Cursor:
         return items
 
     def attempt(self, parse: Callable[[], _T]) -> _T | None:
-        """What `parse` gives, or None with the position unchanged."""
+        """Parses speculatively: returns what `parse` does, or None with the position unchanged."""
         position, depth = self.position, self.depth
         try:
             return parse()
@@ -88,7 +88,7 @@ class Cursor:
             return None
 
     def descend(self) -> None:
-        """The caller restores `depth`."""
+        """Enters one more level of nesting, up to the limit. The caller restores `depth`."""
         self.depth += 1
         if self.depth > MAX_NESTING:
             message = f"this is nested more than {MAX_NESTING} levels deep"

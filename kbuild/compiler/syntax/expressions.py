@@ -44,12 +44,13 @@ class ExpressionParser(Cursor):
         depth = self.depth
         self.descend()
         result = self.binary(0)
+        operator = self.operator()
         if self.accept("?"):
             if_true = self.expression()
             self.expect(":")
             if_false = self.assignment()
             result = tree.Conditional(self.since(result.span), result, if_true, if_false)
-        elif (operator := self.operator()) in _ASSIGNMENTS:
+        elif operator in _ASSIGNMENTS:
             self.skip_operator(operator)
             value = self.assignment()
             result = tree.Assign(self.since(result.span), operator[:-1], result, value)
@@ -73,11 +74,13 @@ class ExpressionParser(Cursor):
     def binary(self, lowest: int, in_generic: bool = False) -> tree.Expression:
         """unary (binary-operator unary)*"""
         left = self.unary()
-        while _PRECEDENCE.get(operator := self.operator(), -1) >= lowest and not (in_generic and operator[0] == ">"):
+        while True:
+            operator = self.operator()
+            if _PRECEDENCE.get(operator, -1) < lowest or (in_generic and operator[0] == ">"):
+                return left
             self.skip_operator(operator)
             right = self.type() if operator in ("is", "as") else self.binary(_PRECEDENCE[operator] + 1, in_generic)
             left = tree.Binary(self.since(left.span), operator, left, right)
-        return left
 
     def unary(self) -> tree.Expression:
         """prefix-operator unary | "(" type ")" unary | postfix"""
@@ -117,7 +120,8 @@ class ExpressionParser(Cursor):
 
     def _postfix(self, base: tree.Expression) -> tree.Expression:
         """primary ("(" arguments ")" | "[" arguments "]" | ("." | "::" | "->") name | "++" | "--" | generics)*"""
-        while (text := self.token.text) in _POSTFIXES:
+        while self.token.text in _POSTFIXES:
+            text = self.token.text
             self.descend()
             if text == "<":
                 arguments = self._generic_arguments_of(base)
@@ -225,7 +229,7 @@ class ExpressionParser(Cursor):
         raise self.unexpected("an expression")
 
     def _tuple(self, start: Span) -> tree.Expression:
-        """Since Slang 2026, a comma between parentheses is no operator."""
+        """The rest of a parenthesised list. Since Slang 2026, its commas make a tuple and are not operators."""
         items = self.separated(self.assignment, ")")
         return items[0] if len(items) == 1 else tree.Call(self.since(start), tree.Name(start, "makeTuple"), items)
 

@@ -1,4 +1,4 @@
-"""Text to tokens. The lexer never fails: what it cannot read is a token that the parser refuses."""
+"""Text to tokens. The lexer never fails: what it cannot read is a token that the parser rejects."""
 
 from __future__ import annotations
 
@@ -72,4 +72,4 @@ def too_many_tokens(span: Span | None) -> LimitExceeded:
 
 
 def spell(tokens: list[Token]) -> str:
-    return "".join(" " * token.spaced + token.text for token in tokens).strip()
+    return "".join(f" {token.text}" if token.spaced else token.text for token in tokens).strip()

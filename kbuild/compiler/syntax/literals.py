@@ -19,15 +19,18 @@ _ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "a": "\a", "b": "\b", "f": "\f", "v
 
 
 def number(token: Token) -> tuple[Number, Scalar | None]:
-    """Its value and its type. A float with no suffix has no type yet."""
+    """A number token's value and type. A float with no suffix has no type yet."""
     if token.kind == "char":
-        if len(character := string(token)) != 1:
+        character = string(token)
+        if len(character) != 1:
             raise error("a character literal holds one character", token.span)
         return ord(character), INT
     text = token.text.lower().replace("_", "")
-    if match := _INTEGER.fullmatch(text):
+    match = _INTEGER.fullmatch(text)
+    if match:
         return _integer(match[1], match[2], token)
-    if (match := _FLOAT.fullmatch(text)) and (match[2] or not match[1].isdigit()):
+    match = _FLOAT.fullmatch(text)
+    if match and (match[2] or not match[1].isdigit()):
         digits, suffix = match.groups()
         type = types.HALF if "h" in suffix else types.DOUBLE if "l" in suffix else types.FLOAT if suffix else None
         try:

@@ -46,7 +46,7 @@ def _quoted(text: str) -> str:
 
 
 def _size(tokens: list[Token]) -> int:
-    """Long strings count for more, since they may be joined."""
+    """What some tokens count for against the limit. Long strings count for more, since they may be joined."""
     return len(tokens) + sum([len(token.text) for token in tokens]) // 32
 
 
@@ -56,7 +56,7 @@ def _hiding(token: Token, hidden: frozenset[str]) -> Token:
 
 
 class Expander:
-    """Tokens from a macro's body take the span of its use, so that errors point at the user's line."""
+    """Expands macros. Tokens from a macro's body take the span of its use, so that errors point at the user's line."""
 
     def __init__(self) -> None:
         self.macros: dict[str, Macro] = {}
@@ -91,7 +91,10 @@ class Expander:
         open_parentheses = 0
         while pending and (open_parentheses or pending[-1].text != ")"):
             token = pending.pop()
-            open_parentheses += (token.text == "(") - (token.text == ")")
+            if token.text == "(":
+                open_parentheses += 1
+            elif token.text == ")":
+                open_parentheses -= 1
             if (
                 token.text == ","
                 and not open_parentheses

@@ -43,7 +43,7 @@ def search(names: list[str], beside: Path, options: Options, files: Files) -> Pa
 
 
 class Preprocessor:
-    """Serves one file and what it `#include`s: macros do not cross an `import`."""
+    """Preprocesses one file and what it `#include`s. Macros do not cross an `import`."""
 
     def __init__(self, options: Options, files: Files) -> None:
         self.options = options
@@ -68,7 +68,7 @@ class Preprocessor:
         self.paths[source] = path
         source.require_text("\0")  # a comment may be in any encoding
         tokens = self._tokens.get(source) or self._tokens.setdefault(source, tokenize(source))
-        self._tokens_left -= len(tokens) + _TOKENS_PER_INCLUDE * (depth > 0)
+        self._tokens_left -= len(tokens) + (_TOKENS_PER_INCLUDE if depth > 0 else 0)
         if self._tokens_left < 0:
             raise too_many_tokens(named_at)
         if depth > MAX_INCLUDE_DEPTH:

@@ -46,12 +46,15 @@ class StatementParser(ExpressionParser):
         return items
 
     def _skip_broken(self, start: int) -> list[tree.Broken]:
-        """Skip to the end of what began at `start`, and give the names that it seems to declare."""
+        """Skip to the end of what began at `start`, and return the names that it seems to declare."""
         failed, braces, names = self.position, 0, []
         self.seek(start)
         while self.token.kind != "end" and (braces or self.token.text != "}" or self.position == start):
             token = self.advance()
-            braces += (token.text == "{") - (token.text == "}" and braces > 0)
+            if token.text == "{":
+                braces += 1
+            elif token.text == "}" and braces > 0:
+                braces -= 1
             if not braces and (token.kind == "name" or token.text in (">", "*")) and self.at_name():
                 names.append(tree.Broken(self.token.span, self.token.text, tree.Prefix()))
             if not braces and self.position > failed and token.text in (";", "}"):

@@ -105,14 +105,14 @@ class Unary(Expression):
 
 @node
 class Binary(Expression):
-    """Also `,`, `is` and `as`."""
+    """A binary operator, or one of `,`, `is` and `as`."""
 
     operator: str
     left: Expression
     right: Expression
 
     def chain(self) -> list[Binary]:
-        """Those down its left, innermost first: generated code has sums of thousands of terms, too deep to recurse."""
+        """The operators down its left side, innermost first. Generated sums have thousands, too deep to recurse."""
         links = [self]
         while isinstance(links[-1].left, Binary):
             links.append(links[-1].left)
@@ -171,7 +171,7 @@ class Prefix:
 
 @node
 class Declaration(Statement):
-    """`span` is that of the name."""
+    """A named declaration. `span` is that of the name."""
 
     name: str
     prefix: Prefix
@@ -179,7 +179,7 @@ class Declaration(Statement):
 
 @node
 class Variable(Declaration):
-    """Also a field or a parameter. `let` is the modifier `const`."""
+    """A variable, a field or a parameter. `let` is the modifier `const`."""
 
     type: Expression | None
     initial: Expression | None
@@ -187,7 +187,7 @@ class Variable(Declaration):
 
 @node
 class Function(Declaration):
-    """Also `__init`, `operator+`, and accessors, which are named as in `get area` and `set []`."""
+    """A function, `__init`, an operator or an accessor. Accessors are named as in `get area` and `set []`."""
 
     parameters: list[Variable]
     result: Expression | None
@@ -209,7 +209,7 @@ class Interface(Container):
 
 
 class Enum(Container):
-    """Its members are Variables with no type."""
+    """An enum, whose members are Variables with no type."""
 
 
 class Namespace(Container):
@@ -233,7 +233,7 @@ class Using(Declaration):
 
 @node
 class Import(Declaration):
-    """`name` is a path with no ending, or a file name."""
+    """An import. `name` is a path with no ending, or a file name."""
 
     keyword: str  # import, __include, module or implementing
 

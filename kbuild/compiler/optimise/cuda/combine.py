@@ -18,7 +18,7 @@ from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies
 from kbuild.compiler.indices.affine import Affines
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.control import is_loop, most_turns
+from kbuild.compiler.ir.control import is_loop, max_trip_count
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Value, zero
 from kbuild.compiler.ir.numbers import SHORT_SUM
 from kbuild.compiler.ir.rewriter import Rewriter
@@ -151,7 +151,7 @@ class Combine(Rewriter):
         if group.access.tensor in self.sums.tables and not self.threads.of(*atoms, group.enabled):
             self._remark(group, "is summed in registers, then over the block")
             own_loops = self.loops[1:] if self.persistent else self.loops
-            self.until_the_end.add(group, values, many=prod(map(most_turns, own_loops)) > SHORT_SUM)
+            self.until_the_end.add(group, values, many=prod(map(max_trip_count, own_loops)) > SHORT_SUM)
             return True
         lanes, keys = Varies.X if self.tiled else Varies.THREAD, self._keys(atoms)
         apart = [each for each in keys or atoms if self.threads.of(each) & lanes]
@@ -176,7 +176,7 @@ class Combine(Rewriter):
             if loop.kind is ops.FOR and loop.regions[0].arguments[0] in moving:
                 moving.update(self._keys([loop.operands[0]]))
             else:
-                visits *= most_turns(loop)
+                visits *= max_trip_count(loop)
         return visits
 
     def _keys(self, atoms: list[Value]) -> tuple[Value, ...]:

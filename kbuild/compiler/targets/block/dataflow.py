@@ -23,7 +23,7 @@ from kbuild.compiler.passes.counted_loops import FindCountedLoops
 from kbuild.compiler.passes.exits import remove_exits
 from kbuild.compiler.passes.inline import Inliner
 from kbuild.compiler.passes.tidy import tidied
-from kbuild.compiler.passes.unroll import Unroll, mark_single_turns
+from kbuild.compiler.passes.unroll import Unroll, mark_single_iterations
 from kbuild.diagnostics import Span, UserError, error
 
 _LOOP = "this loop cannot be unrolled: it is long, its length is not constant, or it can end early"
@@ -97,7 +97,7 @@ def dataflow_of(kernel: Function, access: Access) -> Dataflow:
 
 
 def _unrolled(function: Function) -> Function:
-    mark_single_turns(function)
+    mark_single_iterations(function)
     return tidied(Unroll(tidied(remove_exits(function)), {}).run())
 
 

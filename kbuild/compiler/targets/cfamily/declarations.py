@@ -31,7 +31,7 @@ _LARGEST_SMALL_VALUE = 64  # bytes: a float4x4
 
 
 def is_large(type: Type) -> bool:
-    """Whether copies are worth avoiding."""
+    """Whether a type is large enough that copies are worth avoiding."""
     return not isinstance(type, Scalar) and types.layout(type).size > _LARGEST_SMALL_VALUE
 
 
@@ -162,7 +162,7 @@ def _float_literal(number: float, type: Scalar) -> str:
     if math.isnan(number):
         return f'__builtin_nan{suffix}("")'
     if math.isinf(number):
-        return f"{'-' * (number < 0)}__builtin_huge_val{suffix}()"
+        return f"{'-' if number < 0 else ''}__builtin_huge_val{suffix}()"
     if type is types.FLOAT:
         for digits in range(6, 10):
             short = float(f"{number:.{digits}g}")

@@ -11,7 +11,7 @@ from kbuild.diagnostics import Remark
 
 
 class TensorLayout(NamedTuple):
-    """As in the runtime's common/variants.h."""
+    """The layout that a variant needs of one tensor: `kb::host::TensorLayout`, field for field."""
 
     offset: int
     element_size: int
@@ -23,7 +23,7 @@ class TensorLayout(NamedTuple):
 
 
 class DeviceVariant(NamedTuple):
-    """As in the runtime's common/variants.h."""
+    """What a CUDA variant needs of a launch: the part of `kb::host::Variant` that the optimiser decides."""
 
     symbol: str
     tensors: tuple[TensorLayout, ...]
@@ -36,9 +36,10 @@ class DeviceVariant(NamedTuple):
 
 
 class DeviceKernel(NamedTuple):
-    """On CUDA, an `extern "C" __global__` of the kernel's parameters, and then a `kb::Fault*` if it has fault sites.
+    """A kernel that has been printed for one back end.
 
-    On the CPU, an `extern "C" kb::CpuKernel`.
+    On CUDA it is an `extern "C" __global__` of the kernel's parameters, and then a `kb::Fault*` if it has fault sites.
+    On the CPU it is an `extern "C" kb::CpuKernel`.
     """
 
     symbol: str

@@ -28,7 +28,7 @@ class DevicePrinter(CPrinter, ABC):
     def shared_place(self, variable: SharedVariable) -> Expression: ...
 
     def emit(self, symbol: str) -> DeviceCode:
-        """The link names start with `symbol`."""
+        """Prints every kernel of the program, under link names that start with `symbol`."""
         program, names = self.program, Names()
         results: dict[Function, DeviceKernel | Unavailable] = {}
         for original, kernel in program.kernels.items():

@@ -31,7 +31,7 @@ def combiner(kind: OpKind | None) -> str:
 
 
 class ExpressionPrinter:
-    """A target overrides `expression` for its own ops."""
+    """Prints ops as expressions. A target overrides `expression` for its own ops."""
 
     math_prefix = "__builtin_"
     signed_overflow_wraps = True  # -fwrapv
@@ -42,7 +42,7 @@ class ExpressionPrinter:
         self.values: dict[Value, Expression] = {}
 
     def include(self, header: str) -> None:
-        """`header` is in the runtime's kbuild/ folder."""
+        """Makes the file include a header of the runtime's kbuild/ folder."""
         self.declarations.headers.add(header)
 
     def type(self, type: Type) -> str:
@@ -125,8 +125,9 @@ class ExpressionPrinter:
 
     def _operation(self, op: Op, type: Scalar, operands: list[Expression]) -> Expression:
         kind = op.kind
-        if libm := "fmod" if kind is ops.MOD and type.is_float else kind.libm:
-            return call(self.math_prefix + libm + "f" * (type is FLOAT), operands)
+        libm = "fmod" if kind is ops.MOD and type.is_float else kind.libm
+        if libm:
+            return call(self.math_prefix + libm + ("f" if type is FLOAT else ""), operands)
         if kind is ops.NOT:
             return syntax.negation(operands[0])
         if type is BOOL and kind in _ON_BOOLS:

@@ -18,7 +18,7 @@ class Growth:
         self._total = 0
 
     def must_stay_a_call(self, function: Function) -> bool:
-        """Ask once of each function, after its callees."""
+        """Whether a function must not be inlined. Ask once of each, after its callees."""
         sizes = [self._inlined_sizes[op.attribute] if op.kind is ops.CALL else 1 for op in function.body.walk()]
         self._total += len(sizes)
         stays = function.inline is False or sum(sizes) > max(_HARMLESS_OPS, _MAX_GROWTH * self._total)

@@ -82,7 +82,7 @@ class TextFunctions:
 
 
 class _Writer:
-    """One use. Its text sees the types of Slang's own prelude, so operands and the result are converted."""
+    """Writes one use. Its text sees the types of Slang's own prelude, so operands and the result are converted."""
 
     def __init__(self, op: Op, on_cuda: bool, declarations: Declarations, cuda_headers: set[str]) -> None:
         self.op = op
@@ -139,7 +139,7 @@ class _Writer:
         ]
 
     def _template(self) -> str:
-        """A bare name is a function to call, and `.name` a method of the first operand."""
+        """The text with its shorthands expanded: a bare name is a function to call, and `.name` a method of `$0`."""
         template = self.text.template
         if re.fullmatch(r"[A-Za-z_][\w:]*", template):
             return f"{template}($*0)"

@@ -50,7 +50,7 @@ class Placement:
             if ordered and (is_loop(op) or not op.regions):  # a loop's last write comes before its next read
                 self._epoch += 1
             for inner in op.regions:
-                self._number(inner, loops + is_loop(op))
+                self._number(inner, loops + 1 if is_loop(op) else loops)
 
     def _place(self, op: Op, ordered: bool, here: _Uses) -> None:
         if len(op.results) == 1 and not op.regions and not ordered:

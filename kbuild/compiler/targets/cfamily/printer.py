@@ -78,7 +78,7 @@ class CPrinter(ExpressionPrinter):
         return "KB_INLINE" if function.inline else "KB_FUNCTION"
 
     def unroll_pragma(self, count: int) -> str | None:
-        """`count` is 0 for all the way."""
+        """The pragma that unrolls a loop `count` times, or fully for 0."""
         return f"#pragma GCC unroll {min(count, 64)}" if count else None
 
     # Files and functions.
@@ -97,7 +97,7 @@ class CPrinter(ExpressionPrinter):
         return "\n".join([*lines, *after, *self._texts.definitions]).rstrip("\n") + "\n"
 
     def define(self, function: Function) -> str:
-        """Print it and all that it calls, once each, and give its qualified name."""
+        """Print it and all that it calls, once each, and return its qualified name."""
         if function not in self._function_names:
             self.define_callees(function)
             name = self.declarations.names.claim(function.name)
@@ -118,7 +118,7 @@ class CPrinter(ExpressionPrinter):
         return self._context_users(function)
 
     def begin(self, function: Function, large: str = "const {}&") -> list[str]:
-        """Start a function whose callees are defined, and give its parameters. `large` shapes a large one's type."""
+        """Start a function whose callees are defined, and return its parameters. `large` shapes a large one's type."""
         self.names = Names(self.context.name) if self.context else Names()
         self.values = {}
         self._placement = Placement(function, self._effects)
@@ -190,7 +190,7 @@ class CPrinter(ExpressionPrinter):
         return name
 
     def _region(self, region: Region, implied: OpKind | None = None, start: int = 0) -> None:
-        """`implied` is the kind of terminator that falling off the region's end amounts to."""
+        """Prints a region's ops. `implied` is the kind of terminator that falling off its end amounts to."""
         *body, end = region.ops[start:]
         last = next((op for op in reversed(body) if op not in self._placement.unused), None)
         ends_quietly = end.kind is ops.UNREACHABLE or (end.kind in (implied, ops.YIELD) and not end.operands)
@@ -219,7 +219,7 @@ class CPrinter(ExpressionPrinter):
             self.line(f"{op.kind.name};")
 
     def _assign(self, variables: Sequence[Value], values: Sequence[Value]) -> None:
-        """All at once: a variable that a later value reads is assigned last, from a temporary."""
+        """Assigns in parallel: a variable that a later value reads is assigned last, from a temporary."""
         pairs = [(variable, self.value(value).text) for variable, value in zip(variables, values, strict=True)]
         pairs = [(variable, text) for variable, text in pairs if self.values[variable].text != text]
         readers = Counter(word for _, text in pairs for word in set(_WORD.findall(text)))
@@ -258,7 +258,8 @@ class CPrinter(ExpressionPrinter):
     def _start_loop(self, hints: ops.Loop, carried: Sequence[Value], initial: Sequence[Value]) -> None:
         for variable, value in zip(carried, initial, strict=True):
             self.declare(variable, self.value(value))
-        if hints.unroll is not None and (pragma := self.unroll_pragma(hints.unroll)):
+        pragma = None if hints.unroll is None else self.unroll_pragma(hints.unroll)
+        if pragma:
             self._lines.append(self._indent + pragma)
 
     def _for(self, op: Op) -> None:

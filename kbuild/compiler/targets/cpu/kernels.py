@@ -15,12 +15,12 @@ from kbuild.compiler.ir.nodes import Op
 from kbuild.compiler.ir.types import DOUBLE, FLOAT
 from kbuild.compiler.lowering.program import DeviceProgram, Kernel
 from kbuild.compiler.passes.device_ops import CHECK_RACE
-from kbuild.compiler.passes.fission import Meeting
+from kbuild.compiler.passes.fission import SyncPoint
 from kbuild.compiler.targets.cfamily.device import DeviceCode, DeviceKernel
 from kbuild.compiler.targets.cfamily.device_printer import DevicePrinter
 from kbuild.compiler.targets.cfamily.expressions import combiner
 from kbuild.compiler.targets.cfamily.syntax import Expression, call
-from kbuild.compiler.targets.cpu.printer import KERNEL_PARAMETERS, CpuPrinter, Plan, indented
+from kbuild.compiler.targets.cpu.printer import KERNEL_PARAMETERS, BlockRun, CpuPrinter, indented
 from kbuild.compiler.targets.cpu.vectors import VectorPrinter
 
 
@@ -103,12 +103,12 @@ class _ScalarPrinter(CpuPrinter, DevicePrinter):
         self.kernel_lines += [*head, *indented(setup + body), "}", ""]
         return DeviceKernel(symbol, kernel.fault_sites)
 
-    def meeting(self, step: Meeting, plan: Plan, waiting: str) -> str:
-        kind, masks = step.op.kind, "nullptr" if step.mask is None else plan.arrays[step.mask]
+    def sync_point(self, step: SyncPoint, run: BlockRun, waiting: str) -> str:
+        kind, masks = step.op.kind, "nullptr" if step.mask is None else run.arrays[step.mask]
         if kind is ops.BARRIER:
             return f"if ({waiting}.any()) kb::order_block(thread);" if self._watches_races else "// barrier"
         if kind is ops.WAVE_SYNC:
             return f"kb::order_lanes(thread, {waiting}, {masks});" if self._watches_races else "// wave sync"
         template = f"<{combiner(step.op.attribute)}>" if step.op.attribute else ""
-        arrays = [plan.arrays[field] for field in (*step.results, *step.operands)]
+        arrays = [run.arrays[field] for field in (*step.results, *step.operands)]
         return f"{call(f'kb::{kind.name}{template}', [waiting, masks, *arrays])};"

@@ -11,7 +11,7 @@ from kbuild.compiler.ir.nodes import Function, Op, SharedVariable
 from kbuild.compiler.ir.types import FLOAT, Field, Scalar, Struct
 from kbuild.compiler.optimise.cpu.arithmetic import OWN_MATH
 from kbuild.compiler.passes.device_ops import CHECK_INDEX, CHECK_RACE, THREAD_RANK
-from kbuild.compiler.passes.fission import WAITING_FOR, Meeting, Repeat, Schedule, Step
+from kbuild.compiler.passes.fission import WAITING_FOR, Repeat, Schedule, Step, SyncPoint
 from kbuild.compiler.targets.cfamily.printer import Context, CPrinter
 from kbuild.compiler.targets.cfamily.syntax import Expression, address_of, call
 
@@ -29,8 +29,8 @@ def indented(lines: list[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
-class Plan(NamedTuple):
-    """A cooperating kernel's schedule, and what its stretches are called with."""
+class BlockRun(NamedTuple):
+    """A cooperating kernel's schedule, and what its barrier-free regions are called with."""
 
     schedule: Schedule
     arguments: list[str]
@@ -40,11 +40,11 @@ class Plan(NamedTuple):
 class CpuPrinter(CPrinter, ABC):
     context = Context("const kb::Thread&", "thread")
     each: str  # the start of a call that runs a lambda for each of a block's threads, or groups of them
-    waiting: str  # the function that gives those that wait for a stretch
+    waiting: str  # the function that gives those that wait for a region
     shared: Struct
 
     @abstractmethod
-    def meeting(self, step: Meeting, plan: Plan, waiting: str) -> str: ...
+    def sync_point(self, step: SyncPoint, run: BlockRun, waiting: str) -> str: ...
 
     def lay_out_shared(self, variables: list[SharedVariable]) -> None:
         self.shared = Struct("Groupshared", tuple(Field(variable.name, variable.type) for variable in variables))
@@ -82,7 +82,7 @@ class CpuPrinter(CPrinter, ABC):
         return Struct(f"{kernel.name}_arguments", fields)
 
     def with_heap(self, heap: dict[str, str], body: list[str]) -> list[str]:
-        """`heap` has what allocates each pointer to a block's memory."""
+        """Wraps lines in the allocation and release of a block's memory. `heap` has the call for each pointer."""
         if not heap:
             return body
         lines = [f"{pointer} = {allocation};" for pointer, allocation in heap.items()]
@@ -93,19 +93,20 @@ class CpuPrinter(CPrinter, ABC):
         """The lines that run one block, given a pointer called `spills`."""
         self.include("cpu/waves.h")
         arrays = [f"spills->{name}.at" for name in self.declarations.fields(schedule.spills)]
-        return list(self._steps(schedule.steps, Plan(schedule, ["spills", *arguments], arrays)))
+        return list(self._steps(schedule.steps, BlockRun(schedule, ["spills", *arguments], arrays)))
 
-    def _steps(self, steps: list[Step], plan: Plan) -> Iterator[str]:
-        waiting_for = plan.arrays[WAITING_FOR]
+    def _steps(self, steps: list[Step], run: BlockRun) -> Iterator[str]:
+        waiting_for = run.arrays[WAITING_FOR]
         for step in steps:
             waiting = f"{self.waiting}(thread, {waiting_for}, {step.number})"
             if isinstance(step, Repeat):
-                yield from [f"while ({waiting}.any()) {{", *indented(list(self._steps(step.steps, plan))), "}"]
-            elif isinstance(step, Meeting):
-                yield self.meeting(step, plan, waiting)
+                yield from [f"while ({waiting}.any()) {{", *indented(list(self._steps(step.steps, run))), "}"]
+            elif isinstance(step, SyncPoint):
+                yield self.sync_point(step, run, waiting)
             else:
-                stretch = self.call_expression(plan.schedule.stretches[step.number], plan.arguments)
+                region = self.call_expression(run.schedule.regions[step.number], run.arguments)
                 own = f"{waiting_for}[thread.rank]"
                 yield f"{self.each}, [&]() KB_IN_PLACE {{"
-                yield f"    {'' if step.everyone else f'if ({own} == {step.number}) '}{own} = {stretch};"
+                guard = "" if step.everyone else f"if ({own} == {step.number}) "
+                yield f"    {guard}{own} = {region};"
                 yield "});"

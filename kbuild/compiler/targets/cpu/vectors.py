@@ -13,10 +13,10 @@ from kbuild.compiler.lowering.cpu import MAX_GROUPS
 from kbuild.compiler.optimise.cpu.native import MEETING, Call, Wave
 from kbuild.compiler.optimise.cpu.scalarise import ADDRESS
 from kbuild.compiler.optimise.cpu.vectorise import Vectorised
-from kbuild.compiler.passes.fission import Meeting, Schedule
+from kbuild.compiler.passes.fission import Schedule, SyncPoint
 from kbuild.compiler.targets.cfamily.expressions import combiner
 from kbuild.compiler.targets.cfamily.syntax import BINARY_PRECEDENCE, Expression, address_of, binary, call, unary
-from kbuild.compiler.targets.cpu.printer import KERNEL_PARAMETERS, CpuPrinter, Plan, indented
+from kbuild.compiler.targets.cpu.printer import KERNEL_PARAMETERS, BlockRun, CpuPrinter, indented
 
 
 class VectorPrinter(CpuPrinter):
@@ -36,23 +36,23 @@ class VectorPrinter(CpuPrinter):
         self.include(op.attribute.header)
         scope = "" if "::" in name or name.startswith("KB_") else "kb::simd::"
         listed = ", ".join(map(self._template_argument, op.attribute.arguments))
-        return call(f"{scope}{name}{f'<{listed}>' * bool(listed)}", operands)
+        return call(f"{scope}{name}<{listed}>" if listed else f"{scope}{name}", operands)
 
     def _template_argument(self, argument: Type | OpKind | int | None) -> str:
         if isinstance(argument, Type):
             return self.type(argument)
         return str(argument) if isinstance(argument, int) else combiner(argument)
 
-    def meeting(self, step: Meeting, plan: Plan, waiting: str) -> str:
+    def sync_point(self, step: SyncPoint, run: BlockRun, waiting: str) -> str:
         if step.op.kind is ops.BARRIER:
             return "// barrier"
         wave: Wave = step.op.attribute
         assert step.mask is not None
         fields = zip((*step.results, *step.operands), wave.scalars, strict=True)
-        arrays = [f"reinterpret_cast<{self.type(type)}*>({plan.arrays[field]})" for field, type in fields]
+        arrays = [f"reinterpret_cast<{self.type(type)}*>({run.arrays[field]})" for field, type in fields]
         masks = arrays.pop(1) if wave.has_masks else "nullptr"
         template = f"<{combiner(wave.combiner)}>" if wave.combiner else ""
-        present = f"{waiting}.with({plan.arrays[step.mask]})"
+        present = f"{waiting}.with({run.arrays[step.mask]})"
         return f"{call(f'kb::simd::{wave.name}{template}', [present, masks, *arrays])};"
 
     def kernel(self, kernel: Function, vectorised: Vectorised, schedule: Schedule | None, symbol: str) -> list[str]:
@@ -75,9 +75,9 @@ class VectorPrinter(CpuPrinter):
             lines.append(f"{self.type(parameter.type.pointee)} sums{index}(launch, {reaches[summed.path]}, {how});")
             arguments.append(f"&sums{index}")
         lines += [
-            f"const kb::CpuLaunch turned = kb::simd::turned(launch, &kb::Dim3::{'xyz'[vectorised.axis]});",
+            f"const kb::CpuLaunch swapped = kb::simd::swapped(launch, &kb::Dim3::{'xyz'[vectorised.axis]});",
             f"auto run = [&](const {self.type(record)}& arguments) KB_IN_PLACE {{",
-            "    kb::Thread thread = kb::first_thread(turned, first);",
+            "    kb::Thread thread = kb::first_thread(swapped, first);",
             *indented(self._blocks(vectorised, schedule, arguments)),
             "};",
             "auto arguments = given;",
@@ -88,7 +88,9 @@ class VectorPrinter(CpuPrinter):
         return [f'extern "C" bool KB_FOR_THIS_PROCESSOR({symbol})({KERNEL_PARAMETERS}) {{', *indented(lines), "}", ""]
 
     def _dense_copy(self, vectorised: Vectorised, record: Struct) -> list[str]:
-        """The C++ compiler specialises the kernel for the strides that it sees assigned."""
+        """The lines that run a copy of the kernel with dense strides assigned, which the C++ compiler specialises
+        for.
+        """
         tests, assignments = [], []
         for path, dimension in vectorised.dense:
             tensor, size = self._member_at(record, path), types.layout(vectorised.tensors[path].type.element).size
@@ -109,7 +111,7 @@ class VectorPrinter(CpuPrinter):
         else:
             block = [f"{self.each}, [&]() KB_IN_PLACE {{ {self.call_expression(function, arguments)}; }});"]
         each_block = f"kb::simd::each_block<{vectorised.joined_width}>"
-        loop = f"{each_block}(turned, first, last, thread, [&](unsigned width) KB_IN_PLACE {{"
+        loop = f"{each_block}(swapped, first, last, thread, [&](unsigned width) KB_IN_PLACE {{"
         return lines + self.with_heap(heap, [loop, *indented(block), "});"])
 
     def _member_at(self, whole: Type, path: TensorPath) -> str:
@@ -121,9 +123,10 @@ class VectorPrinter(CpuPrinter):
 
 
 def _conditions(vectorised: Vectorised, reaches: dict[TensorPath, str]) -> Iterator[str]:
-    """Each has one answer for the whole launch, so all of its workers run the same code."""
+    """The C++ conditions for running vectorised. Each holds or fails for a whole launch, so its workers agree."""
     along, kinds = "xyz"[vectorised.axis], {op.kind for op in vectorised.function.body.walk()}
-    yield f"(launch.block.{along} > 1{f' || launch.grid.{along} > 1' * bool(vectorised.joined_width)})"
+    or_between_blocks = f" || launch.grid.{along} > 1" if vectorised.joined_width else ""
+    yield f"(launch.block.{along} > 1{or_between_blocks})"
     yield f"kb::simd::threads_are_at_most(launch, {MAX_THREADS})"
     for axis in sorted(vectorised.flat_axes):
         yield f"(launch.grid.{'xyz'[axis]} == 1 && launch.block.{'xyz'[axis]} == 1)"

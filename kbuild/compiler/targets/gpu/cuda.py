@@ -81,9 +81,10 @@ class CudaPrinter(DevicePrinter):
             listed = ", ".join(
                 self.type(each) if isinstance(each, Type) else str(each) for each in op.attribute.arguments
             )
-            return call(f"kb::{op.attribute.name}{f'<{listed}>' * bool(listed)}", self.operands(op))
-        if op.kind is ops.STORE and isinstance(table := op.operands[1], ConstantAggregate):
-            if table.leaves > _MAX_ASSIGNED_CONSTANTS:
+            template = f"<{listed}>" if listed else ""
+            return call(f"kb::{op.attribute.name}{template}", self.operands(op))
+        if op.kind is ops.STORE and isinstance(op.operands[1], ConstantAggregate):
+            if op.operands[1].leaves > _MAX_ASSIGNED_CONSTANTS:
                 place, source = self.operands(op)
                 return call("::memcpy", [place, address_of(source), f"sizeof({source})"])
         if op.kind is ops.FENCE:

@@ -71,7 +71,7 @@ def _cuda_alignment(type: Type) -> int:
 
 @cache
 def _has_same_layout(type: Type) -> bool:
-    """CUDA aligns its vectors more strictly, which may pad a struct."""
+    """Whether CUDA lays a type out as kbuild does. It aligns its vectors more strictly, which may pad a struct."""
     if not isinstance(type, Struct):
         return not isinstance(type, Sequence) or _has_same_layout(type.element)
     size, _, offsets = types.layout(type)
@@ -98,7 +98,7 @@ class PublicTypes:
         return spelling
 
     def _spell(self, type: Type, complete: bool) -> str:
-        """A struct behind a pointer need not be `complete` yet, and may hold the one that is being defined."""
+        """A type's name. A struct behind a pointer need not be `complete` yet, and may hold the one being defined."""
         if isinstance(type, Tensor):
             return "::kbuild::TensorView"
         if isinstance(type, Pointer):
@@ -148,7 +148,8 @@ class PublicTypes:
         return f"{self._detail}::{self._converter(type, inwards)}({text})"
 
     def _define_converter(self, type: Type, inwards: bool) -> str:
-        source, target = (self.spell(type), self.own(type))[:: 1 if inwards else -1]
+        public, own = self.spell(type), self.own(type)
+        source, target = (public, own) if inwards else (own, public)
         if isinstance(type, Struct):
             fields = zip(self._own.fields(type), type.fields, strict=True)
             body = [f"to.{name} = {self.converted(f'from.{name}', field.type, inwards)};" for name, field in fields]

@@ -35,7 +35,7 @@ def emit_host(
     shortcuts: dict[Function, Shortcut],
     hazards_of: Callable[[Function], list[Hazard]],
 ) -> str:
-    """`on_host` is `module` with the arms of its target switches picked."""
+    """A source's host code. `on_host` is `module` with the arms of its target switches picked."""
     for_host = routine_functions(on_host)
     printer = HostPrinter(dict(zip(for_host, interface.routines, strict=True)))
     routines = dict(zip(routine_functions(module), interface.routines, strict=True))
@@ -53,7 +53,7 @@ def emit_host(
 
 
 class HostPrinter(CPrinter):
-    """A failure sets a Python exception and `call.failed`, and every function then returns at once."""
+    """Prints host code, in which a failure sets a Python exception and `call.failed`, and every function returns."""
 
     context = Context("kb::host::Call&", "call")
 
@@ -72,10 +72,9 @@ class HostPrinter(CPrinter):
         return self.file(*self._tables.lines, *after, before=self._externs)
 
     def descriptor(self, routine: Routine) -> str:
-        """Its name, declared."""
-        self._externs[f"extern const kb::host::{'Kernel' if routine.is_kernel else 'Function'} {routine.symbol};"] = (
-            None
-        )
+        """Declares a routine's descriptor, and returns its name."""
+        kind = "Kernel" if routine.is_kernel else "Function"
+        self._externs[f"extern const kb::host::{kind} {routine.symbol};"] = None
         return f"::{routine.symbol}"
 
     def add_tables(self, header: str, lines: list[str]) -> None:
@@ -139,7 +138,7 @@ class HostPrinter(CPrinter):
         )
 
     def _unpacked(self, function: Function) -> list[str]:
-        """Its parameters, from a struct of them at `arguments`."""
+        """The expressions that read a function's parameters from the struct at `arguments`."""
         parameter_types = [parameter.type for parameter in function.parameters]
         return [
             f"kb::host::argument<{self.type(type)}>(arguments, {offset})"

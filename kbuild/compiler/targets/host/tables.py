@@ -17,7 +17,7 @@ def dtype(element: Type) -> str:
 
 
 class Tables:
-    """Each method adds what it needs to `lines`, and gives an initialiser that refers to that."""
+    """One file's tables. Each method adds what it needs to `lines`, and returns an initialiser that refers to that."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []

@@ -9,11 +9,14 @@ from kbuild.compiler.targets.cfamily.names import string_literal
 
 
 def braced(fields: Iterable[object]) -> str:
-    spelled = (
-        braced(field) if isinstance(field, tuple) else str(field).lower() if isinstance(field, bool) else str(field)
-        for field in fields
-    )
-    return f"{{{', '.join(spelled)}}}"
+    """A C++ initialiser list, in which a tuple is a nested one."""
+    return f"{{{', '.join(map(_initialiser, fields))}}}"
+
+
+def _initialiser(field: object) -> str:
+    if isinstance(field, tuple):
+        return braced(field)
+    return str(field).lower() if isinstance(field, bool) else str(field)
 
 
 def variant_tables(name: str, variants: tuple[DeviceVariant, ...]) -> list[str]:

@@ -60,7 +60,7 @@ KB_INLINE T* allocate_lanes(uint64 count = 1, bool zeroed = false) {
 }
 
 // The same launch, with `axis` and x exchanged.
-KB_INLINE CpuLaunch turned(CpuLaunch launch, uint Dim3::*axis) {
+KB_INLINE CpuLaunch swapped(CpuLaunch launch, uint Dim3::*axis) {
     Dim3 grid = launch.grid, block = launch.block;
     launch.grid.x = grid.*axis, launch.grid.*axis = grid.x;
     launch.block.x = block.*axis, launch.block.*axis = block.x;

@@ -1,0 +1,102 @@
+"""The primal side of reverse mode: it runs ops again, and keeps the values that the way back will need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from kbuild.compiler.analysis.effects import Effects
+from kbuild.compiler.autodiff.activity import Activity
+from kbuild.compiler.autodiff.adjoints import Adjoints
+from kbuild.compiler.autodiff.derivation import Derivation
+from kbuild.compiler.autodiff.long_sums import LongSums
+from kbuild.compiler.autodiff.replay import replay
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import Function, Op, Region, Value, zero
+from kbuild.compiler.ir.types import Scalar, Type
+from kbuild.diagnostics import Diagnostic
+
+
+class Recomputation(Derivation):
+    """The state that reverse.py shares with loops.py: the primal's values, their adjoints, and their variables.
+
+    `hazards` are the ops that may give another result when they run again.
+    """
+
+    direction = "bwd"
+
+    def __init__(
+        self,
+        activity: Activity,
+        without_writes: Callable[[Function], Function],
+        effects: Effects,
+        hazards: dict[Op, Diagnostic],
+        replayed_from_start: set[Op],
+    ) -> None:
+        super().__init__(activity)
+        prepared = activity.prepared
+        self.without_writes = without_writes
+        self.effects = effects
+        self.hazards = hazards
+        self.replayed_from_start = replayed_from_start
+        regions = [prepared.body, *(region for op in prepared.body.walk() for region in op.regions)]
+        self.homes = {value: region for region in regions for value in region.arguments}
+        self.homes |= {result: region for region in regions for op in region.ops for result in op.results}
+        self.long_sums = LongSums(prepared, self.builder, self._declare_shadow)
+        self.adjoints = Adjoints(self.builder, self.long_sums, self.varied, self.homes, self._declare_shadow, self.get)
+        # A function's body and a loop's each have a prologue, for the variables of all the arms in them.
+        self.prologues: dict[Region, Region] = {}
+        self.prologue = Region()
+        self.finished_arms: dict[Region, Region] = {}  # the forward copy of each arm that we are now outside of
+        self.kept: dict[Value, Value] = {}
+
+    @contextmanager
+    def scope(self, old: Region) -> Iterator[None]:
+        outer = self.prologue, dict(self.finished_arms)
+        self.prologue = self.prologues[old] = Region()
+        with self.builder.inside(Region()) as body:
+            yield
+        self.builder.splice(self.prologue)
+        self.builder.splice(body)
+        self.prologue, self.finished_arms = outer
+
+    def declare(
+        self, type: Type, name: str | None, initial: Value | None = None, prologue: Region | None = None
+    ) -> Value:
+        with self.builder.inside(prologue or self.prologue):
+            return self.builder.variable(type, name, initial)
+
+    def _declare_shadow(self, value: Value, type: Type) -> Value:
+        return self.declare(type, value.name and f"d_{value.name}", zero(type), self.prologues[self.homes[value]])
+
+    def keep(self, value: Value) -> Value:
+        """A new variable that holds the value, and outlives the arm that sets it."""
+        variable = self.declare(value.type, value.name)
+        self.builder.store(variable, value)
+        return variable
+
+    def get(self, old: Value) -> Value:
+        home, op = self.homes.get(old), old.op
+        if home not in self.finished_arms or op is None or op.kind is ops.VARIABLE:
+            return self.values.get(old, old)
+        cheap = not isinstance(old.type, Scalar) or op.kind in (ops.EXTRACT, ops.TENSOR_SIZE) or not op.operands
+        if op.kind.is_pure and cheap:
+            return self.builder.value(op.kind, *self.operands(op), attribute=op.attribute)
+        if old not in self.kept:
+            self.kept[old] = self.declare(old.type, old.name, None, self.prologues[home])
+            with self.builder.inside(Region()) as saving:
+                self.builder.store(self.kept[old], self.values[old])
+            self.finished_arms[home].ops[-1:-1] = saving.ops
+        return self.builder.load(self.kept[old])
+
+    def operands(self, op: Op) -> list[Value]:
+        return [self.get(operand) for operand in op.operands]
+
+    def rewrite(self, op: Op) -> tuple[Value, ...]:
+        """Replays an op, and keeps nothing of it."""
+        results = None if op.regions else replay(self.builder, op, self.operands(op), self.without_writes)
+        if results is None:
+            results = super().rewrite(op)
+        if op in self.hazards:
+            return (self.builder.value(ops.UNREPEATABLE, *results, attribute=self.hazards[op]),)
+        return results

@@ -84,7 +84,9 @@ class _Case:
         self.first_of_state = len(self.leaves) - len(self.state)
 
     def devices(self) -> list[Any]:
-        """Any callable but an entry point may hold tensors of its own, so it stays where its arguments are."""
+        """The devices to test on. A callable that is no entry point may hold tensors, so it stays with its
+        arguments.
+        """
         if self.operator:
             return list(self.operator.device_types())
         found = [self.leaves[place].device for place in self.names]
@@ -139,24 +141,24 @@ class _Trial:
     def random_like(self, model: torch.Tensor) -> torch.Tensor:
         return torch.randn(model.shape, generator=self.generator, device="cpu").to(self.device, model.dtype)
 
-    def fault(self, subject: str, problem: object) -> AssertionError:
+    def failure(self, subject: str, problem: object) -> AssertionError:
         return AssertionError(f"{self.case.name} on {self.device}, {subject}: {problem}")
 
     def tolerances(self, least: float, *dtypes: torch.dtype) -> tuple[float, float]:
         rtol, atol = torch.testing._comparison.default_tolerances(*dtypes)
-        return max(rtol, least) if self.rtol is None else self.rtol, max(
-            atol, least
-        ) if self.atol is None else self.atol
+        rtol = max(rtol, least) if self.rtol is None else self.rtol
+        atol = max(atol, least) if self.atol is None else self.atol
+        return rtol, atol
 
     def compare(self, subject: str, actual: Any, expected: Any, least: float = 0) -> None:
         rtol, atol = self.tolerances(least, torch.as_tensor(actual).dtype)
         try:
             torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
         except AssertionError as problem:
-            raise self.fault(subject, problem) from None
+            raise self.failure(subject, problem) from None
 
     def compare_values(self) -> list[int]:
-        """Gives the places of the tensors that the function did not write to."""
+        """Compares the results, and returns the places of the tensors that the function did not write to."""
         case, ours, theirs = self.case, self.copies(), self.copies()
         with torch.no_grad():
             actual, expected = self.ours(ours), self.theirs(theirs)
@@ -191,7 +193,8 @@ class _Trial:
         if not case.state:
             return sources
         with torch.enable_grad():  # the reference may have weights of its own
-            outputs = self.theirs(leaves := self.copies(sources))
+            leaves = self.copies(sources)
+            outputs = self.theirs(leaves)
             reached = _pull_back(outputs, self.seeds(outputs), leaves, sources)
         return [place for place in sources if place < case.first_of_state or place in reached]
 
@@ -200,11 +203,12 @@ class _Trial:
 
     def gradients(self, side: Callable[[list[Any]], list[Any]], sources: list[int], seeds: Tensors) -> Tensors:
         with torch.enable_grad():
-            found = _pull_back(side(leaves := self.copies(sources)), seeds, leaves, sources)
+            leaves = self.copies(sources)
+            found = _pull_back(side(leaves), seeds, leaves, sources)
         return {place: _or_zeros(found.get(place), leaves[place]) for place in sources}
 
     def compare_gradients(self, sources: list[int]) -> list[int]:
-        """Gives the places of the outputs that have them."""
+        """Compares the gradients, and returns the places of the outputs that have them."""
         case = self.case
         with torch.enable_grad():
             actual = self.ours(self.copies(sources))
@@ -221,14 +225,16 @@ class _Trial:
             for place in live:
                 subject = f"gradient of `{case.names[place]}`{condition}"
                 if not _differentiable(actual) and theirs[place].any():
-                    raise self.fault(subject, "no output requires grad; if that is meant, pass gradients=False")
+                    raise self.failure(subject, "no output requires grad; if that is meant, pass gradients=False")
                 self.compare(subject, ours[place], theirs[place], _GRADIENT_TOLERANCE)
         return _differentiable(actual)
 
     # Forward mode.
 
     def compare_tangents(self, sources: list[int], results: list[int]) -> None:
-        """Only if there is a forward derivative, which a kernel with a hand-written backward one often lacks."""
+        """Compares the tangents, if there is a forward derivative; a kernel with a hand-written backward often has
+        none.
+        """
         leaves, actual = self.copies(), {}
         tangents = {place: _laid_out_as(leaves[place], self.random_like(_memory(leaves[place]))) for place in sources}
         with _unless(_NO_TANGENT), forward_ad.dual_level():
@@ -246,11 +252,13 @@ class _Trial:
                 self.compare(
                     f"tangent of {self.case.output_name(place)}", tangent, expected[place], _GRADIENT_TOLERANCE
                 )
-        elif problem := self.disagreement(tangents, actual):
-            raise self.fault("tangents", problem)
+            return
+        problem = self.disagreement(tangents, actual)
+        if problem:
+            raise self.failure("tangents", problem)
 
     def reference_tangents(self, tangents: Tensors, results: list[int]) -> Tensors:
-        """From reverse mode twice, for which torch has more formulas than for forward mode.
+        """The reference's tangents, from reverse mode twice, for which torch has more formulas than for forward mode.
 
         If the reference has no second derivative, that gives nothing, or zeros that its gradients disagree with.
         """
@@ -297,7 +305,7 @@ class _Trial:
             outcomes = torch.library.opcheck(op, flat, raise_exception=False, rtol=rtol, atol=atol)
             for test, outcome in outcomes.items():
                 if isinstance(outcome, Exception):
-                    raise self.fault(f"opcheck's {test} of {op.name()}", outcome) from outcome
+                    raise self.failure(f"opcheck's {test} of {op.name()}", outcome) from outcome
 
 
 class _Recorder(TorchFunctionMode):
@@ -313,19 +321,19 @@ class _Recorder(TorchFunctionMode):
 
 
 def _for_opcheck(tensor: torch.Tensor) -> torch.Tensor:
-    """It writes to its own copies, so they must not overlap themselves."""
+    """A copy of a tensor for `opcheck`, which writes to its own copies, so they must not overlap themselves."""
     is_apart = torch._debug_has_internal_overlap(tensor) != 1 and tensor.numel() <= _memory(tensor).numel()
     copy = _copy(tensor, tensor.device) if is_apart else tensor.detach().contiguous()
     return copy.requires_grad_(tensor.requires_grad and torch.is_grad_enabled())
 
 
 @contextmanager
-def _unless(refusal: re.Pattern[str] | None) -> Iterator[None]:
-    """Abandons the block if it ends in that refusal."""
+def _unless(expected_error: re.Pattern[str] | None) -> Iterator[None]:
+    """Abandons the block if it raises that error."""
     try:
         yield
     except RuntimeError as problem:
-        if not (refusal and refusal.search(str(problem))):
+        if not (expected_error and expected_error.search(str(problem))):
             raise
 
 
@@ -343,7 +351,7 @@ def _positional_names(function: Any) -> list[str]:
 
 
 def _name_of(path: Any, positional: list[str]) -> str:
-    """`path` leads through the arguments, the keywords or the state."""
+    """The name of the leaf at `path`, which leads through the arguments, the keywords or the state."""
     _, first, *rest = path
     if isinstance(first, pytree.MappingKey):
         return f"{first.key}{pytree.keystr(tuple(rest))}"
@@ -370,7 +378,7 @@ def _products(ones: Tensors, others: Tensors) -> torch.Tensor:
 
 
 def _memory(tensor: torch.Tensor) -> torch.Tensor:
-    """All that lies between its first element and its last."""
+    """A flat view of all that lies between a tensor's first element and its last."""
     extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.detach().as_strided([extent if tensor.numel() else 0], [1])
 
@@ -380,7 +388,7 @@ def _laid_out_as(model: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
 
 
 def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """With the same strides, which `to` keeps only where there are no gaps, and with a version of zero."""
+    """A copy with the same strides, which `to` keeps only where there are no gaps, and with a version of zero."""
     return _laid_out_as(tensor, _memory(tensor).to(device, copy=True)).data
 
 

@@ -21,7 +21,7 @@ _TENSOR_KEYS = ("shape", "low", "high")
 
 
 def from_function(example: Node, function: Any, device: str) -> list[Any]:
-    """`example` is "module:function". Like the others here, it gives the operator's arguments."""
+    """The operator's arguments, from an `example` that is "module:function"."""
     module, _, name = example.value.partition(":")
     if not (name.isidentifier() and all(map(str.isidentifier, module.split(".")))):
         raise error("`example` must name a function", example.span, 'write "module:function", or a table of arguments')
@@ -49,7 +49,8 @@ def from_table(example: Node, operator: Any, instance: int, device: str) -> list
             return fields(node, layout.members)
         if layout.form == "number":
             return node.value if node.has(int, float, bool) else None
-        if len(items := node.items()) != layout.length:
+        items = node.items()
+        if len(items) != layout.length:
             raise error(f"`{node.name}` is a {layout.type_name}, so it takes an array of {layout.length}", node.span)
         return [value(item, layout.members[0]) for item in items]
 
@@ -81,7 +82,7 @@ def _tensor(node: Node, dtype: torch.dtype, device: str) -> torch.Tensor:
 
 
 def guessed(bounds: Sequence[Bounds], operator: Any, instance: int, device: str) -> list[Any]:
-    """`bounds` has the kernel's, then its derivative's. Every size that is not fixed gets one value."""
+    """Arguments that are safe by `bounds`: the kernel's, then its derivative's. All free sizes get one value."""
     needs = [need for each in bounds for need in each.needs]
     least = {slot.name: _least_shape(slot.name, needs) for slot in operator.inputs}
     widest = max((math.prod(filter(None, shape)) for shape in least.values() if None in shape), default=1)
@@ -110,7 +111,7 @@ def guessed(bounds: Sequence[Bounds], operator: Any, instance: int, device: str)
 
 
 def _least_shape(name: str, needs: Sequence[tuple[Dimension, Dimension | int]]) -> list[int | None]:
-    """None stands for a size that is free."""
+    """The smallest shape that a tensor may have, with None for a size that is free."""
     columns: dict[int, list[Dimension | int]] = {}
     for (tensor, dimension), bound in needs:
         if tensor == name:
@@ -122,7 +123,7 @@ def _least_shape(name: str, needs: Sequence[tuple[Dimension, Dimension | int]]) 
 
 
 def _guessed_numbers(operator: Any) -> Iterator[Any]:
-    """With None for each tensor."""
+    """A guess for each of the operator's arguments, with None for each tensor."""
     lengths = (layout.listed for layout in _leaves(operator.parameters))
     for (type, name), length in zip(operator.description.arguments, lengths, strict=True):
         if not type.startswith(("Tensor", "float")):
@@ -131,6 +132,6 @@ def _guessed_numbers(operator: Any) -> Iterator[Any]:
 
 
 def _leaves(layouts: Sequence[Layout]) -> Iterator[Layout]:
-    """One for each of the operator's arguments."""
+    """The layout of each of the operator's arguments."""
     for layout in layouts:
         yield from [layout] if layout.listed or not layout.members else _leaves(layout.members * (layout.length or 1))

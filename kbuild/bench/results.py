@@ -31,9 +31,13 @@ def as_json(results: Results) -> dict[str, object]:
 def table(results: Results) -> Iterator[str]:
     rows = [("entry point", "pass", "device", "time (us)", "GB/s", "of a copy", "arguments")]
     for each in results.timings:
-        shapes = " ".join(f"{name}{shape}" for name, shape in each.shapes.items()) + " (guessed)" * each.guessed
+        shapes = " ".join(f"{name}{shape}" for name, shape in each.shapes.items())
+        if each.guessed:
+            shapes += " (guessed)"
         figures = f"{each.microseconds:,.1f}", f"{each.gigabytes_per_second:,.1f}", f"{each.share_of_copy_rate:.0%}"
-        rows.append((each.entry_point, each.direction, each.device, *figures, shapes * (each.direction == "forward")))
+        rows.append(
+            (each.entry_point, each.direction, each.device, *figures, shapes if each.direction == "forward" else "")
+        )
     for device, rate in results.copy_gigabytes_per_second.items():
         rows.append(("a copy", "", device, "", f"{rate:,.1f}", "100%", ""))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -59,7 +59,8 @@ def _entries(project: Project, only: Sequence[str]) -> list[_Entry]:
     if not entries:
         raise error("the project has no entry points to time", help="declare one in [modules.NAME.entry-points]")
     known = [name for entry in entries for name in (entry.name, entry.table.name)]
-    if unknown := [name for name in only if name not in known]:
+    unknown = [name for name in only if name not in known]
+    if unknown:
         raise error(f"there is no entry point `{unknown[0]}`", help=suggest(unknown[0], known))
     return [entry for entry in entries if not only or entry.name in only or entry.table.name in only]
 

@@ -14,7 +14,7 @@ _EVICTING_BYTES, _EVICTING_PASSES = 1 << 28, 32  # a few milliseconds on the fas
 
 
 def median_seconds(device: str, prepare: Callable[[], object], work: Callable[[], object]) -> float:
-    """`prepare` runs before each `work`, and is not timed."""
+    """The median time of `work`. `prepare` runs before each, and is not timed."""
     times = []
     for _ in range(_WARM_UPS + _REPEATS):
         prepare()
@@ -41,6 +41,6 @@ def _on_cuda(work: Callable[[], object]) -> float:
 
 
 def copy_rate(device: str) -> float:
-    """Bytes read and written in a second."""
+    """The bytes that a plain copy reads and writes in a second."""
     source, target = torch.ones(2, _COPIED_BYTES // 4, dtype=torch.float32, device=device)
     return 2 * _COPIED_BYTES / median_seconds(device, lambda: None, lambda: target.copy_(source))

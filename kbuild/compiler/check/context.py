@@ -31,7 +31,7 @@ _IN_PROGRESS, _FAILED = object(), object()
 
 @dataclass
 class StructInfo:
-    """`symbol` is None for a struct that the checker made up."""
+    """What the checker knows of a struct. `symbol` is None for one that the checker made up."""
 
     symbol: Symbol | None
     arguments: tuple[GenericArgument, ...]
@@ -97,7 +97,7 @@ class Program:
         self.unclaimed: dict[Symbol, Span] = {}  # those of them that no primal has taken up
         self.opaque_arguments: dict[tree.Call, list[int]] = {}  # those whose type is a generic parameter
         self.pending: deque[Callable[[], object]] = deque()  # put off, so that long call chains need no deep stack
-        self._meanings: dict[Hashable, Any] = {}
+        self._entities: dict[Hashable, Any] = {}
         self._depth = 0
         self._expanding: set[tuple[Scope, tree.Variable]] = set()
 
@@ -106,7 +106,8 @@ class Program:
         is_surplus = diagnostic.severity == "warning" and len(self.diagnostics) - self.errors >= MAX_ERRORS
         if key not in self.diagnostics and not is_surplus:
             self.diagnostics[key] = diagnostic
-            self.errors += diagnostic.severity == "error"
+            if diagnostic.severity == "error":
+                self.errors += 1
         if self.errors >= MAX_ERRORS:
             raise too_many_errors()
 
@@ -117,37 +118,37 @@ class Program:
             self.report(diagnostic._replace(notes=diagnostic.notes + origin.notes) if origin else diagnostic)
 
     def once(self, key: Hashable, declaration: tree.Declaration, compute: Callable[[], _T]) -> _T:
-        """Work out a declaration's meaning at most once, and report its errors at most once."""
-        if key not in self._meanings:
+        """Resolves a declaration at most once, and reports its errors at most once."""
+        if key not in self._entities:
             if self._depth > MAX_DEPENDENCY_DEPTH:
                 message = f"declarations depend on each other more than {MAX_DEPENDENCY_DEPTH} deep"
                 raise LimitExceeded(Diagnostic(message, declaration.span))
-            self._meanings[key] = _IN_PROGRESS
+            self._entities[key] = _IN_PROGRESS
             self._depth += 1
             try:
-                self._meanings[key] = compute()
+                self._entities[key] = compute()
             except UserError as problem:
-                self._meanings[key] = _FAILED
+                self._entities[key] = _FAILED
                 if declaration.span.source in self.library.sources:
-                    del self._meanings[key]  # the fault is in the user's arguments, wherever they stand
+                    del self._entities[key]  # the error is in the user's arguments, wherever they stand
                     raise
                 self.recover(problem)
             finally:
                 self._depth -= 1
-        found: _T = self._meanings[key]
+        found: _T = self._entities[key]
         if found is _IN_PROGRESS:
             raise error(f"`{declaration.name}` is defined in terms of itself", declaration.span)
         if found is _FAILED:
             raise Silent
         return found
 
-    def settle(self, key: Hashable, meaning: object) -> None:
-        """From within `compute`, for a meaning that may refer to itself."""
-        self._meanings[key] = meaning
+    def settle(self, key: Hashable, entity: object) -> None:
+        """Records an entity from within `compute`, so that it may refer to itself."""
+        self._entities[key] = entity
 
     @contextmanager
     def expanding(self, scope: Scope, variable: tree.Variable) -> Iterator[None]:
-        """While a parameter's or a field's default is worked out, which happens afresh at each use."""
+        """Guards against recursion while a parameter's or a field's default is worked out, afresh at each use."""
         if (scope, variable) in self._expanding or len(self._expanding) > MAX_DEPENDENCY_DEPTH:
             raise error(f"the default of `{variable.name}` needs itself, or too long a chain of others", variable.span)
         self._expanding.add((scope, variable))
@@ -183,12 +184,12 @@ class Context:
         return calculus is not None and calculus.automatic
 
     def at(self, span: Span) -> None:
-        """Ops from the standard library keep the span of the user's call."""
+        """Sets the span of new ops. Those from the standard library keep the span of the user's call."""
         if not self.scope.module.is_library:
             self.builder.span = span
 
     def within(self, scope: Scope) -> Context:
-        """For an expression that was written elsewhere, and is evaluated here."""
+        """A context for an expression that was written in `scope`, and is evaluated here."""
         return Context(self.program, scope, self.builder, self.origin)
 
     @contextmanager
@@ -201,7 +202,7 @@ class Context:
 
     @contextmanager
     def arm(self, unreachable: bool) -> Iterator[Region]:
-        """One way of a branch."""
+        """Yields the region for one arm of a branch."""
         outer = self.unreachable
         self.unreachable |= unreachable
         try:
@@ -232,7 +233,7 @@ class Context:
         return diagnostic._replace(span=self.builder.span) if in_library and self.builder.span else diagnostic
 
     def succeeds(self, action: Callable[[], object]) -> bool:
-        """Try it out, keeping neither its ops nor its errors."""
+        """Whether an action succeeds. Neither its ops nor its errors are kept."""
         self.builder.budget.spend(4 * EXPRESSION_STEPS, self.builder.span)
         try:
             with self.builder.inside(Region()):

@@ -1,4 +1,4 @@
-"""What a name or an expression can stand for."""
+"""The entities that a name or an expression can stand for."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ NO_VALUE = Value(VOID)
 
 
 class Silent(UserError):
-    """Gives up on a statement without a word: the cause was reported already, or is a generic parameter."""
+    """Abandons a statement with no message: the cause was reported already, or is a generic parameter."""
 
 
 class Place:
@@ -100,7 +100,7 @@ class Computed(Place):
 
 
 class Scattered(Place):
-    """Memory in another order than its type's. Its parts are places of their own, so a store touches nothing else."""
+    """Memory in another order than its type's. Its parts are places of their own, so a store writes nothing else."""
 
     def part(self, builder: Builder, index: Value | int) -> Place:
         raise NotImplementedError
@@ -136,13 +136,13 @@ class Literal(Place):
 class Argument(NamedTuple):
     """An evaluated operand. `value` is what a variable held at that moment, since later operands may change it."""
 
-    meaning: Meaning
+    entity: Entity
     span: Span
     value: Value | None = None
 
     @property
     def type(self) -> Type | None:
-        return self.meaning.type if isinstance(self.meaning, Value | Place) else None
+        return self.entity.type if isinstance(self.entity, Value | Place) else None
 
 
 def argument(value: Value, span: Span) -> Argument:
@@ -165,7 +165,7 @@ class Intrinsic(NamedTuple):
     """A function that the checker itself implements."""
 
     name: str
-    apply: Callable[[Context, Invocation], Meaning]
+    apply: Callable[[Context, Invocation], Entity]
     generic_arguments: tuple[GenericArgument, ...] = ()
 
 
@@ -210,7 +210,7 @@ class Namespace(NamedTuple):
 
 
 class Interface(Type):
-    """`scope` holds a user's interface's members; a built-in one has `admits` instead."""
+    """An interface type. `scope` holds the members of a user's; a built-in one has `admits` instead."""
 
     def __init__(
         self,
@@ -251,25 +251,25 @@ class Unknown(Type):
         self.bounds = bounds  # None unless it is a type parameter
 
 
-Meaning: TypeAlias = Value | Place | Type | Braces | Keyword | Intrinsic | Overloads | Template | Namespace | str
+Entity: TypeAlias = Value | Place | Type | Braces | Keyword | Intrinsic | Overloads | Template | Namespace | str
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def describe(meaning: Meaning) -> str:
-    if isinstance(meaning, Value | Place):
-        return f"`{meaning.type}`"
-    if isinstance(meaning, Type | Template):
-        return f"the type `{meaning.name}`"
-    if isinstance(meaning, Overloads | Intrinsic):
-        return f"the function `{meaning.name}`"
-    if isinstance(meaning, Namespace):
-        return f"the namespace `{meaning.name}`"
-    if isinstance(meaning, Keyword):
-        return f"`{meaning.name}`"
-    return "a string" if isinstance(meaning, str) else "an initialiser list"
+def describe(entity: Entity) -> str:
+    if isinstance(entity, Value | Place):
+        return f"`{entity.type}`"
+    if isinstance(entity, Type | Template):
+        return f"the type `{entity.name}`"
+    if isinstance(entity, Overloads | Intrinsic):
+        return f"the function `{entity.name}`"
+    if isinstance(entity, Namespace):
+        return f"the namespace `{entity.name}`"
+    if isinstance(entity, Keyword):
+        return f"`{entity.name}`"
+    return "a string" if isinstance(entity, str) else "an initialiser list"
 
 
 def spell_generic(name: str, arguments: tuple[GenericArgument, ...]) -> str:

@@ -16,7 +16,7 @@ from kbuild.diagnostics import Diagnostic, Span, suggest
 
 
 def load_modules(program: Program, path: Path, options: Options, files: Files) -> list[ModuleScope] | None:
-    """The file's module first. None if some text is missing, so that checking would only mislead."""
+    """The file's module and those that it imports; None if some text is missing, so that checking would mislead."""
     first = ModuleScope(program.library)
     modules = {path.resolve(): first}
     pending: deque[tuple[Path, Span | None, ModuleScope]] = deque([(path, None, first)])
@@ -62,13 +62,14 @@ def load_modules(program: Program, path: Path, options: Options, files: Files) -
 
 def _import(module: ModuleScope, target: ModuleScope, declaration: tree.Import) -> None:
     module.imports.append(target)
-    module.exports += [target] * ("__exported" in declaration.prefix.modifiers)
+    if "__exported" in declaration.prefix.modifiers:
+        module.exports.append(target)
 
 
 def _file_names(name: str) -> list[str]:
-    return (
-        [name] if name.endswith(".slang") else list(dict.fromkeys([f"{name}.slang", f"{name.replace('_', '-')}.slang"]))
-    )
+    if name.endswith(".slang"):
+        return [name]
+    return list(dict.fromkeys([f"{name}.slang", f"{name.replace('_', '-')}.slang"]))
 
 
 def _not_found(declaration: tree.Import, importer: Path) -> Diagnostic:

@@ -1,4 +1,4 @@
-"""Looks names up, and gives declarations their meanings."""
+"""Looks names up, and resolves declarations to entities."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from kbuild.compiler.check.built_ins import built_in_types, differentials, tensors
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.declarations import structs, variables
-from kbuild.compiler.check.entities import Meaning, Namespace, Overloads, Place, Silent, Unknown, describe
+from kbuild.compiler.check.entities import Entity, Namespace, Overloads, Place, Silent, Unknown, describe
 from kbuild.compiler.check.expressions import expressions, members
 from kbuild.compiler.check.scopes import Entry, GlobalScope, OverloadSet, Scope, Symbol
 from kbuild.compiler.ir.nodes import Value, is_constant
@@ -20,7 +20,7 @@ def is_function(entry: Entry) -> bool:
     return isinstance(entry, Symbol) and isinstance(entry.declaration, tree.Function)
 
 
-def lookup(cx: Context, name: str, span: Span, skips_values: bool = False, start: Scope | None = None) -> Meaning:
+def lookup(cx: Context, name: str, span: Span, skips_values: bool = False, start: Scope | None = None) -> Entity:
     """The nearest declaration, or all the functions of this name.
 
     Where a function or a type must stand, `skips_values` looks past variables, as in `float frac = frac(x) + frac(y)`.
@@ -47,16 +47,16 @@ def lookup(cx: Context, name: str, span: Span, skips_values: bool = False, start
             ):
                 continue
             this = cx.this if cx.this and cx.this.type is scope.owner else None
-            meaning = members.select(cx, this or scope.owner, name, span)
+            entity = members.select(cx, this or scope.owner, name, span)
         else:
-            meaning = meaning_of(cx, entries, span)
-        if skips_values and isinstance(meaning, Value | Place) and not members.find(cx, meaning.type, "operator()"):
-            passed_over = passed_over or meaning
+            entity = entity_of(cx, entries, span)
+        if skips_values and isinstance(entity, Value | Place) and not members.find(cx, entity.type, "operator()"):
+            passed_over = passed_over or entity
             continue
-        if isinstance(meaning, Value | Place) and scope.builder and scope.builder is not cx.builder:
-            if isinstance(meaning, Place) or not is_constant(meaning):
+        if isinstance(entity, Value | Place) and scope.builder and scope.builder is not cx.builder:
+            if isinstance(entity, Place) or not is_constant(entity):
                 raise error(f"`{name}` is a local variable, so it cannot be used here", span)
-        return meaning
+        return entity
     if levels:
         return Overloads(name, levels, cx.this)
     if passed_over:
@@ -65,7 +65,7 @@ def lookup(cx: Context, name: str, span: Span, skips_values: bool = False, start
 
 
 def functions(cx: Context, name: str) -> list[list[Symbol]]:
-    """Those that are not members, nearest first."""
+    """The functions of this name that are not members, grouped by scope, nearest first."""
     return [functions_among(entries) for scope, entries in _levels(cx, name, cx.scope) if not scope.owner]
 
 
@@ -101,11 +101,13 @@ def _kept(cx: Context, scope: GlobalScope, name: str) -> Iterable[Sequence[Entry
 
 def in_namespace(cx: Context, scope: Scope, name: str, follow_usings: bool = True) -> Iterator[list[Entry]]:
     """What `scope` declares itself, and then what it imports or uses."""
-    if own := scope.find(name):
+    own = scope.find(name)
+    if own:
         yield own
     others = [entry for peer in scope.peers() for entry in peer.find(name) if _visible(entry, cx.scope)]
     for using in scope.usings if follow_usings else ():
-        if used := used_namespace(cx, using):
+        used = used_namespace(cx, using)
+        if used:
             for part in (used.scope, *used.others):
                 others += [entry for found in in_namespace(cx, part, name, False) for entry in found]
     others += _unscoped_cases(cx, [scope, *scope.peers()], name)
@@ -123,11 +125,11 @@ def used_namespace(cx: Context, using: Symbol) -> Namespace | None:
 
     def resolve() -> Namespace:
         cx.program.settle(using, None)  # the namespace's own name is not looked up through it
-        meaning = expressions.evaluate(Context(cx.program, using.scope), declaration.namespace)
-        if not isinstance(meaning, Namespace):
-            raise error(f"expected a namespace, found {describe(meaning)}", declaration.namespace.span)
+        entity = expressions.evaluate(Context(cx.program, using.scope), declaration.namespace)
+        if not isinstance(entity, Namespace):
+            raise error(f"expected a namespace, found {describe(entity)}", declaration.namespace.span)
         cx.program.used_namespaces.add(using)
-        return meaning
+        return entity
 
     return cx.program.once(using, declaration, resolve)
 
@@ -148,7 +150,7 @@ def functions_among(entries: Sequence[Entry]) -> list[Symbol]:
     return [symbol for symbol in symbols if is_function(symbol)]
 
 
-def qualified(cx: Context, namespace: Namespace, name: str, span: Span) -> Meaning:
+def qualified(cx: Context, namespace: Namespace, name: str, span: Span) -> Entity:
     found = list(in_namespace(cx, namespace.scope, name))
     # The importing module's own part of a namespace hides no other module's.
     found += [
@@ -160,11 +162,11 @@ def qualified(cx: Context, namespace: Namespace, name: str, span: Span) -> Meani
         raise error(f"`{namespace.name}` has no `{name}`", span, suggest(name, namespace.scope.known_names()))
     if is_function(levels[0][0]):
         return Overloads(name, [functions_among(entries) for entries in levels])
-    return meaning_of(cx, levels[0], span)
+    return entity_of(cx, levels[0], span)
 
 
-def meaning_of(cx: Context, entries: Sequence[Entry], span: Span) -> Meaning:
-    """Of entries that are not functions or fields."""
+def entity_of(cx: Context, entries: Sequence[Entry], span: Span) -> Entity:
+    """The entity for some entries that are not functions or fields."""
     entry = entries[0]
     if isinstance(entry, Unknown):
         raise Silent
@@ -173,9 +175,8 @@ def meaning_of(cx: Context, entries: Sequence[Entry], span: Span) -> Meaning:
     if not isinstance(entry, Symbol):
         return entry
     declaration = entry.declaration
-    if rival := next(
-        (other for other in entries if isinstance(other, Symbol) and other.scope is not entry.scope), None
-    ):
+    rival = next((other for other in entries if isinstance(other, Symbol) and other.scope is not entry.scope), None)
+    if rival:
         notes = [Note("it is declared here", each.declaration.span) for each in (entry, rival)]
         raise error(f"`{declaration.name}` is ambiguous", span, None, *notes)
     if isinstance(declaration, tree.Variable):

@@ -1,4 +1,4 @@
-"""From a source file to a module of IR."""
+"""Checks a source file and its imports, and returns a module of IR."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def check_program(path: Path, options: Options, files: Files) -> tuple[Module, t
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Nearly all that the front end makes stays alive, and searching it for cycles would take half of the time."""
+    """Pauses the garbage collector, which would take half of the time, since nearly all that is made stays alive."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -62,14 +62,17 @@ def _check(program: Program, path: Path, options: Options, files: Files) -> Modu
     for scope in scopes:
         declarations.survey(program, scope)
     for symbol in program.derivatives_of:
-        with (cx := Context(program, symbol.scope)).recovering():
+        cx = Context(program, symbol.scope)
+        with cx.recovering():
             derivatives.register(cx, symbol)
     entry_points: list[tuple[tree.Function, Function]] = []
     for scope in scopes:
         declarations.check_scope(program, scope, entry_points)
     while program.pending:
         program.pending.popleft()()
-    for symbol, span in program.unclaimed.items() if not program.errors else ():
+    if program.errors:
+        return Module()
+    for symbol, span in program.unclaimed.items():
         if not symbol.declaration.prefix.generics and not _names_generic(program, symbol):
             message = f"the signature of `{symbol.declaration.name}` fits no function that this attribute names"
             program.report(Diagnostic(message, span))
@@ -82,7 +85,7 @@ def _check(program: Program, path: Path, options: Options, files: Files) -> Modu
 
 
 def _names_generic(program: Program, symbol: Symbol) -> bool:
-    """Then no instance may have needed it."""
+    """Whether a derivative names a generic function as its primal, in which case no instance may have needed it."""
     primals = [
         primal for primal, named in program.named_primals.items() if any(symbol in each for each in named.values())
     ]

@@ -1,4 +1,4 @@
-"""What each kernel and host function reaches: no recursion, and nothing that cannot run there."""
+"""Checks what each kernel and host function reaches: no recursion, and nothing that cannot run there."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ _DEVICE_ONLY = {
 
 
 def is_pythons_own(name: str) -> bool:
-    """Such as `__name__` and `__getattr__`, which a module cannot spare."""
+    """Whether Python reserves the name in a module, as it does `__name__` and `__getattr__`."""
     return len(name) > 4 and name.startswith("__") and name.endswith("__")
 
 
 def link(program: Program, entry_points: list[tuple[tree.Function, Function]]) -> Module:
-    _refuse_recursion(program)
+    _reject_recursion(program)
     if program.errors:
         return Module()
     reached = reachable(function for _, function in entry_points)
@@ -40,7 +40,8 @@ def link(program: Program, entry_points: list[tuple[tree.Function, Function]]) -
         # A kernel that nothing launches can only be meant for a manifest's entry point.
         asked = declaration.prefix.attributes.keys() & {"autopybindcuda", "torchentrypoint"}
         if asked or (function not in dispatched and declaration.name not in exported):
-            if first := exported.get(declaration.name):
+            first = exported.get(declaration.name)
+            if first:
                 note = Note("the first is here", first.span)
                 program.report(
                     Diagnostic(f"Python would see two functions named `{first.name}`", function.span, None, (note,))
@@ -51,7 +52,7 @@ def link(program: Program, entry_points: list[tuple[tree.Function, Function]]) -
             exported[function.name] = function
     functions = reachable(exported.values())
     for kind in (FunctionKind.KERNEL, FunctionKind.HOST):
-        _refuse_misplaced(program, [function for function in functions if function.kind is kind], kind)
+        _reject_misplaced(program, [function for function in functions if function.kind is kind], kind)
     differentiable = [each for each in program.functions if each.calculus and each.calculus.differentiable]
     return Module(functions, program.exported_structs, program.device_exports, differentiable)
 
@@ -60,8 +61,8 @@ def _dispatched(function: Function) -> list[Function]:
     return [callee for callee in callees(function) if callee.kind is FunctionKind.KERNEL]
 
 
-def _refuse_recursion(program: Program) -> None:
-    """In an order with callees first, a call that points forward closes a cycle."""
+def _reject_recursion(program: Program) -> None:
+    """Reports each recursive call. In an order with callees first, a call that points forward closes a cycle."""
     done: set[Function] = set()
     for function in reachable(program.functions):
         for op in function.body.walk():
@@ -81,14 +82,15 @@ def _misplaced(op: Op, kind: FunctionKind) -> str | None:
     return "cooperating with other threads" if Effect.COOPERATES in op.kind.effects else _DEVICE_ONLY.get(op.kind)
 
 
-def _refuse_misplaced(program: Program, roots: list[Function], kind: FunctionKind) -> None:
+def _reject_misplaced(program: Program, roots: list[Function], kind: FunctionKind) -> None:
     place = "a kernel" if kind is FunctionKind.KERNEL else "host code"
     pending = dict(zip(roots, roots, strict=True))
     seen = set(roots)
     while pending:
         function, root = pending.popitem()
         for op in function.body.walk():
-            if what := _misplaced(op, kind):
+            what = _misplaced(op, kind)
+            if what:
                 notes = (Note(f"reached from `{root.name}`", root.span),) if function is not root else ()
                 program.report(Diagnostic(f"{what} is not possible in {place}", op.span, None, notes))
             elif op.kind is ops.CALL and op.attribute not in seen:

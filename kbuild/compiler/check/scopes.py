@@ -1,16 +1,16 @@
-"""Where names are declared. A declaration is given its meaning on first use, so it may follow that use."""
+"""Scopes and their symbols. A declaration is resolved on first use, so it may follow that use."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
-from kbuild.compiler.check.entities import Meaning, Namespace, Unknown
+from kbuild.compiler.check.entities import Entity, Namespace, Unknown
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.types import Type
 from kbuild.compiler.syntax import tree
 
-Entry: TypeAlias = "Symbol | Meaning"
+Entry: TypeAlias = "Symbol | Entity"
 
 
 class Symbol:
@@ -43,7 +43,7 @@ class OverloadSet(list[Symbol]):
 
 
 class Scope:
-    """`owner` is the type whose members it holds, and `builder` the function whose locals it holds."""
+    """The names declared in one place. `owner` is the type, and `builder` the function, that they belong to."""
 
     module: ModuleScope
     binds_generics = False

@@ -25,7 +25,7 @@ _UNSIGNED = {scalar.bits: scalar for scalar in types.SCALARS if scalar.kind == "
 
 
 def bit_cast(cx: Context, call: Invocation) -> Value:
-    """It needs equal sizes, and takes every matrix row by row."""
+    """Checks `bit_cast`, which needs equal sizes, and takes every matrix row by row."""
     value, target = _operands(cx, call)
     given, wanted = _packing(value.type).size, _packing(target).size
     if given != wanted:
@@ -34,7 +34,7 @@ def bit_cast(cx: Context, call: Invocation) -> Value:
 
 
 def reinterpret(cx: Context, call: Invocation) -> Value:
-    """It pads with zeros or cuts, and takes each matrix in the order of its layout."""
+    """Checks `reinterpret`, which pads with zeros or cuts, and takes each matrix in the order of its layout."""
     value, target = _operands(cx, call)
     return _repacked(cx.builder, value, target, cx.program.matrix_layout)
 

@@ -8,7 +8,7 @@ from functools import cache
 
 from kbuild.compiler.check.built_ins.matrix_layout import target_of
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.entities import GenericArgument, Interface, Meaning, Template, Unsized, spell_generic
+from kbuild.compiler.check.entities import Entity, GenericArgument, Interface, Template, Unsized, spell_generic
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.calculus import derivative_type
 from kbuild.compiler.ir.nodes import Constant, constant
@@ -44,7 +44,7 @@ Arguments = tuple[GenericArgument, ...]
 
 
 def numeric_type(name: str) -> Type | None:
-    """`float`, `uint32_t2`, `half3x4` and so on."""
+    """The type with a name such as `float`, `uint32_t2` or `half3x4`, or else None."""
     match = _NUMERIC.fullmatch(name)
     if match is None:
         return None
@@ -114,7 +114,7 @@ def _array(cx: Context, arguments: Arguments, span: Span) -> Type:
 
 
 def _pointer(cx: Context, arguments: Arguments, span: Span) -> Type:
-    """An `Access` and an `AddressSpace` may follow the type; all pointers are alike here."""
+    """The type `Ptr<T>`. An `Access` and an `AddressSpace` may follow `T`, and are ignored."""
     if not arguments or not all(isinstance(each, Constant) for each in arguments[1:]):
         raise error("`Ptr` takes one type", span)
     return pointer_to(arguments[0], span)
@@ -227,7 +227,7 @@ _INTERFACES = [
     _numeric("__BuiltinFloatingPointType", "float", scalar_only=True),
 ]
 
-NAMES: dict[str, Meaning] = {each.name: each for each in (VOID, *_INTERFACES)}
+NAMES: dict[str, Entity] = {each.name: each for each in (VOID, *_INTERFACES)}
 NAMES |= {template.name: template for template in _TEMPLATES}
 
 # Slang has these, mostly for shaders. Naming them beats "cannot find".

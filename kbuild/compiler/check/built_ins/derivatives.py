@@ -8,7 +8,7 @@ from functools import partial
 from kbuild.compiler.check.built_ins import differentials
 from kbuild.compiler.check.context import Context, Program
 from kbuild.compiler.check.declarations import functions, structs
-from kbuild.compiler.check.entities import Address, Argument, Invocation, Meaning, Overloads, describe
+from kbuild.compiler.check.entities import Address, Argument, Entity, Invocation, Overloads, describe
 from kbuild.compiler.check.expressions import calls, expressions, members, overloads
 from kbuild.compiler.check.scopes import Symbol
 from kbuild.compiler.ir import calculus, ops, types
@@ -27,16 +27,16 @@ NAMING_THEIR_PRIMAL = frozenset(f"{name}of" for name in (*_CUSTOM.values(), _SUB
 
 def _derive(direction: Direction, cx: Context, call: Invocation) -> Overloads:
     (given,) = call.exactly(1)
-    if not isinstance(given.meaning, Overloads) or given.meaning.built_in:
-        raise error(f"`{call.name}` takes a function, not {describe(given.meaning)}", given.span)
-    callee = given.meaning
+    if not isinstance(given.entity, Overloads) or given.entity.built_in:
+        raise error(f"`{call.name}` takes a function, not {describe(given.entity)}", given.span)
+    callee = given.entity
     if not callee.derivation:
         wholes = [whole for level in callee.levels for each in level if (whole := cx.program.library.whole(each))]
         callee = callee._replace(levels=[*callee.levels, wholes]) if wholes else callee
     return callee._replace(derivation=(*callee.derivation, direction))
 
 
-INTRINSICS: dict[str, Callable[[Context, Invocation], Meaning]] = {
+INTRINSICS: dict[str, Callable[[Context, Invocation], Entity]] = {
     f"{prefix}{direction}_diff": partial(_derive, direction) for direction in _CUSTOM for prefix in ("", "__")
 }
 
@@ -52,7 +52,7 @@ def register(cx: Context, symbol: Symbol) -> None:
 
 
 def register_member(program: Program, symbol: Symbol, containers: list[tree.Container], name: str) -> None:
-    """A member's `...Of` attribute names another member of its type."""
+    """Like `register`, for a member whose `...Of` attribute names another member of its type."""
     attribute = symbol.declaration.prefix.attributes[name]
     named = [each.name for each in attribute.arguments if isinstance(each, tree.Name | tree.Member)]
     primals = [member for container in containers for member in container.members if member.name in named]
@@ -67,10 +67,10 @@ def _named_by(cx: Context, attribute: tree.Attribute, generic_arguments: bool = 
     if len(attribute.arguments) != 1:
         raise error(f"`{attribute.span.text}` takes the name of one function", attribute.span)
     (node,) = attribute.arguments
-    meaning = expressions.evaluate(cx, node.base if isinstance(node, tree.Generic) and not generic_arguments else node)
-    if not isinstance(meaning, Overloads):
-        raise error(f"expected a function, found {describe(meaning)}", node.span)
-    return meaning
+    entity = expressions.evaluate(cx, node.base if isinstance(node, tree.Generic) and not generic_arguments else node)
+    if not isinstance(entity, Overloads):
+        raise error(f"expected a function, found {describe(entity)}", node.span)
+    return entity
 
 
 def _fate(cx: Context, type: Type, modifiers: set[str]) -> Derivative:
@@ -124,7 +124,8 @@ def derived_signature(
     as_method &= primal.this_mode is not None
     described = calculus_for(cx, primal)
     parameters = []
-    for parameter, fate in list(zip(primal.with_this(), described.parameters, strict=True))[as_method:]:
+    fates = list(zip(primal.with_this(), described.parameters, strict=True))
+    for parameter, fate in fates[1:] if as_method else fates:
         if fate is not Derivative.CARRIED:
             if direction == "fwd" or parameter.mode != "out":
                 parameters.append(parameter if direction == "fwd" else parameter._replace(mode="in"))
@@ -148,7 +149,7 @@ def derived_signature(
 def call_signature(
     cx: Context, primal: functions.Signature, callee: Overloads, count: int, span: Span
 ) -> functions.Signature:
-    """A method's derivative takes its object first, or else is called on it."""
+    """A derivative's signature for one call. A method's takes its object first, or else is called on it."""
     for as_method in (False, True):
         signature = primal
         for direction in callee.derivation:
@@ -169,7 +170,8 @@ def define_derived(cx: Context, signature: functions.Signature, span: Span) -> N
     for index, (mode, fate) in enumerate(zip(described.modes, described.parameters, strict=True)):
         if direction == "fwd" or mode != "out" or fate is Derivative.CARRIED:
             held[index] = next(given)
-    if seed := next(given, None):
+    seed = next(given, None)
+    if seed:
         held[None] = seed
 
     def paired(port: calculus.Port) -> bool:
@@ -211,7 +213,8 @@ def attach_hand_written(cx: Context, signature: functions.Signature, function: F
     assert function.calculus
     for direction, attribute in _CUSTOM.items():
         if function.kind is FunctionKind.KERNEL:  # its derivatives have its own parameters, and may be kernels too
-            if alike := _alike(cx, signature, attribute):
+            alike = _alike(cx, signature, attribute)
+            if alike:
                 function.calculus.custom[direction] = alike
             continue
         adapter = calculus.blank_derivative(function, direction)
@@ -244,8 +247,12 @@ def _outline(signature: functions.Signature) -> tuple[object, ...]:
 
 
 def _candidates(cx: Context, signature: functions.Signature, attribute: str) -> Iterator[tuple[Overloads, Span, bool]]:
-    """One that the primal names must fit; one that names the primal may be meant for another of its overloads."""
-    if stated := signature.declaration.prefix.attributes.get(attribute):
+    """The functions that an attribute may pair with this one, each with whether it must fit.
+
+    One that the primal names must; one that names the primal may be meant for another of its overloads.
+    """
+    stated = signature.declaration.prefix.attributes.get(attribute)
+    if stated:
         yield _named_by(cx.within(signature.scope), stated), stated.arguments[0].span, True
     for symbol in cx.program.named_primals.get(signature.declaration, {}).get(attribute, ()):
         scope = signature.symbol.scope
@@ -283,7 +290,9 @@ def _adapt(cx: Context, signature: functions.Signature, primal: Function, direct
             cx.builder.splice(body)
             return True
         if required:
-            spelled = ", ".join(f"{each.mode} " * (each.mode != "in") + each.type.name for each in wanted.parameters)
+            spelled = ", ".join(
+                each.type.name if each.mode == "in" else f"{each.mode} {each.type.name}" for each in wanted.parameters
+            )
             help = f"it must be `{wanted.result} {callee.name}({spelled})`"
             raise error(f"`{callee.name}` does not fit as a derivative of `{signature.declaration.name}`", span, help)
     return False
@@ -324,7 +333,8 @@ def _call_hand_written(
     if match is None or match.signature.result is not wanted.result:
         return False
     passed[None] = calls.invoke(cx, callee, match, arguments, span)
-    declared = dict(zip(order[wanted.this_mode is not None :], match.signature.parameters, strict=False))
+    without_this = order if wanted.this_mode is None else order[1:]
+    declared = dict(zip(without_this, match.signature.parameters, strict=False))
     finals = {index: expressions.held(cx, each, span).value for index, each in passed.items()}
     primals, derivatives = [], []
     for port in outputs if direction == "fwd" else calculus.active(inputs):

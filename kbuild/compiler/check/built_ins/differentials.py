@@ -7,7 +7,7 @@ from functools import partial
 from kbuild.compiler.check.built_ins.built_in_types import DIFFERENTIABLE, Tuple, tuple_of
 from kbuild.compiler.check.context import Context, StructInfo
 from kbuild.compiler.check.declarations import interfaces
-from kbuild.compiler.check.entities import Intrinsic, Invocation, Meaning, Silent
+from kbuild.compiler.check.entities import Entity, Intrinsic, Invocation, Silent
 from kbuild.compiler.check.expressions import conversions, expressions, members
 from kbuild.compiler.check.scopes import Scope
 from kbuild.compiler.ir import calculus, ops, types
@@ -68,7 +68,7 @@ def _synthesised(cx: Context, struct: Struct, span: Span) -> Struct:
     return made
 
 
-def member(cx: Context, type: Type, name: str, span: Span) -> Meaning | None:
+def member(cx: Context, type: Type, name: str, span: Span) -> Entity | None:
     if name not in MEMBERS or not is_differentiable(cx, type):
         return None
     tangent = differential(cx, type, span)
@@ -126,7 +126,7 @@ def _counterparts(cx: Context, struct: Struct, tangent: Type, span: Span) -> dic
 
 
 def to_tangent(cx: Context, value: Value, primal: Type, span: Span) -> Value:
-    """From a `T.Differential` to the IR's form of a derivative, which has the shape of `T`."""
+    """Converts a `T.Differential` to the IR's form of a derivative, which has the shape of `T`."""
     return calculus.widened(cx.builder, _as_primal(cx, value, primal, span))
 
 

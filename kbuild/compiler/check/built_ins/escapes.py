@@ -24,7 +24,7 @@ _CONVERSION = re.compile(r"%(?:([-+ #0]*\d{0,3}(?:\.\d{0,3})?)(?:hh|h|ll|l|z)?([
 
 
 def target_switch(cx: Context, node: tree.Switch) -> None:
-    """Only the cases for CUDA and the CPU are checked: the others may use what kbuild lacks."""
+    """Checks a `__target_switch`, but only its cases for CUDA and the CPU: the others may use what kbuild lacks."""
     cases = {label.name if isinstance(label, tree.Name) else None: case for case in node.cases for label in case.labels}
     arms = []
     outer = cx.target
@@ -48,7 +48,7 @@ def target_switch(cx: Context, node: tree.Switch) -> None:
 
 
 def asm(cx: Context, node: tree.Asm) -> None:
-    """It stands for the rest of its function: `$0` is the first parameter, and its value is the result."""
+    """Checks `__intrinsic_asm`, which stands for the rest of its function. Its value is the function's result."""
     if cx.checking_generic or isinstance(cx.result, Unknown):
         raise Silent
     originals = cx.builder.function.parameters
@@ -63,7 +63,7 @@ def asm(cx: Context, node: tree.Asm) -> None:
     extras = []
     for given in expressions.operands(cx, node.arguments):
         if given.value is None:
-            generic_arguments.append(expressions.as_type(cx, given.meaning, given.span))
+            generic_arguments.append(expressions.as_type(cx, given.entity, given.span))
             extras.append(f"$G{len(generic_arguments) - 1}")
         else:
             operands.append(given.value)
@@ -91,13 +91,13 @@ def require_prelude(cx: Context, call: Invocation) -> Value:
 
 
 def _string(given: Argument) -> str:
-    if not isinstance(given.meaning, str):
-        raise error(f"expected a string literal, found {describe(given.meaning)}", given.span)
-    return given.meaning
+    if not isinstance(given.entity, str):
+        raise error(f"expected a string literal, found {describe(given.entity)}", given.span)
+    return given.entity
 
 
 def printf(cx: Context, call: Invocation) -> Value:
-    """Each argument is converted to what its conversion needs, so that a mismatch cannot read garbage."""
+    """Checks `printf`, converting each argument to what its format needs, so that a mismatch cannot read garbage."""
     format = call.arguments[0] if call.arguments else call.exactly(1)[0]
     rest = iter(call.arguments[1:])
     operands: list[Value] = []
@@ -115,11 +115,12 @@ def printf(cx: Context, call: Invocation) -> Value:
         scalars = scalars_in(cx.builder, value) if types.scalar_of(value.type) else [value]
         type = _printed_type(letter, scalars[0].type)
         operands.extend(conversions.cast(cx, argument(each, given.span), type) for each in scalars)
-        conversion = "%#llx" if letter == "p" else f"%{flags}{'ll' * (type in (INT64, UINT64))}{letter}"
+        conversion = "%#llx" if letter == "p" else f"%{flags}{'ll' if type in (INT64, UINT64) else ''}{letter}"
         return " ".join([conversion] * len(scalars))
 
     text = _CONVERSION.sub(rewritten, _string(format))
-    if extra := next(rest, None):
+    extra = next(rest, None)
+    if extra:
         cx.warn("the format has no `%` for this argument", extra.span)
     if len(operands) > MAX_PRINTED:
         raise error(

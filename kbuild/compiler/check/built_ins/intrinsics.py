@@ -13,10 +13,10 @@ from kbuild.compiler.check.declarations import functions
 from kbuild.compiler.check.entities import (
     NO_VALUE,
     Address,
+    Entity,
     Intrinsic,
     Invocation,
     Keyword,
-    Meaning,
     Overloads,
     describe,
 )
@@ -27,13 +27,13 @@ from kbuild.compiler.ir.nodes import FunctionKind, OpKind, Value, constant, is_a
 from kbuild.compiler.ir.types import INT, INT64, UINT, Scalar, Type
 from kbuild.diagnostics import error
 
-_Apply = Callable[[Context, Invocation], Meaning]
+_Apply = Callable[[Context, Invocation], Entity]
 
 
 def _op_named(call: Invocation) -> tuple[OpKind, object]:
-    """`"sin"`, or with an attribute, `"wave_reduce.add"`, `"thread_index.0"` or `"fence.block"`."""
-    assert isinstance(call.arguments[0].meaning, str)
-    kind, _, attribute = call.arguments[0].meaning.partition(".")
+    """The op and the attribute that a string names, such as `"sin"`, `"wave_reduce.add"` or `"thread_index.0"`."""
+    assert isinstance(call.arguments[0].entity, str)
+    kind, _, attribute = call.arguments[0].entity.partition(".")
     table = vars(ops)
     return table[kind.upper()], int(attribute) if attribute.isdigit() else table.get(
         attribute.upper(), attribute or None
@@ -59,14 +59,14 @@ def _fold(cx: Context, call: Invocation) -> Value:
 def _atomic(cx: Context, call: Invocation) -> Value:
     kind, combiner = _op_named(call)
     place, *operands = call.arguments[1:]
-    assert isinstance(place.meaning, Address)
-    root = place.meaning.pointer.op
+    assert isinstance(place.entity, Address)
+    root = place.entity.pointer.op
     while root and root.kind is ops.MEMBER:
         root = root.operands[0].op
     if root and root.kind in (ops.VARIABLE, ops.STATIC):
         raise error("an atomic operation needs `groupshared` memory or a tensor's element", cx.builder.span)
     values = [expressions.loaded(cx, each) for each in operands]
-    return tensors.update_atomically(cx.builder, kind, combiner, place.meaning.pointer, values)
+    return tensors.update_atomically(cx.builder, kind, combiner, place.entity.pointer, values)
 
 
 def _word(cx: Context, call: Invocation) -> Value:
@@ -80,9 +80,7 @@ def _measure(measure: Callable[[Type], int], cx: Context, call: Invocation) -> V
     if call.generic_arguments and not call.arguments:
         return constant(INT, measure(storable(call.generic_arguments[0], call.span)))
     (given,) = call.exactly(1)
-    return constant(
-        INT, measure(storable(given.type or expressions.as_type(cx, given.meaning, given.span), given.span))
-    )
+    return constant(INT, measure(storable(given.type or expressions.as_type(cx, given.entity, given.span), given.span)))
 
 
 def _count(type: Type) -> int:
@@ -107,18 +105,18 @@ def _tuple(cx: Context, values: list[Value], call: Invocation) -> Value:
 
 def _address(cx: Context, call: Invocation) -> Value:
     (given,) = call.exactly(1)
-    return matrix_layout.address_of(cx, given.meaning, given.span)
+    return matrix_layout.address_of(cx, given.entity, given.span)
 
 
 def _static_assert(cx: Context, call: Invocation) -> Value:
     condition, message = call.exactly(2)
-    if not cx.unreachable and not expressions.constant_of(cx, condition.meaning, condition.span).number:
-        raise error(f"static assertion failed: {message.meaning}", call.span)
+    if not cx.unreachable and not expressions.constant_of(cx, condition.entity, condition.span).number:
+        raise error(f"static assertion failed: {message.entity}", call.span)
     return NO_VALUE
 
 
 def _allocate(kind: OpKind, cx: Context, call: Invocation) -> Value:
-    """Always zeroed, so that a kernel that writes only part of it never shows stale memory."""
+    """A new tensor. It is always zeroed, so that a kernel that writes only part of it never shows stale memory."""
     (element,) = call.generic_arguments
     assert isinstance(element, Type)
     given = [expressions.loaded(cx, each) for each in call.arguments]
@@ -128,7 +126,7 @@ def _allocate(kind: OpKind, cx: Context, call: Invocation) -> Value:
 
 def _dispatch_kernel(cx: Context, call: Invocation) -> Intrinsic:
     kernel, *dimensions = call.exactly(3)
-    callee = kernel.meaning
+    callee = kernel.entity
     if not isinstance(callee, Overloads):
         raise error(f"expected a kernel, found {describe(callee)}", kernel.span)
     triples = [conversions.convert(cx, each, types.vector(UINT, 3)) for each in dimensions]
@@ -149,8 +147,8 @@ def _dispatch_kernel(cx: Context, call: Invocation) -> Intrinsic:
     return Intrinsic(callee.name, launch)
 
 
-def library_names() -> dict[str, Meaning]:
-    """These trust their arguments, so users' code does not see them."""
+def library_names() -> dict[str, Entity]:
+    """The intrinsics that only the standard library sees, since they trust their arguments."""
     return {DERIVATIVE.name: DERIVATIVE} | _intrinsics(
         {
             "__op": _op,
@@ -163,7 +161,7 @@ def library_names() -> dict[str, Meaning]:
     )
 
 
-def names() -> dict[str, Meaning]:
+def names() -> dict[str, Entity]:
     table: dict[str, _Apply] = {
         "__dispatch_kernel": _dispatch_kernel,
         "__requirePrelude": escapes.require_prelude,
@@ -179,9 +177,9 @@ def names() -> dict[str, Meaning]:
         "static_assert": _static_assert,
         **derivatives.INTRINSICS,
     }
-    keywords: dict[str, Meaning] = {name: Keyword(name) for name in ("none", "nullptr")}
+    keywords: dict[str, Entity] = {name: Keyword(name) for name in ("none", "nullptr")}
     return keywords | _intrinsics(table)
 
 
-def _intrinsics(table: dict[str, _Apply]) -> dict[str, Meaning]:
+def _intrinsics(table: dict[str, _Apply]) -> dict[str, Entity]:
     return {name: Intrinsic(name, apply) for name, apply in table.items()}

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kbuild.compiler.check.built_ins.built_in_types import numeric_type
-from kbuild.compiler.check.entities import Meaning
+from kbuild.compiler.check.entities import Entity
 from kbuild.compiler.check.scopes import Entry, ModuleScope, Symbol
 from kbuild.compiler.ir import ops, rules
 from kbuild.compiler.syntax import tree
@@ -44,9 +44,9 @@ def _op_declarations() -> str:
 
 
 class Library(ModuleScope):
-    def __init__(self, built_ins: dict[str, Meaning], internals: dict[str, Meaning]) -> None:
+    def __init__(self, built_ins: dict[str, Entity], internals: dict[str, Entity]) -> None:
         super().__init__(None)
-        self.names = {name: [meaning] for name, meaning in built_ins.items()}
+        self.names = {name: [entity] for name, entity in built_ins.items()}
         self.internals = internals  # found only from its own text
         self._unparsed: dict[str, list[Span]] = {}
         self._extensions_declaring: dict[str, list[Span]] = {}
@@ -98,7 +98,7 @@ class Library(ModuleScope):
         return found
 
     def extensions(self, member: str) -> list[Symbol]:
-        """Those that declare `member`."""
+        """The standard library's extensions that declare `member`."""
         spans = dict.fromkeys(self._extensions_declaring.get(member, ()))
         self._extensions |= {span: self._parse(span) for span in spans if span not in self._extensions}
         return [self._extensions[span] for span in spans]

@@ -8,7 +8,7 @@ from __future__ import annotations
 from functools import cache
 
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.entities import Address, Meaning, Place, Scattered, Unsized
+from kbuild.compiler.check.entities import Address, Entity, Place, Scattered, Unsized
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.aggregates import mapped
 from kbuild.compiler.ir.builder import Builder
@@ -64,7 +64,7 @@ def _in_variable(type: Type) -> InVariable:
 
 
 def target_of(pointer: Pointer) -> Type:
-    """What it points to, as the source spells that."""
+    """The type that a pointer points to, as the source spells it."""
     return pointer.pointee.fields[0].type if isinstance(pointer.pointee, InVariable) else pointer.pointee
 
 
@@ -84,16 +84,16 @@ def dereference(cx: Context, pointer: Value) -> Place:
     return _place(_pointing_to(cx.builder, pointer, _stored_type(type, default)), type, default)
 
 
-def address_of(cx: Context, meaning: Meaning, span: Span) -> Value:
-    if isinstance(meaning, _InColumns):
-        return _pointing_to(cx.builder, meaning.pointer, meaning.type)
-    if isinstance(meaning, _Row):
+def address_of(cx: Context, entity: Entity, span: Span) -> Value:
+    if isinstance(entity, _InColumns):
+        return _pointing_to(cx.builder, entity.pointer, entity.type)
+    if isinstance(entity, _Row):
         raise error("this row has no address, since its matrix lies in columns", span, "mark the matrix `row_major`")
-    if not isinstance(meaning, Address):
+    if not isinstance(entity, Address):
         raise error("this has no address", span, "only variables and their parts do")
-    if _has_columns(meaning.type, cx.program.matrix_layout):
-        return _pointing_to(cx.builder, meaning.pointer, _in_variable(meaning.type))
-    return meaning.pointer
+    if _has_columns(entity.type, cx.program.matrix_layout):
+        return _pointing_to(cx.builder, entity.pointer, _in_variable(entity.type))
+    return entity.pointer
 
 
 def referent(cx: Context, owner: Type, pointer: Value) -> Place:

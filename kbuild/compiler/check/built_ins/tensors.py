@@ -23,7 +23,7 @@ def _primal(cx: Context, view: Value) -> Value:
 
 
 def _subscripts(cx: Context, indices: list[Argument], span: Span) -> list[Value]:
-    """Slang's are `uint`; a 64-bit one stays whole."""
+    """The subscripts as `uint`, as in Slang, except that a 64-bit one stays whole."""
     found = []
     for given in indices:
         shape = given.type if isinstance(given.type, Vector) else UINT
@@ -76,7 +76,7 @@ def _address(cx: Context, view: Value, call: Invocation) -> Value:
 
 
 def update_atomically(builder: Builder, kind: OpKind, combiner: object, address: Value, operands: list[Value]) -> Value:
-    """Each component of a vector is atomic on its own."""
+    """Adds an atomic update, and returns the old value. Each component of a vector is atomic on its own."""
     type = operands[0].type
     if not isinstance(type, Sequence):
         return builder.value(kind, address, *operands, attribute=combiner)
@@ -86,7 +86,7 @@ def update_atomically(builder: Builder, kind: OpKind, combiner: object, address:
 
 
 def _atomic(kind: OpKind, combiner: OpKind | None, cx: Context, view: Value, call: Invocation) -> Value:
-    """(index, value, out old?), with the expected value before `value` for a comparison."""
+    """Checks an atomic method, which takes (index, value, out old?); a comparison's expected value precedes `value`."""
     assert isinstance(view.type, Tensor)
     builder, type = cx.builder, view.type.element
     count = 3 if kind is ops.COMPARE_EXCHANGE else 2
@@ -98,7 +98,7 @@ def _atomic(kind: OpKind, combiner: OpKind | None, cx: Context, view: Value, cal
     operands = [conversions.convert(cx, each, type) for each in given]
     old = update_atomically(builder, kind, combiner, address, operands)
     for out in call.arguments[count:]:
-        place = operators.writable(out.meaning, out.span)
+        place = operators.writable(out.entity, out.span)
         place.store(builder, conversions.convert(cx, argument(old, out.span), place.type))
     return old
 
@@ -124,7 +124,7 @@ _DIFFERENTIABLE: dict[str, _Method] = _SHARED | {"loadOnce": partial(_load, True
 
 
 def method_names(type: Type) -> dict[str, _Method]:
-    """Empty for any other type."""
+    """The methods of a tensor view, by name; none for any other type."""
     if isinstance(type, Tensor):
         return _PLAIN
     return _DIFFERENTIABLE if isinstance(type, Struct) and type.role is Role.DIFF_TENSOR else {}

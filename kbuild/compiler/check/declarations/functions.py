@@ -11,7 +11,7 @@ from kbuild.compiler.check.built_ins import derivatives
 from kbuild.compiler.check.built_ins.built_in_types import storable
 from kbuild.compiler.check.context import Context, Origin
 from kbuild.compiler.check.declarations import generics, variables
-from kbuild.compiler.check.entities import NO_VALUE, Address, Interface, Meaning, Unknown, Unsized, spell_generic
+from kbuild.compiler.check.entities import NO_VALUE, Address, Entity, Interface, Unknown, Unsized, spell_generic
 from kbuild.compiler.check.expressions import construction, conversions, expressions
 from kbuild.compiler.check.scopes import Scope, Symbol
 from kbuild.compiler.check.statements import statements
@@ -137,7 +137,7 @@ def is_one_line(declaration: tree.Function) -> bool:
 
 
 def is_inlined(cx: Context, signature: Signature) -> bool:
-    """The standard library's one-line functions are, so that they fold and cost nothing to emit."""
+    """Whether calls are inlined, as the standard library's one-liners are, so that they fold and emit nothing."""
     if signature.derived or signature.returned is not signature.result or not signature.symbol.scope.module.is_library:
         return False
     return is_one_line(signature.declaration) and signature.declaration not in cx.program.named_primals
@@ -157,10 +157,10 @@ def inline(cx: Context, signature: Signature, passed: list[Value]) -> Value:
     return NO_VALUE
 
 
-def _bind(cx: Context, name: str, meaning: Meaning) -> None:
-    cx.scope.names[name] = [meaning]
-    if name == "this" and isinstance(meaning, Value | Address):
-        cx.this = meaning
+def _bind(cx: Context, name: str, entity: Entity) -> None:
+    cx.scope.names[name] = [entity]
+    if name == "this" and isinstance(entity, Value | Address):
+        cx.this = entity
 
 
 def _key(signature: Signature) -> Hashable:
@@ -177,7 +177,7 @@ def _name(signature: Signature) -> str:
 
 
 def instantiate(cx: Context, signature: Signature, span: Span) -> Function:
-    """Its body is filled in later."""
+    """The IR function for a signature. Its body is filled in later."""
     key = _key(signature)
     if signature.derived and kind_of(signature.declaration) is FunctionKind.KERNEL:
         return calculus.derivative(instantiate(cx, signature.derived[0], span), signature.derived[1])
@@ -234,12 +234,13 @@ def _shape(signature: Signature) -> Hashable:
 
 
 def _doc_comment(declaration: tree.Function) -> str:
-    """The `///` lines just above it."""
+    """The text of the `///` lines just above a function."""
     start = declaration.prefix.start or declaration.span
     lines: list[str] = []
-    while start.line - len(lines) > 1 and (
-        match := _DOC_COMMENT.fullmatch(start.source.line_text(start.line - len(lines) - 1))
-    ):
+    for number in range(start.line - 1, 0, -1):
+        match = _DOC_COMMENT.fullmatch(start.source.line_text(number))
+        if match is None:
+            break
         lines.insert(0, match[1])
     return "\n".join(lines)
 
@@ -263,16 +264,16 @@ def _define(cx: Context, signature: Signature) -> None:
 
 def _declare_parameter(cx: Context, parameter: Parameter, value: Value) -> None:
     declaration = parameter.declaration
-    meaning: Value | Address = value
+    entity: Value | Address = value
     if declaration.name and declaration.name in cx.scope.names:
         cx.program.report(Diagnostic(f"there are two parameters named `{declaration.name}`", declaration.span))
     if parameter.mode != "in":
-        meaning = Address(value)
+        entity = Address(value)
     elif not declaration.prefix.modifiers & {"const", "constexpr", "__constref"}:
         read_only = "mark the method `[mutating]`" if declaration.name == "this" else None
-        meaning = variables.local(cx, declaration, cx.builder.variable(value.type, declaration.name, value), read_only)
-    _bind(cx, declaration.name, meaning)
-    cx.parameters.append(meaning)
+        entity = variables.local(cx, declaration, cx.builder.variable(value.type, declaration.name, value), read_only)
+    _bind(cx, declaration.name, entity)
+    cx.parameters.append(entity)
 
 
 def _body(cx: Context, symbol: Symbol) -> None:
@@ -305,19 +306,20 @@ def check_unused(cx: Context, symbol: Symbol) -> None:
     cx.result, cx.returns_address = Unknown(), declaration.name.startswith("ref ")
     with cx.recovering():
         cx.result = cx.builder.function.result = _result_type(cx, symbol)
-    if symbol.scope.owner and (mode := this_mode(symbol)):
+    mode = this_mode(symbol) if symbol.scope.owner else None
+    if symbol.scope.owner and mode:
         this = cx.builder.variable(symbol.scope.owner)
         _bind(cx, "this", Address(this, "mark the method `[mutating]`" if mode == "in" else None))
-    meanings: list[Meaning] = []
+    entities: list[Entity] = []
     for parameter in declaration.parameters:
-        meanings.append(variables.opaque(cx, parameter.type))
+        entities.append(variables.opaque(cx, parameter.type))
         with cx.recovering():
             type = _parameter_type(cx, parameter)
             if isinstance(type, Interface):
-                meanings[-1] = Unknown(type.name, type.with_bases())
+                entities[-1] = Unknown(type.name, type.with_bases())
             elif not isinstance(type, Unsized):
-                meanings[-1] = Address(cx.builder.variable(type))
-    for parameter, meaning in zip(declaration.parameters, meanings, strict=True):
-        _bind(cx, parameter.name, meaning)
+                entities[-1] = Address(cx.builder.variable(type))
+    for parameter, entity in zip(declaration.parameters, entities, strict=True):
+        _bind(cx, parameter.name, entity)
     if declaration.body:
         _body(cx, symbol)

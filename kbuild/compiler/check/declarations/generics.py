@@ -31,12 +31,12 @@ def bind(cx: Context, symbol: Symbol, arguments: Sequence[GenericArgument]) -> S
     scope = Scope(symbol.scope)
     scope.binds_generics = True
     for parameter, argument in zip(symbol.declaration.prefix.generics, arguments, strict=False):
-        meaning: Value | Type = argument
+        entity: Value | Type = argument
         if parameter.value_type and isinstance(argument, Constant):
             type = expressions.type_of(cx.within(scope), parameter.value_type)
             if built_in_types.is_enum(type):
-                meaning = cx.builder.make(type, [cx.builder.cast(argument, types.member_type(type, 0))])
-        scope.names[parameter.name] = [meaning]
+                entity = cx.builder.make(type, [cx.builder.cast(argument, types.member_type(type, 0))])
+        scope.names[parameter.name] = [entity]
     return scope
 
 
@@ -75,7 +75,8 @@ def infer(cx: Context, symbol: Symbol, given: Arguments, evidence: list[Evidence
     known = dict(zip([each.name for each in parameters], given, strict=False))
     for constraint in reversed(declaration.prefix.constraints):  # `S : ISized<N>` tells N, once S is known
         if isinstance(constraint.subject, tree.Name) and isinstance(constraint.bound, tree.Generic):
-            if subject := (known | solver.found).get(constraint.subject.name):
+            subject = (known | solver.found).get(constraint.subject.name)
+            if subject:
                 solver.match(constraint.bound, subject, True)
     arguments: list[GenericArgument] = []
     for index, parameter in enumerate(parameters):
@@ -94,7 +95,7 @@ def infer(cx: Context, symbol: Symbol, given: Arguments, evidence: list[Evidence
 
 
 def _as_float_if_needed(cx: Context, symbol: Symbol, name: str, type: Type) -> Type:
-    """`sqrt(2)` works on floats."""
+    """The inferred type, or `float` if the parameter takes only floats, as in `sqrt(2)`."""
     scalar = types.scalar_of(type)
     if scalar is None or scalar.is_float:
         return type

@@ -14,16 +14,16 @@ from kbuild.diagnostics import Note, UserError, error
 
 
 def named(cx: Context, node: tree.Expression) -> Interface:
-    meaning = expressions.evaluate(cx, node)
-    if not isinstance(meaning, Interface):
-        raise error(f"expected an interface, found {describe(meaning)}", node.span)
-    return meaning
+    entity = expressions.evaluate(cx, node)
+    if not isinstance(entity, Interface):
+        raise error(f"expected an interface, found {describe(entity)}", node.span)
+    return entity
 
 
 def add_extension(program: Program, extension: Symbol) -> list[tree.Container]:
-    """Filed by name alone, since evaluating its target would ask what extensions that has.
+    """Records an extension, and returns the declarations of its type that are known so far.
 
-    Gives the declarations of its type that are known so far.
+    It is filed by name alone, since evaluating its target would ask what extensions that has.
     """
     declaration = extension.declaration
     assert isinstance(declaration, tree.Extension)
@@ -53,7 +53,8 @@ def members_of(cx: Context, type: Type) -> Members:
             found.add(info.scope, declaration)
         extensions = [each for key in (declaration or type, None) for each in cx.program.extensions.get(key, ())]
         for extension in sorted(extensions, key=lambda each: bool(each.declaration.prefix.constraints)):
-            if scope := extend(cx, extension, type):
+            scope = extend(cx, extension, type)
+            if scope:
                 found.add(scope, extension.declaration)
     return cx.program.members[type]
 
@@ -70,7 +71,7 @@ def extend(cx: Context, extension: Symbol, type: Type) -> Scope | None:
             scope = generics.bind(cx, extension, arguments)
             target = expressions.type_of(Context(cx.program, scope), declaration.target)
         except UserError:
-            return None  # a fault in the extension itself is reported where it is checked
+            return None  # an error in the extension itself is reported where it is checked
         if target is not type and not (isinstance(target, Interface) and conforms(cx, type, target)):
             return None
         added = Scope(scope, type).declare_all(declaration.members)
@@ -101,8 +102,8 @@ def _bases(cx: Context, scope: Scope, declaration: tree.Container) -> list[Inter
         inner.scope.names["This"] = [scope.owner] if scope.owner else []
         for base in declaration.bases:
             with inner.recovering():
-                meaning = expressions.evaluate(inner, base)
-                if meaning not in cx.program.structs:  # inheritance has its own message
+                entity = expressions.evaluate(inner, base)
+                if entity not in cx.program.structs:  # inheritance has its own message
                     found += named(inner, base).with_bases()
         return found
 
@@ -121,7 +122,8 @@ def conforms(cx: Context, type: Type, interface: Interface) -> bool:
             return all(conforms(cx, member, interface) for member in member_types(type))
         if cx.is_instance(type, "Optional"):
             return conforms(cx, member_types(type)[0], interface)
-        if (info := cx.program.structs.get(type)) and info.symbol is None:
+        info = cx.program.structs.get(type)
+        if info and info.symbol is None:
             return True
     return interface in declared_interfaces(cx, type)
 

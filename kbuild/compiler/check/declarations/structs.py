@@ -79,7 +79,7 @@ def instance(cx: Context, symbol: Symbol, arguments: tuple[GenericArgument, ...]
 
 
 def _python_name(declaration: tree.Container) -> str | None:
-    """None if it cannot be a member of a module. Callers then pass a tuple or a dict."""
+    """A struct's name in Python, or None if a module cannot have it. Callers then pass a tuple or a dict."""
     export = declaration.prefix.attributes.get("pyexport")
     named = export.arguments[0] if export and export.arguments else None
     name = named.text if isinstance(named, tree.String) else declaration.name

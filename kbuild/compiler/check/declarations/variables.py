@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kbuild.compiler.check.built_ins.built_in_types import array_of, storable
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.entities import Address, Braces, Meaning, Underived, Unknown, Unsized
+from kbuild.compiler.check.entities import Address, Braces, Entity, Underived, Unknown, Unsized
 from kbuild.compiler.check.expressions import construction, conversions, expressions
 from kbuild.compiler.check.scopes import Symbol
 from kbuild.compiler.ir import ops, types
@@ -18,7 +18,7 @@ from kbuild.diagnostics import error
 
 
 def typed_initial(cx: Context, variable: tree.Variable) -> tuple[Type, Value | None]:
-    """Its type, and its initial value if it has one."""
+    """A variable's type, and its initial value if it has one."""
     if variable.type is None or (isinstance(variable.type, tree.Name) and variable.type.name == "auto"):
         if variable.initial is None:
             raise error(f"`{variable.name}` needs a type or an initial value", variable.span)
@@ -29,8 +29,8 @@ def typed_initial(cx: Context, variable: tree.Variable) -> tuple[Type, Value | N
         type = storable(type, variable.type.span)
         return type, construction.initial_value(cx, type, variable.span)
     initial = expressions.operand(cx, variable.initial)
-    if isinstance(type, Unsized) and isinstance(initial.meaning, Braces):
-        type = array_of(type.element, construction.element_count(cx, type.element, initial.meaning), variable.span)
+    if isinstance(type, Unsized) and isinstance(initial.entity, Braces):
+        type = array_of(type.element, construction.element_count(cx, type.element, initial.entity), variable.span)
     elif initial.type and conversions.fills(cx, initial.type, type):
         type = initial.type
     type = storable(type, variable.type.span)
@@ -44,18 +44,18 @@ def declare_local(cx: Context, variable: tree.Variable) -> None:
         return
     if variable.name in cx.scope.names:
         raise error(f"`{variable.name}` is already declared in this block", variable.span)
-    meaning: Meaning = opaque(cx, variable.type)
+    entity: Entity = opaque(cx, variable.type)
     try:
         type, initial = typed_initial(cx, variable)
         cx.at(variable.span)
         if "const" not in modifiers:
-            meaning = local(cx, variable, cx.builder.variable(type, variable.name, initial))
+            entity = local(cx, variable, cx.builder.variable(type, variable.name, initial))
         elif initial is None:
             raise error(f"the constant `{variable.name}` needs a value", variable.span)
         else:
-            meaning = cx.builder.named(unchanging(cx, variable, initial), variable.name)
+            entity = cx.builder.named(unchanging(cx, variable, initial), variable.name)
     finally:
-        cx.scope.names[variable.name] = [meaning]
+        cx.scope.names[variable.name] = [entity]
 
 
 def local(cx: Context, variable: tree.Variable, pointer: Value, read_only: str | None = None) -> Address:
@@ -74,7 +74,7 @@ def opaque(cx: Context, type: tree.Expression | None) -> Unknown:
     return entry if isinstance(entry, Unknown) else Unknown()
 
 
-def global_variable(cx: Context, symbol: Symbol) -> Meaning:
+def global_variable(cx: Context, symbol: Symbol) -> Entity:
     stored = cx.program.once(symbol, symbol.declaration, lambda: _storage(Context(cx.program, symbol.scope), symbol))
     if isinstance(stored, Value):
         return stored
@@ -84,7 +84,7 @@ def global_variable(cx: Context, symbol: Symbol) -> Meaning:
 
 
 def _storage(cx: Context, symbol: Symbol) -> Value | Function | SharedVariable | StaticVariable:
-    """A constant that does not fold becomes a function that computes it."""
+    """What holds a global variable. A constant that does not fold becomes a function that computes it."""
     variable, owner = symbol.declaration, symbol.scope.owner
     assert isinstance(variable, tree.Variable)
     modifiers = variable.prefix.modifiers
@@ -115,7 +115,7 @@ def _storage(cx: Context, symbol: Symbol) -> Value | Function | SharedVariable |
 
 
 def _enum_case(cx: Context, symbol: Symbol, enum: Struct) -> Value:
-    """Counts on from the nearest earlier case that has a value, so that a long enum needs no deep stack."""
+    """An enum case's value, counted on from the nearest earlier case that has one, so it needs no deep stack."""
     declaration, info = symbol.declaration, cx.program.structs[enum]
     assert isinstance(declaration, tree.Variable) and info.symbol
     if declaration.initial:

@@ -15,11 +15,11 @@ from kbuild.compiler.check.entities import (
     Address,
     Argument,
     Computed,
+    Entity,
     Interface,
     Intrinsic,
     Invocation,
     Literal,
-    Meaning,
     Overloads,
     Place,
     Template,
@@ -37,7 +37,7 @@ from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import Span, error
 
 
-def call(cx: Context, node: tree.Call) -> Meaning:
+def call(cx: Context, node: tree.Call) -> Entity:
     with expressions.or_else_checking(cx, node.arguments):
         if isinstance(node.callee, tree.Name):
             callee = names.lookup(cx, node.callee.name, node.callee.span, skips_values=True)
@@ -47,7 +47,8 @@ def call(cx: Context, node: tree.Call) -> Meaning:
         cx.program.opaque_arguments[node] = [index for index, each in enumerate(node.arguments) if _is_opaque(cx, each)]
     arguments = expressions.operands(cx, node.arguments)
     cx.at(node.span)
-    if isinstance(callee, Overloads) and (opaque := cx.program.opaque_arguments.get(node)):
+    opaque = cx.program.opaque_arguments.get(node)
+    if isinstance(callee, Overloads) and opaque:
         callee = _for_opaque(callee, opaque)
     return apply(cx, callee, arguments, node.span)
 
@@ -59,7 +60,7 @@ def _is_opaque(cx: Context, node: tree.Expression) -> bool:
 
 
 def _for_opaque(callee: Overloads, opaque: list[int]) -> Overloads:
-    """Slang chooses an overload knowing only `T`, so `g<U>(U)` beats `g(float)` even where T is float."""
+    """The overloads that Slang would choose from knowing only `T`: `g<U>(U)` beats `g(float)` even if T is float."""
 
     def takes_any(symbol: Symbol) -> bool:
         declaration = symbol.declaration
@@ -74,7 +75,7 @@ def _for_opaque(callee: Overloads, opaque: list[int]) -> Overloads:
     return callee._replace(levels=levels) if any(levels) else callee
 
 
-def apply(cx: Context, callee: Meaning, arguments: list[Argument], span: Span) -> Meaning:
+def apply(cx: Context, callee: Entity, arguments: list[Argument], span: Span) -> Entity:
     if isinstance(callee, Overloads):
         match = overloads.best(cx, callee, arguments, span, required=callee.built_in is None)
         if match and callee.built_in and match.cost >= overloads.CLOSE_FIT:
@@ -90,8 +91,10 @@ def apply(cx: Context, callee: Meaning, arguments: list[Argument], span: Span) -
         return construction.construct(cx, callee, arguments, span)
     if isinstance(callee, Template):
         return construction.construct_inferred(cx, callee, Invocation(callee.name, arguments, span))
-    if isinstance(callee, Value | Place) and (functors := members.find(cx, callee.type, "operator()")):
-        return apply(cx, Overloads("operator()", [functors], callee), arguments, span)
+    if isinstance(callee, Value | Place):
+        functors = members.find(cx, callee.type, "operator()")
+        if functors:
+            return apply(cx, Overloads("operator()", [functors], callee), arguments, span)
     raise error(f"{describe(callee)} cannot be called", span)
 
 
@@ -102,7 +105,7 @@ def _with_digits(
     if result.type is not FLOAT or not functions.is_inlined(cx, match.signature):
         return result
     doubles = conversions.as_doubles(cx, arguments)
-    if isinstance(result, Constant) and all(_is_whole_number(each.meaning) for each in arguments):  # as in `log(2)`
+    if isinstance(result, Constant) and all(_is_whole_number(each.entity) for each in arguments):  # as in `log(2)`
         doubles = [argument(conversions.convert(cx, each, DOUBLE), each.span) for each in arguments]
     if not doubles:
         return result
@@ -115,8 +118,8 @@ def _with_digits(
     return Literal(result, wide)
 
 
-def _is_whole_number(meaning: Meaning) -> bool:
-    return isinstance(meaning, Constant) and meaning.type is INT
+def _is_whole_number(entity: Entity) -> bool:
+    return isinstance(entity, Constant) and entity.type is INT
 
 
 def invoke(cx: Context, callee: Overloads, match: overloads.Match, arguments: list[Argument], span: Span) -> Value:
@@ -125,7 +128,7 @@ def invoke(cx: Context, callee: Overloads, match: overloads.Match, arguments: li
         scalar_match = match._replace(lifted=False)
         operands = [
             conversions.convert(cx, each, parameter.type)
-            if isinstance(each.meaning, Literal)
+            if isinstance(each.entity, Literal)
             else expressions.loaded(cx, each)
             for each, parameter in zip(arguments, signature.parameters, strict=False)
         ]
@@ -148,8 +151,9 @@ def invoke(cx: Context, callee: Overloads, match: overloads.Match, arguments: li
 
 
 def specialised(signature: functions.Signature, arguments: list[Argument]) -> functions.Signature:
-    """A parameter of an interface's type, or an array of no stated length, takes the type of its argument.
+    """The signature, with some parameters' types taken from their arguments.
 
+    A parameter of an interface's type, or an array of no stated length, takes the type of its argument.
     So does a pointer that is given the address of a variable.
     """
     pairs = zip(signature.parameters, arguments, strict=False)
@@ -187,14 +191,14 @@ def pass_arguments(
     span: Span,
     copies_back: ExitStack,
 ) -> list[Value]:
-    """`this` first, then the arguments and the defaults; pointers for those that may be changed."""
+    """A call's operands: `this`, the arguments and the defaults, with pointers for those that may be written."""
     passed = [pass_this(cx, signature, this, span, copies_back)] if signature.this_mode else []
     for index, parameter in enumerate(signature.parameters):
         given = arguments[index] if index < len(arguments) else default_argument(cx, signature, parameter)
         if parameter.mode == "in":
             passed.append(conversions.convert(cx, given, parameter.type))
         else:
-            place = changeable(cx, given, parameter)
+            place = writable(cx, given, parameter)
             # A derivative copies arguments in and out, so it is only that of a call which does the same.
             copies = cx.differentiable and parameter.mode != "ref" and _may_be_among(place, passed)
             addressed = Place.addressed if copies else type(place).addressed
@@ -245,9 +249,9 @@ def pass_this(
     return copies_back.enter_context(this.addressed(cx.builder))
 
 
-def changeable(cx: Context, given: Argument, parameter: functions.Parameter) -> Place:
+def writable(cx: Context, given: Argument, parameter: functions.Parameter) -> Place:
     """The argument, as a place of the parameter's type."""
-    place = operators.writable(given.meaning, given.span)
+    place = operators.writable(given.entity, given.span)
     if parameter.mode == "ref" and not isinstance(place, Address):
         raise error("this has no address", given.span, "use a `groupshared` variable or an element of a `TensorView`")
     if place.type is parameter.type:

@@ -19,11 +19,12 @@ from kbuild.diagnostics import Span, error
 
 
 def construct(cx: Context, type: Type, arguments: list[Argument], span: Span) -> Value:
-    """`type(arguments)`."""
+    """The value of `type(arguments)`."""
     storable(type, span)
     constructors = _constructors(cx, type)
     single = arguments[0] if len(arguments) == 1 else None
-    if constructors and (match := overloads.best(cx, constructors, arguments, span, required=False)):
+    match = overloads.best(cx, constructors, arguments, span, required=False) if constructors else None
+    if constructors and match:
         if not (single and match.cost and single.type is type):
             return calls.invoke(cx, constructors, match, arguments, span)
     if single and (single.type is type or not isinstance(type, Struct | Array) or is_enum(type)):
@@ -40,7 +41,7 @@ def construct(cx: Context, type: Type, arguments: list[Argument], span: Span) ->
 
 
 def construct_inferred(cx: Context, template: Template, invocation: Invocation) -> Value:
-    """`Name(arguments)`, where the arguments settle the generic ones."""
+    """The value of `Name(arguments)`, where the arguments settle the generic ones."""
     symbol, given = template.symbol, invocation.arguments
     if symbol is None or not isinstance(symbol.declaration, tree.Struct):
         return construct(cx, template.apply(cx, (), invocation.span), given, invocation.span)
@@ -64,7 +65,7 @@ def _constructors(cx: Context, type: Type) -> Overloads | None:
 
 
 def _declares_constructor(cx: Context, type: Type) -> bool:
-    """One in an extension leaves the memberwise constructor in place."""
+    """Whether the struct itself has an `__init`. One in an extension leaves the memberwise constructor in place."""
     return type in cx.program.structs and "__init" in cx.program.structs[type].scope.names
 
 
@@ -141,7 +142,7 @@ def field_defaults(cx: Context, type: Type, span: Span) -> Value | None:
 
 
 def initial_value(cx: Context, type: Type, span: Span) -> Value | None:
-    """Of a variable that is declared without one; None if it is left unset."""
+    """The initial value of a variable that is declared without one, or None if it is left unset."""
     if isinstance(type, Array):
         element = initial_value(cx, type.element, span)
         if element is zero(type.element):
@@ -150,7 +151,8 @@ def initial_value(cx: Context, type: Type, span: Span) -> Value | None:
     if not isinstance(type, Struct) or type in cx.program.unset_types:
         return None
     constructors = _constructors(cx, type)
-    if constructors and (match := overloads.best(cx, constructors, [], span, required=False)):
+    match = overloads.best(cx, constructors, [], span, required=False) if constructors else None
+    if constructors and match:
         return calls.invoke(cx, constructors, match, [], span)
     defaults = field_defaults(cx, type, span)
     if defaults is None and type.fields:
@@ -159,9 +161,10 @@ def initial_value(cx: Context, type: Type, span: Span) -> Value | None:
 
 
 def from_braces(cx: Context, type: Type, items: list[Argument], span: Span) -> Value:
-    """A constructor if one fits; otherwise C's rules, which fill inner aggregates in turn and pad with zeros."""
+    """The value of an initialiser list: by a constructor if one fits, or else by C's rules, which pad with zeros."""
     constructors = _constructors(cx, type) if isinstance(type, Struct) else None
-    if constructors and (match := overloads.best(cx, constructors, items, span, required=False)):
+    match = overloads.best(cx, constructors, items, span, required=False) if constructors else None
+    if constructors and match:
         return calls.invoke(cx, constructors, match, items, span)
     if len(items) == 1 and not isinstance(type, Array) and _is_whole(cx, items[0], type, broadcasts=True):
         return conversions.convert(cx, items[0], type)
@@ -170,8 +173,7 @@ def from_braces(cx: Context, type: Type, items: list[Argument], span: Span) -> V
     if isinstance(type, Struct) and not is_enum(type) and len(items) <= len(type.fields):
         pairs = zip(items, type.fields, strict=False)
         if all(
-            _is_whole(cx, item, field.type, broadcasts=True) or isinstance(item.meaning, Braces)
-            for item, field in pairs
+            _is_whole(cx, item, field.type, broadcasts=True) or isinstance(item.entity, Braces) for item, field in pairs
         ):
             return _memberwise(cx, type, items, span)
     pending = deque(items)
@@ -182,7 +184,7 @@ def from_braces(cx: Context, type: Type, items: list[Argument], span: Span) -> V
 
 
 def _is_whole(cx: Context, item: Argument, type: Type, broadcasts: bool = False) -> bool:
-    if isinstance(item.meaning, Braces):
+    if isinstance(item.entity, Braces):
         return False
     if isinstance(item.type, types.Scalar) and isinstance(type, Vector | Matrix) and not broadcasts:
         return False
@@ -199,7 +201,7 @@ def _fill(cx: Context, type: Type, pending: deque[Argument], span: Span) -> Valu
 
 
 def _take(cx: Context, type: Type, pending: deque[Argument], span: Span) -> Value:
-    if isinstance(pending[0].meaning, Braces) or _is_whole(cx, pending[0], type):
+    if isinstance(pending[0].entity, Braces) or _is_whole(cx, pending[0], type):
         return conversions.convert(cx, pending.popleft(), type)
     if isinstance(type, Struct) and not type.fields:
         raise error(f"expected `{type}`", pending[0].span)
@@ -207,11 +209,11 @@ def _take(cx: Context, type: Type, pending: deque[Argument], span: Span) -> Valu
 
 
 def element_count(cx: Context, element: Type, braces: Braces) -> int:
-    """Of an array that takes its length from `braces`."""
+    """The length of an array that takes it from `braces`."""
     pending, count = deque(braces.items), 0
     while pending:
         count += 1
-        if isinstance(pending[0].meaning, Braces) or _is_whole(cx, pending[0], element):
+        if isinstance(pending[0].entity, Braces) or _is_whole(cx, pending[0], element):
             pending.popleft()
         elif not cx.succeeds(lambda: _take(cx, element, pending, pending[0].span)):
             return len(braces.items)  # the conversion itself will say what is wrong

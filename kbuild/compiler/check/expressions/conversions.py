@@ -71,9 +71,12 @@ def numeric_cost(source: Type, target: Type) -> int | None:
         return None
     cost = _scalar_cost(source_scalar, target_scalar)
     if types.with_scalar(source, target_scalar) is types.with_scalar(target, target_scalar):
-        return cost + (isinstance(source, Matrix) and isinstance(target, Matrix) and source.layout != target.layout)
+        changes_layout = isinstance(source, Matrix) and isinstance(target, Matrix) and source.layout != target.layout
+        return cost + 1 if changes_layout else cost
     if source is source_scalar or source is types.vector(source_scalar, 1):
-        return cost + (source is not source_scalar) + {Scalar: 0, Vector: 2, Matrix: 10}[type(target)]
+        unwrapping = 0 if source is source_scalar else 1
+        broadcasting = {Scalar: 0, Vector: 2, Matrix: 10}[type(target)]
+        return cost + unwrapping + broadcasting
     return None
 
 
@@ -87,20 +90,21 @@ def fills(cx: Context, source: Type, target: Type) -> bool:
 
 
 def cost(cx: Context, given: Argument, target: Type) -> int | None:
-    """None if there is no implicit conversion."""
-    source, meaning = given.type, given.meaning
+    """The cost of converting implicitly, or None if that is not possible."""
+    source, entity = given.type, given.entity
     if source is target:
         return 0
-    if isinstance(meaning, Constant) and meaning.type.is_integer and isinstance(target, Scalar) and target.is_integer:
-        if meaning.number in integer_range(target):
-            return 23 if meaning.type.kind == target.kind else 32 if target.kind == "uint" else 81
-    if source and (numeric := numeric_cost(source, target)) is not None:
+    if isinstance(entity, Constant) and entity.type.is_integer and isinstance(target, Scalar) and target.is_integer:
+        if entity.number in integer_range(target):
+            return 23 if entity.type.kind == target.kind else 32 if target.kind == "uint" else 81
+    numeric = numeric_cost(source, target) if source else None
+    if numeric is not None:
         return numeric
-    if isinstance(meaning, Braces):
+    if isinstance(entity, Braces):
         sized = not isinstance(target, Interface | Unsized)
         return 0 if sized and cx.succeeds(lambda: convert(cx, given, target)) else None
-    if isinstance(meaning, Keyword):
-        fits = cx.is_instance(target, "Optional") if meaning.name == "none" else isinstance(target, Pointer)
+    if isinstance(entity, Keyword):
+        fits = cx.is_instance(target, "Optional") if entity.name == "none" else isinstance(target, Pointer)
         return _WRAPPING if fits else None
     if source is None:
         return None
@@ -124,15 +128,15 @@ def cost(cx: Context, given: Argument, target: Type) -> int | None:
 def convert(cx: Context, given: Argument, target: Type) -> Value:
     if given.type is target:
         return expressions.loaded(cx, given)
-    if isinstance(given.meaning, Braces):
-        return construction.from_braces(cx, target, given.meaning.items, given.span)
+    if isinstance(given.entity, Braces):
+        return construction.from_braces(cx, target, given.entity.items, given.span)
     if cost(cx, given, target) is None:
         help = f"convert it, as in `({target})value`" if cx.succeeds(lambda: _forced(cx, given, target)) else None
-        raise error(f"expected `{target}`, found {describe(given.meaning)}", given.span, help)
+        raise error(f"expected `{target}`, found {describe(given.entity)}", given.span, help)
     if is_to_variable(given.type, target):
         message = f"this points to a variable, whose matrices lie in rows, but those behind a `{target}` lie in columns"
         raise error(message, given.span, "mark the matrices `row_major`, or keep the pointer in a `let`")
-    if isinstance(given.meaning, Keyword):
+    if isinstance(given.entity, Keyword):
         return zero(target)
     if cx.is_instance(target, "Optional"):
         present: Value = constant(BOOL, True)
@@ -149,8 +153,8 @@ def cast(cx: Context, given: Argument, target: Type) -> Value:
         return expressions.loaded(cx, given)
     if cost(cx, given, target) is not None:
         return convert(cx, given, target)
-    if isinstance(target, Struct | Array) and not is_enum(target) and not isinstance(given.meaning, Braces):
-        if given.meaning is constant(INT, 0):
+    if isinstance(target, Struct | Array) and not is_enum(target) and not isinstance(given.entity, Braces):
+        if given.entity is constant(INT, 0):
             return construction.from_braces(cx, target, [], given.span)
         if isinstance(target, Struct):
             return construction.construct(cx, target, [given], given.span)
@@ -158,7 +162,7 @@ def cast(cx: Context, given: Argument, target: Type) -> Value:
 
 
 def _forced(cx: Context, given: Argument, target: Type) -> Value:
-    if isinstance(given.meaning, Braces):
+    if isinstance(given.entity, Braces):
         return convert(cx, given, target)
     builder, value = cx.builder, unwrapped(cx, given, target)
     source = value.type
@@ -172,22 +176,23 @@ def _forced(cx: Context, given: Argument, target: Type) -> Value:
         return builder.cast(builder.value(ops.BITCAST, value, attribute=UINT64), target)
     if isinstance(target, Pointer) and isinstance(source, Scalar) and source.is_integer:
         return builder.value(ops.BITCAST, builder.cast(value, UINT64), attribute=target)
-    if reshaped := _reshaped(builder, value, target):
+    reshaped = _reshaped(builder, value, target)
+    if reshaped:
         return reshaped
     raise error(f"cannot convert `{given.type}` to `{target}`", given.span)
 
 
 def unwrapped(cx: Context, given: Argument, target: Type) -> Value:
     """Its value with nothing cut off that `target` has room for."""
-    meaning = given.meaning
-    if isinstance(meaning, Promoted) or (isinstance(meaning, Literal) and types.scalar_of(target) is DOUBLE):
-        return meaning.wide
+    entity = given.entity
+    if isinstance(entity, Promoted) or (isinstance(entity, Literal) and types.scalar_of(target) is DOUBLE):
+        return entity.wide
     return expressions.loaded(cx, given)
 
 
 def as_doubles(cx: Context, operands: list[Argument]) -> list[Argument] | None:
     """The operands with their literals as doubles, if there are some and the rest are integers or bools."""
-    others = [each.type for each in operands if not isinstance(each.meaning, Literal)]
+    others = [each.type for each in operands if not isinstance(each.entity, Literal)]
     if len(others) == len(operands) or not all(isinstance(type, Scalar) and not type.is_float for type in others):
         return None
     return [argument(unwrapped(cx, each, DOUBLE), each.span) for each in operands]
@@ -218,7 +223,7 @@ def scalar_count(type: Type) -> int:
 
 
 def from_scalars(builder: Builder, type: Type, scalars: list[Value]) -> Value:
-    """A scalar, vector or matrix."""
+    """A scalar, vector or matrix made of these scalars."""
     if not isinstance(type, Vector | Matrix):
         return builder.cast(scalars[0], type)
     step = scalar_count(type.element)

@@ -1,4 +1,4 @@
-"""Evaluates expressions: to IR values, to places, or to types and other meanings."""
+"""Evaluates expressions: to IR values, to places, or to types and other entities."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from kbuild.compiler.check.entities import (
     NO_VALUE,
     Argument,
     Braces,
+    Entity,
     GenericArgument,
     Interface,
     Intrinsic,
     Literal,
-    Meaning,
     Namespace,
     Overloads,
     Place,
@@ -34,7 +34,7 @@ from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import Diagnostic, LimitExceeded, Span, UserError, error
 
 
-def evaluate(cx: Context, node: tree.Expression) -> Meaning:
+def evaluate(cx: Context, node: tree.Expression) -> Entity:
     cx.builder.budget.spend(EXPRESSION_STEPS, None if cx.scope.module.is_library else node.span)
     return _EVALUATORS[type(node)](cx, node)
 
@@ -43,14 +43,14 @@ def operand(cx: Context, node: tree.Expression) -> Argument:
     return held(cx, evaluate(cx, node), node.span)
 
 
-def held(cx: Context, meaning: Meaning, span: Span) -> Argument:
-    if isinstance(meaning, Place):
-        return Argument(meaning, span, meaning.load(cx.builder))
-    return Argument(meaning, span, meaning if isinstance(meaning, Value) else None)
+def held(cx: Context, entity: Entity, span: Span) -> Argument:
+    if isinstance(entity, Place):
+        return Argument(entity, span, entity.load(cx.builder))
+    return Argument(entity, span, entity if isinstance(entity, Value) else None)
 
 
 def operands(cx: Context, nodes: Iterable[tree.Expression]) -> list[Argument]:
-    """In order. One that fails does not hide the errors of the rest."""
+    """Evaluates operands in order. One that fails does not hide the errors of the rest."""
     found: list[Argument] = []
     problems: list[Diagnostic] | None = None
     for node in nodes:
@@ -67,7 +67,7 @@ def operands(cx: Context, nodes: Iterable[tree.Expression]) -> list[Argument]:
 
 @contextmanager
 def or_else_checking(cx: Context, rest: Iterable[tree.Expression]) -> Iterator[None]:
-    """If the `with` block fails, the rest of the expression still has its own errors reported."""
+    """Checks the `rest` of an expression for errors of its own, if the `with` block fails."""
     try:
         yield
     except UserError:
@@ -78,7 +78,7 @@ def or_else_checking(cx: Context, rest: Iterable[tree.Expression]) -> Iterator[N
 
 def loaded(cx: Context, given: Argument) -> Value:
     if given.value is None or given.value.type is VOID:
-        raise error(f"expected a value, found {describe(given.meaning)}", given.span)
+        raise error(f"expected a value, found {describe(given.entity)}", given.span)
     return given.value
 
 
@@ -96,13 +96,13 @@ def as_condition(cx: Context, given: Argument) -> Value:
     return conversions.convert(cx, given, BOOL)
 
 
-def as_type(cx: Context, meaning: Meaning, span: Span) -> Type:
-    if isinstance(meaning, Template):
-        return meaning.apply(cx, (), span)
-    if not isinstance(meaning, Type):
-        found = "a value" if isinstance(meaning, Value | Place) else describe(meaning)
+def as_type(cx: Context, entity: Entity, span: Span) -> Type:
+    if isinstance(entity, Template):
+        return entity.apply(cx, (), span)
+    if not isinstance(entity, Type):
+        found = "a value" if isinstance(entity, Value | Place) else describe(entity)
         raise error(f"expected a type, found {found}", span)
-    return meaning
+    return entity
 
 
 def type_of(cx: Context, node: tree.Expression) -> Type:
@@ -111,8 +111,8 @@ def type_of(cx: Context, node: tree.Expression) -> Type:
     return as_type(cx, evaluate(cx, node), node.span)
 
 
-def constant_of(cx: Context, meaning: Meaning, span: Span) -> Constant:
-    found = loaded(cx, held(cx, meaning, span))
+def constant_of(cx: Context, entity: Entity, span: Span) -> Constant:
+    found = loaded(cx, held(cx, entity, span))
     if built_in_types.is_enum(found.type):
         found = cx.builder.extract(found, 0)
     number = Evaluator().evaluate(found) if isinstance(found.type, Scalar) else None
@@ -121,8 +121,8 @@ def constant_of(cx: Context, meaning: Meaning, span: Span) -> Constant:
     return constant(found.type, number)
 
 
-def integer_of(cx: Context, meaning: Meaning, span: Span) -> int:
-    found = constant_of(cx, meaning, span)
+def integer_of(cx: Context, entity: Entity, span: Span) -> int:
+    found = constant_of(cx, entity, span)
     if found.type.is_float:
         raise error(f"expected an integer, found `{found.type}`", span)
     return int(found.number)
@@ -133,24 +133,22 @@ def constant_integer(cx: Context, node: tree.Expression) -> int:
 
 
 def generic_argument(cx: Context, node: tree.Expression) -> GenericArgument:
-    meaning = evaluate(cx, node)
-    return (
-        constant_of(cx, meaning, node.span) if isinstance(meaning, Value | Place) else as_type(cx, meaning, node.span)
-    )
+    entity = evaluate(cx, node)
+    return constant_of(cx, entity, node.span) if isinstance(entity, Value | Place) else as_type(cx, entity, node.span)
 
 
-def _literal(cx: Context, node: tree.Literal) -> Meaning:
+def _literal(cx: Context, node: tree.Literal) -> Entity:
     if node.type:
         return constant(node.type, node.number)
     return Literal(constant(FLOAT, node.number), constant(DOUBLE, node.number))
 
 
-def _name(cx: Context, node: tree.Name) -> Meaning:
+def _name(cx: Context, node: tree.Name) -> Entity:
     cx.at(node.span)
     return names.lookup(cx, node.name, node.span)
 
 
-def _member(cx: Context, node: tree.Member) -> Meaning:
+def _member(cx: Context, node: tree.Member) -> Entity:
     if node.base is None:
         return names.lookup(cx, node.name, node.name_span, start=cx.scope.module)
     try:
@@ -166,7 +164,7 @@ def _member(cx: Context, node: tree.Member) -> Meaning:
     return members.select(cx, base, node.name, node.name_span)
 
 
-def _generic(cx: Context, node: tree.Generic) -> Meaning:
+def _generic(cx: Context, node: tree.Generic) -> Entity:
     if isinstance(node.base, tree.Name):
         base = names.lookup(cx, node.base.name, node.base.span, skips_values=True)
     else:
@@ -181,7 +179,7 @@ def _generic(cx: Context, node: tree.Generic) -> Meaning:
     raise error(f"{describe(base)} takes no generic arguments", node.span)
 
 
-def _cast(cx: Context, node: tree.Cast) -> Meaning:
+def _cast(cx: Context, node: tree.Cast) -> Entity:
     target = evaluate(cx, node.type)
     given = operand(cx, node.operand)
     cx.at(node.span)
@@ -192,7 +190,7 @@ def _cast(cx: Context, node: tree.Cast) -> Meaning:
     return conversions.cast(cx, given, built_in_types.storable(as_type(cx, target, node.type.span), node.type.span))
 
 
-_EVALUATORS: dict[type[tree.Expression], Callable[[Context, Any], Meaning]] = {
+_EVALUATORS: dict[type[tree.Expression], Callable[[Context, Any], Entity]] = {
     tree.Name: _name,
     tree.Member: _member,
     tree.Generic: _generic,

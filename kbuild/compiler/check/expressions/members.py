@@ -15,8 +15,8 @@ from kbuild.compiler.check.entities import (
     Address,
     Argument,
     Computed,
+    Entity,
     Interface,
-    Meaning,
     Overloads,
     Place,
     Scattered,
@@ -57,7 +57,7 @@ def _symbols(scope: Scope | None, name: str) -> list[Symbol]:
 
 
 def _visible(cx: Context, type: Type, name: str, span: Span) -> list[Symbol]:
-    """What an interface requires is seen wherever the interface is."""
+    """The members of this name that may be used here. What an interface requires is seen wherever the interface is."""
     found = find(cx, type, name)
     visible = [symbol for symbol in found if symbol.visible_from(cx.scope)]
     if found and not visible and not interfaces.requires(cx, type, name):
@@ -106,12 +106,13 @@ def part(cx: Context, base: Value | Place, index: Value | int) -> Value | Place:
     return Computed(type, lambda: read(base.load(builder)), store, base.read_only)
 
 
-def select(cx: Context, base: Value | Place | Type, name: str, span: Span) -> Meaning:
+def select(cx: Context, base: Value | Place | Type, name: str, span: Span) -> Entity:
     type = base if isinstance(base, Type) else base.type
     this = None if isinstance(base, Type) else base
     if isinstance(type, Pointer) and this and name not in interfaces.members_of(cx, type).by_name:
         return select(cx, matrix_layout.dereference(cx, loaded(cx, this)), name, span)
-    if this and (swizzled := _swizzle(cx, this, name, span)):
+    swizzled = _swizzle(cx, this, name, span) if this else None
+    if swizzled:
         return swizzled
     found = _visible(cx, type, name, span)
     index = _field_indices(type).get(name) if isinstance(type, Struct) and type.fields and not is_enum(type) else None
@@ -123,10 +124,11 @@ def select(cx: Context, base: Value | Place | Type, name: str, span: Span) -> Me
     if built_in or (found and names.is_function(found[0])):
         return Overloads(name, [names.functions_among(found)], this, built_in=built_in)
     if found and not _is_lost_field(found[0]):
-        return names.meaning_of(cx, [found[0]], span)
+        return names.entity_of(cx, [found[0]], span)
     if accessors(cx, type, name):
         return accessed(cx, base, name, [], span)
-    if not found and (derived := differentials.member(cx, type, name, span)):
+    derived = None if found else differentials.member(cx, type, name, span)
+    if derived:
         return derived
     raise _no_member(cx, type, name, span)
 
@@ -137,7 +139,7 @@ def _field_indices(struct: Struct) -> dict[str, int]:
 
 
 def _is_lost_field(symbol: Symbol) -> bool:
-    """One that is not in the struct's type, because its own type is unknown or is still being worked out."""
+    """Whether a field is missing from its struct's type, because its own type is unknown or unfinished."""
     declaration = symbol.declaration
     return isinstance(declaration, tree.Variable) and "static" not in declaration.prefix.modifiers
 
@@ -153,7 +155,7 @@ def _no_member(cx: Context, type: Type, name: str, span: Span) -> UserError:
 
 
 def check_against_bounds(cx: Context, node: tree.Member) -> None:
-    """For a value or type of a generic parameter: only its interfaces say which members it has."""
+    """Checks a member of a generic parameter's value or type, which has only those that its interfaces declare."""
     unknown = cx.scope.nearest(node.base.name) if isinstance(node.base, tree.Name) else None
     if not isinstance(unknown, Unknown) or not unknown.bounds or not all(each.scope for each in unknown.bounds):
         return
@@ -226,14 +228,14 @@ def accessed(cx: Context, base: Value | Place | Type, name: str, indices: list[A
     getters, references, setters = (
         Overloads(name, [find(cx, type, f"{kind} {name}")], this) for kind in ("get", "ref", "set")
     )
-    changeable = isinstance(this, Place) and this.read_only is None
+    writable = isinstance(this, Place) and this.read_only is None
 
     def through(functions: Overloads, arguments: list[Argument]) -> Value:
         match = overloads.best(cx, functions, arguments, span)
         assert match
         return calls.invoke(cx, functions, match, arguments, span)
 
-    if references.levels[0] and not setters.levels[0] and (changeable or not getters.levels[0]):
+    if references.levels[0] and not setters.levels[0] and (writable or not getters.levels[0]):
         return matrix_layout.referent(cx, this.type if this else types.VOID, through(references, indices))
     if not getters.levels[0]:
         raise error(f"`{name}` of `{type}` has no `get` accessor", span)

@@ -12,10 +12,10 @@ from kbuild.compiler.check.declarations import generics, interfaces, structs
 from kbuild.compiler.check.entities import (
     NO_VALUE,
     Argument,
+    Entity,
     Interface,
     Keyword,
     Literal,
-    Meaning,
     Overloads,
     Place,
     Promoted,
@@ -50,24 +50,24 @@ _METHODS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod", "==": "e
 _METHODS |= {"<": "lessThan", ">": "lessThan", "<=": "lessThanOrEquals", ">=": "lessThanOrEquals"}
 
 
-def binary(cx: Context, node: tree.Binary) -> Meaning:
+def binary(cx: Context, node: tree.Binary) -> Entity:
     chain = node.chain()
     with expressions.or_else_checking(cx, (link.right for link in chain)):
         left = expressions.operand(cx, chain[0].left)
-    result: Meaning
+    result: Entity
     for link in chain:
         if link.operator in _SPECIAL:
             result = _logical(cx, link, left) if link.operator in ("&&", "||") else _type_test(cx, link, left)
         else:
             right = expressions.operand(cx, link.right)
             cx.at(link.span)
-            result = right.meaning if link.operator == "," else _combined(cx, link.operator, left, right, link.span)
+            result = right.entity if link.operator == "," else _combined(cx, link.operator, left, right, link.span)
         left = expressions.held(cx, result, link.span)
-    return left.meaning
+    return left.entity
 
 
 def _overloaded(cx: Context, symbol: str, given: list[Argument], span: Span) -> Value | None:
-    """A user's operator. On built-in types, only one that fits exactly."""
+    """The result of a user's operator, if there is one. On built-in types, it must fit exactly."""
     name = f"operator{symbol}"
     if name not in cx.program.operators:
         return None
@@ -75,9 +75,9 @@ def _overloaded(cx: Context, symbol: str, given: list[Argument], span: Span) -> 
     own = [found for each in given if each.type for found in members.find(cx, each.type, name)]
     static = [found for found in dict.fromkeys(own) if "static" in found.declaration.prefix.modifiers]
     candidates = [(Overloads(name, [static, *names.functions(cx, name)]), given)]
-    if isinstance(given[0].meaning, Value | Place):
-        methods = [found for found in members.find(cx, given[0].meaning.type, name) if found not in static]
-        candidates.insert(0, (Overloads(name, [methods], given[0].meaning), given[1:]))
+    if isinstance(given[0].entity, Value | Place):
+        methods = [found for found in members.find(cx, given[0].entity.type, name) if found not in static]
+        candidates.insert(0, (Overloads(name, [methods], given[0].entity), given[1:]))
     for functions, arguments in candidates:
         match = overloads.best(cx, functions, arguments, span, required=False)
         if match and not (numeric and match.cost):
@@ -90,15 +90,17 @@ def combine(cx: Context, symbol: str, left: Argument, right: Argument, span: Spa
 
 
 def _combined(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | Place:
-    if result := _overloaded(cx, symbol, [left, right], span):
+    result = _overloaded(cx, symbol, [left, right], span)
+    if result:
         return result
     if left.type and right.type and types.scalar_of(left.type) and types.scalar_of(right.type):
         return _on_numbers(cx, symbol, left, right, span)
     for special in (_on_enums, _on_pointers, _on_optionals, _on_tuples, _by_method):
-        if result := special(cx, symbol, left, right, span):
+        result = special(cx, symbol, left, right, span)
+        if result:
             return result
-    help = "write a conversion as `T(-x)`" if isinstance(left.meaning, Type) else None
-    raise error(f"`{symbol}` does not apply to {describe(left.meaning)} and {describe(right.meaning)}", span, help)
+    help = "write a conversion as `T(-x)`" if isinstance(left.entity, Type) else None
+    raise error(f"`{symbol}` does not apply to {describe(left.entity)} and {describe(right.entity)}", span, help)
 
 
 def _is_narrow(type: Type | None) -> bool:
@@ -110,7 +112,7 @@ def _promoted(cx: Context, given: Argument) -> Value:
 
 
 def _on_numbers(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | Place:
-    """Narrow scalars compute as in C, which is what the CUDA that slangc prints does with them."""
+    """The result of an operator on numbers. Narrow scalars compute as in C, as in the CUDA that slangc prints."""
     assert left.type and right.type
     common = generics.join(left.type, right.type)
     if isinstance(common, Scalar) and symbol in ("<<", ">>") and not common.is_float:
@@ -122,7 +124,8 @@ def _on_numbers(cx: Context, symbol: str, left: Argument, right: Argument, span:
         return _numeric(cx, symbol, expressions.loaded(cx, left), expressions.loaded(cx, right), span)
     first, second = (conversions.unwrapped(cx, each, common) for each in (left, right))
     result = _numeric(cx, symbol, first, second, span)
-    if result.type is FLOAT and (doubles := conversions.as_doubles(cx, [left, right])):
+    doubles = conversions.as_doubles(cx, [left, right]) if result.type is FLOAT else None
+    if doubles:
         return Literal(result, members.loaded(cx, _on_numbers(cx, symbol, doubles[0], doubles[1], span)))
     return result
 
@@ -158,7 +161,7 @@ def _numeric(cx: Context, symbol: str, left: Value, right: Value, span: Span) ->
 
 
 def _shaped(cx: Context, value: Value, shape: Type, span: Span) -> Value:
-    """A one-element vector beside a longer one acts as a scalar."""
+    """An operand in the common shape. A one-element vector beside a longer one acts as a scalar."""
     single = isinstance(value.type, Vector) and value.type.length == 1 and conversions.scalar_count(shape) > 1
     return cx.builder.extract(value, 0) if single else value
 
@@ -195,10 +198,10 @@ def _on_pointers(cx: Context, symbol: str, left: Argument, right: Argument, span
 
 
 def _on_optionals(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | None:
-    optional, other = (right, left) if isinstance(left.meaning, Keyword) else (left, right)
+    optional, other = (right, left) if isinstance(left.entity, Keyword) else (left, right)
     if (
         symbol not in ("==", "!=")
-        or not isinstance(other.meaning, Keyword)
+        or not isinstance(other.entity, Keyword)
         or not cx.is_instance(optional.type, "Optional")
     ):
         return None
@@ -207,7 +210,7 @@ def _on_optionals(cx: Context, symbol: str, left: Argument, right: Argument, spa
 
 
 def _on_tuples(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | None:
-    """The first members that differ decide."""
+    """A comparison of tuples, which the first members that differ decide."""
     if symbol not in _COMPARISONS or not isinstance(left.type, Tuple) or left.type is not right.type:
         return None
     result: Value = constant(BOOL, symbol in ("==", "<=", ">="))
@@ -237,14 +240,14 @@ def _by_method(cx: Context, symbol: str, left: Argument, right: Argument, span: 
 
 
 def _truth(cx: Context, given: Argument) -> Value:
-    """Element by element."""
+    """An operand as bools, element by element."""
     if given.type and types.scalar_of(given.type):
         return conversions.convert(cx, given, types.with_scalar(given.type, BOOL))
     return expressions.as_condition(cx, given)
 
 
 def _logical(cx: Context, node: tree.Binary, left: Argument) -> Value:
-    """Scalars short-circuit; vectors do not."""
+    """The result of `&&` or `||`. Scalars short-circuit; vectors do not."""
     builder, conjunction = cx.builder, node.operator == "&&"
     first = _truth(cx, left)
     settled = constant(BOOL, not conjunction)
@@ -265,8 +268,8 @@ def _choose(cx: Context, condition: Value, *arms: tuple[Region, Value]) -> Value
 
 
 def _type_test(cx: Context, node: tree.Binary, left: Argument) -> Value:
-    """Every type is known once generics are instantiated, so `is` and `as` are constants."""
-    source = left.type or expressions.as_type(cx, left.meaning, left.span)
+    """The result of `is` or `as`, which is decided now, since every type is known once generics are instantiated."""
+    source = left.type or expressions.as_type(cx, left.entity, left.span)
     target = expressions.type_of(cx, node.right)
     holds = interfaces.conforms(cx, source, target) if isinstance(target, Interface) else source is target
     if node.operator == "is":
@@ -294,7 +297,7 @@ def conditional(cx: Context, node: tree.Conditional) -> Value | Place:
             converted.append((region, NO_VALUE if type is VOID else conversions.convert(cx, given, type)))
     if condition.type is BOOL:
         doubles = conversions.as_doubles(cx, [given for _, given in arms])
-        if doubles and all(isinstance(each.meaning, Constant) for each in doubles):
+        if doubles and all(isinstance(each.entity, Constant) for each in doubles):
             if_true, if_false = (conversions.convert(cx, each, DOUBLE) for each in doubles)
             return Literal(_choose(cx, condition, *converted), builder.select(condition, if_true, if_false))
         return _choose(cx, condition, *converted)
@@ -304,34 +307,36 @@ def conditional(cx: Context, node: tree.Conditional) -> Value | Place:
 
 
 def _common_type(cx: Context, first: Argument, second: Argument, span: Span) -> Type:
-    if first.type and second.type and (joined := generics.join(first.type, second.type)):
+    joined = generics.join(first.type, second.type) if first.type and second.type else None
+    if joined:
         return joined
     for one, other in ((first, second), (second, first)):
         if one.type and conversions.cost(cx, other, one.type) is not None:
             return one.type
     for one, other in ((first, second), (second, first)):
-        if one.type and other.meaning == Keyword("none"):
+        if one.type and other.entity == Keyword("none"):
             return structs.library_struct(cx, "Optional", span, one.type)
-    raise error(f"the two sides of `?:` are {describe(first.meaning)} and {describe(second.meaning)}", span)
+    raise error(f"the two sides of `?:` are {describe(first.entity)} and {describe(second.entity)}", span)
 
 
-def writable(meaning: Meaning, span: Span) -> Place:
-    if isinstance(meaning, Place) and meaning.read_only is None:
-        return meaning
-    if isinstance(meaning, Value | Place):
-        help = meaning.read_only if isinstance(meaning, Place) else "it is a constant or a temporary, not a variable"
+def writable(entity: Entity, span: Span) -> Place:
+    if isinstance(entity, Place) and entity.read_only is None:
+        return entity
+    if isinstance(entity, Value | Place):
+        help = entity.read_only if isinstance(entity, Place) else "it is a constant or a temporary, not a variable"
         raise error("this cannot be changed", span, help)
-    raise error(f"cannot assign to {describe(meaning)}", span)
+    raise error(f"cannot assign to {describe(entity)}", span)
 
 
-def assign(cx: Context, node: tree.Assign) -> Meaning:
+def assign(cx: Context, node: tree.Assign) -> Entity:
     with expressions.or_else_checking(cx, [node.value]):
         target = expressions.evaluate(cx, node.target)
     given = expressions.operand(cx, node.value)
     cx.at(node.span)
     if node.operator:
         current = expressions.held(cx, target, node.target.span)
-        if result := _overloaded(cx, f"{node.operator}=", [current, given], node.span):
+        result = _overloaded(cx, f"{node.operator}=", [current, given], node.span)
+        if result:
             return result
         # As in Slang, `i *= 0.5` converts 0.5 to an int first.
         scalar = types.scalar_of(current.type or VOID)
@@ -345,7 +350,7 @@ def assign(cx: Context, node: tree.Assign) -> Meaning:
     return value
 
 
-def unary(cx: Context, node: tree.Unary) -> Meaning:
+def unary(cx: Context, node: tree.Unary) -> Entity:
     builder, symbol = cx.builder, node.operator
     if symbol == "&":
         return matrix_layout.address_of(cx, expressions.evaluate(cx, node.operand), node.operand.span)
@@ -355,11 +360,12 @@ def unary(cx: Context, node: tree.Unary) -> Meaning:
         return NO_VALUE if given.type is VOID else builder.value(ops.DETACH, expressions.loaded(cx, given))
     given = expressions.operand(cx, node.operand)
     cx.at(node.span)
-    if result := _overloaded(cx, symbol, [given], node.span):
+    result = _overloaded(cx, symbol, [given], node.span)
+    if result:
         return result
     value = expressions.loaded(cx, given)
     if symbol in ("++", "--"):
-        place = writable(given.meaning, given.span)
+        place = writable(given.entity, given.span)
         stepped = combine(cx, symbol[0], given, argument(constant(INT, 1), node.span), node.span)
         stepped = conversions.convert(cx, argument(stepped, node.span), place.type)
         place.store(builder, stepped)
@@ -379,10 +385,10 @@ def unary(cx: Context, node: tree.Unary) -> Meaning:
     if symbol == "-" and isinstance(node.operand, tree.Literal) and value is constant(INT64, 1 << 31):
         return constant(INT, -(1 << 31))
     kind = ops.NEG if symbol == "-" else ops.INVERT
-    if isinstance(given.meaning, Literal) and symbol == "-":
-        return Literal(builder.value(kind, value), builder.value(kind, given.meaning.wide))
-    if isinstance(given.meaning, Literal):
-        return given.meaning
+    if isinstance(given.entity, Literal) and symbol == "-":
+        return Literal(builder.value(kind, value), builder.value(kind, given.entity.wide))
+    if isinstance(given.entity, Literal):
+        return given.entity
     if _is_narrow(value.type):
         wide = _promoted(cx, given)
         return Promoted(scalar, wide if symbol == "+" else builder.value(kind, wide))

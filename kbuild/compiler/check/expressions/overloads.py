@@ -35,7 +35,9 @@ def best(
     misfits: list[tuple[Symbol, UserError]] = []
     for distance, level in enumerate(overloads.levels):
         plausible = level if overloads.derivation else _plausible(cx, level, arguments)
-        for symbol in plausible or level[: _MISFITS_SHOWN * required]:
+        if required and not plausible:  # so that the error can say why they do not fit
+            plausible = level[:_MISFITS_SHOWN]
+        for symbol in plausible:
             try:
                 match = _match(cx, symbol, overloads, arguments, span)
             except (Silent, LimitExceeded):
@@ -62,7 +64,7 @@ def best(
 
 
 def _plausible(cx: Context, level: list[Symbol], arguments: list[Argument]) -> list[Symbol]:
-    """Nothing converts to a plain struct, so a name with an overload for each of many structs is still quick."""
+    """The overloads that may fit. Nothing converts to a plain struct, so those for other structs are skipped."""
     if not isinstance(level, OverloadSet) or len(level) == 1 or not all(each.type for each in arguments):
         return level
     if level.by_struct is None:
@@ -104,7 +106,7 @@ def _rank(cx: Context, match: Match, distance: int, given: int) -> tuple[Any, ..
 
 
 def _match(cx: Context, symbol: Symbol, overloads: Overloads, arguments: list[Argument], span: Span) -> Match:
-    """Raises the reason why it does not fit."""
+    """How one overload fits the arguments. If it does not, this raises the reason."""
     declaration = symbol.declaration
     assert isinstance(declaration, tree.Function)
     parameters = declaration.parameters
@@ -126,9 +128,8 @@ def _match(cx: Context, symbol: Symbol, overloads: Overloads, arguments: list[Ar
             if parameter.type and given.type
         ]
         generic_arguments = generics.infer(cx, symbol, overloads.generic_arguments, evidence, span)
-        cost += _UNCONSTRAINED * (
-            not declaration.prefix.constraints and any(not each.value_type for each in declaration.prefix.generics)
-        )
+        if not declaration.prefix.constraints and any(not each.value_type for each in declaration.prefix.generics):
+            cost += _UNCONSTRAINED
     signature = functions.signature(cx, symbol, generic_arguments)
     if depth:
         signature = derivatives.call_signature(cx, signature, overloads, len(arguments), span)
@@ -141,7 +142,7 @@ def _match(cx: Context, symbol: Symbol, overloads: Overloads, arguments: list[Ar
 
 def _check_count(name: str, least: int, most: int, arguments: list[Argument], span: Span) -> None:
     if not least <= len(arguments) <= most:
-        wanted = f"{least} to " * (least < most) + counted(most, "argument")
+        wanted = (f"{least} to " if least < most else "") + counted(most, "argument")
         raise error(f"`{name}` takes {wanted}, but was given {len(arguments)}", span)
 
 
@@ -160,7 +161,7 @@ def _argument_cost(cx: Context, parameter: functions.Parameter, given: Argument)
         cost = cost + conversions.THROUGH_COPY if round_trip else None
     if cost is None:
         name = parameter.declaration.name
-        raise error(f"expected `{parameter.type}` for `{name}`, found {describe(given.meaning)}", given.span)
+        raise error(f"expected `{parameter.type}` for `{name}`, found {describe(given.entity)}", given.span)
     return cost
 
 
@@ -179,6 +180,6 @@ def _none_fits(name: str, arguments: list[Argument], misfits: list[tuple[Symbol,
         reason = misfit.diagnostics[0]
         where = reason.span if reason.span and not reason.span.source.name.startswith("<kbuild>") else span
         return UserError(reason._replace(span=where, notes=(declared(symbol, "the function that is called"),)))
-    given = ", ".join(str(each.type or describe(each.meaning)) for each in arguments)
+    given = ", ".join(str(each.type or describe(each.entity)) for each in arguments)
     notes = [declared(symbol, misfit.diagnostics[0].message) for symbol, misfit in misfits[:_MISFITS_SHOWN]]
     return error(f"no form of `{name}` takes ({given})", span, None, *notes)

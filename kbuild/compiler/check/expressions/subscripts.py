@@ -5,7 +5,7 @@ from __future__ import annotations
 from kbuild.compiler.check.built_ins import matrix_layout, tensors
 from kbuild.compiler.check.built_ins.built_in_types import array_of, storable
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.entities import Argument, Meaning, Overloads, Place, Template, Unsized, describe
+from kbuild.compiler.check.entities import Argument, Entity, Overloads, Place, Template, Unsized, describe
 from kbuild.compiler.check.expressions import calls, conversions, expressions, members, overloads
 from kbuild.compiler.ir import ops, rules
 from kbuild.compiler.ir.nodes import Constant, Value
@@ -14,7 +14,7 @@ from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import error
 
 
-def subscript(cx: Context, node: tree.Index) -> Meaning:
+def subscript(cx: Context, node: tree.Index) -> Entity:
     with expressions.or_else_checking(cx, node.indices):
         base = expressions.evaluate(cx, node.base)
     if isinstance(base, Type | Template):
@@ -32,7 +32,8 @@ def subscript(cx: Context, node: tree.Index) -> Meaning:
     cx.at(node.span)
     if _has_own_subscript(cx, base, indices, node):
         return members.accessed(cx, base, "[]", indices, node.span)
-    if methods := members.find(cx, base.type, "operator[]"):
+    methods = members.find(cx, base.type, "operator[]")
+    if methods:
         return calls.apply(cx, Overloads("operator[]", [methods], base), indices, node.span)
     if tensors.method_names(base.type):
         return tensors.element(cx, members.loaded(cx, base), indices, node.span)
@@ -53,7 +54,7 @@ def subscript(cx: Context, node: tree.Index) -> Meaning:
 
 
 def _has_own_subscript(cx: Context, base: Value | Place, indices: list[Argument], node: tree.Index) -> bool:
-    """On a type that has a built-in one too, only where it fits closely."""
+    """Whether a user's subscript applies. On a type that has a built-in one too, it must fit closely."""
     declared = members.accessors(cx, base.type, "[]")
     if not declared or not (isinstance(base.type, Sequence) or tensors.method_names(base.type)):
         return bool(declared)

@@ -25,11 +25,11 @@ LONGEST_NESTED_CHAIN = 64  # in the IR, a chain of `else if` is as deep as it is
 
 @dataclass(eq=False)
 class Breakable:
-    """A loop, or a switch or a long `else if` chain that runs as a loop of one turn."""
+    """A loop, or a switch or a long `else if` chain that runs as a loop of one iteration."""
 
     outside: Region
     label: str | None = None
-    next_turn: Callable[[], None] | None = None  # None if it has one turn
+    next_iteration: Callable[[], None] | None = None  # None if it has one iteration
     takes_break: bool = True
     # Jumps that pass through it: each sets its flag, breaks, and goes on from outside.
     passing: dict[tuple[Breakable, str], Value] = field(default_factory=dict)
@@ -74,7 +74,7 @@ def execute_all(cx: Context, statements: list[tree.Statement]) -> None:
 
 
 def recovered_condition(cx: Context, node: tree.Expression) -> Value:
-    """After an error, something unknown, so that what it guards is still checked."""
+    """A condition's value; after an error an unknown one, so that what it guards is still checked."""
     with cx.recovering():
         return expressions.condition(cx, node)
     return Value(BOOL)
@@ -113,7 +113,7 @@ def _branch(cx: Context, branch: tree.Branch) -> tuple[Value, Region]:
 
 
 def _unwrap(cx: Context, variable: tree.Variable, scope: Scope) -> Value:
-    """`if (let x = optional)`."""
+    """Checks `if (let x = optional)`, and returns its condition."""
     assert variable.initial
     with cx.recovering():
         optional = expressions.value(cx, variable.initial)
@@ -127,7 +127,7 @@ def _unwrap(cx: Context, variable: tree.Variable, scope: Scope) -> Value:
 
 
 def leave(cx: Context) -> None:
-    """A `return` with no value."""
+    """Adds a `return` with no value."""
     cx.builder.op(ops.RETURN, *([members.loaded(cx, cx.this)] if cx.initialises and cx.this else []))
 
 
@@ -147,9 +147,9 @@ def _return(cx: Context, node: tree.Return) -> None:
         raise error("this function returns nothing", node.value.span)
     elif not cx.returns_address:
         cx.builder.op(ops.RETURN, conversions.convert(cx, given, cx.result))
-    elif isinstance(given.meaning, Address | Scattered) and given.type is cx.result:
+    elif isinstance(given.entity, Address | Scattered) and given.type is cx.result:
         owner = cx.this.type if cx.this else VOID
-        cx.builder.op(ops.RETURN, matrix_layout.reference(cx, owner, given.meaning, given.span))
+        cx.builder.op(ops.RETURN, matrix_layout.reference(cx, owner, given.entity, given.span))
     else:
         raise error(f"a `ref` accessor must return a variable of type `{cx.result}`", node.value.span)
 
@@ -174,7 +174,7 @@ def breakable(cx: Context, label: str | None = None, hints: ops.Loop | None = No
 
 def _jump_statement(cx: Context, node: tree.Jump) -> None:
     for target in reversed(cx.breakables):
-        takes_it = target.takes_break if node.keyword == "break" else target.next_turn
+        takes_it = target.takes_break if node.keyword == "break" else target.next_iteration
         if takes_it and node.label in (None, target.label):
             _jump(cx, target, node.keyword)
             return
@@ -189,8 +189,8 @@ def _jump(cx: Context, target: Breakable, keyword: str) -> None:
             with builder.inside(innermost.outside):
                 innermost.passing[target, keyword] = builder.variable(BOOL, f"do_{keyword}", constant(BOOL, False))
         builder.store(innermost.passing[target, keyword], constant(BOOL, True))
-    elif keyword == "continue" and target.next_turn:
-        target.next_turn()
+    elif keyword == "continue" and target.next_iteration:
+        target.next_iteration()
     builder.op(ops.CONTINUE if innermost is target and keyword == "continue" else ops.BREAK)
 
 
@@ -202,8 +202,8 @@ def _loop(cx: Context, node: tree.Loop) -> None:
             with builder.when(builder.not_(recovered_condition(cx, node.condition))):
                 builder.op(ops.BREAK)
 
-    def next_turn() -> None:
-        """Built again at each `continue`, so that the IR's loops need no second region."""
+    def next_iteration() -> None:
+        """Adds the end of an iteration. It is built again at each `continue`, so IR loops need no second region."""
         inner, cx.scope = cx.scope, scope
         if not node.tests_first:
             test()
@@ -220,11 +220,11 @@ def _loop(cx: Context, node: tree.Loop) -> None:
             hints = _hints(cx, node.attributes)
         cx.at(node.span)
         with breakable(cx, node.label, hints) as frame:
-            frame.next_turn = next_turn
+            frame.next_iteration = next_iteration
             if node.tests_first:
                 test()
             execute_all(cx, [node.body])
-            next_turn()
+            next_iteration()
 
 
 def _hints(cx: Context, attributes: dict[str, tree.Attribute]) -> ops.Loop:

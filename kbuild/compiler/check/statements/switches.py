@@ -32,7 +32,7 @@ def switch(cx: Context, node: tree.Switch) -> None:
 
 
 def _case_body(cx: Context, body: list[tree.Statement], outside: Region) -> None:
-    """Its variables stay in scope for the later cases, so each is handed on to one that is declared `outside`."""
+    """Checks a case's statements. Later cases see its variables, so each is moved to one declared `outside`."""
     builder, shared = cx.builder, cx.scope.names
     with cx.nested() as own:
         for statement in body:
@@ -69,7 +69,7 @@ def _matches(cx: Context, node: tree.Switch) -> dict[tree.Case, Value]:
 
 
 def _label(cx: Context, label: tree.Expression, enum: Type | None) -> int:
-    """An enum's case may be named without the enum."""
+    """A case label's value. An enum's case may be named without the enum."""
     info = cx.program.structs[enum] if enum else None
     if info and isinstance(label, tree.Name) and label.name in info.scope.names:
         cx = cx.within(info.scope)
@@ -99,7 +99,7 @@ def _as_chain(
 
 
 def _as_loop(cx: Context, node: tree.Switch, matches: dict[tree.Case, Value], default: tree.Case | None) -> None:
-    """Every case from the one that matches on runs, until a `break` leaves the loop."""
+    """Builds a switch as a loop, in which every case from the matching one on runs until a `break`."""
     builder, cases = cx.builder, node.cases
     first: Value = constant(INT, cases.index(default) if default else len(cases))
     for position, case in enumerate(cases):

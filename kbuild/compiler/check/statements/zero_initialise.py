@@ -12,7 +12,7 @@ from kbuild.compiler.ir.nodes import Function, Op, Region, Value, pointee, zero
 
 
 def clear_unset_variables(functions: Iterable[Function]) -> None:
-    """In place."""
+    """Adds the zeroing stores to the functions, in place."""
     cooperates = OpSearch(lambda op: op.kind.cooperates or op.kind is ops.TEXT)
     for function in functions:
         builder, first_uses = Builder(function), _first_uses(function)
@@ -51,7 +51,7 @@ def _modes(call: Op) -> tuple[str, ...]:
 
 
 def _add_call(builder: Builder, call: Op, cooperates: OpSearch) -> None:
-    """Memory that threads may be filling together, each its own part, is passed as it is."""
+    """Adds a call with its `out` arguments zeroed, except for memory that threads may be filling together."""
     operands, modes = list(call.operands), _modes(call)
     read = {base_of(operand) for operand, mode in zip(operands, modes, strict=True) if mode != "out"}
     copies = []

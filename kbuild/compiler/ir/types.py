@@ -7,7 +7,7 @@ from enum import Enum, auto
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
-# Mirrors `kb::max_rank` in the runtime's common/abi.h.
+# The same as `kb::max_rank` in the runtime's common/abi.h.
 MAX_RANK = 6
 
 MatrixLayout = Literal["column_major", "row_major"]

@@ -10,7 +10,7 @@ import torch
 
 from .bridge import torch_device
 
-_FAULT = struct.Struct("<3i4x2q9Ii")  # kb::Fault
+_FAULT = struct.Struct("<iii4xqq3I3I3Ii")  # kb::Fault
 _OUT_OF_BOUNDS, _RACE = 1, 2
 
 

@@ -220,7 +220,7 @@ bool run_bare(const Kernel& kernel, int device, Extent grid, Extent block, const
     if (!check_addresses(kernel, arguments)) return false;
     char* packed = static_cast<char*>(__builtin_alloca_with_align(bare.packed_size + 1, 8 * bare_alignment));
     for (const Move* move = bare.moves; move < bare.moves + bare.move_count; move++)
-        memcpy(packed + move->to, static_cast<const char*>(arguments) + move->from, move->size);
+        memcpy(packed + move->destination, static_cast<const char*>(arguments) + move->start, move->size);
     auto parameters = static_cast<void**>(alloca((bare.parameter_count + 1) * sizeof(void*)));
     for (int index = 0; index < bare.parameter_count; index++) parameters[index] = packed + bare.offsets[index];
     if (device == cpu_device) return call_on_cpu(kernel, parameters);

@@ -18,7 +18,7 @@ class TensorLayout(NamedTuple):
     written: bool
     alignment: int
     pitch_alignment: int
-    strides: tuple[int, ...]
+    stride: tuple[int, ...]
     sharing: Sharing
 
 

@@ -30,6 +30,8 @@ struct Dim3 {
 constexpr uint max_block_threads = 1024;
 constexpr Dim3 max_block{1024, 1024, 64}, max_grid{0x7FFFFFFF, 0xFFFF, 0xFFFF};
 
+constexpr uint tiled_block_warps = 4;  // in each block of a tiled CUDA variant
+
 // The argument of the kernel that adds a tensor's replicas to it; see cuda/replicas.h.
 struct Replicas {
     char *tensor, *first;

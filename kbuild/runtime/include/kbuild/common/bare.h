@@ -8,7 +8,7 @@ namespace kb::host {
 constexpr int bare_alignment = 64;  // of each packed parameter
 
 struct Move {
-    int from, to, size;  // from the runtime's arguments to the packed parameters
+    int start, destination, size;  // from the runtime's arguments to the packed parameters
 };
 
 struct Function;

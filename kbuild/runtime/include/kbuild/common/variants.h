@@ -39,6 +39,6 @@ struct Variant {
     int staging_bytes;
 };
 
-constexpr Dim3 tiled_block{32, 4, 1};
+constexpr Dim3 tiled_block{32, tiled_block_warps, 1};
 
 }  // namespace kb::host

@@ -98,7 +98,7 @@ KB_INLINE uint rank_in_block() { return threadIdx.x + blockDim.x * (threadIdx.y 
 template <int stream>
 KB_INLINE void prefetch(const void* address) {
 #if __CUDA_ARCH__ >= 800
-    __shared__ uint nowhere[1024];
+    __shared__ uint nowhere[max_block_threads];
     uint to = uint(__cvta_generic_to_shared(nowhere + rank_in_block()));
     if (stream == 0) asm volatile("cp.async.wait_all;");
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(reinterpret_cast<uint64>(address) & ~3ull));
@@ -115,7 +115,7 @@ struct Rows {
     KB_INLINE static T* tile() {
         uint bytes;
         asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
-        return reinterpret_cast<T*>(kb_staging + bytes / 4 * threadIdx.y);
+        return reinterpret_cast<T*>(kb_staging + bytes / tiled_block_warps * threadIdx.y);
     }
 
     // Between the tile and the tensor, with neighbouring lanes at neighbouring addresses.

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from kbuild.diagnostics import UserError
+from kbuild.version import __version__
 
 if TYPE_CHECKING:
     from kbuild.loading import load
 
-__all__ = ["UserError", "load"]
-__version__ = "0.1.0"
+__all__ = ["UserError", "__version__", "load"]
 
 
 def __getattr__(name: str) -> object:

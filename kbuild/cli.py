@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-import kbuild
 from kbuild.diagnostics import UserError
+from kbuild.version import __version__
 
 _COMMANDS = ("bench", "build", "check", "clean", "develop", "doctor", "emit", "init", "publish", "test")
 _INTERRUPTED = 130
@@ -44,7 +44,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(kbuild.__version__)
+@click.version_option(__version__)
 def main() -> None:
     """Build PyTorch kernels into wheels."""
     gc.set_threshold(200_000)  # the compiler makes many objects and frees few

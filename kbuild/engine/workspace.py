@@ -10,19 +10,19 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import kbuild
 from kbuild.engine.atomic_files import write_if_changed
 from kbuild.engine.digests import Digests, signature
 from kbuild.engine.lock import locked
 from kbuild.engine.plain_paths import LINKS
 from kbuild.engine.probes import Probe
 from kbuild.engine.steps import Observer, Report, Step
+from kbuild.version import __version__
 
-KBUILD_FOLDER = Path(kbuild.__file__).absolute().parent
+KBUILD_FOLDER = Path(__file__).absolute().parents[1]
 UNSETTLED = "unsettled"  # in place of a digest: the file changed while the step ran
 
 _STATE_FORMAT = 1
@@ -67,7 +67,7 @@ class Workspace:
     @cached_property
     def kbuild_version(self) -> str:
         """kbuild's version, with a digest of its files, so that editing kbuild itself rebuilds too."""
-        return f"{kbuild.__version__} {self.digests.tree(KBUILD_FOLDER)[:12]}"
+        return f"{__version__} {self.digests.tree(KBUILD_FOLDER)[:12]}"
 
     def remember(self, key: str, probe: Callable[[], Probe]) -> dict[str, Any]:
         known = self._probes.get(key)
@@ -78,17 +78,6 @@ class Workspace:
 
     def _signatures(self, paths: Sequence[str]) -> dict[str, str | None]:
         return {path: signature(status) if (status := self.digests.status(path)) else None for path in paths}
-
-    def update(self, steps: Sequence[Step], jobs: int | None = None, memory_per_job: int = 0) -> None:
-        """Brings the outputs up to date. Each step comes after those whose outputs it reads."""
-        self.steps += steps
-        digest = cache(self.digests.file)  # one step's output is the next one's input
-        stale = {step.stem: reason for step in steps if (reason := self.why_stale(step, digest))}
-        if stale:
-            from kbuild.engine.execution import execute  # a no-op needs no means of running things
-
-            self.has_run = True
-            execute(self, steps, stale, jobs, memory_per_job)
 
     def why_stale(self, step: Step, digest: Callable[[str], str | None]) -> str | None:
         record = self.records.get(step.stem)

@@ -14,6 +14,7 @@ from kbuild.engine.atomic_files import write_atomically, write_if_changed
 from kbuild.engine.digests import digest_of
 from kbuild.engine.lock import locked
 from kbuild.engine.steps import Observer, Step
+from kbuild.engine.update import update
 from kbuild.engine.workspace import Workspace, open_workspace
 from kbuild.manifest.paths import DIST
 from kbuild.manifest.project import Project, read_project
@@ -138,7 +139,7 @@ def _build(workspace: Workspace, project: Project, overrides: Overrides, in_dist
         write_atomically(workspace.folder / name_file, wheel.name.encode())
         return [str(wheel)]
 
-    workspace.update([Step("package the wheel", name_file, (name_file,), inputs, settings, action=package)])
+    update(workspace, [Step("package the wheel", name_file, (name_file,), inputs, settings, action=package)])
     return Built(project, destination / (workspace.folder / name_file).read_text(), context)
 
 

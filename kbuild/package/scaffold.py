@@ -8,10 +8,10 @@ import re
 from pathlib import Path
 from urllib.parse import quote
 
-import kbuild
 from kbuild.diagnostics import error
 from kbuild.engine.workspace import KBUILD_FOLDER
 from kbuild.manifest.package import import_name_of, is_package_name, is_taken
+from kbuild.version import __version__
 
 _INSTALLED_TEMPLATES = KBUILD_FOLDER / "templates"  # in a checkout, they lie beside the package
 _URL_PUNCTUATION = "%/:@+#=&?[]"  # none of it ends a string in TOML or YAML
@@ -26,7 +26,7 @@ def create_project(folder: Path, template: str, name: str | None, ci: str | None
     name = name or _name_after(folder)
     if not _is_usable(name):
         raise error(f"`{name}` cannot be the name of the package", help="choose another with --name")
-    source = f" @ {quote(kbuild_url, safe=_URL_PUNCTUATION)}" if kbuild_url else f"~={kbuild.__version__}"
+    source = f" @ {quote(kbuild_url, safe=_URL_PUNCTUATION)}" if kbuild_url else f"~={__version__}"
     words = {"@NAME@": name, "@PACKAGE@": import_name_of(name), "@SOURCE@": source}
     files = _template_files("common", words) | _template_files(template, words)
     files |= _template_files(f"ci/{ci}", words) if ci else {}

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from kbuild.engine.steps import Step
+from kbuild.engine.update import update
 from kbuild.plan import runtime_copy
 from kbuild.plan.context import Context
 from kbuild.plan.extension import MEMORY_PER_JOB, Extension
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 def build_extensions(context: Context, extensions: Sequence[Extension], jobs: int | None, *actions: Step) -> None:
     """Brings the extensions' libraries up to date. `actions` are further steps, which run in this process."""
-    context.workspace.update([runtime_copy.copy_step(context.workspace, context.cxx, context.cxx_settings)])
+    update(context.workspace, [runtime_copy.copy_step(context.workspace, context.cxx, context.cxx_settings)])
     runtimes = {abi: runtime_steps(context, abi) for abi in sorted({each.abi for each in extensions if each.is_bound})}
     headers = _precompiled_headers(context, extensions)
     compiles, links, natives, by_module = [], [], [], {}
@@ -51,7 +52,7 @@ def build_extensions(context: Context, extensions: Sequence[Extension], jobs: in
     slow = [each[0] for each in runtimes.values()]
     quick = [step for each in runtimes.values() for step in each[1:]]
     steps = [*actions, *slow, *compiles, *quick, *links]
-    context.workspace.update(steps, jobs, max(extension.memory_per_job for extension in extensions))
+    update(context.workspace, steps, jobs, max(extension.memory_per_job for extension in extensions))
     if context.workspace.observer.explains:
         for label, own in by_module.items():
             remarks = [remark for step in own for remark in context.workspace.last_report(step).remarks]

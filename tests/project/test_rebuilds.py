@@ -12,6 +12,7 @@ import pytest
 from project.scratch import CPU_ONLY, OPS, PACKAGE, Scratch, environment, kernel, value_of
 
 from kbuild.engine.steps import Step
+from kbuild.engine.update import update
 from kbuild.engine.workspace import open_workspace
 from kbuild.report import BuildReport
 from kbuild.toolchain.processors import portable_instruction_sets
@@ -188,7 +189,7 @@ def test_an_edit_just_after_a_step_read_the_file_is_seen(empty):
     seen = []
     for _ in range(3):
         with open_workspace(empty.root / "build", empty.root, report := BuildReport()) as workspace:
-            workspace.update([Step("copy", "copy", ("output",), (source,), {}, command)], jobs=1)
+            update(workspace, [Step("copy", "copy", ("output",), (source,), {}, command)], jobs=1)
         seen.append(((workspace.folder / "output").read_text(), [ran.reason for ran in report.ran]))
     assert seen[1:] == [("new", ["input changed during the last build"]), ("new", [])]
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import kbuild
+from kbuild.version import __version__
 
 _GENERATOR = "Generator: kbuild "
 
@@ -24,7 +24,7 @@ class Member(NamedTuple):
 
 def wheel_bytes(stem: str, tag: str, members: Mapping[str, Member], dist_info: Mapping[str, bytes]) -> bytes:
     """The bytes of a wheel. `stem` is `name-version`."""
-    about = f"Wheel-Version: 1.0\n{_GENERATOR}{kbuild.__version__}\nRoot-Is-Purelib: false\nTag: {tag}\n"
+    about = f"Wheel-Version: 1.0\n{_GENERATOR}{__version__}\nRoot-Is-Purelib: false\nTag: {tag}\n"
     listed = dict(sorted(members.items()))
     for name, data in {**dist_info, "WHEEL": about.encode()}.items():
         listed[f"{stem}.dist-info/{name}"] = Member(data)

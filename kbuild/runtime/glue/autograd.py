@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch.autograd import forward_ad
@@ -16,11 +16,9 @@ from torch.compiler import is_dynamo_compiling
 
 from . import torch_internals
 from .descriptions import Slot
+from .instances import Instances
 from .nodes import has_tangent, is_tracked
 from .registration import Registrar, returns
-
-if TYPE_CHECKING:
-    from .operators import Operator
 
 Tensors = Sequence[torch.Tensor | None]
 _SAVED, _INCOMING, _SOURCE = 1, 2, 3  # kb::host::Route::Origin
@@ -29,7 +27,7 @@ _SAVED, _INCOMING, _SOURCE = 1, 2, 3  # kb::host::Route::Origin
 class Autograd:
     is_derivative = False
 
-    def __init__(self, operator: Operator, kernels: dict[str, Any]) -> None:
+    def __init__(self, operator: Instances, kernels: dict[str, Any]) -> None:
         self.operator, self.extension, self.name = operator, operator.extension, operator.name
         inputs, outputs, instances = operator.inputs, operator.outputs, operator.description.instances
         self.backward_kernels = [

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from . import arguments, torch_internals, unsigned
+from . import torch_internals
 from .autograd import Autograd
 from .bridge import has_cuda
 from .descriptions import Description, Slot
 from .errors import mixed_devices
+from .instances import Instances
 from .origins import Origin
 from .registration import Registrar, returns
 
@@ -39,7 +40,9 @@ def replace_entry_points(
         function.op, function.arguments, function._operator = operator.op, operator.arguments_of, operator
 
 
-class Operator:
+class Operator(Instances):
+    """An entry point, registered with torch's dispatcher."""
+
     def __init__(
         self,
         description: Description,
@@ -48,17 +51,7 @@ class Operator:
         kernels: dict[str, Any],
         registrar: Registrar,
     ) -> None:
-        self.description, self.extension, self.entry_points = description, extension, entry_points
-        self.name, self.parameters = description.name, description.parameters
-        self.inputs, self.outputs = description.inputs, description.outputs
-        self.unsigned = [instance.unsigned for instance in description.instances]
-        self.always_unsigned = min(self.unsigned, key=len)
-        self.has_unsigned = any(self.unsigned)
-        # Whether the operator's arguments differ from the function's.
-        self.nests = self.has_unsigned or any(layout.form in ("struct", "sequence") for layout in self.parameters)
-        self.dtypes = [
-            [getattr(torch, slot.dtypes[instance]) for slot in self.inputs] for instance in range(len(entry_points))
-        ]
+        super().__init__(description, extension, entry_points)
         name = _free_name(description)
         self.autograd = Autograd(self, kernels)
         schema = f"({', '.join(map(' '.join, description.arguments))}) -> {returns(len(self.outputs))}"
@@ -86,48 +79,10 @@ class Operator:
         take: Callable[..., tuple[Any, ...]] = self.description.define(self.flatten, self.flatten)
         return take(*values, **named)
 
-    def flatten(self, *values: Any) -> tuple[Any, ...]:
-        flat = arguments.flatten(self.name, self.parameters, values)
-        return tuple(unsigned.to_signed(self.name, self._unsigned_in(flat), flat) if self.has_unsigned else flat)
-
-    def nest(self, flat: Sequence[Any]) -> Sequence[Any]:
-        if not self.nests:
-            return flat
-        if self.has_unsigned:
-            flat = unsigned.from_signed(self._unsigned_in(flat), flat)
-        return arguments.nest(self.name, self.parameters, flat)
-
-    def _unsigned_in(self, flat: Sequence[Any]) -> Sequence[unsigned.Unsigned]:
-        """Where the unsigned 64-bit arguments are, which for a generic kernel depends on the tensors' dtypes.
-
-        Autocast may not have made those fit an instance yet.
-        """
-        if len(self.dtypes) > 1:
-            given = [flat[slot.position].dtype for slot in self.inputs]
-            for places, dtypes in zip(self.unsigned, self.dtypes, strict=True):
-                if all(one is other for one, other in zip(given, dtypes, strict=True)):
-                    return places
-        return self.always_unsigned
-
     def device_types(self) -> list[str]:
         """The types of device that it can run on here."""
         built = self.extension.runs_on(self.entry_points[0])
         return [kind for kind in ("cpu", "cuda") if built[kind] and (kind == "cpu" or has_cuda())]
-
-    def choose(self, flat: Sequence[Any]) -> int:
-        """The instance whose dtypes the arguments have."""
-        given = [flat[slot.position].dtype for slot in self.inputs]
-        if given in self.dtypes:
-            return self.dtypes.index(given)
-        remaining = self.dtypes
-        for index, slot in enumerate(self.inputs):
-            allowed = dict.fromkeys(str(dtypes[index]) for dtypes in remaining)
-            remaining = [dtypes for dtypes in remaining if dtypes[index] == given[index]]
-            if not remaining:
-                raise RuntimeError(
-                    f"{self.name}: `{slot.name}` must have dtype {' or '.join(allowed)}, but has {given[index]}"
-                )
-        raise AssertionError("an instance fits after all")
 
     # The dispatcher's kernels.
 
@@ -140,16 +95,6 @@ class Operator:
             if tensor.device != first.device:
                 mixed_devices(self.name, slot.name, tensor, self.inputs[0].name, first)
         return self.result(self.empty_outputs(flat, "meta" if self.inputs else ["cpu", *self.device_types()][-1]))
-
-    def empty_outputs(self, flat: Sequence[Any], device: str) -> list[torch.Tensor]:
-        try:
-            return self.description.instances[self.choose(flat)].outputs(device, *self.nest(flat))
-        except (IndexError, ZeroDivisionError) as problem:
-            reason = "an index out of range" if isinstance(problem, IndexError) else "division by zero"
-            raise RuntimeError(f"{self.name}: {reason} in an expression of its manifest") from None
-
-    def result(self, outputs: Sequence[torch.Tensor]) -> Any:
-        return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
     def autocast(self, device_type: str, *flat: Any) -> Any:
         """Casts floating inputs to the narrowest instance that loses nothing of them, or else to the widest."""

@@ -1,0 +1,3 @@
+"""kbuild's version."""
+
+__version__ = "0.1.0"

@@ -98,7 +98,7 @@ def guessed(bounds: Sequence[Bounds], operator: Any, instance: int, device: str)
     try:
         outputs = operator.empty_outputs(flat, "meta")
     except RuntimeError as problem:
-        raise error("the shapes that its subscripts suggest are refused", None, None, Note(str(problem))) from None
+        raise error("the shapes that its subscripts suggest are rejected", None, None, Note(str(problem))) from None
     shapes |= {slot.name: list(outputs[slot.position].shape) for slot in operator.outputs}
 
     def size_of(bound: Dimension | int) -> int:

@@ -115,7 +115,7 @@ class Program:
         return f"{{ {' '.join(statements)} }}"
 
     def sums(self, counters, depth, in_loop):
-        """The body of a loop whose turns are often independent."""
+        """The body of a loop whose iterations are often independent."""
         pick = self.random
         skip = f"if ({self.condition(counters)}) continue; s.tag++;" * pick.randrange(2)
         first, second = (f"{pick.choice(['a', 'b', 'v.x'])} += 0.3 * {self.expression(counters, 1)};" for _ in range(2))

@@ -34,7 +34,7 @@ def test_what_is_reported(name, tmp_path):
         assert any(message in each.message and cure in (each.help or "") for each in on_line), found
 
 
-def test_only_the_launch_of_a_refused_derivative_fails(load_text, device):
+def test_only_the_launch_of_a_rejected_derivative_fails(load_text, device):
     with pytest.warns(UserWarning, match="cannot recover"):
         kernel = load_text(CASES["an element that is overwritten"]).run
     x, y, dy = (torch.tensor(each, device=device) for each in ([2.0, 3, 4], [1.0, 1], [0.0, 0]))

@@ -144,14 +144,14 @@ def test_groupshared_memory_is_not_on_the_cpus_stack(load_text):
     assert y.tolist() == [2, 1]
 
 
-def test_parameters_past_cudas_limit_are_refused(emit):
+def test_parameters_past_cudas_limit_are_rejected(emit):
     source = "[AutoPyBindCUDA][CUDAKernel]\nvoid wide(float weights[9000], TensorView<float> y) { y[0] = weights[1]; }"
     with pytest.raises(kbuild.UserError, match=r"source.slang:2:\d+: error: `wide`'s parameters take 36,112"):
         emit(source)
 
 
 @pytest.mark.parametrize("target", ["cuda", "cpu"])
-def test_locals_that_would_overflow_a_stack_are_refused(emit, target):
+def test_locals_that_would_overflow_a_stack_are_rejected(emit, target):
     source = """[AutoPyBindCUDA][CUDAKernel]
     void deep(TensorView<int> y) { int big[200000]; big[y[0]] = 1; y[1] = big[y[2]]; }"""
     with pytest.raises(kbuild.UserError, match=r"source.slang:2:\d+: error: `deep` has 800,0\d\d bytes of local"):

@@ -252,7 +252,7 @@ for path in sorted(Path.cwd().glob("*.slang")):
     assert first == second
 
 
-def test_exponential_inlining_is_refused():
+def test_exponential_inlining_is_rejected():
     callee = Builder(Function("level", Region()))
     callee.op(ops.BARRIER)
     for _ in range(40):

@@ -85,7 +85,7 @@ def test_what_dlpack_hides_is_seen_without_libtorchs_shortcuts(stable_library, t
         run(module.put, x=freed, y=y)
 
 
-def test_the_torch_abi_refuses_another_torch():
+def test_the_torch_abi_rejects_another_torch():
     with pytest.raises(ImportError, match=f"built for torch 2.1.0, but this is torch {re.escape(torch.__version__)}"):
         glue.fill_module({"__name__": "package.ops", "__file__": "ops.py"}, "_ops.so", [], "2.1.0", {})
 

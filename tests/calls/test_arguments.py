@@ -13,7 +13,7 @@ DTYPES = "float32 float16 bfloat16 float64 uint8 int8 int16 int32 int64 uint32 u
 
 
 @pytest.mark.parametrize("name", DTYPES)
-def test_each_dtype_is_copied_and_each_other_is_refused(ops, run, device, name):
+def test_each_dtype_is_copied_and_each_other_is_rejected(ops, run, device, name):
     dtype, kernel = getattr(torch, name), getattr(ops, f"copy_{name}")
     x, y = torch.tensor([0, 1, 7]).to(device, dtype), torch.zeros(4).to(device, dtype)
     run(kernel, x=x, y=y, last=1)
@@ -49,7 +49,7 @@ def test_scalars_of_other_libraries_work(ops, run):
 
 
 @pytest.mark.parametrize(("name", "value"), [("int32", 1.5), ("int32", "1"), ("float32", None), ("bool", "no")])
-def test_other_scalars_are_refused(ops, run, name, value):
+def test_other_scalars_are_rejected(ops, run, name, value):
     with pytest.raises(TypeError, match="`last` must be"):
         passed(ops, run, name, value)
 
@@ -129,7 +129,7 @@ def test_forms_of_a_diff_tensor_view(ops, run, device):
         y = torch.zeros(1, device=device)
         run(ops.square, x=form, y=y)
         assert y.item() == 9
-    run(ops.square, x=(x, torch.empty(7)), y=y)  # the primal kernel never touches it
+    run(ops.square, x=(x, torch.empty(7)), y=y)  # the primal kernel never accesses it
     for wrong in ((), (x, x, x), 1.0):
         with pytest.raises(ValueError, match="`x` is a DiffTensorView"):
             run(ops.square, x=wrong, y=y)

@@ -223,7 +223,7 @@ def test_arithmetic_is_pythons(called, index, expression):
 
 
 @pytest.mark.parametrize(("index", "expression"), list(enumerate(UNSIGNED_EXPRESSIONS)))
-def test_unsigned_arithmetic_is_exact_or_refused(called, index, expression):
+def test_unsigned_arithmetic_is_exact_or_rejected(called, index, expression):
     function, naturals = getattr(called, f"report_unsigned_{index}"), [0, 1, 10, 2**63 - 1, 2**63 + 5, 2**64 - 1]
     parts = [node for node in ast.walk(ast.parse(expression)) if isinstance(node, ast.BinOp)]
     answered = 0

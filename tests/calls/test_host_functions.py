@@ -50,6 +50,6 @@ def test_with_no_tensor_the_gpu_is_preferred(ops):
     assert (y.tolist(), y.is_cuda) == ([1] * 3, torch.cuda.is_available())
 
 
-def test_variables_that_would_overflow_the_stack_are_refused(load_text):
+def test_variables_that_would_overflow_the_stack_are_rejected(load_text):
     with pytest.raises(RuntimeError, match="`f` has 16,000,000 bytes of local variables"):
         load_text("[TorchEntryPoint] float f(int n) { float a[4000000]; a[n] = 1; return a[2 * n]; }")

@@ -49,7 +49,7 @@ def test_a_sum_over_nothing_still_writes(ops, run, device, shape):
     assert y.item() == 0
 
 
-def test_emptiness_that_the_kernel_cannot_see_is_refused(ops, run, device):
+def test_emptiness_that_the_kernel_cannot_see_is_rejected(ops, run, device):
     with pytest.raises(RuntimeError, match=r"`a` has shape \(3, 0\)"):
         run(ops.add, a=torch.empty(3, 0, device=device), b=numbered(3, device=device), c=numbered(3, device=device))
 
@@ -105,7 +105,7 @@ def test_a_tensor_used_through_a_pointer_must_be_contiguous(ops, run, device):
         run(ops.by_pointer, x=x.t(), y=y, at=7)
 
 
-def test_misaligned_data_is_refused(ops, run):
+def test_misaligned_data_is_rejected(ops, run):
     x = torch.frombuffer(bytearray(17), dtype=torch.float32, offset=1)
     with pytest.raises(RuntimeError, match="`a` must be aligned to 4 bytes"):
         run(ops.add, a=x, b=x, c=torch.zeros(4))
@@ -138,7 +138,7 @@ def test_only_written_tensors_change_version(ops, run, device):
     assert (a._version, c._version, counter._version) == (0, 1, 1)
 
 
-def test_a_tensor_with_no_version_is_written_or_refused_as_torch_would(ops, run, device):
+def test_a_tensor_with_no_version_is_written_or_rejected_as_torch_would(ops, run, device):
     a = torch.ones(2, device=device)
     with torch.inference_mode():
         c = torch.zeros(2, device=device)
@@ -253,13 +253,13 @@ def freed():
         (lambda: torch.ones(2, device="meta"), "is on meta"),
     ],
 )
-def test_tensors_that_are_not_plain_memory_are_refused(ops, run, make, message):
+def test_tensors_that_are_not_plain_memory_are_rejected(ops, run, make, message):
     t = torch.zeros(2)
     with pytest.raises(RuntimeError, match=f"add: `b` .*{message}"):
         run(ops.add, a=t, b=make(), c=t)
 
 
-def test_a_tensor_inside_vmap_is_refused(ops):
+def test_a_tensor_inside_vmap_is_rejected(ops):
     with pytest.raises(RuntimeError, match="`x` has no data"):
         torch.vmap(lambda row: ops.scaled(row, 2))(torch.ones(2, 2))
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from project.scratch import Scratch, environment
 
-THREADS, TURNS = 8, 300
+THREADS, ITERATIONS = 8, 300
 
 MANIFEST = """
 [package]
@@ -59,9 +59,9 @@ def together(work):
 def test_a_variant_is_opened_once_and_its_derivatives_are_right(threaded, device):
     def work(number):
         variant = threaded.variant(FACTOR=3)
-        for turn in range(TURNS):
-            x = torch.ones(20_000 if turn % 50 == 0 else 5, device=device, requires_grad=True)
-            y = (variant.scale if turn % 2 else variant.scale.op)(x, (number,))
+        for iteration in range(ITERATIONS):
+            x = torch.ones(20_000 if iteration % 50 == 0 else 5, device=device, requires_grad=True)
+            y = (variant.scale if iteration % 2 else variant.scale.op)(x, (number,))
             y.sum().backward()
             assert y.eq(3 * number).all() and x.grad.eq(3 * number).all()
         return variant
@@ -74,8 +74,8 @@ def test_threads_share_a_launch_and_a_dict_that_changes(threaded, device):
     shared = threaded.kernels.scale(x=x, options=(5,), y=y)
 
     def work(number):
-        for turn in range(10 * TURNS):
-            options["by"] = float(turn % 2 + 1)
+        for iteration in range(10 * ITERATIONS):
+            options["by"] = float(iteration % 2 + 1)
             assert threaded.scale(x, options).tolist() in ([2] * 4, [4] * 4)
             shared.launchRaw((4, 1, 1), (1, 1, 1))
 

@@ -84,7 +84,7 @@ def x(device):
 
 
 @pytest.mark.parametrize("tracer", TRACERS)
-def test_a_tracer_that_would_miss_the_call_is_refused(doubled, x, tracer):
+def test_a_tracer_that_would_miss_the_call_is_rejected(doubled, x, tracer):
     with pytest.raises(RuntimeError, match="entry point"):
         TRACERS[tracer](doubled, x)
     assert doubled(x).equal(2 * x)

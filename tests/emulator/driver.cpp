@@ -33,14 +33,14 @@ int lend_tensor(void* object, kb::dlpack::Tensor* tensor) {
     return 0;
 }
 
-Tensor stretch_of(char* start, int64_t bytes) { return {{start, {bytes}, {1}, 1}, 1}; }
+Tensor range_of(char* start, int64_t bytes) { return {{start, {bytes}, {1}, 1}, 1}; }
 
 // A View may lie anywhere in a struct, and is told by the address that it starts with.
 std::vector<Tensor> tensors_among(const Kernel& kernel, void** parameters) {
     if (!strcmp(kernel.symbol, "kb_fold_replicas")) {
         auto& replicas = *static_cast<kb::Replicas*>(parameters[0]);
-        return {stretch_of(replicas.tensor, replicas.scalars * replicas.scalar_size),
-                stretch_of(replicas.first, replicas.count * replicas.pitch)};
+        return {range_of(replicas.tensor, replicas.scalars * replicas.scalar_size),
+                range_of(replicas.first, replicas.count * replicas.pitch)};
     }
     std::vector<Tensor> tensors;
     for (int index = 0; kernel.parameter_sizes[index]; index++) {
@@ -52,7 +52,7 @@ std::vector<Tensor> tensors_among(const Kernel& kernel, void** parameters) {
             if (known == item_sizes.end() || std::count(view.size, view.size + kb::max_rank, 0)) continue;
             constexpr int last = kb::max_rank - 1;
             bool has_replicas = view.rank <= last && view.size[last] > 1;
-            tensors.push_back(has_replicas ? stretch_of(view.data, view.size[last] * view.stride[last]) : Tensor{view, known->second});
+            tensors.push_back(has_replicas ? range_of(view.data, view.size[last] * view.stride[last]) : Tensor{view, known->second});
         }
     }
     return tensors;

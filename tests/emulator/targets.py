@@ -133,7 +133,7 @@ class Emulator(Hardware):
 
 
 class _SmallGpu:
-    """So few blocks fit on it that a persistent one takes many turns."""
+    """So few blocks fit on it that a persistent one runs many iterations."""
 
     def get_device_properties(device):
         return SimpleNamespace(multi_processor_count=3)

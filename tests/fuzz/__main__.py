@@ -41,7 +41,7 @@ def fuzz(name, folder, flags):
     for untraced in ("autodiff.differentiate", "targets.cpu.kernels", "targets.gpu.cuda", "targets.host.printer"):
         import_module(f"kbuild.compiler.{untraced}")
     with atheris.instrument_imports(include=["kbuild"]):
-        from fuzz.targets import TARGETS, UserError, refusal
+        from fuzz.targets import TARGETS, UserError, check_error
 
     target, scratch = TARGETS[name], Path(tempfile.mkdtemp(dir=folder))
     for each in ("corpus", "faults", "code"):
@@ -61,7 +61,7 @@ def fuzz(name, folder, flags):
             try:
                 code = target.run(data.decode(errors="surrogateescape"), scratch)
             except UserError as problem:
-                refusal(problem)
+                check_error(problem)
                 return
             for suffix, text in (code | {"input": data.decode(errors="replace")}).items() if code else ():
                 (folder / "code" / f"{sha1(data).hexdigest()[:10]}.{suffix}").write_text(text, errors="replace")

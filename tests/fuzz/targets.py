@@ -1,6 +1,6 @@
 """What is fuzzed. Each target takes text and a scratch folder, and gives the code that it became, by file suffix.
 
-A target may raise UserError, which `refusal` judges. Anything else that it raises is a fault of kbuild's.
+A target may raise UserError, which `check_error` judges. Anything else that it raises is a fault of kbuild's.
 """
 
 import json
@@ -90,10 +90,10 @@ def front_end(text, folder):
 
 def compiler(text, folder):
     """Its length chooses among the stages that a plain build does not run, so that an input always does the same."""
-    path, turn = _written(folder / "k.slang", text), len(text) % 8
-    unit = compile_source(path, Options(checked=turn == 0, line_info=turn < 2), Files(folder), "kb")
+    path, choice = _written(folder / "k.slang", text), len(text) % 8
+    unit = compile_source(path, Options(checked=choice == 0, line_info=choice < 2), Files(folder), "kb")
     code = {"cu": unit.cuda, "cpu.cpp": unit.cpu, "host.cpp": unit.host} | _bound("fuzzed.ops", unit.interface)
-    stage = "header" if "DeviceExport" in text else {2: "ast", 3: "ir", 4: "header", 5: "block", 6: "block"}.get(turn)
+    stage = "header" if "DeviceExport" in text else {2: "ast", 3: "ir", 4: "header", 5: "block", 6: "block"}.get(choice)
     if stage:
         with suppress(UserError):
             code[f"{stage}.cu"[: 9 * (stage == "header")]] = emit_stage(path, stage, Options(), Files(folder))
@@ -123,10 +123,10 @@ def expression(text, folder):
     return manifest(f"{head[: head.index('description')]}{head[head.index('[modules') :]}kernel ={entry_point}", folder)
 
 
-def refusal(problem: UserError):
+def check_error(problem: UserError):
     """It must have a place in the user's own text, and be fit to show."""
     errors = [each for each in problem.diagnostics if each.severity == "error"]
-    assert errors, "refused without an error"
+    assert errors, "rejected without an error"
     for each in errors:
         render(each)
         assert each.span or "stopping" in each.message, f"no place: {each.message}"

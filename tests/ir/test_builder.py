@@ -132,7 +132,7 @@ def test_nothing_follows_an_endless_loop(builder):
     assert kinds(builder.region) == ["loop", "unreachable"]
 
 
-def test_operands_of_the_wrong_type_are_refused(builder):
+def test_operands_of_the_wrong_type_are_rejected(builder):
     i, _, x, _, _ = builder.function.parameters
     with pytest.raises(AssertionError, match="expected operands"):
         builder.value(ops.ADD, i, x)

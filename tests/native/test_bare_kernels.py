@@ -38,7 +38,7 @@ def test_the_raw_kernel_is_there_too(ops, device):
         ops.kernels.row_sums.bwd(x=x, y=(y, y), rows=5, columns=1, count=5).launchRaw((32, 1, 1), (1, 1, 1))
 
 
-def test_tensors_that_a_pointer_would_misread_are_refused(ops, device):
+def test_tensors_that_a_pointer_would_misread_are_rejected(ops, device):
     x = torch.randn(4, 6, device=device)
     for view in (x.t(), x[:, :3], x[:1].expand(4, 6), x.flatten()[::2]):
         with pytest.raises(RuntimeError, match=r"`x` has shape .* must be contiguous"):

@@ -101,7 +101,7 @@ def test_modes_and_subclasses_see_the_operator(ops, x):
     assert_close(x.grad, 4 * x)
 
 
-def test_tensors_that_a_raw_launch_refuses(ops, x):
+def test_tensors_that_a_raw_launch_rejects(ops, x):
     assert_close(ops.total((x * 1j).conj().imag, x), x)
     assert_close(ops.total(torch._efficientzerotensor(5, device=x.device), x), 2 * x)
     with pytest.raises(RuntimeError, match="`a` must be a dense tensor"):
@@ -263,7 +263,7 @@ def test_unsigned_arguments_have_all_64_bits(ops, x, how):
 
 
 @pytest.mark.parametrize("place", ["cpu", "meta"])
-def test_an_unsigned_argument_is_refused_alike_by_each_way(ops, place):
+def test_an_unsigned_argument_is_rejected_alike_by_each_way(ops, place):
     x = torch.ones(2, device=place)
     for key in (-1, 2**64):
         with pytest.raises(OverflowError, match=rf"`stream.keys\[1\]` is {key}, which does not fit uint64_t"):

@@ -124,7 +124,7 @@ def test_a_discarded_call_with_a_hand_written_derivative_adds_nothing(exact, fro
 
 
 def test_a_loops_unused_last_value_adds_nothing(exact, from_zero):
-    assert gradient(exact.one_turn_too_many(from_zero, 1).sum(), from_zero).tolist() == [2, 2, 2]
+    assert gradient(exact.one_iteration_too_many(from_zero, 1).sum(), from_zero).tolist() == [2, 2, 2]
 
 
 def test_a_used_infinity_stays(exact, from_zero):

@@ -67,7 +67,7 @@ def test_check_runs_on_each_device_with_the_strides_given(ops):
     assert seen == {(device, (2,)) for device in ["cpu", *["cuda"] * torch.cuda.is_available()]}
 
 
-def test_check_leaves_out_derivatives_that_the_operator_refuses(ops):
+def test_check_leaves_out_derivatives_that_the_operator_rejects(ops):
     x, calls = torch.rand(3), torch.zeros(1, dtype=torch.int32)
     check(ops.counting, lambda x, calls: (calls.add_(3), x.exp())[1], x, calls)
     check(ops.in_place, lambda x, target: (target.copy_(3 * x), None)[1], x, x)
@@ -150,7 +150,7 @@ def test_check_needs_no_second_derivative_of_the_reference(ops, first_order):
             check(Squared.apply, reference, x)
 
 
-def test_check_refuses_what_it_cannot_check(ops):
+def test_check_rejects_what_it_cannot_check(ops):
     with pytest.raises(TypeError, match="takes an entry point"):
         check(ops.kernels.square, torch.square)
     with pytest.raises(AssertionError, match="on no device"):

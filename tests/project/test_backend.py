@@ -120,7 +120,7 @@ def test_an_sdist_builds_the_same_wheel_and_holds_no_secrets(package, wheelhouse
     assert (tmp_path / "out" / package.wheel.name).read_bytes() == package.wheel.read_bytes()
 
 
-def test_an_sdist_follows_the_repository_and_refuses_what_would_not_build(package, tmp_path, monkeypatch, capsys):
+def test_an_sdist_follows_the_repository_and_rejects_what_would_not_build(package, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(package.root)
     subprocess.run(["git", "init", "-q", tmp_path], check=True)
     Scratch(tmp_path).write({".git/info/exclude": "local.py\n"})

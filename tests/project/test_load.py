@@ -130,7 +130,7 @@ def test_load_module_has_slangtorchs_arguments():
     ]
 
 
-def test_load_module_honours_or_refuses_flags(source, device, monkeypatch):
+def test_load_module_honours_or_rejects_flags(source, device, monkeypatch):
     monkeypatch.chdir(source.parent)
     module = slangtorch.loadModule("fill.slang", extraSlangFlags=["-D", "V=2", "-Iin", "-O3"], extraCudaFlags=["-O3"])
     assert value_of(module.fill, device) == 12

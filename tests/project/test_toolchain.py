@@ -133,7 +133,7 @@ def test_ubuntus_toolkit_gets_a_compiler_that_it_takes(tools, monkeypatch, bare_
     assert (find().host.version, find().host.reason) == ("gcc 7.5", "it came with nvcc")
 
 
-def test_a_clang_that_is_too_new_is_replaced_or_refused(tools, monkeypatch, bare_path):
+def test_a_clang_that_is_too_new_is_replaced_or_rejected(tools, monkeypatch, bare_path):
     mock_toolkit(tools, "system")
     macros = "; ".join(f"echo '#define __{name}__ 15'" for name in ("GNUC", "clang", "clang_major", "clang_minor"))
     monkeypatch.setenv("CXX", str(tools.script("clang++", macros)))
@@ -143,7 +143,7 @@ def test_a_clang_that_is_too_new_is_replaced_or_refused(tools, monkeypatch, bare
         find()
 
 
-def test_a_gcc_that_is_too_new_is_replaced_or_refused(tools, bare_path):
+def test_a_gcc_that_is_too_new_is_replaced_or_rejected(tools, bare_path):
     mock_toolkit(tools, "system", newest_gcc=7)
     with pytest.raises(UserError, match=r"takes gcc 7 to 7, but .*g\+\+ is gcc"):
         find()

@@ -1,5 +1,7 @@
 """What the first release made keeps working. first_release/ has projects from its `kbuild init`: never edit them."""
 
+import inspect
+import pickle
 import shutil
 import subprocess
 import sys
@@ -9,6 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 from project.scratch import CHECKOUT, Scratch, environment
+
+from kbuild import loading
+from kbuild.package import editable
 
 FIRST_RELEASE = "c3f5f3d"
 ARCH = "{}.{}".format(*torch.cuda.get_device_capability()) if torch.cuda.is_available() else "9.0"
@@ -64,3 +69,8 @@ def both_wheels(tmp_path_factory):
 def test_wheels_of_the_first_release_and_of_this_one_share_a_process(both_wheels, order, device):
     command = [sys.executable, "-c", TOGETHER, device, *order]
     subprocess.run(command, cwd=both_wheels, env=environment(PYTHONPATH=None), check=True)
+
+
+def test_the_names_that_saved_pickles_and_installed_hooks_use_still_exist():
+    assert pickle.loads(b"ckbuild.build.loading\nload_pickled\n.") is loading.load_pickled
+    assert list(inspect.signature(editable.rebuild).parameters) == ["package", "root", "folder", "options"]

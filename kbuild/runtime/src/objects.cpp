@@ -95,7 +95,7 @@ bool read_call(Callable& self, const Signature& signature, PyObject* const* valu
 }
 
 // Only an operator shows in a trace.
-bool refuse_tracers(const Signature& signature) {
+bool reject_tracers(const Signature& signature) {
     return may_be_traced() && !complain("check_untraced", "(s)", signature.parameters->name);
 }
 
@@ -116,7 +116,7 @@ PyObject* call_kernel(PyObject* object, PyObject* const* values, size_t position
 PyObject* call_function(PyObject* object, PyObject* const* values, size_t positional, PyObject* keywords) {
     Callable& self = *reinterpret_cast<Callable*>(object);
     const Function& function = *self.function;
-    if (!function.is_operator && refuse_tracers(function.signature)) return nullptr;
+    if (!function.is_operator && reject_tracers(function.signature)) return nullptr;
     Frame frame(function.signature, alloca(Frame::size_for(function.signature)));
     bool ready =
         read_call(self, function.signature, values, positional, keywords, frame.arguments, frame.call.tensors) &&
@@ -156,7 +156,7 @@ PyObject* start(PyObject* object, bool total, PyObject* const* values, Py_ssize_
     Launch& self = *reinterpret_cast<Launch*>(object);
     const Kernel& kernel = *self.kernel;
     __atomic_store_n(&self.used, true, __ATOMIC_RELAXED);
-    if (refuse_tracers(kernel.signature)) return nullptr;
+    if (reject_tracers(kernel.signature)) return nullptr;
     PyObject *names = total ? total_launch_names : raw_launch_names, *ordered[2];
     Extent block, grid;
     if (!arrange(total ? "launchTotal" : "launchRaw", names, false, values, int(positional), keywords, ordered) ||

@@ -102,8 +102,8 @@ struct Reader {
 
     bool read(const Type& type, PyObject* value, char* out, const Path& path) {
         switch (type.form) {
-            case Type::scalar: return take_scalar(type, value, out) || refuse("bad_scalar", type, value, path);
-            case Type::address: return take_address(type, value, out) || refuse("bad_pointer", type, value, path);
+            case Type::scalar: return take_scalar(type, value, out) || reject("bad_scalar", type, value, path);
+            case Type::address: return take_address(type, value, out) || reject("bad_pointer", type, value, path);
             case Type::tensor: return take_tensor(value, path);
             case Type::diff_tensor: return take_pair(type, value, path);
             default: return read_members(type, value, out, path);
@@ -134,11 +134,11 @@ struct Reader {
         PyObject *primal = value, *gradient = Py_None;
         if (caller == Caller::raw && PyTuple_Check(value)) {
             Py_ssize_t count = PyTuple_Size(value);
-            if (count != 1 && count != 2) return refuse("bad_pair", type, value, path);
+            if (count != 1 && count != 2) return reject("bad_pair", type, value, path);
             primal = PyTuple_GetItem(value, 0);
             if (count == 2) gradient = PyTuple_GetItem(value, 1);
         } else if (caller == Caller::raw && !PyType_IsSubtype(Py_TYPE(value), tensor_type)) {
-            return refuse("bad_pair", type, value, path);
+            return reject("bad_pair", type, value, path);
         }
         if (!take_tensor(primal, path)) return false;
         if (gradient != Py_None) return take_tensor(gradient, {&path, "grad", 0});
@@ -150,7 +150,7 @@ struct Reader {
         bool is_record = type.form == Type::record;
         PyObject* members = is_record && PyDict_Check(value) ? fields_from_dict(type, value) : as_tuple(value);
         bool good = (members && PyTuple_Size(members) == type.count) ||
-                    refuse(is_record ? "bad_struct" : "bad_sequence", type, value, path);
+                    reject(is_record ? "bad_struct" : "bad_sequence", type, value, path);
         for (int index = 0; good && index < type.count; index++) {
             Field member = member_of(type, index);
             good =
@@ -160,7 +160,7 @@ struct Reader {
         return good;
     }
 
-    bool refuse(const char* problem, const Type& type, PyObject* value, const Path& path) {
+    bool reject(const char* problem, const Type& type, PyObject* value, const Path& path) {
         if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return false;  // an interrupt
         PyErr_Clear();
         PyObject* detail =

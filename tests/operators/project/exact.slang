@@ -95,11 +95,11 @@ KERNEL discarded(DiffTensorView x, DiffTensorView y)
     y[i] = x[i] >= 0 ? 2 * x[i] : unwanted;
 }
 
-KERNEL one_turn_too_many(DiffTensorView x, int turns, DiffTensorView y)
+KERNEL one_iteration_too_many(DiffTensorView x, int count, DiffTensorView y)
 {
     EACH_OF(x);
     float next = 2 * x[i], last = 0;
-    for (int turn = 0; turn < turns; turn++)
+    for (int iteration = 0; iteration < count; iteration++)
     {
         last = next;
         next = sqrt(next);

@@ -64,7 +64,7 @@ inline void report_race(const Thread& thread, int site, uint64 offset, const Pas
     thread.fault->other_site = other.site;
 }
 
-inline void touch_byte(const Thread& thread, int site, Access access, uint64 offset) {
+inline void check_byte(const Thread& thread, int site, Access access, uint64 offset) {
     Races& races = *thread.races;
     ByteHistory& history = races.bytes()[offset];
     for (int kind = 0; kind < 3; kind++) {
@@ -84,7 +84,7 @@ template <class T>
 void check_race(const Thread& thread, int site, Access access, const T* address) {
     uint64 start = reinterpret_cast<uint64>(address) - reinterpret_cast<uint64>(thread.shared);
     for (uint64 offset = start; offset < thread.races->size && offset - start < sizeof(T); offset++)
-        touch_byte(thread, site, access, offset);
+        check_byte(thread, site, access, offset);
 }
 
 }  // namespace kb

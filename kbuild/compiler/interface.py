@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.access import Access, AccessAnalysis, with_any_rank
-from kbuild.compiler.indices.coverage import Cover, find_covers
+from kbuild.compiler.analysis.paths import TensorPath
+from kbuild.compiler.indices.terms import Term
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module
 from kbuild.compiler.ir.printer import print_function
 from kbuild.compiler.ir.rewriter import callees
 from kbuild.compiler.ir.types import VOID, Field, Role, Sequence, Struct, Type
-from kbuild.compiler.passes.expose_stores import StoreExposer
 from kbuild.diagnostics import Diagnostic, UserError
 
 MAX_ARGUMENT_BYTES = 32752  # CUDA's limit of 32,764, less a checked kernel's pointer to its faults and the padding
@@ -29,7 +29,7 @@ class Routine(NamedTuple):
     parameters: tuple[Field, ...]
     result: Type
     access: Access
-    covers: tuple[Cover, ...]  # of a kernel that is no derivative
+    covers: dict[TensorPath, Term]  # the conditions under which an entry point's kernel writes all of a tensor
     doc: str
     file: str
     digest: str  # of its code: equal in each source that imports it
@@ -53,14 +53,13 @@ def routine_functions(module: Module) -> list[Function]:
     return [function for function in module.functions if function.kind is FunctionKind.KERNEL or function.exported]
 
 
-def describe(module: Module, symbol: str) -> Interface:
+def describe(module: Module, symbol: str, covers: dict[Function, dict[TensorPath, Term]]) -> Interface:
     functions = routine_functions(module)
     problems = [problem for function in functions for problem in _size_problems(function)]
     if problems:
         raise UserError(*problems)
-    analysis, exposer = AccessAnalysis(module), StoreExposer()
+    analysis = AccessAnalysis(module)
     primals = [each for each in functions if each.kind is FunctionKind.KERNEL and "." not in each.name]
-    covers = {kernel: find_covers(exposer.exposed(kernel)) for kernel in primals}
     accesses = {kernel.name: analysis.of(kernel) for kernel in primals}
     digests: dict[Function, str] = {}
     for function in module.functions:
@@ -75,7 +74,7 @@ def describe(module: Module, symbol: str) -> Interface:
             parameters=tuple(Field(value.name or f"_{at}", value.type) for at, value in enumerate(function.parameters)),
             result=function.result,
             access=with_any_rank(analysis.of(function), accesses.get(function.name.partition(".")[0])),
-            covers=covers.get(function, ()),
+            covers=covers.get(function, {}),
             doc=function.doc,
             file=function.span.source.name if function.span else "",
             digest=digests[function],

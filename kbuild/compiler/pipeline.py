@@ -10,12 +10,11 @@ from kbuild.compiler.check.program import check_program
 from kbuild.compiler.deep_stack import on_deep_stack
 from kbuild.compiler.files import Files
 from kbuild.compiler.interface import Interface, describe
-from kbuild.compiler.ir.nodes import Function, FunctionKind, Module
+from kbuild.compiler.ir.nodes import Function, Module
 from kbuild.compiler.ir.printer import print_module
 from kbuild.compiler.ir.verifier import is_verifying, verify
 from kbuild.compiler.lowering import common, cpu, cuda, device
 from kbuild.compiler.lowering.program import DeviceProgram, Program
-from kbuild.compiler.optimise.ordering import find_hazards
 from kbuild.compiler.options import BACKENDS, Backend, BlockOptions, Options
 from kbuild.compiler.passes.targets import pick_target
 from kbuild.compiler.syntax.dump import dump
@@ -35,7 +34,14 @@ SIMPLIFICATIONS = (
     common.find_counted_loops,
     common.remove_dead_zeros,
 )
-MODULE_PASSES = (common.differentiate, common.add_plain_backwards, *SIMPLIFICATIONS, common.add_shortcuts)
+MODULE_PASSES = (
+    common.differentiate,
+    common.add_plain_backwards,
+    *SIMPLIFICATIONS,
+    common.add_shortcuts,
+    common.find_hazards,
+    common.find_covers,
+)
 
 _FOR_ANY_DEVICE = (
     device.pick_target,
@@ -43,12 +49,20 @@ _FOR_ANY_DEVICE = (
     device.inline_cooperation,
     device.add_checks,
     device.limit_local_memory,
-    device.flatten_for_optimiser,
-    device.narrow_indices,
+    device.canonicalise,
+    device.spread_strided_loops,
 )
 DEVICE_PASSES = {
-    "cuda": (*_FOR_ANY_DEVICE, cuda.limit_shared_memory, cuda.make_variants, cuda.add_lane_masks),
-    "cpu": (*_FOR_ANY_DEVICE, cpu.vectorise, cpu.split_at_barriers),
+    "cuda": (
+        *_FOR_ANY_DEVICE,
+        cuda.limit_shared_memory,
+        cuda.count_strided_loops,
+        cuda.reconverge_loops,
+        cuda.choose_schedules,
+        cuda.make_variants,
+        cuda.add_lane_masks,
+    ),
+    "cpu": (*_FOR_ANY_DEVICE, cpu.choose_schedule, cpu.vectorise, cpu.split_at_barriers),
 }
 _PRINTERS = {"cuda": emit_cuda, "cpu": emit_cpu}
 
@@ -97,7 +111,7 @@ def device_code(program: Program, target: Backend, symbol: str) -> DeviceCode:
 @on_deep_stack
 def check_source(path: Path, options: Options, files: Files) -> Checked:
     program = run_passes(read_program(path, options, files), [common.differentiate])
-    return Checked(describe(program.module, "kb"), tuple(program.warnings))
+    return Checked(describe(program.module, "kb", {}), tuple(program.warnings))
 
 
 @on_deep_stack
@@ -106,13 +120,13 @@ def compile_source(path: Path, options: Options, files: Files, symbol: str) -> U
     program = run_passes(read_program(path, options, files), MODULE_PASSES)
     codes = [device_code(program, target, symbol) if target in options.backends else None for target in BACKENDS]
     on_cuda, on_cpu = codes
-    module, interface = program.module, describe(program.module, symbol)
+    module, interface = program.module, describe(program.module, symbol, program.covers)
     has_host_code = not all(routine.is_kernel for routine in interface.routines)
     on_host = pick_target(module, "cpu") if has_host_code else module
     return Unit(
         on_cuda.text if on_cuda else None,
         on_cpu.text if on_cpu else None,
-        emit_host(module, on_host, interface, on_cuda, on_cpu, program.shortcuts, find_hazards),
+        emit_host(module, on_host, interface, on_cuda, on_cpu, program.shortcuts, program.hazards),
         interface,
         tuple(program.warnings),
         (*program.remarks, *(remark for code in codes if code for remark in code.remarks)),
@@ -121,8 +135,7 @@ def compile_source(path: Path, options: Options, files: Files, symbol: str) -> U
 
 @on_deep_stack
 def kernels_of(path: Path, options: Options, files: Files) -> list[Function]:
-    program = run_passes(read_program(path, options, files), [common.differentiate, *SIMPLIFICATIONS])
-    return [function for function in program.functions() if function.kind is FunctionKind.KERNEL]
+    return run_passes(read_program(path, options, files), [common.differentiate, *SIMPLIFICATIONS]).kernels()
 
 
 @on_deep_stack
@@ -175,9 +188,12 @@ def emit_ir(path: Path, options: Options, files: Files, after: str) -> str:
     for target in BACKENDS:
         if after.startswith(f"{target}."):
             kernels = device.for_device(run_passes(program, MODULE_PASSES), target)
-            run_passes(kernels, list(_up_to(DEVICE_PASSES[target], after.removeprefix(f"{target}."))))
-            return print_module(Module(kernels.functions()))
-    return print_module(run_passes(program, list(_up_to(MODULE_PASSES, after))).module)
+            return _print(run_passes(kernels, list(_up_to(DEVICE_PASSES[target], after.removeprefix(f"{target}.")))))
+    return _print(run_passes(program, list(_up_to(MODULE_PASSES, after))))
+
+
+def _print(program: Program | DeviceProgram) -> str:
+    return print_module(Module(program.functions())) + "".join(f"// {line}\n" for line in program.decisions())
 
 
 def pass_names() -> list[str]:

@@ -7,6 +7,8 @@ import re
 import struct
 import subprocess
 
+from kbuild.compiler.optimise.cuda.grouping import _MAX_CONSTANT
+
 from kbuild import runtime
 from kbuild.compiler.binding import entry_points
 from kbuild.compiler.indices.dependence import LaunchLimits
@@ -16,7 +18,6 @@ from kbuild.compiler.lowering.cpu import MAX_GROUPS
 from kbuild.compiler.native.packing import PARAMETER_ALIGNMENT, Move
 from kbuild.compiler.optimise.cuda.geometry import WARPS
 from kbuild.compiler.optimise.cuda.gpu_ops import WARP
-from kbuild.compiler.optimise.cuda.grouping import _MAX_CONSTANT
 from kbuild.compiler.optimise.cuda.replicas import Sharing
 from kbuild.compiler.passes import fission
 from kbuild.compiler.targets.cfamily.device import DeviceVariant, TensorLayout

@@ -4,7 +4,9 @@ import random
 
 import pytest
 
-from kbuild.compiler.indices.ranges import MAX_THREADS, Range, Ranges
+from kbuild.compiler.indices.launch import MAX_THREADS
+from kbuild.compiler.indices.ranges import Range, Ranges
+from kbuild.compiler.indices.terms import TRUE
 from kbuild.compiler.ir import numbers, ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Constant, Function, Module, Region, Value, constant
@@ -86,7 +88,8 @@ def test_values_lie_in_their_ranges_and_narrowing_keeps_them(seed):
     pick, bounded = random.Random(seed), 0
     for _ in range(100):
         function = random_function(pick)
-        ranges, narrowed = Ranges(function), Narrow(function).run()
+        ranges, narrowed = Ranges(function), (narrow := Narrow(function)).run()
+        assert narrow.condition == TRUE
         verify(Module([narrowed]))
         for _ in range(12):
             inputs = random_inputs(pick)

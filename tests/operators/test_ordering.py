@@ -1,9 +1,11 @@
 """Which launches of a kernel give the same result in any order of its threads."""
 
 import pytest
+from indices.interpreter import Tensor, evaluate
 from project.scratch import CHECKOUT
 
 from kbuild.compiler.files import Files
+from kbuild.compiler.ir.types import UINT
 from kbuild.compiler.optimise.ordering import find_hazards
 from kbuild.compiler.options import Options
 from kbuild.compiler.pipeline import kernels_of
@@ -53,12 +55,8 @@ CASES = {
 
 
 def is_repeatable(kernel, block=(64, 1, 1), grid=(8, 1, 1)):
-    launch = [*block, *grid, *(one * other for one, other in zip(block, grid, strict=True))]
-    return all(
-        size <= most
-        for hazard in find_hazards(kernel)
-        for size, most in zip(launch, sum(hazard.limits, ()), strict=True)
-    )
+    arguments = [7 if each.type is UINT else Tensor(each.name, (512, 100)) for each in kernel.parameters]
+    return all(evaluate(hazard.is_safe, kernel, grid, block, arguments) for hazard in find_hazards(kernel))
 
 
 @pytest.mark.parametrize("body", CASES)

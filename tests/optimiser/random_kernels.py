@@ -74,6 +74,12 @@ class Kernel:
             self.row, self.rows = pick.choice([4, 7, 8]), pick.choice(["last", "last", "flat"])
             self.index = pick.choice(["int", "uint"])
             self.features = ["burst", pick.choice(["twin", "twin", "maybe twin"]), pick.choice(READING)]
+        # These come from a generator of their own, and wrap or respell what the first one makes.
+        respell = random.Random(-seed)
+        self.is_strided = respell.random() < 0.25 and {"return", "wave", "shared", "block index"}.isdisjoint(
+            self.features
+        )
+        self.is_reversed = respell.random() < 0.15 and self.indexing in ("line", "image")
         self.text = self._text()
 
     # Places.
@@ -252,6 +258,7 @@ class Kernel:
             statements.append(f"{self._own('1')} = {self.element}(a - b + float({self._own('0')}));")
         body = "\n    ".join(statements)
         guarded = [f"if (c >= width || r >= height) return;\n    {body}", f"if (c < width && r < height) {{ {body} }}"]
+        strided = "[MaxIters(4)] for (; id.x < threads[0]; id.x += cudaBlockDim().x * cudaGridDim().x)"
         lanes = str(self.row) * (self.rows == "vector")
         short, sums = (f"vector<{each}, {lanes}>" if lanes else each for each in (self.element, self.sum))
         types = {"x": short, "table": "float", "y": short}
@@ -261,11 +268,14 @@ class Kernel:
         return f"""[AutoPyBindCUDA] [CUDAKernel] {"[Differentiable]" * self.differentiable}
 void {self.name}({", ".join(f"{view}<{type}> {name}" for name, type in types.items())}, int n, int2 sizes, int2 threads)
 {{
-    let id = cudaBlockIdx() * {"int64_t3" if self.index == "int64_t" else "uint3"}(cudaBlockDim()) + cudaThreadIdx();
+    var id = cudaBlockIdx() * {"int64_t3" if self.index == "int64_t" else "uint3"}(cudaBlockDim()) + cudaThreadIdx();
     {self.index} width = {self._size(-1)}, height = {"1" if self.indexing == "line" else self._size(-2)};
+    {strided if self.is_strided else ""} {{
     {self.index} {INDEXING[self.indexing]};
+    {"if (c >= width) return; c = width - 1 - c;" if self.is_reversed and not self.is_strided else ""}
     float a = 1, b = -2{", kept[3] = { 0, 1, 2 }" * ("array" in self.features)};{SHARING * ("shared" in self.features)}
-    {pick.choice(guarded)}
+    {guarded[pick.randrange(2) or self.is_strided]}
+    }}
 }}
 """
 
@@ -324,6 +334,8 @@ void {self.name}({", ".join(f"{view}<{type}> {name}" for name, type in types.ite
             extent[1] = min(extent[1], 6 * 65535)  # CUDA's limit
         shape = (launch.block // 6, 6, 1) if len(extent) == 2 else (launch.block, 1, 1), (*extent, 1, 1)[:3]
         kernel, scalars = getattr(module.kernels, self.name), {"n": launch.n, "sizes": sizes, "threads": shape[1][:2]}
+        if self.is_strided:
+            shape = shape[0], (math.ceil(extent[0] / 3), *shape[1][1:])
         kernel(**{name: view for name, view in views.items() if "." not in name}, **scalars).launchTotal(*shape)
         if self.differentiable:
             leaves = [views[name].detach().requires_grad_() for name in ("x", "table")]

@@ -11,6 +11,12 @@ SOURCE = """
     EACH(i, y.size(0));
     y[i] = a[i] + b[i];
 }
+[AutoPyBindCUDA] [CUDAKernel] void storeFirst(TensorView<float> x, TensorView<float> y)
+{
+    EACH(i, y.size(0));
+    y[i, 0] = 1;
+    y[i, 1] = x[i, 0] + x[i, 1] + 1;
+}
 [AutoPyBindCUDA] [CUDAKernel] void count(TensorView<float> y)
 {
     EACH(i, y.size(0));
@@ -105,8 +111,8 @@ def variant(emulator):
         ((0, 1000, 2000), 1, "tiled"),
         ((2000, 1000, 0), 1, "tiled"),
         ((0, 1000, 0), 1, "tiled"),  # tensors that are only read may overlap
-        ((0, 0, 2000), 1, "plain"),
-        ((0, 2000, 2000), 1, "plain"),
+        ((0, 0, 2000), 1, "tiled"),  # a call in place
+        ((0, 2000, 2000), 1, "tiled"),
         ((2, 1004, 2004), 1, "plain"),
         ((0, 1001, 2004), 1, "plain"),
         ((0, 2000, 4000), 2, "plain"),
@@ -117,6 +123,18 @@ def test_tensors_must_be_apart_aligned_and_dense(module, variant, starts, step, 
     expected = a + b
     assert variant(module.add(a=a, y=y, b=b), 1000) == chosen
     assert torch.equal(y, expected)
+
+
+def test_a_call_in_place_keeps_a_load_after_its_store(module, variant):
+    y = torch.zeros(1024, 2)
+    assert variant(module.storeFirst(x=y, y=y), 1024) == "plain"
+    assert y[0].tolist() == [1, 2]
+    assert variant(module.storeFirst(x=y.clone(), y=y), 1024) == "tiled"
+
+
+def test_a_call_in_place_needs_the_very_same_view(module, variant):
+    memory = torch.ones(2000)
+    assert variant(module.add(a=memory, y=memory[:1000], b=torch.ones(1000)), 1000) == "plain"
 
 
 def test_one_element_in_common_is_an_overlap(module, variant):

@@ -13,6 +13,7 @@ SPELLINGS = {
     "widened": f"int64_t i = {NARROW}, r = i / n, c = i % n",
     "byBlocks": "uint r = cudaBlockIdx().x, c = cudaThreadIdx().x",
     "backwards": "int r = cudaGridDim().x - 1 - cudaBlockIdx().x, c = cudaThreadIdx().x",
+    "reversed": f"uint i = {NARROW}, r = i / n, c = n - 1 - i % n",
     "bySize": f"uint i = {NARROW}, r = i / cudaBlockDim().x, c = i % cudaBlockDim().x",
 }
 SOURCE = "".join(
@@ -35,6 +36,65 @@ void literal(TensorView<float> x, TensorView<float> y, TensorView<float> sums)
     sums.InterlockedAdd(cudaBlockIdx().x, x[i], before);
 }
 """
+STEP = "cudaBlockDim().x * cudaGridDim().x"
+# Each runs `AT(i)` once for each `i` below `n`, in a launch of blocks of 64. One with a loop needs fewer threads.
+LINES = {
+    "guarded": f"uint i = {NARROW}; if (i < n) AT(i);",
+    "shifted": f"uint i = {NARROW}; if (i + 1 > n) return; AT(i);",
+    "mirrored": f"uint i = {NARROW}; if (i < n) AT(n - 1 - i);",
+    "wideLiteral": "size_t i = size_t(cudaBlockIdx().x) * 64 + cudaThreadIdx().x; if (i < n) AT(i);",
+    "masked": f"uint i = {NARROW}; if (i < n) AT((i >> 5) * 32 + (i & 31));",
+    "gridLoop": f"for (uint i = {NARROW}; i < n; i += {STEP}) AT(i);",
+    "wideLoop": f"for (int64_t i = {WIDE}; i < n; i += int64_t(cudaBlockDim().x) * cudaGridDim().x) AT(i);",
+    "literalLoop": "int i = cudaBlockIdx().x * 64 + cudaThreadIdx().x;"
+    "while (i < n) { AT(i); i += 64 * cudaGridDim().x; }",
+}
+KERNEL = (
+    "[AutoPyBindCUDA] [CUDAKernel] void {}(TensorView<float> x, TensorView<float> y) {{ uint n = y.size(0); {} }}\n"
+)
+for way, at in (("Subscripts", "y[i] = 2 * x[i] + 1"), ("Pointers", "y.data_ptr()[i] = 2 * *(x.data_ptr() + (i)) + 1")):
+    SOURCE += (
+        f"#define AT(i) {at}\n{''.join(KERNEL.format(name + way, body) for name, body in LINES.items())}#undef AT\n"
+    )
+SOURCE += KERNEL.format(
+    "rowLoop", "for (uint c = cudaThreadIdx().x; c < y.size(1); c += cudaBlockDim().x) y[cudaBlockIdx().x, c] = x[c];"
+)
+SOURCE += KERNEL.format("carried", f"for (uint i = {NARROW}; i < n - 1; i += {STEP}) y[i + 1] = x[i] + 1;")
+
+
+@pytest.mark.parametrize("size", [2048, 1001])
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("way", ["Subscripts", "Pointers"])
+def test_a_line_of_elements(target, way, in_place, size):
+    for name in LINES:
+        x = torch.arange(size + 8.0, device=target.device)
+        y, expected = x.clone(), torch.cat([2 * x[:size] + 1, x[size:]])
+        call = getattr(target.build(SOURCE), name + way)(x=(y if in_place else x)[:size], y=y[:size])
+        with target.watching() as ran:
+            call.launchRaw((64, 1, 1), (3 if "Loop" in name else 32, 1, 1))
+        assert y.equal(expected), name
+        assert ran is None or [each.variant for each in ran] == ["tiled"], name
+
+
+@pytest.mark.parametrize(("columns", "variant"), [(200, "tiled"), (201, "strided"), (4, "tiled"), (3, "strided")])
+def test_a_block_strides_through_its_row(target, columns, variant):
+    x, y = torch.arange(float(columns), device=target.device), torch.zeros(50, columns, device=target.device)
+    with target.watching() as ran:
+        target.build(SOURCE).rowLoop(x=x, y=y).launchRaw((32, 1, 1), (49, 1, 1))
+    assert y[:49].equal(x.expand(49, columns)) and not y[49].any()
+    assert ran is None or [each.variant for each in ran] == [variant]
+
+
+def test_a_loop_whose_step_is_not_the_launchs_stays_a_loop(target):
+    x, y = torch.arange(1024.0, device=target.device), torch.zeros(1024, device=target.device)
+    target.build(SOURCE).literalLoopSubscripts(x=x, y=y).launchRaw((32, 1, 1), (4, 1, 1))
+    assert y.equal((2 * x + 1) * (x % 64 < 32))
+
+
+def test_one_threads_iterations_keep_their_order_in_place(target):
+    y = torch.zeros(600, device=target.device)
+    target.build(SOURCE).carried(x=y, y=y).launchRaw((1, 1, 1), (1, 1, 1))
+    assert y.equal(torch.arange(600.0, device=target.device))
 
 
 @pytest.mark.parametrize("columns", [64, 100, 37])

@@ -1,4 +1,4 @@
-"""What each value of a flattened kernel may differ by: between threads, between blocks, or over time."""
+"""What each value of a kernel may differ by: between threads, between blocks, or over time."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from typing import TypeVar
 
 from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.pointers import base_of, origin_of
+from kbuild.compiler.analysis.sites import Site, sites_in
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import carried, initial, is_loop
-from kbuild.compiler.ir.nodes import Function, Op, Region, Value
+from kbuild.compiler.ir.nodes import Function, Op, OpKind, Region, Value, is_constant
 
 _Key = TypeVar("_Key")
 
@@ -34,20 +35,20 @@ def axis(number: int) -> Varies:
 
 
 class Uniformity:
-    """`steady` tells whether a reading op gives the same to all threads that give it the same operands."""
+    """`is_uniform` tells whether a reading op gives the same to all threads that give it the same operands."""
 
-    def __init__(self, function: Function, steady: Callable[[Op], bool]) -> None:
-        self._steady = steady
+    def __init__(self, function: Function, is_uniform: Callable[[Op], bool]) -> None:
+        self._is_uniform = is_uniform
         self._values: dict[Value, int] = {}  # a variable's address stands for its contents
         self._reached: dict[Op, int] = {}
         self._paths: dict[Op, int] = {}
         self._returned = 0
-        self._nesting: list[Op] = []
         self._addresses: set[Value] = set()  # that lie in variables
         for op in function.body.walk():
             if op.kind is ops.VARIABLE or (op.kind in (ops.MEMBER, ops.OFFSET) and self._takes_address(op)):
                 self._addresses.add(op.result)
-        self._lives = _lives(function) if self._addresses else {}
+        self._sites = sites_in(function) if self._addresses else {}
+        self._lives = _lives(self._sites)
         self._changed = True
         while self._changed:
             self._changed = False
@@ -61,7 +62,7 @@ class Uniformity:
         return Varies(self._reached[op])
 
     def paths(self, op: Op) -> Varies:
-        """What an `if`'s choice, or a loop's number of turns and early exits, depend on."""
+        """What an `if`'s choice, or a loop's number of iterations and early exits, depend on."""
         return Varies(self._paths.get(op, 0))
 
     def _of(self, values: Iterable[Value]) -> int:
@@ -90,7 +91,6 @@ class Uniformity:
                 if varies := self._of(op.operands):
                     self._raise(self._values, op.results[0], varies)
                 continue
-            self._nesting += [op] * bool(op.regions)
             if kind is ops.IF:
                 choice = self._paths[op] = self._of(op.operands)
                 for arm in op.regions:
@@ -102,14 +102,14 @@ class Uniformity:
                 self._changed |= bool(reached & ~self._returned)
                 self._returned |= reached
             if op.regions:
-                self._nesting.pop()
-            elif kind.terminates:
+                continue
+            if kind.terminates:
                 if loop and kind is not ops.YIELD:
                     self._visit_exit(op, loop, within_loop)
             elif kind is ops.STORE:
                 if origin_of(op.operands[0]) is ops.VARIABLE:
                     variable = base_of(op.operands[0])
-                    within = (self._paths.get(each, 0) for each in self._nesting[len(self._lives[variable]) :])
+                    within = (self._paths.get(each, 0) for each in self._sites[op].around[len(self._lives[variable]) :])
                     self._raise(self._values, variable, reduce(or_, within, self._of(op.operands)))
             else:
                 self._visit_simple(op)
@@ -127,7 +127,7 @@ class Uniformity:
             varies = varies & ~Varies.X | _TIME
         elif not kind.is_pure:
             own = kind is ops.VARIABLE or (kind is ops.LOAD and origin_of(op.operands[0]) is ops.VARIABLE)
-            varies = varies | _TIME if own or self._steady(op) else _ALWAYS
+            varies = varies | _TIME if own or self._is_uniform(op) else _ALWAYS
         for result in op.results:
             self._raise(self._values, result, int(varies))
         if kind not in (ops.LOAD, ops.MEMBER, ops.OFFSET):
@@ -166,24 +166,31 @@ def divergent_ops(function: Function) -> set[Op]:
     return {op for op in function.body.walk() if threads.paths(op) & Varies.THREAD}
 
 
-def _lives(function: Function) -> dict[Value, tuple[Region, ...]]:
+def inputs_of(values: Iterable[Value], stop: OpKind | None = None) -> set[Value]:
+    """What pure ops compute the values from: arguments, launch indices, and the results of other ops or of `stop`."""
+    pending, found = list(values), set[Value]()
+    seen = set(pending)
+    for value in pending:
+        op = value.op
+        if op and op.kind.is_pure and op.kind is not stop and op.kind not in ops.LAUNCH_INDICES:
+            pending += [operand for operand in op.operands if operand not in seen]
+            seen.update(op.operands)
+        elif not is_constant(value):
+            found.add(value)
+    return found
+
+
+def _lives(sites: dict[Op, Site]) -> dict[Value, tuple[Region, ...]]:
     """For each variable, the regions around all of its uses: threads that do not enter them never see it."""
     found: dict[Value, tuple[Region, ...]] = {}
-    limits: dict[Value, int] = {}
-
-    def visit(region: Region, around: tuple[Region, ...], loops: tuple[int, ...]) -> None:
-        for op in region.ops:
-            if op.kind is ops.VARIABLE:
-                limits[op.result] = len(around)
-            for variable in filter(limits.__contains__, map(base_of, op.operands)):
-                # It may carry a value from one turn of a loop to the next.
-                own = around[: next((depth for depth in loops if depth >= limits[variable]), None)]
+    for op, site in sites.items():
+        for variable in map(base_of, op.operands):
+            if variable.op and variable.op.kind is ops.VARIABLE:
+                # It may carry a value from one iteration of a loop to the next.
+                depths = range(len(sites[variable.op].around), len(site.around))
+                own = site.regions[1:][: next((at for at in depths if site.around[at].kind is not ops.IF), None)]
                 pairs = zip(found.get(variable, own), own, strict=False)
                 found[variable] = tuple(one for one, _ in takewhile(lambda pair: pair[0] is pair[1], pairs))
-            for inner in op.regions:
-                visit(inner, (*around, inner), loops if op.kind is ops.IF else (*loops, len(around)))
-
-    visit(function.body, (), ())
     return found
 
 

@@ -1,9 +1,9 @@
-"""Whether the turns of a `for` may be differentiated in their own order, so that it needs no reversal.
+"""Whether the iterations of a `for` may be differentiated in their own order, so that it needs no reversal.
 
     for (i = thread; i < n; i += threads) { total += x[i] * x[i]; y[i] = sin(x[i]); }
 
-A turn passes no derivative to another here. `total` is only added to, so its adjoint is the same in every turn, and
-each turn stores elements of its own.
+An iteration passes no derivative to another here. `total` is only added to, so its adjoint is the same
+in every iteration, and each iteration stores elements of its own.
 """
 
 from __future__ import annotations
@@ -13,13 +13,17 @@ from functools import cache
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.op_search import OpSearch
-from kbuild.compiler.analysis.paths import Path, may_overlap, path_of
+from kbuild.compiler.analysis.paths import may_overlap, path_of
+from kbuild.compiler.analysis.uniformity import inputs_of
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.gradient_effects import STORES, memory_of
-from kbuild.compiler.indices.affine import Affine, Affines, subscript_form
+from kbuild.compiler.indices.affine import Affine
+from kbuild.compiler.indices.dependence import Dependence
+from kbuild.compiler.indices.facts import Facts
+from kbuild.compiler.indices.terms import TRUE
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import carried, handovers, is_loop, is_stepped
-from kbuild.compiler.ir.nodes import Op, Value
+from kbuild.compiler.ir.nodes import Function, Op, Region, Value
 
 # For each op that can add to a sum, the positions in which the sum may stand.
 _ADDING = {ops.ADD: ([0], [1]), ops.SUM: ([0], [1]), ops.SUB: ([0],), ops.FMA: ([2],), ops.SELECT: ([1, 2],)}
@@ -27,17 +31,17 @@ _MAX_PAIRS = 10_000
 
 
 class _Access(NamedTuple):
-    tensor: Path
-    telling: dict[int, Affine]  # by dimension, the subscripts that tell which turn it is
+    op: Op
+    subscripts: tuple[Affine, ...]
 
 
-def has_independent_turns(loop: Op, activity: Activity) -> bool:
+def has_independent_iterations(loop: Op, activity: Activity) -> bool:
     """The loop is prepared, and changes no variable from outside it."""
-    turn = _Turn(loop, activity)
-    return all(map(turn.only_sums, carried(loop))) and turn.hides_nothing() and turn.owns_its_stores()
+    iteration = _Iteration(loop, activity)
+    return all(map(iteration.only_sums, carried(loop))) and iteration.hides_nothing() and iteration.owns_its_stores()
 
 
-class _Turn:
+class _Iteration:
     def __init__(self, loop: Op, activity: Activity) -> None:
         self.loop, self.activity = loop, activity
         self.counter = loop.regions[0].arguments[0]
@@ -45,18 +49,18 @@ class _Turn:
         self.calls = [op for op in self.body if op.kind is ops.CALL and activity.is_active(op)]
         self.consumed = {each for op in self.body if op.kind in (ops.CALL, ops.DIFF_STORE) for each in op.operands}
         self.sources: defaultdict[Value, list[Value]] = defaultdict(list)
-        self.inside = {result for op in self.body for result in op.results}
+        self.inside = {result for op in self.body for result in op.results if op.kind not in ops.LAUNCH_INDICES}
         for op in filter(lambda op: op.regions, [loop, *self.body]):
             self.inside.update(*(region.arguments for region in op.regions))
             for source, target in handovers(op):
                 self.sources[target].append(source)
-        self.affines = Affines()
-        self.is_invariant = cache(self._is_invariant)
-        self.tells_threads_apart = cache(self._tells_threads_apart)
-        self._indexing = OpSearch(lambda op: op.kind is ops.THREAD_INDEX or op.kind is ops.BLOCK_INDEX)
+        alone = Function("loop", Region())
+        alone.body.ops = [loop]
+        self.facts = Facts(alone)
+        self.is_invariant = cache(lambda value: self.inside.isdisjoint(inputs_of([value])))
 
     def only_sums(self, total: Value) -> bool:
-        """Whether its derivative, if it has one, reaches the next turn unscaled and goes nowhere else."""
+        """Whether its derivative, if it has one, reaches the next iteration unscaled and goes nowhere else."""
         if total not in self.activity.varied:
             return True
         chain, pending = {total}, [total]
@@ -88,42 +92,30 @@ class _Turn:
         if not stores:
             return True
         loads = [self._access(op, op.operands[1:]) for op in self.body if op.kind is ops.DIFF_LOAD]
-        # A caller may pass one tensor twice. But turns that are dealt out among threads have no order to rely on.
-        trusts_names = is_stepped(self.loop) and self.tells_threads_apart(self.loop.operands[0])
+        # A caller may pass one tensor twice. But iterations that are dealt out among threads have no order to rely on.
+        trusts_names = is_stepped(self.loop) and _follows_thread(self.loop.operands[0])
         callees_load = any(
             self.activity.gradient_effects_of(self.activity.callee_of(call)).reads for call in self.calls
         )
         if (callees_load and not trusts_names) or len(stores) * len(stores + loads) > _MAX_PAIRS:
             return False
         return not OpSearch(lambda op: op.kind is ops.BARRIER or op.kind is ops.WAVE_SYNC)(self.loop) and all(
-            self._only_meet_in_one_turn(store, other)
+            self._only_meet_in_one_iteration(store, other)
             for store in stores
             for other in stores + loads
-            if may_overlap(store.tensor, other.tensor) or not trusts_names
+            if may_overlap(path_of(store.op.operands[0]), path_of(other.op.operands[0])) or not trusts_names
         )
 
     def _access(self, op: Op, subscripts: tuple[Value, ...]) -> _Access:
-        forms = dict(enumerate(subscript_form(self.affines, each) for each in subscripts))
-        telling = {
-            dimension: form
-            for dimension, form in forms.items()
-            if [atom for atom, _ in form.terms if not self.is_invariant(atom)] == [self.counter]
-        }
-        return _Access(path_of(op.operands[0]), telling)
+        return _Access(op, tuple(map(self.facts.affines.of, subscripts)))
 
-    def _only_meet_in_one_turn(self, one: _Access, other: _Access) -> bool:
-        pairs = [(form, other.telling[at]) for at, form in one.telling.items() if at in other.telling]
-        return any(
-            mine.terms == theirs.terms and abs(mine.constant - theirs.constant) < abs(mine.coefficient(self.counter))
-            for mine, theirs in pairs
-        )
+    def _only_meet_in_one_iteration(self, one: _Access, other: _Access) -> bool:
+        dependence = Dependence(self.facts, [one, other], self.is_invariant)
+        return dependence.gives(self.counter) and dependence.condition == TRUE
 
-    def _is_invariant(self, value: Value) -> bool:
-        op = value.op
-        return value not in self.inside or (
-            op is not None and op.kind.is_pure and all(map(self.is_invariant, op.operands))
-        )
 
-    def _tells_threads_apart(self, value: Value) -> bool:
-        op = value.op
-        return op is not None and (self._indexing(op) or any(map(self.tells_threads_apart, op.operands)))
+def _follows_thread(value: Value) -> bool:
+    """Whether it is computed from a thread's index, also through a call or memory."""
+    is_index = OpSearch(lambda op: op.kind in ops.LAUNCH_INDICES)
+    makers = [each.op for each in inputs_of([value]) if each.op]
+    return any(is_index(op) or any(map(_follows_thread, op.operands)) for op in makers)

@@ -12,7 +12,7 @@ from functools import partial
 from kbuild.compiler.analysis.pointers import base_of, origin_of
 from kbuild.compiler.analysis.sites import sites_in
 from kbuild.compiler.autodiff.checkpoints import reverse_with_stack, stack_depth
-from kbuild.compiler.autodiff.independence import has_independent_turns
+from kbuild.compiler.autodiff.independence import has_independent_iterations
 from kbuild.compiler.autodiff.recomputation import Recomputation
 from kbuild.compiler.ir import control, ops, types
 from kbuild.compiler.ir.calculus import derivative_type, no_derivative
@@ -157,7 +157,7 @@ class LoopReverser:
         from_start = self.loop in reverse.replayed_from_start
         replays = bool(needed) or from_start
         may_keep_order = self.loop.kind is ops.FOR and not self.written and (replays or not self.is_counted)
-        if may_keep_order and has_independent_turns(self.loop, reverse.activity):
+        if may_keep_order and has_independent_iterations(self.loop, reverse.activity):
             counter = Value(self.body.arguments[0].type, self.body.arguments[0].name)
             with builder.inside(Region(counter)) as body:
                 builder.store(self.counter[0], counter)

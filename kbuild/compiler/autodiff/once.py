@@ -4,25 +4,25 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from functools import cache
 
 from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.paths import tensor_path
-from kbuild.compiler.analysis.sites import Site, sites_in
+from kbuild.compiler.analysis.sites import Site
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies
 from kbuild.compiler.autodiff.prepare import is_automatic
-from kbuild.compiler.indices.affine import Affine, Affines, subscript_form
+from kbuild.compiler.indices.affine import Affine
+from kbuild.compiler.indices.digits import digit_of
+from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.ranges import is_integer
+from kbuild.compiler.indices.terms import Product
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Constant, Function, Op, OpKind, Value
+from kbuild.compiler.ir.nodes import Constant, Function, Op, Value
 from kbuild.compiler.passes.inline import Inliner, inlined_sizes
 from kbuild.compiler.passes.tidy import tidied
 from kbuild.diagnostics import Diagnostic
 
 _MAX_OPS = 20_000  # of a kernel that is examined
-_INDICES = (ops.THREAD_INDEX, ops.BLOCK_INDEX)
 _ACCESSES = (ops.DIFF_LOAD, ops.DIFF_STORE)
-_PARTS = {ops.DIV: ops.DIV, ops.SHR: ops.DIV, ops.MOD: ops.MOD, ops.AND: ops.MOD}  # a quotient or a remainder
 _FEW = 32  # threads
 
 
@@ -52,14 +52,13 @@ def misplaced_once(kernel: Function) -> list[Diagnostic]:
 class _Finder:
     def __init__(self, kernel: Function) -> None:
         self.kernel = kernel
-        self.sites = sites_in(kernel)
+        self.facts = Facts(kernel)
+        self.sites = self.facts.sites
         self.threads = Uniformity(kernel, lambda op: False)
-        self.affines = Affines()
-        self.routes = cache(self._routes)
         # A test such as `thread == 0` may single out one thread or iteration, so nothing is said of what it varies by.
         singled_out = self.threads.of(*(op.result for op in self.sites if op.kind in (ops.EQ, ops.NE)))
         singled_out |= self.threads.of(*(op.result for op in self.sites if _may_leave_few(op))) & ~Varies.TIME
-        self.apart = self.threads.of(*(op.result for op in self.sites if op.kind in _INDICES)) & ~singled_out
+        self.apart = self.threads.of(*(op.result for op in self.sites if op.kind in ops.LAUNCH_INDICES)) & ~singled_out
         self.iterations_count = Varies.TIME not in singled_out
         self.alike: defaultdict[Hashable, list[Op]] = defaultdict(list)
         differentiated = {operand for op in self.sites if op.kind is not ops.DETACH for operand in op.operands}
@@ -68,7 +67,7 @@ class _Finder:
                 self.alike[self._family(op)].append(op)
 
     def _forms(self, access: Op) -> list[Affine]:
-        return [subscript_form(self.affines, subscript) for subscript in _subscripts(access)]
+        return list(map(self.facts.affines.of, _subscripts(access)))
 
     def _family(self, access: Op) -> Hashable:
         """Equal for accesses whose subscripts differ only by constants."""
@@ -77,8 +76,7 @@ class _Finder:
     def repetition(self, access: Op) -> str | None:
         """How an element comes to be reached again."""
         varies = self.threads.of(access.operands[0], *_subscripts(access))
-        routes = frozenset().union(*map(self.routes, _subscripts(access)))
-        if self.apart & ~varies or (self.apart & Varies.THREAD and routes in ({ops.DIV}, {ops.MOD})):
+        if self.apart & ~varies or (self.apart & Varies.THREAD and self._drops_digits(access)):
             return "several threads reach this element"
         if _repeats(self.sites[access]) and self.iterations_count and Varies.TIME not in varies:
             return "each iteration reaches this element again"
@@ -86,16 +84,14 @@ class _Finder:
             return "another access reaches this element too"
         return None
 
-    def _routes(self, value: Value) -> frozenset[OpKind | None]:
-        """How it follows the thread: through quotients, remainders of a constant, or in any other way, as None."""
-        op = value.op
-        if not self.threads.of(value):
-            return frozenset()
-        if op is None or op.kind in _INDICES or not op.kind.is_pure:
-            return frozenset([None])
-        inner = frozenset().union(*map(self.routes, op.operands))
-        is_part = op.kind is ops.DIV or (op.kind in _PARTS and isinstance(op.operands[1], Constant))
-        return frozenset([_PARTS[op.kind]]) if is_part and inner == {None} else inner | _unless_linear(op)
+    def _drops_digits(self, access: Op) -> bool:
+        """Whether it follows the thread only through quotients, or only through remainders of a constant."""
+        variables = [part.variable for form in self._forms(access) for part in self.facts.delinearise(form)[0]]
+        digits = [digit_of(self.facts, each) for each in variables if self.threads.of(*each.atoms)]
+        quotients = all(each.divisor != Product() for each in digits)
+        return quotients or all(
+            each.modulus and not each.modulus.factors and each.divisor == Product() for each in digits
+        )
 
     def _clashes(self, access: Op, other: Op) -> bool:
         mine, theirs = self.sites[access], self.sites[other]
@@ -124,18 +120,10 @@ def _may_leave_few(test: Op) -> bool:
 
 def _repeats(site: Site) -> bool:
     """Whether it lies in a loop, and not on a way out of it."""
-    regions = [region for holder in site.around for region in holder.regions if site.op in region.walk()]
-    return bool(site.loops) and not any(region.ops[-1].kind in (ops.BREAK, ops.RETURN) for region in regions)
-
-
-def _unless_linear(op: Op) -> frozenset[None]:
-    return frozenset() if op.kind in (ops.ADD, ops.SUB, ops.MUL, ops.CAST) else frozenset([None])
+    return bool(site.loops) and not any(region.ops[-1].kind in (ops.BREAK, ops.RETURN) for region in site.regions[1:])
 
 
 def _both_run(one: Site, other: Site) -> bool:
     """Whether the later one is sure to have the earlier one before it."""
     earlier, later = sorted((one, other), key=lambda site: site.position)
-    if not earlier.around:
-        return True
-    holders = [region for region in earlier.around[-1].regions if earlier.op in region.ops]
-    return not {later.op, *later.around}.isdisjoint(holders[0].ops)
+    return earlier.region in later.regions

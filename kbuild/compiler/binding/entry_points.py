@@ -13,8 +13,7 @@ from kbuild.compiler.binding.arithmetic import Arithmetic
 from kbuild.compiler.binding.defines import define_value
 from kbuild.compiler.binding.expressions import AXES, Expression, Shape, tensor_in, tensor_type_in
 from kbuild.compiler.binding.shapes import ShapeFunction
-from kbuild.compiler.indices.filling import is_written
-from kbuild.compiler.indices.terms import Launch
+from kbuild.compiler.indices.terms import FALSE, Launch
 from kbuild.compiler.interface import Routine
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
@@ -95,8 +94,8 @@ class _EntryPointBuilder:
         for name, result in zip(names, results, strict=True):
             if all(promise.text != name for promise in self.entry_point.fully_written):
                 access = self.access(name)
-                covers = () if access.usage.loaded else self.kernel.covers
-                with builder.when(builder.not_(is_written(builder, launch, covers, access.path, result))):
+                is_written = FALSE if access.usage.loaded else self.kernel.covers.get(access.path, FALSE)
+                with builder.when(builder.not_(launch.compute(builder, is_written))):
                     builder.op(ops.ZERO_FILL, result)
         builder.op(ops.DISPATCH, *grid, *block, *launch.arguments, attribute=callee)
         if len(results) > 1:

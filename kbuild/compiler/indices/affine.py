@@ -1,17 +1,19 @@
-"""32-bit integers as sums of multiples of other values. Exact, since such arithmetic wraps."""
+"""Integers as sums of multiples of other values. Arithmetic wraps, so a form is exact modulo 2^32 at any width."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Constant, Op, Value, constant
-from kbuild.compiler.ir.types import INT, UINT, Type
+from kbuild.compiler.ir.types import INT, INT64, UINT, UINT64, Type
 
+WORDS = (INT, UINT, INT64, UINT64)  # the types that keep the low 32 bits
 _MAX_TERMS = 8
 _ZERO, _ONE = constant(UINT, 0), constant(UINT, 1)
-_LINEAR = frozenset([ops.ADD, ops.SUB, ops.NEG, ops.MUL, ops.SHL, ops.CAST])
+_SIGNS = {ops.ADD: (1, 1), ops.SUB: (1, -1), ops.NEG: (-1,), ops.CAST: (1,), ops.BITCAST: (1,)}
 
 
 class Affine(NamedTuple):
@@ -23,27 +25,40 @@ class Affine(NamedTuple):
         """The one value that it is, if it is just that."""
         return self.terms[0][0] if len(self.terms) == 1 and self.terms[0][1] == 1 and not self.constant else None
 
+    @property
+    def atoms(self) -> Iterator[Value]:
+        return (atom for atom, _ in self.terms)
+
     def coefficient(self, atom: Value) -> int:
         return dict(self.terms).get(atom, 0)
 
+    def plus(self, number: int) -> Affine:
+        return Affine(self.terms, wrapped(self.constant + number))
 
-def _wrapped(number: int) -> int:
+    def substitute(self, get: Callable[[Value], Value]) -> Affine:
+        return Affine(tuple((get(atom), coefficient) for atom, coefficient in self.terms), self.constant)
+
+
+def wrapped(number: int) -> int:
     return (number + (1 << 31)) % (1 << 32) - (1 << 31)
 
 
-def is_linear(op: Op) -> bool:
-    """Whether `Affines` looks through it."""
-    if op.kind not in _LINEAR or op.results[0].type not in (INT, UINT):
-        return False
-    if op.kind is ops.MUL:
-        return any(isinstance(operand, Constant) for operand in op.operands)
-    if op.kind is ops.SHL:
-        return isinstance(op.operands[1], Constant)
-    return op.kind is not ops.CAST or op.operands[0].type in (INT, UINT)
+def linear_weights(op: Op) -> tuple[int, ...] | None:
+    """What each operand is multiplied by, if the op's result is their weighted sum."""
+    if not op.operands or op.operands[0].type not in WORDS or not op.results or op.results[0].type not in WORDS:
+        return None
+    left, right = op.operands[0], op.operands[-1]
+    if op.kind is ops.MUL and isinstance(left, Constant):
+        return 0, int(left.number)
+    if op.kind is ops.MUL and isinstance(right, Constant):
+        return int(right.number), 0
+    if op.kind is ops.SHL and isinstance(right, Constant):
+        return 1 << min(int(right.number), 32), 0
+    return _SIGNS.get(op.kind)
 
 
 class Affines:
-    """Any value that is not such a sum is an atom, of whatever type."""
+    """Finds forms. Any value that is not such a sum is an atom, of whatever type."""
 
     def __init__(self) -> None:
         self._known: dict[Value, Affine] = {}
@@ -58,48 +73,24 @@ class Affines:
             self._known[value] = found
         return self._known[value]
 
-    def plain(self, value: Value) -> Value:
-        """Without casts, or sums that come to just one value."""
-        return self.of(value).atom or value
-
     def _derive(self, value: Value) -> Affine | None:
-        op = value.op
-        if isinstance(value, Constant):
-            return Affine((), _wrapped(int(value.number))) if value.type in (INT, UINT) else None
-        if op is None or not is_linear(op):
-            return None
-        parts = [self.of(operand) for operand in op.operands]
-        if op.kind is ops.MUL:
-            factor, other = sorted(parts, key=lambda part: bool(part.terms))
-            return self.sum((other, factor.constant))
-        if op.kind is ops.SHL:
-            return self.sum((parts[0], 1 << min(parts[1].constant % (1 << 32), 32)))
-        signs = {ops.SUB: (1, -1), ops.NEG: (-1,)}.get(op.kind, (1, 1))
-        return self.sum(*zip(parts, signs, strict=False))
+        if isinstance(value, Constant) and value.type in WORDS:
+            return Affine((), wrapped(int(value.number)))
+        if value.op and (weights := linear_weights(value.op)):
+            return self.sum(*zip(map(self.of, value.op.operands), weights, strict=True))
+        return None
 
     def sum(self, *parts: tuple[Affine, int]) -> Affine:
         totals: dict[Value, int] = {}
         for part, factor in parts:
             for atom, coefficient in part.terms:
-                totals[atom] = _wrapped(totals.get(atom, 0) + coefficient * factor)
-        terms = sorted(
-            ((atom, total) for atom, total in totals.items() if total), key=lambda term: self._order[term[0]]
-        )
-        return Affine(tuple(terms), _wrapped(sum(part.constant * factor for part, factor in parts)))
-
-
-def subscript_form(affines: Affines, subscript: Value) -> Affine:
-    """Right where it is below 2^31."""
-    widened = (
-        subscript.op is not None and subscript.op.kind is ops.CAST and subscript.op.operands[0].type in (INT, UINT)
-    )
-    if isinstance(subscript, Constant):
-        return Affine((), int(subscript.number))
-    return affines.of(subscript.op.operands[0] if subscript.op and widened else subscript)
+                totals[atom] = wrapped(totals.get(atom, 0) + coefficient * factor)
+        terms = tuple((atom, totals[atom]) for atom in sorted(totals, key=self._order.__getitem__) if totals[atom])
+        return Affine(terms, wrapped(sum(part.constant * factor for part, factor in parts)))
 
 
 def materialise(builder: Builder, form: Affine, type: Type = UINT) -> Value:
-    """The constant comes last, so that sums which differ only in it share the rest."""
+    """Computes a form. The constant comes last, so that sums which differ only in it share the rest."""
     total: Value = _ZERO
     for atom, coefficient in (*form.terms, (_ONE, form.constant)) if form.constant else form.terms:
         term = builder.cast(atom, UINT)

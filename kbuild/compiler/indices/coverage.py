@@ -1,106 +1,204 @@
-"""Which part of each tensor a launch is sure to write, so that an output need not be filled with zeros first.
+"""The launches in which a kernel is sure to write all of a tensor, so that an output need not be zeroed first.
 
-    i = block_index * block_size + thread_index
-    if i >= size(x, 0) { return }                  =>    y is written wherever 0 <= i < grid_size * block_size
-    y[i] = ...                                           and i < size(x, 0)
+    i = global_index
+    if i >= size(x, 0) { return }        =>      y is written if size(y, 0) <= grid_size * block_size
+    y[i] = ...                                   and size(y, 0) <= size(x, 0)
 
-The answer is in terms of what the host knows at the call, which compares it with the output's shape. Whatever is not
-understood proves nothing.
+Whatever is not understood proves nothing.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
-from kbuild.compiler.analysis.integers import axis_of, either_way, is_number, is_wide, uncast
 from kbuild.compiler.analysis.op_search import OpSearch
-from kbuild.compiler.analysis.paths import tensor_path
-from kbuild.compiler.analysis.pointers import stored_element
-from kbuild.compiler.indices.affine import Affine, Affines
-from kbuild.compiler.indices.terms import Term, Uniforms, number
+from kbuild.compiler.analysis.paths import TensorPath
+from kbuild.compiler.indices.accesses import access_of
+from kbuild.compiler.indices.affine import WORDS, Affine
+from kbuild.compiler.indices.digits import Digit, digit_of, lowest_digits
+from kbuild.compiler.indices.facts import Facts
+from kbuild.compiler.indices.guards import Guard, Less, conjuncts, orderings
+from kbuild.compiler.indices.launch import AXES, SMALL_LAUNCH, extent_of, launch_index, parts_of
+from kbuild.compiler.indices.loops import range_of
+from kbuild.compiler.indices.terms import (
+    FALSE,
+    MAX_INDEX,
+    ONE,
+    ZERO,
+    Product,
+    Term,
+    all_of,
+    any_of,
+    elements_spanned,
+    number,
+    part_of,
+)
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.control import is_loop, loop_exits
-from kbuild.compiler.ir.nodes import FALSE, Constant, Function, Op, OpKind, Region, Value
-from kbuild.compiler.ir.types import BOOL, INT64
-
-MAX_EXTENT = 2**31 - 1  # up to here a subscript is the same number in every type that is followed
+from kbuild.compiler.ir.control import exits_by, is_loop
+from kbuild.compiler.ir.nodes import Op
+from kbuild.compiler.ir.types import BOOL, MAX_RANK, Tensor, Vector
 
 _MAX_PLACES = 256
-_MAX_DEPTH = 16  # of a condition
+_MAX_COVERS = 4  # of one tensor, that a call tries
 
 
-class Cover(NamedTuple):
-    """If the conditions hold, every element is written whose each subscript is below all of that dimension's limits."""
+class _Bound(NamedTuple):
+    """`form < limit`, or else `form >= limit`."""
 
-    path: tuple[int, ...]  # as in `TensorAccess`
-    limits: tuple[tuple[Term, ...], ...]
-    conditions: tuple[Term, ...]
-
-
-class _Counter(NamedTuple):
-    """An integer that takes every value from zero up to its span, over the threads and the passes of loops."""
-
-    sources: frozenset[object]  # launch indices and loops; counters that share none vary independently
-    span: Term | None  # None for a loop's, whose end is among its guards
-    conditions: tuple[Term, ...] = ()
-
-
-class _Guard(NamedTuple):
-    """`counter < term`; or, with no counter, that `term` is true."""
-
-    counter: _Counter | None
-    term: Term
+    form: Affine
+    limit: Term
+    is_upper: bool
 
 
 class _Place(NamedTuple):
-    path: tuple[int, ...]
-    subscripts: tuple[_Counter | int, ...]
+    path: TensorPath
+    subscripts: tuple[Affine, ...]
+    is_flat: bool
 
 
-# The stores that a thread is sure to make from some point on, each provided that its guards hold.
-_Stores = dict[_Place, tuple[_Guard, ...]]
+_Needs = tuple[_Bound | Term, ...]
+# The stores that a thread is sure to make from some point on, each provided that its needs are met.
+_Stores = dict[_Place, _Needs]
 
 
-def find_covers(kernel: Function) -> tuple[Cover, ...]:
-    """From the stores in its own body."""
+def find_covers(facts: Facts) -> dict[TensorPath, Term]:
+    """For each tensor that a canonical kernel may write whole, the condition under which it does."""
     groups: dict[object, _Stores] = {}
-    for place, guards in _Walk(kernel).stores(kernel.body.ops, {}).items():
-        pattern = tuple(None if isinstance(each, int) else each for each in place.subscripts)
-        groups.setdefault((place.path, pattern), {})[place] = guards
-    return tuple(cover for group in groups.values() if (cover := _cover(group)))
+    for place, needs in _Walk(facts).stores(facts.function.body.ops, {}).items():
+        groups.setdefault((place.path, place.is_flat, *(each.terms for each in place.subscripts)), {})[place] = needs
+    covers: dict[TensorPath, list[Term]] = {}
+    for group in groups.values():
+        if (condition := _cover(facts, group)) != FALSE:
+            covers.setdefault(next(iter(group)).path, []).append(condition)
+    return {path: any_of(conditions[:_MAX_COVERS]) for path, conditions in covers.items()}
 
 
-def _cover(group: _Stores) -> Cover | None:
-    """From stores that differ only in constant subscripts."""
-    columns = list(zip(*(place.subscripts for place in group), strict=True))
-    counts = {at: max(column) + 1 for at, column in enumerate(columns) if isinstance(column[0], int)}
-    if math.prod(counts.values()) != len(group):
-        return None
-    guards = _distinct(guard for each in group.values() for guard in each)
-    used = [column[0] for at, column in enumerate(columns) if at not in counts]
-    # One that is guarded but is no subscript can be zero.
-    idle = _distinct(guard.counter for guard in guards if guard.counter and guard.counter not in used)
-    counters = [*used, *idle]
-    if len({source for each in counters for source in each.sources}) < sum(len(each.sources) for each in counters):
-        return None
+def _cover(facts: Facts, group: _Stores) -> Term:
+    """The condition for stores whose subscripts differ only in their constants, which must fill a box."""
+    path, _, is_flat = next(iter(group))
+    columns = [
+        [each.constant for each in column] for column in zip(*(place.subscripts for place in group), strict=True)
+    ]
+    widths = [max(column) - min(column) + 1 for column in columns]
+    if math.prod(widths) != len(group):
+        return FALSE
+    tensor = facts.terms.at(path)
+    assert isinstance(tensor.type, Tensor)
+    sizes, element = [part_of(tensor, at, ops.TENSOR_SIZE) for at in range(MAX_RANK)], tensor.type.element
+    conditions = [SMALL_LAUNCH, facts.condition, *(ONE.at_most(extent_of((ops.BLOCK_INDEX, axis))) for axis in AXES)]
+    if is_flat:
+        sizes = [elements_spanned(tensor)]
+    else:
+        rest = reduce(Term.__mul__, sizes[len(widths) :], ONE)
+        conditions.append(rest.at_most(element.length if isinstance(element, Vector) else 1))
+    for place, needs in group.items():
+        proof = _Proof(facts, needs)
+        for subscript, size, column, width in zip(place.subscripts, sizes, columns, widths, strict=False):
+            proof.demand(subscript, size, subscript.constant - min(column), width)
+        conditions.append(proof.finish())
+    return all_of(conditions)
 
-    def limits(counter: _Counter) -> tuple[Term, ...]:
-        return tuple(filter(None, [counter.span, *(guard.term for guard in guards if guard.counter == counter)]))
 
-    conditions = [guard.term for guard in guards if guard.counter is None]
-    conditions += [condition for counter in counters for condition in counter.conditions]
-    conditions += [_at_most(number(1), limit) for counter in idle for limit in limits(counter)]
-    extents = ((number(counts[at]),) if at in counts else limits(column[0]) for at, column in enumerate(columns))
-    return Cover(next(iter(group)).path, tuple(extents), _distinct(conditions))
+class _Proof:
+    """Collects the conditions under which forms take all the values demanded of them, in every combination."""
+
+    def __init__(self, facts: Facts, needs: _Needs) -> None:
+        self.facts = facts
+        self.conditions = [each for each in needs if isinstance(each, Term)]
+        self.bounds = [each for each in needs if isinstance(each, _Bound)]  # that are still to be met
+        self.digits: dict[Affine, list[tuple[Digit, Term]]] = {}  # by their numbers, each with its count
+        self.taken: set[object] = set()  # launch indices and loops, each of which can serve one demand
+
+    def demand(self, form: Affine, count: Term, first: int = 0, width: int = 1) -> None:
+        """It is to take each value below `count`. With a `width`, it is store `first` of that many that share them."""
+        for bound in [each for each in self.bounds if each.form.terms == form.terms]:
+            self.bounds.remove(bound)
+            lowest, end = (
+                number(first + bound.form.constant - form.constant),
+                count + (bound.form.constant - form.constant),
+            )
+            self.conditions += [ZERO.at_most(lowest), end.at_most(MAX_INDEX)]
+            self.conditions.append(end.at_most(bound.limit) if bound.is_upper else bound.limit.at_most(lowest))
+        self.conditions.append(count.at_most(MAX_INDEX))
+        digit, index = digit_of(self.facts, form), launch_index(form.atom)
+        if width > 1 or (digit.whole == form and not index and form.atom not in self.facts.loops):
+            self._demand_sum(form.plus(-first), count, width)
+        elif digit.whole != form:
+            self.digits.setdefault(digit.whole, []).append((digit, count))
+        elif index:
+            self._take(parts_of(index))
+            self.conditions.append(count.at_most(extent_of(index)))
+        else:
+            self._demand_counter(form)
+
+    def _take(self, sources: set[Any]) -> None:
+        self.conditions += [FALSE] if sources & self.taken else []
+        self.taken |= sources
+
+    def _demand_counter(self, form: Affine) -> None:
+        """A loop leaves no gap if its starts, over all threads, fill a whole step. Its stop is among the bounds."""
+        loop = self.facts.loops[next(form.atoms)]
+        step = self.facts.terms.of(loop.step)
+        self._take({loop.op})
+        if step and loop.counter.type in WORDS and self.facts.is_exact(loop.start):
+            self.conditions.append(ONE.at_most(step))
+            self.demand(self.facts.affines.of(loop.start), step)
+        else:
+            self.conditions.append(FALSE)
+
+    def _demand_sum(self, form: Affine, count: Term, width: int) -> None:
+        """Each variable must fill the next one's stride. The lowest also makes up for an offset, and may descend."""
+        parts, offset = self.facts.delinearise(form)
+        if not parts:
+            self.conditions += [count.at_most(width), offset.at_most(0), ZERO.at_most(offset)]
+            return
+        ends = [*(stride.term for _, stride in parts[1:]), count]
+        for position, ((variable, stride), end) in enumerate(zip(parts, ends, strict=True)):
+            if variable == form and width == 1:
+                self.conditions.append(FALSE)
+            elif position == 0 and width == 1 and stride == Product(-1):
+                self.conditions.append(end.at_most(offset + 1))
+                self.demand(variable, offset + 1)
+            elif position == 0 and width == 1 and stride == Product():
+                self.conditions.append(offset.at_most(0))
+                self.demand(variable, end + offset * -1)
+            else:
+                self.conditions += [ONE.at_most(stride.term), stride.is_exact]
+                if position == 0:
+                    self.conditions += [stride.term.at_most(width), offset.at_most(0), ZERO.at_most(offset)]
+                self.demand(variable, end.ceildiv(stride.term))
+
+    def _demand_whole(self, whole: Affine) -> None:
+        counted = self.digits.pop(whole)
+        digits = lowest_digits(digit for digit, _ in counted)
+        if len(digits) < len(counted):
+            self.conditions.append(FALSE)
+            return
+        for digit, count in counted:
+            self.conditions.append(digit.divisor.is_exact)
+            if digit.modulus:
+                self.conditions += [digit.modulus.is_exact, count.at_most(digit.modulus.term)]
+        self.demand(whole, dict(counted)[digits[-1]] * digits[-1].divisor.term)
+
+    def finish(self) -> Term:
+        """What is bounded but is no subscript can be zero."""
+        while (self.bounds or self.digits) and FALSE not in self.conditions:
+            idle = [each.form for each in self.bounds if digit_of(self.facts, each.form).whole != each.form]
+            if self.digits and not idle:
+                self._demand_whole(next(iter(self.digits)))
+            else:
+                self.demand(idle[0] if idle else self.bounds[0].form._replace(constant=0), ONE)
+        return all_of(self.conditions)
 
 
 class _Walk:
-    def __init__(self, kernel: Function) -> None:
-        self.uniforms = Uniforms(kernel)
-        self.kernel = kernel
-        self.loop_counters: dict[Value, _Counter] = {}
+    """Goes backwards through the kernel, to find the stores that a thread is sure to make."""
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
         self.returns = OpSearch(lambda op: op.kind is ops.RETURN)
 
     def stores(self, body: Sequence[Op], afterwards: _Stores) -> _Stores:
@@ -109,10 +207,11 @@ class _Walk:
             if op.kind.terminates:
                 found = afterwards if op.kind is ops.YIELD else {}
             elif op.kind is ops.STORE:
-                if (place := self.place(op)) and len(found) < _MAX_PLACES:
-                    found = {**found, place: ()}
+                access = access_of(self.facts, op)
+                if access and access.component is None and len(found) < _MAX_PLACES:
+                    found = {**found, _Place(access.path, access.subscripts, access.is_flat): ()}
             elif is_loop(op):
-                found = _either(self.in_loop(op), {} if self.returns(op) else found)
+                found = {} if self.returns(op) else _either(self.in_loop(op), found)
             elif op.regions:
                 found = self.in_branch(op, found)
         return found
@@ -121,187 +220,43 @@ class _Walk:
         taken, other = (self.stores(arm.ops, afterwards) for arm in op.regions)
         if taken is other:
             return taken
-        found = {place: _distinct((*guards, *other[place])) for place, guards in taken.items() if place in other}
+        found = {place: _joined(needs, other[place]) for place, needs in taken.items() if place in other}
         for stores, truth in ((taken, True), (other, False)) if op.kind is ops.IF else ():
-            if stores and (guards := self.guards(op.operands[0], truth)) is not None:
-                found = _either(found, _guarded(stores, guards))
+            guards = conjuncts(Guard(op.operands[0], truth)) if stores else []
+            found = _either(found, _provided(stores, [need for guard in guards for need in self.needs(guard)]))
         return found
 
-    def in_loop(self, loop: Op) -> _Stores:
-        (body,) = loop.regions
-        if self.returns(loop):
+    def in_loop(self, op: Op) -> _Stores:
+        """A `loop`'s own test is among its branches."""
+        loop = range_of(op)
+        if loop is None or (op.kind is ops.FOR and exits_by(op, ops.BREAK)):
             return {}
-        exits = list(loop_exits(body))
-        breaks = [end for end in exits if end.kind is ops.BREAK]
-        if loop.kind is ops.FOR:
-            start, stop, step = loop.operands[:3]
-            counter, end = self.count(loop, countdown(loop) or body.arguments[0], start, step), self.uniforms.of(stop)
-            if breaks or counter is None or end is None:
-                return {}
-            return _guarded(self.stores(body.ops, {}), (_Guard(counter, _widened(end)),))
-        test = next((op for op in body.ops if op.kind is ops.IF and op.regions[0].ops == breaks), None)
-        for index, carried in enumerate(body.arguments):
-            steps = {_step(end.operands[index], carried) for end in exits if end.kind is ops.CONTINUE}
-            if test and len(steps) == 1 and (stride := steps.pop()):
-                counter = self.count(loop, carried, loop.operands[index], stride)
-                guards = self.guards(test.operands[0], False)
-                # Every earlier pass must get past the test too, so that may look at nothing else that varies.
-                if counter and guards and {guard.counter for guard in guards} - {None} == {counter}:
-                    return _guarded(self.stores(body.ops, {}), guards)
-                self.loop_counters.pop(carried, None)
-        return {}
+        return _provided(self.stores(op.regions[0].ops, {}), [self.bound(Less(loop.counter, loop.stop, loop.slack))])
 
-    def count(self, loop: Op, value: Value, start: Value, step: Value) -> _Counter | None:
-        """A loop leaves no gap if its starts, over all threads, fill a whole step."""
-        first = _Counter(frozenset(), number(1)) if is_number(start, 0) else self.counter(start)
-        stride = self.uniforms.of(step)
-        if first is None or first.span is None or stride is None or not is_wide(value):
-            return None
-        fits = _at_most(number(1), _widened(stride)), _at_most(_widened(stride), first.span)
-        self.loop_counters[value] = _Counter(first.sources | {loop}, None, (*first.conditions, *fits))
-        return self.loop_counters[value]
+    def needs(self, guard: Guard) -> list[_Bound | Term]:
+        if term := self.facts.terms.of(guard.condition):
+            return [term if guard.truth else Term(ops.NOT.name, BOOL, (term,))]
+        return [self.bound(less) for less in orderings(guard)] or [FALSE]
 
-    def place(self, store: Op) -> _Place | None:
-        element = stored_element(store)
-        path = tensor_path(self.kernel, element.operands[0]) if element else None
-        if element is None or path is None:
-            return None
-        subscripts: list[_Counter | int] = []
-        for subscript in element.operands[1:]:
-            known = int(subscript.number) if isinstance(subscript, Constant) else self.counter(subscript)
-            if known is None or (isinstance(known, int) and known < 0):
-                return None
-            subscripts.append(known)
-        return _Place(path, tuple(subscripts))
-
-    def counter(self, value: Value) -> _Counter | None:
-        value = uncast(value)
-        op = value.op
-        if op is None or value in self.loop_counters:
-            return self.loop_counters.get(value)
-        if op.kind is ops.THREAD_INDEX or op.kind is ops.BLOCK_INDEX:
-            size = ops.BLOCK_SIZE if op.kind is ops.THREAD_INDEX else ops.GRID_SIZE
-            return _Counter(frozenset([(op.kind, op.attribute)]), _launch_size(size, op.attribute))
-        for scaled, thread in either_way(value, ops.ADD):
-            for block, factor in either_way(scaled, ops.MUL):
-                across, within = axis_of(block, ops.BLOCK_INDEX), axis_of(thread, ops.THREAD_INDEX)
-                if across is not None and within is not None and (width := self.uniforms.of(factor)):
-                    return _Counter(
-                        frozenset([(ops.BLOCK_INDEX, across), (ops.THREAD_INDEX, within)]),
-                        Term(ops.MUL.name, INT64, (_launch_size(ops.GRID_SIZE, across), _widened(width))),
-                        (
-                            _at_most(number(1), _widened(width)),
-                            _at_most(_widened(width), _launch_size(ops.BLOCK_SIZE, within)),
-                        ),
-                    )
-        return None
-
-    def guards(self, condition: Value, truth: bool, depth: int = 0) -> tuple[_Guard, ...] | None:
-        """What is enough for `condition` to be `truth`; None if nothing is known to be."""
-        if isinstance(condition, Constant):
-            return () if bool(condition.number) is truth else None
-        if term := self.uniforms.of(condition):
-            return (_Guard(None, term if truth else Term(ops.NOT.name, BOOL, (term,))),)
-        op = condition.op
-        if op is None or depth > _MAX_DEPTH:
-            return None
-
-        def all_of(*parts: tuple[Value, bool]) -> tuple[_Guard, ...] | None:
-            found: list[_Guard] = []
-            for part in parts:
-                if (guards := self.guards(*part, depth + 1)) is None:
-                    return None
-                found += guards
-            return _distinct(found)
-
-        if op.kind is ops.NOT:
-            return all_of((op.operands[0], not truth))
-        if op.kind is ops.NE and op.operands[1] is FALSE:
-            return all_of((op.operands[0], truth))
-        if op.kind is (ops.AND if truth else ops.OR):
-            return all_of(*((operand, truth) for operand in op.operands))
-        if sides := _sides(condition):
-            # `a && b` and `a || b` have one side that is constant, and the wanted answer comes by the other.
-            way = not isinstance(sides[0], Constant)
-            return all_of((op.operands[0], way), (sides[not way], truth))
-        return self.comparison(op, truth)
-
-    def comparison(self, op: Op, truth: bool) -> tuple[_Guard, ...] | None:
-        kind = op.kind if truth else _OPPOSITES.get(op.kind)
-        if kind not in _MIRRORS:
-            return None
-        for relation, (left, right) in ((kind, op.operands), (_MIRRORS[kind], op.operands[::-1])):
-            counter, term = self.counter(left), self.uniforms.of(right)
-            is_zero = is_number(right, 0)
-            if counter is None or term is None:
-                continue
-            if relation is ops.LT:
-                return (_Guard(counter, _widened(term)),)
-            if relation is ops.LE or (relation is ops.EQ and is_zero):
-                return (_Guard(counter, Term(ops.ADD.name, INT64, (_widened(term), number(1)))),)
-            if relation is ops.GE and is_zero:
-                return ()
-        return None
+    def bound(self, less: Less) -> _Bound | Term:
+        for (value, other, slack), is_upper in ((less, True), (less.negated(), False)):
+            if value.type in WORDS and self.facts.is_exact(value) and (limit := self.facts.terms.of(other)):
+                return _Bound(self.facts.affines.of(value), limit + slack, is_upper)
+        return FALSE
 
 
-_OPPOSITES = {ops.LT: ops.GE, ops.GE: ops.LT, ops.LE: ops.GT, ops.GT: ops.LE, ops.NE: ops.EQ}
-_MIRRORS = {ops.LT: ops.GT, ops.GT: ops.LT, ops.LE: ops.GE, ops.GE: ops.LE, ops.EQ: ops.EQ}
+def _joined(one: Sequence[_Bound | Term], other: _Needs) -> _Needs:
+    return tuple(dict.fromkeys((*one, *other)))
 
 
-def countdown(loop: Op) -> Value | None:
-    """`stop - 1 - counter`, as derivatives have it. From zero in steps of one, it takes the counter's values."""
-    affines, (body,) = Affines(), loop.regions
-    start, stop, step = map(affines.of, loop.operands[:3])
-    if (start, step) != (Affine((), 0), Affine((), 1)):
-        return None
-    mirrored = affines.sum((stop, 1), (affines.of(body.arguments[0]), -1), (step, -1))
-    return next((result for op in body.ops for result in op.results if affines.of(result) == mirrored), None)
-
-
-def _distinct(items: Iterable[Any]) -> tuple[Any, ...]:
-    return tuple(dict.fromkeys(items))
-
-
-def _guarded(stores: _Stores, guards: tuple[_Guard, ...]) -> _Stores:
-    return {place: _distinct((*guards, *own)) for place, own in stores.items()}
+def _provided(stores: _Stores, needs: list[_Bound | Term]) -> _Stores:
+    return {} if FALSE in needs else {place: _joined(needs, own) for place, own in stores.items()}
 
 
 def _either(one: _Stores, other: _Stores) -> _Stores:
-    """Both are true, so of two answers for one place the one with fewer guards is kept."""
-    if not one or not other:
-        return one or other
+    """Both are true, so of two answers for one place the one with fewer needs is kept."""
     found = dict(one)
-    for place, guards in other.items():
-        if len(guards) < len(found[place]) if place in found else len(found) < _MAX_PLACES:
-            found[place] = guards
-    return found
-
-
-def _step(following: Value, carried: Value) -> Value | None:
-    return next((step for base, step in either_way(uncast(following), ops.ADD) if base is carried), None)
-
-
-def _sides(choice: Value) -> Sequence[Value]:
-    """What it is if its op's condition holds, and if not."""
-    assert choice.op
-    if choice.op.kind is ops.SELECT:
-        return choice.op.operands[1:]
-    if choice.op.kind is not ops.IF or not all(map(_yields, choice.op.regions)):
-        return ()
-    return [arm.ops[-1].operands[choice.op.results.index(choice)] for arm in choice.op.regions]
-
-
-def _yields(arm: Region) -> bool:
-    return arm.ops[-1].kind is ops.YIELD
-
-
-def _widened(term: Term) -> Term:
-    return term if term.type is INT64 else Term(ops.CAST.name, INT64, (term,), INT64)
-
-
-def _launch_size(kind: OpKind, axis: int) -> Term:
-    return _widened(Term(kind.name, kind.rule((), axis)[0], attribute=axis))
-
-
-def _at_most(left: Term, right: Term) -> Term:
-    return Term(ops.LE.name, BOOL, (left, right))
+    for place, needs in other.items():
+        if len(needs) < len(found[place]) if place in found else len(found) < _MAX_PLACES:
+            found[place] = needs
+    return found if one and other else one or other

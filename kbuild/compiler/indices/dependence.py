@@ -1,270 +1,203 @@
-"""Whether an element's position tells which thread accesses it, and in which turn of a loop.
+"""Whether two accesses can meet: what an element's position tells about the thread and the iteration that reach it.
 
-Subscripts are solved like equations: `t[3 * i + 2, j]` gives `i` and `j`, and so does `t[i / n, i % n, j]`.
-Whatever the subscripts do not give away must have one value, which the host checks against the launch.
+Subscripts are solved like equations. `t[3 * i + 2, j]` gives `i` and `j`, and so do `t[i / n, i % n, j]`, and
+`t[i * n + j]` under `j < n`. What that takes for granted becomes a condition for the host to test.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
-from itertools import pairwise
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from itertools import combinations, pairwise
+from typing import Protocol
 
-from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.indices.accesses import Access, TensorUse
-from kbuild.compiler.indices.affine import Affine, Affines
-from kbuild.compiler.indices.loops import count_of
+from kbuild.compiler.indices.affine import Affine
+from kbuild.compiler.indices.digits import Digit, digit_of, lowest_digits
+from kbuild.compiler.indices.facts import Facts, Scaled
+from kbuild.compiler.indices.guards import Less
+from kbuild.compiler.indices.launch import AXES, SMALL_LAUNCH, Index, extent_of, launch_index, parts_of
+from kbuild.compiler.indices.terms import FALSE, ONE, TRUE, Product, Term, all_of, least, number
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.control import exits_by, is_loop
-from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, OpKind, Region, Value, is_constant
-
-_MOST = (1 << 31) - 1  # so that no subscript wraps
-_AXES = range(3)
-# The sizes whose product each index stays below.
-_SPANS = {
-    ops.THREAD_INDEX: [ops.BLOCK_SIZE],
-    ops.BLOCK_INDEX: [ops.GRID_SIZE],
-    ops.GLOBAL_INDEX: [ops.BLOCK_SIZE, ops.GRID_SIZE],
-}
-
-Index = tuple[OpKind, int]  # and its axis
+from kbuild.compiler.ir.nodes import Op, Value
 
 
-class LaunchLimits(NamedTuple):
-    """As in the runtime's common/host.h: the most along each axis."""
-
-    block: tuple[int, ...] = (_MOST,) * 3
-    grid: tuple[int, ...] = (_MOST,) * 3
-    threads: tuple[int, ...] = (_MOST,) * 3
-
-    def __and__(self, other: LaunchLimits) -> LaunchLimits:
-        return LaunchLimits(*(tuple(map(min, mine, theirs)) for mine, theirs in zip(self, other, strict=True)))
-
-
-ONE_THREAD_A_BLOCK = LaunchLimits(block=(1, 1, 1))
-ONE_THREAD = LaunchLimits(threads=(1, 1, 1))
-
-
-def _index(value: Value) -> Index | None:
-    return (value.op.kind, value.op.attribute) if value.op and value.op.kind in _SPANS else None
-
-
-def _parts(indices: Iterable[Index]) -> set[Index]:
-    whole = (ops.THREAD_INDEX, ops.BLOCK_INDEX)
-    return {(part, axis) for kind, axis in indices for part in (whole if kind is ops.GLOBAL_INDEX else [kind])}
-
-
-class _Counting(NamedTuple):
-    loop: Op
-    start: Value
-    step: Value
-
-
-class Nesting:
-    """Where the ops and values of a flattened kernel lie."""
-
-    def __init__(self, kernel: Function, affines: Affines) -> None:
-        self.kernel, self.affines = kernel, affines
-        self.home: dict[Op | Value, Region] = {}
-        self.loops: dict[Value, _Counting] = {}  # by their counters
-        self._owners: dict[Region, Op] = {}
-        self._survey(kernel.body)
-        firsts: dict[tuple[Region, Affine, Affine], Value] = {}
-        # Loops side by side that count alike give each thread the same values, so one counter stands for them all.
-        self.namesakes = {
-            counter: firsts.setdefault((self.home[loop], affines.of(start), affines.of(step)), counter)
-            for counter, (loop, start, step) in self.loops.items()
-        }
-        self.indices = _parts((op.kind, op.attribute) for op in kernel.body.walk() if op.kind in _SPANS)
-        self.is_fixed = cache(self._is_fixed)
-        self.is_free_of_data = cache(self._is_free_of_data)
-
-    def _survey(self, region: Region) -> None:
-        self.home.update(dict.fromkeys(region.arguments, region))
-        for op in region.ops:
-            self.home.update(dict.fromkeys((op, *op.results), region))
-            if op.kind is ops.FOR:
-                self.loops[op.regions[0].arguments[0]] = _Counting(op, op.operands[0], op.operands[2])
-            elif (count := count_of(op)) and count.ascends and len(exits_by(op, ops.BREAK)) == 1:
-                counter = op.regions[0].arguments[count.position]
-                self.loops[counter] = _Counting(op, op.operands[count.position], count.step)
-            for inner in op.regions:
-                self._owners[inner] = op
-                self._survey(inner)
-
-    def by_namesakes(self, form: Affine) -> Affine:
-        return form._replace(terms=tuple((self.namesakes.get(atom, atom), step) for atom, step in form.terms))
-
-    def chain(self, op: Op) -> list[Op]:
-        """The ops that hold it, outermost first, and then itself."""
-        found = [op]
-        while owner := self._owners.get(self.home[found[-1]]):
-            found.append(owner)
-        return found[::-1]
-
-    def exclude_each_other(self, one: Op, other: Op) -> bool:
-        """Whether they lie in different arms of one branch."""
-        pairs = zip(self.chain(one), self.chain(other), strict=False)
-        return next((self.home[mine] is not self.home[theirs] for mine, theirs in pairs if mine is not theirs), False)
-
-    def _is_fixed(self, value: Value) -> bool:
-        """The same in every thread, and all the time."""
-        if value.op is None:
-            return is_constant(value) or value in self.kernel.parameters
-        return value.op.kind.effects is Effect.NONE and not _index(value) and all(map(self.is_fixed, value.op.operands))
-
-    def _is_free_of_data(self, value: Value) -> bool:
-        if value.op is None:
-            return value in self.loops or self.is_fixed(value)
-        return value.op.kind.effects is Effect.NONE and all(map(self.is_free_of_data, value.op.operands))
-
-    def facts(self, op: Op) -> Iterator[tuple[Op, bool]]:
-        """The tests whose outcome is known wherever the op runs."""
-        branches = [(outer, inner) for outer, inner in pairwise(self.chain(op)) if outer.kind is ops.IF]
-        pending = [(branch.operands[0], self.home[inner] is branch.regions[0]) for branch, inner in branches]
-        seen = set()
-        for condition, truth in pending:
-            if (test := condition.op) is None or (condition, truth) in seen:
-                continue
-            seen.add((condition, truth))
-            if test.kind is ops.NOT or test.kind is (ops.AND if truth else ops.OR):
-                pending += [(operand, truth != (test.kind is ops.NOT)) for operand in test.operands]
-            else:
-                yield test, truth
-
-    def pinned(self, op: Op) -> list[tuple[Value, ...]]:
-        """Values, each with the fixed one that it equals wherever the op runs, as under `if (thread == 0)`."""
-        equal = [test.operands for test, truth in self.facts(op) if test.kind is (ops.EQ if truth else ops.NE)]
-        return [pair for sides in equal for pair in (sides, sides[::-1]) if self.is_fixed(pair[1])]
+class Subscripted(Protocol):
+    @property
+    def op(self) -> Op: ...
+    @property
+    def subscripts(self) -> tuple[Affine, ...]: ...
 
 
 class Dependence:
-    """What any two runs of these accesses have in common, if they access one element."""
+    """What any two runs of these accesses have in common, if they reach one element and `condition` holds.
 
-    def __init__(self, nesting: Nesting, accesses: Sequence[Access], heed_branches: bool = True) -> None:
-        self._nesting = nesting
-        self._known: set[Value] = set()
-        self._bounds: dict[Index, int] = {}
-        self._is_narrowed = False  # by more than that no subscript wraps
-        columns = list(zip(*(map(nesting.by_namesakes, access.subscripts) for access in accesses), strict=False))
+    `is_invariant` tells the values that they have in common anyway: by default, those that are fixed for the launch.
+    """
+
+    def __init__(
+        self, facts: Facts, accesses: Sequence[Subscripted], is_invariant: Callable[[Value], bool] | None = None
+    ) -> None:
+        self.condition = TRUE
+        self.is_guess = False  # the condition may well be false, as nothing in the kernel suggests it
+        self._facts, self._is_invariant = facts, is_invariant or facts.is_fixed
+        self._sites = [facts.sites[op] for op in dict.fromkeys(each.op for each in accesses)]
+        self._known: dict[Affine, Digit] = {}
+        columns = list(zip(*(map(facts.by_first_counters, each.subscripts) for each in accesses), strict=False))
         self._alike = [at for at, column in enumerate(columns) if len({each.terms for each in column}) == 1]
         # Each is a sum whose value is known, and how far its constant may differ from one access to another.
         self._equations = {columns[at][0]: _spread(columns[at]) for at in self._alike[::-1]}
-        if heed_branches:
-            first, *others = (nesting.pinned(access.op) for access in accesses)
-            shared = [pair for pair in first if all(pair in pairs for pairs in others)]
-            self._equations |= {nesting.affines.of(value): 0 for value, _ in shared}
+        self._equations |= {facts.affines.of(value): 0 for value in self._pinned()}
         progress = None
         while progress != (progress := (len(self._known), len(self._equations))):
             for form, spread in sorted(self._equations.items(), key=lambda equation: len(equation[0].terms)):
-                self._solve(form, spread)
-        self._indices = _parts(filter(None, map(_index, self._known)))
+                if spread == 0 and digit_of(facts, form).whole != form:
+                    self._learn(form)
+                self._solve(self._unknown(form), spread)
+        self._indices = {part for form in self._known if (index := launch_index(form.atom)) for part in parts_of(index)}
 
     @property
-    def limits(self) -> LaunchLimits:
-        """Within these, no two threads access one element."""
-
-        def most(kind: OpKind, axis: int) -> int:
-            is_known = kind is ops.GLOBAL_INDEX or (kind, axis) in self._indices
-            return self._bounds.get((kind, axis), _MOST) if is_known else 1
-
-        return LaunchLimits(*(tuple(most(kind, axis) for axis in _AXES) for kind in _SPANS))
+    def threads_never_meet(self) -> Term:
+        """The condition under which no two threads reach one element."""
+        unknown = [index for axis in AXES for index in _both_parts(axis) if index not in self._indices]
+        return all_of(
+            [self.condition, SMALL_LAUNCH, self._facts.condition, *(extent_of(index).at_most(1) for index in unknown)]
+        )
 
     @property
     def tells_threads_apart(self) -> bool:
-        """By every index that the kernel uses, so that the launch that it was written for is within the limits."""
-        return self._nesting.indices <= self._indices
+        """Whether it gives every index that the kernel uses, so that its intended launch meets the condition."""
+        return all(parts_of(index) <= self._indices for index in self._facts.indices)
 
     @property
-    def holds_in_any_launch(self) -> bool:
-        """That extends only along the axes that the kernel uses."""
-        used = _parts((ops.GLOBAL_INDEX, axis) for _, axis in self._nesting.indices)
-        return used <= self._indices and not self._is_narrowed
+    def is_private(self) -> bool:
+        """Whether no two threads meet in any launch that extends only along the axes that the kernel uses."""
+        used = {index for axis in self._facts.axes for index in _both_parts(axis)}
+        return used <= self._indices and not self.is_guess
 
-    def tells_turns_apart(self, around: Iterable[Op]) -> bool:
-        nesting = self._nesting
-        known = {
-            nesting.loops[counter].loop
-            for counter, first in nesting.namesakes.items()
-            if {counter, first} & self._known
-        }
-        return all(op in known for op in around if is_loop(op))
+    def tells_iterations_apart(self, accesses: Iterable[Subscripted]) -> bool:
+        """Whether it gives the counter of every loop around these."""
+        facts = self._facts
+        known = {loop.op for counter, loop in facts.loops.items() if self.gives(counter)}
+        return all(known.issuperset(facts.sites[access.op].loops) for access in accesses)
 
-    def place(self, access: Access) -> tuple[int, ...]:
-        """In one turn of one thread, accesses whose places differ access different elements."""
+    def gives(self, value: Value) -> bool:
+        return self._facts.by_first_counters(self._facts.affines.of(value)) in self._known
+
+    def place(self, access: Subscripted) -> tuple[int, ...]:
+        """In one iteration of one thread, accesses whose places differ reach different elements."""
         return tuple(access.subscripts[at].constant for at in self._alike)
 
-    def _solve(self, form: Affine, spread: int) -> None:
-        unknown = [term for term in form.terms if not (self._is_known(term[0]) or self._nesting.is_fixed(term[0]))]
-        unknown.sort(key=lambda term: (abs(term[1]), _index(term[0]) is None))
-        if not 1 <= len(unknown) <= 2 or spread >= abs(unknown[0][1]):
+    def _pinned(self) -> list[Value]:
+        """The values that equal one invariant value at every access, as under `if (thread == 0)`."""
+        first, *others = (self._facts.orderings[site.op] for site in self._sites)
+        shared = [less for less in first if less.slack and all(less in known for known in others)]
+        return [left for left, right, _ in shared if Less(right, left, 1) in shared and self._is_invariant(right)]
+
+    def _unknown(self, form: Affine) -> list[Scaled]:
+        """Its variables that are not yet known, with the signs of their strides dropped."""
+        of = self._facts.affines.of
+        return [
+            Scaled(variable, stride._replace(coefficient=abs(stride.coefficient)))
+            for variable, stride in self._facts.delinearise(form)[0]
+            if variable not in self._known
+            and not all(of(atom) in self._known or self._is_invariant(atom) for atom in variable.atoms)
+        ]
+
+    def _limits(self, variable: Affine) -> list[Term]:
+        """Those that hold at every access."""
+        first, *others = (
+            self._facts.limits(self._facts.by_own_counters(variable, site), site.op) for site in self._sites
+        )
+        return [limit for limit in first if all(limit in limits for limits in others)]
+
+    def _solve(self, unknown: list[Scaled], spread: int, may_wrap: bool = True) -> None:
+        """A sum gives its variables if each, times its stride, stays below the next stride."""
+        if not unknown or (spread >= unknown[0].stride.coefficient and not unknown[0].stride.factors):
             return
-        (low, low_step), (high, high_step) = unknown[0], unknown[-1]
-        if len(unknown) == 2:  # they are two digits of a number, if the lower stays below the base
-            if (index := _index(low)) is None:
+        (_, lowest), (top, highest) = unknown[0], unknown[-1]
+        conditions, is_guess = [number(spread + 1).at_most(lowest.term)], bool(lowest.factors)
+        for (variable, stride), (_, following) in pairwise(unknown):
+            limits, ratio = self._limits(variable), following.over(stride)
+            is_likely = ratio and any(_likely_at_most(limit, ratio) for limit in limits)
+            if not is_likely and (not launch_index(variable.atom) or ratio == Product()):
                 return
-            if high_step == low_step and (rest := self._beside_span(high, index)) and len(rest) == 1:
-                self._equations.setdefault(self._nesting.affines.of(rest[0]), 0)
-            elif abs(high_step) > abs(low_step):
-                self._narrow(low, abs(high_step) // abs(low_step))
-            else:
-                return
-        for atom, step in unknown:
-            self._bound(atom, _MOST // abs(step))
-            self._learn(atom)
+            conditions += [(least(limits) * stride.term).at_most(following.term), ONE.at_most(following.term)]
+            is_guess |= not is_likely
+        # A variable with no known limit is taken not to wrap when it is multiplied by a constant or a launch size.
+        if may_wrap and highest != Product() and (limits := self._limits(top)):
+            conditions.append((least(limits) * highest.term).at_most(1 << 32))
+        elif may_wrap and highest.term.uses_arguments:
+            return
+        if all_of(conditions) == FALSE:
+            return
+        self.condition &= all_of(conditions)
+        self.is_guess |= is_guess
+        for variable, _ in unknown:
+            self._learn(variable)
 
-    def _narrow(self, atom: Value, most: int) -> None:
-        self._is_narrowed = True
-        self._bound(atom, most)
+    def _learn(self, form: Affine) -> None:
+        if form in self._known:
+            return
+        facts = self._facts
+        digit = self._known[form] = digit_of(facts, form)
+        self._equations[form] = 0
+        if digit.whole != form:
+            self._join_digits(digit.whole)
+        elif form.atom and (loop := facts.loops.get(form.atom)) and loop.ascends:
+            step, never_wraps = facts.terms.of(loop.step), facts.never_wraps(loop)
+            if step and never_wraps:
+                self.condition &= never_wraps
+                if starts := self._unknown(facts.affines.of(loop.start)):  # the counter is `start + step * iteration`
+                    iteration = Scaled(facts.affines.of(Value(loop.counter.type)), Product.of(step))
+                    self._solve([*starts, iteration], 0, may_wrap=False)
 
-    def _is_known(self, atom: Value) -> bool:
-        """Or is the product of two that are, as in `i - row * n`."""
-        factors = self._factors(atom, depth=1)
-        return atom in self._known or all(each in self._known or self._nesting.is_fixed(each) for each in factors)
-
-    def _bound(self, atom: Value, most: int) -> None:
-        if index := _index(atom):
-            self._bounds[index] = min(most, self._bounds.get(index, _MOST))
-
-    def _beside_span(self, product: Value, index: Index) -> list[Value] | None:
-        """The other factors, if it is a multiple of the size that the index stays below."""
-        factors, wanted = self._factors(product), [(kind, index[1]) for kind in _SPANS[index[0]]]
-        rest = [each for each in factors if not each.op or (each.op.kind, each.op.attribute) not in wanted]
-        sizes = {(each.op.kind, each.op.attribute) for each in factors if each.op and each not in rest}
-        return rest if len(factors) == len(wanted) + len(rest) and sizes == set(wanted) else None
-
-    def _factors(self, value: Value, depth: int = 2) -> list[Value]:
-        value = self._nesting.affines.plain(value)
-        if not depth or value.op is None or value.op.kind is not ops.MUL:
-            return [value]
-        return [factor for operand in value.op.operands for factor in self._factors(operand, depth - 1)]
-
-    def _learn(self, atom: Value) -> None:
-        nesting = self._nesting
-        self._known.add(atom)
-        if counting := nesting.loops.get(atom):
-            start, step = nesting.affines.of(counting.start).atom, counting.step
-            if start is None or start in self._known or (index := _index(start)) is None:
-                return
-            if isinstance(step, Constant):
-                self._narrow(start, int(step.number))
-            if isinstance(step, Constant) or self._beside_span(step, index) == []:
-                self._known.add(start)
-        elif (op := atom.op) and op.kind in (ops.DIV, ops.MOD) and nesting.is_fixed(op.operands[1]):
-            halves = {each.op.kind for each in self._known if each.op and each.op.operands == op.operands}
-            if halves >= {ops.DIV, ops.MOD}:
-                self._equations.setdefault(nesting.affines.of(op.operands[0]), 0)
+    def _join_digits(self, whole: Affine) -> None:
+        digits = lowest_digits(each for each in self._known.values() if each.whole == whole)
+        conditions = [by.is_exact for each in digits for by in (each.divisor, each.modulus) if by]
+        if digits and digits[-1].modulus:  # they give only a remainder, unless the number is below its divisor
+            reach = digits[-1].divisor.times(digits[-1].modulus)
+            limits = [limit for limit in self._limits(whole) if _likely_at_most(limit, reach)]
+            digits, conditions = digits if limits else [], [*conditions, *(each.at_most(reach.term) for each in limits)]
+        if digits:
+            self.condition = all_of([self.condition, *conditions])
+            self._learn(whole)
 
 
-def owned_tensors(kernel: Function, uses: Iterable[TensorUse], affines: Affines) -> set[TensorPath]:
-    """Those with no element that two threads access, in a launch that extends only along the kernel's axes."""
-    plain = [use for use in uses if use.accesses and not use.escapes]
-    if not plain:
-        return set()
-    nesting = Nesting(kernel, affines)
-    return {use.path for use in plain if Dependence(nesting, use.accesses).holds_in_any_launch}
+def may_be_one_tensor(facts: Facts, one: TensorUse, other: TensorUse) -> Term | None:
+    """The condition under which two tensors may be the same view, although their loads move up and their stores down.
+
+    None if there is none.
+    """
+    accesses = sorted([*one.accesses, *other.accesses], key=lambda access: facts.sites[access.op].position)
+    accesses = [each._replace(subscripts=tuple(map(facts.by_first_counters, each.subscripts))) for each in accesses]
+    shapes = {(each.is_flat, *(subscript.terms for subscript in each.subscripts)) for each in accesses}
+    is_plain = all(each.kind in ("read", "write") for each in accesses) and not (one.escapes or other.escapes)
+    if len(shapes) != 1 or not is_plain or one.type is not other.type:
+        return None
+    by_element: dict[tuple[Affine, ...], list[Access]] = {}
+    for access in accesses:
+        by_element.setdefault(access.subscripts, []).append(access)
+    for first, then in (pair for same in by_element.values() for pair in combinations(same, 2)):
+        overlap = first.component == then.component or None in (first.component, then.component)
+        if first.kind == "write" and first.path != then.path and overlap:
+            return None
+    across_threads = bool(facts.threads)  # they were iterations, and so had an order
+    if not across_threads and not any(facts.sites[access.op].loops for access in accesses):
+        return TRUE
+    dependence = Dependence(facts, accesses)
+    is_apart = dependence.tells_iterations_apart(accesses) and (dependence.tells_threads_apart or not across_threads)
+    return dependence.condition if is_apart and not dependence.is_guess else None
+
+
+def _both_parts(axis: int) -> list[Index]:
+    return [(ops.THREAD_INDEX, axis), (ops.BLOCK_INDEX, axis)]
 
 
 def _spread(column: Sequence[Affine]) -> int:
     return max(each.constant for each in column) - min(each.constant for each in column)
+
+
+def _likely_at_most(limit: Term, most: Product) -> bool:
+    """Whether they agree in their symbolic factors, but for clamps. It only chooses which conditions to state."""
+    own = Product.of(limit.unclamped())
+    return most.over(own._replace(coefficient=1)) is not None and own.coefficient <= most.coefficient

@@ -1,4 +1,4 @@
-"""Recognises a `loop` that was written as `for (i = start; i < stop; i += step)`, with any comparison."""
+"""The values that a loop's counter takes, whether it is a `for` or a `loop` that was written like C's `for`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.effects import may_run_early
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.control import exits_by
+from kbuild.compiler.ir.control import exits_by, is_stepped
 from kbuild.compiler.ir.nodes import Op, OpKind, Value
 from kbuild.compiler.ir.types import Scalar
 
@@ -28,7 +28,31 @@ class Count(NamedTuple):
         return self.relation in (ops.LT, ops.LE) and not self.subtracts
 
 
+class LoopRange(NamedTuple):
+    """If it ascends, the counter goes from `start` by `step` while below `stop + slack`. Only a `for` may break."""
+
+    op: Op
+    counter: Value
+    start: Value
+    stop: Value
+    step: Value
+    slack: int = 0
+    ascends: bool = True
+
+
+def range_of(loop: Op) -> LoopRange | None:
+    if loop.kind is ops.FOR:
+        start, stop, step = loop.operands[:3]
+        return LoopRange(loop, loop.regions[0].arguments[0], start, stop, step, ascends=not is_stepped(loop))
+    count = count_of(loop)
+    if count is None or not count.ascends or len(exits_by(loop, ops.BREAK)) > 1:
+        return None
+    counter, start = loop.regions[0].arguments[count.position], loop.operands[count.position]
+    return LoopRange(loop, counter, start, count.stop, count.step, int(count.relation is ops.LE))
+
+
 def count_of(loop: Op) -> Count | None:
+    """Recognises `for (i = start; i < stop; i += step)` in a `loop`, with any comparison."""
     if loop.kind is not ops.LOOP:
         return None
     (body,) = loop.regions

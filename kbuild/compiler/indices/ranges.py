@@ -1,18 +1,17 @@
-"""The least and the greatest value that each integer of a function may have, by interval arithmetic."""
+"""The least and the greatest value that each integer of a function may have, in a launch within `MAX_THREADS`."""
 
 from __future__ import annotations
 
 from itertools import product
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.integers import axis_of, either_way
+from kbuild.compiler.indices.affine import WORDS
+from kbuild.compiler.indices.launch import MAX_THREADS, times_block_size
 from kbuild.compiler.ir import numbers, ops
 from kbuild.compiler.ir.control import is_stepped
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value
 from kbuild.compiler.ir.types import Scalar, Type
 
-# The ranges hold for a launch with at most this many threads along each axis. Each variant tests that.
-MAX_THREADS = (1 << 31) - (1 << 21)
 _MAX_BLOCK = 1024
 
 
@@ -46,15 +45,15 @@ def is_integer(type: Type) -> bool:
 
 
 class Ranges:
-    def __init__(self, function: Function) -> None:
-        self._known: dict[Value, Range] = {}
+    def __init__(self, function: Function, assumed: dict[Value, Range] | None = None) -> None:
+        self._known = dict(assumed or {})
         for op in function.body.walk():
             if op.kind is ops.FOR:
                 self._add_counter(op)
             elif len(op.results) == 1 and isinstance(type := op.result.type, Scalar) and type.is_integer:
                 found = self._before_wrapping(op)
                 if found and found.fits(type):
-                    self._known[op.result] = found
+                    self._known.setdefault(op.result, found)
 
     def of(self, value: Value) -> Range:
         if isinstance(value, Constant):
@@ -75,10 +74,12 @@ class Ranges:
             return _around([bound for side in op.operands[1:] for bound in self.of(side)])
         if not op.operands or not all(is_integer(operand.type) for operand in op.operands):
             return None
-        if kind is ops.MUL and (threads := _count_of_threads(op.result)):
-            return threads
+        if times_block_size(op.result) and op.result.type in WORDS:
+            return Range(0, MAX_THREADS)
         operands = [self.of(operand) for operand in op.operands]
         is_short_shift = kind in (ops.SHL, ops.SHR) and operands[1].low >= 0 and operands[1].high < 32
+        if kind is ops.SUB and _is_multiple_below(*op.operands):  # another way to write the remainder
+            return _around([0, *operands[0]])
         if kind in _MONOTONIC or is_short_shift:
             assert kind.fold
             return _around([int(kind.fold(*corner)) for corner in product(*operands)])
@@ -93,13 +94,11 @@ def _around(values: list[int]) -> Range:
     return Range(min(values), max(values))
 
 
-def _count_of_threads(multiple: Value) -> Range | None:
-    """The range of a block's first thread, or of the launch's extent, which the limit on the launch bounds."""
-    for size, blocks in either_way(multiple, ops.MUL):
-        axis = axis_of(size, ops.BLOCK_SIZE)
-        if axis is not None and axis in (axis_of(blocks, ops.BLOCK_INDEX), axis_of(blocks, ops.GRID_SIZE)):
-            return Range(0, MAX_THREADS)
-    return None
+def _is_multiple_below(whole: Value, multiple: Value) -> bool:
+    """Whether the second is `whole / n * n`."""
+    factors = multiple.op.operands if multiple.op and multiple.op.kind is ops.MUL else ()
+    pairs = zip(factors, factors[::-1], strict=True)
+    return any(each.op and each.op.kind is ops.DIV and each.op.operands == (whole, n) for each, n in pairs)
 
 
 def _divided(op: Op, dividend: Range, divisor: Range) -> Range:

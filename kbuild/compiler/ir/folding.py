@@ -113,6 +113,8 @@ def _identity(kind: OpKind, left: Value, right: Value, type: Scalar) -> Value | 
         left, right = right, left
     if not isinstance(right, Constant):
         return None
+    if kind is ops.NE and right is FALSE:
+        return left
     if right.number == 1 and kind in (ops.MUL, ops.SCALE, ops.DIV):
         return left
     if type.is_float:

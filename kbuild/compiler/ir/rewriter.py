@@ -32,6 +32,13 @@ class Rewriter:
     def operands(self, op: Op) -> list[Value]:
         return list(map(self.values.get, op.operands, op.operands))
 
+    def recompute(self, old: Value, known: dict[Value, Value]) -> Value:
+        """Computes a value afresh, through all the pure ops behind it. `known` has what stands for some inputs."""
+        if old not in known and old.op and old.op.kind.is_pure:
+            operands = [self.recompute(operand, known) for operand in old.op.operands]
+            known[old] = self.builder.value(old.op.kind, *operands, attribute=old.op.attribute)
+        return known.get(old) or self.get(old)
+
     def region_like(self, old: Region) -> Region:
         """An empty region whose arguments stand for `old`'s."""
         new = Region(*(Value(argument.type, argument.name) for argument in old.arguments))

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kbuild.compiler.analysis.effects import Effects
+from kbuild.compiler.indices import coverage
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Function
 from kbuild.compiler.ir.rewriter import Rewriter, reachable, rewrite_module
 from kbuild.compiler.lowering.program import Program
-from kbuild.compiler.optimise import gradients
+from kbuild.compiler.optimise import gradients, ordering
+from kbuild.compiler.optimise.canonical import canonical
 from kbuild.compiler.passes import dead_zeros, plain_backward, statics
 from kbuild.compiler.passes.counted_loops import FindCountedLoops
 from kbuild.compiler.passes.dead_code import remove_dead_code
@@ -57,6 +59,17 @@ def add_shortcuts(program: Program) -> None:
         entry_kernels = program.options.entry_kernels
         program.module, program.shortcuts, remarks = gradients.add_shortcuts(program.module, entry_kernels)
         program.remarks += remarks
+
+
+def find_hazards(program: Program) -> None:
+    program.hazards = {kernel: ordering.find_hazards(kernel) for kernel in program.kernels()}
+
+
+def find_covers(program: Program) -> None:
+    for kernel in program.kernels():
+        is_launched = "." not in kernel.name and kernel.name.partition("[")[0] in program.options.entry_kernels
+        if is_launched and (flat := canonical(kernel, keep_returns=True)):
+            program.covers[kernel] = coverage.find_covers(flat)
 
 
 def _rewrite(program: Program, rewriter: Callable[[Function, dict[Function, Function]], Rewriter]) -> None:

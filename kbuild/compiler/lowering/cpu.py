@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from kbuild.compiler.analysis.op_search import OpSearch
-from kbuild.compiler.lowering.program import DeviceProgram
+from kbuild.compiler.lowering.program import DeviceProgram, Kernel
+from kbuild.compiler.optimise.cpu import schedule
 from kbuild.compiler.optimise.cpu import vectorise as vectoriser
 from kbuild.compiler.optimise.cpu.native import NotVectorised
 from kbuild.compiler.passes.fission import cooperates, fission
@@ -12,22 +16,34 @@ from kbuild.diagnostics import Note
 MAX_GROUPS = 128  # in a block whose threads cooperate: its 1,024 threads, by eights
 
 
+def choose_schedule(program: DeviceProgram) -> None:
+    for kernel in program.kernels.values():
+        if form := kernel.spread or kernel.form:
+            with _noting_obstacles(kernel):
+                kernel.cpu_schedule = schedule.choose_schedule(form)
+
+
 def vectorise(program: DeviceProgram) -> None:
     for kernel in program.kernels.values():
-        if not kernel.flat:
-            continue
-        try:
-            kernel.vectorised = vectoriser.vectorise(kernel.flat)
-            kernel.notes += kernel.vectorised.remarks
-        except NotVectorised as obstacle:
-            kernel.notes.append(Note(f"not vectorised: {obstacle.reason}", obstacle.span))
-        kernel.flat = None
+        if kernel.cpu_schedule:
+            with _noting_obstacles(kernel):
+                kernel.vectorised = vectoriser.vectorise(kernel.cpu_schedule)
+                kernel.notes += kernel.vectorised.remarks
+        kernel.form = kernel.spread = None
+
+
+@contextmanager
+def _noting_obstacles(kernel: Kernel) -> Iterator[None]:
+    try:
+        yield
+    except NotVectorised as obstacle:
+        kernel.notes.append(Note(f"not vectorised: {obstacle.reason}", obstacle.span))
 
 
 def split_at_barriers(program: DeviceProgram) -> None:
     has_cooperation = OpSearch(cooperates)
     for kernel in program.kernels.values():
         if has_cooperation(kernel.function):
-            kernel.schedule = fission(kernel.function)
+            kernel.fissioned = fission(kernel.function)
         if kernel.vectorised and has_cooperation(kernel.vectorised.function):
-            kernel.vector_schedule = fission(kernel.vectorised.function, MAX_GROUPS + 1)
+            kernel.fissioned_vectors = fission(kernel.vectorised.function, MAX_GROUPS + 1)

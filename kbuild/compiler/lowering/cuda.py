@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.shared_variables import SharedVariables
-from kbuild.compiler.ir import types
+from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Function, SharedVariable
 from kbuild.compiler.ir.types import Array
 from kbuild.compiler.lowering.program import DeviceProgram
-from kbuild.compiler.optimise.cuda import variants
+from kbuild.compiler.optimise.canonical import canonical
+from kbuild.compiler.optimise.cuda import choose
+from kbuild.compiler.optimise.cuda import reconverge_loops as reconverging
+from kbuild.compiler.optimise.cuda.variants import apply_schedule
 from kbuild.compiler.passes import lane_masks
+from kbuild.compiler.passes.counted_loops import FindStridedLoops
 from kbuild.diagnostics import Note, error
 
 MAX_SHARED_BYTES = 48 << 10
@@ -36,12 +40,35 @@ def limit_shared_memory(program: DeviceProgram) -> None:
             raise error(message, span, None, *notes)
 
 
+def count_strided_loops(program: DeviceProgram) -> None:
+    """nvcc unrolls a loop only if it knows how many iterations there are."""
+    for kernel in program.kernels.values():
+        if kernel.form and any(op.kind is ops.LOOP for op in kernel.form.facts.sites):
+            finder = FindStridedLoops(kernel.form.kernel)
+            counted = finder.run()
+            if finder.assumed and (flat := canonical(counted)):
+                kernel.form = kernel.form.rewritten(flat.function).assuming(finder.condition & flat.condition)
+
+
+def reconverge_loops(program: DeviceProgram) -> None:
+    for kernel in program.kernels.values():
+        kernel.form, kernel.spread = (
+            form and form.rewritten(reconverging.reconverge_loops(form.kernel)) for form in (kernel.form, kernel.spread)
+        )
+
+
+def choose_schedules(program: DeviceProgram) -> None:
+    for kernel in program.kernels.values():
+        if kernel.form and kernel.form.uses:
+            kernel.schedules, notes = choose.choose_schedules(kernel.form, kernel.spread)
+            kernel.notes += notes
+
+
 def make_variants(program: DeviceProgram) -> None:
     for kernel in program.kernels.values():
-        if kernel.flat:
-            kernel.variants, notes = variants.make_variants(kernel.flat)
-            kernel.notes += notes
-            kernel.flat = None
+        kernel.variants = list(map(apply_schedule, kernel.schedules))
+        kernel.notes += dict.fromkeys(remark for variant in kernel.variants for remark in variant.remarks)
+        kernel.form = kernel.spread = None
 
 
 def add_lane_masks(program: DeviceProgram) -> None:

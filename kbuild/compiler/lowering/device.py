@@ -9,13 +9,14 @@ from kbuild.compiler.analysis.local_memory import LocalMemory
 from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.shared_variables import SharedVariables
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Constant, Function, FunctionKind, Module, Value
+from kbuild.compiler.ir.nodes import Constant, Function, Module, Value
 from kbuild.compiler.ir.rewriter import callees
 from kbuild.compiler.ir.types import Pointer
 from kbuild.compiler.lowering.program import DeviceProgram, Kernel, Program
 from kbuild.compiler.optimise import budget
-from kbuild.compiler.optimise.canonical import MAX_OPS, flatten
-from kbuild.compiler.optimise.narrowing import Narrow, has_wide_arithmetic
+from kbuild.compiler.optimise.canonical import MAX_OPS, canonical
+from kbuild.compiler.optimise.form import form_of
+from kbuild.compiler.optimise.strided_loops import spread_loops
 from kbuild.compiler.options import Backend
 from kbuild.compiler.passes import checks, targets
 from kbuild.compiler.passes.fission import cooperates
@@ -25,7 +26,7 @@ from kbuild.diagnostics import Note
 
 
 def for_device(program: Program, target: Backend) -> DeviceProgram:
-    kernels = {each: Kernel(each) for each in program.functions() if each.kind is FunctionKind.KERNEL}
+    kernels = {each: Kernel(each) for each in program.kernels()}
     return DeviceProgram(target, program.options, kernels)
 
 
@@ -82,8 +83,8 @@ def limit_local_memory(program: DeviceProgram) -> None:
         memory.check(kernel.function)
 
 
-def flatten_for_optimiser(program: DeviceProgram) -> None:
-    """The kernels that get no flat form stay as they were written."""
+def canonicalise(program: DeviceProgram) -> None:
+    """The kernels that get no canonical form stay as they were written."""
     if not program.options.optimises:
         return
     on_cuda = program.target == "cuda"
@@ -92,19 +93,18 @@ def flatten_for_optimiser(program: DeviceProgram) -> None:
         function = kernel.function
         if function not in affordable:
             why = f"its file's kernels have more than {budget.MAX_OPS_A_FILE:,} operations, so split the file"
+        elif on_cuda and function.name.endswith(".fwd"):  # few use those, and every build would pay
+            continue
+        elif flat := canonical(function, keep_returns=not on_cuda):
+            kernel.form = form_of(flat)
+            why = "it reaches memory through pointers or CUDA text, or chooses among tensors at run time"
+        else:
+            why = f"it has more than {MAX_OPS:,} operations"
+        if kernel.form is None:
             kernel.notes.append(Note(f"not optimised: {why}", function.span))
-        elif not (on_cuda and function.name.endswith(".fwd")):  # few use those, and every build would pay
-            kernel.flat = _flattened(program, function)
-            if kernel.flat is None:
-                kernel.notes.append(Note(f"not optimised: it has more than {MAX_OPS:,} operations", function.span))
 
 
-def narrow_indices(program: DeviceProgram) -> None:
+def spread_strided_loops(program: DeviceProgram) -> None:
     for kernel in program.kernels.values():
-        if kernel.flat and has_wide_arithmetic(kernel.flat):
-            kernel.flat = _flattened(program, Narrow(kernel.flat).run()) or kernel.flat
-
-
-def _flattened(program: DeviceProgram, function: Function) -> Function | None:
-    on_cuda = program.target == "cuda"
-    return flatten(function, small=on_cuda, keep_returns=not on_cuda)
+        if kernel.form:
+            kernel.spread = spread_loops(kernel.form, keep_returns=program.target == "cpu")

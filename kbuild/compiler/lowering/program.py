@@ -5,14 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from kbuild.compiler.ir.nodes import Function, Module
+from kbuild.compiler.analysis.paths import TensorPath, name_at
+from kbuild.compiler.indices.terms import Term
+from kbuild.compiler.ir.nodes import Function, FunctionKind, Module
 from kbuild.compiler.ir.rewriter import reachable
+from kbuild.compiler.optimise.cpu import schedule as cpu
 from kbuild.compiler.optimise.cpu.vectorise import Vectorised
+from kbuild.compiler.optimise.cuda import schedule as cuda
 from kbuild.compiler.optimise.cuda.variants import Variant
+from kbuild.compiler.optimise.form import Form
 from kbuild.compiler.optimise.gradients import Shortcut
+from kbuild.compiler.optimise.ordering import Hazard
 from kbuild.compiler.options import Backend, Options
 from kbuild.compiler.passes.device_ops import FaultSite
-from kbuild.compiler.passes.fission import Schedule
+from kbuild.compiler.passes.fission import Fissioned
 from kbuild.diagnostics import Diagnostic, Note, Remark
 
 
@@ -25,9 +31,21 @@ class Program:
     warnings: list[Diagnostic] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
     shortcuts: dict[Function, Shortcut] = field(default_factory=dict)  # by the backward kernel that each stands for
+    hazards: dict[Function, list[Hazard]] = field(default_factory=dict)  # of each kernel
+    covers: dict[Function, dict[TensorPath, Term]] = field(default_factory=dict)  # of each entry point's kernel
 
     def functions(self) -> list[Function]:
         return self.module.functions
+
+    def kernels(self) -> list[Function]:
+        return [function for function in self.functions() if function.kind is FunctionKind.KERNEL]
+
+    def decisions(self) -> Iterator[str]:
+        """What passes have found that the IR does not show."""
+        for kernel, hazards in self.hazards.items():
+            yield from (f"{kernel}: {hazard.reason}, unless {hazard.is_safe}" for hazard in hazards)
+        for kernel, covers in self.covers.items():
+            yield from (f"{kernel} writes all of `{name_at(kernel, path)}` if {term}" for path, term in covers.items())
 
 
 @dataclass
@@ -36,20 +54,25 @@ class Kernel:
 
     function: Function
     fault_sites: tuple[FaultSite, ...] = ()
-    flat: Function | None = None  # what the optimiser starts from, if it is to run
+    form: Form | None = None  # what the optimiser starts from, if it is to run
+    spread: Form | None = None  # the same, with the iterations of strided loops as threads
+    schedules: list[cuda.Schedule] = field(default_factory=list)  # on CUDA
     variants: list[Variant] = field(default_factory=list)  # on CUDA
+    cpu_schedule: cpu.Schedule | None = None
     vectorised: Vectorised | None = None  # on the CPU
     # On the CPU, where threads cooperate, these stand for `function` and for the vectorised one.
-    schedule: Schedule | None = None
-    vector_schedule: Schedule | None = None
+    fissioned: Fissioned | None = None
+    fissioned_vectors: Fissioned | None = None
     notes: list[Note] = field(default_factory=list)  # for `--explain`
 
     def forms(self) -> Iterator[Function]:
-        yield from self.schedule.regions.values() if self.schedule else [self.function]
-        yield from [self.flat] if self.flat else []
+        yield from self.fissioned.regions.values() if self.fissioned else [self.function]
+        yield from (form.kernel for form in (self.form, self.spread) if form)
         yield from (variant.kernel for variant in self.variants)
         if self.vectorised:
-            yield from self.vector_schedule.regions.values() if self.vector_schedule else [self.vectorised.function]
+            yield from self.fissioned_vectors.regions.values() if self.fissioned_vectors else [self.vectorised.function]
+        if self.vectorised and self.vectorised.segments:
+            yield from (self.vectorised.segments.start, self.vectorised.segments.kernel)
 
 
 @dataclass
@@ -63,6 +86,12 @@ class DeviceProgram:
 
     def functions(self) -> list[Function]:
         return reachable(form for kernel in self.kernels.values() for form in kernel.forms())
+
+    def decisions(self) -> Iterator[str]:
+        """What passes have chosen that the IR does not show."""
+        for kernel in self.kernels.values():
+            schedules = [*kernel.schedules, *filter(None, [kernel.cpu_schedule])]
+            yield from (f"{kernel.function}: {schedule}" for schedule in schedules)
 
     def rewrite(self, rewrite: Callable[[Module], Module]) -> None:
         """Applies a pass over whole modules, which must keep the functions' order."""

@@ -112,7 +112,7 @@ class BareKernels:
             parameters=tuple(fields),
             result=VOID,
             access=Access(tuple(each._replace(usage=packing.usage(each.offset)) for each in tensors), True, None),
-            covers=(),
+            covers={},
             doc="",
             file=code.file,
             digest="",

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.paths import name_at, tensor_path
+from kbuild.compiler.analysis.access import tensors_among
 from kbuild.compiler.deep_stack import on_deep_stack
-from kbuild.compiler.indices.accesses import launch_axes, tensor_uses
-from kbuild.compiler.indices.affine import Affine, Affines
-from kbuild.compiler.indices.coverage import countdown
-from kbuild.compiler.indices.dependence import Nesting
+from kbuild.compiler.indices.accesses import tensor_uses
+from kbuild.compiler.indices.affine import WORDS
+from kbuild.compiler.indices.facts import Facts
+from kbuild.compiler.indices.loops import LoopRange
+from kbuild.compiler.indices.terms import ZERO, Product, Term, part_of
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, zero
-from kbuild.compiler.ir.types import INT, UINT, Vector
-from kbuild.compiler.optimise.canonical import flatten
+from kbuild.compiler.ir.nodes import Constant, Function
+from kbuild.compiler.ir.types import DOUBLE, MAX_RANK, Field, Vector
+from kbuild.compiler.optimise.canonical import canonical
 from kbuild.diagnostics import error
 
 Dimension = tuple[str, int]  # of the tensor of that name
@@ -30,63 +31,46 @@ class Bounds(NamedTuple):
 @on_deep_stack
 def find_bounds(kernel: Function) -> Bounds:
     """Raises UserError at what keeps it from knowing."""
-    flat, affines = flatten(kernel, small=True), Affines()
-    uses = tensor_uses(flat, affines) if flat else None
-    if flat is None or uses is None or any(use.escapes for use in uses.values()):
+    facts = canonical(kernel)
+    uses = tensor_uses(facts) if facts else None
+    if facts is None or uses is None or any(use.escapes or use.is_flat for use in uses.values()):
         raise error(f"`{kernel.name}` is too large to follow, or uses pointers or CUDA text", kernel.span)
-    if loop := next((op for op in flat.body.walk() if op.kind is ops.LOOP), None):
+    strided = {loop.op for loop in facts.loops.values() if _has_small_step(facts, loop)}
+    if loop := next((op for op in facts.sites if op.kind is ops.LOOP and op not in strided), None):
         raise error(f"`{kernel.name}` has a loop that does not simply count", loop.span)
-    finder, needs, loops = _Finder(Nesting(flat, affines)), [], 0
+    dimensions = {
+        part_of(facts.terms.at(tensor.path), at, ops.TENSOR_SIZE): (tensor.name, at)
+        for tensor in tensors_among(
+            [Field(each.name or f"_{at}", each.type) for at, each in enumerate(kernel.parameters)]
+        )
+        for at in range(MAX_RANK)
+    }
+    needs, depth = [], 0
     for use in uses.values():
         name = use.name.removesuffix(".grad") if use.path[-2:] == (1, 0) else use.name
         for access in use.accesses:
-            around = finder.nesting.chain(access.op)
-            loops = max(loops, sum(op.kind is ops.FOR and not isinstance(op.operands[1], Constant) for op in around))
-            for dimension, subscript in enumerate(access.subscripts):
-                if (bound := finder.bound(subscript, access.op)) is None:
+            loops = facts.sites[access.op].loops
+            depth = max(depth, sum(op.kind is ops.LOOP or not isinstance(op.operands[1], Constant) for op in loops))
+            for at, subscript in enumerate(access.subscripts):
+                bounds = (_as_size(limit, dimensions) for limit in facts.limits(subscript, access.op))
+                if (bound := next(filter(None, bounds), None)) is None:
                     raise error(f"no size of a tensor is seen to limit this subscript of `{name}`", access.op.span)
-                needs.append(((name, dimension), bound))
+                needs.append(((name, at), bound))
     lanes = {use.name: use.type.element.length for use in uses.values() if isinstance(use.type.element, Vector)}
-    return Bounds(needs, lanes, len(launch_axes(flat)) + loops)
+    return Bounds(needs, lanes, len(facts.axes) + depth)
 
 
-class _Finder:
-    def __init__(self, nesting: Nesting) -> None:
-        self.nesting, self.affines = nesting, nesting.affines
+def _has_small_step(facts: Facts, loop: LoopRange) -> bool:
+    """Whether it is sure to end, whatever the arguments are: it goes up to a size, by a step that they do not set."""
+    stop, step = facts.terms.of(loop.stop), facts.terms.of(loop.step)
+    return bool(stop and step and stop.unclamped().kind == ops.TENSOR_SIZE.name and not step.uses_arguments)
 
-    def bound(self, subscript: Affine, access: Op) -> Dimension | int | None:
-        """What it is below, and it is not negative."""
-        if not subscript.terms:
-            return subscript.constant + 1 if subscript.constant >= 0 else None
-        below: list[tuple[Value, Value]] = []
-        natural = {self.affines.of(op.result) for op in self.nesting.kernel.body.walk() if op.kind is ops.GLOBAL_INDEX}
-        for loop in (op for op in self.nesting.chain(access) if op.kind is ops.FOR):
-            if isinstance(start := loop.operands[0], Constant) and start.number >= 0:
-                counters = list(filter(None, [loop.regions[0].arguments[0], countdown(loop)]))
-                below += [(counter, loop.operands[1]) for counter in counters]
-                natural.update(map(self.affines.of, counters))
-        for test, truth in self.nesting.facts(access):
-            if test.kind in (ops.LT, ops.GT) if truth else test.kind in (ops.GE, ops.LE):
-                left, right = test.operands
-                below.append((left, right) if test.kind in (ops.LT, ops.GE) else (right, left))
-            elif test.kind is (ops.GE if truth else ops.LT) and test.operands[1] is zero(INT):
-                natural.add(self.affines.of(test.operands[0]))
-        limits = (
-            self._size(limit)
-            for value, limit in below
-            if self.affines.of(value) == subscript and (value.type is UINT or subscript in natural)
-        )
-        return next(filter(None, limits), None)
 
-    def _size(self, limit: Value) -> Dimension | int | None:
-        op = limit.op
-        if op is None:
-            return max(int(limit.number), 1) if isinstance(limit, Constant) else None
-        if op.kind is ops.CAST and limit.type in (INT, UINT):
-            return self._size(op.operands[0])
-        if op.kind is ops.SELECT and op.operands[2] is zero(limit.type):  # a derivative's count of turns
-            return self._size(op.operands[1])
-        if op.kind is not ops.TENSOR_SIZE or not isinstance(dimension := op.operands[1], Constant):
-            return None
-        path = tensor_path(kernel := self.nesting.kernel, op.operands[0])
-        return (name_at(kernel, path), int(dimension.number)) if path else None
+def _as_size(limit: Term, dimensions: dict[Term, Dimension]) -> Dimension | int | None:
+    """A dimension or a number that the limit does not pass."""
+    if limit.kind == ops.CAST.name and limit.type in WORDS:
+        return _as_size(limit.operands[0], dimensions)
+    if limit.kind == ops.SELECT.name and limit.operands[2].cast(DOUBLE) == ZERO:  # a derivative's count of iterations
+        return _as_size(limit.operands[1], dimensions)
+    product = Product.of(limit)
+    return dimensions.get(limit) if product.factors else max(product.coefficient, 1)

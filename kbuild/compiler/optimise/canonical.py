@@ -1,8 +1,11 @@
-"""A kernel as one function in a regular form, which the analyses can read. It computes exactly what the kernel does.
+"""The canonical kernel: one function in a regular form, in which the many spellings of an index look alike.
 
-Calls are inlined, variables promoted and short loops unrolled. Small branches become `select`s. Integer sums are
-in a canonical form, in which `block_index * block_size + thread_index` is `global_index`. Unless its threads
-cooperate, the kernel returns only at its end.
+Calls are inlined, variables promoted and short loops unrolled. Small branches become `select`s. Indices are computed in
+32 bits, as sums in a fixed order. `block_index * block_size + thread_index` is `global_index`, and a shift or a mask of
+that is a division. Unless its threads cooperate, the kernel returns only at its end.
+
+It computes exactly what the kernel does, in a launch within `MAX_THREADS` whose subscripts are below 2^31, and which
+meets the condition in its facts.
 """
 
 from __future__ import annotations
@@ -12,12 +15,18 @@ from weakref import WeakKeyDictionary
 from kbuild.compiler.analysis.effects import Effects, may_run_early
 from kbuild.compiler.analysis.paths import path_of
 from kbuild.compiler.analysis.pointers import tensor_of
-from kbuild.compiler.indices.affine import Affine, Affines, is_linear, materialise
+from kbuild.compiler.analysis.uniformity import inputs_of
+from kbuild.compiler.indices.affine import Affine, Affines, linear_weights, materialise
+from kbuild.compiler.indices.digits import division_of
+from kbuild.compiler.indices.facts import Facts
+from kbuild.compiler.indices.launch import global_axis, times_block_size
+from kbuild.compiler.indices.terms import TRUE
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Function, Op, OpKind, Region, Value
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, INT, UINT
-from kbuild.compiler.passes.counted_loops import FindCountedLoops, FindStridedLoops
+from kbuild.compiler.optimise.narrowing import Narrow, has_wide_arithmetic
+from kbuild.compiler.passes.counted_loops import FindCountedLoops
 from kbuild.compiler.passes.dead_code import remove_dead_code
 from kbuild.compiler.passes.exits import remove_returns
 from kbuild.compiler.passes.inline import Inliner, inlined_sizes
@@ -27,28 +36,28 @@ from kbuild.compiler.passes.unroll import Unroll
 MAX_OPS = 6000  # past this, a second copy of the kernel costs more build time than it is likely to be worth
 _MAX_SPECULATED = 24
 
-_flattened: WeakKeyDictionary[Function, dict[tuple[bool, bool], Function | None]] = WeakKeyDictionary()
+_canonical: WeakKeyDictionary[Function, dict[bool, Facts | None]] = WeakKeyDictionary()
 
 
 def cooperates(function: Function) -> bool:
-    """Of a flattened kernel: whether it matters which of its threads run together."""
+    """Whether it matters which threads of a canonical kernel run together."""
     tied = (ops.SHARED, ops.TEXT, ops.FENCE)
     return any(op.kind.cooperates or op.kind in tied for op in function.body.walk())
 
 
-def flatten(kernel: Function, small: bool = False, keep_returns: bool = False) -> Function | None:
-    """None if it is too large. `small` promises that tensors' sizes and the launch's extents are below 2^31.
+def canonical(kernel: Function, keep_returns: bool = False) -> Facts | None:
+    """The facts of the canonical kernel, or None if it is too large. Callers share it, so none may change it."""
+    known = _canonical.setdefault(kernel, {})
+    if keep_returns not in known:
+        flat, condition = _flatten(kernel, keep_returns), TRUE
+        if flat and has_wide_arithmetic(flat):
+            narrow = Narrow(flat)
+            flat, condition = _flatten(narrow.run(), keep_returns), narrow.condition
+        known[keep_returns] = Facts(flat, condition) if flat else None
+    return known[keep_returns]
 
-    Several callers get the same function, so none may change it.
-    """
-    known = _flattened.setdefault(kernel, {})
-    if (small, keep_returns) not in known:
-        known[small, keep_returns] = _flatten(kernel, small, keep_returns)
-    return known[small, keep_returns]
 
-
-def _flatten(kernel: Function, small: bool, keep_returns: bool) -> Function | None:
-
+def _flatten(kernel: Function, keep_returns: bool) -> Function | None:
     def has(*kinds: OpKind) -> bool:
         return any(op.kind in kinds for op in kernel.body.walk())
 
@@ -57,7 +66,7 @@ def _flatten(kernel: Function, small: bool, keep_returns: bool) -> Function | No
     if has(ops.CALL):
         kernel = tidy(Inliner(lambda callee, arguments: True).inline(kernel))
     if has(ops.LOOP):
-        kernel = (FindStridedLoops if small else FindCountedLoops)(kernel, {}).run()
+        kernel = FindCountedLoops(kernel, {}).run()
     if has(ops.FOR):
         kernel = tidy(_UnrollCounted(kernel, {}).run())
     if not (keep_returns or cooperates(kernel)) and (straight := remove_returns(kernel)) is not kernel:
@@ -77,7 +86,8 @@ class CanonicalSums(Rewriter):
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         results = super().rewrite(op)
-        return (materialise(self.builder, self.form(results[0]), op.result.type),) if is_linear(op) else results
+        is_sum = linear_weights(op) and op.result.type in (INT, UINT)
+        return (materialise(self.builder, self.form(results[0]), op.result.type),) if is_sum else results
 
     def form(self, value: Value) -> Affine:
         return self.affines.of(value)
@@ -94,14 +104,15 @@ class CanonicalSums(Rewriter):
 class _Regularise(CanonicalSums):
     def __init__(self, function: Function, callees: dict[Function, Function]) -> None:
         super().__init__(function, callees)
+        self.facts = Facts(function)
         self.decided: dict[Value, bool] = {}
         self.loaded: dict[Value, Value] = {}  # by pointer, since the last write to anything
 
     def form(self, value: Value) -> Affine:
         form = self.affines.of(value)
         for atom, coefficient in form.terms:
-            axis = self._block_start(atom)
-            if axis is None:
+            factor, axis = times_block_size(atom) or (None, 0)
+            if factor is not ops.BLOCK_INDEX:
                 continue
             thread, whole = (self.builder.value(kind, attribute=axis) for kind in (ops.THREAD_INDEX, ops.GLOBAL_INDEX))
             if form.coefficient(thread) == coefficient:
@@ -109,19 +120,17 @@ class _Regularise(CanonicalSums):
                 form = self.affines.sum((form, 1), *((self.affines.of(part), factor) for part, factor in parts))
         return form
 
-    def _block_start(self, atom: Value) -> int | None:
-        """The axis, if it is `block_index * block_size`."""
-        if atom.op is None or atom.op.kind is not ops.MUL:
-            return None
-        makers = [plain.op for factor in atom.op.operands if (plain := self.affines.of(factor).atom)]
-        found = {(maker.kind, maker.attribute) for maker in makers if maker and not maker.operands}
-        return next((axis for axis in range(3) if found == {(ops.BLOCK_INDEX, axis), (ops.BLOCK_SIZE, axis)}), None)
-
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         if op.kind is ops.SELECT:
             return (self._choose(*self.operands(op)),)
         if op.kind is ops.IF:
             return self._branch(op)
+        if (
+            op.kind in (ops.SHR, ops.AND)
+            and self._is_position(op.operands[0])
+            and (split := division_of(self.facts, op))
+        ):
+            return self.builder.op(split.kind, self.get(split.dividend), split.divisor)
         if op.kind is ops.LOAD and tensor_of(pointer := self.get(op.operands[0])):
             if pointer not in self.loaded:
                 self.loaded[pointer] = self.builder.load(pointer)
@@ -132,6 +141,11 @@ class _Regularise(CanonicalSums):
         if op.regions or op.kind.is_observable:
             self.loaded = {}
         return results
+
+    def _is_position(self, old: Value) -> bool:
+        return old.type in (INT, UINT) and any(
+            global_axis(each) is not None for each in inputs_of([self.get(old)], stop=ops.MUL)
+        )
 
     def get(self, old: Value) -> Value:
         """In an arm, a `select` on the branch's own condition has been decided."""
@@ -169,7 +183,7 @@ class _Regularise(CanonicalSums):
         self.decided, self.loaded, builder.span = outer, still, op.span
         results = list(builder.if_(condition, *arms))
         if stores and (element := stores[0].operands[0].op):
-            tensor, subscripts = self._again(element.operands[0]), self.operands(element)[1:]
+            tensor, subscripts = self.recompute(element.operands[0], {}), self.operands(element)[1:]
             place = builder.value(ops.TENSOR_ELEMENT, tensor, *subscripts, attribute=element.attribute)
             builder.store(place, results.pop())
             self.loaded = {}
@@ -189,12 +203,6 @@ class _Regularise(CanonicalSums):
             return ()
         root, *indices = path_of(elements[0].operands[0])
         return stores if root in self.original.parameters and None not in indices else ()
-
-    def _again(self, tensor: Value) -> Value:
-        """Part of a parameter, which an arm may have taken out for itself."""
-        if tensor.op is None:
-            return self.get(tensor)
-        return self.builder.extract(self._again(tensor.op.operands[0]), tensor.op.operands[1])
 
     def _choose(self, condition: Value, if_true: Value, if_false: Value) -> Value:
         builder = self.builder

@@ -14,23 +14,23 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import combinations
-from operator import and_
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath, tensor_path
-from kbuild.compiler.indices.accesses import Access, TensorUse, tensor_uses
-from kbuild.compiler.indices.affine import Affine, Affines, materialise
+from kbuild.compiler.analysis.sites import Site
+from kbuild.compiler.analysis.uniformity import inputs_of
+from kbuild.compiler.indices.accesses import Access, TensorUse, Uses, tensor_uses
+from kbuild.compiler.indices.affine import Affine, materialise
 from kbuild.compiler.indices.coverage import find_covers
-from kbuild.compiler.indices.dependence import Dependence, LaunchLimits, Nesting
-from kbuild.compiler.indices.filling import is_written
-from kbuild.compiler.indices.terms import Launch
+from kbuild.compiler.indices.dependence import Dependence
+from kbuild.compiler.indices.facts import Facts
+from kbuild.compiler.indices.launch import launch_index
+from kbuild.compiler.indices.terms import MAX_INDEX, Term, all_of, elements_spanned
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import Function, Module, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import BOOL, INT, INT64, UINT, UINT64, Pointer, Role, Struct, Type
-from kbuild.compiler.optimise.canonical import flatten
+from kbuild.compiler.ir.types import BOOL, INT, UINT, UINT64, Pointer, Role, Struct, Type
+from kbuild.compiler.optimise.canonical import canonical
 from kbuild.compiler.passes.exits import Exits
 from kbuild.compiler.passes.plain_backward import operator_backwards
 from kbuild.compiler.passes.tidy import tidy
@@ -41,18 +41,17 @@ _GRADIENT = (1, 0)  # the path from a DiffTensorView to its gradient's tensor
 
 class Shortcut(NamedTuple):
     kernel: Function
-    limits: LaunchLimits  # a launch past these needs `.bwd` itself
-    # Each takes the grid, the block and the kernel's arguments, and tells whether that gradient needs no zeros.
-    proofs: dict[TensorPath, Function]
+    condition: Term  # a launch that fails it needs `.bwd` itself
+    covers: dict[TensorPath, Term]  # the conditions under which gradients need no zeros
 
 
 class _Sum(NamedTuple):
-    """A thread's adds to one element, which lie in the ops from `first` to `last` of one region."""
+    """A thread's adds to one element, which lie in the ops from `op` to `last` of one region."""
 
     path: TensorPath
     subscripts: tuple[Affine, ...]
     adds: list[Op]
-    first: Op
+    op: Op
     last: Op
     in_bounds: bool  # wherever `last` has run
 
@@ -72,31 +71,24 @@ def add_shortcuts(
 
 
 def _shortcut(kernel: Function, name: str) -> tuple[Shortcut | None, list[Note]]:
-    flat, affines = flatten(kernel), Affines()
-    uses = tensor_uses(flat, affines) if flat else None
-    if flat is None or uses is None:
-        why = "is too large" if flat is None else "uses pointers or CUDA text, or chooses among tensors at run time"
+    facts = canonical(kernel)
+    if facts is None or (uses := tensor_uses(facts)) is None:
+        why = "is too large" if facts is None else "uses pointers or CUDA text, or chooses among tensors at run time"
         return None, [Note(f"gradients are copied and zeroed first: the kernel {why}", kernel.span)]
-    plan = _Plan(flat, affines, uses)
-    if not plan.limits:
+    plan = _Plan(facts, uses)
+    if not plan.conditions:
         return None, plan.remarks
     direct = replace(tidy(_Rewrite(plan).run()), name=name, exported=False)
-    covers, proofs = find_covers(direct), {}
-    for path in dict.fromkeys(each.path for each in plan.sums):
-        builder = Builder(Function(f"covers_{uses[path].name}", _launch_parameters(direct), BOOL))
-        given = builder.function.parameters
-        launch = Launch(given[:3], given[3:6], given[6:])
-        gradient = reduce(builder.extract, path[1:], launch.arguments[path[0]])
-        builder.op(ops.RETURN, is_written(builder, launch, covers, path, gradient))
-        proofs[path] = tidy(builder.function)
-        zeros = "no zeros if the launch covers it" if any(cover.path == path for cover in covers) else "zeros first"
+    written = dict.fromkeys(each.path for each in plan.sums)
+    covers = {path: each for path, each in find_covers(canonical(direct) or Facts(direct)).items() if path in written}
+    for path in written:
+        zeros = "no zeros if the launch covers it" if path in covers else "zeros first"
         plan.note(uses[path], f"is written rather than added to, and needs {zeros}")
-    return Shortcut(direct, reduce(and_, plan.limits), proofs), plan.remarks
-
-
-def _launch_parameters(kernel: Function) -> Region:
-    extents = [Value(INT64, f"{extent}_{axis}") for extent in ("grid", "block") for axis in "xyz"]
-    return Region(*extents, *(Value(parameter.type, parameter.name) for parameter in kernel.parameters))
+    # The canonical kernel offsets pointers in 32 bits.
+    spans = [elements_spanned(facts.terms.at(path)) for path, use in uses.items() if use.is_flat or use.escapes]
+    return Shortcut(
+        direct, all_of([*plan.conditions, *(each.at_most(MAX_INDEX) for each in spans)]), covers
+    ), plan.remarks
 
 
 def _view_type(kernel: Function, path: TensorPath) -> Struct | None:
@@ -108,19 +100,17 @@ def _view_type(kernel: Function, path: TensorPath) -> Struct | None:
 
 
 class _Plan:
-    def __init__(self, kernel: Function, affines: Affines, uses: dict[TensorPath, TensorUse]) -> None:
-        self.kernel, self.uses = kernel, uses
-        self.nesting, self.exits = Nesting(kernel, affines), Exits()
-        self.order = {op: position for position, op in enumerate(kernel.body.walk())}
+    def __init__(self, facts: Facts, uses: Uses) -> None:
+        self.facts, self.uses = facts, uses
+        self.kernel, self.sites, self.exits = facts.function, facts.sites, Exits()
         self.reads: set[Op] = set()
         self.sums: list[_Sum] = []
         self.plain: list[TensorPath] = []  # gradients with no atomic left
-        self.limits: list[LaunchLimits] = []
+        self.conditions: list[Term] = []
         self.remarks: list[Note] = []
         for use in uses.values():
-            if use.escapes or not _view_type(kernel, use.path):
+            if use.escapes or not _view_type(self.kernel, use.path):
                 continue
-            use.accesses.sort(key=lambda access: self.order[access.op])
             if use.only_added:
                 self._plan_writes(use)
             elif any(access.kind == "take" for access in use.accesses):
@@ -132,80 +122,81 @@ class _Plan:
     def _plan_reads(self, use: TensorUse) -> None:
         if any(each.kind != "take" or each.op.operands[1] is not zero(each.op.result.type) for each in use.accesses):
             return self.note(use, "is copied first: the kernel reads back what it stored")
-        nesting, dependence = self.nesting, Dependence(self.nesting, use.accesses)
-        by_place: dict[tuple[int, ...], list[Op]] = {}
+        dependence = Dependence(self.facts, use.accesses)
+        by_place: dict[tuple[int, ...], list[Site]] = {}
         for access in use.accesses:
-            by_place.setdefault(dependence.place(access), []).append(access.op)
+            by_place.setdefault(dependence.place(access), []).append(self.sites[access.op])
         if not (
             dependence.tells_threads_apart
-            and all(dependence.tells_turns_apart(nesting.chain(access.op)) for access in use.accesses)
-            and all(nesting.exclude_each_other(*pair) for same in by_place.values() for pair in combinations(same, 2))
+            and dependence.tells_iterations_apart(use.accesses)
+            and all(one.excludes(other) for same in by_place.values() for one, other in combinations(same, 2))
         ):
             return self.note(use, "is copied first: the kernel may store to an element more than once")
         self.reads.update(access.op for access in use.accesses)
         self.plain.append(use.path)
-        self.limits.append(dependence.limits)
+        self.conditions.append(dependence.threads_never_meet)
         return self.note(use, "is read where it is, with no copy")
 
     def _plan_writes(self, use: TensorUse) -> None:
-        # A sum may be stored outside the branches that hold its adds, so those prove nothing.
-        dependence = Dependence(self.nesting, use.accesses, heed_branches=False)
+        # A sum may be stored outside the branches that hold its adds, so what counts is where it is stored.
+        dependence = Dependence(self.facts, sums := self._sums(use.accesses))
         if not dependence.tells_threads_apart or len({len(access.subscripts) for access in use.accesses}) > 1:
             return self.note(use, "starts at zero: several threads may add to one element")
-        sums = self._sums(use.path, use.accesses, [])
-        self.plain += [use.path] * bool(sums)
-        first_loop = next(filter(is_loop, self.nesting.chain(use.accesses[0].op)), None)
-        if first_loop and not sums:  # it may write, and what follows it add
-            count = sum(first_loop in self.nesting.chain(access.op) for access in use.accesses)
-            sums = self._sums(use.path, use.accesses[:count], use.accesses[count:])
-        if not sums:
-            return self.note(use, "starts at zero: a thread's adds to one element cannot be merged")
+        first_loop = self.sites[use.accesses[0].op].loops[:1]
+        if self._are_stored_once(sums, [], dependence):
+            self.plain.append(use.path)
+        else:  # the first loop may write, and what follows it add
+            count = sum(self.sites[access.op].loops[:1] == first_loop for access in use.accesses)
+            sums, later = self._sums(use.accesses[:count]), use.accesses[count:]
+            dependence = Dependence(self.facts, [*sums, *later])
+            if not (first_loop and dependence.tells_threads_apart and self._are_stored_once(sums, later, dependence)):
+                return self.note(use, "starts at zero: a thread's adds to one element cannot be merged")
         self.sums += sums
-        return self.limits.append(dependence.limits)
+        return self.conditions.append(dependence.threads_never_meet)
 
-    def _sums(self, path: TensorPath, accesses: list[Access], later: list[Access]) -> list[_Sum]:
-        """One for each element, stored once and before the `later` adds; or none at all."""
-        dependence = Dependence(self.nesting, accesses, heed_branches=False)
-        by_element: dict[tuple[Affine, ...], list[Op]] = {}
-        for access in accesses:
-            by_element.setdefault(access.subscripts, []).append(access.op)
-        if len(set(map(dependence.place, accesses))) < len(by_element):
-            return []
-        holding_later = {op for access in later for op in self.nesting.chain(access.op)}
-        sums = [self._sum(path, *entry) for entry in by_element.items()]
+    def _sums(self, adds: list[Access]) -> list[_Sum]:
+        by_element: dict[tuple[Affine, ...], list[Site]] = {}
+        for add in adds:
+            by_element.setdefault(add.subscripts, []).append(self.sites[add.op])
+        return [self._sum(adds[0].path, *entry) for entry in by_element.items()]
+
+    def _are_stored_once(self, sums: list[_Sum], later: list[Access], dependence: Dependence) -> bool:
+        """Whether a thread stores each to an element of its own, once, and before the `later` adds."""
+        holding_later = {op for access in later for op in self.sites[access.op].chain}
         for each in sums:
-            statements = self.nesting.home[each.first].ops
-            if (
-                not dependence.tells_turns_apart(self.nesting.chain(each.first)[:-1])
-                or self.exits.of_all(statements[statements.index(each.first) : statements.index(each.last) + 1])
-                or each.last in holding_later
-            ):
-                return []
-        return sums
+            statements = self.sites[each.op].region.ops
+            leaves = self.exits.of_all(statements[statements.index(each.op) : statements.index(each.last) + 1])
+            if leaves or each.last in holding_later:
+                return False
+        return len(set(map(dependence.place, sums))) == len(sums) and dependence.tells_iterations_apart(sums)
 
-    def _sum(self, path: TensorPath, subscripts: tuple[Affine, ...], adds: list[Op]) -> _Sum:
-        """Outside every loop, and branch on data, that the subscripts allow, so that it is stored come what may."""
-        nesting, chains = self.nesting, [self.nesting.chain(add) for add in adds]
-        regions = [nesting.home[op] for op in chains[0]]
-        depth = max((regions.index(nesting.home[atom]) for each in subscripts for atom, _ in each.terms), default=0)
+    def _sum(self, path: TensorPath, subscripts: tuple[Affine, ...], adds: list[Site]) -> _Sum:
+        """It lies outside every loop, and branch on data, that the subscripts allow, so that it is always stored."""
+        regions = adds[0].regions
+        depth = max((self._depth(atom, regions) for each in subscripts for atom in each.atoms), default=0)
         while (
-            (branch := chains[0][depth]).kind is ops.IF
-            and nesting.is_free_of_data(branch.operands[0])
+            (branch := adds[0].chain[depth]).kind is ops.IF
+            and self._is_free_of_data(branch.operands[0])
             and not self._tests_presence(branch, path)
-            and all(chain[depth] is branch and nesting.home[chain[depth + 1]] is regions[depth + 1] for chain in chains)
+            and all(regions[depth + 1] in add.regions for add in adds)
         ):
             depth += 1
-        last = chains[-1][depth]
+        last = self.sites[adds[-1].chain[depth]]
         primal = self.uses.get((*path[:-2], 0))
-        in_bounds = any(
-            len(chain) == depth + 2 and self._tests_presence(chain[depth], path) for chain in chains
-        ) or any(
-            access.subscripts == subscripts
-            and nesting.home[access.op] in regions[: depth + 1]
-            and self.order[access.op] < self.order[last]
-            for access in (primal.accesses if primal else ())
-        )
-        return _Sum(path, subscripts, adds, chains[0][depth], last, in_bounds)
+        is_unguarded = any(len(add.around) == depth + 1 and self._tests_presence(add.around[-1], path) for add in adds)
+        loads = [self.sites[each.op] for each in (primal.accesses if primal else ()) if each.subscripts == subscripts]
+        was_loaded = any(load.region in last.regions and load.position < last.position for load in loads)
+        return _Sum(path, subscripts, [add.op for add in adds], branch, last.op, is_unguarded or was_loaded)
+
+    def _depth(self, value: Value, regions: Sequence[Region]) -> int:
+        """Which of the regions defines it."""
+        if value.op:
+            return len(self.sites[value.op].around)
+        return next(depth for depth, region in enumerate(regions) if value in region.arguments)
+
+    def _is_free_of_data(self, value: Value) -> bool:
+        facts = self.facts
+        return all(launch_index(each) or each in facts.loops or facts.is_fixed(each) for each in inputs_of([value]))
 
     def _tests_presence(self, op: Op, path: TensorPath) -> bool:
         for kind in (ops.IF, ops.NE, ops.BITCAST):
@@ -220,7 +211,7 @@ class _Plan:
         taking_apart = (ops.EXTRACT, ops.TENSOR_ELEMENT, ops.TENSOR_DATA, ops.TENSOR_SIZE)
         copied = {
             path
-            for op in self.order
+            for op in self.sites
             if op.kind not in taking_apart
             for operand in op.operands
             if isinstance(operand.type, Struct | types.Tensor) and (path := tensor_path(self.kernel, operand))
@@ -250,7 +241,7 @@ class _Rewrite(Rewriter):
         self.opening: dict[Op, list[_Sum]] = {}
         self.closing: dict[Op, list[_Sum]] = {}
         for each in plan.sums:
-            self.opening.setdefault(each.first, []).append(each)
+            self.opening.setdefault(each.op, []).append(each)
             self.closing.setdefault(each.last, []).append(each)
 
     def region_like(self, old: Region) -> Region:
@@ -287,10 +278,7 @@ class _Rewrite(Rewriter):
         builder = self.builder
         view = reduce(builder.extract, total.path[1:-2], builder.function.parameters[total.path[0]])
         gradient = reduce(builder.extract, _GRADIENT, view)
-        subscripts = [
-            materialise(builder, each._replace(terms=tuple((self.get(atom), step) for atom, step in each.terms)))
-            for each in total.subscripts
-        ]
+        subscripts = [materialise(builder, each.substitute(self.get)) for each in total.subscripts]
         in_bounds = constant(BOOL, True) if total.in_bounds else self._in_bounds(builder.extract(view, 0), subscripts)
         address = builder.value(ops.BITCAST, builder.value(ops.TENSOR_DATA, gradient), attribute=UINT64)
         present = builder.ne(address, 0)

@@ -4,17 +4,23 @@
 
     ->  %i = global_index;  if int(%i) < int(clamp(%n)) { %t[int(%i * 3)] }
 
-The result is right for a launch of at most `MAX_THREADS` along each axis, whose subscripts are below 2^31.
+The result is right for a launch of at most `MAX_THREADS` along each axis, whose subscripts are below 2^31, and
+which meets `condition`.
 """
 
 from __future__ import annotations
 
+from kbuild.compiler.analysis.pointers import tensor_of
+from kbuild.compiler.indices.affine import linear_weights
+from kbuild.compiler.indices.launch import MAX_THREADS, extent_of
 from kbuild.compiler.indices.ranges import Range, Ranges, is_integer
+from kbuild.compiler.indices.terms import Term, all_of
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Function, Op, Value, constant
+from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, constant
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import INT, INT64, UINT, UINT64, Scalar
 
+_LARGEST_TILE = 1 << 16
 _WIDE = (INT64, UINT64)
 _COMPARISONS = (ops.EQ, ops.NE, *ops.ORDERINGS)
 # The low half of their result depends only on the low halves of their operands.
@@ -25,7 +31,7 @@ _EXACT_IF_OPERANDS_FIT = (ops.DIV, ops.MOD, ops.MIN, ops.MAX, ops.CLAMP, *_COMPA
 def has_wide_arithmetic(kernel: Function) -> bool:
     """A tensor's sizes and strides are 64-bit in any kernel, so casts of them do not count."""
     return any(
-        op.kind is not ops.CAST and op.kind is not ops.BITCAST and operand.type in _WIDE and not _is_address(operand)
+        op.kind not in (ops.CAST, ops.BITCAST, ops.OFFSET) and operand.type in _WIDE and not _is_address(operand)
         for op in kernel.body.walk()
         for operand in op.operands
         if operand.op or operand in kernel.parameters
@@ -36,10 +42,26 @@ def _is_address(value: Value) -> bool:
     return value.op is not None and value.op.kind is ops.BITCAST
 
 
+def _block_times_literal(product: Op) -> Term | None:
+    """Its greatest value, if it is the block's index or the grid's size times a plausible count of elements."""
+    literal, other = sorted(product.operands, key=lambda operand: not isinstance(operand, Constant))
+    source = other.op.operands[0].op if other.op and other.op.kind is ops.CAST else None
+    if not isinstance(literal, Constant) or not source or source.kind not in (ops.BLOCK_INDEX, ops.GRID_SIZE):
+        return None
+    factor = max(linear_weights(product) or (0,))
+    return extent_of((ops.BLOCK_INDEX, source.attribute)) * factor if 0 < factor <= _LARGEST_TILE else None
+
+
 class Narrow(Rewriter):
     def __init__(self, kernel: Function) -> None:
         super().__init__(kernel, {})
-        self.ranges = Ranges(kernel)
+        # A block's first thread is taken to be within the limit also where a literal stands for the block's size.
+        starts: dict[Value, Term] = {}
+        for op in kernel.body.walk():
+            if op.kind in (ops.MUL, ops.SHL) and op.result.type in _WIDE and (found := _block_times_literal(op)):
+                starts[op.result] = found
+        self.condition = all_of(threads.at_most(MAX_THREADS) for threads in starts.values())
+        self.ranges = Ranges(kernel, dict.fromkeys(starts, Range(0, MAX_THREADS)))
         self.low_halves: dict[Value, Value] = {}  # as uints, by the old 64-bit values
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
@@ -47,6 +69,8 @@ class Narrow(Rewriter):
         if op.kind is ops.TENSOR_ELEMENT:
             tensor, *subscripts = op.operands
             return builder.op(op.kind, self.get(tensor), *map(self._subscript, subscripts), attribute=op.attribute)
+        if op.kind is ops.OFFSET and tensor_of(op.result):
+            return builder.op(op.kind, self.get(op.operands[0]), self._subscript(op.operands[1]))
         is_on_wide = bool(op.operands) and op.operands[0].type in _WIDE
         if is_on_wide and op.kind in _EXACT_IF_OPERANDS_FIT and (exact := self._in_32_bits(op)):
             return (builder.cast(exact, op.result.type),)

@@ -8,20 +8,21 @@ from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.pointers import source_of
 from kbuild.compiler.indices.accesses import tensor_uses
-from kbuild.compiler.indices.affine import Affines
-from kbuild.compiler.indices.dependence import ONE_THREAD, ONE_THREAD_A_BLOCK, Dependence, LaunchLimits, Nesting
+from kbuild.compiler.indices.dependence import Dependence
+from kbuild.compiler.indices.launch import AXES, extent_of
+from kbuild.compiler.indices.terms import Term, all_of
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Function, Op, SharedVariable, Value
 from kbuild.compiler.ir.rewriter import reachable
-from kbuild.compiler.optimise.canonical import flatten
+from kbuild.compiler.optimise.canonical import canonical
 
 
 class Hazard(NamedTuple):
-    """Past these limits the order matters, unless the tensor is absent."""
+    """The order matters, unless the tensor is absent or the launch is safe."""
 
     reason: str  # with no line in it, lest a comment's edit change the code
     tensor: TensorPath | None
-    limits: LaunchLimits
+    is_safe: Term
 
 
 def _is_atomic(op: Op) -> bool:
@@ -33,18 +34,17 @@ def _is_atomic(op: Op) -> bool:
 def find_hazards(kernel: Function) -> list[Hazard]:
     if not OpSearch(_is_atomic)(kernel):
         return []
-    flat, affines = flatten(kernel, small=True), Affines()
-    body = [op for function in reachable([flat or kernel]) for op in function.body.walk()]
+    facts = canonical(kernel)
+    body = [op for function in reachable([facts.function if facts else kernel]) for op in function.body.walk()]
     used = {operand for op in body for operand in op.operands}
     remaining = dict.fromkeys(filter(_is_atomic, body))
     hazards = []
-    if flat and (uses := tensor_uses(flat, affines)):
-        nesting = Nesting(flat, affines)
+    if facts and (uses := tensor_uses(facts)):
         for use in (use for use in uses.values() if not use.escapes):
             atomics = [access.op for access in use.accesses if access.op in remaining]
-            if deed := _ordered_deed(atomics, used):
-                limits = Dependence(nesting, use.accesses).limits
-                hazards.append(Hazard(f"several threads may {deed} one element of `{use.name}`", use.path, limits))
+            if action := _order_dependent_action(atomics, used):
+                is_safe = Dependence(facts, use.accesses).threads_never_meet
+                hazards.append(Hazard(f"several threads may {action} one element of `{use.name}`", use.path, is_safe))
             for op in atomics:
                 del remaining[op]
     elsewhere: dict[SharedVariable | None, list[Op]] = {}
@@ -52,13 +52,14 @@ def find_hazards(kernel: Function) -> list[Hazard]:
         source = None if op.kind is ops.TEXT else source_of(op.operands[0])
         elsewhere.setdefault(source.attribute if source and source.kind is ops.SHARED else None, []).append(op)
     for shared, atomics in elsewhere.items():
-        if deed := _ordered_deed(atomics, used):
-            place, limits = (f"`{shared.name}`", ONE_THREAD_A_BLOCK) if shared else ("some tensor", ONE_THREAD)
-            hazards.append(Hazard(f"several threads may {deed} one element of {place}", None, limits))
+        if action := _order_dependent_action(atomics, used):
+            place, index = (f"`{shared.name}`", ops.THREAD_INDEX) if shared else ("some tensor", ops.GLOBAL_INDEX)
+            is_safe = all_of(extent_of((index, axis)).at_most(1) for axis in AXES)
+            hazards.append(Hazard(f"several threads may {action} one element of {place}", None, is_safe))
     return hazards
 
 
-def _ordered_deed(atomics: list[Op], used: set[Value]) -> str | None:
+def _order_dependent_action(atomics: list[Op], used: set[Value]) -> str | None:
     """What they do to one place, if any order of them need not give the same."""
     for op in atomics:
         if op.kind is ops.TEXT:

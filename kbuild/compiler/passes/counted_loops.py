@@ -8,14 +8,15 @@ loop (%i = %a, %s = 0) {                          for %a, %n, 1 (%i, %s = 0) {
 
 from __future__ import annotations
 
-from kbuild.compiler.analysis.integers import operands_of, uncast
-from kbuild.compiler.indices.loops import Count, count_of
+from kbuild.compiler.indices.facts import Facts
+from kbuild.compiler.indices.loops import Count, count_of, range_of
+from kbuild.compiler.indices.terms import TRUE
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import exits_by, loop_exits
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.numbers import integer_range
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import UINT, Scalar
+from kbuild.compiler.ir.types import INT, UINT, Scalar
 
 
 class FindCountedLoops(Rewriter):
@@ -83,20 +84,29 @@ class FindSteppedLoops(FindCountedLoops):
 
 
 class FindStridedLoops(FindCountedLoops):
-    """Also `for (i = ...; i < t.size(d); i += threads)`, given that sizes and the launch's extents are below 2^31."""
+    """Also `for (i = ...; i < n; i += threads)`. The result is right where `condition` holds."""
+
+    def __init__(self, kernel: Function) -> None:
+        super().__init__(kernel, {})
+        self.facts = Facts(kernel)
+        self.condition = TRUE
+        self.assumed: list[Op] = []  # the tests of the loops that `condition` covers
+
+    def takes(self, loop: Op, count: Count) -> bool:
+        facts, found = self.facts, range_of(loop)
+        step = facts.terms.of(count.step)
+        # With a step from the arguments, the division that counts iterations could cost more than a short loop.
+        if (
+            found
+            and step
+            and not step.uses_arguments
+            and count.stop.type in (INT, UINT)
+            and not super().takes(loop, count)
+        ):
+            if facts.is_natural(found.start, loop) and (condition := facts.never_wraps(found)):
+                self.condition &= condition
+                self.assumed.append(count.test)
+        return self.never_wraps(count)
 
     def never_wraps(self, count: Count) -> bool:
-        size, step = uncast(count.stop), uncast(count.step)
-        factors = operands_of(step, ops.MUL) or [step]
-        makers = [(each.op.kind, each.op.attribute) for each in factors if each.op]
-        strides = [[(ops.BLOCK_SIZE, axis), *[(ops.GRID_SIZE, axis)] * whole] for axis in range(3) for whole in (0, 1)]
-        small = (isinstance(step, Constant) and 0 < step.number < 1 << 20) or (
-            len(makers) == len(factors) and (makers in strides or makers[::-1] in strides)
-        )
-        bounded = (
-            size.op is not None
-            and size.op.kind is ops.TENSOR_SIZE
-            and count.stop.type is UINT
-            and count.relation is ops.LT
-        )
-        return (small and bounded and count.ascends) or super().never_wraps(count)
+        return count.test in self.assumed or super().never_wraps(count)

@@ -41,7 +41,9 @@ inline bool tensors_fit(const Variant& variant, const void* arguments) {
         ranges[index] = {view.data, view.data + span};
         for (int other = 0; other < index; other++) {
             bool overlap = ranges[index].first < ranges[other].end && ranges[other].first < ranges[index].end;
-            if (overlap && (layout.written || variant.tensors[other].written)) return false;
+            if (!overlap || !(layout.written || variant.tensors[other].written)) continue;
+            bool may_be_same = other < 31 && layout.aliases >> other & 1;
+            if (!may_be_same || !is_same_view(view, argument<View>(arguments, variant.tensors[other].offset))) return false;
         }
     }
     return true;
@@ -67,12 +69,15 @@ struct Choice {
 };
 
 inline Choice choose(const Variant* variant, Dim3 grid, Dim3 block, const void* arguments) {
-    int64 threads[3] = {int64(grid.x) * block.x, int64(grid.y) * block.y, int64(grid.z) * block.z};
+    const Extent user_grid{grid.x, grid.y, grid.z}, user_block{block.x, block.y, block.z};
     for (; variant && variant->symbol; variant++) {
+        if (variant->suits && !variant->suits(user_grid, user_block, arguments)) continue;
+        int64 threads[3] = {int64(grid.x) * block.x, int64(grid.y) * block.y, int64(grid.z) * block.z};
         bool tiled = variant->tile[0], fits = true;
         double total = 1;
         int64 blocks = tiled ? 1 : int64(grid.x) * grid.y * grid.z;
         for (int axis = 0; axis < 3 && fits; axis++) {
+            if (variant->threads[axis]) threads[axis] = variant->threads[axis](user_grid, user_block, arguments);
             fits = threads[axis] >= variant->least[axis] && threads[axis] <= variant->most[axis];
             total *= threads[axis];
             if (tiled && fits) blocks *= (uint(threads[axis]) - 1) / variant->tile[axis] + 1;

@@ -5,15 +5,6 @@
 
 namespace kb::host {
 
-inline bool is_within(const LaunchLimits& limits, Extent grid, Extent block) {
-    const int64 blocks[] = {grid.x, grid.y, grid.z}, threads[] = {block.x, block.y, block.z};
-    for (int axis = 0; axis < 3; axis++)
-        if (threads[axis] > limits.block[axis] || blocks[axis] > limits.grid[axis] ||
-            blocks[axis] * threads[axis] > limits.threads[axis])
-            return false;
-    return true;
-}
-
 inline const char* last_element(const View& view) {
     const char* last = view.data;
     for (int dimension = 0; dimension < view.rank; dimension++)
@@ -26,7 +17,7 @@ inline const char* find_nondeterminism(const Hazard* hazards, Extent grid, Exten
     for (const Hazard* hazard = hazards; hazard->reason; hazard++) {
         const View* view = hazard->offset < 0 ? nullptr : &argument<View>(arguments, hazard->offset);
         if (view && !view->data) continue;
-        if (!is_within(hazard->limits, grid, block)) return hazard->reason;
+        if (!hazard->is_safe(grid, block, arguments)) return hazard->reason;
         for (const Hazard* earlier = hazards; view && earlier < hazard; earlier++) {
             if (earlier->offset < 0) continue;
             const View& other = argument<View>(arguments, earlier->offset);

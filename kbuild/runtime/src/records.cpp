@@ -93,7 +93,7 @@ bool suits_shortcut(Record& record, const Shortcut& shortcut) {
     for (int index = 0; index < record.kernel->signature.tensor_count; index++)
         for (int64 size : argument<View>(record.arguments(), record.kernel->signature.tensors[index].offset).size)
             if (size > most_shortcut_size) return false;
-    return is_within(shortcut.limits, record.grid, record.block);
+    return shortcut.suits(record.grid, record.block, record.arguments());
 }
 
 bool can_be_read_in_place(PyObject* gradient, const TensorParameter& parameter, int device) {
@@ -148,7 +148,7 @@ bool run_backward(Record& record, Frame& frame, const Kernel& kernel, const Shor
                         "its saved tensors are on another device");
     for (int index = 0; index < count && !call.failed; index++)
         if (routes[index].origin == Route::source && frame.view(index).slot &&
-            !(shortcut && shortcut->covers(index, record.grid, record.block, frame.arguments)))
+            !(shortcut && shortcut->covers[index] && shortcut->covers[index](record.grid, record.block, frame.arguments)))
             zero_fill(call, frame.view(index));
     if (call.failed) return false;
     if (kernel.bare) kernel.bare->launcher->run(call, frame.arguments, nullptr);

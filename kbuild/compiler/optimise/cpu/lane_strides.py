@@ -1,22 +1,23 @@
 """How each value changes from one lane of a group to the next, and where lanes take different paths.
 
-It says more than the thread analysis does, since the lanes of a group run in step: they read the same from the same
-address, and those that are still in a loop are on the same turn of it.
+It says more than the uniformity analysis does, since the lanes of a group run in step: they read the same from the same
+address, and those that are still in a loop are on the same iteration of it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from kbuild.compiler.ir import numbers, ops
-from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Value
+from kbuild.compiler.indices.affine import Affine, linear_weights, wrapped
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value
 from kbuild.compiler.ir.types import INT, UINT
-from kbuild.compiler.optimise.cpu.accesses import READ, WRITE, place_of
+from kbuild.compiler.optimise.scalar_accesses import READ, WRITE, place_of
 
 # A number is the step between lanes, so 0 is uniform. "stepped" has equal steps whose size is known at run time.
-Shape = int | Literal["stepped", "varying"]
-VARYING: Shape = "varying"
+Stride = int | Literal["stepped", "varying"]
+VARYING: Stride = "varying"
 _MAX_COMPARED_DEPTH = 3
 
 
@@ -30,7 +31,7 @@ class LaneStrides:
     """Of a kernel whose accesses are lowered and whose counted loops are opened."""
 
     def __init__(self, kernel: Function) -> None:
-        self._shapes: dict[Value, Shape] = {}
+        self._strides: dict[Value, Stride] = {}
         self._depths: dict[Value, int] = {}  # of variables
         self.varying_variables: set[Value] = set()
         self.partial_exits: set[Op] = set()  # other lanes may be waiting to go on from elsewhere
@@ -42,11 +43,15 @@ class LaneStrides:
             self._skipping.clear()
             self._visit(kernel.body, _Where())
 
-    def of(self, value: Value) -> Shape:
-        return self._shapes.get(value, 0)
+    def of(self, value: Value) -> Stride:
+        return self._strides.get(value, 0)
 
     def uniform(self, *values: Value) -> bool:
-        return all(self._shapes.get(value, 0) == 0 for value in values)
+        return all(self._strides.get(value, 0) == 0 for value in values)
+
+    def is_contiguous(self, form: Affine) -> bool:
+        """Whether it goes up or down by one from lane to lane."""
+        return _weighted((self.of(atom), coefficient) for atom, coefficient in form.terms) in (1, -1)
 
     def exits(self, loop: Op, kind: object) -> list[Op]:
         return [end for end in self.loop_exits.get(loop, ()) if end.kind is kind]
@@ -75,7 +80,7 @@ class LaneStrides:
         continues, breaks = self.exits(loop, ops.CONTINUE), self.exits(loop, ops.BREAK)
         self._merge(body.arguments, continues, self.is_partial(continues))
         self._merge(loop.results, breaks, False)
-        for result in loop.results if self.is_partial(breaks) else ():  # lanes leave on different turns
+        for result in loop.results if self.is_partial(breaks) else ():  # lanes leave on different iterations
             self._join(result, VARYING)
 
     def _visit_exit(self, op: Op, where: _Where) -> None:
@@ -100,26 +105,26 @@ class LaneStrides:
             for value in values:
                 self._join(target, VARYING if parted and not _same(value, values[0]) else self.of(value))
 
-    def _join(self, target: Value, shape: Shape) -> None:
-        old = self._shapes.get(target)
-        new = shape if old in (None, shape) and shape != "stepped" else VARYING
+    def _join(self, target: Value, stride: Stride) -> None:
+        old = self._strides.get(target)
+        new = stride if old in (None, stride) and stride != "stepped" else VARYING
         self._changed |= new != old
-        self._shapes[target] = new
+        self._strides[target] = new
 
     def _visit_simple(self, op: Op, where: _Where) -> None:
         if op.kind is ops.VARIABLE:
             self._depths[op.result] = where.depth
         elif op.kind is WRITE and (variable := place_of(op).memory) in self._depths:
-            steady = (
+            is_uniform = (
                 op.attribute.kind == "write" and self.uniform(*op.operands) and self._depths[variable] == where.depth
             )
-            if not steady and variable not in self.varying_variables:
+            if not is_uniform and variable not in self.varying_variables:
                 self.varying_variables.add(variable)
                 self._changed = True
         for result in op.results:
-            self._shapes[result] = self._shape(op)
+            self._strides[result] = self._stride(op)
 
-    def _shape(self, op: Op) -> Shape:
+    def _stride(self, op: Op) -> Stride:
         kind = op.kind
         if kind is ops.THREAD_INDEX or kind is ops.GLOBAL_INDEX:
             return int(op.attribute == 0)
@@ -127,27 +132,24 @@ class LaneStrides:
             return VARYING
         if kind is READ and place_of(op).memory in self.varying_variables:
             return VARYING
-        shapes = [self.of(operand) for operand in op.operands]
-        if not any(shapes):
+        strides = [self.of(operand) for operand in op.operands]
+        if not any(strides):
             return 0
-        if VARYING in shapes or op.result.type not in (INT, UINT):
+        if VARYING in strides or any(each.type not in (INT, UINT) for each in (op.result, op.operands[0])):
             return VARYING
-        return shapes[0] if kind is ops.CAST or kind is ops.BITCAST else _linear(op, shapes)
+        if weights := linear_weights(op):
+            return _weighted(zip(strides, weights, strict=True))
+        return "stepped" if kind is ops.MUL and 0 in strides else VARYING
 
 
-def _linear(op: Op, shapes: list[Shape]) -> Shape:
-    if op.kind is ops.MUL and 0 in shapes:
-        factor = op.operands[shapes.index(0)]
-        if not isinstance(factor, Constant):
-            return "stepped"
-        weights = [int(factor.number)] * 2
-    elif op.kind in (ops.ADD, ops.SUB, ops.NEG):
-        weights = {ops.ADD: [1, 1], ops.SUB: [1, -1], ops.NEG: [-1]}[op.kind]
-    else:
-        return VARYING
-    if "stepped" in shapes:
-        return "stepped"
-    return int(numbers.convert(sum(int(step) * weight for step, weight in zip(shapes, weights, strict=True)), INT))
+def _weighted(parts: Iterable[tuple[Stride, int]]) -> Stride:
+    total, unknown = 0, set()
+    for stride, weight in parts:
+        if isinstance(stride, int):
+            total += stride * weight
+        else:
+            unknown.add(stride)
+    return VARYING if VARYING in unknown else "stepped" if unknown else wrapped(total)
 
 
 def _same(first: Value, second: Value, depth: int = _MAX_COMPARED_DEPTH) -> bool:

@@ -15,10 +15,10 @@ from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value, zero
 from kbuild.compiler.ir.types import BOOL, UINT, Scalar
-from kbuild.compiler.optimise.cpu.accesses import is_access, place_of
 from kbuild.compiler.optimise.cpu.memory import Memory, stored_type
-from kbuild.compiler.optimise.cpu.native import MASK, MEETING, Wave, lanes, pure
+from kbuild.compiler.optimise.cpu.native import MASK, SYNC_POINT, Wave, lanes, pure
 from kbuild.compiler.optimise.cpu.values import Slot
+from kbuild.compiler.optimise.scalar_accesses import is_access, place_of
 from kbuild.compiler.passes.fission import cooperates, passed_values
 
 _MAX_UNGUARDED = 12  # ops that cost less than a branch around them might
@@ -43,7 +43,7 @@ class Masking:
         self.kernel = kernel
         self.memory = memory
         self.values, self.builder = memory.values, memory.builder
-        self.shapes, self.arithmetic = memory.shapes, memory.arithmetic
+        self.strides, self.arithmetic = memory.strides, memory.arithmetic
         self.width = width
         self._returns = OpSearch(lambda op: op.kind is ops.RETURN)
         self._cooperates = OpSearch(cooperates)
@@ -72,7 +72,7 @@ class Masking:
             self._terminator(region.ops[-1], mask, joins)
 
     def _terminator(self, op: Op, mask: Value, joins: _Joins) -> None:
-        builder, whole = self.builder, op not in self.shapes.partial_exits
+        builder, whole = self.builder, op not in self.strides.partial_exits
         if join := {ops.YIELD: joins.yields, ops.CONTINUE: joins.continues, ops.BREAK: joins.breaks}.get(op.kind):
             for slot, value in zip(join.slots, op.operands, strict=True):
                 self.values.assign(slot, value, mask if join.blends else None)
@@ -87,7 +87,9 @@ class Masking:
     def _loses_lanes(self, op: Op) -> bool:
         if op.kind is ops.LOOP:
             return self._returns(op)
-        return op in self.shapes.partial_exits or any(self._loses_lanes(each) for arm in op.regions for each in arm.ops)
+        return op in self.strides.partial_exits or any(
+            self._loses_lanes(each) for arm in op.regions for each in arm.ops
+        )
 
     def _if(self, op: Op, mask: Value, joins: _Joins) -> Value | None:
         """Gives a variable for the lanes that go on, if some may not."""
@@ -118,20 +120,20 @@ class Masking:
 
     def _needs_no_lane(self, op: Op) -> bool:
         if is_access(op):
-            return not self.shapes.uniform(place_of(op).offset)
+            return not self.strides.uniform(place_of(op).offset)
         return op.kind is ops.YIELD or (op.kind.effects is Effect.NONE and not op.kind.libm and op.kind is not ops.POW)
 
     def _loop(self, op: Op, mask: Value) -> Value | None:
-        builder, values, shapes, (body,) = self.builder, self.values, self.shapes, op.regions
-        continues, breaks = shapes.exits(op, ops.CONTINUE), shapes.exits(op, ops.BREAK)
+        builder, values, strides, (body,) = self.builder, self.values, self.strides, op.regions
+        continues, breaks = strides.exits(op, ops.CONTINUE), strides.exits(op, ops.BREAK)
         carried, results = list(map(values.slot, body.arguments)), list(map(values.slot, op.results))
         for slot, initial in zip(carried, op.operands, strict=True):
             values.assign(slot, initial)
         left = self._no_lanes("left_loop") if self._returns(op) else None
-        thins = left or shapes.is_partial(continues + breaks)
+        thins = left or strides.is_partial(continues + breaks)
         looping = builder.variable(MASK, "looping", mask) if thins else None
-        leave = _Join(results, left, shapes.is_partial(breaks))
-        with builder.inside(Region()) as turn:
+        leave = _Join(results, left, strides.is_partial(breaks))
+        with builder.inside(Region()) as iteration:
             if looping:
                 mask = builder.load(looping)
                 builder.store(looping, zero(MASK))
@@ -143,25 +145,25 @@ class Masking:
                 builder.loop(same_lanes)
             else:
                 values.read(carried)
-                again = _Join(carried, looping, len(continues) > 1 and shapes.is_partial(continues))
+                again = _Join(carried, looping, len(continues) > 1 and strides.is_partial(continues))
                 self._region(body, mask, _Joins(None, again, leave))
             if looping:
                 with builder.when(self.arithmetic.any(builder.load(looping))):
                     builder.op(ops.CONTINUE)
             builder.op(ops.BREAK)
         builder.span = op.span
-        builder.loop(turn)
+        builder.loop(iteration)
         values.read(results)
         return left
 
     def _only_partial_exit(self, loop: Op) -> Op | None:
         """A test that opens the loop, if lanes leave early nowhere else.
 
-        The turn can then start again whenever some do, and an inner loop runs under a mask that does not change.
+        The iteration can then start again whenever some do, and an inner loop runs under a mask that does not change.
         """
         test = next(op for op in loop.regions[0].ops if op.kind.effects is not Effect.NONE)
         side = _only_leaving_side(test) if test.kind is ops.IF and not test.results else None
-        partial = [end for end in self.shapes.loop_exits.get(loop, ()) if end in self.shapes.partial_exits]
+        partial = [end for end in self.strides.loop_exits.get(loop, ()) if end in self.strides.partial_exits]
         if side is None or partial != test.regions[side].ops or partial[0].kind is not ops.BREAK:
             return None
         return None if self._returns(loop) or self._cooperates(loop) else test
@@ -199,7 +201,7 @@ class Masking:
         has_masks = bool(passed) and len(passed) == len(op.operands)
         scalars = (result, *(value.type for value in passed))
         wave = Wave(op.kind.name, lanes(stored_type(result)), op.attribute, has_masks, scalars)
-        met = self.builder.value(MEETING, *operands, attribute=wave)
+        met = self.builder.value(SYNC_POINT, *operands, attribute=wave)
         self.values.define(op.result, self.arithmetic.bitcast(met, stored_type(result), result))
 
 

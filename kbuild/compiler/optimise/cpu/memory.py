@@ -10,11 +10,12 @@ from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import TRUE, Op, OpKind, Region, Value, constant, zero
 from kbuild.compiler.ir.types import BOOL, INT, INT64, UINT, UINT8, UINT16, VOID, Scalar, Tensor, Type
-from kbuild.compiler.optimise.cpu.accesses import READ, place_of, stride
+from kbuild.compiler.optimise.cpu.accesses import stride
 from kbuild.compiler.optimise.cpu.lane_strides import VARYING
 from kbuild.compiler.optimise.cpu.native import ACTING, READING, Call, lanes, native, pure
-from kbuild.compiler.optimise.cpu.rows import Rows, columns
+from kbuild.compiler.optimise.cpu.rows import Rows, columns, constants
 from kbuild.compiler.optimise.cpu.values import Values
+from kbuild.compiler.optimise.scalar_accesses import READ, place_of
 
 _ADDS_FOR_A_COUNT = 8  # as cpu/simd_sums.h assumes
 
@@ -26,7 +27,7 @@ def stored_type(type: Scalar) -> Scalar:
 class Memory:
     def __init__(self, values: Values, rows: Rows, sums: dict[TensorPath, Value], alone: Value) -> None:
         self.values = values
-        self.builder, self.shapes, self.arithmetic = values.builder, values.shapes, values.arithmetic
+        self.builder, self.strides, self.arithmetic = values.builder, values.strides, values.arithmetic
         self.rows = rows
         self.sums = sums
         self.alone = alone  # whether one worker runs the whole launch
@@ -35,7 +36,7 @@ class Memory:
         self._prefetched: dict[tuple[Value, tuple[int, ...]], Op] = {}
 
     def variable(self, op: Op) -> None:
-        varies = op.result in self.shapes.varying_variables
+        varies = op.result in self.strides.varying_variables
         type = native(f"Private<{types.layout(op.attribute).size}>") if varies else op.attribute
         self.values.define(op.result, self.builder.variable(type))
 
@@ -69,7 +70,7 @@ class Memory:
 
     def _single(self, row: list[Op], mask: Value) -> list[Value]:
         (op,), values = row, self.values
-        access, given = op.attribute, op.operands[4:]
+        access, given = op.attribute, op.operands[3:]
         type, stored = access.type, stored_type(access.type)
         if access.kind == "add":
             if self._is_uniform(op):
@@ -83,7 +84,7 @@ class Memory:
             call = Call(access.kind, lanes(type), (access.combiner,) * len(alone), "cpu/simd_memory.h")
             place = self._base(op, type), self._offset_vector(op), mask
             return self._call(ACTING, call, *alone, *place, *map(values.vector, given))
-        if self._is_uniform(op) and self.shapes.uniform(*given):
+        if self._is_uniform(op) and self.strides.uniform(*given):
             return self._scalar(op)
         place = self._base(op, stored), self._offsets(op), mask
         self._prefetch_for_next_block(op)
@@ -100,7 +101,7 @@ class Memory:
         address = builder.value(ops.OFFSET, self._base(op, op.attribute.type), offset)
         if op.kind is READ:
             return [builder.load(address)]
-        builder.store(address, self.values.first(op.operands[4]))
+        builder.store(address, self.values.first(op.operands[3]))
         return []
 
     def _row(self, row: list[Op], mask: Value) -> list[Value]:
@@ -114,7 +115,9 @@ class Memory:
             indices = [constant(INT, index) for index, same in enumerate(parts) for _ in same]
             return [pure(builder, "column", lanes(type), loaded, index) for index in indices]
         add = partial(self.arithmetic.apply, ops.ADD, type, type)
-        given = [reduce(add, [self.values.vector(each.operands[4]) for each in same]) for same in parts]
+        # Adds to one element are summed, and of writes to one the last stays.
+        kept = parts if first.attribute.kind == "add" else [same[-1:] for same in parts]
+        given = [reduce(add, [self.values.vector(each.operands[3]) for each in same]) for same in kept]
         if first.attribute.kind == "add":
             call, target = Call("add_rows", VOID, (len(parts),), "cpu/simd_sums.h"), self.sums[first.attribute.tensor]
         else:
@@ -129,7 +132,7 @@ class Memory:
         if (
             op.attribute.tensor
             and op.attribute.kind != "add"
-            and self.shapes.of(offset) != VARYING
+            and self.strides.of(offset) != VARYING
             and self._is_new(op)
         ):
             run = pure(builder, "run", native("Run"), self.values.first(offset), self.values.step(offset))
@@ -139,26 +142,26 @@ class Memory:
     def _prefetch_for_next_block(self, op: Op) -> None:
         """Where a block strides through a row of its own, each group jumps about in it, which hides the stream."""
         builder, access, place = self.builder, op.attribute, place_of(op)
-        atoms = [[atom for atom, _ in terms] for terms in access.subscripts]
-        carried = any(atom.op is None and self.shapes.of(atom) == 1 for subscript in atoms for atom in subscript)
+        atoms = [list(subscript.atoms) for subscript in access.subscripts]
+        carried = any(atom.op is None and self.strides.of(atom) == 1 for subscript in atoms for atom in subscript)
         makers = [[atom.op and (atom.op.kind, atom.op.attribute) for atom in subscript] for subscript in atoms[:-1]]
         own_row = [(ops.BLOCK_INDEX, 0)]
-        if carried and own_row in makers and self.shapes.of(place.offset) != VARYING and self._is_new(op):
+        if carried and own_row in makers and self.strides.of(place.offset) != VARYING and self._is_new(op):
             distance = stride(builder, self.values.first(place.memory), makers.index(own_row))
             ahead = builder.add(self._uniform_offset(op), distance)
             self._call(ACTING, Call("prefetch", VOID, header="cpu/simd_memory.h"), self._base(op, access.type), ahead)
 
     def _is_new(self, op: Op) -> bool:
         """Whether its address has yet to be prefetched."""
-        return self._prefetched.setdefault((place_of(op).offset, op.attribute.constants), op) is op
+        return self._prefetched.setdefault((place_of(op).offset, constants(op)), op) is op
 
     # Addresses.
 
     def _is_private(self, op: Op) -> bool:
-        return place_of(op).memory in self.shapes.varying_variables
+        return place_of(op).memory in self.strides.varying_variables
 
     def _is_uniform(self, op: Op) -> bool:
-        return self.shapes.uniform(place_of(op).offset) and not self._is_private(op)
+        return self.strides.uniform(place_of(op).offset) and not self._is_private(op)
 
     def _base(self, op: Op, type: Type) -> Value:
         builder, memory = self.builder, self.values.first(place_of(op).memory)
@@ -166,7 +169,7 @@ class Memory:
         return builder.value(ops.BITCAST, start, attribute=types.pointer(type))
 
     def _constant(self, op: Op) -> Value:
-        builder, (*subscripts, within) = self.builder, op.attribute.constants
+        builder, (*subscripts, within) = self.builder, constants(op)
         total: Value = constant(UINT, within)
         for dimension, subscript in enumerate(subscripts):
             total = builder.add(
@@ -180,9 +183,9 @@ class Memory:
     def _offsets(self, op: Op) -> Value:
         """A `Run` where they are known to be one."""
         builder, offset = self.builder, place_of(op).offset
-        if self._is_private(op) and self.shapes.uniform(offset):
+        if self._is_private(op) and self.strides.uniform(offset):
             return pure(builder, "private_run", native("Run"), self._uniform_offset(op))
-        if self._is_private(op) or self.shapes.of(offset) == VARYING:
+        if self._is_private(op) or self.strides.of(offset) == VARYING:
             return self._offset_vector(op)
         return pure(builder, "run", native("Run"), self._uniform_offset(op), self.values.step(offset))
 

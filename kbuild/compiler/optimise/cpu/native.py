@@ -47,7 +47,7 @@ PURE = OpKind("simd", _call)
 READING = OpKind("simd_reading", _call, Effect.READS)
 ACTING = OpKind("simd_acting", _call, Effect.READS | Effect.WRITES)
 # (the lanes that are here, the wave op's own operands...). Its call takes all of the block's groups at once.
-MEETING = OpKind("simd_meeting", _call, Effect.COOPERATES)
+SYNC_POINT = OpKind("simd_sync_point", _call, Effect.COOPERATES)
 
 
 @cache

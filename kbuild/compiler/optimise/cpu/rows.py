@@ -1,137 +1,99 @@
-"""Finds the accesses that can be done together, since each thread's lie side by side: `t[i, 0]`, `t[i, 1]`...
-
-A row of reads is done at the first of them, and a row of changes at the last.
-"""
+"""Finds the accesses that can be done together, since each thread's lie side by side: `t[i, 0]`, `t[i, 1]`..."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import groupby
 
-from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Effect, Function, Op, Region
+from kbuild.compiler.ir.nodes import Function, Op, Region
 from kbuild.compiler.ir.types import BOOL
-from kbuild.compiler.optimise.cpu.accesses import READ, is_access, place_of
+from kbuild.compiler.optimise.cpu.accesses import innermost
 from kbuild.compiler.optimise.cpu.lane_strides import LaneStrides
+from kbuild.compiler.optimise.grouping import Group, Grouping
+from kbuild.compiler.optimise.scalar_accesses import READ, is_access, place_of
 
 LONGEST = 4
-_FARTHEST = 256  # accesses that one may be moved past, which keeps the time linear
+
+_Row = Group[Hashable, tuple[int, ...]]
 
 
 class Rows:
-    def __init__(self, kernel: Function, shapes: LaneStrides) -> None:
-        self._shapes = shapes
-        self._orders_memory = OpSearch(_orders_memory)
+    def __init__(self, kernel: Function, strides: LaneStrides) -> None:
+        self._strides = strides
         self.at: dict[Op, list[Op]] = {}  # each row, in the order of its columns, by the op in whose place it is done
-        self.members: set[Op] = set()
-        # Tensors whose accesses changed places, so they must not overlap; True if they may yet be one and the same.
-        self.reordered: dict[tuple[TensorPath, TensorPath], bool] = {}
+        self.members: dict[Op, Op] = {}  # each with that op
+        self.reordered: dict[tuple[TensorPath, TensorPath], None] = {}  # the tensors whose accesses changed places
+        grouping = Grouping(_locate, self._split)
         for region in [kernel.body, *(region for op in kernel.body.walk() for region in op.regions)]:
-            for stretch in self._stretches(region):
-                self._gather(self._gather(stretch[::-1], reads=False)[::-1], reads=True)
+            for row in grouping.of(region.ops):
+                if len(row.members) > 1:
+                    self.at[row.op] = sorted(row.members, key=constants)
+                    self.members |= dict.fromkeys(row.members, row.op)
+            self._note_passing(region)
 
-    def _stretches(self, region: Region) -> Iterator[list[Op]]:
-        ordered = [op for op in region.ops if self._orders_memory(op)]
-        return (list(stretch) for accesses, stretch in groupby(ordered, is_access) if accesses)
-
-    def _gather(self, accesses: list[Op], reads: bool) -> list[Op]:
-        """Move the members of each row up to its first, and give the new order."""
-        order: list[Op] = []
-        groups: list[list[Op]] = []
-        growing: dict[object, tuple[int, list[Op]]] = {}
-        for op in accesses:
-            if (op.kind is READ) == reads and self._may_join(op):
-                key = op.attribute._replace(constants=()), place_of(op)
-                start, group = growing.get(key, (0, []))
-                if not group or len(order) - start > _FARTHEST or any(_conflict(op, each) for each in order[start:]):
-                    start, group = growing[key] = len(order), []
-                    groups.append(group)
-                group.append(op)
-            order.append(op)
-        places = {op: index for index, op in enumerate(order)}
-        moved = dict(places)
-        for row in (row for group in groups for row in _split(group) if len(columns(row)) > 1):
-            first = min(row, key=places.__getitem__)
-            self.at[first] = row
-            self.members.update(row)
-            for op in row:
-                moved[op] = places[first]
-                self._note_passing(op, order[places[first] : places[op]])
-        return sorted(order, key=moved.__getitem__)
+    def _split(self, group: _Row) -> Iterator[_Row]:
+        """Cuts it into rows of columns that are neighbours if the tensor is dense. The rest stay single."""
+        order = {op: at for at, op in enumerate(group.members)}
+        rows = [row for row in _neighbours(list(order)) if len(columns(row)) > 1] if self._may_join(group.op) else []
+        for part in [*rows, *([op] for op in order.keys() - set[Op]().union(*rows))]:
+            yield Group(group.base, {op: constants(op) for op in sorted(part, key=order.__getitem__)})
 
     def _may_join(self, op: Op) -> bool:
-        access, place, shapes = op.attribute, place_of(op), self._shapes
+        access, place = op.attribute, place_of(op)
         return (
             access.kind in ("read", "write", "add")
             and (access.type.bits == 32 or (access.type.bits < 32 and access.type is not BOOL))
-            and not shapes.uniform(place.offset)
-            and shapes.of(place.innermost) != 1  # each of those is contiguous by itself
+            and not self._strides.uniform(place.offset)
+            and not self._strides.is_contiguous(innermost(op))  # each of those is one vector by itself
             and not (place.memory.op and place.memory.op.kind is ops.VARIABLE)
         )
 
-    def _note_passing(self, op: Op, passed: list[Op]) -> None:
-        for other in passed:
-            one, two = op.attribute.tensor, other.attribute.tensor
-            if one and two and one != two and not (op.kind is other.kind is READ):
-                pair = min(one, two), max(one, two)
-                self.reordered[pair] = self.reordered.get(pair, True) and _other_column(op, other)
+    def _note_passing(self, region: Region) -> None:
+        positions = {op: at for at, op in enumerate(region.ops) if is_access(op) and op.attribute.tensor}
+        latest: dict[tuple[TensorPath, bool], int] = {}  # where each tensor's reads or writes so far are now done
+        for op in positions:
+            tensor, reads, done_at = op.attribute.tensor, op.kind is READ, positions[self.members.get(op, op)]
+            for (other, other_reads), other_at in latest.items():
+                if other_at > done_at and other != tensor and not (reads and other_reads):
+                    self.reordered[min(tensor, other), max(tensor, other)] = None
+            latest[tensor, reads] = max(done_at, latest.get((tensor, reads), 0))
+
+
+def constants(op: Op) -> tuple[int, ...]:
+    return tuple(subscript.constant for subscript in op.attribute.subscripts)
 
 
 def columns(row: list[Op]) -> list[list[Op]]:
-    """A row may read or add to one element several times."""
-    return [list(same) for _, same in groupby(row, _constants)]
+    """A row may access one element several times."""
+    return [list(same) for _, same in groupby(row, constants)]
 
 
-def _constants(op: Op) -> tuple[int, ...]:
-    constants: tuple[int, ...] = op.attribute.constants
-    return constants
+def _locate(op: Op) -> tuple[Hashable, tuple[int, ...]]:
+    return (op.attribute.type, *(subscript.terms for subscript in op.attribute.subscripts)), constants(op)
 
 
-def _orders_memory(op: Op) -> bool:
-    if op.kind is ops.YIELD or op.kind is ops.VARIABLE:
-        return False
-    return op.kind.effects not in (Effect.NONE, Effect.NESTED)
-
-
-def _conflict(first: Op, second: Op) -> bool:
-    """Whether their order matters even if different tensors do not overlap."""
-    one, other = first.attribute, second.attribute
-    if place_of(first).memory is not place_of(second).memory or (
-        one.kind == other.kind and one.kind in ("read", "add")
-    ):
-        return False
-    return not _other_column(first, second)
-
-
-def _other_column(first: Op, second: Op) -> bool:
-    one, other = first.attribute, second.attribute
-    alike = one.subscripts == other.subscripts and one.type is other.type
-    return bool(alike and one.constants != other.constants)
-
-
-def _split(group: list[Op]) -> Iterator[list[Op]]:
-    """Into rows of columns that are neighbours if the tensor is dense."""
-    ends = [max(dimension) for dimension in zip(*map(_constants, group), strict=True)]
+def _neighbours(group: list[Op]) -> Iterator[list[Op]]:
+    ends = [max(dimension) for dimension in zip(*map(constants, group), strict=True)]
     runs: list[list[list[Op]]] = []
-    for column in columns(sorted(group, key=_constants)):
-        if not runs or _constants(column[0]) != _following(runs[-1][-1][0], ends):
+    for column in columns(sorted(group, key=constants)):
+        if not runs or constants(column[0]) != _following(runs[-1][-1][0], ends):
             runs.append([])
         runs[-1].append(column)
     for run in runs:
         while run:
-            length = LONGEST - (len(run) == LONGEST + 1)
+            length = LONGEST - 1 if len(run) == LONGEST + 1 else LONGEST
             yield [op for column in run[:length] for op in column]
             run = run[length:]
 
 
 def _following(op: Op, ends: list[int]) -> tuple[int, ...]:
     """Constant subscripts count like an odometer, as `t[i, 0, 2]` is followed by `t[i, 1, 0]`."""
-    constants, subscripts = list(op.attribute.constants), op.attribute.subscripts
-    dimension = len(constants) - 1
-    while dimension and constants[dimension] == ends[dimension] and not subscripts[dimension]:
-        constants[dimension] = 0
+    following, subscripts = list(constants(op)), op.attribute.subscripts
+    dimension = len(following) - 1
+    while dimension and following[dimension] == ends[dimension] and not subscripts[dimension].terms:
+        following[dimension] = 0
         dimension -= 1
-    constants[dimension] += 1
-    return tuple(constants)
+    following[dimension] += 1
+    return tuple(following)

@@ -21,9 +21,9 @@ class Slot(NamedTuple):
 
 
 class Values:
-    def __init__(self, builder: Builder, shapes: LaneStrides) -> None:
+    def __init__(self, builder: Builder, strides: LaneStrides) -> None:
         self.builder = builder
-        self.shapes = shapes
+        self.strides = strides
         self.arithmetic = Arithmetic(builder)
         self._new: dict[Value, Value] = {}
         self._steps: dict[Value, Value] = {}  # those that are known only at run time
@@ -36,12 +36,12 @@ class Values:
         return self._new.get(old, old)
 
     def step(self, old: Value) -> Value:
-        shape = self.shapes.of(old)
-        return constant(old.type, shape) if isinstance(shape, int) else self._steps[old]
+        step = self.strides.of(old)
+        return constant(old.type, step) if isinstance(step, int) else self._steps[old]
 
     def operand(self, old: Value) -> Value:
         """A scalar if it is uniform, and otherwise a vector."""
-        if self.shapes.of(old) in (0, VARYING):
+        if self.strides.of(old) in (0, VARYING):
             return self.first(old)
         type, arithmetic = old.type, self.arithmetic
         assert isinstance(type, Scalar)
@@ -54,7 +54,7 @@ class Values:
         return self.arithmetic.spread(self.operand(old))
 
     def held_type(self, old: Value) -> Type:
-        if self.shapes.of(old) != VARYING:
+        if self.strides.of(old) != VARYING:
             return old.type
         if not isinstance(old.type, Scalar):
             raise NotVectorised("threads use different pointers or tensors here", self.builder.span)
@@ -67,8 +67,8 @@ class Values:
     def assign(self, slot: Slot, old: Value, mask: Value | None = None) -> None:
         """With a mask, the other lanes keep what they have."""
         builder = self.builder
-        new = self.vector(old) if self.shapes.of(slot.value) == VARYING else self.first(old)
-        if mask and self.shapes.of(slot.value) == VARYING:
+        new = self.vector(old) if self.strides.of(slot.value) == VARYING else self.first(old)
+        if mask and self.strides.of(slot.value) == VARYING:
             new = self.arithmetic.select(mask, new, builder.load(slot.address), old.type)
         builder.store(slot.address, new)
 
@@ -78,18 +78,18 @@ class Values:
 
     def compute(self, op: Op) -> None:
         """An op that has no effects, or the same for any number of threads."""
-        if any(operand in self.shapes.varying_variables for operand in op.operands):
+        if any(operand in self.strides.varying_variables for operand in op.operands):
             raise NotVectorised("this uses the address of a thread's own variable", op.span)
-        if op.kind.effects is Effect.NONE and self.shapes.of(op.result) == VARYING:
+        if op.kind.effects is Effect.NONE and self.strides.of(op.result) == VARYING:
             self.define(op.result, self._in_lanes(op))
             return
         results = self.builder.op(op.kind, *map(self.first, op.operands), attribute=op.attribute)
         for old, new in zip(op.results, results, strict=True):
             self.define(old, new)
-            if self.shapes.of(old) == "stepped":
-                scales = op.kind is ops.MUL
+            if self.strides.of(old) == "stepped":
+                scales = op.kind is ops.MUL or op.kind is ops.SHL
                 parts = [
-                    self.first(each) if scales and self.shapes.uniform(each) else self.step(each)
+                    self.first(each) if scales and self.strides.uniform(each) else self.step(each)
                     for each in op.operands
                 ]
                 self._steps[old] = self.builder.value(op.kind, *parts, attribute=op.attribute)
@@ -99,7 +99,7 @@ class Values:
         if not (isinstance(source, Scalar) and isinstance(result, Scalar)):
             raise NotVectorised("threads use different pointers, tensors or dimensions here", op.span)
         operands = [self.operand(each) for each in op.operands]
-        if kind is ops.SELECT and self.shapes.uniform(op.operands[0]):
+        if kind is ops.SELECT and self.strides.uniform(op.operands[0]):
             return self.builder.select(operands[0], *map(arithmetic.spread, operands[1:]))
         if kind is ops.SELECT:
             return arithmetic.select(operands[0], operands[1], operands[2], result)

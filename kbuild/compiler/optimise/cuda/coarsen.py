@@ -12,13 +12,15 @@ from collections.abc import Sequence
 
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies
+from kbuild.compiler.indices.accesses import MEMORY_OPS
 from kbuild.compiler.indices.affine import materialise
 from kbuild.compiler.indices.ranges import is_integer
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Effect, Function, Op, OpKind, Region, Value
 from kbuild.compiler.optimise.canonical import CanonicalSums
-from kbuild.compiler.optimise.cuda.gpu_ops import QUAD, QUAD_START, READ, WRITE
+from kbuild.compiler.optimise.cuda.gpu_ops import QUAD
+from kbuild.compiler.optimise.scalar_accesses import is_access
 
 
 class Lane(CanonicalSums):
@@ -32,7 +34,7 @@ class Lane(CanonicalSums):
         self.values = dict(zip(kernel.parameters, builder.function.parameters, strict=False))
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        if op.kind is QUAD_START:
+        if op.kind is ops.QUAD_START:
             return (self._quad_start(*self.operands(op)),)
         return (self.index[op.attribute],) if op.kind is ops.GLOBAL_INDEX else super().rewrite(op)
 
@@ -49,10 +51,7 @@ def guards(region: Region, threads: Uniformity) -> dict[Op, bool]:
     for op in region.ops:
         if op.kind is not ops.IF or Varies.TIME in threads.paths(op) or not threads.paths(op) & Varies.THREAD:
             continue
-        busy = [
-            any(inner.kind in (READ, WRITE, ops.LOAD, ops.STORE, ops.ATOMIC) for inner in arm.walk())
-            for arm in op.regions
-        ]
+        busy = [any(is_access(inner) or inner.kind in MEMORY_OPS for inner in arm.walk()) for arm in op.regions]
         if busy[0] != busy[1] and _compares_integers(op.operands[0], threads):
             found |= {op: busy[0]} | guards(op.regions[busy[1]], threads)
     return found

@@ -2,13 +2,12 @@
 
     read %t, 16 * %i;  read %t, 16 * %i + 4; ...      ->      one 16-byte load
 
-Rows longer than that pass through shared memory, so that a warp still moves one contiguous stretch at a time.
+Rows longer than that pass through shared memory, so that a warp still moves one contiguous piece at a time.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
 from itertools import islice
 from math import gcd, prod
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from typing import NamedTuple
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies
-from kbuild.compiler.indices.affine import Affines
+from kbuild.compiler.indices.affine import Affine, Affines, materialise
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.control import is_loop, max_trip_count
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Value, zero
@@ -24,13 +23,16 @@ from kbuild.compiler.ir.numbers import SHORT_SUM
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import FLOAT, INT, UINT, VOID
 from kbuild.compiler.optimise.cuda.deferred_atomics import DeferredAtomics
-from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, READ, READING, WARP, WRITE, address, helper
-from kbuild.compiler.optimise.cuda.grouping import Group, groups
+from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, READING, WARP, address, helper
 from kbuild.compiler.optimise.cuda.layouts import WIDEST, Layout
-from kbuild.compiler.optimise.cuda.sums import Sums, Terms
-from kbuild.compiler.optimise.runs import runs_each_turn_out
+from kbuild.compiler.optimise.cuda.schedule import Schedule
+from kbuild.compiler.optimise.cuda.sums import Span, Sums, Terms
+from kbuild.compiler.optimise.grouping import Grouping
+from kbuild.compiler.optimise.runs import runs_iterations_whole
+from kbuild.compiler.optimise.scalar_accesses import READ, is_access, place_of
 from kbuild.diagnostics import Note
 
+_MAX_CONSTANT = 1 << 20  # the host leaves this much room below 2^31, so that a base without it cannot overflow
 _MAX_STAGED_ROW = 256
 _MAX_KEY_OPS = 32
 _KEEPING_KEYS = (ops.MUL, ops.ADD, ops.SUB, ops.CAST)
@@ -46,73 +48,71 @@ class _Piece(NamedTuple):
 
 
 class Combine(Rewriter):
-    """`tiled` promises blocks of whole warps along x. A `persistent` kernel is one loop over the blocks' work."""
+    """A tiled kernel has blocks of whole warps along x. A persistent one is one loop over the blocks' work."""
 
-    def __init__(
-        self,
-        kernel: Function,
-        layouts: dict[TensorPath, Layout],
-        owned: set[TensorPath],
-        tables: list[TensorPath],
-        replicated: Iterable[TensorPath],
-        tiled: bool,
-        persistent: bool,
-    ) -> None:
+    def __init__(self, kernel: Function, schedule: Schedule) -> None:
         super().__init__(kernel, {})
-        self.layouts = layouts
-        self.owned = owned
-        self.tiled = tiled
-        self.persistent = persistent
+        self.layouts, self.private = schedule.layouts, schedule.form.private
+        self.tiled, self.persistent = schedule.tiling is not None, schedule.persistent
         self.affines = Affines()
-        self.threads = Uniformity(kernel, lambda op: steady(op, layouts))
-        self.sums = Sums(self.builder, layouts, tables, replicated)
+        self.grouping = Grouping(self._locate)
+        self.threads = uniformity_of(kernel, schedule.layouts)
+        self.sums = Sums(self.builder, schedule.layouts, schedule.tables, schedule.sharing)
         self.until_the_end = DeferredAtomics(self, self.builder.region)
-        self.until_the_turn_ends: DeferredAtomics | None = None
-        self.turns = {op.regions[0]: op for op in kernel.body.walk() if is_loop(op)}
+        self.until_the_next_iteration: DeferredAtomics | None = None
+        self.owners = {op.regions[0]: op for op in kernel.body.walk() if is_loop(op)}
         self.read: dict[Op, Value] = {}
-        self.places: dict[Op, Group] = {}
+        self.places: dict[Op, Span] = {}
         self.added_by_each_lane: set[TensorPath] = set()  # somewhere, with no sum over the warp
         self.loops: list[Op] = []  # around what is being rewritten
         self.longest_row = 0  # that is staged
         self.remarks: dict[Note, None] = {}
 
+    def _locate(self, op: Op) -> tuple[Affine, int]:
+        form = self.affines.of(place_of(op).offset)
+        return (form._replace(constant=0), form.constant) if abs(form.constant) < _MAX_CONSTANT else (form, 0)
+
+    def _base(self, group: Span) -> Value:
+        return materialise(self.builder, group.base.substitute(self.get))
+
     def rewrite_all(self, old_ops: Iterable[Op]) -> None:
         old_ops = list(old_ops)
-        self.places |= {group.place: group for group in groups(old_ops, self.affines)}
+        self.places |= {group.op: group for group in self.grouping.of(old_ops)}
         super().rewrite_all(old_ops)
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        if op.kind is READ or op.kind is WRITE:
+        if is_access(op):
             if group := self.places.get(op):
-                (self._read if op.kind is READ else self._change)(group, op)
+                (self._read if op.kind is READ else self._write)(group, op)
             return (self.read[op],) if op.kind is READ else ()
         if op.regions or op.kind.terminates or op.kind is ops.FENCE or Effect.COOPERATES in op.kind.effects:
             self.sums.send()
         if op.kind is ops.RETURN and self.builder.region is self.builder.function.body:
             self.until_the_end.send(self.sums, self.tiled)
             self.sums.close_tables()
-        if op.kind is ops.CONTINUE and self.until_the_turn_ends:
-            self.until_the_turn_ends.send(self.sums, False)
+        if op.kind is ops.CONTINUE and self.until_the_next_iteration:
+            self.until_the_next_iteration.send(self.sums, False)
         return super().rewrite(op)
 
     def rewrite_region(self, old: Region) -> Region:
-        if old not in self.turns:
+        if old not in self.owners:
             return super().rewrite_region(old)
-        outer, span = self.until_the_turn_ends, self.builder.span
+        outer, span = self.until_the_next_iteration, self.builder.span
         with self.builder.inside(self.region_like(old)) as new:
-            self.until_the_turn_ends = DeferredAtomics(self, new) if runs_each_turn_out(self.turns[old]) else None
-            self.loops.append(self.turns[old])
+            self.until_the_next_iteration = (
+                DeferredAtomics(self, new) if runs_iterations_whole(self.owners[old]) else None
+            )
+            self.loops.append(self.owners[old])
             self.rewrite_all(old.ops)
             self.loops.pop()
-        self.until_the_turn_ends, self.builder.span = outer, span
+        self.until_the_next_iteration, self.builder.span = outer, span
         return new
 
-    def _remark(self, group: Group, what: str) -> None:
-        self.remarks[Note(f"`{self.layouts[group.access.tensor].use.name}` {what}", next(iter(group.members)).span)] = (
-            None
-        )
+    def _remark(self, group: Span, what: str) -> None:
+        name = self.layouts[group.access.tensor].use.name
+        self.remarks[Note(f"`{name}` {what}", next(iter(group.members)).span)] = None
 
-    def _read(self, group: Group, op: Op) -> None:
+    def _read(self, group: Span, op: Op) -> None:
         builder, constants = self.builder, sorted(set(group.members.values()))
         with builder.inside(Region()) as done:
             found: dict[int, Value] = {}
@@ -121,34 +121,34 @@ class Combine(Rewriter):
             builder.op(ops.YIELD, *(found[constant] for constant in constants))
         with builder.inside(Region()) as skipped:
             builder.op(ops.YIELD, *[zero(group.access.type)] * len(constants))
-        found = dict(zip(constants, builder.if_(self.get(group.enabled), done, skipped), strict=True))
+        found = dict(zip(constants, builder.if_(self.get(group.place.enabled), done, skipped), strict=True))
         self.read |= {member: found[constant] for member, constant in group.members.items()}
 
-    def _change(self, group: Group, op: Op) -> None:
+    def _write(self, group: Span, op: Op) -> None:
         builder, values = self.builder, dict[int, Value]()
         for member, constant in group.members.items():
             value = self.get(member.operands[3])
             values[constant] = (
                 builder.add(values[constant], value) if group.access.kind == "add" and constant in values else value
             )
-        shared = group.access.kind == "add" and group.access.tensor not in self.owned and _size(group) >= 4
+        shared = group.access.kind == "add" and group.access.tensor not in self.private and _size(group) >= 4
         if shared and self._sum(
             group, op, {at: value for at, value in values.items() if value is not zero(value.type)}
         ):
             return
         self.added_by_each_lane.add(group.access.tensor)
         self.sums.long_runs.add(group.access.tensor)
-        with builder.when(self.get(group.enabled)):
+        with builder.when(self.get(group.place.enabled)):
             if shared and self.layouts[group.access.tensor].use.only_added:
                 self._pass_halo(group, op, values)
-            with self.sums.unless_in_table(group.access, lambda: group.offset(builder, self.get), values):
+            with self.sums.unless_in_table(group.access, lambda: self._base(group), values):
                 for piece in self._pieces(group, op, sorted(values)):
                     self._move(group, op, piece, values)
 
-    def _sum(self, group: Group, op: Op, values: dict[int, Value]) -> bool:
-        """If a warp's lanes are likely to share the address."""
-        atoms = [atom for atom, _ in group.base.terms]
-        if group.access.tensor in self.sums.tables and not self.threads.of(*atoms, group.enabled):
+    def _sum(self, group: Span, op: Op, values: dict[int, Value]) -> bool:
+        """Sums the terms first, if a warp's lanes are likely to share the address. Says whether it did."""
+        atoms = list(group.base.atoms)
+        if group.access.tensor in self.sums.tables and not self.threads.of(*atoms, group.place.enabled):
             self._remark(group, "is summed in registers, then over the block")
             own_loops = self.loops[1:] if self.persistent else self.loops
             self.until_the_end.add(group, values, many=prod(map(max_trip_count, own_loops)) > SHORT_SUM)
@@ -160,9 +160,9 @@ class Combine(Rewriter):
         self._remark(group, "is summed over the warp before it is added")
         if self.persistent or self._visits(keys) > SHORT_SUM:
             self.sums.long_runs.add(group.access.tensor)
-        turn, together = self.until_the_turn_ends, self._converged(op)
-        if keys and turn and turn.scope is not self.builder.region and self.threads.reached(op) & lanes:
-            turn.add(group, values, keys)
+        deferred, together = self.until_the_next_iteration, self._converged(op)
+        if keys and deferred and deferred.scope is not self.builder.region and self.threads.reached(op) & lanes:
+            deferred.add(group, values, keys)
         else:
             terms = Terms.of(group, self.builder, self.get, values)
             found = tuple(self.builder.cast(self.get(key), UINT) for key in keys)
@@ -198,13 +198,13 @@ class Combine(Rewriter):
     def _converged(self, op: Op) -> bool:
         return self.tiled and Varies.X not in self.threads.reached(op)
 
-    def _row(self, group: Group, op: Op) -> int:
+    def _row(self, group: Span, op: Op) -> int:
         """The bytes between one lane's offset and the next one's, if the whole warp is here and that is constant."""
         varying = [(atom, factor) for atom, factor in group.base.terms if Varies.X in self.threads.of(atom)]
         lane = len(varying) == 1 and varying[0][0].op is not None and varying[0][0].op.kind is ops.THREAD_INDEX
         return max(varying[0][1], 0) if lane and self._converged(op) else 0
 
-    def _pass_halo(self, group: Group, op: Op, values: dict[int, Value]) -> None:
+    def _pass_halo(self, group: Span, op: Op, values: dict[int, Value]) -> None:
         """A stencil's terms for a neighbouring lane's elements go to that lane, to join its own."""
         builder, row = self.builder, self._row(group, op)
         lane = builder.value(ops.THREAD_INDEX, attribute=0)
@@ -220,22 +220,28 @@ class Combine(Rewriter):
                 with builder.when(builder.eq(lane, 0 if distance < 0 else WARP - 1)):
                     builder.op(ops.ATOMIC, self._address(group, op, constant), term, attribute=ops.ADD)
 
-    def _address(self, group: Group, op: Op, constant: int) -> Value:
+    def _address(self, group: Span, op: Op, constant: int) -> Value:
         tensor = self.sums.target(group.access.tensor, self.get(op.operands[1]))
-        return address(self.builder, tensor, group.offset(self.builder, self.get), constant, group.access.type)
+        return address(self.builder, tensor, self._base(group), constant, group.access.type)
 
-    def _alignment(self, group: Group) -> tuple[int, bool]:
-        """What the base address is a multiple of; and False if that holds only where the strides are kind."""
+    def _alignment(self, group: Span) -> tuple[int, bool]:
+        """What the base address is a multiple of; and False if that holds only where strides and offsets are kind."""
         layout = self.layouts[group.access.tensor]
-        pitches = [factor for atom, factor in group.base.terms if _is_pitch(atom)]
-        others = [factor for atom, factor in group.base.terms if not _is_pitch(atom)]
-        hoped = reduce(gcd, [group.base.constant, *others], layout.alignment)
-        return hoped, all(factor * layout.pitch_alignment % hoped == 0 for factor in pitches)
+        sure, hoped = [group.base.constant], []
+        for atom, factor in group.base.terms:
+            if _is_pitch(atom):
+                hoped.append(factor * layout.pitch_alignment)
+            elif self.tiled and layout.row and not self.threads.of(atom) & (Varies.X | Varies.TIME):
+                hoped.append(factor)  # such as the start of a row in a flat tensor
+            else:
+                sure.append(factor)
+        alignment = gcd(layout.alignment, *sure)
+        return alignment, all(factor % alignment == 0 for factor in hoped)
 
-    def _pieces(self, group: Group, op: Op, constants: list[int]) -> Iterator[_Piece]:
+    def _pieces(self, group: Span, op: Op, constants: list[int]) -> Iterator[_Piece]:
         size, layout = _size(group), self.layouts[group.access.tensor]
-        verb = {"read": "Read" if layout.use.written else "ReadOnly", "write": "Write", "add": "Add"}[group.access.kind]
-        wide_verb = "AddOwned" if verb == "Add" and group.access.tensor in self.owned else verb
+        verb = {"read": "ReadOnly" if layout.is_constant else "Read", "write": "Write", "add": "Add"}[group.access.kind]
+        wide_verb = "AddOwned" if verb == "Add" and group.access.tensor in self.private else verb
         row, direct = self._row(group, op), _UNSTAGED_READS if op.kind is READ else WIDEST
         whole_row = constants == list(range(constants[0], constants[0] + row, size)) and row % 4 == 0
         if whole_row and (row > direct or row & row - 1) and row <= _MAX_STAGED_ROW and layout.row:
@@ -258,7 +264,7 @@ class Combine(Rewriter):
                 remaining.difference_update(run)
             yield _Piece(run, wide_verb, certain) if run else _Piece([constant], verb, True)
 
-    def _move(self, group: Group, op: Op, piece: _Piece, values: dict[int, Value] | None = None) -> tuple[Value, ...]:
+    def _move(self, group: Span, op: Op, piece: _Piece, values: dict[int, Value] | None = None) -> tuple[Value, ...]:
         builder, span = self.builder, types.array(group.access.type, len(piece.constants))
         operands = [self._address(group, op, piece.constants[0])]
         operands += [builder.make(span, [values[constant] for constant in piece.constants])] if values else []
@@ -270,25 +276,24 @@ class Combine(Rewriter):
         )
 
 
-def steady(op: Op, layouts: dict[TensorPath, Layout]) -> bool:
-    """Shared memory counts, since a kernel that has any makes nothing but guesses from the answer."""
-    if op.kind is READ:
-        return not layouts[op.attribute.tensor].use.written
-    return op.kind is ops.LOAD and origin_of(op.operands[0]) is ops.SHARED
+def uniformity_of(kernel: Function, layouts: dict[TensorPath, Layout]) -> Uniformity:
+    """Shared memory counts as constant, since a kernel that has any makes nothing but guesses from the answer."""
+
+    def reads_constant(op: Op) -> bool:
+        if op.kind is READ:
+            return layouts[op.attribute.tensor].is_constant
+        return op.kind is ops.LOAD and origin_of(op.operands[0]) is ops.SHARED
+
+    return Uniformity(kernel, reads_constant)
 
 
-def _size(group: Group) -> int:
+def _size(group: Span) -> int:
     return types.layout(group.access.type).size
 
 
 def _is_pitch(atom: Value) -> bool:
-    """A stride that is known only at run time, or a multiple of one."""
+    """Whether it is a stride that is known only at run time, or a multiple of one."""
     op = atom.op
-    if op and op.kind is ops.MUL:
+    if op and op.kind in (ops.MUL, ops.CAST):
         return any(map(_is_pitch, op.operands))
-    return (
-        op is not None
-        and op.kind is ops.CAST
-        and (source := op.operands[0].op) is not None
-        and source.kind is ops.TENSOR_STRIDE
-    )
+    return op is not None and op.kind is ops.TENSOR_STRIDE

@@ -8,25 +8,25 @@ Those whose address never varies are kept until the kernel ends.
 from __future__ import annotations
 
 from collections.abc import Hashable
+from functools import partial
 from typing import NamedTuple
 
 from kbuild.compiler.ir.nodes import Region, Value, constant
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, DOUBLE, FLOAT, UINT, Type
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, helper
-from kbuild.compiler.optimise.cuda.grouping import Group
-from kbuild.compiler.optimise.cuda.sums import Sums, Terms
+from kbuild.compiler.optimise.cuda.sums import Span, Sums, Terms
 
 Keys = tuple[Value, ...]  # all that an address is worked out from, but for what never varies
 
 
-class _Tally(NamedTuple):
-    group: Group
+class _Pending(NamedTuple):
+    group: Span
     variables: dict[int, Value]  # by their offsets from the group's base
 
 
 class _Batch(NamedTuple):
-    tallies: dict[Hashable, _Tally]
+    pending: dict[Hashable, _Pending]
     used: Value  # a variable, like the keys
     keys: list[Value]
 
@@ -44,7 +44,7 @@ class DeferredAtomics:
         with self.builder.inside(self.scope):
             return self.builder.variable(type, name, constant(type, -0.0))  # adding to +0.0 would not fold away
 
-    def add(self, group: Group, values: dict[int, Value], keys: Keys = (), many: bool = False) -> None:
+    def add(self, group: Span, values: dict[int, Value], keys: Keys = (), many: bool = False) -> None:
         """If it may run `many` times, each add passes what it lost to rounding on to the next, as in Kahan's sum."""
         builder = self.builder
         if keys not in self.batches:
@@ -59,8 +59,12 @@ class DeferredAtomics:
             op = None if value in keys else value.op
             return (op.kind, op.attribute, *map(shape, op.operands)) if op else value
 
-        place = group.access.tensor, shape(group.enabled), *((shape(atom), step) for atom, step in group.base.terms)
-        variables = batch.tallies.setdefault((group.base.constant, *place), _Tally(group, {})).variables
+        place = (
+            group.access.tensor,
+            shape(group.place.enabled),
+            *((shape(atom), step) for atom, step in group.base.terms),
+        )
+        variables = batch.pending.setdefault((group.base.constant, *place), _Pending(group, {})).variables
         for offset, value in values.items():
             if offset not in variables:
                 variables[offset] = self._variable(value.type, "sum")
@@ -89,13 +93,7 @@ class DeferredAtomics:
                 self._post(sums, batch, known, tuple(adopted))
 
     def _post(self, sums: Sums, batch: _Batch, known: dict[Value, Value], keys: Keys | None) -> None:
-        builder = self.builder
-
-        def again(value: Value) -> Value:
-            if value in known or value.op is None:
-                return known.get(value) or self.rewriter.get(value)
-            return builder.value(value.op.kind, *map(again, value.op.operands), attribute=value.op.attribute)
-
-        for group, variables in batch.tallies.values():
+        builder, again = self.builder, partial(self.rewriter.recompute, known=known)
+        for group, variables in batch.pending.values():
             sums.post(Terms.of(group, builder, again, {at: builder.load(each) for at, each in variables.items()}), keys)
         sums.send()

@@ -9,14 +9,13 @@ its one `if` is taken, so it serves as the interior of a tiled variant and no mo
 from __future__ import annotations
 
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies
-from kbuild.compiler.indices.accesses import global_axis
-from kbuild.compiler.indices.affine import materialise
+from kbuild.compiler.indices.affine import Affine, materialise
+from kbuild.compiler.indices.launch import axes_behind, global_axis
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, constant
 from kbuild.compiler.ir.types import BOOL, INT, UINT
 from kbuild.compiler.optimise.canonical import CanonicalSums
-from kbuild.compiler.optimise.cuda.gpu_ops import QUAD, QUAD_START
-from kbuild.compiler.optimise.cuda.layouts import axes_behind
+from kbuild.compiler.optimise.cuda.gpu_ops import QUAD
 from kbuild.compiler.passes.tidy import tidy
 
 
@@ -35,7 +34,7 @@ class _Splitter(CanonicalSums):
     def __init__(self, kernel: Function) -> None:
         super().__init__(kernel, {})
         self.threads = Uniformity(kernel, lambda op: False)
-        self.sizes: dict[Value, Value] = {}  # by their quotients
+        self.sizes: dict[Affine, Affine] = {}  # by their quotients
         self.assumed: Value = constant(BOOL, True)
         self.sharing: set[Op] = set()  # the divisions that `assumed` covers
         self.assuming = True
@@ -62,7 +61,7 @@ class _Splitter(CanonicalSums):
             return (materialise(self.builder, column, index.type),)
         if op.kind is ops.MUL:  # as in `i - row * n`, which is another way to write the remainder
             for row, size in (self.operands(op), self.operands(op)[::-1]):
-                if self.sizes.get(self.affines.plain(row)) is self.affines.plain(size):
+                if self.sizes.get(self.affines.of(row)) == self.affines.of(size):
                     return (self._times(row, size),)
         return super().rewrite(op)
 
@@ -83,11 +82,12 @@ class _Splitter(CanonicalSums):
             return None
         if isinstance(size, Constant) and (size.number % QUAD or size.number <= 0):
             return None
-        terms = (builder.value(QUAD_START, own[0]), 1), *rest.items()
+        terms = (builder.value(ops.QUAD_START, own[0]), 1), *rest.items()
         start = materialise(builder, form._replace(terms=terms), index.type)
         if self.assuming:
             self.sharing.add(division)
             fits = builder.and_(builder.lt(0, size), builder.eq(builder.mod(size, QUAD), 0))
             self.assumed = builder.and_(self.assumed, builder.and_(fits, builder.lt(-1, builder.cast(start, INT))))
-        self.sizes[row := builder.div(start, size)] = self.affines.plain(size)
+        row = builder.div(start, size)
+        self.sizes[self.affines.of(row)] = self.affines.of(size)
         return row

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
 from itertools import product
-from typing import NamedTuple
 
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies, axis
 from kbuild.compiler.ir import ops, types
@@ -20,19 +19,7 @@ from kbuild.compiler.ir.nodes import Function, Op, Region, Value, constant
 from kbuild.compiler.ir.types import UINT
 from kbuild.compiler.optimise.cuda.coarsen import Jam, Lane, guards
 from kbuild.compiler.optimise.cuda.gpu_ops import WARP
-
-WARPS = 4  # in a block of a tiled variant, whose shape is (WARP, WARPS)
-
-
-class Tiling(NamedTuple):
-    axes: tuple[int, ...]  # of the launch that the kernel uses; a warp lies along the first
-    lanes: tuple[int, int]  # how many of the user's threads each thread runs, along the first two
-
-    @property
-    def tile(self) -> dict[int, int]:
-        """How many of the user's threads a block runs, along each axis."""
-        along, across = WARP * self.lanes[0], WARPS * self.lanes[1]
-        return dict(zip(self.axes, (along, across, 1) if self.axes[1:] else (along * WARPS,), strict=False))
+from kbuild.compiler.optimise.cuda.schedule import WARPS, Tiling
 
 
 def _with_extent(kernel: Function, *more: Value) -> tuple[Builder, list[Value]]:
@@ -44,7 +31,7 @@ def _with_extent(kernel: Function, *more: Value) -> tuple[Builder, list[Value]]:
 
 @contextmanager
 def _blocks(builder: Builder, counts: list[Value], persistent: bool) -> Iterator[list[Value]]:
-    """Gives the block's place among `counts`. A persistent block takes many in turn, and so keeps its sums longer."""
+    """Gives the block's place among `counts`. A persistent block takes many, and so keeps its sums longer."""
     own = builder.value(ops.BLOCK_INDEX, attribute=0)
     flat = Value(UINT, "block") if persistent else own
     with builder.inside(Region(*[flat] * persistent)) as body:
@@ -109,10 +96,10 @@ class _Warp:
         exists = reduce(builder.and_, [builder.lt(index[each], self.extent[each]) for each in index])
         return _Tiled(kernel, builder, index, like), exists
 
-    def one_by_one(self, turn: Value) -> None:
+    def one_by_one(self, number: Value) -> None:
         builder, width = self.builder, self.tiling.lanes[0]
-        along = builder.add(builder.mul(builder.mod(turn, width), WARP), self.lane)
-        thread, exists = self._thread(self.kernel, along, builder.div(turn, width))
+        along = builder.add(builder.mul(builder.mod(number, width), WARP), self.lane)
+        thread, exists = self._thread(self.kernel, along, builder.div(number, width))
         with builder.when(exists):
             thread.rewrite_all(self.kernel.body.ops[:-1])
 
@@ -131,9 +118,9 @@ class _Warp:
         with builder.inside(Region()) as interior:
             Jam(lanes, threads, Varies(apart), assumed).ops(kernel.body.ops[:-1], {})
         with builder.inside(Region()) as edge:
-            with builder.inside(Region(Value(UINT, "turn"))) as turns:
-                self.one_by_one(turns.arguments[0])
-            builder.for_(turns, *(constant(UINT, each) for each in (0, len(lanes), 1)), hints=ops.Loop(unroll=1))
+            with builder.inside(Region(Value(UINT, "thread"))) as repeated:
+                self.one_by_one(repeated.arguments[0])
+            builder.for_(repeated, *(constant(UINT, each) for each in (0, len(lanes), 1)), hints=ops.Loop(unroll=1))
         builder.if_(inside, interior, edge)
 
 

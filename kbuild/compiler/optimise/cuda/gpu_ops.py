@@ -1,27 +1,16 @@
-"""Ops that exist only in a variant, between its passes and the CUDA printer."""
+"""Calls to the runtime's helpers, which exist only in a variant, between its passes and the CUDA printer."""
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from kbuild.compiler.analysis.paths import TensorPath
-from kbuild.compiler.ir import rules, types
+from kbuild.compiler.ir import types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Effect, OpKind, Value
-from kbuild.compiler.ir.types import UINT, VOID, Scalar, Type
+from kbuild.compiler.ir.types import VOID, Type
 
 WARP = 32
-
-
-class Scalars(NamedTuple):
-    """The attribute of an access to one scalar of a tensor."""
-
-    kind: Literal["read", "write", "add"]
-    tensor: TensorPath
-    type: Scalar
-
-    def __repr__(self) -> str:
-        return f"{self.kind} {self.type}"
+QUAD = 4  # neighbouring threads, which `quad_start` gives the same index
 
 
 class Helper(NamedTuple):
@@ -35,21 +24,9 @@ class Helper(NamedTuple):
         return f"{self.name}<{', '.join(map(str, self.arguments))}>" if self.arguments else self.name
 
 
-def _access(operands: tuple[Value, ...], access: Scalars) -> list[Type]:
-    return [access.type] if access.kind == "read" else []
-
-
 def _helper(operands: tuple[Value, ...], helper: Any) -> list[Type]:
     return [] if helper.result is VOID else [helper.result]
 
-
-# (whether to do it, tensor, uint offset in bytes[, value]). A read that is not done gives zero.
-READ = OpKind("read", _access, Effect.READS)
-WRITE = OpKind("change", _access, Effect.READS | Effect.WRITES)
-
-# (a thread's index), rounded down to a multiple of QUAD: the same for that many neighbours.
-QUAD = 4
-QUAD_START = OpKind("quad_start", rules.fixed([UINT], UINT))
 
 PURE = OpKind("pure_helper", _helper)
 READING = OpKind("reading_helper", _helper, Effect.READS)

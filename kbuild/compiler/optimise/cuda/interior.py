@@ -9,36 +9,31 @@ from __future__ import annotations
 
 from functools import reduce
 
-from kbuild.compiler.analysis.uniformity import Uniformity, Varies
-from kbuild.compiler.indices.accesses import global_axis
-from kbuild.compiler.indices.affine import Affines, subscript_form
+from kbuild.compiler.analysis.uniformity import inputs_of
+from kbuild.compiler.indices.launch import global_axis, launch_index
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Function, Op, Value
 from kbuild.compiler.ir.types import INT, UINT
 from kbuild.compiler.optimise.canonical import CanonicalSums
+from kbuild.compiler.optimise.form import Form
 from kbuild.compiler.passes.tidy import tidy
 
 
-def without_clamps(kernel: Function) -> Function:
-    threads, affines = Uniformity(kernel, lambda op: False), Affines()
-    subscripts = [each for op in kernel.body.walk() if op.kind is ops.TENSOR_ELEMENT for each in op.operands[1:]]
-    pending = [atom for subscript in subscripts for atom, _ in subscript_form(affines, subscript).terms]
-    clamps: dict[Op, Value] = {}
+def without_clamps(form: Form) -> Function:
+    facts, clamps = form.facts, dict[Op, Value]()
+    pending = [atom for use in form.uses.values() for access in use.accesses for atom in access.atoms]
     for value in pending:
         op = value.op
         if op is None or op in clamps or op.kind not in (ops.MIN, ops.MAX, ops.CLAMP) or value.type not in (INT, UINT):
             continue
-        moving = [operand for operand in op.operands if threads.of(operand)]
-        if (
-            len(moving) == 1
-            and Varies.TIME not in threads.of(value)
-            and (op.kind is not ops.CLAMP or moving[0] is op.operands[0])
-        ):
-            atoms = [atom for atom, _ in affines.of(moving[0]).terms]
+        moving = [operand for operand in op.operands if not facts.is_fixed(operand)]
+        is_early = all(launch_index(each) or facts.is_fixed(each) for each in inputs_of([value]))
+        if len(moving) == 1 and is_early and (op.kind is not ops.CLAMP or moving[0] is op.operands[0]):
+            atoms = list(facts.affines.of(moving[0]).atoms)
             if any(global_axis(atom) is not None or (atom.op and atom.op.kind in (ops.MIN, ops.MAX)) for atom in atoms):
                 clamps[op] = moving[0]
                 pending += atoms
-    return tidy(_Unclamp(kernel, clamps).run()) if clamps else kernel
+    return tidy(_Unclamp(form.kernel, clamps).run()) if clamps else form.kernel
 
 
 class _Unclamp(CanonicalSums):

@@ -3,67 +3,34 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
 from itertools import accumulate
 from math import prod
 from operator import mul
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath
-from kbuild.compiler.indices.accesses import TensorUse, global_axis
-from kbuild.compiler.indices.affine import Affine
+from kbuild.compiler.indices.accesses import TensorUse
+from kbuild.compiler.indices.launch import step_along
 from kbuild.compiler.ir import types
-from kbuild.compiler.ir.nodes import Effect, Value
-from kbuild.compiler.optimise.cuda.gpu_ops import QUAD_START
 
 WIDEST = 16  # bytes that one instruction moves
 _MAX_ROW = 1 << 12
 
 
 class Layout(NamedTuple):
-    """Besides these: it spans less than 2 GB, and if it is written, it overlaps no other."""
+    """Besides these: it spans less than 2 GB, and if it is written, it overlaps none but its aliases."""
 
     use: TensorUse
     strides: dict[int, int]  # in bytes, by dimension
     alignment: int = 1  # of its data
     pitch_alignment: int = 1  # of its other strides
     row: int = 0  # the bytes that neighbouring threads are apart, if they cover them densely
+    aliases: frozenset[TensorPath] = frozenset()  # the tensors that it may be the same view as, as in a call in place
 
-
-def axes_behind(values: Iterable[Value]) -> set[int]:
-    """Those of the thread's indices that the values are worked out from, not through memory, loops or quads."""
-    pending = list(values)
-    seen = set(pending)
-    for value in pending:
-        if value.op and value.op.kind.effects is Effect.NONE and value.op.kind is not QUAD_START:
-            pending += [operand for operand in value.op.operands if operand not in seen]
-            seen.update(value.op.operands)
-    return {axis for value in pending if (axis := global_axis(value)) is not None}
-
-
-def step_along(subscript: Affine, axis: int) -> int:
-    """What it grows by from one thread to the next; 0 if that is not constant, as in `i - i / n * n`."""
-    step = sum(coefficient for atom, coefficient in subscript.terms if global_axis(atom) == axis)
-    return 0 if step and axis in axes_behind(atom for atom, _ in subscript.terms if global_axis(atom) is None) else step
-
-
-def _leading_dimension(use: TensorUse) -> int | None:
-    """The last whose subscript is not always constant."""
-    if len({len(access.subscripts) for access in use.accesses}) != 1 or use.escapes:
-        return None
-    varying = [index for access in use.accesses for index, subscript in enumerate(access.subscripts) if subscript.terms]
-    return max(varying, default=None)
-
-
-def fastest_axis(uses: dict[TensorPath, TensorUse], axes: set[int]) -> int:
-    """The one that a warp should lie along: x, unless the kernel's last subscripts follow another."""
-    votes: Counter[int] = Counter()
-    for use in uses.values():
-        if (leading := _leading_dimension(use)) is not None:
-            votes.update(
-                axis for access in use.accesses for axis in axes if step_along(access.subscripts[leading], axis)
-            )
-    return max(sorted(axes), key=votes.__getitem__)
+    @property
+    def is_constant(self) -> bool:
+        """Whether nothing writes it during the launch."""
+        return not self.use.written and not self.aliases
 
 
 def strided_layout(use: TensorUse) -> Layout:
@@ -75,13 +42,13 @@ def strided_layout(use: TensorUse) -> Layout:
 
 def dense_layout(use: TensorUse, axis: int) -> Layout:
     """Contiguous, as far as the subscripts tell the shape and something is gained by it."""
-    leading, size = _leading_dimension(use), types.layout(use.type.element).size
+    leading, size = use.leading_dimension, types.layout(use.type.element).size
     if leading is None:
         return strided_layout(use)
     count = len(use.accesses[0].subscripts)
     trailing = {tuple(each.constant for each in access.subscripts[leading + 1 :]) for access in use.accesses}
     lengths = [max(column) + 1 for column in zip(*trailing, strict=True)]
-    step = max(step_along(access.subscripts[leading], axis) for access in use.accesses)
+    step = max(abs(step_along(access.subscripts[leading], axis)) for access in use.accesses)
     covered = prod(lengths) == len(trailing) and min(map(min, filter(None, trailing)), default=0) == 0
     if step > 0 and covered and step * size * len(trailing) <= _MAX_ROW:
         strides = list(accumulate([size, *reversed(lengths)], mul))[::-1]
@@ -91,7 +58,7 @@ def dense_layout(use: TensorUse, axis: int) -> Layout:
 
 def layout_in_runs(use: TensorUse) -> Layout:
     """Contiguous in the last dimension, if a thread takes whole runs of it."""
-    leading, size = _leading_dimension(use), types.layout(use.type.element).size
+    leading, size = use.leading_dimension, types.layout(use.type.element).size
     if leading is None:
         return strided_layout(use)
     last = len(use.accesses[0].subscripts) - 1

@@ -1,8 +1,8 @@
-"""Makes every lane reach the end of each turn of a loop that adds atomically, where tallies.py sums their terms.
+"""Makes every lane reach the end of each iteration of a loop that adds atomically, where their terms are summed.
 
     for { if %c { continue %a };  ...;  continue %b }    ->    for { continue (if %c { %a } else { ...; %b }) }
 
-The rest of the turn is nested, not put behind a flag, so that what was the same in all lanes is still seen to be.
+The rest of the iteration is nested, not put behind a flag, so that what was the same in all lanes is still seen to be.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from kbuild.compiler.passes.exits import Exits
 _MAX_CONTINUES = 16
 
 
-def with_whole_turns(kernel: Function) -> Function:
+def reconverge_loops(kernel: Function) -> Function:
     exits = Exits()
 
     def can_nest(region: Region) -> bool:
@@ -50,7 +50,7 @@ class _Nest(Rewriter):
         return new
 
     def _rest(self, old_ops: Sequence[Op], around: tuple[tuple[Op, Sequence[Op]], ...]) -> Sequence[Value]:
-        """What the turn passes on. `around` has each branch that holds these ops, and what follows it."""
+        """What the iteration passes on. `around` has each branch that holds these ops, and what follows it."""
         builder = self.builder
         at, op = next((at, op) for at, op in enumerate(old_ops) if op.kind.terminates or self.exits.of(op))
         self.rewrite_all(old_ops[:at])

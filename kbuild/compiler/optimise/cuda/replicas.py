@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies
-from kbuild.compiler.indices.accesses import Access, TensorUse, launch_axes
+from kbuild.compiler.indices.accesses import Access, TensorUse
+from kbuild.compiler.indices.facts import Facts
+from kbuild.compiler.indices.launch import step_along
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.nodes import Function
 from kbuild.compiler.ir.types import DOUBLE, FLOAT, Vector
-from kbuild.compiler.optimise.cuda.layouts import step_along
 
 
 class Sharing(NamedTuple):
@@ -30,23 +30,24 @@ class Sharing(NamedTuple):
     table_bytes: int = 0
 
 
-def find_sharing(kernel: Function, summed: Iterable[TensorUse]) -> dict[TensorPath, Sharing]:
+def find_sharing(facts: Facts, summed: Iterable[TensorUse]) -> dict[TensorPath, Sharing]:
     """For those of the tensors, which are only added to, that may need replicas."""
-    axes = launch_axes(kernel)
+    axes = facts.axes
     shared = [
         use for use in summed if _can_be_replicated(use) and not all(_spreads(each, axes) for each in use.accesses)
     ]
     if not shared:
         return {}
-    threads = Uniformity(kernel, lambda op: op.kind is ops.LOAD)
-    tells_blocks_apart = any(op.kind is ops.BLOCK_INDEX for op in kernel.body.walk())
+    threads = Uniformity(facts.function, lambda op: op.kind is ops.LOAD)
+    tells_blocks_apart = any(kind is ops.BLOCK_INDEX for kind, _ in facts.indices)
     found = {}
     for use in shared:
         varies, dimensions = Varies.ALWAYS, -1  # what all of its adds have in common
         for access in use.accesses:
-            subscripts = access.element.operands[1:]
-            varies &= threads.of(*subscripts)
-            dimensions &= sum(1 << at for at, each in enumerate(subscripts) if threads.of(each) & ~Varies.TIME)
+            varies &= threads.of(*access.atoms)
+            dimensions &= sum(
+                1 << at for at, each in enumerate(access.subscripts) if threads.of(*each.atoms) & ~Varies.TIME
+            )
         if tells_blocks_apart and Varies.BLOCK in varies:
             varies = Varies.ALWAYS
         scalar_size = types.layout(use.type.element).alignment
@@ -57,7 +58,7 @@ def find_sharing(kernel: Function, summed: Iterable[TensorUse]) -> dict[TensorPa
 def _can_be_replicated(use: TensorUse) -> bool:
     """The replicas lie along a view's last dimension, which must be free."""
     rank = max(len(access.subscripts) for access in use.accesses) + isinstance(use.type.element, Vector)
-    return types.scalar_of(use.type.element) in (FLOAT, DOUBLE) and rank < types.MAX_RANK
+    return use.scalar in (FLOAT, DOUBLE) and rank < types.MAX_RANK and not use.is_flat
 
 
 def _spreads(access: Access, axes: set[int]) -> bool:

@@ -9,15 +9,19 @@ from itertools import groupby
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath
+from kbuild.compiler.indices.affine import Affine, materialise
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Region, SharedVariable, Value, constant, zero
 from kbuild.compiler.ir.types import BOOL, UINT, VOID, Scalar
-from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, READING, WARP, Scalars, address, helper
-from kbuild.compiler.optimise.cuda.grouping import Group
+from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, READING, WARP, address, helper
 from kbuild.compiler.optimise.cuda.layouts import Layout
+from kbuild.compiler.optimise.grouping import Group
+from kbuild.compiler.optimise.scalar_accesses import Scalars
 
 TABLE_BYTES = 4096  # a tensor that spans more is added to directly
+
+Span = Group[Affine, int]  # accesses at constant offsets in bytes from one base
 
 _WHOLE = constant(UINT, (1 << WARP) - 1)
 
@@ -30,9 +34,10 @@ class Terms(NamedTuple):
     values: dict[int, Value]  # by their offsets from `base`
 
     @staticmethod
-    def of(group: Group, builder: Builder, get: Callable[[Value], Value], values: dict[int, Value]) -> Terms:
+    def of(group: Span, builder: Builder, get: Callable[[Value], Value], values: dict[int, Value]) -> Terms:
         """`get` gives what stands here for one of the group's values."""
-        return Terms(group.access, get(group.enabled), get(group.tensor), group.offset(builder, get), values)
+        offset = materialise(builder, group.base.substitute(get))
+        return Terms(group.access, get(group.place.enabled), get(group.place.memory), offset, values)
 
 
 class _Table(NamedTuple):
@@ -56,8 +61,7 @@ class Sums:
         self.tables: dict[TensorPath, _Table] = {}
         for path in tables:
             use = layouts[path].use
-            scalar, tensor = types.scalar_of(use.type.element), self._parameter(path)
-            assert scalar
+            scalar, tensor = use.scalar, self._parameter(path)
             sums = types.array(scalar, TABLE_BYTES // types.layout(scalar).size)
             memory = builder.value(ops.SHARED, attribute=SharedVariable(f"{use.name}_sums", sums))
             (in_use,) = helper(builder, ACTING, "open_table", (), UINT, memory, tensor)

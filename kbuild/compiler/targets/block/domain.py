@@ -6,32 +6,26 @@ several by dividing by sizes, which is how three axes cover four dimensions.
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.integers import axis_of, either_way, is_number, is_wide, operands_of, uncast
+from kbuild.compiler.indices.affine import WORDS, Affine
+from kbuild.compiler.indices.digits import Digit, digit_of
+from kbuild.compiler.indices.facts import Facts
+from kbuild.compiler.indices.guards import Guard, orderings
+from kbuild.compiler.indices.terms import Product, Term, launch_size
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Constant, Op, Value, constant
-from kbuild.compiler.ir.types import BOOL, Scalar
+from kbuild.compiler.ir.nodes import FALSE, Constant, Function, Op, Region, Value, constant
+from kbuild.compiler.ir.types import BOOL, INT64, Scalar
 from kbuild.compiler.targets.block.dataflow import Dataflow, refusal
 
 MAX_DIMENSIONS = 4
 
-_MIRRORED = {ops.LT: ops.GT, ops.GT: ops.LT, ops.LE: ops.GE, ops.GE: ops.LE}
 _OWN_INDEX = "each subscript must be a component of `cudaBlockIdx() * cudaBlockDim() + cudaThreadIdx()`"
 _BOUNDS = "the index may be compared only with the size of its own dimension, to skip the threads that lie outside"
-
-# A product of dimensions' sizes, each by its number, and of integer parameters.
-_Extent = Counter[int | Value]
-
-
-class _Index(NamedTuple):
-    """`position / divisor % modulus`."""
-
-    axis: int
-    divisor: _Extent
-    modulus: _Extent | None = None
+# All of a kernel's tensors have one shape, so one term stands for a dimension's size in any of them.
+_SIZES = [Term("dimension", INT64, attribute=dimension) for dimension in range(MAX_DIMENSIONS)]
 
 
 class Elementwise(NamedTuple):
@@ -61,35 +55,43 @@ class _Domain:
         self.block_size = block_size
         self.accessed = {element.operands[0] for element in flow.elements}
         self.extents: dict[int, Value] = {}
-        self.dimensions: dict[int, list[int]] = defaultdict(list)  # for each axis, the fastest first
+        self.dimensions: dict[Affine, list[int]] = defaultdict(list)  # for each position, the fastest first
         first = flow.elements[0]
         self.rank = len(first.operands) - 1
         if self.rank > MAX_DIMENSIONS:
             raise refusal(flow.kernel, f"it has {self.rank} dimensions, and the limit is {MAX_DIMENSIONS}", first.span)
+        function = Function(flow.kernel.name, Region(*flow.scalars))
+        function.body.ops = flow.body
+        self.facts = Facts(function)
+        self.parameters = {self.facts.terms.of(each): each for each in flow.scalars if each.type in WORDS}
+        for op in flow.body:
+            if op.kind is ops.TENSOR_SIZE and (dimension := self.dimension_of(op)) is not None:
+                self.facts.terms.known[op.result] = _SIZES[dimension]
+        self.positions: dict[int, Affine] = {}  # the first spelling of each axis's
         own = self._subscripts(first)
         if not self._claim_dimensions(own):
             why = "these subscripts do not give each thread an element of its own"
             raise refusal(flow.kernel, why, first.span, _OWN_INDEX)
         for element in flow.elements:
-            if self._subscripts(element) != own:
+            if not all(map(_is_same, self._subscripts(element), own)) or len(element.operands) != self.rank + 1:
                 why = f"`{self._name(element)}` is subscripted here unlike `{self._name(first)}` before"
                 raise refusal(flow.kernel, why, element.span, "all accesses must have the same subscripts")
 
     def _name(self, element: Op) -> str:
         return self.flow.tensors[element.operands[0]].name
 
-    def _subscripts(self, element: Op) -> list[_Index]:
-        indices = [index for index in map(self._index, element.operands[1:]) if index]
+    def _subscripts(self, element: Op) -> list[Digit]:
+        indices = [index for index in map(self._index, map(self.facts.affines.of, element.operands[1:])) if index]
         if len(indices) < len(element.operands) - 1:
             why = f"`{self._name(element)}` is not accessed at the thread's own index"
             raise refusal(self.flow.kernel, why, element.span, _OWN_INDEX)
         return indices
 
-    def _claim_dimensions(self, subscripts: list[_Index]) -> bool:
+    def _claim_dimensions(self, subscripts: list[Digit]) -> bool:
         """Whether the subscripts from each axis are the digits of its position."""
-        for dimension in sorted(range(self.rank), key=lambda each: subscripts[each].divisor.total()):
-            axis, divisor, modulus = subscripts[dimension]
-            faster = self.dimensions[axis]
+        for dimension in sorted(range(self.rank), key=lambda each: len(subscripts[each].divisor.factors)):
+            position, divisor, modulus = subscripts[dimension]
+            faster = self.dimensions[position]
             if (faster and not subscripts[faster[-1]].modulus) or not self._is_size_of(divisor, faster):
                 return False
             if modulus and not self._is_size_of(modulus, [dimension]):
@@ -97,109 +99,78 @@ class _Domain:
             faster.append(dimension)
         return True
 
-    def _is_size_of(self, extent: _Extent, dimensions: list[int]) -> bool:
+    def _is_size_of(self, extent: Product, dimensions: list[int]) -> bool:
         """A parameter that stands where one dimension's size belongs gives that size from then on."""
-        left, unmatched = extent.copy(), []
+        unmatched = []
         for dimension in dimensions:
-            factor = dimension if left[dimension] else self.extents.get(dimension, dimension)
-            if left[factor]:
-                left[factor] -= 1
+            names = [
+                _SIZES[dimension],
+                *(term for term, value in self.parameters.items() if value is self.extents.get(dimension)),
+            ]
+            if rest := next(filter(None, (extent.over(Product(1, (name,))) for name in names if name)), None):
+                extent = rest
             else:
                 unmatched.append(dimension)
-        spare = list(left.elements())
-        if len(spare) == len(unmatched) == 1 and isinstance(spare[0], Value):
-            return self.extents.setdefault(unmatched[0], spare[0]) is spare[0]
-        return not spare and not unmatched
+        if len(unmatched) == 1 and (spare := self.parameters.get(extent.term)):
+            return self.extents.setdefault(unmatched[0], spare) is spare
+        return extent == Product() and not unmatched
 
     def dimension_of(self, size: Op) -> int | None:
         tensor, dimension = size.operands
         known = tensor in self.accessed and isinstance(dimension, Constant) and dimension.number < self.rank
         return int(dimension.number) if known and isinstance(dimension, Constant) else None
 
-    def _extent(self, value: Value, most: int = MAX_DIMENSIONS) -> _Extent | None:
-        value = uncast(value)
-        if value.op and value.op.kind is ops.TENSOR_SIZE:
-            return None if (dimension := self.dimension_of(value.op)) is None else Counter([dimension])
-        if most > 1 and (factors := operands_of(value, ops.MUL)):
-            left, right = (self._extent(factor, most - 1) for factor in factors)
-            return left + right if left and right else None
-        return Counter([value]) if value in self.flow.scalars and is_wide(value) else None
-
-    def _index(self, value: Value) -> _Index | None:
-        value = uncast(value)
-        if (axis := self._position_axis(value)) is not None:
-            return _Index(axis, Counter())
-        quotient = operands_of(value, ops.DIV)
-        operands = quotient or operands_of(value, ops.MOD) or _spelled_remainder(value)
-        whole, by = (self._index(operands[0]), self._extent(operands[1])) if operands else (None, None)
-        if whole is None or by is None or (whole.modulus and not by <= whole.modulus):
+    def _index(self, form: Affine) -> Digit | None:
+        """The digit of a thread's position that it is."""
+        digit = digit_of(self.facts, form)
+        if (position := self.facts.position(digit.whole)) is None:
             return None
-        if not quotient:
-            return whole._replace(modulus=by)
+        widths = [Product.of(launch_size(ops.BLOCK_SIZE, position.axis))]
+        widths += [Product(self.block_size[position.axis])] if self.block_size else []
         return (
-            None
-            if by == whole.modulus
-            else _Index(whole.axis, whole.divisor + by, whole.modulus and whole.modulus - by)
+            digit._replace(whole=self.positions.setdefault(position.axis, digit.whole))
+            if position.width in widths
+            else None
         )
-
-    def _position_axis(self, value: Value) -> int | None:
-        for start, thread in either_way(value, ops.ADD):
-            axis = axis_of(thread, ops.THREAD_INDEX)
-            for block, size in either_way(start, ops.MUL):
-                if axis is None or axis_of(block, ops.BLOCK_INDEX) != axis:
-                    continue
-                if axis_of(size, ops.BLOCK_SIZE) == axis or (
-                    self.block_size and is_number(size, self.block_size[axis])
-                ):
-                    return axis
-        return None
 
     def guards(self) -> dict[Value, Value]:
         """What each test of the bounds gives for a thread that is within them."""
         within: dict[Value, Value] = {}
-        by_limit: dict[tuple[Value, Value], list[Op]] = defaultdict(list)
-        for op in self.flow.body:
-            if op.kind not in _MIRRORED:
-                continue
-            left, right = map(uncast, op.operands)
-            kind, position, limit = (op.kind, left, right) if self._index(left) else (_MIRRORED[op.kind], right, left)
-            if kind in (ops.LE, ops.GT):  # as in `i <= size - 1`
-                difference = operands_of(limit, ops.SUB)
-                if not difference or not is_number(difference[1], 1):
-                    continue
-                limit = difference[0]
-            index, extent, below = self._index(position), self._extent(limit), kind in (ops.LT, ops.LE)
-            if index and kind in (ops.LT, ops.GE) and is_number(limit, 0):
-                within[op.result] = constant(BOOL, not below)
-            elif index and extent and extent == index.modulus:
-                within[op.result] = constant(BOOL, below)
-            elif index and extent and self._is_bound(index, extent):
-                within[op.result] = constant(BOOL, below)
-                by_limit[position, limit].append(op)
+        by_limit: dict[tuple[Affine, Affine], list[Op]] = defaultdict(list)
+        affines = self.facts.affines
+        for op, truth in ((op, truth) for op in self.flow.body if op.kind in ops.ORDERINGS for truth in (True, False)):
+            for left, right, slack in orderings(Guard(op.result, truth)):
+                position = affines.of(left)
+                limit = affines.of(right).plus(slack - position.constant)
+                index = self._index(position._replace(constant=0)) if position.constant >= 0 else None
+                size = self.facts.terms.of(limit.atom) if limit.atom else None
+                if index and limit == Affine(()):
+                    within[op.result] = constant(BOOL, not truth)
+                elif index and size and index.modulus and index.modulus.equals(Product.of(size)):
+                    within[op.result] = constant(BOOL, truth)
+                elif index and size and self._is_bound(index, Product.of(size)):
+                    within[op.result] = constant(BOOL, truth)
+                    by_limit[position._replace(constant=0), limit].append(op)
         for tests in by_limit.values():
             self._require_idle_outside(tests, within)
         return within
 
-    def _is_bound(self, index: _Index, extent: _Extent) -> bool:
-        dimensions, skipped = self.dimensions[index.axis], index.divisor.total()
+    def _is_bound(self, index: Digit, extent: Product) -> bool:
+        dimensions, skipped = self.dimensions[index.whole], len(index.divisor.factors)
         faster, slower = dimensions[:skipped], dimensions[skipped:]
         return not index.modulus and self._is_size_of(index.divisor, faster) and self._is_size_of(extent, slower)
 
     def _require_idle_outside(self, tests: list[Op], within: dict[Value, Value]) -> None:
         """Else the tensors may well differ in size, as when one is padded."""
-        failed = {op.result: constant(BOOL, not is_number(within[op.result], True)) for op in tests}
-        if not is_number(self.flow.assuming(within | failed).storing, False):
+        failed = {op.result: constant(BOOL, within[op.result] is FALSE) for op in tests}
+        if self.flow.assuming(within | failed).storing is not FALSE:
             why = "a thread that is outside this bound still stores"
             raise refusal(self.flow.kernel, why, tests[0].span, "in Block, all of a kernel's tensors have one shape")
 
 
-def _spelled_remainder(value: Value) -> list[Value]:
-    """`a` and `b` of `a - a / b * b`."""
-    if difference := operands_of(value, ops.SUB):
-        for quotient, by in either_way(difference[1], ops.MUL):
-            if operands_of(quotient, ops.DIV) == [difference[0], by]:
-                return [difference[0], by]
-    return []
+def _is_same(one: Digit, other: Digit) -> bool:
+    moduli = (one.modulus or Product()).equals(other.modulus or Product())
+    return one.whole == other.whole and one.divisor.equals(other.divisor) and moduli
 
 
 def _require_no_position(flow: Dataflow) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from kbuild.compiler.indices.terms import Term
 from kbuild.compiler.ir.nodes import Function
 from kbuild.compiler.optimise.cuda.replicas import Sharing
 from kbuild.compiler.passes.device_ops import FaultSite
@@ -20,6 +21,7 @@ class TensorLayout(NamedTuple):
     pitch_alignment: int
     stride: tuple[int, ...]
     sharing: Sharing
+    aliases: int
 
 
 class DeviceVariant(NamedTuple):
@@ -27,6 +29,8 @@ class DeviceVariant(NamedTuple):
 
     symbol: str
     tensors: tuple[TensorLayout, ...]
+    suits: Term | None
+    threads: tuple[Term | None, ...]
     tile: tuple[int, ...]
     least: tuple[int, ...]
     most: tuple[int, ...]

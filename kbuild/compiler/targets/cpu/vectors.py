@@ -5,18 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kbuild.compiler.analysis.paths import TensorPath
-from kbuild.compiler.indices.ranges import MAX_THREADS
+from kbuild.compiler.indices.launch import MAX_THREADS
+from kbuild.compiler.indices.terms import TRUE, Term, as_function
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import ConstantAggregate, Function, Op, OpKind
 from kbuild.compiler.ir.types import Pointer, Struct, Type
 from kbuild.compiler.lowering.cpu import MAX_GROUPS
-from kbuild.compiler.optimise.cpu.native import MEETING, Call, Wave
+from kbuild.compiler.optimise.cpu.native import SYNC_POINT, Call, Wave
 from kbuild.compiler.optimise.cpu.scalarise import ADDRESS
 from kbuild.compiler.optimise.cpu.vectorise import Vectorised
-from kbuild.compiler.passes.fission import Schedule, SyncPoint
+from kbuild.compiler.passes.fission import Fissioned, SyncPoint
 from kbuild.compiler.targets.cfamily.expressions import combiner
 from kbuild.compiler.targets.cfamily.syntax import BINARY_PRECEDENCE, Expression, address_of, binary, call, unary
 from kbuild.compiler.targets.cpu.printer import KERNEL_PARAMETERS, BlockRun, CpuPrinter, indented
+
+_FIRST_THREAD = "kb::Thread thread = kb::first_thread(swapped, first);"
 
 
 class VectorPrinter(CpuPrinter):
@@ -55,64 +58,83 @@ class VectorPrinter(CpuPrinter):
         present = f"{waiting}.with({run.arrays[step.mask]})"
         return f"{call(f'kb::simd::{wave.name}{template}', [present, masks, *arrays])};"
 
-    def kernel(self, kernel: Function, vectorised: Vectorised, schedule: Schedule | None, symbol: str) -> list[str]:
+    def kernel(self, kernel: Function, vectorised: Vectorised, fissioned: Fissioned | None, symbol: str) -> list[str]:
         """The lines of a `kb::VectorKernel`."""
         self.include("cpu/simd_launch.h")
         self.include("cpu/simd_arithmetic.h")
-        function, record = vectorised.function, self.argument_record(kernel)
-        reaches = {path: f"reach{index}" for index, path in enumerate(vectorised.tensors)}
+        function, record, form = vectorised.function, self.argument_record(kernel), vectorised.schedule.form
+        reaches = {path: f"reach{index}" for index, path in enumerate(form.uses)}
         lines = [f"const auto& given = *static_cast<const {self.type(record)}*>(launch.arguments);"]
-        for path, use in vectorised.tensors.items():
+        for path, use in form.uses.items():
             size = types.layout(use.type.element).alignment
             lines.append(f"const auto {reaches[path]} = kb::simd::reach(given{self._member_at(record, path)}, {size});")
+        if vectorised.condition != TRUE:
+            lines.append(f"if (!{self._evaluated(vectorised.condition, 'launch', record)}) return false;")
+        lines.append("kb::CpuLaunch spread = launch;")
+        for axis, threads in form.facts.threads.items():
+            lines.append(
+                f"kb::simd::spread(spread, &kb::Dim3::{'xyz'[axis]}, {self._evaluated(threads, 'launch', record)});"
+            )
         lines += [f"if (!{condition}) return false;" for condition in _conditions(vectorised, reaches)]
-        arguments = [f"arguments.{name}" for name in self.declarations.fields(record)] + ["width", "!launch.queue"]
-        sums = function.parameters[len(arguments) :]
-        for index, (summed, parameter) in enumerate(zip(vectorised.sums, sums, strict=True)):
+        own, extra = [f"arguments.{name}" for name in self.declarations.fields(record)], ["!launch.queue"]
+        for index, (summed, parameter) in enumerate(
+            zip(vectorised.sums, function.parameters[len(own) + 2 :], strict=True)
+        ):
             assert isinstance(parameter.type, Pointer)
             self.include("cpu/simd_sums.h")
             how = f"/* uniform */ {summed.uniform}, /* scattered */ {summed.scattered}".lower()
             lines.append(f"{self.type(parameter.type.pointee)} sums{index}(launch, {reaches[summed.path]}, {how});")
-            arguments.append(f"&sums{index}")
+            extra.append(f"&sums{index}")
         lines += [
-            f"const kb::CpuLaunch swapped = kb::simd::swapped(launch, &kb::Dim3::{'xyz'[vectorised.axis]});",
+            f"const kb::CpuLaunch swapped = kb::simd::swapped(spread, &kb::Dim3::{'xyz'[vectorised.schedule.axis]});",
             f"auto run = [&](const {self.type(record)}& arguments) KB_IN_PLACE {{",
-            "    kb::Thread thread = kb::first_thread(swapped, first);",
-            *indented(self._blocks(vectorised, schedule, arguments)),
+            *indented(self._blocks(vectorised, fissioned, [*own, "width", *extra])),
             "};",
             "auto arguments = given;",
-            *self._dense_copy(vectorised, record),
+            *self._second_copy(vectorised, record, own, extra),
             "run(arguments);",
             "return true;",
         ]
         return [f'extern "C" bool KB_FOR_THIS_PROCESSOR({symbol})({KERNEL_PARAMETERS}) {{', *indented(lines), "}", ""]
 
-    def _dense_copy(self, vectorised: Vectorised, record: Struct) -> list[str]:
-        """The lines that run a copy of the kernel with dense strides assigned, which the C++ compiler specialises
-        for.
-        """
-        tests, assignments = [], []
-        for path, dimension in vectorised.dense:
-            tensor, size = self._member_at(record, path), types.layout(vectorised.tensors[path].type.element).size
-            tests.append(f"kb::simd::has_stride(given{tensor}, {dimension}, {size})")
-            assignments.append(f"arguments{tensor}.stride[{dimension}] = {size};")
-        body = [*assignments, "run(arguments);", "return true;"]
-        return [f"if ({' && '.join(tests)}) {{", *indented(body), "}"] if tests else []
+    def _evaluated(self, term: Term, launch: str, record: Struct) -> str:
+        extents = [f"{launch}.{extent}.{axis}" for extent in ("grid", "block") for axis in "xyz"]
+        arguments = [f"given.{name}" for name in self.declarations.fields(record)]
+        return self.call_expression(as_function(term, types.member_types(record)), extents + arguments).text
 
-    def _blocks(self, vectorised: Vectorised, schedule: Schedule | None, arguments: list[str]) -> list[str]:
-        function, lines, heap = vectorised.function, [], {}
+    def _second_copy(self, vectorised: Vectorised, record: Struct, own: list[str], extra: list[str]) -> list[str]:
+        """The lines that run the copy for dense tensors. The C++ compiler specialises it for the strides assigned."""
+        tests, body = [], []
+        for path, dimension in vectorised.dense:
+            tensor = self._member_at(record, path)
+            size = types.layout(vectorised.schedule.form.uses[path].type.element).size
+            tests.append(f"kb::simd::has_stride(given{tensor}, {dimension}, {size})")
+            body.append(f"arguments{tensor}.stride[{dimension}] = {size};")
+        if segments := vectorised.segments:
+            tests.append(self._evaluated(segments.are_long, "swapped", record))
+            start = f"[&]() KB_IN_PLACE {{ return {self.call_expression(segments.start, own)}; }}"
+            group = self.call_expression(segments.kernel, [*own, "segment", "end", *extra])
+            each = f"kb::simd::each_segment(thread, width, {start},"
+            body += _each_block(
+                vectorised, [each, f"    [&](const auto& segment, unsigned end) KB_IN_PLACE {{ {group}; }});"]
+            )
+            body.insert(0, _FIRST_THREAD)
+        else:
+            body.append("run(arguments);")
+        return [f"if ({' && '.join(tests)}) {{", *indented([*body, "return true;"]), "}"] if tests else []
+
+    def _blocks(self, vectorised: Vectorised, fissioned: Fissioned | None, arguments: list[str]) -> list[str]:
+        function, lines, heap = vectorised.function, [_FIRST_THREAD], {}
         if any(op.kind is ops.SHARED for op in function.body.walk()):
             heap["thread.shared"] = f"kb::allocate_zeroed<{self.type(self.shared)}>()"
-        if schedule:
-            lines.append(f"{self.type(schedule.spills)}* spills;")
-            heap["spills"] = f"kb::simd::allocate_lanes<{self.type(schedule.spills)}>()"
+        if fissioned:
+            lines.append(f"{self.type(fissioned.spills)}* spills;")
+            heap["spills"] = f"kb::simd::allocate_lanes<{self.type(fissioned.spills)}>()"
             self.include("cpu/simd_waves.h")
-            block = self.scheduled(schedule, arguments)
+            block = self.scheduled(fissioned, arguments)
         else:
             block = [f"{self.each}, [&]() KB_IN_PLACE {{ {self.call_expression(function, arguments)}; }});"]
-        each_block = f"kb::simd::each_block<{vectorised.joined_width}>"
-        loop = f"{each_block}(swapped, first, last, thread, [&](unsigned width) KB_IN_PLACE {{"
-        return lines + self.with_heap(heap, [loop, *indented(block), "});"])
+        return lines + self.with_heap(heap, _each_block(vectorised, block))
 
     def _member_at(self, whole: Type, path: TensorPath) -> str:
         text = ""
@@ -122,17 +144,21 @@ class VectorPrinter(CpuPrinter):
         return text
 
 
+def _each_block(vectorised: Vectorised, block: list[str]) -> list[str]:
+    each_block = f"kb::simd::each_block<{vectorised.schedule.joined_width}>"
+    return [f"{each_block}(swapped, first, last, thread, [&](unsigned width) KB_IN_PLACE {{", *indented(block), "});"]
+
+
 def _conditions(vectorised: Vectorised, reaches: dict[TensorPath, str]) -> Iterator[str]:
     """The C++ conditions for running vectorised. Each holds or fails for a whole launch, so its workers agree."""
-    along, kinds = "xyz"[vectorised.axis], {op.kind for op in vectorised.function.body.walk()}
-    or_between_blocks = f" || launch.grid.{along} > 1" if vectorised.joined_width else ""
-    yield f"(launch.block.{along} > 1{or_between_blocks})"
-    yield f"kb::simd::threads_are_at_most(launch, {MAX_THREADS})"
-    for axis in sorted(vectorised.flat_axes):
+    along, kinds = "xyz"[vectorised.schedule.axis], {op.kind for op in vectorised.function.body.walk()}
+    yield f"(spread.block.{along} > 1{f' || launch.grid.{along} > 1' if vectorised.schedule.joined_width else ''})"
+    yield f"kb::simd::threads_are_at_most(spread, {MAX_THREADS})"
+    for axis in sorted(vectorised.schedule.flat_axes):
         yield f"(launch.grid.{'xyz'[axis]} == 1 && launch.block.{'xyz'[axis]} == 1)"
-    if MEETING in kinds or ops.BARRIER in kinds:
+    if SYNC_POINT in kinds or ops.BARRIER in kinds:
         yield f"(kb::simd::group_count(launch.block) <= {MAX_GROUPS})"
-    if MEETING in kinds:
+    if SYNC_POINT in kinds:
         yield "kb::simd::groups_fill_warps(launch.block)"
     yield from (f"kb::simd::small({reach})" for reach in reaches.values())
     for (one, other), may_be_same in vectorised.apart.items():

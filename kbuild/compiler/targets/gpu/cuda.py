@@ -7,8 +7,8 @@ from kbuild.compiler.ir.nodes import ConstantAggregate, Function, Op, SharedVari
 from kbuild.compiler.ir.types import Type
 from kbuild.compiler.lowering.cuda import shared_alignment
 from kbuild.compiler.lowering.program import DeviceProgram, Kernel
-from kbuild.compiler.optimise.cuda.geometry import WARPS
 from kbuild.compiler.optimise.cuda.gpu_ops import WARP, Helper
+from kbuild.compiler.optimise.cuda.schedule import WARPS
 from kbuild.compiler.passes.lane_masks import is_wave_op
 from kbuild.compiler.targets.cfamily.device import DeviceCode, DeviceKernel
 from kbuild.compiler.targets.cfamily.device_printer import DevicePrinter
@@ -50,8 +50,8 @@ class CudaPrinter(DevicePrinter):
         self._global_function(kernel.function, symbol, reports_faults=bool(kernel.fault_sites))
         described = []
         for variant in kernel.variants:
-            described.append(describe_variant(variant, f"{variant.name}_{symbol}"))
-            bounds = f"__launch_bounds__({WARP * WARPS}) " if variant.tiling else ""
+            described.append(describe_variant(variant, f"{variant.schedule.name}_{symbol}"))
+            bounds = f"__launch_bounds__({WARP * WARPS}) " if variant.schedule.tiling else ""
             self._global_function(variant.kernel, bounds + described[-1].symbol)
         return DeviceKernel(symbol, kernel.fault_sites, tuple(described))
 

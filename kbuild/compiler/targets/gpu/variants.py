@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from kbuild.compiler.analysis.access import tensors_among
-from kbuild.compiler.indices.ranges import MAX_THREADS
+from kbuild.compiler.indices.launch import AXES, MAX_THREADS
+from kbuild.compiler.indices.terms import TRUE
 from kbuild.compiler.ir import types
 from kbuild.compiler.optimise.cuda.gpu_ops import WARP
 from kbuild.compiler.optimise.cuda.layouts import Layout
@@ -13,24 +14,28 @@ from kbuild.compiler.targets.cfamily.device import DeviceVariant, TensorLayout
 
 
 def describe_variant(variant: Variant, symbol: str) -> DeviceVariant:
-    tiling, axes = variant.tiling, range(3)
+    schedule = variant.schedule
+    tiling, form = schedule.tiling, schedule.form
     tensors = tensors_among([types.Field("", parameter.type) for parameter in variant.kernel.parameters])
     offsets = {tensor.path: tensor.offset for tensor in tensors}
     return DeviceVariant(
         symbol,
-        tuple(_tensor(variant, layout, offsets[layout.use.path]) for layout in variant.layouts),
-        tuple(tiling.tile.get(axis, 1) if tiling else 0 for axis in axes),
+        tuple(_tensor(variant, layout, offsets[path]) for path, layout in schedule.layouts.items()),
+        None if form.condition == TRUE else form.condition,
+        tuple(map(form.facts.threads.get, AXES)),
+        tuple(tiling.tile.get(axis, 1) if tiling else 0 for axis in AXES),
         # With less than one warp's worth along its rows, most of a tiled variant's lanes would idle.
-        tuple(WARP * tiling.lanes[0] if tiling and axis == tiling.axes[0] else 1 for axis in axes),
-        tuple(1 if axis in variant.flat_axes else MAX_THREADS for axis in axes),
-        variant.fewest_threads,
-        variant.persistent,
+        tuple(WARP * tiling.lanes[0] if tiling and axis == tiling.axes[0] else 1 for axis in AXES),
+        tuple(1 if axis in schedule.flat_axes else MAX_THREADS for axis in AXES),
+        schedule.fewest_threads,
+        schedule.persistent,
         variant.staging_bytes,
     )
 
 
 def _tensor(variant: Variant, layout: Layout, offset: int) -> TensorLayout:
-    size = types.layout(layout.use.type.element).size
-    strides = tuple(layout.strides.get(dimension, 0) for dimension in range(types.MAX_RANK))
-    sharing = variant.sharing.get(layout.use.path, Sharing())
-    return TensorLayout(offset, size, layout.use.written, layout.alignment, layout.pitch_alignment, strides, sharing)
+    use = layout.use
+    strides = tuple(0 if use.is_flat else layout.strides.get(dimension, 0) for dimension in range(types.MAX_RANK))
+    aliases = sum(1 << at for at, path in enumerate(variant.schedule.layouts) if path in layout.aliases and at < 31)
+    size, sharing = types.layout(use.type.element).size, variant.sharing.get(use.path, Sharing())
+    return TensorLayout(offset, size, use.written, layout.alignment, layout.pitch_alignment, strides, sharing, aliases)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from kbuild.compiler.analysis.local_memory import LocalMemory
+from kbuild.compiler.indices.terms import Term, as_function
 from kbuild.compiler.interface import Interface, Routine, routine_functions
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module, Op, Value
 from kbuild.compiler.ir.rewriter import reachable
-from kbuild.compiler.ir.types import BOOL, DOUBLE, INT64, UINT64, VOID, Scalar, Struct, Vector
+from kbuild.compiler.ir.types import BOOL, DOUBLE, INT64, UINT64, VOID, Scalar, Struct, Type, Vector
 from kbuild.compiler.targets.cfamily.device import DeviceCode, DeviceKernel, Unavailable
 from kbuild.compiler.targets.cfamily.names import string_literal
 from kbuild.compiler.targets.cfamily.printer import Context, CPrinter
@@ -33,7 +35,7 @@ def emit_host(
     cuda: DeviceCode | None,
     cpu: DeviceCode | None,
     shortcuts: dict[Function, Shortcut],
-    hazards_of: Callable[[Function], list[Hazard]],
+    hazards: dict[Function, list[Hazard]],
 ) -> str:
     """A source's host code. `on_host` is `module` with the arms of its target switches picked."""
     for_host = routine_functions(on_host)
@@ -43,10 +45,10 @@ def emit_host(
         if routine.is_kernel:
             on_cuda = cuda.kernels[original] if cuda else Unavailable("it was built without the cuda back end")
             on_cpu = cpu.kernels[original] if cpu else Unavailable("it was built without the cpu back end")
-            hazards = printer.describe_hazards(routine, hazards_of(original))
+            listed = printer.describe_hazards(routine, hazards[original])
             found = shortcuts.get(original)
             shortcut = printer.describe_shortcut(routines[found.kernel], found) if found else "nullptr"
-            printer.describe_kernel(routine, f"{interface.symbol}_fatbin", on_cuda, on_cpu, hazards, shortcut)
+            printer.describe_kernel(routine, f"{interface.symbol}_fatbin", on_cuda, on_cpu, listed, shortcut)
         else:
             printer.describe_function(function, routine)
     return printer.text()
@@ -66,6 +68,7 @@ class HostPrinter(CPrinter):
         self._tables = Tables()
         self._local_memory = LocalMemory()
         self._argument_structs: dict[Function, Struct] = {}
+        self._launch_terms: dict[tuple[Term, tuple[Type, ...]], str] = {}
         self._give_up = ""
 
     def text(self, *after: str) -> str:
@@ -103,7 +106,7 @@ class HostPrinter(CPrinter):
             variants = f"{kernel.symbol}_variants" if cuda.variants else "nullptr"
             if cuda.variants:
                 self.include("common/variants.h")
-                self._tables.lines += variant_tables(variants, cuda.variants)
+                self._tables.lines += variant_tables(variants, cuda.variants, partial(self._launch_term, kernel))
             cuda_code = f"{fatbin}, {string_literal(cuda.symbol)}, {cache}, {variants}"
         signature = self._tables.signature(kernel)
         self._tables.lines += [
@@ -117,38 +120,42 @@ class HostPrinter(CPrinter):
 
     def describe_hazards(self, kernel: Routine, hazards: list[Hazard]) -> str:
         offsets = {tensor.path: tensor.offset for tensor in kernel.access.tensors}
-        rows = [braced([string_literal(why), offsets[path] if path else -1, limits]) for why, path, limits in hazards]
+        rows = [
+            braced([string_literal(why), offsets[path] if path else -1, self._launch_term(kernel, is_safe)])
+            for why, path, is_safe in hazards
+        ]
         return self._tables.array("Hazard", "hazards", [*rows, "{}"] if rows else [])
 
     def describe_shortcut(self, kernel: Routine, shortcut: Shortcut) -> str:
-        given = [
-            *(f"{extent}.{axis}" for extent in ("grid", "block") for axis in "xyz"),
-            *self._unpacked(shortcut.kernel),
-        ]
-        proofs = [
-            f"    if (index == {index}) return {self.call_expression(shortcut.proofs[tensor.path], given)};"
-            for index, tensor in enumerate(kernel.access.tensors)
-            if tensor.path in shortcut.proofs
-        ]
-        name = f"{kernel.symbol}_covers"
-        head = f"static bool {name}(int index, kb::host::Extent grid, kb::host::Extent block, const void* arguments) {{"
-        self._tables.lines += [head, *proofs, "    return false;", "}"]
-        return self._tables.array(
-            "Shortcut", "shortcut", [braced([f"&{self.descriptor(kernel)}", shortcut.limits, name])]
-        )
+        covers = [self._launch_term(kernel, shortcut.covers.get(tensor.path)) for tensor in kernel.access.tensors]
+        listed = self._tables.array("LaunchTerm", "covers", covers)
+        suits = self._launch_term(kernel, shortcut.condition)
+        return self._tables.array("Shortcut", "shortcut", [braced([f"&{self.descriptor(kernel)}", suits, listed])])
 
-    def _unpacked(self, function: Function) -> list[str]:
-        """The expressions that read a function's parameters from the struct at `arguments`."""
-        parameter_types = [parameter.type for parameter in function.parameters]
+    def _launch_term(self, kernel: Routine, term: Term | None) -> str:
+        """The name of a `LaunchTerm` that evaluates it. Kernels share those that are alike."""
+        if term is None:
+            return "nullptr"
+        parameter_types = tuple(field.type for field in kernel.parameters) if term.uses_arguments else ()
+        if (term, parameter_types) not in self._launch_terms:
+            name = self._launch_terms[term, parameter_types] = f"launch_term_{len(self._launch_terms)}"
+            extents = [f"{extent}.{axis}" for extent in ("grid", "block") for axis in "xyz"]
+            value = self.call_expression(as_function(term, parameter_types), extents + self._unpacked(parameter_types))
+            head = f"static kb::int64 {name}(kb::host::Extent grid, kb::host::Extent block, const void* arguments)"
+            self._tables.lines += [f"{head} {{", f"    return {value};", "}"]
+        return self._launch_terms[term, parameter_types]
+
+    def _unpacked(self, parameter_types: Sequence[Type]) -> list[str]:
+        """The expressions that read the parameters from the struct at `arguments`."""
         return [
             f"kb::host::argument<{self.type(type)}>(arguments, {offset})"
-            for type, offset in zip(parameter_types, types.record_layout(parameter_types).offsets, strict=True)
+            for type, offset in zip(parameter_types, types.record_layout(list(parameter_types)).offsets, strict=True)
         ]
 
     def describe_function(self, function: Function, routine: Routine, is_operator: bool = False) -> None:
         self._local_memory.check(function)
         self.descriptor(routine)
-        arguments = self._unpacked(function)
+        arguments = self._unpacked([parameter.type for parameter in function.parameters])
         destination = "" if function.result is VOID else f"*static_cast<{self.type(function.result)}*>(result) = "
         result = "nullptr" if function.result is VOID else self._tables.type(function.result)
         kernels = [self._routines[each] for each in reachable([function]) if each.kind is FunctionKind.KERNEL]

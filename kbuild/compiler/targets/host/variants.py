@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from kbuild.compiler.indices.terms import Term
 from kbuild.compiler.targets.cfamily.device import DeviceVariant
 from kbuild.compiler.targets.cfamily.names import string_literal
 
@@ -19,8 +20,8 @@ def _initialiser(field: object) -> str:
     return str(field).lower() if isinstance(field, bool) else str(field)
 
 
-def variant_tables(name: str, variants: tuple[DeviceVariant, ...]) -> list[str]:
-    """Lines that define the list `name`."""
+def variant_tables(name: str, variants: tuple[DeviceVariant, ...], spell: Callable[[Term | None], str]) -> list[str]:
+    """Lines that define the list `name`. `spell` gives the name of a function that evaluates a term."""
     lines = [f"static kb::host::LoadedKernel {name}_loaded[{len(variants) + 1}][kb::host::loaded_kernel_slots];"]
     fold = "nullptr"
     if any(tensor.sharing.scalar_size for variant in variants for tensor in variant.tensors):
@@ -29,13 +30,14 @@ def variant_tables(name: str, variants: tuple[DeviceVariant, ...]) -> list[str]:
         )
         fold = f"&{name}_fold"
     rows = []
-    for index, (symbol, tensors, *launch) in enumerate(variants):
+    for index, (symbol, tensors, suits, threads, *launch) in enumerate(variants):
         table = f"{name}_tensors_{index}"
         lines += [
             f"static const kb::host::TensorLayout {table}[] = {{",
             *(f"    {braced(each)}," for each in tensors),
             "};",
         ]
-        fields = [string_literal(symbol), f"{name}_loaded[{index}]", len(tensors), table, fold, *launch]
+        fields = [string_literal(symbol), f"{name}_loaded[{index}]", len(tensors), table, fold]
+        fields += [spell(suits), tuple(map(spell, threads)), *launch]
         rows.append(f"    {braced(fields)},")
     return [*lines, f"static const kb::host::Variant {name}[] = {{", *rows, "    {},", "};"]

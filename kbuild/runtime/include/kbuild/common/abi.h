@@ -22,6 +22,10 @@ struct View {
     int slot;  // host code's own: which of the call's tensors this is; 0 for none
 };
 
+inline bool is_same_view(const View& one, const View& other) {
+    return !__builtin_memcmp(&one, &other, __builtin_offsetof(View, rank));
+}
+
 struct Dim3 {
     uint x, y, z;
 };

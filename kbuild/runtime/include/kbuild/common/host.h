@@ -87,16 +87,14 @@ struct Extent {
     int64 x, y, z;
 };
 
-// The most along each axis.
-struct LaunchLimits {
-    int block[3], grid[3], threads[3];
-};
+// A size or a condition that the compiler has stated in terms of a launch.
+using LaunchTerm = int64 (*)(Extent grid, Extent block, const void* arguments);
 
-// Past its limits, the order of a kernel's atomic operations may change its result.
+// The order of a kernel's atomic operations may change its result, unless the launch is safe.
 struct Hazard {
     const char* reason;  // null ends a list
     int offset;  // of the View that they act on, which may be absent; -1 if it is no known one
-    LaunchLimits limits;
+    LaunchTerm is_safe;
 };
 
 struct Bare;
@@ -106,9 +104,8 @@ struct Variant;
 // What an operator launches in place of a `.bwd`: it leaves alone, or writes, gradients that `.bwd` clears or adds to.
 struct Shortcut {
     const Kernel* kernel;
-    LaunchLimits limits;
-    // Whether it writes all of the gradient in that slot.
-    bool (*covers)(int index, Extent grid, Extent block, const void* arguments);
+    LaunchTerm suits;
+    const LaunchTerm* covers;  // for each tensor, whether the launch writes all of it; or null
 };
 
 struct Kernel {

@@ -22,6 +22,7 @@ struct TensorLayout {
     int alignment, pitch_alignment;  // of its data, and of its strides
     int stride[max_rank];  // 0 where any will do
     Sharing sharing;
+    int aliases;  // bit t: it may be the same view as tensor t, although one of them is written
 };
 
 // It takes the kernel's parameters and then a Dim3: the launch's extent, in threads if it is tiled, else in blocks.
@@ -32,6 +33,8 @@ struct Variant {
     int tensor_count;
     const TensorLayout* tensors;
     const Variant* fold;  // the kernel that adds replicas to their tensor
+    LaunchTerm suits;  // or null
+    LaunchTerm threads[3];  // along each axis, where it runs a strided loop's iterations as threads; else null
     int tile[3];  // the user's threads that one block runs, by axis; zeros if it keeps the user's blocks
     int least[3], most[3];  // threads along each axis
     int fewest_threads;

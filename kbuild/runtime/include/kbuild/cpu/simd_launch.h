@@ -40,7 +40,7 @@ KB_INLINE bool apart(const Reach& a, const Reach& b) {
 }
 
 KB_NOINLINE inline bool apart_or_same(const Reach& a, const Reach& b) {
-    return apart(a, b) || (a.bytes == b.bytes && !__builtin_memcmp(&a.tensor, &b.tensor, __builtin_offsetof(View, rank)));
+    return apart(a, b) || (a.bytes == b.bytes && is_same_view(a.tensor, b.tensor));
 }
 
 KB_INLINE bool has_stride(const View& tensor, int dimension, int bytes) {
@@ -67,6 +67,11 @@ KB_INLINE CpuLaunch swapped(CpuLaunch launch, uint Dim3::*axis) {
     return launch;
 }
 
+// The same blocks, made large enough for that many threads along an axis.
+KB_INLINE void spread(CpuLaunch& launch, uint Dim3::*axis, int64 threads) {
+    launch.block.*axis = (threads - 1) / launch.grid.*axis + 1;
+}
+
 KB_INLINE uint group_count(Dim3 block) { return (block.x + lanes - 1) / lanes * block.y * block.z; }
 
 KB_INLINE bools first_lanes(uint count) { return lane_numbers() < int(count); }
@@ -80,6 +85,23 @@ KB_INLINE void each_group(Thread& thread, uint width, Body body) {
             for (uint x = 0; x < width; x += lanes, thread.rank++) {
                 thread.index = {x, y, z};
                 body();
+            }
+        }
+    }
+}
+
+// As `each_group`, but no group crosses the end of a segment. `start` gives a segment's length and its quotients.
+template <class Start, class Body>
+KB_INLINE void each_segment(Thread& thread, uint width, Start start, Body body) {
+    for (uint z = 0; z < thread.block_size.z; z++) {
+        for (uint y = 0; y < thread.block_size.y; y++) {
+            for (uint x = 0, end; x < width; x = end) {
+                thread.index = {x, y, z};
+                const auto segment = start();
+                for (end = x + kb::min(segment.at[0], width - x); x < end; x += lanes) {
+                    thread.index.x = x;
+                    body(segment, end);
+                }
             }
         }
     }

@@ -68,15 +68,25 @@ KB_NOINLINE void store_some(T* base, int first, int step, bools mask, Vector<T> 
     scatter(base, spread({first, step}), mask, values);
 }
 
+constexpr int opposite_lane(int lane) { return lanes - 1 - lane; }
+
+// Only where the compiler sees the step, so that other accesses gain no code.
+KB_INLINE bool descends(Run offsets, bools mask) { return __builtin_constant_p(offsets.step) && offsets.step == -1 && all(mask); }
+
 template <class T>
 KB_INLINE Vector<T> load(const T* base, Run offsets, bools mask) {
+    if (descends(offsets, mask)) {
+        auto loaded = load_whole<Vector<T>>(base + offsets.first - (lanes - 1));
+        return shuffle<opposite_lane>(loaded, loaded);
+    }
     if (KB_LIKELY(offsets.step == 1 && all(mask))) return load_whole<Vector<T>>(base + offsets.first);
     return load_some(base, offsets.first, offsets.step, mask);
 }
 
 template <class T>
 KB_INLINE void store(T* base, Run offsets, bools mask, Vector<T> values) {
-    if (KB_LIKELY(offsets.step == 1 && all(mask))) store_whole(base + offsets.first, values);
+    if (descends(offsets, mask)) store_whole(base + offsets.first - (lanes - 1), shuffle<opposite_lane>(values, values));
+    else if (KB_LIKELY(offsets.step == 1 && all(mask))) store_whole(base + offsets.first, values);
     else store_some(base, offsets.first, offsets.step, mask, values);
 }
 

@@ -1,0 +1,199 @@
+"""Chooses a kernel's schedules. The host launches the first variant whose conditions hold, or else the kernel itself.
+
+- The tiled one is for dense tensors. It lays warps along the last subscript, and runs several threads in each.
+- The gathering one keeps the user's blocks, and needs only short runs to be contiguous. It is for scattered rows.
+- The strided one keeps the user's blocks and takes any strides. It is made only where it has something to gain.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import product
+from math import prod
+
+from kbuild.compiler.analysis.paths import TensorPath
+from kbuild.compiler.analysis.uniformity import Uniformity, Varies, axis
+from kbuild.compiler.indices.accesses import Access, TensorUse
+from kbuild.compiler.indices.launch import axes_behind, global_axis, step_along
+from kbuild.compiler.indices.terms import Term, all_of
+from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.control import is_loop
+from kbuild.compiler.ir.nodes import Constant, Op
+from kbuild.compiler.optimise.canonical import cooperates
+from kbuild.compiler.optimise.cuda.coarsen import guards
+from kbuild.compiler.optimise.cuda.flat_indices import in_quads
+from kbuild.compiler.optimise.cuda.global_indices import with_global_indices
+from kbuild.compiler.optimise.cuda.gpu_ops import QUAD
+from kbuild.compiler.optimise.cuda.interior import without_clamps
+from kbuild.compiler.optimise.cuda.layouts import WIDEST, Layout, dense_layout, layout_in_runs, strided_layout
+from kbuild.compiler.optimise.cuda.replicas import find_sharing
+from kbuild.compiler.optimise.cuda.schedule import Schedule, Tiling
+from kbuild.compiler.optimise.form import Form
+from kbuild.compiler.optimise.runs import in_runs
+from kbuild.diagnostics import Note
+
+_MAX_JAMMED_OPS = 3000
+_MAX_BYTES_A_THREAD = 48  # of one tensor
+_LANES_TO_SHARE_WORK = 4
+_ROWS_TO_SHARE_WORK = 4
+_MAX_TABLES = 3
+_MAX_BYTES_BEFORE_SIZES = 4064  # of parameters, which with the user's extent and block then fit any toolkit's limit
+_THREADS_TO_FILL_A_GPU = 1 << 18  # with fewer, a loop or a stencil needs them all to hide latency
+
+Layouts = dict[TensorPath, Layout]
+
+
+def choose_schedules(form: Form, spread: Form | None) -> tuple[list[Schedule], list[Note]]:
+    """The schedules, best first, and what to say of them for `--explain`. `spread` has its strided loops as threads."""
+    own = _Chooser(form)
+    tiler = _Chooser(spread) if spread else own
+    schedules = [each for each in (tiler.tiled(), own.gathering(), own.strided()) if each]
+    return schedules, tiler.remarks
+
+
+class _Chooser:
+    def __init__(self, form: Form) -> None:
+        self.form = form
+        self.loops = list(filter(is_loop, form.facts.sites))
+        self.reads_in_loop = any(op.kind is ops.LOAD and site.loops for op, site in form.facts.sites.items())
+        self.remarks: list[Note] = []
+        summed = [use for use in form.uses.values() if use.only_added and use.path not in form.private]
+        self.contended = [use.path for use in summed if not _follows_threads(use) and use.scalar.bits >= 32]
+        self.sharing = find_sharing(form.facts, summed)
+
+    def _schedule(self, name: str, layouts: Layouts) -> Schedule:
+        alone = not cooperates(self.form.kernel)
+        tables = self.contended[:_MAX_TABLES] if alone else []
+        persistent = bool(tables) and not self.loops  # a loop is work enough for each flush of the sums
+        form = self.form
+        for read, written in product(filter(self._is_read_first, form.uses.values()), form.uses.values()):
+            if written.written and (condition := form.may_be_same(read.path, written.path)):
+                form = form.assuming(condition)
+                for one, other in ((read.path, written.path), (written.path, read.path)):
+                    layouts[one] = layouts[one]._replace(aliases=layouts[one].aliases | {other})
+        return Schedule(name, form, layouts, tables, self.sharing, persistent, self.reads_in_loop and alone)
+
+    def _is_read_first(self, use: TensorUse) -> bool:
+        """Whether it is only read, and before any write or loop, so that nvcc gains nothing if told it is constant."""
+        sites = self.form.facts.sites
+        writes = [each.accesses[0].op for each in self.form.uses.values() if each.written and each.accesses]
+        return not use.written and all(
+            sites[use.accesses[-1].op].position < sites[op].position for op in writes + self.loops
+        )
+
+    def gathering(self) -> Schedule | None:
+        layouts = {path: layout_in_runs(use) for path, use in self.form.uses.items()}
+        accesses = [access for each in layouts.values() if each.strides for access in each.use.accesses]
+        if not accesses:
+            return None
+        threads, looked_up = Uniformity(self.form.kernel, lambda op: op.kind is ops.LOAD), Varies.X | Varies.TIME
+        is_scattered = any(looked_up in threads.of(*each.atoms) and not axes_behind(each.atoms) for each in accesses)
+        return self._schedule("gathering", layouts) if is_scattered else None
+
+    def strided(self) -> Schedule | None:
+        if not (self.reads_in_loop or self.contended or self.sharing):
+            return None
+        return self._schedule("strided", {path: strided_layout(use) for path, use in self.form.uses.items()})
+
+    def tiled(self) -> Schedule | None:
+        if obstacle := self._obstacle_to_tiling():
+            self.remarks.append(obstacle._replace(message=f"threads are not merged: {obstacle.message}"))
+            return None
+        edge = self.form.rewritten(with_global_indices(self.form.kernel))
+        interior = edge.rewritten(in_quads(without_clamps(edge)))
+        interior = interior.rewritten(in_runs(interior, _may_be_aligned))
+        along = interior.fastest_axis
+        layouts = {path: dense_layout(interior.uses.get(path, use), along) for path, use in self.form.uses.items()}
+        accesses = [(access, bool(each.strides)) for each in layouts.values() for access in each.use.accesses]
+        scattered = [access for access, is_dense in accesses if not is_dense and axes_behind(access.atoms)]
+        if sum(is_dense for _, is_dense in accesses) <= len(scattered):
+            self._remark("threads are not merged: most accesses are not next to a neighbouring thread's")
+            return None
+        axes = (along, *sorted(edge.facts.axes - {along}))
+        tiling = Tiling(axes, self._lanes(interior, layouts, axes))
+        if self.form.facts.threads:
+            self._remark("each iteration of its strided loop runs as a thread")
+        if prod(tiling.lanes) > 1:
+            self._remark(f"each thread does the work of {prod(tiling.lanes)}")
+        whole_warps = prod(tiling.lanes) > 1 or any(each.row not in (0, 4, 8, WIDEST) for each in layouts.values())
+        schedule = self._schedule("tiled", layouts)
+        return replace(
+            schedule,
+            form=edge.assuming(schedule.form.condition & self._rows_hold_whole_quads()),
+            prefetches=False,
+            tiling=tiling,
+            interior=interior if whole_warps or interior is not edge else None,
+            fewest_threads=_THREADS_TO_FILL_A_GPU * ((bool(self.loops) and tiling.lanes[0] > 1) + tiling.lanes[1] // 2),
+        )
+
+    def _remark(self, message: str) -> None:
+        self.remarks.append(Note(message, self.form.kernel.span))
+
+    def _rows_hold_whole_quads(self) -> Term:
+        """A strided loop over any other row is quicker as it was written than with a division for each element."""
+        facts = self.form.facts
+        divisors = [
+            op.operands[1] for op in facts.sites if op.kind is ops.MOD and global_axis(op.operands[0]) is not None
+        ]
+        return all_of(
+            size.is_multiple_of(QUAD) for size in map(facts.terms.of, divisors) if size and self.form.facts.threads
+        )
+
+    def _obstacle_to_tiling(self) -> Note | None:
+        kernel = self.form.kernel
+        if cooperates(kernel):
+            return Note("its threads cooperate", kernel.span)
+        if not self.form.facts.axes:
+            return Note("they all do the same", kernel.span)
+        has_room = sum(types.layout(each.type).size for each in kernel.parameters) <= _MAX_BYTES_BEFORE_SIZES
+        for op in kernel.body.walk():
+            if op.kind is ops.PRINT:
+                return Note("it prints", op.span)
+            # A loop that goes by the block or the grid would differ from lane to lane, and so gain nothing.
+            if op.kind in ops.LAUNCH and (self.loops or not has_room):
+                cause = "a loop" if self.loops else "large parameters"
+                return Note(f"it has {cause}, and uses more than the thread's index in the whole launch", op.span)
+        return None
+
+    def _lanes(self, form: Form, layouts: Layouts, axes: tuple[int, ...]) -> tuple[int, int]:
+        """How many of the user's threads each thread should run, along the first two axes."""
+        sites, accesses = form.facts.sites, [access for use in form.uses.values() for access in use.accesses]
+        constant_reads = {access.op for access in accesses if layouts[access.path].is_constant}
+        threads = Uniformity(form.kernel, constant_reads.__contains__)
+        loops, writes = list(filter(is_loop, sites)), [access for access in accesses if access.kind != "read"]
+        if any(threads.paths(loop) & axis(axes[0]) for loop in loops):
+            return 1, 1  # nothing in such a loop could be shared
+        assumed = guards(form.kernel.body, threads)
+        for write in writes:
+            branches = [op for op in sites[write.op].around if op not in assumed and threads.paths(op) & axis(axes[0])]
+            if branches if layouts[write.path].row else axes[0] in axes_behind(write.atoms):
+                return 1, 1  # lanes apart would spread each instruction's writes over more lines
+        rows = [layout.row for layout in layouts.values() if layout.row] or [WIDEST]
+        shares = self.contended or any(not threads.of(op.result) & axis(axes[0]) for op in constant_reads)
+        wanted = max(WIDEST // min(rows), _LANES_TO_SHARE_WORK if shares or loops else 1)
+        copies = _MAX_JAMMED_OPS // form.kernel.size()
+        most = min(wanted, _MAX_BYTES_A_THREAD * (2 if loops else 1) // max(rows), copies)
+        along = 1 << max(most, 1).bit_length() - 1
+        if len(axes) == 1 or any(threads.paths(loop) & axis(axes[1]) for loop in loops):
+            return along, 1
+        # Rows share a stencil's neighbours, a loop's reads, and adds to what is the same for every row.
+        repeated = writes + [each for each in accesses if any(map(is_loop, sites[each.op].around[-1:]))]
+        is_shared = any(threads.of(*each.atoms) & Varies.THREAD == axis(axes[0]) for each in repeated)
+        is_stencil = not loops and any(_is_stencil(use, axes[1]) for use in form.uses.values())
+        return along, max(min(_ROWS_TO_SHARE_WORK, copies // along), 1) if is_shared or is_stencil else 1
+
+
+def _may_be_aligned(loop: Op, access: Access) -> bool:
+    return isinstance(loop.operands[0], Constant) and not axes_behind(access.subscripts[-1].atoms)
+
+
+def _follows_threads(use: TensorUse) -> bool:
+    """Whether a subscript moves with the thread, so that few threads add to each element."""
+    return any(global_axis(atom) is not None for access in use.accesses for atom in access.atoms)
+
+
+def _is_stencil(use: TensorUse, along: int) -> bool:
+    return (
+        len({each.constant for access in use.accesses for each in access.subscripts if step_along(each, along) == 1})
+        > 1
+    )

@@ -1,0 +1,60 @@
+"""A schedule: every choice that makes one variant of a kernel. choose.py makes them, and variants.py applies them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kbuild.compiler.analysis.paths import TensorPath
+from kbuild.compiler.indices.launch import AXES
+from kbuild.compiler.optimise.cuda.gpu_ops import WARP
+from kbuild.compiler.optimise.cuda.layouts import Layout
+from kbuild.compiler.optimise.cuda.replicas import Sharing
+from kbuild.compiler.optimise.form import Form
+
+WARPS = 4  # in a block of a tiled variant, whose shape is (WARP, WARPS)
+
+
+class Tiling(NamedTuple):
+    axes: tuple[int, ...]  # of the launch that the kernel uses; a warp lies along the first
+    lanes: tuple[int, int]  # how many of the user's threads each thread runs, along the first two
+
+    @property
+    def tile(self) -> dict[int, int]:
+        """How many of the user's threads a block runs, along each axis."""
+        along, across = WARP * self.lanes[0], WARPS * self.lanes[1]
+        return dict(zip(self.axes, (along, across, 1) if self.axes[1:] else (along * WARPS,), strict=False))
+
+
+@dataclass(frozen=True)
+class Schedule:
+    name: str
+    form: Form
+    layouts: dict[TensorPath, Layout]
+    tables: list[TensorPath]  # that each block sums in a copy of its own, where they are small
+    sharing: dict[TensorPath, Sharing]  # of the tensors that the host may give replicas of
+    persistent: bool  # launch only as many blocks as can run at once
+    prefetches: bool = False
+    tiling: Tiling | None = None  # None keeps the user's blocks
+    interior: Form | None = None  # what a tiled variant's warps run when all of their threads pass its guards
+    fewest_threads: int = 0
+
+    @property
+    def flat_axes(self) -> set[int]:
+        """The axes along which the launch must have one thread."""
+        return set(AXES) - self.form.facts.axes if self.tiling or self.form.private else set()
+
+    def __str__(self) -> str:
+        names = {path: layout.use.name for path, layout in self.layouts.items()}
+        choices = {
+            "axes and lanes": self.tiling and tuple(self.tiling),
+            "strides": {names[path]: layout.strides for path, layout in self.layouts.items() if layout.strides},
+            "in place": [names[path] for path, layout in self.layouts.items() if layout.aliases],
+            "private": [names[path] for path in sorted(self.form.private)],
+            "tables": [names[path] for path in self.tables],
+            "replicas": [names[path] for path in self.sharing],
+            "persistent": self.persistent,
+            "prefetches": self.prefetches,
+            "fewest threads": self.fewest_threads,
+        }
+        return f"{self.name}: {'; '.join(f'{name} {choice}' for name, choice in choices.items() if choice)}"

@@ -7,15 +7,13 @@ import re
 import struct
 import subprocess
 
-from kbuild.compiler.optimise.cuda.grouping import _MAX_CONSTANT
-
 from kbuild import runtime
 from kbuild.compiler.binding import entry_points
-from kbuild.compiler.indices.dependence import LaunchLimits
 from kbuild.compiler.indices.ranges import _MAX_BLOCK, MAX_THREADS
 from kbuild.compiler.ir import types
 from kbuild.compiler.lowering.cpu import MAX_GROUPS
 from kbuild.compiler.native.packing import PARAMETER_ALIGNMENT, Move
+from kbuild.compiler.optimise.cuda.combine import _MAX_CONSTANT
 from kbuild.compiler.optimise.cuda.geometry import WARPS
 from kbuild.compiler.optimise.cuda.gpu_ops import WARP
 from kbuild.compiler.optimise.cuda.replicas import Sharing
@@ -87,9 +85,7 @@ def layouts():
 def field_orders():
     """Python prints these tuples as initialisers, so C++ must declare their fields in the same order, and no more."""
     variant = (*DeviceVariant._fields[:1], "loaded", "tensor_count", "tensors", "fold", *DeviceVariant._fields[2:])
-    listed = {each.__name__: each._fields for each in (Sharing, TensorLayout, LaunchLimits, Move)} | {
-        "Variant": variant
-    }
+    listed = {each.__name__: each._fields for each in (Sharing, TensorLayout, Move)} | {"Variant": variant}
     for name, fields in listed.items():
         same_places = " && ".join(f"(void*)&{field} == &value.{field}" for field in fields)
         yield f"[] {{ {name} value{{}}; auto& [{', '.join(fields)}] = value; return {same_places}; }}()"

@@ -44,6 +44,6 @@ def split_at_barriers(program: DeviceProgram) -> None:
     has_cooperation = OpSearch(cooperates)
     for kernel in program.kernels.values():
         if has_cooperation(kernel.function):
-            kernel.fissioned = fission(kernel.function)
+            kernel.block_program = fission(kernel.function)
         if kernel.vectorised and has_cooperation(kernel.vectorised.function):
-            kernel.fissioned_vectors = fission(kernel.vectorised.function, MAX_GROUPS + 1)
+            kernel.vector_program = fission(kernel.vectorised.function, MAX_GROUPS + 1)

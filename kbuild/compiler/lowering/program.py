@@ -18,7 +18,7 @@ from kbuild.compiler.optimise.gradients import Shortcut
 from kbuild.compiler.optimise.ordering import Hazard
 from kbuild.compiler.options import Backend, Options
 from kbuild.compiler.passes.device_ops import FaultSite
-from kbuild.compiler.passes.fission import Fissioned
+from kbuild.compiler.passes.fission import BlockProgram
 from kbuild.diagnostics import Diagnostic, Note, Remark
 
 
@@ -61,16 +61,16 @@ class Kernel:
     cpu_schedule: cpu.Schedule | None = None
     vectorised: Vectorised | None = None  # on the CPU
     # On the CPU, where threads cooperate, these stand for `function` and for the vectorised one.
-    fissioned: Fissioned | None = None
-    fissioned_vectors: Fissioned | None = None
+    block_program: BlockProgram | None = None
+    vector_program: BlockProgram | None = None
     notes: list[Note] = field(default_factory=list)  # for `--explain`
 
     def forms(self) -> Iterator[Function]:
-        yield from self.fissioned.regions.values() if self.fissioned else [self.function]
+        yield from self.block_program.regions.values() if self.block_program else [self.function]
         yield from (form.kernel for form in (self.form, self.spread) if form)
         yield from (variant.kernel for variant in self.variants)
         if self.vectorised:
-            yield from self.fissioned_vectors.regions.values() if self.fissioned_vectors else [self.vectorised.function]
+            yield from self.vector_program.regions.values() if self.vector_program else [self.vectorised.function]
         if self.vectorised and self.vectorised.segments:
             yield from (self.vectorised.segments.start, self.vectorised.segments.kernel)
 

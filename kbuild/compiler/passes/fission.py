@@ -5,10 +5,10 @@
       if !%c { break }        =>     region 3:   store %q, spills.v[rank];  return 2
       barrier                        region 4:   return 0
       store %q, %v
-    }                                fissioned:   1, repeat while a thread waits for 2: [2, barrier, 3], 4
+    }                                program:    1, repeat while a thread waits for 2: [2, barrier, 3], 4
 
 Each barrier-free region is a function that takes one thread to the next sync point, and returns the number of the
-region that it then waits for, or 0 when it is done. The fissioned goes through the regions in program order, and
+region that it then waits for, or 0 when it is done. The program goes through the regions in program order, and
 runs each for the threads that wait for it. So threads that diverge reconverge where their paths join, any exit
 is just another number, and nothing ever waits for a thread that will not come.
 """
@@ -52,7 +52,7 @@ class SyncPoint(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """A loop of the fissioned, whose steps run until no thread waits for region `number`."""
+    """A loop of the program, whose steps run until no thread waits for region `number`."""
 
     number: int
     steps: list[Step]
@@ -61,7 +61,7 @@ class Repeat(NamedTuple):
 Step = BarrierFreeRegion | SyncPoint | Repeat
 
 
-class Fissioned(NamedTuple):
+class BlockProgram(NamedTuple):
     steps: list[Step]
     regions: dict[int, Function]  # each takes a pointer to the spills, and then the kernel's parameters
     spills: Struct  # an array for each value that outlives a region
@@ -71,15 +71,15 @@ def cooperates(op: Op) -> bool:
     return op.kind.cooperates
 
 
-def fission(kernel: Function, spill_length: int = _SPILL_LENGTH) -> Fissioned:
-    """The fissioned that runs a block of at most `spill_length` threads.
+def fission(kernel: Function, spill_length: int = _SPILL_LENGTH) -> BlockProgram:
+    """The program that runs a block of at most `spill_length` threads.
 
     The kernel's barriers and wave ops must all be in its own body.
     """
     plan = _Plan(open_counted_loops(kernel, OpSearch(cooperates)), spill_length)
     # Last first: by the time that a value is defined, it is known whether a later region wants it.
     regions = {number: _RegionWriter(plan, number).write(start) for number, start in reversed(plan.starts.items())}
-    return Fissioned(plan.steps, dict(reversed(regions.items())), plan.spills)
+    return BlockProgram(plan.steps, dict(reversed(regions.items())), plan.spills)
 
 
 class _Jump(NamedTuple):

@@ -68,7 +68,7 @@ class _ScalarPrinter(CpuPrinter, DevicePrinter):
         return super().expression(op)
 
     def kernel(self, kernel: Kernel, symbol: str) -> DeviceKernel:
-        function, fissioned = kernel.function, kernel.fissioned
+        function, block_program = kernel.function, kernel.block_program
         record = self.argument_record(function)
         arguments = [f"arguments.{name}" for name in self.declarations.fields(record)]
         heap: dict[str, str] = {}
@@ -86,17 +86,17 @@ class _ScalarPrinter(CpuPrinter, DevicePrinter):
             self.include("cpu/sums.h")
             setup += ["kb::Remainders remainders;", "thread.remainders = &remainders;"]
         block = ["kb::order_block(thread);"] if self._watches_races else []
-        if fissioned:
-            setup.append(f"{self.type(fissioned.spills)}* spills;")
-            heap["spills"] = f"kb::allocate<{self.type(fissioned.spills)}>()"
-            block += self.scheduled(fissioned, arguments)
+        if block_program:
+            setup.append(f"{self.type(block_program.spills)}* spills;")
+            heap["spills"] = f"kb::allocate<{self.type(block_program.spills)}>()"
+            block += self.scheduled(block_program, arguments)
         else:
             one_thread = self.call_expression(replace(function, inline=True), arguments)
             block.append(f"kb::each_thread(thread, [&] {{ {one_thread}; }});")
         body = self.with_heap(heap, ["for (; first < last; first++, kb::next_block(thread)) {", *indented(block), "}"])
         head = [f'extern "C" void {symbol}({KERNEL_PARAMETERS}) {{']
         if kernel.vectorised:
-            self.vector_kernels += self.vectors.kernel(function, kernel.vectorised, kernel.fissioned_vectors, symbol)
+            self.vector_kernels += self.vectors.kernel(function, kernel.vectorised, kernel.vector_program, symbol)
             forms = f"avx2_{symbol}, avx512_{symbol}, neon_{symbol}"
             head = [f'extern "C" KB_IF_BUILT kb::VectorKernel {forms};', "", *head]
             setup.insert(0, f"if (kb::ran_in_lanes({forms}, launch, first, last)) return;")

@@ -1,4 +1,4 @@
-"""What the CPU's scalar and vector printers share: a thread's place, groupshared memory, and a block's fissioned."""
+"""What the CPU's scalar and vector printers share: a thread's place, groupshared memory, and a block's program."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from kbuild.compiler.ir.nodes import Function, Op, SharedVariable
 from kbuild.compiler.ir.types import FLOAT, Field, Scalar, Struct
 from kbuild.compiler.optimise.cpu.arithmetic import OWN_MATH
 from kbuild.compiler.passes.device_ops import CHECK_INDEX, CHECK_RACE, THREAD_RANK
-from kbuild.compiler.passes.fission import WAITING_FOR, Fissioned, Repeat, Step, SyncPoint
+from kbuild.compiler.passes.fission import WAITING_FOR, BlockProgram, Repeat, Step, SyncPoint
 from kbuild.compiler.targets.cfamily.printer import Context, CPrinter
 from kbuild.compiler.targets.cfamily.syntax import Expression, address_of, call
 
@@ -30,9 +30,9 @@ def indented(lines: list[str]) -> list[str]:
 
 
 class BlockRun(NamedTuple):
-    """A cooperating kernel's fissioned, and what its barrier-free regions are called with."""
+    """A cooperating kernel's block program, and what its barrier-free regions are called with."""
 
-    fissioned: Fissioned
+    block_program: BlockProgram
     arguments: list[str]
     arrays: list[str]  # the spills' fields
 
@@ -89,11 +89,11 @@ class CpuPrinter(CPrinter, ABC):
         lines += [f"if (kb::got_memory(launch, {' && '.join(heap)})) {{", *indented(body), "}"]
         return lines + [f"__builtin_free({pointer});" for pointer in heap]
 
-    def scheduled(self, fissioned: Fissioned, arguments: list[str]) -> list[str]:
+    def scheduled(self, block_program: BlockProgram, arguments: list[str]) -> list[str]:
         """The lines that run one block, given a pointer called `spills`."""
         self.include("cpu/waves.h")
-        arrays = [f"spills->{name}.at" for name in self.declarations.fields(fissioned.spills)]
-        return list(self._steps(fissioned.steps, BlockRun(fissioned, ["spills", *arguments], arrays)))
+        arrays = [f"spills->{name}.at" for name in self.declarations.fields(block_program.spills)]
+        return list(self._steps(block_program.steps, BlockRun(block_program, ["spills", *arguments], arrays)))
 
     def _steps(self, steps: list[Step], run: BlockRun) -> Iterator[str]:
         waiting_for = run.arrays[WAITING_FOR]
@@ -104,7 +104,7 @@ class CpuPrinter(CPrinter, ABC):
             elif isinstance(step, SyncPoint):
                 yield self.sync_point(step, run, waiting)
             else:
-                region = self.call_expression(run.fissioned.regions[step.number], run.arguments)
+                region = self.call_expression(run.block_program.regions[step.number], run.arguments)
                 own = f"{waiting_for}[thread.rank]"
                 yield f"{self.each}, [&]() KB_IN_PLACE {{"
                 guard = "" if step.everyone else f"if ({own} == {step.number}) "

@@ -14,7 +14,7 @@ from kbuild.compiler.lowering.cpu import MAX_GROUPS
 from kbuild.compiler.optimise.cpu.native import SYNC_POINT, Call, Wave
 from kbuild.compiler.optimise.cpu.scalarise import ADDRESS
 from kbuild.compiler.optimise.cpu.vectorise import Vectorised
-from kbuild.compiler.passes.fission import Fissioned, SyncPoint
+from kbuild.compiler.passes.fission import BlockProgram, SyncPoint
 from kbuild.compiler.targets.cfamily.expressions import combiner
 from kbuild.compiler.targets.cfamily.syntax import BINARY_PRECEDENCE, Expression, address_of, binary, call, unary
 from kbuild.compiler.targets.cpu.printer import KERNEL_PARAMETERS, BlockRun, CpuPrinter, indented
@@ -58,7 +58,9 @@ class VectorPrinter(CpuPrinter):
         present = f"{waiting}.with({run.arrays[step.mask]})"
         return f"{call(f'kb::simd::{wave.name}{template}', [present, masks, *arrays])};"
 
-    def kernel(self, kernel: Function, vectorised: Vectorised, fissioned: Fissioned | None, symbol: str) -> list[str]:
+    def kernel(
+        self, kernel: Function, vectorised: Vectorised, block_program: BlockProgram | None, symbol: str
+    ) -> list[str]:
         """The lines of a `kb::VectorKernel`."""
         self.include("cpu/simd_launch.h")
         self.include("cpu/simd_arithmetic.h")
@@ -88,7 +90,7 @@ class VectorPrinter(CpuPrinter):
         lines += [
             f"const kb::CpuLaunch swapped = kb::simd::swapped(spread, &kb::Dim3::{'xyz'[vectorised.schedule.axis]});",
             f"auto run = [&](const {self.type(record)}& arguments) KB_IN_PLACE {{",
-            *indented(self._blocks(vectorised, fissioned, [*own, "width", *extra])),
+            *indented(self._blocks(vectorised, block_program, [*own, "width", *extra])),
             "};",
             "auto arguments = given;",
             *self._second_copy(vectorised, record, own, extra),
@@ -123,15 +125,15 @@ class VectorPrinter(CpuPrinter):
             body.append("run(arguments);")
         return [f"if ({' && '.join(tests)}) {{", *indented([*body, "return true;"]), "}"] if tests else []
 
-    def _blocks(self, vectorised: Vectorised, fissioned: Fissioned | None, arguments: list[str]) -> list[str]:
+    def _blocks(self, vectorised: Vectorised, block_program: BlockProgram | None, arguments: list[str]) -> list[str]:
         function, lines, heap = vectorised.function, [_FIRST_THREAD], {}
         if any(op.kind is ops.SHARED for op in function.body.walk()):
             heap["thread.shared"] = f"kb::allocate_zeroed<{self.type(self.shared)}>()"
-        if fissioned:
-            lines.append(f"{self.type(fissioned.spills)}* spills;")
-            heap["spills"] = f"kb::simd::allocate_lanes<{self.type(fissioned.spills)}>()"
+        if block_program:
+            lines.append(f"{self.type(block_program.spills)}* spills;")
+            heap["spills"] = f"kb::simd::allocate_lanes<{self.type(block_program.spills)}>()"
             self.include("cpu/simd_waves.h")
-            block = self.scheduled(fissioned, arguments)
+            block = self.scheduled(block_program, arguments)
         else:
             block = [f"{self.each}, [&]() KB_IN_PLACE {{ {self.call_expression(function, arguments)}; }});"]
         return lines + self.with_heap(heap, _each_block(vectorised, block))

@@ -33,7 +33,7 @@ CASES = [
     (f"if (i >= rows) return; float s = 0; {LOOP} s += x[i, c]; {LOOP} y[i, c] = x[i, c] * s;", ROWS, False, False),
     (f"if (i < rows) {LOOP} y[i, c] = c * x[i, 0] + x[i, 1] * x[i, 2];", ROWS, False, False),
     ("if (b * 4 + t < rows && j < columns) y[b * 4 + t, j] = 2 * x[b * 4 + t, j];", PLANE, False, False),
-    ("if (i < rows * 3) y[i / 3, i % 3] = exp(x[i / 3, i % 3]);", FLAT, False, True),
+    ("if (i < rows * 3) y[i / 3, i % 3] = exp(x[i / 3, i % 3]);", FLAT, False, False),
     ("if (i < rows) y[i, 0] = x[i, 0] * x[i, 2];", ROWS, False, True),
     ("if (i + 1 < rows && j < columns) y[i, j] = x[i, j] * x[i + 1, j];", PLANE, False, True),
     ("if (i < rows && j < columns) y[i, j] = x[i, j] * x[i, 0];", PLANE, False, True),

@@ -72,7 +72,7 @@ def test_random_kernels_on_the_emulator(batch, emulator, cpu):
     with emulator.watching(seed=batch) as ran:
         for kernel, launch in itertools.product(kernels, LAUNCHES):
             compare(kernel, emulator, fast, plain, launch)
-    waiting = {each.kernel.partition("_")[0] for each in variants - set(ran) if each.variant == "tiled"}
+    waiting = {each.kernel.partition("_")[0] for each in variants - set(ran) if each.variant in ("tiled", "wide")}
     with emulator.watching(seed=batch) as ran_in_crowds:
         for kernel, launch in itertools.product((each for each in kernels if each.name in waiting), DENSE):
             compare(kernel, emulator, fast, plain, launch, CROWD)

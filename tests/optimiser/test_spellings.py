@@ -60,6 +60,18 @@ SOURCE += KERNEL.format(
     "rowLoop", "for (uint c = cudaThreadIdx().x; c < y.size(1); c += cudaBlockDim().x) y[cudaBlockIdx().x, c] = x[c];"
 )
 SOURCE += KERNEL.format("carried", f"for (uint i = {NARROW}; i < n - 1; i += {STEP}) y[i + 1] = x[i] + 1;")
+SOURCE += KERNEL.replace("float", "half").format(
+    "halves", f"uint i = {NARROW}, w = y.size(1); if (i < n * w) y[i / w, i % w] = x[i % w];"
+)
+
+
+@pytest.mark.parametrize(("columns", "variant"), [(40, "wide"), (36, "tiled"), (35, "tiled")])
+def test_eight_halves_share_a_division_if_rows_allow(target, columns, variant):
+    x, y = torch.arange(columns, device=target.device).half(), torch.zeros(70, columns, device=target.device).half()
+    with target.watching() as ran:
+        target.build(SOURCE).halves(x=x, y=y).launchTotal((64, 1, 1), (y.numel(), 1, 1))
+    assert y.equal(x.expand_as(y))
+    assert ran is None or [each.variant for each in ran] == [variant]
 
 
 @pytest.mark.parametrize("size", [2048, 1001])

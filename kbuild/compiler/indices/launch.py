@@ -57,8 +57,8 @@ def times_block_size(value: Value) -> Index | None:
 
 
 def axes_behind(values: Iterable[Value]) -> set[int]:
-    """The axes of the global indices that the values are computed from, not through memory, loops or quads."""
-    return {axis for value in inputs_of(values, stop=ops.QUAD_START) if (axis := global_axis(value)) is not None}
+    """The axes of the global indices that the values are computed from, not through memory, loops or groups."""
+    return {axis for value in inputs_of(values, stop=ops.GROUP_START) if (axis := global_axis(value)) is not None}
 
 
 def step_along(subscript: Affine, axis: int) -> int:

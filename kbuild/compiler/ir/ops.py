@@ -180,7 +180,8 @@ LAUNCH = (THREAD_INDEX, BLOCK_INDEX, BLOCK_SIZE, GRID_SIZE)
 # The optimiser's own: block_index * block_size + thread_index; and whether a bool holds in all 32 lanes, all present.
 GLOBAL_INDEX = OpKind("global_index", rules.fixed([], UINT))
 LAUNCH_INDICES = (THREAD_INDEX, BLOCK_INDEX, GLOBAL_INDEX)
-QUAD_START = OpKind("quad_start", rules.fixed([UINT], UINT))  # (a global index), rounded down to a multiple of four
+# (a global index), rounded down to a multiple of the attribute: the same for that many neighbours.
+GROUP_START = OpKind("group_start", rules.fixed([UINT], UINT))
 WHOLE_WARP = OpKind("whole_warp", rules.fixed([BOOL], BOOL), WRITES)
 
 # Cooperation. A warp is 32 threads in x-first order. Wave ops act among the lanes of their first operand, a uint mask.

@@ -1,6 +1,7 @@
 """Chooses a kernel's schedules. The host launches the first variant whose conditions hold, or else the kernel itself.
 
 - The tiled one is for dense tensors. It lays warps along the last subscript, and runs several threads in each.
+  If it runs more than four and splits a flat index, a wide one comes first, for rows that hold whole threads.
 - The gathering one keeps the user's blocks, and needs only short runs to be contiguous. It is for scattered rows.
 - The strided one keeps the user's blocks and takes any strides. It is made only where it has something to gain.
 """
@@ -21,9 +22,8 @@ from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import Constant, Op
 from kbuild.compiler.optimise.canonical import cooperates
 from kbuild.compiler.optimise.cuda.coarsen import guards
-from kbuild.compiler.optimise.cuda.flat_indices import in_quads
+from kbuild.compiler.optimise.cuda.flat_indices import in_groups, shared_divisors
 from kbuild.compiler.optimise.cuda.global_indices import with_global_indices
-from kbuild.compiler.optimise.cuda.gpu_ops import QUAD
 from kbuild.compiler.optimise.cuda.interior import without_clamps
 from kbuild.compiler.optimise.cuda.layouts import WIDEST, Layout, dense_layout, layout_in_runs, strided_layout
 from kbuild.compiler.optimise.cuda.replicas import find_sharing
@@ -37,6 +37,7 @@ _MAX_BYTES_A_THREAD = 48  # of one tensor
 _LANES_TO_SHARE_WORK = 4
 _ROWS_TO_SHARE_WORK = 4
 _MAX_TABLES = 3
+_SMALLEST_GROUP = 4  # of neighbours that share the division of a flat index
 _MAX_BYTES_BEFORE_SIZES = 4064  # of parameters, which with the user's extent and block then fit any toolkit's limit
 _THREADS_TO_FILL_A_GPU = 1 << 18  # with fewer, a loop or a stencil needs them all to hide latency
 
@@ -47,8 +48,8 @@ def choose_schedules(form: Form, spread: Form | None) -> tuple[list[Schedule], l
     """The schedules, best first, and what to say of them for `--explain`. `spread` has its strided loops as threads."""
     own = _Chooser(form)
     tiler = _Chooser(spread) if spread else own
-    schedules = [each for each in (tiler.tiled(), own.gathering(), own.strided()) if each]
-    return schedules, tiler.remarks
+    schedules = [each for each in (*tiler.tiled(), own.gathering(), own.strided()) if each]
+    return schedules, list(tiler.remarks)
 
 
 class _Chooser:
@@ -56,7 +57,7 @@ class _Chooser:
         self.form = form
         self.loops = list(filter(is_loop, form.facts.sites))
         self.reads_in_loop = any(op.kind is ops.LOAD and site.loops for op, site in form.facts.sites.items())
-        self.remarks: list[Note] = []
+        self.remarks: dict[Note, None] = {}
         summed = [use for use in form.uses.values() if use.only_added and use.path not in form.private]
         self.contended = [use.path for use in summed if not _follows_threads(use) and use.scalar.bits >= 32]
         self.sharing = find_sharing(form.facts, summed)
@@ -95,12 +96,26 @@ class _Chooser:
             return None
         return self._schedule("strided", {path: strided_layout(use) for path, use in self.form.uses.items()})
 
-    def tiled(self) -> Schedule | None:
+    def tiled(self) -> list[Schedule]:
         if obstacle := self._obstacle_to_tiling():
-            self.remarks.append(obstacle._replace(message=f"threads are not merged: {obstacle.message}"))
-            return None
+            self.remarks[obstacle._replace(message=f"threads are not merged: {obstacle.message}")] = None
+            return []
         edge = self.form.rewritten(with_global_indices(self.form.kernel))
-        interior = edge.rewritten(in_quads(without_clamps(edge)))
+        narrow = self._tiled(edge, _SMALLEST_GROUP)
+        if not (narrow and narrow.tiling and narrow.interior and (divisors := shared_divisors(narrow.interior.facts))):
+            return [narrow] if narrow else []
+        group = narrow.tiling.lanes[0]
+        if self.form.facts.threads:  # over any other row, a strided loop is quicker than a division for each element
+            narrow = _for_multiples(narrow, divisors, _SMALLEST_GROUP)
+        wide = self._tiled(edge, group) if group > _SMALLEST_GROUP else None
+        if not (wide and wide.interior and shared_divisors(wide.interior.facts) == divisors):
+            return [narrow]
+        if not any(size.uses_arguments for size in divisors):  # constants, or the block's size
+            return [wide]
+        return [replace(_for_multiples(wide, divisors, group), name="wide"), narrow]
+
+    def _tiled(self, edge: Form, group: int) -> Schedule | None:
+        interior = edge.rewritten(in_groups(without_clamps(edge), group))
         interior = interior.rewritten(in_runs(interior, _may_be_aligned))
         along = interior.fastest_axis
         layouts = {path: dense_layout(interior.uses.get(path, use), along) for path, use in self.form.uses.items()}
@@ -110,16 +125,23 @@ class _Chooser:
             self._remark("threads are not merged: most accesses are not next to a neighbouring thread's")
             return None
         axes = (along, *sorted(edge.facts.axes - {along}))
-        tiling = Tiling(axes, self._lanes(interior, layouts, axes))
+        constant_reads = {one.op for use in interior.uses.values() if not use.written for one in use.accesses}
+        threads = Uniformity(interior.kernel, constant_reads.__contains__)
+        tiling = Tiling(axes, self._lanes(interior, threads, layouts, axes))
         if self.form.facts.threads:
             self._remark("each iteration of its strided loop runs as a thread")
         if prod(tiling.lanes) > 1:
             self._remark(f"each thread does the work of {prod(tiling.lanes)}")
-        whole_warps = prod(tiling.lanes) > 1 or any(each.row not in (0, 4, 8, WIDEST) for each in layouts.values())
+        # Accesses can be grouped only once no guard stands between them, and rows be staged only by whole warps.
+        is_cut_up = len(guards(interior.kernel.body, threads)) > 1 and any(
+            each.row == WIDEST for each in layouts.values()
+        )
+        is_staged = any(each.row not in (0, 4, 8, WIDEST) for each in layouts.values())
+        whole_warps = prod(tiling.lanes) > 1 or is_cut_up or is_staged
         schedule = self._schedule("tiled", layouts)
         return replace(
             schedule,
-            form=edge.assuming(schedule.form.condition & self._rows_hold_whole_quads()),
+            form=edge.assuming(schedule.form.condition),
             prefetches=False,
             tiling=tiling,
             interior=interior if whole_warps or interior is not edge else None,
@@ -127,17 +149,7 @@ class _Chooser:
         )
 
     def _remark(self, message: str) -> None:
-        self.remarks.append(Note(message, self.form.kernel.span))
-
-    def _rows_hold_whole_quads(self) -> Term:
-        """A strided loop over any other row is quicker as it was written than with a division for each element."""
-        facts = self.form.facts
-        divisors = [
-            op.operands[1] for op in facts.sites if op.kind is ops.MOD and global_axis(op.operands[0]) is not None
-        ]
-        return all_of(
-            size.is_multiple_of(QUAD) for size in map(facts.terms.of, divisors) if size and self.form.facts.threads
-        )
+        self.remarks[Note(message, self.form.kernel.span)] = None
 
     def _obstacle_to_tiling(self) -> Note | None:
         kernel = self.form.kernel
@@ -155,11 +167,9 @@ class _Chooser:
                 return Note(f"it has {cause}, and uses more than the thread's index in the whole launch", op.span)
         return None
 
-    def _lanes(self, form: Form, layouts: Layouts, axes: tuple[int, ...]) -> tuple[int, int]:
+    def _lanes(self, form: Form, threads: Uniformity, layouts: Layouts, axes: tuple[int, ...]) -> tuple[int, int]:
         """How many of the user's threads each thread should run, along the first two axes."""
         sites, accesses = form.facts.sites, [access for use in form.uses.values() for access in use.accesses]
-        constant_reads = {access.op for access in accesses if layouts[access.path].is_constant}
-        threads = Uniformity(form.kernel, constant_reads.__contains__)
         loops, writes = list(filter(is_loop, sites)), [access for access in accesses if access.kind != "read"]
         if any(threads.paths(loop) & axis(axes[0]) for loop in loops):
             return 1, 1  # nothing in such a loop could be shared
@@ -169,7 +179,8 @@ class _Chooser:
             if branches if layouts[write.path].row else axes[0] in axes_behind(write.atoms):
                 return 1, 1  # lanes apart would spread each instruction's writes over more lines
         rows = [layout.row for layout in layouts.values() if layout.row] or [WIDEST]
-        shares = self.contended or any(not threads.of(op.result) & axis(axes[0]) for op in constant_reads)
+        reads = [access.op.result for access in accesses if access.kind == "read"]
+        shares = self.contended or any(not threads.of(read) & axis(axes[0]) for read in reads)
         wanted = max(WIDEST // min(rows), _LANES_TO_SHARE_WORK if shares or loops else 1)
         copies = _MAX_JAMMED_OPS // form.kernel.size()
         most = min(wanted, _MAX_BYTES_A_THREAD * (2 if loops else 1) // max(rows), copies)
@@ -181,6 +192,10 @@ class _Chooser:
         is_shared = any(threads.of(*each.atoms) & Varies.THREAD == axis(axes[0]) for each in repeated)
         is_stencil = not loops and any(_is_stencil(use, axes[1]) for use in form.uses.values())
         return along, max(min(_ROWS_TO_SHARE_WORK, copies // along), 1) if is_shared or is_stencil else 1
+
+
+def _for_multiples(schedule: Schedule, sizes: list[Term], group: int) -> Schedule:
+    return replace(schedule, form=schedule.form.assuming(all_of(size.is_multiple_of(group) for size in sizes)))
 
 
 def _may_be_aligned(loop: Op, access: Access) -> bool:

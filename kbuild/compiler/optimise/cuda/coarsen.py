@@ -19,7 +19,6 @@ from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Effect, Function, Op, OpKind, Region, Value
 from kbuild.compiler.optimise.canonical import CanonicalSums
-from kbuild.compiler.optimise.cuda.gpu_ops import QUAD
 from kbuild.compiler.optimise.scalar_accesses import is_access
 
 
@@ -34,15 +33,15 @@ class Lane(CanonicalSums):
         self.values = dict(zip(kernel.parameters, builder.function.parameters, strict=False))
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        if op.kind is ops.QUAD_START:
-            return (self._quad_start(*self.operands(op)),)
+        if op.kind is ops.GROUP_START:
+            return (self._group_start(self.get(op.operands[0]), op.attribute),)
         return (self.index[op.attribute],) if op.kind is ops.GLOBAL_INDEX else super().rewrite(op)
 
-    def _quad_start(self, index: Value) -> Value:
+    def _group_start(self, index: Value, group: int) -> Value:
         form = self.affines.of(index)
-        if any(step % QUAD for _, step in form.terms):
-            return self.builder.mul(self.builder.div(index, QUAD), QUAD)
-        return materialise(self.builder, form._replace(constant=form.constant // QUAD * QUAD))
+        if any(step % group for _, step in form.terms):
+            return self.builder.mul(self.builder.div(index, group), group)
+        return materialise(self.builder, form._replace(constant=form.constant // group * group))
 
 
 def guards(region: Region, threads: Uniformity) -> dict[Op, bool]:

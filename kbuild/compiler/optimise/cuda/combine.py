@@ -16,6 +16,7 @@ from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies
 from kbuild.compiler.indices.affine import Affine, Affines, materialise
+from kbuild.compiler.indices.launch import launch_index
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.control import is_loop, max_trip_count
 from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Value, zero
@@ -231,7 +232,7 @@ class Combine(Rewriter):
         for atom, factor in group.base.terms:
             if _is_pitch(atom):
                 hoped.append(factor * layout.pitch_alignment)
-            elif self.tiled and layout.row and not self.threads.of(atom) & (Varies.X | Varies.TIME):
+            elif self.tiled and layout.row and not launch_index(atom) and Varies.TIME not in self.threads.of(atom):
                 hoped.append(factor)  # such as the start of a row in a flat tensor
             else:
                 sure.append(factor)

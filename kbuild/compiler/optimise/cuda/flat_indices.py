@@ -1,21 +1,22 @@
-"""The kernel as it is where a flat index is split by sizes that are multiples of four.
+"""The kernel as it is where a flat index is split by sizes that are multiples of a group, such as four.
 
-    %t[%i / %n, %i % %n]      ->      if %n % 4 == 0 { %row = (quad_start %i) / %n;  %t[%row, %i - %row * %n] }
+    %t[%i / %n, %i % %n]      ->      if %n % 4 == 0 { %row = (group_start %i) / %n;  %t[%row, %i - %row * %n] }
 
-Four neighbours then share a row and one division, and their columns follow each other. The result is right only where
-its one `if` is taken, so it serves as the interior of a tiled variant and no more.
+A group of neighbours then shares a row and one division, and their columns follow each other. The result is right only
+where its one `if` is taken, so it serves as the interior of a tiled variant and no more.
 """
 
 from __future__ import annotations
 
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies
 from kbuild.compiler.indices.affine import Affine, materialise
+from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.launch import axes_behind, global_axis
+from kbuild.compiler.indices.terms import Term
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, constant
 from kbuild.compiler.ir.types import BOOL, INT, UINT
 from kbuild.compiler.optimise.canonical import CanonicalSums
-from kbuild.compiler.optimise.cuda.gpu_ops import QUAD
 from kbuild.compiler.passes.tidy import tidy
 
 
@@ -23,16 +24,28 @@ def _is_division(op: Op) -> bool:
     return op.kind in (ops.DIV, ops.MOD) and op.result.type in (INT, UINT)
 
 
-def in_quads(kernel: Function) -> Function:
+def in_groups(kernel: Function, group: int) -> Function:
     divisions = [op for op in kernel.body.walk() if _is_division(op)]
     if not any(axes_behind(op.operands[:1]) for op in divisions):
         return kernel
-    return _Splitter(kernel).split(divisions) or kernel
+    return _Splitter(kernel, group).split(divisions) or kernel
+
+
+def shared_divisors(facts: Facts) -> list[Term]:
+    """The sizes that groups divide by in such a kernel, as far as the host can tell them."""
+    divisions = [op for op in facts.sites if op.kind is ops.DIV]
+    shared = [
+        op
+        for op in divisions
+        if any(each.op and each.op.kind is ops.GROUP_START for each in facts.affines.of(op.operands[0]).atoms)
+    ]
+    return [size for op in shared if (size := facts.terms.of(op.operands[1]))]
 
 
 class _Splitter(CanonicalSums):
-    def __init__(self, kernel: Function) -> None:
+    def __init__(self, kernel: Function, group: int) -> None:
         super().__init__(kernel, {})
+        self.group = group
         self.threads = Uniformity(kernel, lambda op: False)
         self.sizes: dict[Affine, Affine] = {}  # by their quotients
         self.assumed: Value = constant(BOOL, True)
@@ -66,10 +79,10 @@ class _Splitter(CanonicalSums):
         return super().rewrite(op)
 
     def _times(self, row: Value, size: Value) -> Value:
-        """In a form that shows it to be a multiple of four."""
+        """Their product, in a form that shows it to be a multiple of the group."""
         builder = self.builder
-        quads = builder.div(builder.cast(size, UINT), QUAD)
-        return builder.cast(builder.mul(builder.mul(builder.cast(row, UINT), quads), QUAD), row.type)
+        groups = builder.div(builder.cast(size, UINT), self.group)
+        return builder.cast(builder.mul(builder.mul(builder.cast(row, UINT), groups), self.group), row.type)
 
     def _row(self, division: Op) -> Value | None:
         builder, (index, size) = self.builder, self.operands(division)
@@ -78,15 +91,15 @@ class _Splitter(CanonicalSums):
         form = self.affines.of(index)
         own = [atom for atom, step in form.terms if step == 1 and global_axis(atom) is not None]
         rest = {atom: step for atom, step in form.terms if atom not in own}
-        if len(own) != 1 or axes_behind(rest) or any(step % QUAD for step in (form.constant, *rest.values())):
+        if len(own) != 1 or axes_behind(rest) or any(step % self.group for step in (form.constant, *rest.values())):
             return None
-        if isinstance(size, Constant) and (size.number % QUAD or size.number <= 0):
+        if isinstance(size, Constant) and (size.number % self.group or size.number <= 0):
             return None
-        terms = (builder.value(ops.QUAD_START, own[0]), 1), *rest.items()
+        terms = (builder.value(ops.GROUP_START, own[0], attribute=self.group), 1), *rest.items()
         start = materialise(builder, form._replace(terms=terms), index.type)
         if self.assuming:
             self.sharing.add(division)
-            fits = builder.and_(builder.lt(0, size), builder.eq(builder.mod(size, QUAD), 0))
+            fits = builder.and_(builder.lt(0, size), builder.eq(builder.mod(size, self.group), 0))
             self.assumed = builder.and_(self.assumed, builder.and_(fits, builder.lt(-1, builder.cast(start, INT))))
         row = builder.div(start, size)
         self.sizes[self.affines.of(row)] = self.affines.of(size)

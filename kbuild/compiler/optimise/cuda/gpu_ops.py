@@ -10,7 +10,6 @@ from kbuild.compiler.ir.nodes import Effect, OpKind, Value
 from kbuild.compiler.ir.types import VOID, Type
 
 WARP = 32
-QUAD = 4  # neighbouring threads, which `quad_start` gives the same index
 
 
 class Helper(NamedTuple):

@@ -37,14 +37,17 @@ template <class Verb, int N, bool aligned, class T>
 KB_INLINE Array<T, N> move(const T* from) {
     using Whole = typename Wide<sizeof(T) * N>::Type;
     Array<T, N> values;
+    Whole word;
     if (aligned || is_aligned<sizeof(Whole)>(from)) {
         auto whole = reinterpret_cast<const Whole*>(from);
-        Whole word = is_same<Verb, ReadOnly> ? __ldg(whole) : *whole;
-        __builtin_memcpy(&values, &word, sizeof word);
+        word = is_same<Verb, ReadOnly> ? __ldg(whole) : *whole;
     } else {
 #pragma unroll
         for (int i = 0; i < N; i++) values.at[i] = move<Verb, 1, true>(from + i).at[0];
+        __builtin_memcpy(&word, &values, sizeof word);
     }
+    // Unpacking inside the branch would wait there for the load, before the next one could start.
+    __builtin_memcpy(&values, &word, sizeof word);
     return values;
 }
 

@@ -18,6 +18,7 @@ from kbuild.compiler.analysis.paths import Path, may_overlap, path_of
 from kbuild.compiler.analysis.pointers import source_of
 from kbuild.compiler.analysis.sites import Site, sites_in
 from kbuild.compiler.autodiff.gradient_effects import STORES
+from kbuild.compiler.indices.affine import Affine, Affines
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.control import is_stepped
 from kbuild.compiler.ir.nodes import FALSE, TRUE, Constant, Function, Op, Value
@@ -72,6 +73,7 @@ class Overwrites:
             self.depths |= dict.fromkeys(op.results, len(site.loops))
             self.depths |= {each: len(site.loops) + 1 for region in op.regions for each in region.arguments}
             self.ends |= dict.fromkeys(site.loops[:1], site.position)
+        self.affines = Affines()
         self.shape = cache(self._shape)
         self._shapes: dict[Hashable, int] = {}
         # If they do, the element that one thread loads may be one that another stored, under any subscripts.
@@ -86,20 +88,12 @@ class Overwrites:
         key = self._shapes.setdefault((op.kind, op.attribute, *(shape for shape, _ in shapes)), len(self._shapes))
         return key, max((depth for _, depth in shapes), default=0)
 
-    def _subscript(self, value: Value, offset: int = 0) -> _Subscript:
-        if isinstance(value, Constant):
-            return _Subscript(None, offset + int(value.number), 0)
-        op = value.op
-        if op and types.layout(value.type).size >= 4:
-            if op.kind is ops.CAST and op.operands[0].type in (types.INT, types.UINT):
-                return self._subscript(op.operands[0], offset)
-            if op.kind is ops.ADD or op.kind is ops.SUB:
-                orders = [op.operands, op.operands[::-1]] if op.kind is ops.ADD else [op.operands]
-                for rest, step in orders:
-                    if isinstance(step, Constant) and abs(step.number) < 1 << 30:
-                        return self._subscript(rest, offset + int(step.number if op.kind is ops.ADD else -step.number))
-        base, depth = self.shape(value)
-        return _Subscript(base, offset, depth)
+    def _subscript(self, value: Value) -> _Subscript:
+        form = self.affines.of(value)
+        if abs(form.constant) >= 1 << 30:  # the distance to another such subscript could wrap
+            form = Affine(((value, 1),))
+        base = frozenset((self.shape(atom)[0], coefficient) for atom, coefficient in form.terms)
+        return _Subscript(base, form.constant, max((self.shape(atom)[1] for atom in form.atoms), default=0))
 
     def _accesses_at(self, site: Site) -> Iterator[_Access]:
         op, kind = site.op, site.op.kind
@@ -216,7 +210,9 @@ def _order(load: _Access, store: _Access) -> tuple[bool, bool]:
             return False, False
         if depth < len(shared):
             counter = shared[depth].regions[0].arguments[0] if shared[depth].kind is ops.FOR else None
-            distance = next((gap for subscript, gap in gaps if counter and subscript.base is counter), None)
+            distance = next(
+                (gap for subscript, gap in gaps if counter and subscript.base == frozenset([(counter, 1)])), None
+            )
             if distance != 0:
                 ahead = distance * _direction(shared[depth]) if distance else 0
                 return ahead <= 0, ahead >= 0

@@ -88,7 +88,7 @@ def count_of(loop: Op) -> Count | None:
 
 
 def _can_hoist(op: Op) -> bool:
-    """Floats stay, since a loop of no turns would pay for them."""
+    """Whether an invariant op moves out. Floats stay, since a loop with no iterations would pay for them."""
     if not may_run_early(op):
         return False
     return not (isinstance(op.result.type, Scalar) and op.result.type.is_float) or op.kind is ops.EXTRACT
@@ -99,14 +99,14 @@ def _bits(value: Value) -> int | None:
 
 
 def _same_bits(value: Value) -> Value:
-    """Before any cast between signed and unsigned."""
+    """The value before any cast between signed and unsigned."""
     while value.op and value.op.kind is ops.CAST and _bits(value) and _bits(value) == _bits(value.op.operands[0]):
         value = value.op.operands[0]
     return value
 
 
 def _step(following: Value, counter: Value) -> tuple[Value, bool] | None:
-    """And whether it is subtracted."""
+    """What the counter changes by, and whether that is subtracted."""
     op = _same_bits(following).op
     if op is None or op.kind not in (ops.ADD, ops.SUB):
         return None

@@ -1,4 +1,4 @@
-"""A kernel as one stretch of scalar arithmetic, from what its elements held to what they hold in the end.
+"""A kernel as one straight run of scalar arithmetic, from what its elements held to what they hold in the end.
 
     %v = load %x[%i]                                    %c = lt %x, 0
     if (lt %v, 0) { store %y[%i], 0; return }    =>     %y = select %c, 0, %x
@@ -45,7 +45,7 @@ _OBSTACLES = {
 _POINTERS = "memory is reached here through a pointer, not by a tensor's subscripts"
 
 
-def refusal(kernel: Function, why: str, span: Span | None, help: str | None = None) -> UserError:
+def inexpressible(kernel: Function, why: str, span: Span | None, help: str | None = None) -> UserError:
     return error(f"Block cannot express `{kernel.name}`: {why}", span, help)
 
 
@@ -182,9 +182,9 @@ class _Flattener(Rewriter):
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         kind, operands = op.kind, self.operands(op)
         if kind in _OBSTACLES:
-            raise refusal(self.original, _OBSTACLES[kind], op.span)
+            raise inexpressible(self.original, _OBSTACLES[kind], op.span)
         if kind.cooperates:
-            raise refusal(self.original, "a wave operation passes values between threads", op.span)
+            raise inexpressible(self.original, "a wave operation passes values between threads", op.span)
         if kind is ops.LOAD:
             held = [self._held(lane, self.state) for lane in self._lanes(operands[0], op.span)]
             return (self.builder.make(op.result.type, held) if is_aggregate(op.result.type) else held[0],)
@@ -196,7 +196,7 @@ class _Flattener(Rewriter):
         if kind is ops.EXTRACT:
             return (self._extract(*operands),)
         if kind is ops.TENSOR_DATA or not kind.is_pure:
-            raise refusal(self.original, _POINTERS, op.span)
+            raise inexpressible(self.original, _POINTERS, op.span)
         return super().rewrite(op)
 
     def _extract(self, aggregate: Value, index: Value) -> Value:
@@ -225,13 +225,13 @@ class _Flattener(Rewriter):
         if source and source.kind is ops.MEMBER:
             lanes, index = self._lanes(source.operands[0], span), source.operands[1]
             if not isinstance(index, Constant) or not 0 <= index.number < len(lanes):
-                raise refusal(self.original, "this component of an element is chosen at run time", span)
+                raise inexpressible(self.original, "this component of an element is chosen at run time", span)
             return [lanes[int(index.number)]]
         if source is None or source.kind is not ops.TENSOR_ELEMENT:
-            raise refusal(self.original, _POINTERS, span)
+            raise inexpressible(self.original, _POINTERS, span)
         tensor = source.operands[0]
         if tensor not in self.flow.tensors:
-            raise refusal(self.original, "this tensor is chosen at run time", span)
+            raise inexpressible(self.original, "this tensor is chosen at run time", span)
         self.flow.elements.append(source)
         element = self.flow.tensors[tensor].element
         return [Lane(tensor, at) for at in (range(element.length) if isinstance(element, Vector) else [None])]

@@ -18,7 +18,7 @@ from kbuild.compiler.indices.terms import Product, Term, launch_size
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import FALSE, Constant, Function, Op, Region, Value, constant
 from kbuild.compiler.ir.types import BOOL, INT64, Scalar
-from kbuild.compiler.targets.block.dataflow import Dataflow, refusal
+from kbuild.compiler.targets.block.dataflow import Dataflow, inexpressible
 
 MAX_DIMENSIONS = 4
 
@@ -37,15 +37,15 @@ class Elementwise(NamedTuple):
 def as_elementwise(flow: Dataflow, block_size: Sequence[int] | None) -> Elementwise:
     """`block_size` is the kernel's, if that is constant."""
     if not flow.stores:
-        raise refusal(flow.kernel, "it stores to no tensor", flow.kernel.span)
+        raise inexpressible(flow.kernel, "it stores to no tensor", flow.kernel.span)
     domain = _Domain(flow, block_size)
     within = flow.assuming(domain.guards())
     _require_no_position(within)
     for op in within.body:
         if op.kind is ops.TENSOR_SIZE and domain.dimension_of(op) is None:
-            raise refusal(flow.kernel, "this is not the size of a dimension that it subscripts", op.span)
+            raise inexpressible(flow.kernel, "this is not the size of a dimension that it subscripts", op.span)
         if op.kind is not ops.TENSOR_SIZE and not all(isinstance(each.type, Scalar) for each in op.operands):
-            raise refusal(flow.kernel, "this uses an address as a value", op.span)
+            raise inexpressible(flow.kernel, "this uses an address as a value", op.span)
     return Elementwise(within, domain.rank, domain.extents)
 
 
@@ -59,7 +59,9 @@ class _Domain:
         first = flow.elements[0]
         self.rank = len(first.operands) - 1
         if self.rank > MAX_DIMENSIONS:
-            raise refusal(flow.kernel, f"it has {self.rank} dimensions, and the limit is {MAX_DIMENSIONS}", first.span)
+            raise inexpressible(
+                flow.kernel, f"it has {self.rank} dimensions, and the limit is {MAX_DIMENSIONS}", first.span
+            )
         function = Function(flow.kernel.name, Region(*flow.scalars))
         function.body.ops = flow.body
         self.facts = Facts(function)
@@ -71,11 +73,11 @@ class _Domain:
         own = self._subscripts(first)
         if not self._claim_dimensions(own):
             why = "these subscripts do not give each thread an element of its own"
-            raise refusal(flow.kernel, why, first.span, _OWN_INDEX)
+            raise inexpressible(flow.kernel, why, first.span, _OWN_INDEX)
         for element in flow.elements:
             if not all(map(_is_same, self._subscripts(element), own)) or len(element.operands) != self.rank + 1:
                 why = f"`{self._name(element)}` is subscripted here unlike `{self._name(first)}` before"
-                raise refusal(flow.kernel, why, element.span, "all accesses must have the same subscripts")
+                raise inexpressible(flow.kernel, why, element.span, "all accesses must have the same subscripts")
 
     def _name(self, element: Op) -> str:
         return self.flow.tensors[element.operands[0]].name
@@ -84,7 +86,7 @@ class _Domain:
         indices = [index for index in map(self._index, map(self.facts.affines.of, element.operands[1:])) if index]
         if len(indices) < len(element.operands) - 1:
             why = f"`{self._name(element)}` is not accessed at the thread's own index"
-            raise refusal(self.flow.kernel, why, element.span, _OWN_INDEX)
+            raise inexpressible(self.flow.kernel, why, element.span, _OWN_INDEX)
         return indices
 
     def _claim_dimensions(self, subscripts: list[Digit]) -> bool:
@@ -165,7 +167,9 @@ class _Domain:
         failed = {op.result: constant(BOOL, within[op.result] is FALSE) for op in tests}
         if self.flow.assuming(within | failed).storing is not FALSE:
             why = "a thread that is outside this bound still stores"
-            raise refusal(self.flow.kernel, why, tests[0].span, "in Block, all of a kernel's tensors have one shape")
+            raise inexpressible(
+                self.flow.kernel, why, tests[0].span, "in Block, all of a kernel's tensors have one shape"
+            )
 
 
 def _is_same(one: Digit, other: Digit) -> bool:
@@ -180,9 +184,9 @@ def _require_no_position(flow: Dataflow) -> None:
         if op.kind in ops.LAUNCH or not positional.isdisjoint(op.operands):
             positional.add(op.result)
             if op.result.type is BOOL:
-                raise refusal(flow.kernel, "this test of the index is not the bounds guard", op.span, _BOUNDS)
+                raise inexpressible(flow.kernel, "this test of the index is not the bounds guard", op.span, _BOUNDS)
             if isinstance(op.result.type, Scalar) and op.result.type.is_float:
-                raise refusal(flow.kernel, why, op.span)
+                raise inexpressible(flow.kernel, why, op.span)
     for lane, value in flow.after.items():
         if value in positional:
-            raise refusal(flow.kernel, why, flow.stores[lane])
+            raise inexpressible(flow.kernel, why, flow.stores[lane])

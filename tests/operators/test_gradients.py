@@ -40,7 +40,7 @@ CASES = [
     (f"if (i < rows) {LOOP} y[i, c] = x[i, c] * x[i, 0];", ROWS, False, True),
     ("if (i < rows) for (uint c = 1; c < columns; c++) y[i, c] = x[i, c] * x[i, c - 1];", ROWS, False, True),
     (f"if (i < rows) {LOOP} {{ if (x[i, c] < 0) break; y[i, c] = x[i, c] * 2; }}", ROWS, None, True),
-    (f"if (t == 0) {THREE} y[b, c] = exp(x[b, c]);", {"grid": "x.shape[0]"}, False, True),
+    (f"if (t == 0) {THREE} y[b, c] = exp(x[b, c]);", {"grid": "x.shape[0]"}, False, False),
     ("if (i < rows && j < columns) { y[i, j] = 5 * x[i, j]; if (n > 3) y[i, j] = exp(x[i, j]); }", PLANE, True, False),
     ("if (i < rows && j < columns) for (int k = 0; k < n; k++) y[i, j] = k * x[i, j];", PLANE, True, False),
     (f"if (i < rows) {LOOP} y[i, c] = x[i, c] * (c > 0 ? y[i, c - 1] : 1.0);", ROWS, True, False),

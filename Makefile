@@ -36,7 +36,7 @@ benchmark: $(VENV)/installed-peers
 clean:
 	rm -rf .venv sample_project/.kbuild sample_project/dist sample_project/pictures
 
-$(VENV)/tools/installed: | $(VENV)/installed-dev
+$(VENV)/tools/installed:
 	rm -rf $(@D)
 	micromamba create --yes --quiet --prefix "$(abspath $(@D))" --channel conda-forge \
 		actionlint ccache sccache gxx_impl_linux-aarch64

@@ -29,6 +29,7 @@ class _Commands(click.Group):
         return super().get_command(ctx, cmd_name)
 
     def invoke(self, ctx: click.Context) -> Any:
+        gc.set_threshold(200_000)  # imports and the compiler make many objects and free few
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
@@ -47,4 +48,3 @@ class _Commands(click.Group):
 @click.version_option(__version__)
 def main() -> None:
     """Build PyTorch kernels into wheels."""
-    gc.set_threshold(200_000)  # the compiler makes many objects and frees few

@@ -1,4 +1,7 @@
+import compileall
+import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,9 +10,28 @@ pytest.register_assert_rewrite("project.scratch")
 
 from emulator.targets import Emulator, Hardware  # noqa: E402  (it imports project.scratch)
 
+HERE = Path(__file__).parent
+
+# These tests are about what kbuild generates, and not about what the C++ compiler makes of it. The rest use the real
+# flags, as do all of them on a machine that has a GPU or sets CXX.
+UNOPTIMISED = ("autodiff/", "block/", "calls/", "language/", "operators/")
+OPTIMISED_EVEN_SO = ("autodiff/test_workloads.py", "language/test_library.py")
+MAY_CHOOSE_CXX = "CXX" not in os.environ and not torch.cuda.is_available()
+
 
 def pytest_addoption(parser):
     parser.addoption("--update-cases", action="store_true", help="Rewrite the IR that tests/passes/*.cases expect.")
+
+
+def pytest_sessionstart():
+    """Under PYTHONDONTWRITEBYTECODE, each of the tests' many runs of kbuild would compile its modules again."""
+    compileall.compile_dir(HERE.parent / "kbuild", quiet=2)
+
+
+def pytest_collection_finish():
+    """The compiler makes many objects, and each full collection would otherwise go through all of torch's too."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -23,6 +45,12 @@ def private_cache(tmp_path_factory):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if MAY_CHOOSE_CXX:  # here rather than in a fixture, since builds that a whole session shares come before those
+        name = item.path.relative_to(HERE).as_posix()
+        if name.startswith(UNOPTIMISED) and name not in OPTIMISED_EVEN_SO:
+            os.environ["CXX"] = str(HERE / "quick_cxx")
+        else:
+            os.environ.pop("CXX", None)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -19,7 +19,7 @@ from kbuild.compiler.pipeline import device_code
 from kbuild.runtime import INCLUDE_DIR
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
-CPU_FLAGS = ["-O1", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fPIC", "-Werror"]
+CPU_FLAGS = ["-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fPIC", "-Werror"]
 
 
 def new_kernel(name, **tensors):
@@ -74,7 +74,7 @@ def _view(tensor):
 
 
 class Compiled:
-    def __init__(self, module, device, folder):
+    def __init__(self, module, device, folder, cpu_level="-O1"):
         self.device = device
         code = code_for(device, module)
         self.symbols = {kernel.name: entry.symbol for kernel, entry in code.kernels.items()}
@@ -83,7 +83,7 @@ class Compiled:
             source.write_text(code.text)
             # Linked as C, to show that nothing of libstdc++ is needed.
             link = ["-shared", "-Wl,--no-undefined", "-lm"]
-            run_tool("gcc", "-std=c++17", *CPU_FLAGS, f"-I{INCLUDE_DIR}", source, *link, "-o", library)
+            run_tool("gcc", "-std=c++17", cpu_level, *CPU_FLAGS, f"-I{INCLUDE_DIR}", source, *link, "-o", library)
             self.library = ctypes.CDLL(str(library))
         else:
             torch.zeros(1, device="cuda")  # makes torch's context current

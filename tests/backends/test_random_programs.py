@@ -42,7 +42,7 @@ def has_barriers(seed, device):
 @pytest.fixture(scope="module", params=DEVICES)
 def compiled(request, tmp_path_factory):
     kernels = [kernel(seed, has_barriers(seed, request.param)) for seed in SEEDS]
-    return Compiled(Module(reachable(kernels)), request.param, tmp_path_factory.mktemp("random"))
+    return Compiled(Module(reachable(kernels)), request.param, tmp_path_factory.mktemp("random"), cpu_level="-O0")
 
 
 @pytest.mark.parametrize("seed", SEEDS)

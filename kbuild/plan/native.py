@@ -219,7 +219,7 @@ def _forwarders(folder: str, exported: Mapping[str, str], macros: Sequence[str])
     for shown in exported:
         by_name.setdefault(Path(shown).name, []).append(shown)
     texts = dict.fromkeys(by_name, "#error several sources have this name: include it by its path from the manifest")
-    paths = {name: namesakes[0] for name, namesakes in by_name.items() if len(namesakes) == 1}
+    paths = {name: same_name[0] for name, same_name in by_name.items() if len(same_name) == 1}
     paths |= {shown: shown for shown in exported if not shown.startswith("../")}
     # The module's defines have done their work in the header, and one such as `N` would now break it.
     hide = "".join(f'#pragma push_macro("{macro}")\n#undef {macro}\n' for macro in macros)

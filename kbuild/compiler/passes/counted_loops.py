@@ -43,7 +43,8 @@ class FindCountedLoops(Rewriter):
         assert isinstance(type, Scalar)
         highest = int(count.stop.number) if isinstance(count.stop, Constant) else integer_range(type)[-1]
         step = int(count.step.number) if isinstance(count.step, Constant) else 0
-        return count.ascends and step >= 1 and highest - (count.relation is ops.LT) + step in integer_range(type)
+        last = highest - 1 if count.relation is ops.LT else highest
+        return count.ascends and step >= 1 and last + step in integer_range(type)
 
     def _counted(self, loop: Op, count: Count) -> tuple[Value, ...]:
         builder, (old,) = self.builder, loop.regions
@@ -56,35 +57,35 @@ class FindCountedLoops(Rewriter):
         carried, counter = list(self.region_like(old).arguments), old.arguments[count.position]
         del carried[count.position]
         skipped = {*count.invariant, count.test}
-        step, turn = builder.cast(self.get(count.step), stop.type), Value(stop.type, counter.name)
+        step, iteration = builder.cast(self.get(count.step), stop.type), Value(stop.type, counter.name)
         bounds = [start, stop, builder.value(ops.NEG, step) if count.subtracts else step]
-        # Compilers unroll only when they know how many turns there are.
-        counts_turns = not (isinstance(step, Constant) or hints.test)
-        if counts_turns:
-            turns = builder.add(builder.div(builder.sub(builder.sub(stop, start), 1), step), 1)
+        # Compilers unroll only when they know the trip count.
+        counts_iterations = not (isinstance(step, Constant) or hints.test)
+        if counts_iterations:
+            trip_count = builder.add(builder.div(builder.sub(builder.sub(stop, start), 1), step), 1)
             bounds = [
                 zero(stop.type),
-                builder.select(builder.lt(start, stop), turns, zero(stop.type)),
+                builder.select(builder.lt(start, stop), trip_count, zero(stop.type)),
                 constant(stop.type, 1),
             ]
-        with builder.inside(Region(turn, *carried)) as body:
-            reached = builder.add(start, builder.mul(turn, step)) if counts_turns else turn
+        with builder.inside(Region(iteration, *carried)) as body:
+            reached = builder.add(start, builder.mul(iteration, step)) if counts_iterations else iteration
             self.values[counter] = builder.cast(reached, counter.type)
             self.rewrite_all(op for op in old.ops if op not in skipped)
         builder.span = loop.span
         results = builder.for_(body, *bounds, *initial, hints=hints)
-        return tuple(results[source - (source > count.position)] for source in count.sources)
+        return tuple(results[source - 1 if source > count.position else source] for source in count.sources)
 
 
 class FindSteppedLoops(FindCountedLoops):
-    """For differentiation: also those that count down, or by a step that is not constant, and have no other exit."""
+    """Also finds, for differentiation, loops with one exit that count down or by a step that is not constant."""
 
     def takes(self, loop: Op, count: Count) -> bool:
         return self.never_wraps(count) or len(exits_by(loop, ops.BREAK)) == 1
 
 
 class FindStridedLoops(FindCountedLoops):
-    """Also `for (i = ...; i < n; i += threads)`. The result is right where `condition` holds."""
+    """Also finds `for (i = ...; i < n; i += threads)`. The result is right where `condition` holds."""
 
     def __init__(self, kernel: Function) -> None:
         super().__init__(kernel, {})

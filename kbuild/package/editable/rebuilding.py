@@ -65,7 +65,8 @@ def _unpack(built: Built, folder: Path) -> None:
     files = {Path("__init__.py"): b""}
     with zipfile.ZipFile(built.wheel) as wheel:
         for member in map(Path, wheel.namelist()):
-            if member.parts[0] == project.import_name and (name := Path(*member.parts[1:])) not in own:
+            name = Path(*member.parts[1:])
+            if member.parts[0] == project.import_name and name not in own:
                 files[name] = wheel.read(str(member))
     for name, data in files.items():
         write_if_changed(folder / name, data)

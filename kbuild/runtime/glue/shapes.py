@@ -29,7 +29,8 @@ def ceildiv(dividend: Any, divisor: Any) -> Any:
 
 def rounded(number: Any, dtype: str) -> Any:
     """A number, rounded to the precision of a narrow floating type."""
-    if not math.isfinite(number := float(number)):
+    number = float(number)
+    if not math.isfinite(number):
         return number
     fraction, exponent = math.frexp(number)
     steps = 2 / torch.finfo(getattr(torch, dtype)).eps

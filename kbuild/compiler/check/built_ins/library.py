@@ -81,7 +81,7 @@ class Library(ModuleScope):
         return self.names[name]
 
     def whole(self, symbol: Symbol) -> Symbol | None:
-        """For an elementwise function of floats, one of vectors and matrices, whose derivative takes whole pairs."""
+        """The overload of an elementwise function for vectors and matrices, whose derivative takes whole pairs."""
         declaration = symbol.declaration
         if not isinstance(declaration, tree.Function) or "__elementwise" not in declaration.prefix.attributes:
             return None

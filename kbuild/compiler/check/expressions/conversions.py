@@ -183,7 +183,7 @@ def _forced(cx: Context, given: Argument, target: Type) -> Value:
 
 
 def unwrapped(cx: Context, given: Argument, target: Type) -> Value:
-    """Its value with nothing cut off that `target` has room for."""
+    """An operand's value, with nothing cut off that `target` has room for."""
     entity = given.entity
     if isinstance(entity, Promoted) or (isinstance(entity, Literal) and types.scalar_of(target) is DOUBLE):
         return entity.wide

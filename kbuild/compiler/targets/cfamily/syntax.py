@@ -28,7 +28,7 @@ class Expression(NamedTuple):
         return self.text
 
     def within(self, precedence: int) -> str:
-        """As an operand that must bind at least this tightly."""
+        """The text as an operand that must bind at least this tightly, in parentheses if need be."""
         return self.text if self.precedence >= precedence else f"({self.text})"
 
 

@@ -112,7 +112,8 @@ class VectorPrinter(CpuPrinter):
             size = types.layout(vectorised.schedule.form.uses[path].type.element).size
             tests.append(f"kb::simd::has_stride(given{tensor}, {dimension}, {size})")
             body.append(f"arguments{tensor}.stride[{dimension}] = {size};")
-        if segments := vectorised.segments:
+        segments = vectorised.segments
+        if segments:
             tests.append(self._evaluated(segments.are_long, "swapped", record))
             start = f"[&]() KB_IN_PLACE {{ return {self.call_expression(segments.start, own)}; }}"
             group = self.call_expression(segments.kernel, [*own, "segment", "end", *extra])

@@ -135,7 +135,7 @@ def _guarded(kind: str, text: str) -> str:
 
 
 def _runtime_text(headers: Iterable[str], seen: set[str], system_includes: set[str]) -> str:
-    """These headers, each once, with what they include."""
+    """The text of these runtime headers, each once, with what they include expanded in place."""
 
     def expand(directive: re.Match[str]) -> str:
         own, system = directive.groups()

@@ -19,6 +19,7 @@ from kbuild.package.sdist import write_sdist
 from kbuild.package.settings import Settings, read_settings
 from kbuild.package.wheel.contents import metadata_files, package_files
 from kbuild.package.wheel.metadata import read_metadata, wheel_metadata
+from kbuild.package.wheel.pin import Pin
 from kbuild.plan.extension import Config
 from kbuild.report import BuildReport, diagnostics_of, show
 from kbuild.toolchain.cuda import NoToolkit, find_nvcc
@@ -36,8 +37,12 @@ def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
         if project.needs_torch:
             required += [str(each) for each in read_metadata(project).dependencies if each.name == "torch"] or ["torch"]
             version = uv.locked_torch(project.root)
-            if version:  # the wheel will pin the torch that it is built with
+            if version and project.is_pinned:  # the wheel will pin the torch that it is built with
                 required.append(f"torch=={version}")
+            if any(extension.is_portable for extension in project.extensions):
+                required.append("torch>={}.{}".format(*project.oldest_torch))
+        natives = [extension.native.for_source(None) for extension in project.extensions]
+        required += dict.fromkeys(each.requirement.text for native in natives for each in native.packaged_headers)
         return required
 
 
@@ -95,8 +100,8 @@ def _editable(settings: Settings) -> Overrides:
 
 
 def _write_metadata(project: Project, directory: str, overrides: Overrides) -> str:
-    torch_version = find_torch(probe_afresh).version if project.needs_torch else None
-    metadata = wheel_metadata(project, torch_version, overrides.checked, overrides.labels_version)
+    pin = Pin.to(find_torch(probe_afresh), overrides.applied_to(project.config)) if project.is_pinned else None
+    metadata = wheel_metadata(project, pin, overrides.checked, overrides.labels_version)
     folder = Path(directory, f"{metadata.stem}.dist-info")
     for name, data in metadata.files.items():
         write_atomically(folder / name, data)
@@ -109,7 +114,7 @@ def _inputs(built: Built) -> list[Path]:
     paths = [project.root / MANIFEST, project.root / PYPROJECT, *package_files(project)]
     paths += map(Path, metadata_files(project))
     paths += [Path(path) for path, digest in built.sources().items() if digest and not path.startswith(_SYSTEM_HEADERS)]
-    lock = uv.find_lock(project.root) if project.needs_torch else None
+    lock = uv.find_lock(project.root) if project.is_pinned else None
     if lock:
         paths.append(lock)
     return paths

@@ -51,6 +51,8 @@ def build_options(command: Command) -> Command:
     @click.option("--backend", multiple=True, type=click.Choice(BACKENDS), help="Build only this back end.")
     @click.option("--arch", multiple=True, metavar="ARCH", help="A GPU architecture, such as 8.0 or 9.0+PTX.")
     @click.option("--cuda-version", metavar="VERSION", help="The toolkit to build with; 12 suits older drivers.")
+    @click.option("--feature", multiple=True, metavar="NAME", help="Turn on one of the manifest's [features].")
+    @click.option("--no-feature", multiple=True, metavar="NAME", help="Turn off one that is on by default.")
     @click.option("--checked", is_flag=True, help="Raise on an index out of bounds or a race.")
     @click.option("-j", "--jobs", type=click.IntRange(min=1), help="How many compilers to run at once.")
     @click.option("--explain", is_flag=True, help="Say why each step ran, and what the optimiser did.")
@@ -60,6 +62,8 @@ def build_options(command: Command) -> Command:
         backend: Sequence[str],
         arch: Sequence[str],
         cuda_version: str | None,
+        feature: Sequence[str],
+        no_feature: Sequence[str],
         checked: bool,
         jobs: int | None,
         explain: bool,
@@ -73,6 +77,7 @@ def build_options(command: Command) -> Command:
             archs = parse_archs(" ".join(arch))
         with _value_of("--cuda-version"):
             overrides = Overrides(backend, archs, checked, jobs, cuda_version and parse_cuda_version(cuda_version))
+        overrides = overrides._replace(features=[*feature, *(f"!{name}" for name in no_feature)])
         command(asked=Build(folder, overrides, explain), **rest)
 
     return run

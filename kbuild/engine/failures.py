@@ -26,7 +26,6 @@ _GCC_TRACE = re.compile(
 )
 _NVCC_TRACE = re.compile(r".* at line (?P<line>\d+) of \"?(?P<file>.+?)\"?$")
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
-_TORCH_HEADER = re.compile(r"((torch|ATen|c10|pybind11)/\S*|Python\.h): No such file")
 _NEARLY_NOTHING = 16 << 10  # bytes
 _MOST_WARNINGS = 10  # of a step
 _ERROR = re.compile(r"\b(error|fatal)\b ?.*:|undefined reference|multiple definition|not found|cannot find", re.I)
@@ -50,8 +49,7 @@ def explain_failure(workspace: Workspace, step: Step, status: int) -> Diagnostic
             notes = (Note(f"in `{step.name}`"), *notes)
             own = next(filter(_is_own, [span, *_trace(workspace, lines, index)]), span)
             notes = notes if own is span else (Note("the compiler found it here", span), *notes)
-            needs_torch = _TORCH_HEADER.search(found["text"]) and "torch" not in step.settings
-            return Diagnostic(found["text"], own, 'give the module abi = "torch"' if needs_torch else None, notes)
+            return Diagnostic(found["text"], own, step.help, notes)
         return Diagnostic(f"`{step.name}` failed: {lines[index]}", None, None, notes)
     candidates = (line for line in lines if _ERROR.search(line) and "warning" not in line and not line[:1].isspace())
     first = next(candidates, lines[-1] if lines else f"exit status {status}")

@@ -39,6 +39,7 @@ class Step(NamedTuple):
     after: tuple[str, ...] = ()  # outputs that must be there first, but are inputs only if it reads them
     headers: Search | None = None  # those that it read are in its `depfile`, if it wrote one
     libraries: Search | None = None
+    help: str | None = None  # for an error that the compiler finds
 
     @property
     def log(self) -> str:

@@ -5,30 +5,25 @@ from __future__ import annotations
 import itertools
 import keyword
 import math
-import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from kbuild.compiler.options import Located
 from kbuild.engine.digests import digest_of
+from kbuild.manifest.conditions import read_condition
+from kbuild.manifest.defines import DEFINE_KINDS, define_entries, is_define_value, read_defines
 from kbuild.manifest.document import Node
 from kbuild.manifest.entry_points import read_entry_point
+from kbuild.manifest.native import NATIVE_KEYS, read_native
 from kbuild.manifest.paths import read_folders, read_sources
-from kbuild.plan.defines import DefineValue, define_text, require_define_name
-from kbuild.plan.extension import ABIS, NATIVE_SUFFIXES, Extension, Native
+from kbuild.plan.conditions import Choices, Condition
+from kbuild.plan.defines import DefineValue, define_text
+from kbuild.plan.extension import ABIS, NATIVE_SUFFIXES, Extension, Uses
 
 MAX_VARIANTS = 256
 
-_KEYS = ("sources", "include-dirs", "defines", "abi", "entry-points", "variants", "top-level")
-_NATIVE_KEYS = ("cxx-flags", "nvcc-flags", "link-flags", "libraries", "library-dirs", "relocatable-device-code")
-# Flags that a key stands for. A relative path would be taken from the build folder.
-_KEYED_FLAGS = {
-    r"-I[^/].*|-I": "list the folder in `include-dirs`",
-    r"-L[^/].*|-L": "list the folder in `library-dirs`",
-    r"(-gencode|--generate-code|-arch|--gpu-architecture|-code)(=.*)?": "list architectures in `cuda-archs` of [build]",
-    r"(-rdc|--relocatable-device-code|-dc|--device-c)(=.*)?": "set `relocatable-device-code = true`",
-}
-_DEFINE_KINDS = (str, int, float, bool)
+_KEYS = ("sources", "include-dirs", "defines", "abi", "entry-points", "variants", "top-level", "when")
 
 
 class Variant(NamedTuple):
@@ -41,25 +36,33 @@ class Module(NamedTuple):
     variants: tuple[Variant, ...]  # the default first; a module that declares none has just that one
     matches: dict[str, list[str]]  # what each pattern in `sources` found
     is_top_level: bool = False  # imported by its own name, outside the package
+    when: Condition = ()
 
     @property
     def subpackages(self) -> list[str]:
         """The subpackages that it lies in: `a` and `a.b` for `a.b.ops`."""
         return list(itertools.accumulate(self.name.text.split(".")[:-1], "{}.{}".format))
 
+    def selected(self, choices: Choices) -> Module:
+        variants = [
+            Variant(values, extension._replace(native=extension.native.selected(choices)))
+            for values, extension in self.variants
+        ]
+        return self._replace(variants=tuple(variants))
+
 
 def is_importable(name: str) -> bool:
     return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
 
 
-def read_module(table: Node, package: str, root: Path, operators: set[str]) -> Module:
+def read_module(table: Node, package: str, root: Path, operators: set[str], features: Collection[str]) -> Module:
     """Reads one module's table. `operators` has the names of earlier modules' entry points, and gains this one's."""
     name = table.key
     parts = name.text.split(".")
     if len(name.text) > 100 or any(not is_importable(part) or part.startswith(("__", "_kbuild")) for part in parts):
         table.add_error(f"`{name.text}` cannot be the name of a module", "use a name that Python can import", name.span)
-    table.allow((*_KEYS, *_NATIVE_KEYS))
-    defines = {entry.key.text: entry.value for entry in _define_entries(table.child("defines")) if _is_value(entry)}
+    table.allow((*_KEYS, *NATIVE_KEYS))
+    defines = read_defines(table.child("defines"))
     sources, matches = read_sources(table.require("sources", 'such as sources = ["kernels/*.slang"]'), root)
     common = Extension(
         name=f"{package}.{name.text}",
@@ -68,8 +71,12 @@ def read_module(table: Node, package: str, root: Path, operators: set[str]) -> M
         include_dirs=read_folders(table.child("include-dirs"), root),
         abi=table.child("abi").choice(ABIS),
         entry_points=tuple(read_entry_point(entry) for entry in table.child("entry-points").entries()),
-        native=_native(table, tuple(path for path in sources if path.suffix in NATIVE_SUFFIXES), root),
+        native=read_native(
+            table, tuple(path for path in sources if path.suffix in NATIVE_SUFFIXES), root, features, matches
+        ),
     )
+    if common.native.sources:
+        common = common._replace(native=common.native._replace(uses=_uses(common)))
     variants: list[Variant] = []
     for values in _combinations(table.child("variants"), table.child("defines")):
         chosen = ", ".join(f"{define}={define_text(value)}" for define, value in values.items())
@@ -86,69 +93,39 @@ def read_module(table: Node, package: str, root: Path, operators: set[str]) -> M
     operators.update(each.name.text for each in common.entry_points)
     top_level = table.child("top-level")
     if top_level.get(False) and (common.is_bound or len(variants) > 1 or len(parts) > 1 or name.text == package):
-        help = 'it needs abi = "torch", a name of its own, and no Slang, entry points or variants'
+        help = "it needs a name of its own, and no Slang, entry points or variants"
         top_level.add_error("only a hand-written extension can be a top-level module", help)
-    return Module(name, tuple(variants), matches, top_level.value is True)
-
-
-def _native(table: Node, sources: tuple[Path, ...], root: Path) -> Native:
-    for key in _NATIVE_KEYS:
-        if table.child(key).value is not None and not sources:
-            table.add_error(
-                f"`{key}` is for CUDA and C++ sources, and the module has none", span=table.child(key).key.span
-            )
-    return Native(
-        sources=sources,
-        cxx_flags=_flags(table.child("cxx-flags")),
-        nvcc_flags=_flags(table.child("nvcc-flags")),
-        link_flags=_flags(table.child("link-flags")),
-        libraries=_flags(table.child("libraries")),
-        library_dirs=read_folders(table.child("library-dirs"), root),
-        relocatable=table.child("relocatable-device-code").get(False),
+    return Module(
+        name, tuple(variants), matches, top_level.value is True, read_condition(table.child("when"), features)
     )
 
 
-def _flags(node: Node) -> tuple[str, ...]:
-    items = node.words()
-    for item in items:
-        if not item.value:
-            item.add_error(f"each item of `{node.name}` must be one line of text")
-        for pattern, help in _KEYED_FLAGS.items():
-            if re.fullmatch(pattern, item.value):
-                item.add_error(f"`{node.name}` cannot have `{item.value}`", help)
-    return tuple(item.value for item in items)
+def _uses(extension: Extension) -> Uses:
+    if extension.abi == "torch":
+        return Uses(torch=True, libtorch=True, own_module=True, slow_headers=True)
+    from kbuild.plan.source_scan import scan_sources
 
-
-def _define_entries(table: Node) -> list[Node]:
-    entries = table.entries()
-    for entry in entries:
-        with entry.collecting_errors():
-            require_define_name(*entry.key)
-    return entries
-
-
-def _is_value(node: Node) -> bool:
-    if isinstance(node.value, float) and not math.isfinite(node.value):
-        node.add_error(f"`{node.name}` must be finite")
-    if isinstance(node.value, str) and "\0" in node.value:
-        node.add_error("a define cannot hold a null character")
-    return node.has(*_DEFINE_KINDS)
+    native = extension.native.for_source(None)
+    flagged = [flag[2:] for flag in native.cxx_flags + native.nvcc_flags if flag.startswith("-I")]
+    uses = scan_sources(native.sources, [*extension.include_dirs, *native.include_dirs, *flagged])
+    # With nothing for kbuild to export, the sources can only be meant as a module of their own.
+    return uses._replace(own_module=True) if uses.torch and not (extension.sources or extension.entry_points) else uses
 
 
 def _combinations(table: Node, defines: Node) -> list[dict[str, DefineValue]]:
     if table.has(dict, list) and isinstance(table.value, list):
         return _listed_combinations(table, defines)
     axes: dict[str, list[DefineValue]] = {}
-    for entry in _define_entries(table) if isinstance(table.value, dict) else ():
+    for entry in define_entries(table) if isinstance(table.value, dict) else ():
         values: dict[str, DefineValue] = {}
-        for item in filter(_is_value, entry.items()):
+        for item in filter(is_define_value, entry.items()):
             if define_text(item.value) in values:
                 item.add_error(f"`{entry.name}` lists {define_text(item.value)} twice")
             values[define_text(item.value)] = item.value
         if entry.value == []:
             entry.add_error(f"`{entry.name}` needs at least one value")
         default = defines.child(entry.name)
-        if values and type(default.value) in _DEFINE_KINDS:
+        if values and type(default.value) in DEFINE_KINDS:
             text = define_text(default.value)
             if text in values:
                 values = {text: values[text]} | values
@@ -168,7 +145,7 @@ def _listed_combinations(array: Node, defines: Node) -> list[dict[str, DefineVal
     listed: dict[tuple[str, ...], dict[str, DefineValue]] = {}
     names: list[str] = []
     for item in array.items()[:MAX_VARIANTS]:
-        values = {entry.name: entry.value for entry in _define_entries(item) if _is_value(entry)}
+        values = read_defines(item)
         names = names or list(values)
         if not values or values.keys() != set(names):
             item.add_error(f"each variant needs a value for {', '.join(names) or 'some define'}, and no other")
@@ -181,7 +158,7 @@ def _listed_combinations(array: Node, defines: Node) -> list[dict[str, DefineVal
     if not 1 <= len(array.value) <= MAX_VARIANTS:
         array.add_error(f"`variants` takes 1 to {MAX_VARIANTS} combinations")
     defaults = {name: defines.child(name).value for name in names}
-    stated = {name: define_text(value) for name, value in defaults.items() if type(value) in _DEFINE_KINDS}
+    stated = {name: define_text(value) for name, value in defaults.items() if type(value) in DEFINE_KINDS}
     agreeing = {texts: each for texts, each in listed.items() if stated.items() <= set(zip(names, texts, strict=True))}
     if listed and not agreeing:
         defines.add_error("these values are not among the variants")

@@ -9,6 +9,7 @@ from pathlib import Path
 from kbuild.manifest.document import Node, read_document
 from kbuild.manifest.modules import is_importable
 from kbuild.manifest.paths import DIST
+from kbuild.manifest.version import read_version
 
 PYPROJECT = "pyproject.toml"
 MAX_VERSION_LENGTH = 64  # it is part of a file's name
@@ -53,34 +54,49 @@ def read_package(document: Node, root: Path) -> Node:
         table = read_document(root / PYPROJECT, document.errors).child("project")
     if table.value is None:
         document.add_error("the package has no name or version", "add [package] here, or [project] to pyproject.toml")
+    if document.child("version").has(dict) and isinstance(table.value, dict):
+        table = _with_version(table, document.child("version"), root)
     table.allow(_KEYS)
     version = table.require("version", 'such as version = "0.1.0"')
     if version.has(str) and len(version.value) > MAX_VERSION_LENGTH:
         version.add_error(f"a version may have up to {MAX_VERSION_LENGTH} characters")
     for key in table.child("dynamic").strings():
         if key.value not in _DYNAMIC:
-            key.add_error(f"kbuild cannot work out `{key.value}`, so it cannot be `dynamic`", "give it its value")
+            key.add_error(
+                f"kbuild cannot work out `{key.value}`, so it cannot be `dynamic`",
+                "give it its value" + (", or add [version] to kbuild.toml" if key.value == "version" else ""),
+            )
     _require_single_lines(table)
     _require_names(table)
     return table
 
 
-def read_import_name(package: Node, root: Path) -> str:
+def _with_version(package: Node, source: Node, root: Path) -> Node:
+    """The table with the version that `[version]` leads to, which is then no longer dynamic."""
+    if "version" in package.value:
+        source.add_error("the package has a version already", "remove one of them", source.key.span)
+    values = package.value | {"version": "0"}
+    with source.collecting_errors():
+        values["version"] = read_version(source, root)
+    if isinstance(values.get("dynamic"), list):
+        values["dynamic"] = [key for key in values["dynamic"] if key != "version"]
+    return package._replace(value=values)
+
+
+def read_import_name(package: Node, chosen: Node) -> str:
+    """The name that the package is imported by. `chosen` is `import-name` in [python]."""
     name = package.require("name")
     if not name.has(str):
         return ""
-    if not is_package_name(name.value):
-        advice = "use letters, digits, `-` and `_`, starting with a letter, and no Python keyword"
-        name.add_error(f"`{name.value}` cannot be the name of a package", advice)
-        return ""
-    import_name = import_name_of(name.value)
-    if is_taken(import_name):
-        name.add_error(
-            f"`{name.value}` cannot be the name of a package", "Python, torch or kbuild has a use for that name"
-        )
-    if len(python_packages(root, import_name)) > 1:
-        name.add_error(f"both {import_name}/ and src/{import_name}/ could be the package", "keep one of them")
-    return import_name
+    for each in (name, chosen) if chosen.has(str) else (name,):
+        if not is_package_name(each.value) or (each is chosen and not is_importable(each.value)):
+            advice = "use letters, digits, `-` and `_`, starting with a letter, and no Python keyword"
+            each.add_error(f"`{each.value}` cannot be the name of a package", advice)
+            return ""
+        if is_taken(import_name_of(each.value)):
+            advice = "Python, torch or kbuild has a use for that name"
+            each.add_error(f"`{each.value}` cannot be the name of a package", advice)
+    return import_name_of(chosen.value if isinstance(chosen.value, str) else name.value)
 
 
 def _breaks_line(text: str) -> bool:

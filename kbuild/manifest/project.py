@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from kbuild import runtime
 from kbuild.compiler.options import BACKENDS
 from kbuild.diagnostics import Diagnostic, UserError, error
+from kbuild.manifest.conditions import read_features
 from kbuild.manifest.document import Node, in_order, read_document
 from kbuild.manifest.modules import Module, read_module
-from kbuild.manifest.package import is_taken, python_packages, read_import_name, read_package
+from kbuild.manifest.native import read_archs
+from kbuild.manifest.package import is_taken, read_package
+from kbuild.manifest.python import Python, read_python
+from kbuild.manifest.version import version_file
+from kbuild.plan.conditions import Choices, holds
 from kbuild.plan.extension import MATRIX_LAYOUTS, Config, Extension
-from kbuild.toolchain.archs import Arch, parse_archs
 from kbuild.toolchain.cuda_versions import parse_cuda_version
 
 MANIFEST = "kbuild.toml"
 FORMAT = 1
 MAX_LIBRARIES = 1024  # modules, with each variant counted
 
-_KEYS = ("manifest-version", "package", "build", "modules")
+_KEYS = ("manifest-version", "package", "version", "python", "features", "build", "modules")
 _BUILD_KEYS = (
     "backends",
     "cuda-archs",
@@ -34,9 +40,15 @@ _BUILD_KEYS = (
 class Project(NamedTuple):
     root: Path
     package: Node  # PEP 621's table
-    import_name: str
+    python: Python
     config: Config
     modules: tuple[Module, ...]
+    features: dict[str, bool]  # whether each is on by default
+    version_file: Path | None
+
+    @property
+    def import_name(self) -> str:
+        return self.python.import_name
 
     @property
     def extensions(self) -> list[Extension]:
@@ -44,11 +56,26 @@ class Project(NamedTuple):
 
     @property
     def needs_torch(self) -> bool:
+        """Whether building it needs torch to be installed."""
+        return any(extension.needs_torch for extension in self.extensions)
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether its wheel serves only the Python and the torch that built it."""
         return any(extension.abi == "torch" for extension in self.extensions)
 
     @property
+    def oldest_torch(self) -> tuple[int, int]:
+        return max((extension.oldest_torch for extension in self.extensions), default=runtime.OLDEST_TORCH)
+
+    @property
     def python_package(self) -> Path | None:
-        return next(iter(python_packages(self.root, self.import_name)), None)
+        return self.python.places.get(self.import_name)
+
+    def selected(self, choices: Choices) -> Project:
+        """The project without the modules and the groups whose conditions do not hold."""
+        modules = [module.selected(choices) for module in self.modules if holds(module.when, choices)]
+        return self._replace(modules=tuple(modules))
 
 
 def find_root(start: Path) -> Path | None:
@@ -75,24 +102,25 @@ def read_project(root: Path) -> Project:
         raise error(message, version.span, "a newer manifest needs a newer kbuild")
     document.allow(_KEYS)
     package = read_package(document, root)
-    import_name = read_import_name(package, root)
+    python = read_python(document.child("python"), package, root)
+    features = read_features(document.child("features"))
     config = _config(document.child("build"))
     tables = document.child("modules")
     if tables.value in (None, {}):
         tables.add_error("the manifest has no modules", 'add [modules.ops] with sources = ["kernels/*.slang"]')
-    modules = _modules(tables, import_name, root)
+    modules = _modules(tables, python, root, features)
     if errors:
         raise UserError(*in_order(errors))
-    return Project(root, package, import_name, config, modules)
+    return Project(root, package, python, config, modules, features, version_file(document.child("version"), root))
 
 
-def _modules(tables: Node, import_name: str, root: Path) -> tuple[Module, ...]:
+def _modules(tables: Node, python: Python, root: Path, features: Collection[str]) -> tuple[Module, ...]:
     operators: set[str] = set()
     modules, libraries = [], 0
     for table in tables.entries():
-        module = read_module(table, import_name, root, operators)
+        module = read_module(table, python.import_name, root, operators, features)
         modules.append(module)
-        if module.is_top_level and is_taken(module.name.text):
+        if module.is_top_level and (is_taken(module.name.text) or module.name.text in python.places):
             table.add_error(f"a top-level `{module.name.text}` would clash with another module", span=module.name.span)
         libraries += len(module.variants)
         if libraries > MAX_LIBRARIES:
@@ -108,14 +136,10 @@ def _modules(tables: Node, import_name: str, root: Path) -> tuple[Module, ...]:
 
 def _config(table: Node) -> Config:
     table.allow(_BUILD_KEYS)
-    backends, listed_archs = table.child("backends"), table.child("cuda-archs")
+    backends = table.child("backends")
     if backends.value == []:
         backends.add_error("`backends` needs at least one of them", 'use "cuda", "cpu" or both')
     chosen = [item.choice(BACKENDS) for item in backends.one_or_more()] or BACKENDS
-    archs: list[Arch] = []
-    for item in listed_archs.strings():
-        with item.collecting_errors():
-            archs += parse_archs(item.value, item.span)
     version, cuda_version = table.child("cuda-version"), None
     if version.has(str, int):
         with version.collecting_errors():
@@ -123,7 +147,7 @@ def _config(table: Node) -> Config:
     launcher = table.child("launcher")
     return Config(
         backends=tuple(backend for backend in BACKENDS if backend in chosen),
-        cuda_archs=tuple(archs),
+        cuda_archs=read_archs(table.child("cuda-archs")),
         cuda_version=cuda_version,
         fast_math=table.child("fast-math").get(False),
         line_info=table.child("line-info").get(False),

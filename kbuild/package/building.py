@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kbuild.compiler.options import BACKENDS
-from kbuild.diagnostics import error
+from kbuild.diagnostics import error, suggest
 from kbuild.engine.atomic_files import write_atomically, write_if_changed
 from kbuild.engine.digests import digest_of
 from kbuild.engine.lock import locked
@@ -20,6 +20,7 @@ from kbuild.manifest.paths import DIST
 from kbuild.manifest.project import Project, read_project
 from kbuild.package.outputs import WHEEL_NAME, remove_superseded, set_aside_outdated, workspace_of
 from kbuild.package.wheel.contents import is_program, metadata_files, wheel_contents
+from kbuild.package.wheel.pin import Pin
 from kbuild.plan.context import Context
 from kbuild.plan.extension import Config
 from kbuild.plan.plan import build_extensions
@@ -41,10 +42,22 @@ class Overrides(NamedTuple):
     cuda_version: str | None = None
     target: str | None = None  # the machine
     labels_version: bool = True  # with what sets the wheel apart, as in 1.0+checked
+    features: Sequence[str] = ()  # to turn on; or off, after a `!`
 
     @property
     def machine(self) -> str:
         return self.target or own_machine()
+
+    def features_of(self, project: Project) -> list[str]:
+        """The project's features that are on."""
+        settings = dict(project.features)
+        for given in self.features:
+            name = given.removeprefix("!")
+            if name not in settings:
+                known = f"it has {', '.join(settings)}" if settings else "declare it in [features]"
+                raise error(f"the manifest has no feature `{name}`", help=suggest(name, settings) or known)
+            settings[name] = name == given
+        return [name for name, is_on in settings.items() if is_on]
 
     def applied_to(self, config: Config) -> Config:
         return config._replace(
@@ -104,28 +117,33 @@ def _workspace_for(machine: str, root: Path, observer: Observer) -> Iterator[Wor
 
 def _require_stable_abi(project: Project, machine: str) -> None:
     for module in project.modules:
-        if module.variants[0].extension.abi == "torch":
+        extension = module.variants[0].extension
+        if extension.abi == "torch":
             message = f"`{module.name.text}` uses the torch ABI, so it must be built on {machine}, with its torch"
             raise error(message, module.name.span, "build it there, or use the stable ABI")
+        if extension.is_portable and extension.has_host_code:
+            message = f"`{module.name.text}` links to torch, so it must be built on {machine}, with its torch"
+            raise error(message, module.name.span, "build it there")
 
 
 def _build(workspace: Workspace, project: Project, overrides: Overrides, in_dist: bool) -> Built:
     if overrides.machine != own_machine():
         _require_stable_abi(project, overrides.machine)
     context = Context(workspace, overrides.applied_to(project.config), "--backend cpu")
-    torch_version = context.torch.version if project.needs_torch else None
-    contents = wheel_contents(project, torch_version)
-    build_extensions(
-        context, project.extensions, overrides.jobs, _metadata_step(context, project, torch_version, overrides)
-    )
+    # The metadata goes by all the modules, since an installer may ask for it before any tool has been found.
+    pin = Pin.to(context.torch, context.config) if project.is_pinned else None
+    metadata = _metadata_step(context, project, pin, overrides)
+    project = project.selected(context.choices(overrides.features_of(project)))
+    contents = wheel_contents(project, pin)
+    for warning in project.python.left_out(project.root):
+        workspace.observer.warning(warning)
+    build_extensions(context, project.extensions, overrides.jobs, metadata, loaders=contents.loaders)
     settings = {
         "kbuild": workspace.kbuild_version,
         "the project's folder": str(project.root),
         "the list of the package's files": ascii(contents.copied),
         "the list of executable files": ascii([name for name, path in contents.copied.items() if is_program(path)]),
-        "the list of modules and variants": ascii(
-            (contents.libraries, contents.bound, contents.generated, contents.top_level)
-        ),
+        "the list of modules and variants": ascii((contents.libraries, contents.bound, contents.generated)),
     }
     inputs = (_METADATA, *contents.libraries.values(), *contents.bound.values(), *contents.copied.values())
     name_file = WHEEL_NAME if in_dist else _UNLISTED_NAME
@@ -143,13 +161,13 @@ def _build(workspace: Workspace, project: Project, overrides: Overrides, in_dist
     return Built(project, destination / (workspace.folder / name_file).read_text(), context)
 
 
-def _metadata_step(context: Context, project: Project, torch_version: str | None, overrides: Overrides) -> Step:
+def _metadata_step(context: Context, project: Project, pin: Pin | None, overrides: Overrides) -> Step:
     def write() -> list[str]:
         import pickle
 
         from kbuild.package.wheel.metadata import wheel_metadata
 
-        metadata = wheel_metadata(project, torch_version, overrides.checked, overrides.labels_version)
+        metadata = wheel_metadata(project, pin, overrides.checked, overrides.labels_version)
         write_atomically(context.workspace.folder / _METADATA, pickle.dumps(tuple(metadata)))
         return []
 
@@ -157,7 +175,7 @@ def _metadata_step(context: Context, project: Project, torch_version: str | None
     settings = {
         "kbuild": context.workspace.kbuild_version,
         "the package's metadata": digest_of(project.package.value, files),
-        "torch": f"{torch_version} for {sys.version}" if torch_version else "",
+        "torch": f"{pin.torch}, CUDA {pin.cuda}, for {sys.version}" if pin else ascii(project.oldest_torch),
         "the free-threaded Python": sys.version if FREE_THREADED else "",
         "checked": str(context.config.checked).lower(),
         "the version's label": str(overrides.labels_version).lower(),

@@ -52,6 +52,7 @@ def check_project(root: Path, additions: Additions, files: Files | None = None) 
         read_metadata(project)
     with found:
         wheel_contents(project, None)
+    found.add(list(project.python.left_out(root)))
     for extension in map(additions.applied_to, project.extensions):
         interfaces = []
         for source in extension.sources:

@@ -36,7 +36,11 @@ def write_sdist(root: Path, folder: Path, observer: Observer) -> Path:
             f"an sdist needs a {PYPROJECT}", help='give it [build-system] with build-backend = "kbuild.backend"'
         )
     stem, metadata = sdist_metadata(project)
-    include_dirs = {_name(root, Path(path)) for extension in project.extensions for path in extension.include_dirs}
+    include_dirs = {
+        _name(root, Path(path))
+        for extension in project.extensions
+        for path in (*extension.include_dirs, *extension.native.for_source(None).include_dirs)
+    }
     archive = io.BytesIO()
     with gzip.GzipFile(fileobj=archive, mode="wb", mtime=0) as packed, tarfile.open(fileobj=packed, mode="w") as tar:
         _add(tar, Path(stem, "PKG-INFO"), metadata, 0o644)

@@ -13,7 +13,7 @@ from kbuild.toolchain.cuda_versions import parse_cuda_version
 Settings = Mapping[str, str | list[str]] | None
 
 _CHOICES = {"backend": BACKENDS, "checked": ("false", "true")}
-_SETTINGS = ("arch", "cuda-version", "jobs", *_CHOICES)
+_SETTINGS = ("arch", "cuda-version", "feature", "no-feature", "jobs", *_CHOICES)
 
 
 def read_settings(settings: Settings) -> Overrides:
@@ -32,6 +32,7 @@ def read_settings(settings: Settings) -> Overrides:
         checked=values.get("checked", [])[-1:] == ["true"],
         jobs=int(values["jobs"][-1]) if values.get("jobs") else None,
         cuda_version=parse_cuda_version(values["cuda-version"][-1]) if values.get("cuda-version") else None,
+        features=[*values.get("feature", ()), *(f"!{name}" for name in values.get("no-feature", ()))],
     )
 
 
@@ -41,4 +42,5 @@ def setting_flags(overrides: Overrides) -> list[str]:
     settings += [f"arch={arch}" for arch in overrides.cuda_archs]
     settings += [f"cuda-version={overrides.cuda_version}"] if overrides.cuda_version else []
     settings += ["checked=true"] if overrides.checked else []
+    settings += [f"no-feature={each[1:]}" if each[:1] == "!" else f"feature={each}" for each in overrides.features]
     return [f"-C{setting}" for setting in settings]

@@ -13,6 +13,7 @@ from kbuild.engine.plain_paths import is_plain, plain_folder
 from kbuild.engine.search_paths import HEADER_VARIABLES, Flags
 from kbuild.engine.steps import Search, Step
 from kbuild.engine.workspace import KBUILD_FOLDER, Workspace
+from kbuild.plan.conditions import Choices
 from kbuild.plan.extension import Config
 from kbuild.plan.requests import Request
 from kbuild.toolchain.archs import Arch, archs_for_gpus, choose_archs
@@ -56,6 +57,10 @@ class Context:
             RUNTIME_SETTING: workspace.digests.tree(runtime.INCLUDE_DIR.parent)[:12],
             **_variables(_CXX_VARIABLES),
         }
+
+    def choices(self, features: Sequence[str]) -> Choices:
+        versions = [tuple(map(int, self.nvcc.version.split(".")[:2]))] if self.nvcc else []
+        return Choices(self.config.backends, features, [(arch.major, arch.minor) for arch in self.archs], versions)
 
     @cached_property
     def torch(self) -> Torch:

@@ -7,9 +7,11 @@ from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from kbuild.compiler.options import BACKENDS, Backend, EntryPoint, Options
+from kbuild import runtime
+from kbuild.compiler.options import BACKENDS, Backend, EntryPoint, Located, Options
 from kbuild.diagnostics import error
 from kbuild.engine.digests import digest_of
+from kbuild.plan.conditions import Choices, Condition, holds
 from kbuild.toolchain.archs import Arch
 
 Abi = Literal["stable", "torch"]
@@ -37,16 +39,68 @@ class Config(NamedTuple):
     nvcc_flags: tuple[str, ...] = ()
 
 
-class Native(NamedTuple):
-    """A module's hand-written CUDA and C++."""
+class Uses(NamedTuple):
+    """What hand-written sources need, as far as their text tells."""
 
-    sources: tuple[Path, ...] = ()
+    torch: bool = False  # any header of torch's, pybind11's or Python's
+    libtorch: bool = False  # one that is neither stable nor header-only
+    own_module: bool = False  # they may define a Python module or operators
+    slow_headers: bool = False  # Thrust's complex numbers, or the larger of the standard headers
+
+
+class PackagedHeaders(NamedTuple):
+    requirement: Located
+    folder: str  # from site-packages
+
+
+class Native(NamedTuple):
+    """A module's hand-written CUDA and C++, or one group of it. A group with no sources stands for all of them."""
+
+    sources: tuple[Path, ...] = ()  # a module's include those of its groups
     cxx_flags: tuple[str, ...] = ()
     nvcc_flags: tuple[str, ...] = ()
     link_flags: tuple[str, ...] = ()
     libraries: tuple[str, ...] = ()
     library_dirs: tuple[str, ...] = ()
+    packaged_headers: tuple[PackagedHeaders, ...] = ()
+    # A module has these three only from its groups, since its own are for Slang too.
+    defines: tuple[tuple[str, str], ...] = ()
+    include_dirs: tuple[str, ...] = ()
+    cuda_archs: tuple[Arch, ...] = ()  # in place of the build's
+    when: Condition = ()
+    groups: tuple[Native, ...] = ()
     relocatable: bool = False  # its device code
+    uses: Uses = Uses()
+
+    def selected(self, choices: Choices) -> Native:
+        """What is left of it in one build. A source stays if it is in no group, or in one whose condition holds."""
+        groups = tuple(group for group in self.groups if holds(group.when, choices))
+        dropped = {source for group in self.groups for source in group.sources}
+        dropped -= {source for group in groups for source in group.sources}
+        return self._replace(sources=tuple(each for each in self.sources if each not in dropped), groups=groups)
+
+    def for_source(self, source: Path | None) -> Native:
+        """It with the settings of the source's groups added; or for None, as for the link, those of all groups."""
+        whole = self._replace(groups=())
+        for group in self.groups:
+            if source is None or source in group.sources or not group.sources:
+                whole = whole._replace(
+                    **{name: getattr(whole, name) + getattr(group, name) for name in _ADDED_BY_GROUPS},
+                    cuda_archs=group.cuda_archs or whole.cuda_archs,
+                )
+        return whole
+
+    @property
+    def is_for_debugging(self) -> bool:
+        whole = self.for_source(None)
+        return any(flag.startswith("-g") for flag in whole.cxx_flags + whole.nvcc_flags)
+
+
+_ADDED_BY_GROUPS = (
+    *("cxx_flags", "nvcc_flags", "link_flags", "libraries", "library_dirs"),
+    *("packaged_headers", "defines", "include_dirs"),
+)
+_TARGET_VERSION = re.compile(r"-DTORCH_TARGET_VERSION=\(?0[xX]([0-9a-fA-F]{15,16})")
 
 
 class Extension(NamedTuple):
@@ -65,7 +119,30 @@ class Extension(NamedTuple):
     @property
     def has_own_module(self) -> bool:
         """Whether its sources may define a Python module or operators by themselves."""
-        return self.abi == "torch" and bool(self.native.sources)
+        return self.native.uses.own_module
+
+    @property
+    def has_host_code(self) -> bool:
+        """Whether any hand-written code in it runs on the host."""
+        return self.has_own_module or any(source.suffix != ".cu" for source in self.native.sources)
+
+    @property
+    def needs_torch(self) -> bool:
+        """Whether building it needs torch to be installed."""
+        return self.abi == "torch" or self.native.uses.torch
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether its sources include torch's headers under the stable ABI, and so get the portable ones."""
+        return self.abi == "stable" and self.native.uses.torch
+
+    @property
+    def oldest_torch(self) -> tuple[int, int]:
+        """The release that it needs under the stable ABI, which its own `TORCH_TARGET_VERSION` can raise."""
+        native = self.native.for_source(None)
+        defines = (f"-D{name}={value}" for name, value in self.defines + native.defines)
+        targets = filter(None, map(_TARGET_VERSION.match, (*defines, *native.cxx_flags, *native.nvcc_flags)))
+        return max([runtime.OLDEST_TORCH, *(divmod(int(each[1], 16) >> 48, 256) for each in targets)])
 
     @property
     def memory_per_job(self) -> int:
@@ -84,6 +161,10 @@ class Extension(NamedTuple):
     @property
     def library(self) -> str:
         return f"{self.folder}/library.so"
+
+    @property
+    def loader(self) -> str:
+        return f"{self.folder}/loader.so"
 
     @property
     def operators(self) -> str:

@@ -16,7 +16,7 @@ from kbuild.plan.context import Context
 from kbuild.plan.extension import Abi, Extension, plain_name
 from kbuild.plan.requests import Bind, Translate
 from kbuild.toolchain.archs import gencode_flags
-from kbuild.toolchain.cxx import FREE_THREADED, python_config_for, python_headers
+from kbuild.toolchain.cxx import FREE_THREADED, LIMITED_API, python_config_for, python_headers
 from kbuild.toolchain.processors import (
     INSTRUCTION_SETS,
     VECTOR_FLAGS,
@@ -40,7 +40,7 @@ def runtime_steps(context: Context, abi: Abi) -> list[Step]:
     if abi == "stable":
         flags += ["-std=c++17", "-fno-exceptions", "-fno-rtti"]
         if not FREE_THREADED:
-            flags.append("-DPy_LIMITED_API=0x030A0000")
+            flags.append(f"-DPy_LIMITED_API={LIMITED_API}")
     else:
         flags += [f"-std=c++{context.torch.standard}", f"-D_GLIBCXX_USE_CXX11_ABI={context.torch.cxx11_abi:d}"]
         headers += context.torch.include_dirs

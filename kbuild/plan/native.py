@@ -4,7 +4,7 @@
     b.cu ---> describe -+-> b.signatures -> bind
                         +-> wrapper -> nvcc -> b.fatbin ---+-> link
     c.cpp --> describe ---> wrapper -> c++ ----------------+
-    under the torch ABI, also b.cu -> nvcc -> b.o ---------+
+    for its own module, also b.cu -> nvcc -> b.o ----------+
 
 A source is described only if an entry point may name something in it.
 """
@@ -26,6 +26,7 @@ from kbuild.plan.compile_commands import CompileCommand
 from kbuild.plan.context import RUNTIME_SETTING, Context
 from kbuild.plan.extension import Extension, plain_name
 from kbuild.plan.native_flags import NativeFlags
+from kbuild.plan.portable.steps import MISSING_HELP, portable_settings
 from kbuild.plan.precompiled import PrecompiledHeaders
 from kbuild.plan.requests import Describe, Export, ListKernels, Translate
 
@@ -45,7 +46,9 @@ class NativeSteps:
         self.fatbins: dict[str, str] = {}  # by symbol
         self.commands: list[CompileCommand] = []
         folder = f"{extension.folder}/include_{digest_of(list(slang))[:8]}"
-        self.flags = NativeFlags(context, extension, [folder] if slang else [])
+        self._generated_headers = [folder] if slang else []
+        self.flags = NativeFlags(context, extension, self._generated_headers)  # for the link
+        self._flags_by_group = {self.flags.native: self.flags}
         exported = {shown: self._export(shown, *translation) for shown, translation in slang.items()}
         self._exported = tuple(exported.values())
         self._files = _forwarders(folder, exported, [name for name, _ in extension.defines])
@@ -89,6 +92,12 @@ class NativeSteps:
     def _shown(self, source: Path) -> str:
         return os.path.relpath(source, self.context.workspace.root)
 
+    def _flags_of(self, source: Path) -> NativeFlags:
+        settings = self.extension.native.for_source(source)
+        if settings not in self._flags_by_group:
+            self._flags_by_group[settings] = NativeFlags(self.context, self.extension, self._generated_headers, source)
+        return self._flags_by_group[settings]
+
     def _unit(self, source: Path) -> str:
         return plain_name(self._shown(source))
 
@@ -99,14 +108,14 @@ class NativeSteps:
         """A compile of a hand-written source. `doing` is its name, with `{}` for the source; `files` are written
         first.
         """
-        context = self.context
+        context, flags = self.context, self._flags_of(source)
         settings = dict(context.nvcc_settings if source.suffix == ".cu" else context.cxx_settings)
-        settings |= {"defines": ascii(self.extension.defines), "its folder": str(source.parent)}
+        settings |= {"defines": ascii(self.extension.defines + flags.native.defines), "its folder": str(source.parent)}
         del settings[RUNTIME_SETTING]  # a new kbuild is no reason to compile torch's headers again
         search = context.nvcc_search(command) if source.suffix == ".cu" else Search(tuple(command), context.cxx.command)
-        search = search._replace(fixed=(*search.fixed, *self.flags.system_includes))
-        if self.flags.uses_torch:
-            settings |= context.torch_settings
+        search = search._replace(fixed=(*search.fixed, *flags.system_includes))
+        if flags.uses_torch:
+            settings |= portable_settings(context) if self.extension.is_portable else context.torch_settings
             ignored = (f"{context.torch.folder}/", f"{context.reach(str(context.torch.include_dirs[0]))}/")
             search = search._replace(ignored=ignored)
         return Step(
@@ -120,6 +129,7 @@ class NativeSteps:
             launcher=context.launcher,
             after=self._exported,
             headers=search,
+            help=MISSING_HELP if self.extension.is_portable else None,
         )
 
     def _describe(self, source: Path, command: list[str], wanted: tuple[tuple[str, str], ...]) -> str:
@@ -132,8 +142,8 @@ class NativeSteps:
             symbol=f"kb_{unit}",
             stem=f"{self.extension.folder}/{unit}",
             is_cuda=is_cuda,
-            is_needed_anyway=not (is_cuda and self.flags.uses_torch),
-            defines=tuple(self.flags.late_defines if is_cuda else ()),
+            is_needed_anyway=not (is_cuda and self.extension.has_own_module),
+            defines=tuple(self._flags_of(source).late_defines if is_cuda else ()),
             wanted=wanted,
             slang_kernels=self._slang_kernels,
             command=tuple(command),
@@ -152,7 +162,7 @@ class NativeSteps:
 
     def _add_cxx(self, source: Path) -> None:
         context, is_c = self.context, source.suffix == ".c"
-        flags, main = self.flags.cxx(is_c), self._reached(source)
+        flags, main = self._flags_of(source).cxx(is_c), self._reached(source)
         self.commands.append(CompileCommand(source, (*context.cxx.command, *flags, "-c", str(source))))
         wanted = wanted_names(self.extension.entry_points, for_cuda=False)
         wrappers = []
@@ -160,34 +170,36 @@ class NativeSteps:
             main = self._describe(source, [*context.cxx.command, *flags], wanted)
             wrappers = [main]
         output = f"{self.extension.folder}/{self._unit(source)}.o"
-        header = self.precompiled.header_for(source, flags) if self.flags.uses_torch and not is_c else None
+        header = self.precompiled.header_for(source, flags) if self.extension.abi == "torch" and not is_c else None
         command = [*context.cxx.command, *(header.flags if header else ()), *flags, *tracking_flags(output), "-c", main]
         step = self._step("compile {}", source, output, [*command, "-o", output], header.files if header else {})
         if wrappers:  # which include the runtime's headers
             step = step._replace(inputs=(*step.inputs, *wrappers), settings={**step.settings, **context.cxx_settings})
-        self.steps.append(self.precompiled.used_by(step, header) if header else step)
+        if header:
+            self.precompiled.users[step.stem] = header
+        self.steps.append(step)
 
     def _add_cuda(self, source: Path) -> None:
-        context, flags, unit = self.context, self.flags, self._unit(source)
+        flags, unit, is_whole = self._flags_of(source), self._unit(source), self.extension.has_own_module
         stem, wanted = f"{self.extension.folder}/{unit}", wanted_names(self.extension.entry_points, for_cuda=True)
-        defines = f"{self.extension.folder}/defines.h"  # for editors; a wrapper has them in itself
-        self._files[defines] = define_lines(flags.late_defines)
-        arguments = (*flags.nvcc(context.archs[:1]), "-include", defines, "-c", str(source))
+        defines = f"{self.extension.folder}/defines_{digest_of(flags.late_defines)[:8]}.h"
+        self._files[defines] = define_lines(flags.late_defines)  # for editors; a wrapper has them in itself
+        arguments = (*flags.nvcc(flags.archs[:1]), "-include", defines, "-c", str(source))
         self.commands.append(CompileCommand(source, arguments))
-        if flags.uses_torch:
+        if is_whole:
             wrapper = f"{stem}.whole.cu"
             text = opening(self._reached(source), f"kb_{unit}", flags.late_defines)
-            command = [*flags.nvcc(context.archs, for_host_too=True), "-c"]
+            command = [*flags.nvcc(flags.archs, for_host_too=True), "-c"]
             self._nvcc("compile {}", source, command, wrapper, f"{stem}.o", {wrapper: text})
             if self.extension.native.relocatable:
                 self._relocatable.append(f"{stem}.o")
-        if wanted or not flags.uses_torch:
-            wrapper = self._describe(source, flags.nvcc(context.archs[-1:]), wanted)
+        if wanted or not is_whole:
+            wrapper = self._describe(source, flags.nvcc(flags.archs[-1:]), wanted)
             self._nvcc(
-                "compile {} for CUDA", source, [*flags.nvcc(context.archs), "-fatbin"], wrapper, f"{stem}.fatbin", {}
+                "compile {} for CUDA", source, [*flags.nvcc(flags.archs), "-fatbin"], wrapper, f"{stem}.fatbin", {}
             )
             self.fatbins[f"kb_{unit}_fatbin"] = f"{stem}.fatbin"
-            if self.extension.native.relocatable and not flags.uses_torch:
+            if self.extension.native.relocatable and not is_whole:
                 self._relocatable.append(f"{stem}.fatbin")
 
     def _nvcc(
@@ -196,13 +208,15 @@ class NativeSteps:
         command = [*command, *tracking_flags(output), "-x", "cu", "-include", wrapper, os.devnull, "-o", output]
         step = self._step(doing, source, output, command, files)
         inputs = step.inputs if wrapper in files else (*step.inputs, wrapper)
-        self.steps.append(step._replace(inputs=inputs, parts=len(self.context.archs)))
+        self.steps.append(step._replace(inputs=inputs, parts=len(self._flags_of(source).archs)))
 
     def _link_device_code(self) -> None:
-        as_object = self.flags.uses_torch
+        as_object = self.extension.has_own_module
         output = f"{self.extension.folder}/device.{'o' if as_object else 'fatbin'}"
         kind = "-Xcompiler=-fPIC" if as_object else "-fatbin"
-        command = (*self.flags.device_link(), kind, *self._relocatable, "-o", output)
+        sources = [each for each in self.extension.native.sources if each.suffix == ".cu"]
+        archs = {arch.code: arch for each in sources for arch in self._flags_of(each).archs}
+        command = (*self.flags.device_link(archs.values()), kind, *self._relocatable, "-o", output)
         inputs = (*self._relocatable, *self.flags.own_libraries)
         name = f"{self.extension.label}: link the device code"
         self.steps.append(Step(name, output, (output,), inputs, self.context.nvcc_settings, command))

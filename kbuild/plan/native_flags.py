@@ -1,4 +1,4 @@
-"""Command lines for hand-written sources. Under the torch ABI they are those of `torch.utils.cpp_extension`."""
+"""Command lines for hand-written sources. Those that include torch's headers get `torch.utils.cpp_extension`'s."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ from kbuild.engine.steps import Search
 from kbuild.plan import runtime_copy
 from kbuild.plan.context import Context
 from kbuild.plan.extension import Extension
-from kbuild.toolchain.archs import Arch, gencode_flags
-from kbuild.toolchain.cxx import python_headers
+from kbuild.plan.portable import steps as portable
+from kbuild.toolchain.archs import Arch, choose_archs, gencode_flags
+from kbuild.toolchain.cxx import FREE_THREADED, LIMITED_API, python_headers
 from kbuild.toolchain.processors import own_machine
 
 _TORCH_NVCC_FLAGS = (
@@ -24,6 +25,7 @@ _TORCH_NVCC_FLAGS = (
     *("-D__CUDA_NO_HALF2_OPERATORS__", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC"),
 )
 _TORCH_CUDA_LIBRARIES = ("cudart", "c10_cuda", "torch_cuda")
+_HIDE_ARCHIVES = "-Wl,--exclude-libs,ALL"
 _SYSTEM_MACRO = re.compile(r"_|Py|PY|TORCH_|AT_|C10_|USE_|CUDA|NDEBUG")
 
 
@@ -33,12 +35,26 @@ def is_for_system_headers(macro: str) -> bool:
 
 
 class NativeFlags:
-    def __init__(self, context: Context, extension: Extension, generated_headers: Sequence[str]) -> None:
-        self.context, self.extension, self.native = context, extension, extension.native
-        self.uses_torch = extension.abi == "torch"
-        self.searched = [*map(context.reach, extension.include_dirs), *generated_headers]
-        if self.uses_torch and context.nvcc and any(source.suffix == ".cu" for source in self.native.sources):
+    def __init__(
+        self, context: Context, extension: Extension, generated_headers: Sequence[str], source: Path | None = None
+    ) -> None:
+        """The flags for the groups that `source` is in; or with none, for the link."""
+        self.context, self.extension, self.native = context, extension, extension.native.for_source(source)
+        self.uses_torch, self.is_pinned = extension.needs_torch, extension.abi == "torch"
+        self.include_dirs = (*extension.include_dirs, *self.native.include_dirs)
+        self.searched = [*map(context.reach, (*self.include_dirs, *self._packaged_folders())), *generated_headers]
+        self.archs = context.archs
+        if context.nvcc and self.native.cuda_archs:
+            self.archs = choose_archs(self.native.cuda_archs, context.nvcc, context.machine)
+        if self.is_pinned and context.nvcc and any(each.suffix == ".cu" for each in self.native.sources):
             self._require_matching_cuda(context.nvcc.version)
+
+    def _packaged_folders(self) -> list[str]:
+        if not self.native.packaged_headers:
+            return []
+        from kbuild.plan.packaged_headers import find_packaged_headers  # whose imports are slow
+
+        return list(map(find_packaged_headers, self.native.packaged_headers))
 
     def _require_matching_cuda(self, version: str) -> None:
         torch = self.context.torch
@@ -65,21 +81,41 @@ class NativeFlags:
 
     @cached_property
     def system_includes(self) -> list[str]:
-        folders = [*self.context.torch.include_dirs, python_headers()] if self.uses_torch else []
+        folders = [*(self.context.torch.include_dirs if self.is_pinned else ())]
+        folders += [python_headers()] if self.uses_torch else []
         folders += [root / name for root in self._cuda_roots for name in ("include", "include/cccl")]
         # The compiler's own folder must keep its place in the order.
-        return [str(folder) for folder in folders if folder.is_dir() and folder != Path("/usr/include")]
+        found = [str(folder) for folder in folders if folder.is_dir() and folder != Path("/usr/include")]
+        return [portable.INCLUDE_DIR, *found] if self.extension.is_portable else found
 
     @cached_property
     def _defines(self) -> list[tuple[str, str]]:
-        defines = [(name, " ".join(text.splitlines())) for name, text in self.extension.defines]
+        defines = [
+            (name, " ".join(text.splitlines()))
+            for name, text in dict(self.extension.defines + self.native.defines).items()
+        ]
         if self.uses_torch:
             defines += [
                 ("TORCH_API_INCLUDE_EXTENSION_H", "1"),
                 ("TORCH_EXTENSION_NAME", self.extension.name.rpartition(".")[2]),
                 ("_GLIBCXX_USE_CXX11_ABI", f"{self.context.torch.cxx11_abi:d}"),
             ]
-        return defines
+        return defines + (self._portable_defines() if self.extension.is_portable else [])
+
+    def _portable_defines(self) -> list[tuple[str, str]]:
+        """The macros that keep sources to the stable ABIs of torch and Python, unless the user has set them."""
+        wanted = {"TORCH_TARGET_VERSION": portable.target_version(self.extension.oldest_torch)}
+        if not FREE_THREADED:
+            wanted["Py_LIMITED_API"] = LIMITED_API
+        if not self.native.uses.slow_headers:
+            wanted["C10_LEAN_HEADERS"] = "1"
+        own = dict(self.extension.defines + self.native.defines)
+        return [(name, value) for name, value in wanted.items() if name not in own]
+
+    def _define_flags(self, defines: Iterable[tuple[str, str]], own_flags: Sequence[str]) -> list[str]:
+        """Without those that the user's flags give, which a compiler would warn of."""
+        given = {flag[2:].partition("=")[0] for flag in own_flags if flag.startswith("-D")}
+        return [f"-D{name}={value}" for name, value in defines if name not in given]
 
     @property
     def late_defines(self) -> list[tuple[str, str]]:
@@ -97,7 +133,7 @@ class NativeFlags:
     def _prefix_maps(self) -> list[str]:
         """The flags that keep the project's location out of `__FILE__`."""
         root = self.context.workspace.root
-        folders = {source.parent for source in self.native.sources} | set(map(Path, self.extension.include_dirs))
+        folders = {source.parent for source in self.native.sources} | set(map(Path, self.include_dirs))
         inside = sorted(folder for folder in folders if folder.is_relative_to(root))
         return [f"-ffile-prefix-map={self.context.reach(str(folder))}/=" for folder in inside]
 
@@ -114,7 +150,7 @@ class NativeFlags:
                 flags.append("-funsigned-char" if own_machine() == "aarch64" else "-fsigned-char")
         flags += ["-fPIC", "-pipe", *self._includes, *self._prefix_maps]
         flags += [word for folder in self.system_includes for word in ("-isystem", folder)]
-        flags += [*(f"-D{name}={value}" for name, value in self._defines), *self.native.cxx_flags]
+        flags += [*self._define_flags(self._defines, self.native.cxx_flags), *self.native.cxx_flags]
         return ["-x", "c", *(flag for flag in flags if not flag.startswith("-std=c++"))] if is_c else flags
 
     def nvcc(self, archs: Iterable[Arch], for_host_too: bool = False) -> list[str]:
@@ -122,13 +158,13 @@ class NativeFlags:
         config, own = self.context.config, self.native.nvcc_flags
         flags = [*self.context.nvcc_program, *gencode_flags(archs), *self._includes]
         flags += [f"-Xcompiler={flag}" for flag in self._prefix_maps]
-        flags += [f"-D{name}={value}" for name, value in self._defines if _is_early(name, value)]
+        flags += self._define_flags((each for each in self._defines if _is_early(*each)), own)
         if self.uses_torch:
             flags += [word for folder in self.system_includes for word in ("-isystem", self.context.reach(folder))]
             flags += _TORCH_NVCC_FLAGS
         if not any(flag.startswith(("-std", "--std")) for flag in own):
             flags.append(f"-std=c++{self.context.torch.standard if self.uses_torch else 17}")
-        if self.native.relocatable and (for_host_too or not self.uses_torch):
+        if self.native.relocatable and (for_host_too or not self.extension.has_own_module):
             flags.append("-rdc=true")
         if config.fast_math:
             flags.append("--use_fast_math")
@@ -168,18 +204,32 @@ class NativeFlags:
         found = filter(None, map(self._library, self.native.libraries))
         return [str(path) for path in found if str(path.parent) in self.native.library_dirs]
 
+    @property
+    def needs_portable_runtime(self) -> bool:
+        return self.extension.is_portable and self.native.uses.libtorch and self.extension.has_host_code
+
+    @property
+    def needs_driver(self) -> bool:
+        """Whether the link names libcuda, which a machine with no GPU lacks."""
+        return bool(self.context.nvcc) and ("cuda" in self.native.libraries or "-lcuda" in self.native.link_flags)
+
     def link(self) -> list[str]:
         """The linker's arguments that follow the objects."""
-        names = list(self.native.libraries)
+        names, nvcc = list(self.native.libraries), self.context.nvcc
         if not self.uses_torch:
-            # Only what is used comes from the C++ library, so the wheel still needs nothing but glibc.
-            static = ["-l:libstdc++.a", "-lgcc_eh", "-Wl,--exclude-libs,ALL"]
-            return [*self._library_flags(names), *self.native.link_flags, *static]
-        if self.context.nvcc and self.context.torch.cuda:
-            if self.native.relocatable:
-                names.append("cudadevrt")
-            names += _TORCH_CUDA_LIBRARIES
-        return [*self._library_flags(names), *words_of("LDFLAGS"), *self.native.link_flags]
+            return [*self._library_flags(names), *self.native.link_flags, _HIDE_ARCHIVES]
+        if nvcc and self.native.relocatable and self.extension.has_own_module:
+            names.append("cudadevrt")
+        if self.is_pinned:
+            names += _TORCH_CUDA_LIBRARIES if nvcc and self.context.torch.cuda else ()
+            return [*self._library_flags(names), *words_of("LDFLAGS"), *self.native.link_flags]
+        # With a CUDA runtime of its own, the library does not depend on that of torch.
+        names = [*(["cudart_static"] if nvcc else []), *(name for name in names if name != "cudart"), "torch_cpu"]
+        if self.context.torch.cuda:
+            names.append("torch_cuda")  # which only sources that call the stable ABI's CUDA functions come to need
+        flags = [*self._library_flags(names), *words_of("LDFLAGS"), *self.native.link_flags]
+        flags += [_HIDE_ARCHIVES, f"-Wl,--version-script={portable.EXPORTS}"]
+        return [*flags, *(portable.RUNTIME_LINK_FLAGS if self.needs_portable_runtime else ())]
 
     def library_search(self) -> Search | None:
         """How to track the user's libraries, if any. torch's and CUDA's are large, so their versions stand for them."""
@@ -192,11 +242,11 @@ class NativeFlags:
         )
         return Search((*self._library_flags(self.native.libraries), *named), self.context.cxx.command, ignored=ignored)
 
-    def device_link(self) -> list[str]:
+    def device_link(self, archs: Iterable[Arch]) -> list[str]:
         archives = [str(path) for path in map(self._library, self.native.libraries) if path and path.suffix == ".a"]
         reached = [f"{self.context.reach(str(path.parent))}/{path.name}" for path in map(Path, archives)]
         folders = [f"-L{self.context.reach(str(folder))}" for folder in self._library_dirs]
-        return [*self.context.nvcc_program, *gencode_flags(self.context.archs), "-dlink", *folders, *reached]
+        return [*self.context.nvcc_program, *gencode_flags(archs), "-dlink", *folders, *reached]
 
 
 def _is_early(name: str, value: str) -> bool:

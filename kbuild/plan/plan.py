@@ -13,7 +13,7 @@ Commands run in the workspace and name its files relative to it, so no build pat
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from kbuild.engine.steps import Step
@@ -22,37 +22,57 @@ from kbuild.plan import runtime_copy
 from kbuild.plan.context import Context
 from kbuild.plan.extension import MEMORY_PER_JOB, Extension
 from kbuild.plan.generated import binding_steps, cpu_steps, fatbin_step, host_step, runtime_steps, translate_step
-from kbuild.plan.linking import link_step
+from kbuild.plan.linking import link_steps, loader_steps
 
 if TYPE_CHECKING:
     from kbuild.plan.native import NativeSteps
     from kbuild.plan.precompiled import PrecompiledHeaders
 
 
-def build_extensions(context: Context, extensions: Sequence[Extension], jobs: int | None, *actions: Step) -> None:
-    """Brings the extensions' libraries up to date. `actions` are further steps, which run in this process."""
+def build_extensions(
+    context: Context,
+    extensions: Sequence[Extension],
+    jobs: int | None,
+    *actions: Step,
+    loaders: Mapping[str, str] | None = None,
+) -> None:
+    """Brings the extensions' libraries up to date. `actions` are further steps, which run in this process.
+
+    `loaders` has the script of each loader to build, by the path that its extension gives it.
+    """
     update(context.workspace, [runtime_copy.copy_step(context.workspace, context.cxx, context.cxx_settings)])
+    if any(each.is_portable for each in extensions):
+        from kbuild.plan.portable.steps import headers_step
+
+        update(context.workspace, [headers_step(context)])
     runtimes = {abi: runtime_steps(context, abi) for abi in sorted({each.abi for each in extensions if each.is_bound})}
     headers = _precompiled_headers(context, extensions)
-    compiles, links, natives, by_module = [], [], [], {}
+    compiles, natives, by_module = [], [], {}
+    last: dict[str, Step] = {}  # the links and what they need, by stem, since modules share some of those
     for extension in extensions:
         objects = [step.outputs[0] for step in runtimes[extension.abi]] if extension.is_bound else []
-        (*own, link), native = _extension_steps(context, extension, objects, headers)
+        own, links, native = _extension_steps(context, extension, objects, headers)
         compiles += own
         by_module[extension.label] = own
-        links.append(link)
+        if loaders and extension.loader in loaders:
+            links += loader_steps(context, extension, loaders[extension.loader])
+        last |= {step.stem: step for step in links}
         if native:
             natives.append(native)
     if headers:
         from kbuild.plan.compile_commands import listing_step
 
         commands = [command for native in natives for command in native.commands]
-        actions = (*actions, listing_step(context.workspace.folder, commands), *headers.steps.values())
+        actions = (*actions, listing_step(context.workspace.folder, commands))
+        if headers.users:
+            from kbuild.engine.jobs import job_count
+
+            compiles = headers.scheduled(compiles, jobs or job_count(MEMORY_PER_JOB["torch"]))
     # Among steps that are ready, ninja starts the earlier ones first, so the quick ones go last to fill gaps.
     slow = [each[0] for each in runtimes.values()]
     quick = [step for each in runtimes.values() for step in each[1:]]
-    steps = [*actions, *slow, *compiles, *quick, *links]
-    update(context.workspace, steps, jobs, max(extension.memory_per_job for extension in extensions))
+    steps = [*actions, *slow, *compiles, *quick, *last.values()]
+    update(context.workspace, steps, jobs, max((each.memory_per_job for each in extensions), default=0))
     if context.workspace.observer.explains:
         for label, own in by_module.items():
             remarks = [remark for step in own for remark in context.workspace.last_report(step).remarks]
@@ -63,17 +83,15 @@ def _precompiled_headers(context: Context, extensions: Sequence[Extension]) -> P
     """The planner of precompiled headers, or None if every source is Slang, which spares such a build some imports."""
     if not any(extension.native.sources for extension in extensions):
         return None
-    from kbuild.engine.jobs import job_count
     from kbuild.plan.precompiled import PrecompiledHeaders
 
-    slow = sum(len(extension.native.sources) for extension in extensions if extension.has_own_module)
-    return PrecompiledHeaders(context, has_spare_core=job_count(MEMORY_PER_JOB["torch"]) > slow)
+    return PrecompiledHeaders(context)
 
 
 def _extension_steps(
     context: Context, extension: Extension, objects: list[str], headers: PrecompiledHeaders | None
-) -> tuple[list[Step], NativeSteps | None]:
-    """An extension's steps, with the link last, and those of its hand-written sources if it has any."""
+) -> tuple[list[Step], list[Step], NativeSteps | None]:
+    """An extension's compiles, its steps of linking, and the planner of its hand-written sources if it has any."""
     steps, interfaces, fatbins, translations = [], [], {}, {}
     for source in extension.sources:
         shown = os.path.relpath(source, context.workspace.root)
@@ -99,4 +117,10 @@ def _extension_steps(
     if extension.is_bound:
         steps += binding_steps(context, extension, tuple(interfaces), tuple(native.descriptions) if native else None)
     objects = objects + [output for step in steps for output in step.outputs if output.endswith(".o")]
-    return [*steps, link_step(context, extension, objects, fatbins, native)], native
+    shared = []
+    if native and native.flags.needs_portable_runtime:
+        from kbuild.plan.portable.steps import runtime_step
+
+        shared.append(runtime_step(context))
+        objects += shared[0].outputs
+    return steps, [*shared, *link_steps(context, extension, objects, fatbins, native)], native

@@ -9,6 +9,7 @@ from __future__ import annotations
 import fcntl
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -57,10 +58,9 @@ class Header(NamedTuple):
 
 
 class PrecompiledHeaders:
-    def __init__(self, context: Context, has_spare_core: bool) -> None:
+    def __init__(self, context: Context) -> None:
         self.context = context
-        self.has_spare_core = has_spare_core
-        self.steps: dict[str, Step] = {}
+        self.users: dict[str, Header] = {}  # by the stem of each step that would use one
 
     def header_for(self, source: Path, flags: Sequence[str]) -> Header | None:
         context = self.context
@@ -93,20 +93,35 @@ class PrecompiledHeaders:
             return False
         return bool(workspace.remember(f"shadowing in {own}", partial(_shadowing_headers, own, homes))["names"])
 
-    def used_by(self, step: Step, header: Header) -> Step:
-        """Returns the step, and plans the header's precompilation if the step is going to run."""
-        workspace, compiled = self.context.workspace, header.cache / f"{header.name}.gch"
-        if not workspace.why_stale(step, workspace.digests.file):
-            return step
-        with suppress(OSError):
-            os.utime(compiled)  # so it is among the last to be dropped
-            return step
-        stamp = f"{_FOLDER}/{header.name}.done"
-        workspace.records.pop(stamp, None)
-        request = Precompile(header.text, header.command, str(compiled), stamp)
-        self.steps[stamp] = self.context.worker(Step("precompile torch's headers", stamp, (stamp,), (), {}), request)
-        # Waiting for it saves work, but takes longer than reading the headers alongside.
-        return step if self.has_spare_core else step._replace(after=(*step.after, stamp))
+    def scheduled(self, steps: Sequence[Step], jobs: int) -> list[Step]:
+        """The steps, after the precompilations that are worth their time.
+
+        Precompiling takes as long as compiling one source without it. So a header with more users than there are jobs
+        is waited for. Any other is precompiled alongside its users, for later builds, and only if a core is free.
+        """
+        workspace = self.context.workspace
+        slow = [step for step in steps if step.headers and "torch" in step.settings]
+        stale = [step.stem for step in slow if workspace.why_stale(step, workspace.digests.file)]
+        user_counts = Counter(self.users[stem] for stem in stale if stem in self.users)
+        added: list[Step] = []
+        awaited: dict[Header, str] = {}
+        for header, count in user_counts.items():
+            compiled, stamp = header.cache / f"{header.name}.gch", f"{_FOLDER}/{header.name}.done"
+            with suppress(OSError):
+                os.utime(compiled)  # so it is among the last to be dropped
+                continue
+            if count > jobs:
+                awaited[header] = stamp
+            elif len(stale) + len(added) >= jobs:
+                continue
+            workspace.records.pop(stamp, None)
+            request = Precompile(header.text, header.command, str(compiled), stamp)
+            added.append(self.context.worker(Step("precompile torch's headers", stamp, (stamp,), (), {}), request))
+        stamps = {stem: awaited[header] for stem, header in self.users.items() if header in awaited}
+        waiting = (
+            step._replace(after=(*step.after, stamps[step.stem])) if step.stem in stamps else step for step in steps
+        )
+        return [*added, *waiting]
 
 
 def _shared_flags(flags: Sequence[str]) -> list[str]:

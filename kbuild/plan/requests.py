@@ -99,4 +99,15 @@ class Precompile(NamedTuple):
     stamp: str
 
 
-Request = Translate | Bind | Export | ListKernels | Describe | Precompile
+class WriteBaseline(NamedTuple):
+    cxx: Compiler
+    folder: str
+
+
+class WriteDriverStub(NamedTuple):
+    cxx: Compiler
+    path: str
+    toolkit: str
+
+
+Request = Translate | Bind | Export | ListKernels | Describe | Precompile | WriteBaseline | WriteDriverStub

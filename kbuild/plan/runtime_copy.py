@@ -34,7 +34,8 @@ def _copy(folder: Path, cxx: Compiler) -> list[str]:
     from kbuild.toolchain.glibc import baseline_header
 
     shutil.rmtree(folder / _COPY, ignore_errors=True)
-    files = {copy_of(path): path.read_bytes() for path in _ORIGINAL.rglob("*") if path.suffix in (".h", ".cpp")}
+    paths = [path for path in _ORIGINAL.rglob("*") if path.suffix in (".h", ".cpp", ".c")]
+    files = {copy_of(path): path.read_bytes() for path in paths if not path.is_relative_to(runtime.PORTABLE)}
     files[GLIBC_HEADER] = baseline_header(cxx).encode()
     for name, data in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,17 @@ from kbuild.diagnostics import Diagnostic, UserError, os_diagnostic
 from kbuild.engine.atomic_files import write_atomically, write_if_changed
 from kbuild.engine.plain_paths import plain_folder
 from kbuild.engine.steps import Report, flags_file
-from kbuild.plan.requests import Bind, Describe, Export, ListKernels, Precompile, Request, Translate
+from kbuild.plan.requests import (
+    Bind,
+    Describe,
+    Export,
+    ListKernels,
+    Precompile,
+    Request,
+    Translate,
+    WriteBaseline,
+    WriteDriverStub,
+)
 
 _FOREIGN_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include\b(?![ \t]*[<"]kbuild/)', re.M)
 
@@ -54,6 +64,14 @@ def _serve(request: Request) -> Report:
             from kbuild.plan.precompiled import precompile
 
             precompile(request)
+        case WriteBaseline():
+            from kbuild.toolchain.glibc import write_baseline
+
+            write_baseline(request.cxx, Path(request.folder))
+        case WriteDriverStub():
+            from kbuild.toolchain.stubs import write_driver_stub
+
+            write_driver_stub(request.cxx, Path(request.path), Path(request.toolkit))
     return Report()
 
 

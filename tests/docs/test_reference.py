@@ -13,7 +13,7 @@ from project.scratch import CHECKOUT, Scratch
 from kbuild.cli import main
 from kbuild.compiler.check.built_ins import built_in_types, intrinsics
 from kbuild.compiler.check.built_ins.library import Library
-from kbuild.manifest import entry_points, modules, project
+from kbuild.manifest import entry_points, modules, native, project
 from kbuild.package.checking import Additions, check_paths
 
 DOCS = CHECKOUT / "docs"
@@ -67,7 +67,8 @@ def test_toml_is_valid(example, tmp_path):
         return  # pip's and sccache's
     manifest = as_manifest(example.text)
     listed = tomli.loads(manifest)["modules"].values()
-    paths = [path.replace("*", "any") for module in listed for path in module["sources"]]
+    parts = [part for module in listed for part in (module, *module.get("groups", ()))]
+    paths = [path.replace("*", "any") for part in parts for path in part.get("sources", ())]
     paths += [f"{folder}/any.h" for module in listed for folder in module.get("include-dirs", ())]
     Scratch(tmp_path).write({"kbuild.toml": manifest, **dict.fromkeys(paths, "")})
     assert project.read_project(tmp_path).modules
@@ -93,7 +94,7 @@ def test_every_option_and_key_is_documented():
     options = [each.opts for command in COMMANDS.values() for each in command.params if each.opts[0][0] == "-"]
     assert [spellings for spellings in options if said.isdisjoint(spellings)] == []
     rows = " ".join(re.findall(r"^\|([^|]*)\|", text_of(DOCS / "manifest.md"), re.M))
-    keys = [*project._BUILD_KEYS, *modules._KEYS, *modules._NATIVE_KEYS, *entry_points._KEYS, *entry_points._BARE_KEYS]
+    keys = [*project._BUILD_KEYS, *modules._KEYS, *native.NATIVE_KEYS, *entry_points._KEYS, *entry_points._BARE_KEYS]
     assert [key for key in keys if f"`{key}`" not in rows] == []
 
 

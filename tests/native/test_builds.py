@@ -22,6 +22,23 @@ def compiled(ran):
     return sorted(found[1] for name in ran if (found := re.match(r"\w+: compile (.+\.(?:cu|cpp))", name)))
 
 
+def test_the_builders_glibc_stays_out_of_the_tag(empty):
+    source = """
+        #include <filesystem>
+        #include <memory>
+        #include <random>
+        void fill(float* y) {
+            auto count = std::make_shared<int>(std::stoi("2") + std::filesystem::exists("/"));
+            y[0] = *count + std::random_device()() * 0;
+        }
+        """
+    empty.write({"kbuild.toml": PACKAGE + '[modules.ops]\nsources = "a.cpp"\n' + entry_point("f", 'cpu = "fill"')})
+    empty.write({"a.cpp": source}).build("--backend", "cpu")
+    assert int(re.search(r"manylinux_2_(\d+)", empty.wheel.name)[1]) <= 28
+    empty.import_wheel().f(y := torch.zeros(1))
+    assert y.item() == 3
+
+
 def test_exactly_the_dependants_rebuild_in_a_mixed_module(tmp_path, arch):
     """Sources of one name stay apart, and odd characters in paths do no harm."""
     project = Scratch(tmp_path / "a $b 漢字, c").write(
@@ -106,7 +123,7 @@ def test_the_first_real_error_is_at_the_users_line(empty, arch):
         "typo.cu": "#warning this is no error: really\n__global__ void f(float* y) {\n    y[0] = fator;\n}",
         "deep.cu": "#include <array>\nstruct S;\n\nstd::array<S, 2> held;",
         "deep.cpp": "#include <vector>\n\nstd::vector<int&> held;",
-        "torch.cpp": "\n#include <torch/extension.h>",
+        "torch.cpp": "\n#include <torch/csrc/jit/api/module.h>",
     }
     said = empty.write({"kbuild.toml": MODULE, **sources}).fail("build", *arch)
     for place in ("typo.cu:3:5", "deep.cu:4:1", "deep.cpp:3:1", "torch.cpp:2:1"):

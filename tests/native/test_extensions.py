@@ -66,8 +66,9 @@ OUTSIDE = {
 
 
 def test_extensions_build_unchanged_and_share_precompiled_headers(tmp_path, arch):
-    options = {"MAX_JOBS": 2}  # with no core to spare, sources wait for the headers
+    options = {"MAX_JOBS": 2}  # with more sources than jobs, they wait for the headers
     legacy = Scratch(shutil.copytree(Path(__file__).with_name("extension"), tmp_path / "legacy"))
+    legacy.write(dict.fromkeys(["csrc/second.cpp", "csrc/third.cpp"], OUTSIDE["common.h"].removeprefix("#pragma once")))
     assert PRECOMPILE in legacy.build(*arch, **options)
     assert legacy.build(*arch, **options) == {}
     outside = Scratch(tmp_path / "outside").write(OUTSIDE)

@@ -19,9 +19,14 @@ if TYPE_CHECKING:
 STAMP = "made-from.json"
 
 
-def install(package: str, root: str, folder: str, options: dict[str, Any], uv: list[str]) -> None:
-    """Adds the import hook. If uv made the install, `uv` is that program and the settings that it was given."""
-    sys.meta_path.insert(0, _Finder(package, root, folder, options, uv))
+def install(
+    package: str, root: str, folder: str, options: dict[str, Any], uv: list[str], places: dict[str, str]
+) -> None:
+    """Adds the import hook. If uv made the install, `uv` is that program and the settings that it was given.
+
+    `places` has the folder or the file of each of the user's own packages and modules.
+    """
+    sys.meta_path.insert(0, _Finder(package, root, folder, options, uv, places))
 
 
 def file_digest(path: Path) -> str | None:
@@ -37,7 +42,10 @@ def file_digest(path: Path) -> str | None:
 
 
 class _Finder:
-    def __init__(self, package: str, root: str, folder: str, options: dict[str, Any], uv: list[str]) -> None:
+    def __init__(
+        self, package: str, root: str, folder: str, options: dict[str, Any], uv: list[str], places: dict[str, str]
+    ) -> None:
+        self.places = places
         self.package = package
         self.root = root
         self.folder = folder
@@ -46,11 +54,21 @@ class _Finder:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         package, *inner = name.split(".")
-        if package != self.package:
+        if package != self.package and name not in self.places:
             return None
         from importlib.util import find_spec, spec_from_file_location
         from pathlib import Path
 
+        if package != self.package:
+            place = Path(self.places[name])
+            start = place / "__init__.py" if place.is_dir() else place
+            if start.is_file():
+                return spec_from_file_location(name, start)
+            from importlib.machinery import ModuleSpec
+
+            namespace = ModuleSpec(name, None)
+            namespace.submodule_search_locations = [str(place)]
+            return namespace if place.is_dir() else None
         root, built = Path(self.root), Path(self.folder, *inner)
         if inner:
             if not built.is_dir():  # only a subpackage with compiled modules lies in two places
@@ -62,8 +80,8 @@ class _Finder:
             raise ModuleNotFoundError(message, name="torch")
         elif reason := _why_stale(root, built):
             self._rebuild(reason)
-        own = Path(package, *inner)
-        folders = [*(folder for folder in (root / own, root / "src" / own) if folder.is_dir()), built]
+        homes = [Path(self.places[package])] if package in self.places else [root / package, root / "src" / package]
+        folders = [*(folder for home in homes if (folder := home.joinpath(*inner)).is_dir()), built]
         start = next(folder / "__init__.py" for folder in folders if (folder / "__init__.py").is_file())
         return spec_from_file_location(name, start, submodule_search_locations=list(map(str, folders)))
 

@@ -30,6 +30,7 @@ def write_editable_wheel(root: Path, destination: Path, overrides: Overrides, ob
         "cuda_archs": " ".join(map(str, overrides.cuda_archs)),
         "checked": overrides.checked,
         "cuda_version": overrides.cuda_version,
+        "features": list(overrides.features),
     }
     uv_program = running_uv()
     uv = [uv_program, *setting_flags(overrides)] if uv_program else []
@@ -37,13 +38,15 @@ def write_editable_wheel(root: Path, destination: Path, overrides: Overrides, ob
     with built_into(folder, root, overrides, observer) as built:
         package = built.project.import_name
         name = f"_kbuild_editable_{package}"
-        start = f"import {name}; {name}.install{(package, str(root), str(folder), options, uv)!a}\n"
+        places = {each: str(place) for each, place in built.project.python.places.items()}
+        start = f"import {name}; {name}.install{(package, str(root), str(folder), options, uv, places)!a}\n"
         members = {
             f"{name}.py": Member(Path(__file__).with_name("hook.py").read_bytes()),
             f"{name}.pth": Member(start.encode()),
         }
         with zipfile.ZipFile(built.wheel) as whole:  # top-level modules find their libraries through the hook
-            members |= {each: Member(whole.read(each)) for each in whole.namelist() if "/" not in each}
+            loaders = [each for each in whole.namelist() if "/" not in each and each.endswith(".so")]
+            members |= {each: Member(whole.read(each), executable=True) for each in loaders}
         distribution, version, tag = built.wheel.stem.split("-", 2)
         wheel = destination / built.wheel.name
         write_atomically(wheel, wheel_bytes(f"{distribution}-{version}", tag, members, dist_info_of(built.wheel)))

@@ -17,7 +17,7 @@ from kbuild.engine.messages import Messages
 from kbuild.engine.steps import Observer
 from kbuild.manifest.project import MANIFEST
 from kbuild.package.building import Built, Overrides, built_project
-from kbuild.package.wheel.contents import package_files
+from kbuild.package.wheel.contents import named_package_files
 from kbuild.toolchain.archs import parse_archs
 
 _STAMP = "made-from.json"  # Installed hooks look for this name, so it cannot change.
@@ -30,6 +30,7 @@ def rebuild(package: str, root: str, folder: str, options: Mapping[str, Any]) ->
         parse_archs(options["cuda_archs"]),
         options["checked"],
         cuda_version=options.get("cuda_version"),
+        features=options.get("features", ()),
     )
     messages = Messages(verbose=False)
     try:
@@ -53,7 +54,7 @@ def built_into(folder: Path, root: Path, overrides: Overrides, observer: Observe
         _unpack(built, folder)
         files = {MANIFEST: manifest}
         files |= {built.context.workspace.shown(path): digest for path, digest in built.sources().items()}
-        torch = built.context.torch.version.partition("+")[0] if built.project.needs_torch else None
+        torch = built.context.torch.version.partition("+")[0] if built.project.is_pinned else None
         patterns = {pattern: names for module in built.project.modules for pattern, names in module.matches.items()}
         write_atomically(stamp, json.dumps({"files": files, "patterns": patterns, "torch": torch}).encode())
         yield built
@@ -61,7 +62,7 @@ def built_into(folder: Path, root: Path, overrides: Overrides, observer: Observe
 
 def _unpack(built: Built, folder: Path) -> None:
     project = built.project
-    own = {path.relative_to(project.python_package or "") for path in package_files(project)}
+    own = set(map(Path, named_package_files(project)))
     files = {Path("__init__.py"): b""}
     with zipfile.ZipFile(built.wheel) as wheel:
         for member in map(Path, wheel.namelist()):

@@ -24,7 +24,7 @@ from kbuild.package.hub.relative_imports import with_relative_imports
 from kbuild.package.outputs import HUB_REPOSITORY, hub_variants
 from kbuild.package.wheel.archive import Member, dist_info_of
 from kbuild.package.wheel.contents import wheel_contents
-from kbuild.package.wheel.metadata import STABLE_TORCH, read_metadata
+from kbuild.package.wheel.metadata import read_metadata
 from kbuild.toolchain.cuda_versions import served_majors
 from kbuild.toolchain.cxx import FREE_THREADED
 
@@ -60,9 +60,13 @@ def _require_loadable(project: Project) -> None:
         if module.variants[0].extension.abi != "stable":
             message = f"`kernels` loads one build in every Python, but `{module.name.text}` uses the torch ABI"
             raise error(message, module.name.span, "use the stable ABI, or build a wheel")
-        if module.is_top_level:
-            message = f"`kernels` imports one package, but `{module.name.text}` lies outside it"
-            raise error(message, module.name.span, "remove `top-level`, or build a wheel")
+        if module.variants[0].extension.has_own_module:
+            message = f"`kernels` may load a package twice under other names, which `{module.name.text}` cannot be"
+            raise error(
+                message, module.name.span, "give it entry points in place of its own bindings, or build a wheel"
+            )
+    for name in project.python.places.keys() - {project.import_name}:
+        raise error(f"`kernels` imports one package, but `{name}` lies outside it", help="build a wheel")
     if len(project.import_name) < 2:
         raise error("`kernels` needs a name of two characters or more", project.package.child("name").span)
 
@@ -92,7 +96,7 @@ def _variants(built: Built) -> dict[str, dict[str, object]]:
         backends[f"cu{major}0"] = {"type": "cuda", "archs": list(map(str, context.archs))}
     if "cpu" in context.config.backends:
         backends["cpu"] = {"type": "cpu"}
-    framework = f"torch-stable-abi{STABLE_TORCH.replace('.', '')}"
+    framework = "torch-stable-abi{}{}".format(*built.project.oldest_torch)
     return {f"{framework}-{name}-{context.machine}-linux": backend for name, backend in backends.items()}
 
 

@@ -27,14 +27,13 @@ def write_wheel(context: Context, project: Project, contents: Contents, metadata
     members |= {name: Member(Path(path).read_bytes(), is_program(path)) for name, path in contents.copied.items()}
     members |= {name: Member((folder / path).read_bytes(), True) for name, path in contents.libraries.items()}
     members |= {name: Member((folder / path).read_bytes()) for name, path in contents.bound.items()}
-    libraries = [folder / path for path in contents.libraries.values()]
+    built, copied = [folder / path for path in contents.libraries.values()], []
     for name, path in contents.copied.items():
         _require_shippable(os.path.relpath(path, project.root), members[name].data, python_tag)
         if members[name].data.startswith(ELF):
-            libraries.append(Path(path))
-    tag = f"{python_tag}-{platform_tag(libraries, context.cxx, context.machine)}"
-    packaged = {f"{project.import_name}/{name}": member for name, member in members.items()}
-    packaged |= {name: Member(text.encode()) for name, text in contents.top_level.items()}
+            copied.append(Path(path))
+    tag = f"{python_tag}-{platform_tag(built, copied, context.cxx, context.machine, project.is_pinned)}"
+    packaged = {os.path.normpath(f"{project.import_name}/{name}"): member for name, member in members.items()}
     wheel = destination / f"{stem}-{tag}.whl"
     write_atomically(wheel, wheel_bytes(stem, tag, packaged, dist_info))
     return wheel

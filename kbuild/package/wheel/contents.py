@@ -6,6 +6,7 @@ import glob
 import os
 import stat
 from collections.abc import Iterator
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,38 +14,40 @@ from kbuild import runtime
 from kbuild.diagnostics import Diagnostic, UserError, error
 from kbuild.engine.digests import digest_of
 from kbuild.manifest.modules import Module, Variant
-from kbuild.manifest.paths import is_output
-from kbuild.manifest.project import Project
+from kbuild.manifest.package import PYPROJECT
+from kbuild.manifest.paths import DIST, is_output
+from kbuild.manifest.project import MANIFEST, Project
 from kbuild.package.secrets import local_secrets
+from kbuild.package.wheel.pin import Pin
+from kbuild.plan.extension import Extension
 from kbuild.toolchain.cxx import FREE_THREADED
 
 _GLUE = "_kbuild"
+_PROJECT_FILES = (MANIFEST, PYPROJECT, DIST, "setup.py", "build", "PKG-INFO")
 _OPEN_STUB = "from typing import Any\n\ndef __getattr__(name: str) -> Any: ...\n"
 
 
 class Contents(NamedTuple):
-    """A wheel's files, by their names inside the package."""
+    """A wheel's files, by their paths from the package. Those of files beside it start with `../`."""
 
     copied: dict[str, str]  # from an absolute path
     libraries: dict[str, str]  # from a path in the workspace
     bound: dict[str, str]  # Python and stubs, likewise
     generated: dict[str, str]  # as text
-    top_level: dict[str, str]  # likewise, but beside the package
+    loaders: dict[str, str]  # the script of each library that is a loader, by its path in the workspace
 
 
-def wheel_contents(project: Project, torch_version: str | None) -> Contents:
+def wheel_contents(project: Project, pin: Pin | None) -> Contents:
+    """The files of a project's wheel. `pin` is None under the stable ABI."""
     compiled = {source for extension in project.extensions for source in extension.native.sources}
-    files = package_files(project)
-    secrets = local_secrets(project.root, files)
-    own = {
-        str(path.relative_to(project.python_package or "")): str(path)
-        for path in files
-        if path not in secrets and path not in compiled  # as with setup.py, a binary wheel keeps its sources back
-    }
+    files = named_package_files(project)
+    secrets = local_secrets(project.root, list(files.values()))
+    # As with setup.py, a binary wheel keeps its sources back.
+    own = {name: str(path) for name, path in files.items() if path not in secrets and path not in compiled}
     glue = {f"{_GLUE}/{path.name}": str(path) for path in sorted(runtime.GLUE.glob("*.py"))}
     contents = Contents(own | glue, {}, {}, {}, {})
     for module in project.modules:
-        _add_module(contents, module, project.import_name, torch_version)
+        _add_module(contents, module, project.import_name, pin)
     clashes = list(_clashes(project, own, contents))
     if clashes:
         raise UserError(*clashes)
@@ -54,15 +57,35 @@ def wheel_contents(project: Project, torch_version: str | None) -> Contents:
 
 
 def package_files(project: Project) -> list[Path]:
-    """The files of the user's own Python package."""
-    folder = project.python_package
-    return list(_files(folder, project.root)) if folder else []
+    """The files of the user's own Python packages and modules."""
+    return list(named_package_files(project).values())
 
 
-def _add_module(contents: Contents, module: Module, package: str, torch_version: str | None) -> None:
+def named_package_files(project: Project) -> dict[str, Path]:
+    """Those files, by their names in `Contents`."""
+    files: dict[str, Path] = {}
+    for name, place in project.python.places.items():
+        start = "" if name == project.import_name else f"../{name}/"
+        if place.is_dir():
+            files |= {f"{start}{path.relative_to(place)}": path for path in _files(place, project.root)}
+        else:
+            files[f"../{name}.py"] = place
+    return files
+
+
+def _torch_needs(extension: Extension, pin: Pin | None) -> dict[str, object]:
+    """What importing the module checks, as arguments of the glue's `require_torch`."""
+    if extension.abi == "stable":
+        return {"oldest": extension.oldest_torch} if extension.is_portable else {}
+    if pin is None:
+        return {}
+    return {"exactly": pin.torch, "cuda": pin.cuda} if pin.cuda and extension.native.sources else {"exactly": pin.torch}
+
+
+def _add_module(contents: Contents, module: Module, package: str, pin: Pin | None) -> None:
     default, path = module.variants[0].extension, _path(module.name.text)
-    pinned = torch_version if default.abi == "torch" else None
-    suffix = ".abi3.so" if default.abi == "stable" and not FREE_THREADED else ".so"
+    needs, is_abi3 = _torch_needs(default, pin), default.abi == "stable" and not FREE_THREADED
+    suffix = ".abi3.so" if is_abi3 else ".so"
     libraries, operators = {}, {}
     for variant in module.variants:
         # The hyphen keeps `import` from taking a library for a module: the glue opens it by its path.
@@ -73,11 +96,19 @@ def _add_module(contents: Contents, module: Module, package: str, torch_version:
             operators[library] = f"{_GLUE}_{_stem(module, variant).replace('-', '_')}"
             contents.bound[f"{operators[library]}.py"] = variant.extension.operators
     first = next(iter(libraries))
-    if module.is_top_level:
-        contents.top_level[f"{path}.py"] = runtime.top_level_text(package, first, pinned or "")
-        return
     variants = [(values, library) for library, values in libraries.items() if values]
-    contents.generated[f"{path}.py"] = runtime.module_text(len(module.subpackages), first, variants, pinned, operators)
+    if module.is_top_level:
+        path = f"../{path}"
+    if default.is_bound or (variants and not module.is_top_level):
+        contents.generated[f"{path}.py"] = runtime.module_text(
+            len(module.subpackages), first, variants, needs, operators
+        )
+    else:
+        name = module.name.text if module.is_top_level else default.name
+        contents.libraries[path + (suffix if is_abi3 else EXTENSION_SUFFIXES[0])] = default.loader
+        contents.loaders[default.loader] = runtime.loader_script(name, package, first, needs)
+    if module.is_top_level:
+        return
     if f"{path}.pyi" in contents.copied:
         return
     if default.is_bound:
@@ -126,6 +157,8 @@ def _files(folder: Path, root: Path, above: tuple[Path, ...] = ()) -> Iterator[P
         if path.name.startswith(".") or path.name == "__pycache__" or path.suffix in (".pyc", ".pyo"):
             continue
         shown = os.path.relpath(path, root)
+        if shown in _PROJECT_FILES or shown.endswith(".egg-info"):  # the package is the project's own folder
+            continue
         if not path.name.isprintable():
             raise error(f"a wheel cannot hold a file named {shown!a}")
         if path.is_symlink():
@@ -143,10 +176,11 @@ def _files(folder: Path, root: Path, above: tuple[Path, ...] = ()) -> Iterator[P
 
 
 def metadata_files(project: Project) -> tuple[str, ...]:
-    """The paths of the readme and the licences."""
+    """The paths of the readme, the licences and the file with the version."""
     table = project.package
     named = [table.child("readme"), table.child("readme").child("file"), table.child("license").child("file")]
     names = [node.value for node in named if isinstance(node.value, str)]
+    names += [str(project.version_file)] if project.version_file else []
     patterns = table.child("license-files").value
     for pattern in patterns if isinstance(patterns, list) else ():
         found = glob.glob(str(pattern), root_dir=project.root, recursive=True)  # noqa: PTH207

@@ -20,9 +20,10 @@ from kbuild.diagnostics import Diagnostic, UserError, error
 from kbuild.manifest.document import Node
 from kbuild.manifest.paths import is_output
 from kbuild.manifest.project import Project
+from kbuild.package.wheel.pin import Pin
 from kbuild.toolchain.cxx import FREE_THREADED
 
-_STABLE_PYTHON, STABLE_TORCH = "3.10", "2.10"
+_STABLE_PYTHON = "3.10"
 
 
 class Metadata(NamedTuple):
@@ -64,23 +65,24 @@ def _located(table: Node, problem: Exception) -> Diagnostic:
     return Diagnostic(str(problem).replace('"project.', '"').partition("\n")[0], span)
 
 
-def wheel_metadata(project: Project, torch_version: str | None, checked: bool, labels_version: bool = True) -> Metadata:
-    """The metadata of the project's wheel. `torch_version` is None under the stable ABI."""
+def wheel_metadata(project: Project, pin: Pin | None, checked: bool, labels_version: bool = True) -> Metadata:
+    """The metadata of the project's wheel. `pin` is None under the stable ABI."""
     metadata = read_metadata(project)
     assert metadata.version
     local = [metadata.version.local] if metadata.version.local else []
     interpreter = f"cp{sys.version_info.major}{sys.version_info.minor}"
     own_tag = f"{interpreter}-{interpreter}{sys.abiflags}"
-    if torch_version:
-        public = Version(torch_version).public
+    if pin:
+        public = Version(pin.torch).public
         python, torch = f"=={sysconfig.get_python_version()}.*", f"torch=={public}"
         python_tag = own_tag
         # An sdist's wheel must have its version, or pip discards it.
         if not (project.root / "PKG-INFO").exists():
             local.append(f"torch{public}")
+            local += [f"cu{pin.cuda.replace('.', '')}"] if pin.cuda else []
     else:
         # The free-threaded wheel says the same, since uv reads one wheel's metadata for all those of a version.
-        python, torch = f">={_STABLE_PYTHON}", f"torch>={STABLE_TORCH}"
+        python, torch = f">={_STABLE_PYTHON}", "torch>={}.{}".format(*project.oldest_torch)
         python_tag = own_tag if FREE_THREADED else f"cp{_STABLE_PYTHON.replace('.', '')}-abi3"
     if checked:
         local.append("checked")
@@ -106,7 +108,7 @@ def wheel_metadata(project: Project, torch_version: str | None, checked: bool, l
 
 def sdist_metadata(project: Project) -> tuple[str, bytes]:
     """The stem of the sdist's name, and its PKG-INFO."""
-    if not project.needs_torch:
+    if not project.is_pinned:
         stem, _, files = wheel_metadata(project, None, checked=False)
         return stem, files["METADATA"]
     metadata = read_metadata(project)

@@ -1,6 +1,6 @@
-"""Libraries of the torch ABI, which may have a `PYBIND11_MODULE` or `TORCH_LIBRARY` of their own.
+"""Libraries that link to torch, which may have a `PYBIND11_MODULE` or `TORCH_LIBRARY` of their own.
 
-A top-level module runs this file by its path, so it imports nothing from the rest of the glue.
+A module's loader runs this file by its path, so it imports nothing from the rest of the glue.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import importlib.machinery
 import importlib.util
+import re
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -19,11 +20,23 @@ import torch
 _IDENTITY = ("__name__", "__package__", "__loader__", "__spec__", "__file__")
 
 
-def require_torch(name: str, version: str) -> None:
-    if version.partition("+")[0] != torch.__version__.partition("+")[0]:
+def require_torch(name: str, exactly: str | None = None, cuda: str = "", oldest: tuple[int, int] = (2, 10)) -> None:
+    """Raises unless this torch can run the module. `exactly` and `cuda` are the versions that the torch ABI pins."""
+    if exactly and exactly.partition("+")[0] != torch.__version__.partition("+")[0]:
         raise ImportError(
-            f"{name} was built for torch {version}, but this is torch {torch.__version__}: "
+            f"{name} was built for torch {exactly}, but this is torch {torch.__version__}: "
             'install that version, rebuild it, or build it with abi = "stable"'
+        )
+    if cuda and cuda.partition(".")[0] != (torch.version.cuda or "").partition(".")[0]:
+        found = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
+        raise ImportError(
+            f"{name} was built for torch with CUDA {cuda}, but this torch has {found}: "
+            'install that build of torch, rebuild it, or build it with abi = "stable"'
+        )
+    if not exactly and tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < oldest:
+        raise ImportError(
+            f"{name} was built for torch {oldest[0]}.{oldest[1]} or later, but this is torch "
+            f'{torch.__version__}: upgrade torch, or build it with abi = "torch"'
         )
 
 

@@ -21,8 +21,6 @@ from . import bridge, driver, errors, faults, forks, hand_written, torch_interna
 from .members import DiffTensorView, describe, struct_class
 from .origins import Origin, Reduced
 
-OLDEST_STABLE_TORCH = (2, 10)
-
 _EXTENSION = "_kbuild_extension"  # the name of the module in every library
 _opening, _connecting = threading.Lock(), threading.Lock()  # a variant; a library, which keeps what it first makes
 
@@ -55,18 +53,20 @@ def fill_module(
     namespace: dict[str, Any],
     extension: str,
     variants: Sequence[tuple[dict[str, Any], str]],
-    torch_version: str | None,
+    exactly: str | None,
     operators: dict[str, str],
+    **needs: Any,
 ) -> None:
     """Fill a wheel's module from its extension, which lies at the top of the package."""
     name, folder = namespace["__name__"], Path(__file__).parent.parent
-    if torch_version:
-        hand_written.require_torch(name, torch_version)
+    links_torch = bool(exactly or needs)  # both are arguments of `require_torch`
+    if links_torch:
+        hand_written.require_torch(name, exactly, **needs)
 
     def members(origin: Origin, imported_as: str, file_name: str) -> dict[str, Any]:
         path = folder / file_name
-        own = hand_written.own_members(imported_as, path) if torch_version else {}
-        if torch_version and not hand_written.has_module(_EXTENSION, path):
+        own = hand_written.own_members(imported_as, path) if links_torch else {}
+        if links_torch and not hand_written.has_module(_EXTENSION, path):
             return own
         exports = _exports(origin, path, operators.get(file_name))
         public = [key for key in own if not key.startswith("_")]
@@ -128,7 +128,7 @@ def _exports(origin: Origin, path: Path, operators: str | None) -> dict[str, Any
         raise ImportError(f"{origin.name} was built for Python with the GIL: build it with this free-threaded Python")
     extension = hand_written.run_module(_EXTENSION, path)
     if extension.abi == "stable":
-        _require_stable_torch(origin.name)
+        hand_written.require_torch(origin.name)
     with _connecting:
         text, callables = extension.connect(bridge, driver, faults, errors, torch.Tensor, torch.nn.Parameter)
     forks.report_to(extension.note_fork)
@@ -148,14 +148,6 @@ def _exports(origin: Origin, path: Path, operators: str | None) -> dict[str, Any
     always = {"DiffTensorView": DiffTensorView, "kernels": SimpleNamespace(**raw), "defines": description["defines"]}
     exports = {**always, **structs, **raw, **functions}
     return {**exports, "__all__": sorted(exports), "_callables": {each.__name__: each for each in callables}}
-
-
-def _require_stable_torch(name: str) -> None:
-    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST_STABLE_TORCH:
-        raise ImportError(
-            f"{name} was built for torch {'.'.join(map(str, OLDEST_STABLE_TORCH))} or later, but this is torch "
-            f'{torch.__version__}: upgrade torch, or build it with abi = "torch"'
-        )
 
 
 def _raw_kernels(kernels: dict[str, Any], functions: dict[str, Any]) -> dict[str, Any]:

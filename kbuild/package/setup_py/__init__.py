@@ -1,0 +1,1 @@
+"""`kbuild init --from-setup-py`."""

@@ -1,0 +1,1 @@
+"""What lets sources that include torch's headers build under the stable ABI."""

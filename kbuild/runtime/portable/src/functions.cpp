@@ -1,0 +1,157 @@
+// The free functions that are not plain operators.
+#include "internal.h"
+
+namespace kb::portable {
+
+TensorData::TensorData(std::initializer_list<TensorData> rows) : sizes{static_cast<int64_t>(rows.size())} {
+    if (!rows.size()) return;
+    const TensorData& first = *rows.begin();
+    type = first.type;
+    sizes.insert(sizes.end(), first.sizes.begin(), first.sizes.end());
+    for (const TensorData& row : rows) {
+        TORCH_CHECK(row.sizes == first.sizes, "Expected all sub-lists to have sizes: ", c10::IntArrayRef(first.sizes));
+        TORCH_CHECK(row.type == type, "Expected all elements of the tensor to have the same scalar type: ", type);
+        for (const c10::Scalar& value : row.values) values.push_back(value);
+    }
+}
+
+at::Tensor TensorData::to_tensor(c10::ScalarType natural, const c10::TensorOptions& options) const {
+    bool is_complex = isComplexType(type), is_integer = isIntegralType(type, true);
+    at::Tensor wide = at::empty(sizes, is_complex ? c10::kComplexDouble : is_integer ? c10::kLong : c10::kDouble);
+    void* data = wide.data_ptr();
+    for (size_t i = 0; i < values.size(); i++) {
+        if (is_complex) {
+            static_cast<c10::complex<double>*>(data)[i] = values[i].toComplexDouble();
+        } else if (is_integer) {
+            static_cast<int64_t*>(data)[i] = static_cast<int64_t>(values[i].toUInt64());
+        } else {
+            static_cast<double*>(data)[i] = values[i].toDouble();
+        }
+    }
+    at::Tensor made = wide.to(options.device(), options.scalar_type_opt().value_or(natural));
+    return options.pinned_memory() ? made.pin_memory() : made;
+}
+
+at::Tensor with_requires_grad(at::Tensor tensor, const c10::TensorOptions& options) {
+    if (options.requires_grad()) tensor.set_requires_grad(true);
+    return tensor;
+}
+
+static std::vector<int64_t> contiguous_strides(c10::IntArrayRef sizes) {
+    std::vector<int64_t> strides(sizes.size());
+    fill_contiguous_strides(sizes, strides.data());
+    return strides;
+}
+
+}  // namespace kb::portable
+
+namespace at {
+
+using namespace kb::portable;
+
+Tensor from_blob(void* data, IntArrayRef sizes, IntArrayRef strides, const TensorOptions& options) {
+    TORCH_CHECK(sizes.size() == strides.size(), "from_blob takes as many strides as sizes");
+    AtenTensorHandle handle;
+    require(aoti_torch_create_tensor_from_blob(data, sizes.size(), sizes.data(), strides.data(), 0,
+                                               static_cast<int32_t>(options.dtype().toScalarType()),
+                                               static_cast<int32_t>(options.device().type()), options.device_index(),
+                                               &handle),
+            "make a tensor from this memory");
+    return Tensor::adopt_handle(handle);
+}
+
+Tensor from_blob(void* data, IntArrayRef sizes, const TensorOptions& options) {
+    return from_blob(data, sizes, contiguous_strides(sizes), options);
+}
+
+static std::ostream& operator<<(std::ostream& out, const TensorArg& argument) {
+    if (argument.pos) out << "argument #" << argument.pos << " ";
+    return out << "'" << argument.name << "'";
+}
+
+static std::string shown(const TensorArg& argument) { return (std::ostringstream() << argument).str(); }
+
+static void check_argument(bool holds, CheckedFrom function, const TensorArg& argument, const std::string& what) {
+    TORCH_CHECK(holds, "Expected tensor for ", shown(argument), " to ", what, " (while checking arguments for ",
+                function, ")");
+}
+
+void checkDim(CheckedFrom function, const TensorArg& argument, int64_t dim) {
+    if (argument->dim() != dim)
+        check_argument(false, function, argument, "have " + std::to_string(dim) + " dimensions");
+}
+
+void checkContiguous(CheckedFrom function, const TensorArg& argument) {
+    if (!argument->is_contiguous()) check_argument(false, function, argument, "be contiguous");
+}
+
+void checkScalarType(CheckedFrom function, const TensorArg& argument, ScalarType type) {
+    if (argument->scalar_type() == type) return;
+    check_argument(false, function, argument, std::string("have scalar type ") + toString(type));
+}
+
+void checkSameSize(CheckedFrom function, const TensorArg& first, const TensorArg& second) {
+    if (first->sizes() == second->sizes()) return;
+    check_argument(false, function, first, "have same size as tensor for " + shown(second));
+}
+
+void checkSameType(CheckedFrom function, const TensorArg& first, const TensorArg& second) {
+    if (first->type() == second->type()) return;
+    check_argument(false, function, first, "have the same type as tensor for " + shown(second));
+}
+
+void checkSameGPU(CheckedFrom function, const TensorArg& first, const TensorArg& second) {
+    for (const TensorArg* argument : {&first, &second}) {
+        if (argument->tensor.is_cpu()) check_argument(false, function, *argument, "be on GPU");
+    }
+    if (first->get_device() == second->get_device()) return;
+    check_argument(false, function, first, "have the same device as tensor for " + shown(second));
+}
+
+static void check_all(CheckedFrom function, ArrayRef<TensorArg> arguments, decltype(checkSameGPU)* check) {
+    const TensorArg* first = nullptr;
+    for (const TensorArg& argument : arguments) {
+        if (!argument->defined()) continue;
+        if (first) {
+            check(function, *first, argument);
+        } else {
+            first = &argument;
+        }
+    }
+}
+
+void checkAllContiguous(CheckedFrom function, ArrayRef<TensorArg> arguments) {
+    for (const TensorArg& argument : arguments) checkContiguous(function, argument);
+}
+
+void checkAllSameSize(CheckedFrom function, ArrayRef<TensorArg> arguments) {
+    check_all(function, arguments, checkSameSize);
+}
+void checkAllSameType(CheckedFrom function, ArrayRef<TensorArg> arguments) {
+    check_all(function, arguments, checkSameType);
+}
+void checkAllSameGPU(CheckedFrom function, ArrayRef<TensorArg> arguments) {
+    check_all(function, arguments, checkSameGPU);
+}
+
+}  // namespace at
+
+namespace torch {
+
+Tensor tensor(const TensorData& data, const TensorOptions& options) {
+    ScalarType natural = data.type == kInt ? kLong : data.type;
+    if (natural == kFloat || natural == kDouble) natural = get_default_dtype_as_scalartype();
+    return with_requires_grad(data.to_tensor(natural, options), options);
+}
+
+void autograd::increment_version(const Tensor& tensor) {
+    in_python([&] { bridge("increment_version")(tensor); });
+}
+
+Tensor nn::functional::pad(const Tensor& input, const PadFuncOptions& options) {
+    std::optional<double> value;
+    if (options.value_ != 0) value = options.value_;
+    return at::pad(input, options.pad_, options.mode_.name, value);
+}
+
+}  // namespace torch

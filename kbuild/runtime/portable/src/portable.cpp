@@ -1,0 +1,12 @@
+// The portable runtime. It is one translation unit, since reading the headers takes longer than any of its parts.
+#include "binding.cpp"
+#include "casters.cpp"
+#include "classes.cpp"
+#include "context.cpp"
+#include "errors.cpp"
+#include "functions.cpp"
+#include "library.cpp"
+#include "objects.cpp"
+#include "operators.cpp"
+#include "tensor.cpp"
+#include "types.cpp"

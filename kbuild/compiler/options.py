@@ -71,4 +71,8 @@ class EntryPoint(NamedTuple):
     # Of a hand-written CUDA kernel:
     shared_memory: Located | None = None  # in bytes
     cpu: Located | None = None  # the C++ function that stands in for it
+    optional: tuple[Located, ...] = ()  # pointers that take None
+    constants: tuple[Located, ...] = ()  # `__constant__` variables, which become further parameters
+    gradients: tuple[tuple[Located, Located], ...] = ()  # of a backward kernel: (forward parameter, its own)
+    cooperative: bool = False
     backward: EntryPoint | None = None  # with no outputs; it has this one's launch unless it gives its own

@@ -6,8 +6,8 @@ from kbuild.compiler.options import DTYPES, EntryPoint, Located, Output
 from kbuild.manifest.document import Node
 
 _KEYS = ("kernel", "outputs", "threads", "grid", "block", "bind", "require", "dtypes", "fully-written")
-_BARE_KEYS = ("shared-memory", "cpu", "backward")
-_BACKWARD_KEYS = ("kernel", "threads", "grid", "block", "bind", "shared-memory", "cpu")
+_BARE_KEYS = ("shared-memory", "cpu", "backward", "optional", "constants", "cooperative")
+_BACKWARD_KEYS = ("kernel", "threads", "grid", "block", "bind", "shared-memory", "cpu", "gradients", "cooperative")
 
 
 def read_entry_point(table: Node) -> EntryPoint:
@@ -56,6 +56,10 @@ def _read(table: Node) -> EntryPoint:
         fully_written=tuple(map(_expression, table.child("fully-written").strings())),
         shared_memory=_expression(shared_memory) if shared_memory.has(str, int) else None,
         cpu=_expression(cpu) if cpu.has(str) else None,
+        optional=tuple(map(_expression, table.child("optional").strings())),
+        constants=tuple(map(_expression, table.child("constants").strings())),
+        gradients=tuple((each.key, _expression(each)) for each in table.child("gradients").entries() if each.has(str)),
+        cooperative=table.child("cooperative").get(False),
     )
 
 

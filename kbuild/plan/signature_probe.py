@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from kbuild.compiler.native import debug_info, wrappers
+from kbuild.compiler.native.needs import Ptx
 from kbuild.compiler.native.reading import DebugInfo
 from kbuild.compiler.native.signatures import Description, Signature
 from kbuild.compiler.native.variables import reject_shared_variables
@@ -82,16 +83,21 @@ def _read(request: Describe, wanted: dict[int, str]) -> dict[str, Signature]:
     path.unlink()
     binary.unlink()
     files = {number: _shown(name, request.root) for number, name in debug_info.file_names(assembly).items()}
-    info, found = DebugInfo(entries, files), {}
+    info, ptx, found = DebugInfo(entries, files), Ptx(assembly if request.is_cuda else ""), {}
     for index, symbol in debug_info.described_symbols(assembly).items():
+        size = ptx.constant_bytes(symbol)
+        if size:
+            found[wanted[index]] = info.constant(index, symbol, size)
+            continue
         signature = info.signature(index, symbol)
         if signature and not request.is_cuda:
             found[wanted[index]] = signature._replace(symbol=wrappers.cpu_symbol(request.symbol, index))
         elif signature and debug_info.is_kernel(assembly, symbol):
-            found[wanted[index]] = signature
+            found[wanted[index]] = signature._replace(needs=ptx.needs_of(symbol))
     if request.is_cuda and not request.is_needed_anyway:  # its host code is built too
         source = Source(request.shown, Path(request.source).read_text(encoding="utf-8-sig", errors="replace"))
-        reject_shared_variables(source, assembly, {name: signature.symbol for name, signature in found.items()})
+        kernels = {name: signature.symbol for name, signature in found.items() if not signature.constant_bytes}
+        reject_shared_variables(source, ptx, kernels)
     return found
 
 

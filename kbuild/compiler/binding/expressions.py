@@ -33,7 +33,7 @@ _BINARY: dict[type[ast.operator], Callable[[Arithmetic, Value, Value, Place], Va
 }
 _COMPARISONS = {ast.Eq: ops.EQ, ast.NotEq: ops.NE, ast.Lt: ops.LT, ast.LtE: ops.LE, ast.Gt: ops.GT, ast.GtE: ops.GE}
 _ARGUMENT_COUNTS = {"ceildiv": "two", "min": "two or more", "max": "two or more", "int": "one", "float": "one"}
-_TENSOR_HELP = "a tensor `t` has `t.shape`, `t.shape[i]`, `t.ndim` and `t.numel()`"
+_TENSOR_HELP = "a tensor `t` has `t.shape`, `t.shape[i]`, `t.stride(i)`, `t.ndim` and `t.numel()`"
 AXES = "xyz"
 
 
@@ -181,7 +181,7 @@ class Expression:
 
     def is_reference(self, node: ast.expr) -> bool:
         match node:
-            case ast.Call(ast.Attribute(owner)) | ast.Attribute(owner) if node not in self.named:
+            case ast.Call(ast.Attribute(owner), [] | [ast.Constant()]) | ast.Attribute(owner) if node not in self.named:
                 return self.is_reference(owner)
             case ast.Subscript(owner, ast.Constant()):
                 return self.is_reference(owner) and not isinstance(self._evaluate(owner), Shape)
@@ -223,6 +223,10 @@ class Expression:
                 return arithmetic.choose(condition, partial(self.number, if_true), partial(self.number, if_false))
             case ast.Compare(left, operators, rights) if all(type(each) in _COMPARISONS for each in operators):
                 return self._chain(operators, [left, *rights])
+            case ast.Compare(left, [ast.Is() | ast.IsNot() as test], [ast.Constant(None)]):
+                # An empty tensor stands in for an optional one that is None.
+                is_absent = builder.eq(self._count(left), 0)
+                return is_absent if isinstance(test, ast.Is) else builder.not_(is_absent)
             case ast.Attribute():
                 return self._attribute(node)
             case ast.Subscript(_, index) if not isinstance(index, ast.Slice):
@@ -287,7 +291,7 @@ class Expression:
         raise self._error(node.value, f"has no field `{name}`", suggest(name, members))
 
     def _subscript(self, node: ast.Subscript) -> Value:
-        builder, place = self.builder, self._place(node)
+        builder = self.builder
         owner, index = self._evaluate(node.value), self.integer(node.slice)
         if isinstance(owner, Shape) and owner.tensor:
             length, problem = owner.rank, "the tensor's rank is {}"
@@ -298,22 +302,42 @@ class Expression:
             length, problem = constant(INT64, owner.type.length), "the length is {}"
         else:
             raise self._error(node.value, "cannot be subscripted", _TENSOR_HELP)
-        index = builder.select(builder.lt(index, 0), builder.add(index, length), index)
-        in_range = builder.and_(builder.lt(-1, index), builder.lt(index, length))
-        self.arithmetic.require(in_range, place.span, f"{place.quoted} is out of range: {problem}", length)
+        index = self._position(node, index, length, problem)
         if isinstance(owner, Value):
             return tensor_in(builder, builder.extract(owner, index))
         assert owner.tensor
         return builder.value(ops.TENSOR_SIZE, owner.tensor, index)
 
+    def _position(self, node: ast.expr, index: Value, length: Value, problem: str) -> Value:
+        """A subscript, which may count from the end, as one from the start that is known to be in range."""
+        builder, place = self.builder, self._place(node)
+        index = builder.select(builder.lt(index, 0), builder.add(index, length), index)
+        in_range = builder.and_(builder.lt(-1, index), builder.lt(index, length))
+        self.arithmetic.require(in_range, place.span, f"{place.quoted} is out of range: {problem}", length)
+        return index
+
+    def _tensor(self, node: ast.expr) -> Value:
+        tensor = self._evaluate(node)
+        if isinstance(tensor, Value) and isinstance(tensor.type, Tensor):
+            return tensor
+        raise self._error(node, "is not a tensor")
+
+    def _count(self, node: ast.expr) -> Value:
+        return reduce(self.builder.mul, self._shape_of(self._tensor(node)).sizes)
+
     def _call(self, node: ast.Call) -> Value:
         builder, arithmetic = self.builder, self.arithmetic
         match node.func, node.args:
             case ast.Attribute(owner, "numel"), []:
-                tensor = self._evaluate(owner)
-                if isinstance(tensor, Value) and isinstance(tensor.type, Tensor):
-                    return reduce(builder.mul, self._shape_of(tensor).sizes)
-                raise self._error(owner, "is not a tensor")
+                return self._count(owner)
+            case ast.Attribute(owner, "stride"), [dimension]:
+                tensor = self._tensor(owner)
+                index = self._position(
+                    node, self.integer(dimension), self._shape_of(tensor).rank, "the tensor's rank is {}"
+                )
+                assert isinstance(tensor.type, Tensor)
+                item_size = constant(INT64, types.layout(types.scalar_of(tensor.type.element) or INT64).size)
+                return builder.value(ops.DIV, builder.value(ops.TENSOR_STRIDE, tensor, index), item_size)
             case ast.Name("ceildiv"), [left, right]:
                 return arithmetic.ceildiv(self.whole_number(left), self.whole_number(right), self._place(node))
             case ast.Name("min" | "max" as name), [_, _, *_]:

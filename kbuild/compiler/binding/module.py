@@ -162,6 +162,8 @@ def _kernels_for(entry_point: EntryPoint, by_name: dict[str, list[Routine]]) -> 
             raise error(f"the module has {len(found)} different kernels named `{wanted.text}`", wanted.span)
         kernels += found
     given = entry_point.backward.kernel if entry_point.backward else entry_point.shared_memory or entry_point.cpu
+    given = given or next(iter(entry_point.optional + entry_point.constants), None)
+    given = given or (entry_point.name if entry_point.cooperative else None)
     if given:
         help = "Slang kernels declare `groupshared` memory, run on the CPU as they are, and can be [Differentiable]"
         raise error(f"this is for hand-written CUDA, but `{wanted.text}` is a Slang kernel", given.span, help)

@@ -26,12 +26,13 @@ from torch.compiler import is_dynamo_compiling
 
 from ._kbuild import shapes
 from ._kbuild.descriptions import Description, Instance, Layout, Slot, Unsigned
+from ._kbuild.shapes import absent as _absent
 
 OPERATORS = []
 """
 _SCHEMA_KEYWORDS = ("NoneType", "Ellipsis")  # beyond Python's
-# Generated functions and stubs use the first five, and torch takes `self` for `input`.
-_RESERVED = ("is_dynamo_compiling", "eager_call", "traced_call", "_self", "_cls", "__debug__", "self")
+# Generated functions and stubs use the first six, and torch takes `self` for `input`.
+_RESERVED = ("is_dynamo_compiling", "eager_call", "traced_call", "_self", "_cls", "_absent", "__debug__", "self")
 
 
 class Instance(NamedTuple):
@@ -202,6 +203,22 @@ class Operator:
         dtypes = f"Built for {', '.join(dtype.text for dtype in self.entry_point.dtypes)}."
         return "\n\n".join(filter(None, [function.doc, signature, dtypes if self.entry_point.dtypes else ""]))
 
+    def _stand_ins(self) -> list[str]:
+        """The lines that put an empty tensor, which the kernel gets as a null pointer, in the place of each None."""
+        optional = {each.text for each in self.entry_point.optional}
+        given = [parameter.name for parameter in self.function.parameters]
+        local = dict(zip(given, python_names(given), strict=True))
+        dtypes = {
+            self._tensor(index).name: tuple(scalar.dtype for scalar in self._scalars(index)) for index in self.inputs
+        }
+        required = [name for name in given if name in dtypes and name not in optional]
+        lines = []
+        for name in (name for name in given if name in optional):
+            model = max(required, key=lambda each: len(set(dtypes[each])))  # whose dtype tells the instance
+            stand_in = f"_absent({local[model]}, {dtypes[model]!a}, {dtypes[name]!a})"
+            lines += [f"        if {local[name]} is None:", f"            {local[name]} = {stand_in}"]
+        return lines
+
     def lines(self, namespace: str, number: int) -> list[str]:
         positions = [at for at, argument in enumerate(self.arguments) if argument.type == TENSOR]
         inputs = dict(zip(positions, self.inputs, strict=True))
@@ -235,6 +252,7 @@ class Operator:
             f"def define_{number}(eager_call, traced_call):",
             f"    def {local}({parameters}):",
             f"        {self.docstring!a}",
+            *self._stand_ins(),
             "        if is_dynamo_compiling():",
             f"            return traced_call({parameters})",
             f"        return eager_call({parameters})",

@@ -158,8 +158,12 @@ class _Speller:
             case ast.IfExp(test, if_true, if_false):
                 side = self.truth if self.type(node) is BOOL else number
                 return f"({side(if_true)} if {self.truth(test)} else {side(if_false)})"
+            case ast.Compare(left, [ast.Is() | ast.IsNot() as test], _):
+                return f"({self.value(left)}.numel() {'==' if isinstance(test, ast.Is) else '!='} 0)"
             case ast.Compare(left, operators, rights):
                 return self.chain(operators, [left, *rights])
+            case ast.Call(ast.Attribute(owner, "stride"), [dimension]):
+                return f"{self.value(owner)}.stride({number(dimension)})"
             case ast.Call(ast.Attribute(owner)):
                 return f"{self.value(owner)}.numel()"
             case ast.Call(ast.Name(name), arguments):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import keyword
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from kbuild.compiler.binding.expressions import tensor_type_in
 from kbuild.compiler.binding.operators import Operator, python_names
@@ -52,7 +52,8 @@ def module_stub(
     for function in (routine for routine in exported if not routine.is_kernel):
         members[function.name] = _function(function.name, function, function.doc, pairs=True)
     for operator in operators:
-        members[operator.name] = _function(operator.name, operator.function, operator.docstring, pairs=False)
+        optional = [each.text for each in operator.entry_point.optional]
+        members[operator.name] = _function(operator.name, operator.function, operator.docstring, False, optional)
     if varied:
         defines = ", ".join(f"{name}: _builtins.float | _builtins.str = ..." for name in python_names(varied))
         members["variant"] = [f"def variant(*, {defines}) -> _typing.Any: ..."]
@@ -68,9 +69,12 @@ def _indented(lines: Iterable[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
-def _parameters(fields: Sequence[Field], pairs: bool) -> list[str]:
+def _parameters(fields: Sequence[Field], pairs: bool, optional: Collection[str] = ()) -> list[str]:
     names = python_names(field.name for field in fields)
-    return [f"{name}: {_accepted(field.type, pairs)}" for name, field in zip(names, fields, strict=True)]
+    return [
+        f"{name}: {_accepted(field.type, pairs)}{' | None' if field.name in optional else ''}"
+        for name, field in zip(names, fields, strict=True)
+    ]
 
 
 def _accepted(type: Type, pairs: bool) -> str:
@@ -92,8 +96,9 @@ def _returned(type: Type) -> str:
     return f"_builtins.tuple[{', '.join(map(_returned, types.member_types(type))) or '()'}]"
 
 
-def _function(name: str, function: Routine, doc: str, pairs: bool) -> list[str]:
-    head = f"def {name}({', '.join(_parameters(function.parameters, pairs))}) -> {_returned(function.result)}:"
+def _function(name: str, function: Routine, doc: str, pairs: bool, optional: Collection[str] = ()) -> list[str]:
+    parameters = _parameters(function.parameters, pairs, optional)
+    head = f"def {name}({', '.join(parameters)}) -> {_returned(function.result)}:"
     return [head, f"    {doc!r}" if doc else "    ..."]
 
 

@@ -60,7 +60,7 @@ def read_entries(dump: str) -> list[Entry]:
 
 def described_symbols(assembly: str) -> dict[int, str]:
     """What each of a wrapper's variables points to, by its index."""
-    found = re.findall(rf"\b{DESCRIBED}(\d+)(?: = |:.*\s+\.(?:quad|xword)\s+)([\w$.]+)", assembly)
+    found = re.findall(rf"\b{DESCRIBED}(\d+)(?: = (?:generic\()?|:.*\s+\.(?:quad|xword)\s+)([\w$.]+)", assembly)
     return {int(index): symbol for index, symbol in found}
 
 

@@ -15,18 +15,22 @@ C_TYPES = {
     "bool": "bool",
     **{f"{kind}{bits}": f"{kind}{bits}_t" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
-_PLACEHOLDER = re.compile(r"\bT\b")
+_TORCH_TYPES = C_TYPES | {"float16": "c10::Half", "bfloat16": "c10::BFloat16"}
+_PLACEHOLDER = re.compile(r"\b(T|scalar_t)\b")
 
 
 def cpp_name(text: str, dtype: str | None) -> str:
     """The C++ name of a function's instance for a dtype.
 
-    `T` stands for the dtype's type, and a name with no template arguments gets that as its one.
+    `T` stands for the dtype's type, and a name with no template arguments gets that as its one. `scalar_t` stands for
+    torch's type, which differs for the 16-bit floats.
     """
     name = " ".join(text.split())
     if dtype is None:
         return name
-    return _PLACEHOLDER.sub(C_TYPES[dtype], name if "<" in name else f"{name}<T>")
+    return _PLACEHOLDER.sub(
+        lambda found: (C_TYPES if found[0] == "T" else _TORCH_TYPES)[dtype], name if "<" in name else f"{name}<T>"
+    )
 
 
 def takes_dtype(text: str) -> bool:
@@ -44,4 +48,6 @@ def wanted_names(entry_points: Iterable[EntryPoint], for_cuda: bool) -> tuple[tu
         parts = filter(None, (entry_point, entry_point.backward))
         for named in filter(None, (part.kernel if for_cuda else part.cpu for part in parts)):
             wanted |= {(entry_point.kernel.text, cpp_name(named.text, dtype)): None for dtype in dtypes_of(entry_point)}
+        if for_cuda:
+            wanted |= {(entry_point.kernel.text, cpp_name(each.text, None)): None for each in entry_point.constants}
     return tuple(wanted)

@@ -7,15 +7,16 @@ C++'s layout.
 from __future__ import annotations
 
 import keyword
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.usage import Usage, Use
 from kbuild.compiler.ir import types
-from kbuild.compiler.ir.types import SCALARS, Field, Role, Scalar, Struct, Type
-from kbuild.compiler.native.signatures import Array, CType, Member, Number, Pointer, Record
+from kbuild.compiler.ir.types import MAX_RANK, SCALARS, Field, Role, Scalar, Struct, Type
+from kbuild.compiler.native.signatures import Array, CType, Member, Number, Pointer, Record, Signature
 
 _SCALARS = {scalar.dtype: scalar for scalar in SCALARS}
+_WORD = 8  # the bytes of an address, a size or a stride in a View
 PARAMETER_ALIGNMENT = 64  # `bare_alignment` in common/bare.h
 
 
@@ -23,6 +24,15 @@ class Move(NamedTuple):
     start: int  # among the runtime's arguments
     destination: int
     size: int
+    shift: int = 0  # to the right, which turns a stride in bytes into one in elements
+
+
+class Rules(NamedTuple):
+    """What an entry point says of its kernel's tensors, each by its View's offset."""
+
+    known_strides: Mapping[int, int]  # as `stride_masks` gives them
+    optional: Collection[int]
+    constants: Mapping[int, Signature]
 
 
 class Packing(NamedTuple):
@@ -31,10 +41,14 @@ class Packing(NamedTuple):
     moves: tuple[Move, ...]
     pointers: dict[int, Pointer]  # by their Views' offsets
 
-    def usage(self, offset: int) -> Usage:
-        if offset not in self.pointers:
+    def usage(self, offset: int, rules: Rules) -> Usage:
+        pointer = self.pointers.get(offset)
+        if pointer is None:
             return Usage()
-        return Usage(Use.LOAD | Use.ESCAPE | (Use.NONE if self.pointers[offset].const else Use.STORE))
+        use = Use.LOAD if pointer.const else Use.LOAD | Use.STORE
+        if pointer.rank:
+            return Usage(use | Use.SIZE | Use.STRIDE, subscripts=1 << pointer.rank)
+        return Usage(use | Use.ESCAPE | (Use.STRIDE if offset in rules.known_strides else Use.NONE))
 
 
 class TypeMap:
@@ -76,7 +90,10 @@ class TypeMap:
                 if isinstance(leaf, Pointer):
                     pointers[move.start] = leaf
                 last = moves[-1] if moves else None
-                if last and (last.start + last.size, last.destination + last.size) == move[:2]:
+                ends = (
+                    last and not (last.shift or move.shift) and (last.start + last.size, last.destination + last.size)
+                )
+                if last and ends == move[:2]:
                     moves[-1] = last._replace(size=last.size + move.size)
                 else:
                     moves.append(move)
@@ -91,21 +108,41 @@ class TypeMap:
         elif isinstance(type, Record):
             for member, offset in zip(type.members, types.layout(self.of(type)).offsets, strict=True):
                 yield from self._leaves(member.type, start + offset, destination + member.offset)
+        elif isinstance(type, Pointer):
+            yield type, Move(start, destination, _WORD)  # a View has its address, then its sizes and its strides
+            number, shift = Number("index", type.index_size), types.layout(_SCALARS[type.dtype]).size.bit_length() - 1
+            for dimension in range(type.rank):
+                size_at, place = start + _WORD * (1 + dimension), destination + _WORD + dimension * number.size
+                yield number, Move(size_at, place, number.size)
+                yield number, Move(size_at + _WORD * MAX_RANK, place + type.rank * number.size, number.size, shift)
         else:
-            yield type, Move(start, destination, type.size)  # a View starts with its address
+            yield type, Move(start, destination, type.size)
 
 
 def table_lines(
-    name: str, packing: Packing, tensor_offsets: Sequence[int], shared_offset: int | None, launcher: str
+    name: str, packing: Packing, rules: Rules, tensor_offsets: Sequence[int], launch: Sequence[object]
 ) -> list[str]:
-    """The C++ that defines `name`, a `kb::host::Bare`. Each array has a spare last member, as none may be empty."""
-    moves = "".join(f"{{{move.start}, {move.destination}, {move.size}}}, " for move in packing.moves)
-    alignments = [packing.pointers[at].alignment if at in packing.pointers else 1 for at in tensor_offsets]
-    counts = f"{len(packing.offsets)}, {packing.size}, {len(packing.moves)}"
-    arrays, shared = f"{name}_offsets, {name}_moves, {name}_alignments", -1 if shared_offset is None else shared_offset
+    """The C++ that defines `name`, a `kb::host::Bare` whose last members are `launch`.
+
+    Each array has a spare last member, as none may be empty.
+    """
+    moves = "".join(f"{{{', '.join(map(str, move))}}}, " for move in packing.moves)
+    tensors = "".join(f"{{{_tensor_row(offset, packing, rules)}}}, " for offset in tensor_offsets)
+    members = [len(packing.offsets), packing.size, len(packing.moves)]
+    arrays = [f"{name}_offsets", f"{name}_moves", f"{name}_tensors"]
     return [
         f"static const int {name}_offsets[] = {{{''.join(f'{each}, ' for each in packing.offsets)}0}};",
         f"static const kb::host::Move {name}_moves[] = {{{moves}{{}}}};",
-        f"static const int {name}_alignments[] = {{{''.join(f'{each}, ' for each in alignments)}0}};",
-        f"static const kb::host::Bare {name} = {{{counts}, {arrays}, {shared}, {launcher}}};",
+        f"static const kb::host::BareTensor {name}_tensors[] = {{{tensors}{{}}}};",
+        f"static const kb::host::Bare {name} = {{{', '.join(map(str, [*members, *arrays, *launch]))}}};",
     ]
+
+
+def _tensor_row(offset: int, packing: Packing, rules: Rules) -> str:
+    pointer, constant = packing.pointers.get(offset), rules.constants.get(offset)
+    row = [
+        pointer.alignment if pointer else 1,
+        rules.known_strides.get(offset, 0) if pointer and not pointer.rank else 0,
+    ]
+    row += [int(offset in rules.optional), int(pointer is not None and pointer.index_size == 4)]
+    return ", ".join([*map(str, row), f'"{constant.symbol}", {constant.constant_bytes}' if constant else "nullptr, 0"])

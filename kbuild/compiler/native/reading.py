@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from kbuild.compiler.ir.types import MAX_RANK
 from kbuild.compiler.native.debug_info import Entry
 from kbuild.compiler.native.signatures import Array, CType, Member, Number, Pointer, Record, Signature
 from kbuild.compiler.native.wrappers import DESCRIBED
@@ -15,6 +16,7 @@ _RECORDS = ("structure_type", "class_type")
 _KINDS = {2: "bool", 4: "float", 5: "int", 6: "int", 7: "uint", 8: "uint", 16: "uint"}
 _SHORT_FLOATS = {"__half": "float16", "Half": "float16", "__nv_bfloat16": "bfloat16", "BFloat16": "bfloat16"}
 _VECTOR = re.compile(r"(u?(char|short|int|long|longlong)|float|double)[1-4](_\d+a)?|dim3|__half2|__nv_bfloat162")
+_ACCESSOR = re.compile(r"GenericPackedTensorAccessor(<|$)")
 _WIDEST_ACCESS = 16  # in bytes
 
 
@@ -37,6 +39,10 @@ class DebugInfo:
             return None
         place = f"{self._files.get(function.number('decl_file') or 0)}:{function.number('decl_line')}"
         types = [parameter.link("type") for parameter in type.each("formal_parameter")]
+        # A function's type drops the `const` of a parameter itself, which its definition keeps.
+        defined = [parameter.link("type") for parameter in function.each("formal_parameter")]
+        if len(defined) == len(types):
+            types = [own if _is_accessor(_plain(own)) else each for each, own in zip(types, defined, strict=True)]
         parameters = []
         for name, parameter_type in zip(_parameter_names(function, len(types)), types, strict=True):
             try:
@@ -44,6 +50,15 @@ class DebugInfo:
             except _UnsupportedType as problem:
                 return Signature(symbol, (), place, f"its parameter `{name}` is or holds {problem}")
         return Signature(symbol, tuple(parameters), place)
+
+    def constant(self, index: int, symbol: str, size: int) -> Signature:
+        """The `__constant__` variable that a wrapper's variable points to."""
+        pointer = _plain(self._variables[f"{DESCRIBED}{index}"].link("type"))
+        try:
+            data = _pointer(pointer.link("type") if pointer else None)._replace(const=True, alignment=1)
+        except _UnsupportedType:
+            return Signature(symbol, (), "", "it holds an address", constant_bytes=size)
+        return Signature(symbol, (Member("", data),), "", constant_bytes=size)
 
     def _definition(self, symbol: str) -> Entry | None:
         def is_inside(function: Entry) -> bool:
@@ -87,9 +102,24 @@ def _value_type(declared: Entry | None) -> CType:
         return _pointer(type.link("type"))
     if type.tag == "array_type":
         return _array(type)
+    if _is_accessor(type):
+        return _accessor(type, _is_const(declared))
     if type.tag in _RECORDS:
         return _record(type)
     raise _UnsupportedType(f"a {type.tag.removesuffix('_type').replace('_', ' ')}")
+
+
+def _is_accessor(type: Entry | None) -> bool:
+    return type is not None and type.tag in _RECORDS and _ACCESSOR.match(type.text("name")) is not None
+
+
+def _accessor(type: Entry, is_const: bool) -> Pointer:
+    """One of torch's packed accessors. A const one gives only const elements."""
+    match [member.type for member in _members(type)]:
+        case [Pointer() as data, Array(Number(size=index_size), rank), Array()] if rank <= MAX_RANK:
+            size = type.number("byte_size") or 0
+            return data._replace(const=data.const or is_const, size=size, rank=rank, index_size=index_size)
+    raise _UnsupportedType(f"an accessor of more than {MAX_RANK} dimensions")
 
 
 def _number(type: Entry) -> Number:

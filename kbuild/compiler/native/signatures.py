@@ -16,7 +16,10 @@ class Pointer(NamedTuple):
     dtype: str
     const: bool
     alignment: int
-    size: int = 8
+    size: int = 8  # of the parameter
+    # If the parameter is one of torch's packed accessors, the pointer is followed by that many sizes and strides.
+    rank: int = 0
+    index_size: int = 0
 
 
 class Array(NamedTuple):
@@ -41,11 +44,22 @@ class Record(NamedTuple):
 CType = Number | Pointer | Array | Record
 
 
+class Needs(NamedTuple):
+    """What a kernel needs of its launch."""
+
+    cooperative: bool = False
+    dynamic_shared: bool = False
+    device_launches: bool = False
+    unset_constants: tuple[str, ...] = ()  # the symbols of the `__constant__` variables with no initialiser
+
+
 class Signature(NamedTuple):
     symbol: str  # to load or call it by
     parameters: tuple[Member, ...]
     place: str  # `file:line`, the same in each source that includes it
     error: str | None = None  # why it cannot be called
+    needs: Needs = Needs()
+    constant_bytes: int = 0  # if it is a `__constant__` variable, whose one parameter points to its data
 
 
 class Description(NamedTuple):
@@ -68,13 +82,14 @@ def same_layout(one: CType, other: CType) -> bool:
             for first, second in zip(one.members, other.members, strict=True)
         )
     if isinstance(one, Pointer) and isinstance(other, Pointer):
-        return (one.dtype, one.const) == (other.dtype, other.const)
+        return one._replace(alignment=0) == other._replace(alignment=0)
     return isinstance(one, Number) and one == other
 
 
 def spelled(type: CType) -> str:
     if isinstance(type, Pointer):
-        return f"a pointer to {'const ' if type.const else ''}{type.dtype}"
+        kind = f"an accessor of rank {type.rank}" if type.rank else "a pointer"
+        return f"{kind} to {'const ' if type.const else ''}{type.dtype}"
     if isinstance(type, Array):
         return f"{type.length} of {spelled(type.element)}"
     return type.dtype if isinstance(type, Number) else f"a {type.name} of {type.size} bytes"

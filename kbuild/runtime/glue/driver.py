@@ -16,6 +16,7 @@ import torch
 from .bridge import address_of
 
 _NO_BINARY_FOR_GPU, _UNSUPPORTED_PTX_VERSION, _OUT_OF_RESOURCES = 209, 222, 701
+_TOO_LARGE_TO_COOPERATE = 720
 _RELAXED_CAPTURE = 2
 _MAX_THREADS_PER_BLOCK, _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 0, 1, 8  # attributes of a kernel
 _MAX_SHARED_BYTES_ON_REQUEST = 97  # and of a device
@@ -103,10 +104,26 @@ def load_kernel(
             blocks = max(_cuda_result(ctypes.c_int, *occupancy).value, 1)
     except _DriverError as problem:
         raise RuntimeError(f"{kernel} cannot be loaded: {_why_not_loaded(problem, fatbin, device)}") from None
-    needed = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxGetDevice", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
+    needed = ["cuLaunchKernel", "cuLaunchCooperativeKernel", "cuCtxGetCurrent", "cuCtxGetDevice"]
+    needed += ["cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"]
     resident = 128 * blocks * torch.cuda.get_device_properties(device).multi_processor_count
-    addresses = (address_of(getattr(_driver(), name)) for name in needed)
+    addresses = (address_of(getattr(_driver(), name, None)) for name in needed)
     return *addresses, context.value, function.value, handle.value, resident, most
+
+
+def set_constant(fatbin: int, symbol: str, device: int, stream: int, source: int, count: int) -> None:
+    """Queues a copy of `count` bytes to a `__constant__` variable, and zeros for the rest of it."""
+    queue, size = ctypes.c_void_p(stream), ctypes.c_size_t()
+    with _inside(_primary_context(device)):
+        start = _cuda_result(
+            ctypes.c_uint64, "cuLibraryGetGlobal", ctypes.byref(size), _library(fatbin), symbol.encode()
+        )
+        if count:
+            _cuda("cuMemcpyDtoDAsync_v2", start, ctypes.c_uint64(source), ctypes.c_size_t(count), queue)
+        if count < size.value:
+            _cuda(
+                "cuMemsetD8Async", ctypes.c_uint64(start.value + count), 0, ctypes.c_size_t(size.value - count), queue
+            )
 
 
 def _why_not_loaded(problem: _DriverError, fatbin: int, device: int) -> str:
@@ -168,6 +185,8 @@ def architectures(fatbin: int) -> list[str]:
 
 def launch_failed(kernel: str, status: int, device: int, handle: int, threads: int, shared_bytes: int) -> NoReturn:
     message = f"{kernel} could not be launched: {_DriverError(status)}"
+    if status == _TOO_LARGE_TO_COOPERATE:
+        message += "; all its blocks must be on the GPU at once, so launch fewer and give each a loop"
     if status in (1, _OUT_OF_RESOURCES):
         with _inside(_primary_context(device)):
             limit = _attribute(_MAX_THREADS_PER_BLOCK, ctypes.c_void_p(handle), device)

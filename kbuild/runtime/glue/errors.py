@@ -195,6 +195,20 @@ def bad_address(kernel: str, path: str, address: int, alignment: int) -> NoRetur
     raise RuntimeError(f"{kernel}: `{path}` must be aligned to {alignment} bytes, but is at {address:#x}")
 
 
+def unknown_stride(kernel: str, path: str, dimension: int) -> NoReturn:
+    raise RuntimeError(
+        f"{kernel}: `{path}` must be contiguous in dimension {dimension}, since the kernel is not told that stride"
+    )
+
+
+def too_far_for_accessor(kernel: str, path: str) -> NoReturn:
+    raise RuntimeError(f"{kernel}: `{path}` is too large for a 32-bit accessor: use PackedTensorAccessor64")
+
+
+def too_large_for_constant(kernel: str, path: str, size: int, room: int) -> NoReturn:
+    raise RuntimeError(f"{kernel}: `{path}` has {size} bytes, but its `__constant__` variable holds {room}")
+
+
 def inference_write(function: str, path: str) -> NoReturn:
     """Raises for a write to an inference tensor, in torch's own words."""
     raise RuntimeError(

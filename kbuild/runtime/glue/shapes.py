@@ -46,5 +46,13 @@ def same_shape(left: Sequence[Any], right: Sequence[Any]) -> Any:
     return same
 
 
+def absent(model: Any, model_dtypes: Sequence[str], dtypes: Sequence[str]) -> Any:
+    """The empty tensor that stands for None, on the model's device. The lists have a dtype for each instance."""
+    if not isinstance(model, torch.Tensor):
+        return None  # the call will say what is wrong
+    fitting = [own for its, own in zip(model_dtypes, dtypes, strict=True) if getattr(torch, its) == model.dtype]
+    return torch.empty(0, dtype=getattr(torch, [*fitting, *dtypes][0]), device=model.device)
+
+
 def output(sizes: Sequence[Any], dtype: str, device: torch.device | str) -> torch.Tensor:
     return torch.empty(sizes, dtype=getattr(torch, dtype), device=device)

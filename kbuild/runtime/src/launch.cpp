@@ -74,6 +74,8 @@ bool run_on_cpu(const Kernel& kernel, Extent grid, Extent block, const void* arg
 struct {
     int (*launch_kernel)(void* function, uint grid_x, uint grid_y, uint grid_z, uint block_x, uint block_y,
                          uint block_z, uint shared_bytes, void* stream, void** parameters, void** extra);
+    int (*launch_cooperatively)(void* function, uint grid_x, uint grid_y, uint grid_z, uint block_x, uint block_y,
+                                uint block_z, uint shared_bytes, void* stream, void** parameters);
     int (*get_context)(void** context);
     int (*get_device)(int* device);  // of the current context
     int (*push_context)(void* context);
@@ -94,8 +96,8 @@ LoadedKernel load(const Kernel& kernel, const Variant* variant, int device) {
                           variant ? variant->symbol : kernel.cuda_symbol, device, variant ? variant->staging_bytes : 0,
                           kernel.bare && kernel.bare->shared_offset >= 0);
     auto functions = decltype(driver){};
-    if (found && PyArg_ParseTuple(found, "KKKKKKKKii", &functions.launch_kernel, &functions.get_context,
-                                  &functions.get_device, &functions.push_context, &functions.pop_context,
+    if (found && PyArg_ParseTuple(found, "KKKKKKKKKii", &functions.launch_kernel, &functions.launch_cooperatively,
+                                  &functions.get_context, &functions.get_device, &functions.push_context, &functions.pop_context,
                                   &loaded.context, &loaded.function, &loaded.handle, &loaded.resident_threads,
                                   &loaded.most_threads)) {
         loaded_kernels.lock();
@@ -123,8 +125,12 @@ bool submit(const Kernel& kernel, const LoadedKernel& loaded, Dim3 grid, Dim3 bl
     // The driver is quicker with a function, but any stream except the default one may have another context.
     void* function = !stream && (elsewhere || context == loaded.context) ? loaded.function : loaded.handle;
     if (!status) {
-        status = driver.launch_kernel(function, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes,
-                                      stream, parameters, nullptr);
+        if (kernel.bare && kernel.bare->is_cooperative)
+            status = driver.launch_cooperatively(function, grid.x, grid.y, grid.z, block.x, block.y, block.z,
+                                                 shared_bytes, stream, parameters);
+        else
+            status = driver.launch_kernel(function, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes,
+                                          stream, parameters, nullptr);
         if (elsewhere) driver.pop_context(&context);
     }
     PyEval_RestoreThread(thread);
@@ -194,14 +200,59 @@ bool run_on_cuda(Call& call, const Kernel& kernel, Extent grid, Extent block, co
 
 // Hand-written kernels.
 
-bool check_addresses(const Kernel& kernel, const void* arguments) {
-    const Signature& signature = kernel.signature;
-    for (int index = 0; index < signature.tensor_count; index++) {
-        const TensorParameter& parameter = signature.tensors[index];
+int64 element_count(const View& view) {
+    int64 count = 1;
+    for (int dimension = 0; dimension < view.rank; dimension++) count *= view.size[dimension];
+    return count;
+}
+
+// The innermost dimension whose stride the kernel is not told, and is not what it must take it to be; or -1.
+int unknown_stride(const View& view, int known, int item) {
+    int64 expected = item;
+    for (int dimension = view.rank - 1; dimension >= 0; dimension--) {
+        bool is_known = known >> (max_rank + dimension) & 1 || known >> (max_rank + dimension - view.rank) & 1;
+        if (view.size[dimension] == 1) continue;
+        if (!is_known && view.stride[dimension] != expected) return dimension;
+        expected = view.stride[dimension] * view.size[dimension];
+    }
+    return -1;
+}
+
+bool fits_32_bits(const View& view, int item) {
+    int64 last = 0;
+    for (int dimension = 0; dimension < view.rank; dimension++)
+        last += (view.size[dimension] - 1) * view.stride[dimension] / item;
+    return last <= __INT32_MAX__ && element_count(view) <= __INT32_MAX__;
+}
+
+bool check_bare_tensor(const char* kernel, const TensorParameter& parameter, const BareTensor& rules,
+                       const View& view) {
+    if (!view.slot || uint64(view.data) & (rules.alignment - 1))
+        return complain("bad_address", "(ssKi)", kernel, parameter.path, view.data, rules.alignment);
+    if (!(rules.known_strides || rules.is_narrow || rules.constant) || !element_count(view)) return true;
+    int item = item_size(parameter.dtype),
+        dimension = rules.known_strides ? unknown_stride(view, rules.known_strides, item) : -1;
+    if (dimension >= 0) return complain("unknown_stride", "(ssi)", kernel, parameter.path, dimension);
+    if (rules.is_narrow && !fits_32_bits(view, item))
+        return complain("too_far_for_accessor", "(ss)", kernel, parameter.path);
+    int64 bytes = element_count(view) * item;
+    if (rules.constant && bytes > rules.constant_bytes)
+        return complain("too_large_for_constant", "(ssLi)", kernel, parameter.path, bytes, rules.constant_bytes);
+    return true;
+}
+
+// Queues the copies to the kernel's `__constant__` variables on the stream of its launch.
+bool set_constants(const Kernel& kernel, int device, const char* arguments) {
+    for (int index = 0; index < kernel.signature.tensor_count; index++) {
+        const BareTensor& rules = kernel.bare->tensors[index];
+        if (!rules.constant) continue;
+        const TensorParameter& parameter = kernel.signature.tensors[index];
         const View& view = argument<View>(arguments, parameter.offset);
-        int alignment = kernel.bare->alignments[index];
-        if (parameter.use & Use::reads && (!view.slot || uint64(view.data) & (alignment - 1)))
-            return complain("bad_address", "(ssKi)", signature.parameters->name, parameter.path, view.data, alignment);
+        void* stream = nullptr;
+        if (!current_stream(device, &stream) ||
+            !succeeded(ask(glue.driver, "set_constant", "(KsiKKL)", kernel.fatbin, rules.constant, device, stream,
+                           view.data, element_count(view) * item_size(parameter.dtype))))
+            return false;
     }
     return true;
 }
@@ -215,17 +266,33 @@ bool call_on_cpu(const Kernel& kernel, void** parameters) {
     return !call.failed;
 }
 
-bool run_bare(const Kernel& kernel, int device, Extent grid, Extent block, const void* arguments) {
+bool run_bare(const Kernel& kernel, int device, Extent grid, Extent block, const void* given) {
     const Bare& bare = *kernel.bare;
-    if (!check_addresses(kernel, arguments)) return false;
+    const Signature& signature = kernel.signature;
+    char* arguments =
+        static_cast<char*>(memcpy(alloca(signature.parameters->size + 1), given, signature.parameters->size));
+    for (int index = 0; index < signature.tensor_count; index++) {
+        const TensorParameter& parameter = signature.tensors[index];
+        View& view = *reinterpret_cast<View*>(arguments + parameter.offset);
+        if (bare.tensors[index].is_optional && (!view.slot || !element_count(view)))
+            view.data = nullptr;
+        else if (parameter.use & Use::reads &&
+                 !check_bare_tensor(signature.parameters->name, parameter, bare.tensors[index], view))
+            return false;
+    }
     char* packed = static_cast<char*>(__builtin_alloca_with_align(bare.packed_size + 1, 8 * bare_alignment));
-    for (const Move* move = bare.moves; move < bare.moves + bare.move_count; move++)
-        memcpy(packed + move->destination, static_cast<const char*>(arguments) + move->start, move->size);
+    for (const Move* move = bare.moves; move < bare.moves + bare.move_count; move++) {
+        int64 stride = move->shift ? argument<int64>(arguments, move->start) >> move->shift : 0;
+        memcpy(packed + move->destination, move->shift ? reinterpret_cast<char*>(&stride) : arguments + move->start,
+               move->size);
+    }
     auto parameters = static_cast<void**>(alloca((bare.parameter_count + 1) * sizeof(void*)));
     for (int index = 0; index < bare.parameter_count; index++) parameters[index] = packed + bare.offsets[index];
     if (device == cpu_device) return call_on_cpu(kernel, parameters);
     uint shared_bytes = bare.shared_offset < 0 ? 0 : argument<uint>(arguments, bare.shared_offset);
-    return submit(kernel, load(kernel, nullptr, device), narrowed(grid), narrowed(block), shared_bytes, parameters);
+    LoadedKernel loaded = load(kernel, nullptr, device);
+    return loaded.function && set_constants(kernel, device, arguments) &&
+           submit(kernel, loaded, narrowed(grid), narrowed(block), shared_bytes, parameters);
 }
 
 // The same kernel in the library that `cpu_lender` builds.

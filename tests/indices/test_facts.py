@@ -52,6 +52,7 @@ SPELLINGS = [
     (2, "for (T c = t; c < n; c += w) y.data_ptr()[b * n + c] = 1;"),
     (3, "if (i < m * n * o) y[i / (n * o), i / o % n, i % o] = 1;"),
     (3, "if (i < m * n * o) y[i / o / n % m, i % (n * o) / o, i % o] = 1;"),
+    (2, "if (i < m * n) y[int(i) / int(n), uint(i) % (m * n) % uint(n)] = 1;"),
     (2, "if (i < m * n) y.data_ptr()[i / n * n + i % n] = 1;"),
     (3, "if (b < m && j < n && t < o) y.data_ptr()[b * n * o + j * o + t] = 1;"),
 ]

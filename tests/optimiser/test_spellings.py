@@ -129,3 +129,26 @@ def test_a_literal_that_may_not_be_the_blocks_size(target, block):
     reached = x.view(50, 64) * (torch.arange(64, device=x.device) < block)
     assert y.equal(2 * reached.flatten()) and sums.equal(reached.sum(1))
     assert ran is None or [each.variant for each in ran] == ["tiled"]
+
+
+def test_digits_that_do_not_give_back_their_number_leave_a_gradient_summed(target):
+    source = f"""[CUDAKernel] [Differentiable] void mixedSigns(DiffTensorView x, DiffTensorView y)
+    {{
+        uint at = {NARROW}, n = x.size(1);
+        int i = int(at) - 3;
+        if (i < 4) y[at] = x[i / int(n), i % n];
+    }}
+    [CUDAKernel] [Differentiable] void zeroModulus(DiffTensorView x, DiffTensorView y, uint rows)
+    {{
+        uint i = {NARROW}, n = x.size(1);
+        if (i < y.size(0)) y[i] = x[i / n, i % (rows * n) % n];
+    }}
+    """
+    entry_points = """
+    mixedSigns = { outputs = { y = ["7"] }, threads = "7" }
+    zeroModulus = { outputs = { y = ["4"] }, threads = "4" }
+    """
+    ops = target.build(source, entry_points)
+    x = torch.zeros(1, 4, device=target.device, requires_grad=True)
+    assert torch.autograd.grad(ops.mixedSigns(x).sum(), x)[0].tolist() == [[1, 2, 2, 2]]
+    assert torch.autograd.grad(ops.zeroModulus(x, 0).sum(), x)[0].tolist() == [[0, 0, 0, 4]]

@@ -178,9 +178,9 @@ class _Proof:
             self.conditions.append(FALSE)
             return
         for digit, count in counted:
-            self.conditions.append(digit.divisor.is_exact)
+            self.conditions.append(digit.is_exact)
             if digit.modulus:
-                self.conditions += [digit.modulus.is_exact, count.at_most(digit.modulus.term)]
+                self.conditions.append(count.at_most(digit.modulus.term))
         self.demand(whole, dict(counted)[digits[-1]] * digits[-1].divisor.term)
 
     def finish(self) -> Term:

@@ -16,7 +16,7 @@ from kbuild.compiler.indices.digits import Digit, digit_of, lowest_digits
 from kbuild.compiler.indices.facts import Facts, Scaled
 from kbuild.compiler.indices.guards import Less
 from kbuild.compiler.indices.launch import AXES, SMALL_LAUNCH, Index, extent_of, launch_index, parts_of
-from kbuild.compiler.indices.terms import FALSE, ONE, TRUE, Product, Term, all_of, least, number
+from kbuild.compiler.indices.terms import FALSE, MAX_INDEX, ONE, TRUE, Product, Term, all_of, least, number
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Op, Value
 
@@ -153,7 +153,10 @@ class Dependence:
 
     def _join_digits(self, whole: Affine) -> None:
         digits = lowest_digits(each for each in self._known.values() if each.whole == whole)
-        conditions = [by.is_exact for each in digits for by in (each.divisor, each.modulus) if by]
+        conditions = [each.is_exact for each in digits]
+        if len({sign for each in digits for sign in each.signs}) > 1:  # they agree only on a natural number
+            limits = self._limits(whole)
+            digits, conditions = (digits, [*conditions, least(limits).at_most(MAX_INDEX)]) if limits else ([], [])
         if digits and digits[-1].modulus:  # they give only a remainder, unless the number is below its divisor
             reach = digits[-1].divisor.times(digits[-1].modulus)
             limits = [limit for limit in self._limits(whole) if _likely_at_most(limit, reach)]

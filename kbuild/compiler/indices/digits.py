@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from kbuild.compiler.indices.affine import WORDS, Affine
 from kbuild.compiler.indices.facts import Facts
-from kbuild.compiler.indices.terms import MAX_INDEX, Product, Term
+from kbuild.compiler.indices.terms import MAX_INDEX, ONE, Product, Term, all_of
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Op, OpKind, Value, constant
+from kbuild.compiler.ir.types import INT
 
 
 class Division(NamedTuple):
@@ -24,6 +25,14 @@ class Digit(NamedTuple):
     whole: Affine
     divisor: Product = Product()
     modulus: Product | None = None
+    earlier_moduli: tuple[Product, ...] = ()  # that were taken on the way, and leave no trace unless they are inexact
+    signs: frozenset[bool] = frozenset()  # whether each division reads a number past `MAX_INDEX` as a negative one
+
+    @property
+    def is_exact(self) -> Term:
+        """The condition under which the kernel computes it, for a `whole` from 0 to `MAX_INDEX`."""
+        products = [self.divisor, *self.earlier_moduli, *([self.modulus] if self.modulus else [])]
+        return all_of([*(each.is_exact for each in products), *(ONE.at_most(by.term) for by in self.earlier_moduli)])
 
 
 def division_of(facts: Facts, op: Op | None) -> Division | None:
@@ -51,9 +60,13 @@ def digit_of(facts: Facts, form: Affine) -> Digit:
     rest = inner.modulus.over(by) if inner.modulus else None
     if inner.modulus and not rest:
         inner = Digit(dividend)
+    elif inner.modulus:
+        inner = inner._replace(earlier_moduli=(*inner.earlier_moduli, inner.modulus))
+    if not (values := facts.ranges.of(division.dividend)).fits(INT) or values.low < 0:
+        inner = inner._replace(signs=inner.signs | {values.low < 0})
     if division.kind is ops.MOD:
         return inner._replace(modulus=by)
-    return Digit(inner.whole, inner.divisor.times(by), rest)
+    return inner._replace(divisor=inner.divisor.times(by), modulus=rest)
 
 
 def _as_product(divisor: Term) -> Product:

@@ -92,7 +92,7 @@ class _Domain:
     def _claim_dimensions(self, subscripts: list[Digit]) -> bool:
         """Whether the subscripts from each axis are the digits of its position."""
         for dimension in sorted(range(self.rank), key=lambda each: len(subscripts[each].divisor.factors)):
-            position, divisor, modulus = subscripts[dimension]
+            position, divisor, modulus, *_ = subscripts[dimension]
             faster = self.dimensions[position]
             if (faster and not subscripts[faster[-1]].modulus) or not self._is_size_of(divisor, faster):
                 return False

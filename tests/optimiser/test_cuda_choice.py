@@ -72,6 +72,27 @@ SOURCE = """
     for (int k = 0; k < 7; k++) rows[i, k] = i + k;
     if (y[i] == 0) y[i] = rows[i, 5];
 }
+[AutoPyBindCUDA] [CUDAKernel] void moments(TensorView<float> x, TensorView<float> sum, TensorView<float> squares)
+{
+    EACH(i, x.size(0));
+    InterlockedAdd(sum[0], x[i]);
+    InterlockedAdd(squares[0], x[i] * x[i]);
+}
+[AutoPyBindCUDA] [CUDAKernel] void addTail(TensorView<float> x, uint start, TensorView<float4> y)
+{
+    EACH(i, y.size(0));
+    float sum = 0;
+    for (uint j = start; j < x.size(0); j++) sum += x[j];
+    InterlockedAdd(y[i], float4(sum));
+}
+[AutoPyBindCUDA] [CUDAKernel] void wrap(TensorView<float> x, TensorView<float> y)
+{
+    EACH(i, x.size(0));
+    x[i] += 1;
+    uint row = i << 24;
+    if (row < y.size(0))
+        for (int k = 0; k < 4; k++) InterlockedAdd(y[row, k], 1.0);
+}
 [CUDAKernel] [Differentiable] void masked(DiffTensorView x, TensorView<int> mask, DiffTensorView y)
 {
     EACH(i, y.size(0));
@@ -187,6 +208,39 @@ def test_sums_on_either_side_of_what_a_blocks_table_holds(step, expected, module
     spaced = keys.repeat_interleave(step)[::step]
     assert variant(module.tally(keys=spaced, sums=sums), len(keys)) == expected
     assert torch.equal(sums, torch.zeros_like(sums).index_add(0, keys, 50 + torch.arange(len(keys)).int() // 64))
+
+
+def test_a_long_run_of_integer_adds_is_exact(module, variant):
+    keys, sums = torch.arange(64 * 50).int() % 2, torch.full((4096,), -1).int()[::2048]  # too far apart for a table
+    assert variant(module.tally(keys=keys, sums=sums), len(keys)) == "tiled"
+    assert sums.eq(32 * sum(range(50, 100)) - 1).all()
+
+
+@pytest.mark.parametrize(("step", "block", "chosen"), [(1, 64, "tiled"), (2, 64, "strided"), (2, 40, "strided")])
+def test_two_tensors_are_summed_at_once_by_whole_and_partial_warps(module, variant, step, block, chosen):
+    x, total, squares = (torch.arange(1000.0 * step) % 7)[::step], torch.zeros(1), torch.zeros(1)
+    assert variant(module.moments(x=x, sum=total, squares=squares), 1000, (block, 1, 1)) == chosen
+    assert (total, squares) == (x.sum(), x.square().sum())
+
+
+@pytest.mark.parametrize(("height", "chosen"), [(1, "strided"), (2, "plain")])
+def test_adds_stay_atomic_in_the_users_blocks_if_an_unused_axis_has_threads(module, variant, height, chosen):
+    y = torch.zeros(100, 4)
+    assert variant(module.addTail(x=torch.ones(50), start=10, y=y), 100, (64, height, 1)) == chosen
+    assert y.eq(40 * height).all()
+
+
+@pytest.mark.parametrize(("threads", "chosen"), [(256, "tiled"), (1024, "plain")])
+def test_adds_stay_atomic_if_a_subscript_wraps_around(module, variant, threads, chosen):
+    y = torch.zeros(1, 4)
+    assert variant(module.wrap(x=torch.zeros(threads), y=y), threads) == chosen
+    assert y.eq(threads // 256).all()
+
+
+def test_a_loop_that_starts_past_its_end_does_not_run(module, variant):
+    y = torch.zeros(100, 4)
+    assert variant(module.addTail(x=torch.ones(50), start=200, y=y), 100) == "strided"
+    assert not y.any()
 
 
 def test_a_flat_index_that_starts_within_a_group_of_four(module, variant):

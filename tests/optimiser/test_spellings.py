@@ -59,6 +59,9 @@ for way, at in (("Subscripts", "y[i] = 2 * x[i] + 1"), ("Pointers", "y.data_ptr(
 SOURCE += KERNEL.format(
     "rowLoop", "for (uint c = cudaThreadIdx().x; c < y.size(1); c += cudaBlockDim().x) y[cudaBlockIdx().x, c] = x[c];"
 )
+SOURCE += KERNEL.format(
+    "literalRowLoop", "for (uint c = cudaThreadIdx().x; c < y.size(1); c += 64) y[cudaBlockIdx().x, c] = x[c];"
+)
 SOURCE += KERNEL.format("carried", f"for (uint i = {NARROW}; i < n - 1; i += {STEP}) y[i + 1] = x[i] + 1;")
 SOURCE += KERNEL.replace("float", "half").format(
     "halves", f"uint i = {NARROW}, w = y.size(1); if (i < n * w) y[i / w, i % w] = x[i % w];"
@@ -101,6 +104,15 @@ def test_a_loop_whose_step_is_not_the_launchs_stays_a_loop(target):
     x, y = torch.arange(1024.0, device=target.device), torch.zeros(1024, device=target.device)
     target.build(SOURCE).literalLoopSubscripts(x=x, y=y).launchRaw((32, 1, 1), (4, 1, 1))
     assert y.equal((2 * x + 1) * (x % 64 < 32))
+
+
+@pytest.mark.parametrize(("block", "variant"), [(64, "tiled"), (32, "strided")])
+def test_a_literal_step_through_a_row_may_not_be_the_blocks_size(target, block, variant):
+    x, y = torch.arange(200.0, device=target.device), torch.zeros(50, 200, device=target.device)
+    with target.watching() as ran:
+        target.build(SOURCE).literalRowLoop(x=x, y=y).launchRaw((block, 1, 1), (50, 1, 1))
+    assert y.equal((x * (x % 64 < block)).expand_as(y))
+    assert ran is None or [each.variant for each in ran] == [variant]
 
 
 def test_one_threads_iterations_keep_their_order_in_place(target):

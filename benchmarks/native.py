@@ -4,6 +4,7 @@ bare       a cold build of one kernel, beside load_inline and apache-tvm-ffi. kb
            to the wheel; the peers' leave out Python's start and `import torch`
 call       one call of it, beside apache-tvm-ffi's. Only this needs a GPU
 extension  the torch-extension template beside setup.py, cold and after an edit of its binding file; whole processes
+project    the same for any project with a setup.py, under the manifest that `kbuild init --from-setup-py` writes
 """
 
 import argparse
@@ -17,6 +18,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -119,25 +121,36 @@ def bare(scratch: Path, runs: int) -> None:
     show("A bare kernel, cold", times)
 
 
-def extension(scratch: Path, runs: int) -> None:
+def beside_setup_py(scratch: Path, runs: int, create: Callable[[Path], object], binding: str) -> None:
+    """`create` makes the project in a folder, with both a manifest and a setup.py."""
     import builds
 
-    from kbuild.package.scaffold import create_project
-
-    commands = {"kbuild": [*KBUILD, "build"], "setup.py": [sys.executable, "setup.py", "build_ext", "--inplace"]}
+    commands = {"kbuild": [*KBUILD, "build"], "setup.py": [sys.executable, "setup.py", "bdist_wheel"]}
     cold, edited = defaultdict(list), defaultdict(list)
     for index in range(runs):
         for tool, command in commands.items():
-            folder = scratch / f"{tool}-{index}"
-            create_project(folder, "torch-extension", "demo", None, None)
-            (folder / "setup.py").write_text(SETUP)
-            for times in (cold, edited):
-                binding = folder / "csrc/ops.cpp"
-                binding.write_text(binding.read_text().replace("a number", "a number, or so"))
+            create(folder := scratch / f"{tool}-{index}")
+            for number, times in enumerate((cold, edited)):
+                with (folder / binding).open("a") as source:
+                    source.write(f"\nint edit_{number};\n")
                 times[tool].append(timed(lambda: builds.run(command, folder)))  # noqa: B023
             shutil.rmtree(folder)
     show("An extension, cold, with empty caches", cold)
     show("After an edit of its binding file", edited)
+
+
+def create_template(folder: Path) -> None:
+    from kbuild.package.scaffold import create_project
+
+    create_project(folder, "torch-extension", "demo", None, None)
+    (folder / "setup.py").write_text(SETUP)
+
+
+def copy_project(original: Path, folder: Path) -> None:
+    from kbuild.package.setup_py.converting import convert_setup_py
+
+    shutil.copytree(original, folder, ignore=shutil.ignore_patterns(".*", "build", "dist", "kbuild.toml"))
+    convert_setup_py(folder)
 
 
 def checked_calls(scratch: Path) -> dict[str, Callable[[], Any]]:
@@ -176,18 +189,26 @@ def show_calls(calls: dict[str, Callable[[], Any]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["bare", "call", "extension"])
+    parser.add_argument("what", choices=["bare", "call", "extension", "project"])
+    parser.add_argument("--folder", type=Path, help="of the project")
+    parser.add_argument("--binding", help="the file to edit, from that folder")
     parser.add_argument("--arch", default="9.0")
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
+    if options.what == "project" and not (options.folder and options.binding):
+        parser.error("project needs --folder and --binding")
     os.environ["TORCH_CUDA_ARCH_LIST"] = os.environ["TVM_FFI_CUDA_ARCH_LIST"] = options.arch
     prepare_for_torch()
     print(f"{len(os.sched_getaffinity(0))} cores, architecture {options.arch}, medians of {options.runs}")
     with tempfile.TemporaryDirectory() as scratch:
         if options.what == "call":
             show_calls(checked_calls(Path(scratch)))
+        elif options.what == "bare":
+            bare(Path(scratch), options.runs)
+        elif options.what == "extension":
+            beside_setup_py(Path(scratch), options.runs, create_template, "csrc/ops.cpp")
         else:
-            {"bare": bare, "extension": extension}[options.what](Path(scratch), options.runs)
+            beside_setup_py(Path(scratch), options.runs, partial(copy_project, options.folder), options.binding)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,25 @@ def test_one_wheel_passes_its_tests(projects, python):
         run(python, "-I", "-m", "pytest", "-q", "tests", cwd=project.root)
 
 
+@pytest.fixture(scope="session")
+def extension(tmp_path_factory):
+    project = Scratch(shutil.copytree(CHECKOUT / "tests/native/portable", tmp_path_factory.mktemp("extension") / "it"))
+    project.build("--arch", "8.0+PTX")
+    return project
+
+
+def test_one_wheel_of_an_extension_runs(extension, python):
+    run(find_uv_bin(), "pip", "install", "--python", python, extension.wheel)
+    script = """if True:
+        import portable_cases, portable.on_cuda, portable.deep.stable, torch
+        x = torch.arange(6.0).view(2, 3)
+        assert torch.equal(portable_cases.operations(x)[0], x + x)
+        assert torch.equal(torch.ops.portable_cases.twice(x), x * 2)
+        assert torch.ops.on_stable_abi.sevens(x).sum() == 42
+        """
+    run(python, "-I", "-c", script)
+
+
 def test_calls_and_operators(python):
     own_tests("tests/calls", "tests/operators", "-k", "not sanitisers", python=python)
 

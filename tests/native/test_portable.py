@@ -198,6 +198,19 @@ def test_calls_keep_no_tensor_alive(portable):
     assert (sys.getrefcount(x), x._use_count()) == before
 
 
+def test_a_refused_constructor_shows_its_instance_once(portable):
+    shown = []
+
+    class Own(portable.Counter):
+        def __repr__(self):
+            shown.append(self)
+            return super().__repr__()
+
+    with pytest.raises(TypeError, match="incompatible constructor arguments"):
+        Own(1.5)
+    assert len(shown) == 1
+
+
 def test_an_operator_whose_schema_has_changed_is_called_by_name(site):
     script = """if True:
         import types, torch, portable_cases

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable, Generator, ItemsView, KeysView, Sequence, ValuesView
 from contextlib import nullcontext, suppress
 from functools import cache
+from reprlib import recursive_repr
 from typing import Any, ClassVar
 
 import torch
@@ -144,15 +145,17 @@ def yields_items(value: object) -> bool:
     return isinstance(value, Generator | set | frozenset | KeysView | ValuesView | ItemsView | map | zip)
 
 
+@recursive_repr()  # a bound `__repr__` refuses an instance that is not constructed yet, and would show it again
+def _shown(value: object) -> str:
+    with suppress(Exception):
+        return repr(value)
+    return f"<{type(value).__name__}>"
+
+
 def mismatch(name: str, signatures: Sequence[str], values: Sequence[object], names: Sequence[str] | None) -> str:
     """The message for a call that fits no overload, which starts as pybind11's does."""
     labels = [""] * (len(values) - len(names or ())) + [f"{each}=" for each in names or ()]
-    shown = []
-    for label, value in zip(labels, values, strict=True):
-        text = f"<{type(value).__name__}>"
-        with suppress(Exception):
-            text = repr(value)
-        shown.append(label + text)
+    shown = [label + _shown(value) for label, value in zip(labels, values, strict=True)]
     listed = "".join(f"    {number}. {signature}\n" for number, signature in enumerate(signatures, 1))
     kind = "constructor" if name == "__init__" else "function"
     return (

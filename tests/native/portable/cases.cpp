@@ -92,7 +92,7 @@ Tensors operations(const Tensor& x) {
             x.add(x, 2),
             x.sum(),
             x.sum(0),
-            x.sum({0, 1}, true),
+            x.sum(at::IntArrayRef{0, 1}, true),
             x.sum(at::kDouble),
             x.to(at::kFloat).mean(1),
             largest,

@@ -164,3 +164,15 @@ def test_digits_that_do_not_give_back_their_number_leave_a_gradient_summed(targe
     x = torch.zeros(1, 4, device=target.device, requires_grad=True)
     assert torch.autograd.grad(ops.mixedSigns(x).sum(), x)[0].tolist() == [[1, 2, 2, 2]]
     assert torch.autograd.grad(ops.zeroModulus(x, 0).sum(), x)[0].tolist() == [[0, 0, 0, 4]]
+
+
+def test_a_narrow_integer_has_wrapped_before_it_is_widened(target):
+    source = f"""[AutoPyBindCUDA] [CUDAKernel] void widen(TensorView<int64_t> y, int n)
+    {{
+        int i = {NARROW};
+        y[i, 0] = int64_t(uint8_t(i + n));
+        y[i, 1] = int64_t(int16_t(i * n)) + 1;
+    }}"""
+    y, i = torch.zeros(256, 2, dtype=torch.int64, device=target.device), torch.arange(256, device=target.device)
+    target.build(source).widen(y=y, n=257).launchRaw((256, 1, 1), (1, 1, 1))
+    assert y[:, 0].equal((i + 257) % 256) and y[:, 1].equal((i * 257).short().long() + 1)

@@ -91,8 +91,9 @@ class Narrow(Rewriter):
         if old in self.low_halves:
             return self.low_halves[old]
         new = self.get(old)
-        is_widened = new.op is not None and new.op.kind is ops.CAST and new.op.operands[0].type in (INT, UINT)
-        return self.builder.cast(new.op.operands[0] if new.op and is_widened else new, UINT)
+        if new.type in _WIDE and new.op and new.op.kind is ops.CAST and new.op.operands[0].type in (INT, UINT):
+            new = new.op.operands[0]
+        return self.builder.cast(new, UINT)
 
     def _compute_low_half(self, op: Op) -> Value | None:
         builder = self.builder

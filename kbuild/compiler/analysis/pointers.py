@@ -36,13 +36,3 @@ def stored_element(op: Op) -> Op | None:
     """The `tensor_element`, if the op stores the whole of one."""
     element = op.operands[0].op if op.kind is ops.STORE else None
     return element if element and element.kind is ops.TENSOR_ELEMENT else None
-
-
-def presence_tested(branch: Op) -> Value | None:
-    """The tensor, if the op is an `if` on whether it is there, as a gradient may not be."""
-    op = branch
-    for kind in (ops.IF, ops.NE, ops.BITCAST):
-        if op.kind is not kind or op.operands[0].op is None:
-            return None
-        op = op.operands[0].op
-    return op.operands[0] if op.kind is ops.TENSOR_DATA else None

@@ -47,7 +47,8 @@ bool may_overlap_itself(const View& view) {
 }
 
 bool fits_subscripts(const TensorParameter& parameter, const View& view, int count) {
-    int rank = parameter.lanes ? view.rank - 1 : view.rank;
+    int rank = parameter.lanes ? view.rank - 1 : view.rank ? view.rank : 1;
+    if (rank < count) return false;
     for (int dimension = count; dimension < rank && !(parameter.use & Use::escapes); dimension++)
         if (view.size[dimension] != 1) return false;
     return true;

@@ -15,7 +15,6 @@ from kbuild.compiler.ir.types import UINT, VOID
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, WARP, address, helper
 from kbuild.compiler.optimise.runs import counts_by_one, iterations_between
 from kbuild.compiler.optimise.scalar_accesses import READ, place_of
-from kbuild.compiler.passes.device_ops import CHECK_INDEX
 
 _MAX_STREAMS = 2  # each takes 4 kB of shared memory
 
@@ -26,8 +25,7 @@ class Prefetch(Rewriter):
         self.threads = threads
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        # A read that is checked in the loop may be out of range ahead of its check.
-        if not (counts_by_one(op) and _may_be_long(op)) or any(each.kind is CHECK_INDEX for each in op.regions[0].ops):
+        if not (counts_by_one(op) and _may_be_long(op)):
             return super().rewrite(op)
         builder, (old,) = self.builder, op.regions
         streams = self._streams(old)

@@ -23,7 +23,9 @@ struct Reach {
 };
 
 KB_NOINLINE inline Reach reach(const View& tensor, int scalar_size) {
-    uint64 bytes = span_of(tensor, scalar_size);
+    uint64 bytes = tensor.data ? scalar_size : 0;
+    for (int dimension = 0; dimension < tensor.rank && bytes; dimension++)
+        bytes = tensor.size[dimension] ? bytes + (tensor.size[dimension] - 1) * tensor.stride[dimension] : 0;
     return {tensor, bytes / scalar_size, bytes};
 }
 

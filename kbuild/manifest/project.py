@@ -68,10 +68,6 @@ class Project(NamedTuple):
     def oldest_torch(self) -> tuple[int, int]:
         return max((extension.oldest_torch for extension in self.extensions), default=runtime.OLDEST_TORCH)
 
-    @property
-    def python_package(self) -> Path | None:
-        return self.python.places.get(self.import_name)
-
     def selected(self, choices: Choices) -> Project:
         """The project without the modules and the groups whose conditions do not hold."""
         modules = [module.selected(choices) for module in self.modules if holds(module.when, choices)]

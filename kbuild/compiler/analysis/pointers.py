@@ -30,9 +30,3 @@ def source_of(pointer: Value) -> Op | None:
 def tensor_of(pointer: Value) -> Value | None:
     source = source_of(pointer)
     return source.operands[0] if source and source.kind in (ops.TENSOR_ELEMENT, ops.TENSOR_DATA) else None
-
-
-def stored_element(op: Op) -> Op | None:
-    """The `tensor_element`, if the op stores the whole of one."""
-    element = op.operands[0].op if op.kind is ops.STORE else None
-    return element if element and element.kind is ops.TENSOR_ELEMENT else None

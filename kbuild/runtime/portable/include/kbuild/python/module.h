@@ -1,7 +1,7 @@
 // `PYBIND11_MODULE`, with its functions, classes and enums.
 #pragma once
 
-#include <kbuild/python/casters.h>
+#include <kbuild/python/calls.h>
 #include <kbuild/torch/signatures.h>
 
 namespace pybind11 {

@@ -1,7 +1,7 @@
 // Conversions of tensors and of torch's other values.
 #pragma once
 
-#include <kbuild/python/casters.h>
+#include <kbuild/python/calls.h>
 #include <kbuild/torch/tensor.h>
 
 namespace kb::portable {

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kbuild.compiler.options import BACKENDS, Backend
+from kbuild.compiler.options import BACKENDS, Backend, BoundsChecks
 from kbuild.diagnostics import UserError, error, os_diagnostic
 from kbuild.engine.atomic_files import write_if_changed
 from kbuild.engine.cache import mark_used, note_growth, private_folder
@@ -49,6 +49,7 @@ def load(
     checked: bool = False,
     line_info: bool = False,
     optimise: bool = True,
+    bounds_checks: BoundsChecks = True,
     matrix_layout: str = MATRIX_LAYOUTS[0],
     backends: Sequence[Backend] | None = None,
     cuda_archs: Sequence[str] | None = None,
@@ -68,6 +69,8 @@ def load(
         raise ValueError(f"abi must be one of {ABIS}, not {abi!r}")
     if matrix_layout not in MATRIX_LAYOUTS:
         raise ValueError(f"matrix_layout must be one of {MATRIX_LAYOUTS}, not {matrix_layout!r}")
+    if bounds_checks not in (True, False, "warn"):
+        raise ValueError(f'bounds_checks must be True, False or "warn", not {bounds_checks!r}')
     if backends is not None and (not backends or not set(backends) <= set(BACKENDS)):
         raise ValueError(f"backends must be chosen from {BACKENDS}, not {backends!r}")
 
@@ -92,6 +95,7 @@ def load(
         checked=bool(checked),
         line_info=bool(line_info),
         optimise=bool(optimise),
+        bounds_checks=bounds_checks,
         matrix_layout=matrix_layout,
         instruction_sets=own_instruction_sets(),
         nvcc_flags=tuple(nvcc_flags),
@@ -101,6 +105,7 @@ def load(
         "defines": dict(extension.defines),
         "include_dirs": extension.include_dirs,
         "abi": abi,
+        "bounds_checks": bounds_checks,
         "backends": backends and tuple(backends),
         "cuda_archs": tuple(cuda_archs or ()),
         **{name: getattr(config, name) for name in ("fast_math", "checked", "line_info", "optimise", "nvcc_flags")},

@@ -57,6 +57,7 @@ def loadModule(
         matrix_layout=flags.matrix_layout,
         nvcc_flags=_nvcc_flags(extraCudaFlags or []),
         checked=os.environ.get("KBUILD_CHECKED") == "1",  # slangtorch has no such argument
+        bounds_checks="warn",
         verbose=verbose,
     )
 

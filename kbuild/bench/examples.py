@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from kbuild.compiler.optimise.bounds import Bounds, Dimension
+from kbuild.compiler.bounds.safe_shapes import Bounds, Dimension
 from kbuild.diagnostics import Note, UserError, error
 from kbuild.manifest.document import Node
 from kbuild.runtime.glue.descriptions import Layout

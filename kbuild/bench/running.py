@@ -14,9 +14,9 @@ import torch
 from kbuild.bench import examples
 from kbuild.bench.results import Results, Timing
 from kbuild.bench.timing import copy_rate, median_seconds
+from kbuild.compiler.bounds.safe_shapes import Bounds, find_bounds
 from kbuild.compiler.files import Files
 from kbuild.compiler.ir.nodes import Function
-from kbuild.compiler.optimise.bounds import Bounds, find_bounds
 from kbuild.compiler.pipeline import kernels_of
 from kbuild.diagnostics import Diagnostic, Note, UserError, error, suggest
 from kbuild.engine.steps import Observer

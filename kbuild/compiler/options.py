@@ -8,6 +8,7 @@ from kbuild.diagnostics import Span
 
 Backend = Literal["cuda", "cpu"]
 BACKENDS: tuple[Backend, ...] = ("cuda", "cpu")
+BoundsChecks = bool | Literal["warn"]
 DTYPES = (
     *("float32", "float64", "float16", "bfloat16", "int8", "int16", "int32", "int64"),
     *("uint8", "uint16", "uint32", "uint64", "bool"),
@@ -25,6 +26,16 @@ class Options(NamedTuple):
     instances: tuple[tuple[str, str], ...] = ()  # the name of a generic kernel, and a dtype to build it for
     entry_kernels: tuple[str, ...] = ()  # the names of those that entry points launch
     row_major: bool = False  # whether that is how matrices lie in memory, unless they are marked
+    bounds_checks: BoundsChecks = True
+
+    @property
+    def checks_bounds(self) -> bool:
+        return bool(self.bounds_checks) or self.checked
+
+    @property
+    def is_tolerant(self) -> bool:
+        """Whether a subscript out of range is only reported, while its load gives zero or its store is dropped."""
+        return self.bounds_checks == "warn" and not self.checked
 
     @property
     def optimises(self) -> bool:

@@ -13,7 +13,7 @@ from kbuild.compiler.interface import Interface, describe
 from kbuild.compiler.ir.nodes import Function, Module
 from kbuild.compiler.ir.printer import print_module
 from kbuild.compiler.ir.verifier import is_verifying, verify
-from kbuild.compiler.lowering import common, cpu, cuda, device
+from kbuild.compiler.lowering import bounds, common, cpu, cuda, device
 from kbuild.compiler.lowering.program import DeviceProgram, Program
 from kbuild.compiler.options import BACKENDS, Backend, BlockOptions, Options
 from kbuild.compiler.passes.targets import pick_target
@@ -47,10 +47,13 @@ _FOR_ANY_DEVICE = (
     device.pick_target,
     device.specialise_text,
     device.inline_cooperation,
-    device.add_checks,
     device.limit_local_memory,
     device.canonicalise,
     device.spread_strided_loops,
+    bounds.prove_subscripts,
+    device.shorten_subscripts,
+    device.watch_races,
+    bounds.check_subscripts,
 )
 DEVICE_PASSES = {
     "cuda": (
@@ -80,6 +83,7 @@ class Unit(NamedTuple):
     cuda: str | None
     cpu: str | None
     host: str
+    checks: str | None  # the source lines that faults name, apart so that moving a line rebuilds no kernel
     interface: Interface
     warnings: tuple[Diagnostic, ...]
     remarks: tuple[Remark, ...]
@@ -123,10 +127,12 @@ def compile_source(path: Path, options: Options, files: Files, symbol: str) -> U
     module, interface = program.module, describe(program.module, symbol, program.covers)
     has_host_code = not all(routine.is_kernel for routine in interface.routines)
     on_host = pick_target(module, "cpu") if has_host_code else module
+    host, checks = emit_host(program, on_host, interface, on_cuda, on_cpu)
     return Unit(
         on_cuda.text if on_cuda else None,
         on_cpu.text if on_cpu else None,
-        emit_host(module, on_host, interface, on_cuda, on_cpu, program.shortcuts, program.hazards),
+        host,
+        checks,
         interface,
         tuple(program.warnings),
         (*program.remarks, *(remark for code in codes if code for remark in code.remarks)),
@@ -144,7 +150,7 @@ def compile_header(path: Path, options: Options, files: Files, name: str | None 
     from kbuild.compiler.lowering.exports import make_entries
     from kbuild.compiler.targets.header.printer import emit_header  # most builds need not import these
 
-    program = read_program(path, options._replace(checked=False, optimise=False), files)
+    program = read_program(path, options._replace(checked=False, optimise=False, bounds_checks=False), files)
     exports = make_entries(program)
     run_passes(program, SIMPLIFICATIONS)
     entries = run_passes(device.for_device(program, "cuda"), [*_FOR_ANY_DEVICE, cuda.add_lane_masks])

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kbuild import runtime
-from kbuild.compiler.options import BACKENDS
+from kbuild.compiler.options import BACKENDS, BoundsChecks
 from kbuild.diagnostics import Diagnostic, UserError, error
 from kbuild.manifest.conditions import read_features
 from kbuild.manifest.document import Node, in_order, read_document
@@ -32,6 +32,7 @@ _BUILD_KEYS = (
     "fast-math",
     "line-info",
     "optimise",
+    "bounds-checks",
     "matrix-layout",
     "launcher",
 )
@@ -148,6 +149,11 @@ def _config(table: Node) -> Config:
         fast_math=table.child("fast-math").get(False),
         line_info=table.child("line-info").get(False),
         optimise=table.child("optimise").get(True),
+        bounds_checks=_bounds_checks(table.child("bounds-checks")),
         matrix_layout=table.child("matrix-layout").choice(MATRIX_LAYOUTS),
         launcher=tuple(item.value for item in launcher.words() if item.value),
     )
+
+
+def _bounds_checks(node: Node) -> BoundsChecks:
+    return node.choice(("warn",)) if isinstance(node.value, str) else node.get(True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from kbuild import runtime
-from kbuild.compiler.options import BACKENDS, Backend, EntryPoint, Located, Options
+from kbuild.compiler.options import BACKENDS, Backend, BoundsChecks, EntryPoint, Located, Options
 from kbuild.diagnostics import error
 from kbuild.engine.digests import digest_of
 from kbuild.plan.conditions import Choices, Condition, holds
@@ -32,6 +32,7 @@ class Config(NamedTuple):
     checked: bool = False
     line_info: bool = False
     optimise: bool = True
+    bounds_checks: BoundsChecks = True
     matrix_layout: str = MATRIX_LAYOUTS[0]
     instruction_sets: tuple[str, ...] | None = None  # for vectorised CPU kernels; None for all
     target: str | None = None  # the machine, if it is not this one
@@ -186,6 +187,7 @@ class Extension(NamedTuple):
             tuple(instances),
             tuple(sorted({each.kernel.text for each in self.entry_points})),
             config.matrix_layout == "row-major",
+            config.bounds_checks,
         )
 
 

@@ -77,11 +77,12 @@ def translate_step(context: Context, extension: Extension, source: Path, shown: 
         "checked": str(options.checked).lower(),
         "line-info": str(options.line_info).lower(),
         "optimise": str(options.optimise).lower(),
+        "bounds-checks": str(options.bounds_checks).lower(),
         "matrix-layout": context.config.matrix_layout,
         "dtypes": ascii(options.instances),
         "the entry points' kernels": " ".join(options.entry_kernels),
     }
-    texts = (request.cuda, request.cpu, request.host)
+    texts = (request.cuda, request.cpu, request.host, request.checks)
     outputs = (*texts, *map(flags_file, texts), request.interface)
     step = Step(f"{extension.label}: translate {shown}", request.stem, outputs, (str(source),), settings)
     return context.worker(step, request), request

@@ -107,6 +107,8 @@ def _extension_steps(
             steps += cpu_steps(context, name, request.cpu)
         name = f"{extension.label}: compile {shown} for the host"
         steps.append(host_step(context, name, request.host))
+        if context.config.bounds_checks or context.config.checked:
+            steps.append(host_step(context, f"{extension.label}: compile the line numbers of {shown}", request.checks))
     native = None
     if headers and extension.native.sources:
         from kbuild.plan.native import NativeSteps

@@ -32,6 +32,10 @@ class Translate(NamedTuple):
         return f"{self.stem}.host.cpp"
 
     @property
+    def checks(self) -> str:
+        return f"{self.stem}.checks.cpp"
+
+    @property
     def interface(self) -> str:
         return f"{self.stem}.interface"
 

@@ -100,7 +100,8 @@ def _translate(request: Translate) -> Report:
     except UserError as problem:
         return _report(problem.diagnostics, files)
     folders = list(dict.fromkeys([*(str(path.parent) for path in files.read), *request.options.include_dirs]))
-    for path, text in ((request.cuda, unit.cuda), (request.cpu, unit.cpu), (request.host, unit.host)):
+    texts = {request.cuda: unit.cuda, request.cpu: unit.cpu, request.host: unit.host, request.checks: unit.checks}
+    for path, text in texts.items():
         write_if_changed(Path(path), (text or "").encode(errors="surrogateescape"))
         # Tracking headers costs nvcc a second pass of the preprocessor, so only code that has some pays for it.
         flags = _header_flags(folders) if _FOREIGN_INCLUDE.search(text or "") else []

@@ -46,7 +46,7 @@ def module_of(*builders):
 
 
 def code_for(device, module, **options):
-    return device_code(Program(module, Options(**options)), device, "test")
+    return device_code(Program(module, Options(**{"bounds_checks": False} | options)), device, "test")
 
 
 def run_tool(*command):
@@ -100,7 +100,7 @@ class Compiled:
 
     def _launch_cpu(self, symbol, views, block, blocks):
         arguments, fault = ctypes.create_string_buffer(b"".join(views)), ctypes.create_string_buffer(128)
-        launch = struct.pack("P6I2P", ctypes.addressof(arguments), blocks, 1, 1, *block, ctypes.addressof(fault), 0)
+        launch = struct.pack("P6I2P8x", ctypes.addressof(arguments), blocks, 1, 1, *block, ctypes.addressof(fault), 0)
         self.library[symbol](launch, ctypes.c_int64(0), ctypes.c_int64(blocks))
 
     def _launch_cuda(self, symbol, views, block, blocks):

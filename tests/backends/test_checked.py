@@ -101,8 +101,11 @@ def test_cuda_text_compiles_and_profilers_see_the_users_lines(emit, kernels, tmp
     assert b"checked.slang" in nvcc(text, tmp_path, "-lineinfo", "--no-compress")
 
 
-def test_an_ordinary_build_has_neither_checks_nor_lines(emit, kernels):
-    assert not re.search("check_|#line", emit(kernels / "checked.slang") + emit(kernels / "checked.slang", "cpu"))
+def test_a_build_that_turns_checks_off_has_neither_checks_nor_lines(emit, kernels):
+    for target in ("cuda", "cpu"):
+        assert not re.search(
+            "_index\\(faults|check_|#line", emit(kernels / "checked.slang", target, bounds_checks=False)
+        )
 
 
 def test_running_out_of_memory_for_a_block_raises(load_text):

@@ -55,7 +55,7 @@ def faults(interface, *entry_points):
         ({"outputs": {"by": "x.shape"}}, "by", "must be a tensor"),
         ({"outputs": {"y": "n"}}, "n", "not a shape"),
         ({"outputs": {"y": ["n", "2"]}}, "y", "rank 2, but kernel `scale` uses it with rank 1"),
-        ({"kernel": "outer", "outputs": {"product": ["4"]}}, "product", "uses it with rank 2"),
+        ({"kernel": "outer", "outputs": {"product": ["4", "4", "4"]}}, "product", "uses it with rank 2"),
         ({"kernel": "dimensions", "outputs": {"seen": ["2", "4"]}}, "seen", "last size must be 3, but is 4"),
         ({"outputs": {"y": ["1"] * 7}}, "y", "the limit is 6"),
         ({"outputs": {"y": ["2 - TILE"]}}, "2 - TILE", "must not be negative, but is -6"),

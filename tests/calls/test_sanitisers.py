@@ -25,6 +25,8 @@ void spread(DiffTensorView x, TensorView<uint8_t> mask, no_diff Shift shift, Dif
 }
 
 [AutoPyBindCUDA] [CUDAKernel] void past_the_end(TensorView<float> y) { y[y.size(0)] = 1; }
+[AutoPyBindCUDA] [CUDAKernel] void jump(TensorView<float> y) { y[thread()] = y[int(y[thread()])]; }
+[AutoPyBindCUDA] [CUDAKernel] void by_address(Ptr<float> address) { *address = 1; }
 """
 ENTRY_POINT = '[modules.ops.entry-points.spread]\noutputs = { y = ["x.shape[0]"] }\nthreads = "x.shape[0]"\n'
 
@@ -43,12 +45,17 @@ for package in sys.argv[1:]:
     for wrong in ((x, x, ([0, 0], 1)), (x, mask, ([0], 1)), (x, mask, ([0, 0], 999)), (mask, None, {})):
         with contextlib.suppress(RuntimeError, TypeError, ValueError):
             ops.spread(*wrong)
+    for threads in (1, 64):
+        with contextlib.suppress(IndexError):
+            ops.past_the_end(y=torch.zeros(3)).launchRaw((threads, 1, 1), (1, 1, 1))
+        with contextlib.suppress(IndexError):
+            ops.jump(y=torch.arange(64.0) + 64).launchRaw((threads, 1, 1), (1, 1, 1))
 print("clean", flush=True)
-ops.past_the_end(y=torch.zeros(3)).launchRaw((1, 1, 1), (1, 1, 1))
+ops.by_address(address=y.data_ptr() + 4 * len(y)).launchRaw((1, 1, 1), (1, 1, 1))
 """
 
 
-def test_only_a_faulty_kernel_is_reported(tmp_path):
+def test_only_a_bare_address_can_go_wrong(tmp_path):
     libraries = [subprocess.getoutput(f"g++ -print-file-name=lib{name}.so") for name in ("asan", "ubsan")]
     if not all(library.startswith("/") for library in libraries):
         pytest.skip("needs g++'s sanitizers")

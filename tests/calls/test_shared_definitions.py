@@ -9,7 +9,8 @@ import subprocess
 
 from kbuild import runtime
 from kbuild.compiler.binding import entry_points
-from kbuild.compiler.indices.ranges import _MAX_BLOCK, MAX_THREADS
+from kbuild.compiler.bounds import verdict
+from kbuild.compiler.indices.ranges import MAX_BLOCK, MAX_THREADS
 from kbuild.compiler.ir import types
 from kbuild.compiler.lowering.cpu import MAX_GROUPS
 from kbuild.compiler.native.packing import PARAMETER_ALIGNMENT, Move
@@ -20,7 +21,7 @@ from kbuild.compiler.optimise.cuda.replicas import Sharing
 from kbuild.compiler.passes import fission
 from kbuild.compiler.targets.cfamily.device import DeviceVariant, TensorLayout
 from kbuild.compiler.targets.host.tables import dtype
-from kbuild.runtime.glue import autograd, bridge, errors, faults, unsigned
+from kbuild.runtime.glue import autograd, bridge, driver, errors, faults, probes, unsigned
 from kbuild.toolchain.cxx import python_headers
 
 PRELUDE = """
@@ -43,7 +44,7 @@ def limits():
         yield f"max_block_threads == {module.MAX_BLOCK_THREADS}"
         yield f"same(max_block, {dim3(module.MAX_BLOCK)})"
     yield f"same(max_grid, {dim3(errors.MAX_GRID)})"
-    yield f"max_block_threads == {_MAX_BLOCK}"
+    yield f"max_block_threads == {MAX_BLOCK}"
     yield f"max_block_threads <= {fission._SPILL_LENGTH}"
     yield f"max_block_threads == 8 * {MAX_GROUPS}"
     yield f"most_tensor_bytes == {MAX_THREADS}"
@@ -55,6 +56,7 @@ def limits():
 def codes():
     yield f"cpu_device == {bridge.CPU}"
     yield f"Fault::out_of_bounds == {faults._OUT_OF_BOUNDS} && Fault::race == {faults._RACE}"
+    yield f"unproved == {verdict.UNPROVED} && doubtful == {verdict.DOUBTFUL} && proved == {verdict.PROVED}"
     yield f"Route::saved == {autograd._SAVED} && Route::incoming == {autograd._INCOMING}"
     yield f"Route::source == {autograd._SOURCE}"
     yield f"int(DType::uint64) == {unsigned._UINT64}"
@@ -77,8 +79,10 @@ def layouts():
     view = types.layout(types.tensor(types.FLOAT))
     yield f"sizeof(View) == {view.size} && alignof(View) == {view.alignment}"
     yield "offsetof(View, data) == 0"  # a bare kernel's pointer is copied from there
-    fields = "kind site dimension index size block thread other_thread other_site"
+    fields = "kind site index size block thread other_thread other_site"
     yield from packed("Fault", faults._FAULT.format, fields.split())
+    yield from packed("SiteText", driver._SITE_TEXT.format, ["file", "fact", "line"])
+    yield f"sizeof(View) == {probes._VIEW.size} && offsetof(View, rank) == {probes._VIEW.size - 8}"
     yield from packed("Route", "<BB", ["origin", "position"])
 
 

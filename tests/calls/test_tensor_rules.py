@@ -63,8 +63,8 @@ def test_ranks_must_fit_the_subscripts(ops, run, device):
     assert one.item() == 4
     with pytest.raises(RuntimeError, match=r"`b` has shape \(3, 2\).*1 subscript"):
         run(ops.add, a=y, b=numbered(3, 2, device=device), c=y)
-    with pytest.raises(RuntimeError, match=r"`x` has shape \(3,\).*2 subscripts"):
-        run(ops.total, x=y, y=y)
+    with pytest.raises(RuntimeError, match=r"`x` has shape \(3, 2, 2\).*2 subscripts"):
+        run(ops.total, x=numbered(3, 2, 2, device=device), y=y)
 
 
 def test_a_kernel_that_asks_for_the_rank_may_use_any_of_its_subscript_counts(ops, run, device):
@@ -93,7 +93,7 @@ def test_vector_elements(ops, run, device):
     for x in (y.t(), numbered(4, 3, device=device), numbered(4, 8, device=device)[:, ::2], y[0, 0]):
         with pytest.raises(RuntimeError, match=r"`x` has shape .* size 4 and stride 1"):
             run(ops.copy4, x=x, y=y)
-    with pytest.raises(RuntimeError, match="must have rank 2"):
+    with pytest.raises(IndexError, match=r"index 3 .* of `x`, whose size is 1"):
         run(ops.copy4, x=y[0], y=y)
 
 

@@ -82,6 +82,7 @@ T reduce(unsigned mask, T value, Combine combine) {
 // Each is named after an instruction and its special registers, and takes the outputs and then the inputs.
 namespace ptx {
 
+inline void exit() {}  // only checked builds use it
 inline void mov_u32_laneid(unsigned& to) { to = registers.lane; }
 inline void mov_u32_dynamic_smem_size(unsigned& to) { to = registers.dynamic_shared_bytes; }
 inline void cvt_rn_f16_f32(unsigned short& to, float from) { to = to_half(from); }

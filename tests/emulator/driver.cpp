@@ -87,6 +87,7 @@ const char* emulator_take_launches() {
 
 // For the runtime.
 
+int cuMemHostAlloc(void** memory, size_t bytes, unsigned) { return *memory = pin(bytes), success; }
 int cuInit(unsigned) { return success; }
 int cuKernelGetFunction(const Kernel** function, const Kernel* found) { return *function = found, success; }
 int cuDriverGetVersion(int* version) { return *version = 13000, success; }

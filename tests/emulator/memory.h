@@ -61,7 +61,14 @@ struct Tensor {
 };
 
 std::vector<Region> global_regions, shared_regions;  // each in the order of their addresses
+std::vector<Region> pinned_regions;
 bool finds_races;
+
+void* pin(size_t bytes) {
+    char* first = new char[bytes];
+    pinned_regions.push_back({first, first + bytes, 0, nullptr, {}});
+    return first;
+}
 
 alignas(16) unsigned char dynamic_bytes[most_shared_bytes + shared_gap];
 Cell dynamic_cells[most_shared_bytes];
@@ -129,6 +136,8 @@ void visit(Access access, Cell& cell, const char* memory) {
     const char* name = access_names[int(access)];
     Region* region = tensor_region(address);
     bool is_shared = !region;
+    auto holds_it = [=](Region& pinned) { return pinned.first <= address && address + size <= pinned.end; };
+    if (is_shared && std::any_of(pinned_regions.begin(), pinned_regions.end(), holds_it)) return;
     if (is_shared) region = shared_region(address);
     if (!region || address + size > region->end) fail("out of bounds: a %zu-byte %s at %p", size, name, address);
     if (uintptr_t(address) & (alignment - 1)) fail("misaligned address: a %zu-byte %s at %p", size, name, address);
@@ -186,6 +195,10 @@ void fence() { finds_races = false; }
     void __tsan_volatile_write##size(void* address) { check(Access::atomic, address, size, alignment); }
 
 extern "C" {
+void __assertfail(const char* message, const char* file, unsigned line, const char*, size_t) {
+    fail("%s:%u: Assertion `%s` failed", file, line, message);
+}
+
 WATCH(1, 1)
 WATCH(2, 2)
 WATCH(4, 4)

@@ -20,7 +20,7 @@ from kbuild.runtime import INCLUDE_DIR
 HERE = Path(__file__).parent
 MANIFEST = """
 package = {{ name = "{name}", version = "1" }}
-build = {{ optimise = {optimise} }}
+build = {{ optimise = {optimise}, bounds-checks = {bounds_checks} }}
 [modules.ops]
 sources = "kernels.slang"
 [modules.ops.entry-points]
@@ -50,15 +50,16 @@ class Hardware:
         self.folder = folder
         self.modules = {}
 
-    def build(self, source, entry_points="", optimise=True, architecture=None):
+    def build(self, source, entry_points="", optimise=True, architecture=None, bounds_checks=True):
         """The module for this Slang text. `entry_points` is the inside of the manifest's table.
 
         Only the emulator heeds `architecture`.
         """
-        key = source, entry_points, optimise, architecture
+        key = source, entry_points, optimise, architecture, bounds_checks
         if key not in self.modules:
             name = f"kernels_{next(_numbers)}"
-            manifest = MANIFEST.format(name=name, optimise=str(optimise).lower(), entry_points=entry_points)
+            flags = {"optimise": str(optimise).lower(), "bounds_checks": str(bounds_checks).lower()}
+            manifest = MANIFEST.format(name=name, entry_points=entry_points, **flags)
             project = Scratch(self.folder / name).write({"kbuild.toml": manifest, "kernels.slang": source})
             self.modules[key] = self._build(project, name, architecture)
         return self.modules[key]

@@ -50,7 +50,7 @@ def run(emulator):
         f"[AutoPyBindCUDA][CUDAKernel] void {name}(TensorView<float> y) {{ {start} {body} }}\n"
         for name, body in bodies.items()
     ]
-    module = emulator.build(HELPERS + "".join(kernels), optimise=False)
+    module = emulator.build(HELPERS + "".join(kernels), optimise=False, bounds_checks=False)
 
     def run(name, seed=0, y=None):
         y = torch.zeros(128) if y is None else y

@@ -80,6 +80,8 @@ class Thread:
             return launch[kind][op.attribute]
         if kind is ops.TENSOR_SIZE:
             return (*given[0].shape, *[1] * 6)[given[1]]
+        if kind is ops.TENSOR_SPAN:
+            return 4 * math.prod(given[0].shape)
         if kind is ops.TENSOR_STRIDE:
             return given[0].stride(given[1])
         if kind in (ops.TENSOR_ELEMENT, ops.TENSOR_DATA):

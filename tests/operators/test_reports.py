@@ -79,7 +79,7 @@ def test_explain_gives_remarks_by_line_even_when_nothing_is_built(project):
     assert project.run("build").stderr == ""
     project.write({"k.slang": "// A comment.\n" + SOURCE})
     said = project.run("build", "--explain").stderr
-    assert "compile" not in said
+    assert said.count("compile") == said.count("compile the line numbers") == 1
     assert "k.slang:8: y[i] = sum * by;\n    norms.backward: `y.grad` is read where it is, with no copy\n" in said
 
 

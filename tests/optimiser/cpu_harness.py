@@ -64,7 +64,7 @@ class Forms:
         queue = ctypes.create_string_buffer(struct.pack("P3q", ctypes.addressof(next_block), count, 1, workers))
         shared = form != "scalar" and 1 < workers <= count
         addresses = ctypes.addressof(fault), ctypes.addressof(queue) if shared else 0
-        launch = struct.pack("P6I2P", ctypes.addressof(record), *grid, *block, *addresses)
+        launch = struct.pack("P6I2P8x", ctypes.addressof(record), *grid, *block, *addresses)
         function = self.libraries[form][("" if form == "scalar" else f"{form}_") + self.symbols[name]]
         function.argtypes, function.restype = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64], ctypes.c_bool
         if not shared:

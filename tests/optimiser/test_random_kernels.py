@@ -77,4 +77,4 @@ def test_random_kernels_on_the_emulator(batch, emulator, cpu):
         for kernel, launch in itertools.product((each for each in kernels if each.name in waiting), DENSE):
             compare(kernel, emulator, fast, plain, launch, CROWD)
     # A few are left with no launch that an earlier variant does not take.
-    assert len(variants - {*ran, *ran_in_crowds}) <= len(variants) / 8
+    assert len(unused := variants - {*ran, *ran_in_crowds}) <= len(variants) / 8, sorted(unused)

@@ -36,7 +36,7 @@ LAYERS = [
 
 COMPILER_LAYERS = [
     *("budget", "deep_stack", "files", "options", "ir", "analysis", "indices", "syntax", "stdlib", "check", "passes"),
-    *("autodiff", "optimise", "lowering", "interface", "targets", "native", "binding", "pipeline"),
+    *("autodiff", "optimise", "bounds", "lowering", "interface", "targets", "native", "binding", "pipeline"),
 ]
 
 

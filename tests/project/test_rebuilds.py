@@ -56,8 +56,17 @@ def test_only_contents_count(project):
         os.utime(path, follow_symlinks=False)
     assert project.build() == {}
 
-    project.write({FILL: kernel(before="// A comment\n\n"), "kbuild.toml": "# Another\n" + CPU_ONLY + OPS})
+    project.write({FILL: kernel() + "// A comment\n", "kbuild.toml": "# Another\n" + CPU_ONLY + OPS})
     assert project.build() == {TRANSLATE: f"{FILL} changed"}
+
+    for moved in (kernel(before="// A comment\n\n"), kernel()):
+        project.write({FILL: moved})
+        assert set(project.build()) == {
+            TRANSLATE,
+            f"ops: compile the line numbers of {FILL}",
+            "ops: link",
+            "package the wheel",
+        }
 
     project.write({FILL: kernel(value="2.0")})
     assert set(project.build()) == AFTER_AN_EDIT

@@ -30,3 +30,13 @@ def source_of(pointer: Value) -> Op | None:
 def tensor_of(pointer: Value) -> Value | None:
     source = source_of(pointer)
     return source.operands[0] if source and source.kind in (ops.TENSOR_ELEMENT, ops.TENSOR_DATA) else None
+
+
+def presence_tested(branch: Op) -> Value | None:
+    """The tensor, if the op is an `if` on whether it is there, as a gradient may not be."""
+    op = branch
+    for kind in (ops.IF, ops.NE, ops.BITCAST):
+        if op.kind is not kind or op.operands[0].op is None:
+            return None
+        op = op.operands[0].op
+    return op.operands[0] if op.kind is ops.TENSOR_DATA else None

@@ -12,7 +12,7 @@ from functools import cache
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Constant, Function, Region, Value, constant, pointee, zero
-from kbuild.compiler.ir.types import FLOAT, Type
+from kbuild.compiler.ir.types import FLOAT, UINT, Type
 
 _DEPTH = 64  # of the stack, unless the loop's length or [MaxIters] says that more would hold every iteration
 _MAX_DEPTH = 1024
@@ -55,9 +55,13 @@ def reverse_with_stack(
     stacks = [builder.variable(types.array(pointee(each), depth), f"{each.name or 'state'}_stack") for each in saved]
     top = builder.variable(count.type, "top", zero(count.type))
 
+    # The two clamps below change nothing, but show that no subscript needs a check.
+    def top_of(stack: Value) -> Value:
+        return builder.member(stack, builder.arithmetic(ops.MIN, builder.cast(builder.load(top), UINT), depth - 1))
+
     def push() -> None:
         for variable, stack in zip(saved, stacks, strict=True):
-            builder.store(builder.member(stack, builder.load(top)), builder.load(variable))
+            builder.store(top_of(stack), builder.load(variable))
 
     def next_mark(wanted: Value) -> Value:
         at = builder.load(index)
@@ -69,13 +73,13 @@ def reverse_with_stack(
     with builder.counting(count, "done") as done:
         wanted = builder.named(builder.sub(builder.sub(count, 1), done), "wanted")
         for variable, stack in zip(saved, stacks, strict=True):
-            builder.store(variable, builder.load(builder.member(stack, builder.load(top))))
+            builder.store(variable, builder.load(top_of(stack)))
         distance = builder.sub(wanted, builder.load(index))
         mark = builder.variable(count.type, "mark", next_mark(wanted))
         builder.store(top, builder.sub(builder.load(top), builder.cast(builder.eq(distance, 0), count.type)))
-        with builder.counting(distance, "step"):
-            advance(builder.load(index))
-            at = builder.add(builder.load(index), 1)
+        with builder.counting(wanted, "iteration", builder.arithmetic(ops.MAX, builder.load(index), 0)) as iteration:
+            advance(iteration)
+            at = builder.add(iteration, 1)
             builder.store(index, at)
             with builder.when(builder.and_(builder.eq(at, builder.load(mark)), builder.lt(at, wanted))):
                 builder.store(top, builder.add(builder.load(top), 1))

@@ -286,10 +286,10 @@ class _EntryPointBuilder:
             self.arithmetic.require(self.builder.eq(last, element.length), span, message, last)
         usage = self.access(name).usage
         counts = usage.subscript_counts if Use.RANK in usage.use else usage.subscript_counts[-1:]
-        known = [self.arithmetic.evaluator.evaluate(size) for size in sizes] or ([1] if rank == 0 else [])
+        known = [self.arithmetic.evaluator.evaluate(size) for size in sizes]
 
         def may_fit(count: int) -> bool:
-            return len(known) >= count and (Use.ESCAPE in usage.use or all(size in (1, None) for size in known[count:]))
+            return Use.ESCAPE in usage.use or all(size in (1, None) for size in known[count:])
 
         if counts and not any(map(may_fit, counts)):
             wanted = counts[-1] + 1 if isinstance(element, Vector) else counts[-1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from itertools import permutations
 from typing import NamedTuple
 
 from kbuild.compiler.ir import ops
@@ -77,8 +78,19 @@ class Affines:
         if isinstance(value, Constant) and value.type in WORDS:
             return Affine((), wrapped(int(value.number)))
         if value.op and (weights := linear_weights(value.op)):
-            return self.sum(*zip(map(self.of, value.op.operands), weights, strict=True))
+            return self._rejoined(self.sum(*zip(map(self.of, value.op.operands), weights, strict=True)))
         return None
+
+    def _rejoined(self, form: Affine) -> Affine:
+        """With `a` in place of `a / 32 * 32 + a % 32`."""
+        for (quotient, stride), (remainder, step) in permutations(form.terms, 2):
+            div, mod = quotient.op, remainder.op
+            if div and mod and (div.kind, mod.kind) == (ops.DIV, ops.MOD) and div.operands == mod.operands:
+                whole, by = div.operands
+                if isinstance(by, Constant) and by.number > 0 and whole.type in WORDS and stride == by.number * step:
+                    digits = Affine(((quotient, stride), (remainder, step)))
+                    return self.sum((form, 1), (digits, -1), (self.of(whole), step))
+        return form
 
     def sum(self, *parts: tuple[Affine, int]) -> Affine:
         totals: dict[Value, int] = {}

@@ -39,7 +39,7 @@ from kbuild.compiler.indices.terms import (
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import exits_by, is_loop
 from kbuild.compiler.ir.nodes import Op
-from kbuild.compiler.ir.types import BOOL, MAX_RANK, Tensor, Vector
+from kbuild.compiler.ir.types import MAX_RANK, Tensor, Vector
 
 _MAX_PLACES = 256
 _MAX_COVERS = 4  # of one tensor, that a call tries
@@ -235,7 +235,7 @@ class _Walk:
 
     def needs(self, guard: Guard) -> list[_Bound | Term]:
         if term := self.facts.terms.of(guard.condition):
-            return [term if guard.truth else Term(ops.NOT.name, BOOL, (term,))]
+            return [term if guard.truth else ~term]
         return [self.bound(less) for less in orderings(guard)] or [FALSE]
 
     def bound(self, less: Less) -> _Bound | Term:

@@ -89,7 +89,7 @@ class Dependence:
 
     def _pinned(self) -> list[Value]:
         """The values that equal one invariant value at every access, as under `if (thread == 0)`."""
-        first, *others = (self._facts.orderings[site.op] for site in self._sites)
+        first, *others = (self._facts.paths[site.op].orderings for site in self._sites)
         shared = [less for less in first if less.slack and all(less in known for known in others)]
         return [left for left, right, _ in shared if Less(right, left, 1) in shared and self._is_invariant(right)]
 

@@ -51,7 +51,7 @@ def division_of(facts: Facts, op: Op | None) -> Division | None:
 
 def digit_of(facts: Facts, form: Affine) -> Digit:
     """A form that splits nothing is its own only digit."""
-    division = division_of(facts, form.atom.op) if form.atom else _subtracted_remainder(facts, form)
+    division = division_of(facts, form.atom.op) if form.atom else subtracted_remainder(facts, form)
     term = facts.terms.of(division.divisor) if division and facts.is_exact(division.dividend) else None
     if division is None or term is None:
         return Digit(form)
@@ -83,7 +83,7 @@ def _as_product(divisor: Term) -> Product:
     return product
 
 
-def _subtracted_remainder(facts: Facts, form: Affine) -> Division | None:
+def subtracted_remainder(facts: Facts, form: Affine) -> Division | None:
     """Matches `a - a / b * b`."""
     for quotient, stride in facts.delinearise(form)[0]:
         division = division_of(facts, quotient.atom.op) if quotient.atom else None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kbuild.compiler.analysis.sites import Site, sites_in
 from kbuild.compiler.analysis.uniformity import inputs_of
 from kbuild.compiler.indices.affine import Affine, Affines
-from kbuild.compiler.indices.guards import Less, known_orderings
+from kbuild.compiler.indices.guards import Path, paths_in
 from kbuild.compiler.indices.launch import Index, extent_of, launch_index
 from kbuild.compiler.indices.loops import LoopRange, range_of
 from kbuild.compiler.indices.ranges import Ranges
@@ -49,8 +49,8 @@ class Facts:
         return Ranges(self.function)
 
     @cached_property
-    def orderings(self) -> dict[Op, tuple[Less, ...]]:
-        return known_orderings(self.function)
+    def paths(self) -> dict[Op, Path]:
+        return paths_in(self.function)
 
     @cached_property
     def loops(self) -> dict[Value, LoopRange]:
@@ -100,7 +100,7 @@ class Facts:
         if (loop := self.loops.get(value)) and loop.ascends and self.never_wraps(loop):
             return self.is_natural(loop.start, loop.op)
         return any(
-            right is value and self.ranges.of(left).low >= slack - 1 for left, right, slack in self.orderings[op]
+            right is value and self.ranges.of(left).low >= slack - 1 for left, right, slack in self.paths[op].orderings
         )
 
     def never_wraps(self, loop: LoopRange) -> Term | None:
@@ -123,7 +123,7 @@ class Facts:
                 wholes = self.limits(self.affines.of(maker.operands[0]), op) if maker.kind is ops.DIV else []
                 limits = [divisor] if maker.kind is ops.MOD else [whole.ceildiv(divisor) for whole in wholes]
                 found += [choice(ONE.at_most(divisor), limit, number(1 << 32)) for limit in limits]
-        for left, right, slack in self.orderings[op]:
+        for left, right, slack in self.paths[op].orderings:
             own = self.affines.of(left)
             # A loop that a derivative runs backwards has the subscript `stop - 1 - counter`.
             mirrored = self.affines.sum((self.affines.of(right), 1), (own, -1)).plus(slack - 1)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.indices.ranges import is_integer
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.control import is_stepped
-from kbuild.compiler.ir.nodes import Constant, Function, Op, Region, Value
+from kbuild.compiler.ir.control import is_loop, is_stepped, loop_exits
+from kbuild.compiler.ir.nodes import Constant, Function, Op, Region, Value, zero
+from kbuild.compiler.ir.types import UINT
 
 _MAX_GUARDS = 64  # that are kept for one op
 
@@ -47,11 +49,16 @@ def _parts(guard: Guard) -> list[Guard]:
     if op and op.kind is (ops.AND if truth else ops.OR):
         return [Guard(operand, truth) for operand in op.operands]
     if op and op.kind is ops.IF and all(arm.ops[-1].kind is ops.YIELD for arm in op.regions):
-        # One arm of `a && b` or `a || b` yields a constant, so the opposite answer comes by the other arm.
         then, otherwise = (arm.ops[-1].operands[op.results.index(guard.condition)] for arm in op.regions)
-        for way, own, other in ((True, then, otherwise), (False, otherwise, then)):
-            if isinstance(other, Constant) and other.number != truth:
-                return [Guard(op.operands[0], way), Guard(own, truth)]
+    elif op and op.kind is ops.SELECT:
+        then, otherwise = op.operands[1:]
+    else:
+        return []
+    # The answer of one arm of `a && b` or `a || b` is known, so the opposite answer comes by the other arm.
+    for way, own, other in ((True, then, otherwise), (False, otherwise, then)):
+        answer = other.number if isinstance(other, Constant) else not way if other is op.operands[0] else truth
+        if answer != truth:
+            return [Guard(op.operands[0], way), Guard(own, truth)]
     return []
 
 
@@ -61,30 +68,50 @@ def orderings(guard: Guard) -> list[Less]:
     if op is None or op.kind not in (*ops.ORDERINGS, ops.EQ, ops.NE) or not is_integer(op.operands[0].type):
         return []
     left, right = op.operands[::-1] if op.kind in (ops.GT, ops.GE) else op.operands
+    if op.kind not in ops.ORDERINGS and guard.truth == (op.kind is ops.EQ):
+        return [Less(left, right, 1), Less(right, left, 1)]
     if op.kind not in ops.ORDERINGS:
-        return [Less(left, right, 1), Less(right, left, 1)] if guard.truth == (op.kind is ops.EQ) else []
+        return [Less(right, left, 0)] if right is zero(UINT) else []
     less = Less(left, right, int(op.kind in (ops.LE, ops.GE)))
     return [less if guard.truth else less.negated()]
 
 
-def known_orderings(function: Function) -> dict[Op, tuple[Less, ...]]:
-    """For each op, what holds wherever it runs: by the branches and loops around it, and the exits before it."""
-    found: dict[Op, tuple[Less, ...]] = {}
+class Path(NamedTuple):
+    """What is known wherever an op runs, from the branches and loops around it and the exits before it."""
 
-    def survey(region: Region, known: tuple[Less, ...]) -> None:
+    guards: tuple[Guard, ...] = ()
+    orderings: tuple[Less, ...] = ()
+    is_whole: bool = True  # a thread that passes the guards is sure to get there, in an iteration that it starts
+
+    def under(self, guard: Guard) -> Path:
+        if len(self.guards) > _MAX_GUARDS:
+            return self._replace(is_whole=False)
+        parts = conjuncts(guard)
+        known = (*self.orderings, *(less for each in parts for less in orderings(each)))
+        return Path((*self.guards, *parts), known, self.is_whole)
+
+
+def paths_in(function: Function) -> dict[Op, Path]:
+    found: dict[Op, Path] = {}
+    returns = OpSearch(lambda op: op.kind is ops.RETURN)
+
+    def survey(region: Region, path: Path) -> None:
         for op in region.ops:
-            found[op] = known
+            found[op] = path
+            insides = [path] * len(op.regions)
             if op.kind is ops.IF:
-                ways = [conjuncts(Guard(op.operands[0], truth)) for truth in (True, False)]
-                inside = [(*known, *(less for each in way for less in orderings(each)))[:_MAX_GUARDS] for way in ways]
-                for arm, own, other in zip(op.regions, inside, inside[::-1], strict=True):
-                    survey(arm, own)
-                    known = known if arm.ops[-1].kind is ops.YIELD else other
+                insides = [path.under(Guard(op.operands[0], truth)) for truth in (True, False)]
             elif op.kind is ops.FOR and not is_stepped(op):
-                survey(op.regions[0], (*known, Less(op.regions[0].arguments[0], op.operands[1], 0)))
-            else:
-                for inner in op.regions:
-                    survey(inner, known)
+                insides = [
+                    path._replace(orderings=(*path.orderings, Less(op.regions[0].arguments[0], op.operands[1], 0)))
+                ]
+            for inner, inside in zip(op.regions, insides, strict=True):
+                survey(inner, inside)
+            going_on = [arm for arm in op.regions if arm.ops[-1].kind is ops.YIELD]
+            if op.kind is ops.IF and len(going_on) == 1:
+                path = insides[op.regions.index(going_on[0])]
+            if returns(op) if is_loop(op) else any(returns(arm) or next(loop_exits(arm), None) for arm in going_on):
+                path = path._replace(is_whole=False)
 
-    survey(function.body, ())
+    survey(function.body, Path())
     return found

@@ -12,7 +12,7 @@ from kbuild.compiler.ir.control import is_stepped
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value
 from kbuild.compiler.ir.types import Scalar, Type
 
-_MAX_BLOCK = 1024
+MAX_BLOCK = 1024
 
 
 class Range(NamedTuple):
@@ -30,8 +30,8 @@ class Range(NamedTuple):
 
 
 _LAUNCH = {
-    ops.THREAD_INDEX: Range(0, _MAX_BLOCK - 1),
-    ops.BLOCK_SIZE: Range(1, _MAX_BLOCK),
+    ops.THREAD_INDEX: Range(0, MAX_BLOCK - 1),
+    ops.BLOCK_SIZE: Range(1, MAX_BLOCK),
     ops.BLOCK_INDEX: Range(0, MAX_THREADS - 1),
     ops.GRID_SIZE: Range(1, MAX_THREADS),
     ops.GLOBAL_INDEX: Range(0, MAX_THREADS - 1),

@@ -149,6 +149,7 @@ IF_PRESENT = "if present"  # its attribute where the tensor is a gradient, and h
 TENSOR_DATA = OpKind("tensor_data", rules.tensor_element)  # (tensor): a pointer to its first element
 TENSOR_SIZE = OpKind("tensor_size", rules.tensor_query(1, INT64))  # (tensor, integer dimension)
 TENSOR_STRIDE = OpKind("tensor_stride", rules.tensor_query(1, INT64))  # in bytes
+TENSOR_SPAN = OpKind("tensor_span", rules.tensor_query(0, INT64))  # the bytes from its start to its end
 TENSOR_RANK = OpKind("tensor_rank", rules.tensor_query(0, UINT))
 
 # These mean something only to differentiation, and are gone before code is emitted.

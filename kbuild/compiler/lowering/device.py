@@ -8,6 +8,7 @@ from dataclasses import replace
 from kbuild.compiler.analysis.local_memory import LocalMemory
 from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.shared_variables import SharedVariables
+from kbuild.compiler.bounds.shared_races import WatchRaces, may_access_shared_memory
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Function, Module, Value
 from kbuild.compiler.ir.rewriter import callees
@@ -15,10 +16,11 @@ from kbuild.compiler.ir.types import Pointer
 from kbuild.compiler.lowering.program import DeviceProgram, Kernel, Program
 from kbuild.compiler.optimise import budget
 from kbuild.compiler.optimise.canonical import MAX_OPS, canonical
-from kbuild.compiler.optimise.form import form_of
+from kbuild.compiler.optimise.form import Form, form_of
+from kbuild.compiler.optimise.narrowing import ShortenSubscripts, has_long_subscript
 from kbuild.compiler.optimise.strided_loops import spread_loops
 from kbuild.compiler.options import Backend
-from kbuild.compiler.passes import checks, targets
+from kbuild.compiler.passes import targets
 from kbuild.compiler.passes.fission import cooperates
 from kbuild.compiler.passes.inline import Inliner
 from kbuild.compiler.passes.lane_masks import is_wave_op
@@ -27,7 +29,7 @@ from kbuild.diagnostics import Note
 
 def for_device(program: Program, target: Backend) -> DeviceProgram:
     kernels = {each: Kernel(each) for each in program.kernels()}
-    return DeviceProgram(target, program.options, kernels)
+    return DeviceProgram(target, program.options, kernels, program.fault_sites, program.warnings)
 
 
 def pick_target(program: DeviceProgram) -> None:
@@ -61,20 +63,15 @@ def specialise_text(program: DeviceProgram) -> None:
 def inline_cooperation(program: DeviceProgram) -> None:
     """Brings into each kernel's own body the ops that later passes must find there."""
     is_needed = is_wave_op if program.target == "cuda" else cooperates
-    wanted = OpSearch(lambda op: is_needed(op) or (program.options.checked and checks.is_watched(op)))
+    wanted = OpSearch(lambda op: is_needed(op) or (_watches_races(program) and may_access_shared_memory(op)))
     inliner = Inliner(lambda callee, arguments: wanted(callee))
     for kernel in program.kernels.values():
         if any(map(wanted, callees(kernel.function))):
             kernel.function = inliner.inline(kernel.function)
 
 
-def add_checks(program: DeviceProgram) -> None:
-    if not program.options.checked:
-        return
-    shared = SharedVariables()
-    for kernel in program.kernels.values():
-        races = program.target == "cpu" and bool(shared.of(kernel.function))
-        kernel.function, kernel.fault_sites = checks.add_checks(kernel.function, races=races)
+def _watches_races(program: DeviceProgram) -> bool:
+    return program.options.checked and program.target == "cpu"
 
 
 def limit_local_memory(program: DeviceProgram) -> None:
@@ -85,22 +82,20 @@ def limit_local_memory(program: DeviceProgram) -> None:
 
 def canonicalise(program: DeviceProgram) -> None:
     """The kernels that get no canonical form stay as they were written."""
-    if not program.options.optimises:
-        return
-    on_cuda = program.target == "cuda"
+    options, on_cuda = program.options, program.target == "cuda"
     affordable = budget.within_budget(kernel.function for kernel in program.kernels.values())
     for kernel in program.kernels.values():
         function = kernel.function
-        if function not in affordable:
-            why = f"its file's kernels have more than {budget.MAX_OPS_A_FILE:,} operations, so split the file"
-        elif on_cuda and function.name.endswith(".fwd"):  # few use those, and every build would pay
-            continue
-        elif flat := canonical(function, keep_returns=not on_cuda):
-            kernel.form = form_of(flat)
-            why = "it reaches memory through pointers or CUDA text, or chooses among tensors at run time"
-        else:
+        # Few use a `.fwd` on CUDA, and every build would pay for its variants.
+        is_optimised = options.optimises and not (on_cuda and function.name.endswith(".fwd"))
+        why = f"its file's kernels have more than {budget.MAX_OPS_A_FILE:,} operations, so split the file"
+        if function in affordable and (is_optimised or options.checks_bounds):
+            kernel.canonical = canonical(function, keep_returns=not (on_cuda and is_optimised))
             why = f"it has more than {MAX_OPS:,} operations"
-        if kernel.form is None:
+        if kernel.canonical and is_optimised:
+            kernel.form = form_of(kernel.canonical)
+            why = "it reaches memory through pointers or CUDA text, or chooses among tensors at run time"
+        if is_optimised and kernel.form is None:
             kernel.notes.append(Note(f"not optimised: {why}", function.span))
 
 
@@ -108,3 +103,21 @@ def spread_strided_loops(program: DeviceProgram) -> None:
     for kernel in program.kernels.values():
         if kernel.form:
             kernel.spread = spread_loops(kernel.form, keep_returns=program.target == "cpu")
+
+
+def shorten_subscripts(program: DeviceProgram) -> None:
+    def shortened(form: Form | None) -> Form | None:
+        if form is None or not any(map(has_long_subscript, form.facts.sites)):
+            return form
+        flat = canonical(ShortenSubscripts(form.kernel, {}).run(), keep_returns=program.target == "cpu")
+        return form.rewritten(flat.function).assuming(flat.condition) if flat else form
+
+    for kernel in program.kernels.values():
+        kernel.form, kernel.spread = shortened(kernel.form), shortened(kernel.spread)
+
+
+def watch_races(program: DeviceProgram) -> None:
+    shared = SharedVariables()
+    for kernel in program.kernels.values():
+        if _watches_races(program) and shared.of(kernel.function):
+            kernel.function = WatchRaces(kernel.function, program.fault_sites).run()

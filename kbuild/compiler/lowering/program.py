@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from kbuild.compiler.analysis.paths import TensorPath, name_at
+from kbuild.compiler.bounds.names import FaultSites
+from kbuild.compiler.bounds.verdict import Verdict
+from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.terms import Term
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module
 from kbuild.compiler.ir.rewriter import reachable
@@ -17,7 +20,6 @@ from kbuild.compiler.optimise.form import Form
 from kbuild.compiler.optimise.gradients import Shortcut
 from kbuild.compiler.optimise.ordering import Hazard
 from kbuild.compiler.options import Backend, Options
-from kbuild.compiler.passes.device_ops import FaultSite
 from kbuild.compiler.passes.fission import BlockProgram
 from kbuild.diagnostics import Diagnostic, Note, Remark
 
@@ -33,6 +35,7 @@ class Program:
     shortcuts: dict[Function, Shortcut] = field(default_factory=dict)  # by the backward kernel that each stands for
     hazards: dict[Function, list[Hazard]] = field(default_factory=dict)  # of each kernel
     covers: dict[Function, dict[TensorPath, Term]] = field(default_factory=dict)  # of each entry point's kernel
+    fault_sites: FaultSites = field(default_factory=FaultSites)  # of both back ends
 
     def functions(self) -> list[Function]:
         return self.module.functions
@@ -53,9 +56,10 @@ class Kernel:
     """One kernel on its way to a back end. Passes fill in the fields, in this order."""
 
     function: Function
-    fault_sites: tuple[FaultSite, ...] = ()
+    canonical: Facts | None = None
     form: Form | None = None  # what the optimiser starts from, if it is to run
     spread: Form | None = None  # the same, with the iterations of strided loops as threads
+    verdict: Verdict | None = None  # on a launch, if bounds are checked
     schedules: list[cuda.Schedule] = field(default_factory=list)  # on CUDA
     variants: list[Variant] = field(default_factory=list)  # on CUDA
     cpu_schedule: cpu.Schedule | None = None
@@ -82,6 +86,8 @@ class DeviceProgram:
     target: Backend
     options: Options
     kernels: dict[Function, Kernel]
+    fault_sites: FaultSites
+    warnings: list[Diagnostic]
     unavailable: dict[Function, str] = field(default_factory=dict)  # why each cannot run there
 
     def functions(self) -> list[Function]:
@@ -92,6 +98,8 @@ class DeviceProgram:
         for kernel in self.kernels.values():
             schedules = [*kernel.schedules, *filter(None, [kernel.cpu_schedule])]
             yield from (f"{kernel.function}: {schedule}" for schedule in schedules)
+            if kernel.verdict:
+                yield f"{kernel.function} needs no other checks if {kernel.verdict.is_proved}"
 
     def rewrite(self, rewrite: Callable[[Module], Module]) -> None:
         """Applies a pass over whole modules, which must keep the functions' order."""

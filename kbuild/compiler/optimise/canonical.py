@@ -4,8 +4,7 @@ Calls are inlined, variables promoted and short loops unrolled. Small branches b
 32 bits, as sums in a fixed order. `block_index * block_size + thread_index` is `global_index`, and a shift or a mask of
 that is a division. Unless its threads cooperate, the kernel returns only at its end.
 
-It computes exactly what the kernel does, in a launch within `MAX_THREADS` whose subscripts are below 2^31, and which
-meets the condition in its facts.
+It computes exactly what the kernel does, in a launch within `MAX_THREADS` that meets the condition in its facts.
 """
 
 from __future__ import annotations

@@ -17,6 +17,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath, tensor_path
+from kbuild.compiler.analysis.pointers import presence_tested
 from kbuild.compiler.analysis.sites import Site
 from kbuild.compiler.analysis.uniformity import inputs_of
 from kbuild.compiler.indices.accesses import Access, TensorUse, Uses, tensor_uses
@@ -25,7 +26,7 @@ from kbuild.compiler.indices.coverage import find_covers
 from kbuild.compiler.indices.dependence import Dependence
 from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.launch import launch_index
-from kbuild.compiler.indices.terms import MAX_INDEX, Term, all_of, elements_spanned
+from kbuild.compiler.indices.terms import Term, all_of
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Function, Module, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
@@ -84,11 +85,7 @@ def _shortcut(kernel: Function, name: str) -> tuple[Shortcut | None, list[Note]]
     for path in written:
         zeros = "no zeros if the launch covers it" if path in covers else "zeros first"
         plan.note(uses[path], f"is written rather than added to, and needs {zeros}")
-    # The canonical kernel offsets pointers in 32 bits.
-    spans = [elements_spanned(facts.terms.at(path)) for path, use in uses.items() if use.is_flat or use.escapes]
-    return Shortcut(
-        direct, all_of([*plan.conditions, *(each.at_most(MAX_INDEX) for each in spans)]), covers
-    ), plan.remarks
+    return Shortcut(direct, all_of(plan.conditions), covers), plan.remarks
 
 
 def _view_type(kernel: Function, path: TensorPath) -> Struct | None:
@@ -199,11 +196,8 @@ class _Plan:
         return all(launch_index(each) or each in facts.loops or facts.is_fixed(each) for each in inputs_of([value]))
 
     def _tests_presence(self, op: Op, path: TensorPath) -> bool:
-        for kind in (ops.IF, ops.NE, ops.BITCAST):
-            if op.kind is not kind or op.operands[0].op is None:
-                return False
-            op = op.operands[0].op
-        return op.kind is ops.TENSOR_DATA and tensor_path(self.kernel, op.operands[0]) == path
+        tensor = presence_tested(op)
+        return tensor is not None and tensor_path(self.kernel, tensor) == path
 
     def parameter_types(self) -> list[Type]:
         found = [parameter.type for parameter in self.kernel.parameters]

@@ -2,10 +2,9 @@
 
     %i = int64(block_index) * int64(block_size) + int64(thread_index);  if %i < %n { %t[%i * 3] }
 
-    ->  %i = global_index;  if int(%i) < int(clamp(%n)) { %t[int(%i * 3)] }
+    ->  %i = global_index;  if int(%i) < int(clamp(%n)) { %t[int64(%i) * 3] }
 
-The result is right for a launch of at most `MAX_THREADS` along each axis, whose subscripts are below 2^31, and
-which meets `condition`.
+The result is right for a launch of at most `MAX_THREADS` along each axis which meets `condition`.
 """
 
 from __future__ import annotations
@@ -66,11 +65,6 @@ class Narrow(Rewriter):
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         builder = self.builder
-        if op.kind is ops.TENSOR_ELEMENT:
-            tensor, *subscripts = op.operands
-            return builder.op(op.kind, self.get(tensor), *map(self._subscript, subscripts), attribute=op.attribute)
-        if op.kind is ops.OFFSET and tensor_of(op.result):
-            return builder.op(op.kind, self.get(op.operands[0]), self._subscript(op.operands[1]))
         is_on_wide = bool(op.operands) and op.operands[0].type in _WIDE
         if is_on_wide and op.kind in _EXACT_IF_OPERANDS_FIT and (exact := self._in_32_bits(op)):
             return (builder.cast(exact, op.result.type),)
@@ -108,11 +102,6 @@ class Narrow(Rewriter):
             return builder.value(op.kind, self._low_half(op.operands[0]), self.get(op.operands[1]))
         return None
 
-    def _subscript(self, old: Value) -> Value:
-        if old.type not in _WIDE or old.op is None:
-            return self.get(old)
-        return self.builder.cast(self.builder.cast(self._low_half(old), INT), old.type)
-
     def _in_32_bits(self, op: Op) -> Value | None:
         builder = self.builder
         if op.kind in (ops.DIV, ops.MOD):
@@ -145,3 +134,24 @@ class Narrow(Rewriter):
         if known.low < ints.low:
             nearest = builder.value(ops.MAX, nearest, constant(old.type, ints.low))
         return builder.cast(nearest, INT)
+
+
+class ShortenSubscripts(Rewriter):
+    """Cuts the 64-bit subscripts of tensors to 32 bits, which is right for those in range of a small tensor."""
+
+    def rewrite(self, op: Op) -> tuple[Value, ...]:
+        builder, operands = self.builder, self.operands(op)
+        if not has_long_subscript(op):
+            return super().rewrite(op)
+        short = [
+            builder.cast(builder.cast(each, INT), each.type) if each.type in _WIDE else each for each in operands[1:]
+        ]
+        return builder.op(op.kind, operands[0], *short, attribute=op.attribute)
+
+
+def has_long_subscript(op: Op) -> bool:
+    is_subscript = op.kind is ops.TENSOR_ELEMENT or (op.kind is ops.OFFSET and tensor_of(op.result))
+    return bool(is_subscript) and any(
+        each.type in _WIDE and each.op and each.op.kind.is_pure and each.op.kind is not ops.CAST
+        for each in op.operands[1:]
+    )

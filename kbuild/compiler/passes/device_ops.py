@@ -2,35 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from kbuild.compiler.ir import rules
 from kbuild.compiler.ir.nodes import Effect, OpKind
-from kbuild.compiler.ir.types import BOOL, INT64, UINT
+from kbuild.compiler.ir.types import UINT
 
 
-class FaultSite(NamedTuple):
-    """An access that a checked build watches. `kb::Fault::site` indexes a kernel's list of them."""
+class Reported(NamedTuple):
+    """The attribute of `check_index`."""
 
-    subject: str  # the tensor, array or groupshared variable, as the user named it
-    location: str  # file:line:column
-
-
-class Bound(NamedTuple):
     site: int
-    dimension: int
+    stops: bool  # whether a thread that fails it goes no further
 
-
-class Access(NamedTuple):
-    site: int
-    kind: Literal["read", "write", "atomic"]
+    def __repr__(self) -> str:
+        return f"site {self.site}"
 
 
 # The thread's place in its block, x first. On the CPU only.
 THREAD_RANK = OpKind("thread_rank", rules.fixed([], UINT))
-# (index, size): whether the index is in range. If not, records a fault at the attribute, a Bound.
-CHECK_INDEX = OpKind("check_index", rules.fixed([INT64, INT64], BOOL), Effect.WRITES)
-# A pointer to memory of the attribute's type that nothing depends on.
-SPARE = OpKind("spare", rules.variable)
-# (pointer): records a fault if it is into groupshared memory and the attribute, an Access, races. On the CPU only.
+# (index, size), of one width: reports an index that is out of range.
+CHECK_INDEX = OpKind("check_index", rules.scalars, Effect.WRITES)
+# (pointer): reports a race if it is into groupshared memory. The attribute is the site and the kind of access.
 CHECK_RACE = OpKind("check_race", rules.terminator, Effect.WRITES)

@@ -61,7 +61,7 @@ class _Copier(Rewriter):
             raise error(
                 f"`{self.original.name}` passes the limit of {MAX_INLINED_OPS:,} operations once calls are inlined",
                 self.original.span,
-                "functions with barriers, wave operations, `__intrinsic_asm` or checked subscripts are copied at each "
+                "functions with barriers, wave operations or `__intrinsic_asm` are copied at each "
                 "call; call them from a loop rather than from many places",
             )
         if op.kind is not ops.CALL or not self.inliner.chosen(op.attribute, self.operands(op)):

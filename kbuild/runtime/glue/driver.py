@@ -8,12 +8,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
 from .bridge import address_of
+from .checks import checks_at
 
 _NO_BINARY_FOR_GPU, _UNSUPPORTED_PTX_VERSION, _OUT_OF_RESOURCES = 209, 222, 701
 _TOO_LARGE_TO_COOPERATE = 720
@@ -21,6 +23,8 @@ _RELAXED_CAPTURE = 2
 _MAX_THREADS_PER_BLOCK, _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 0, 1, 8  # attributes of a kernel
 _MAX_SHARED_BYTES_ON_REQUEST = 97  # and of a device
 _TOOLKIT = struct.Struct("<3I4x")  # before each fatbin: the major and minor version of its CUDA, and the oldest driver
+_PORTABLE_AND_MAPPED = 3
+_SITE_TEXT = struct.Struct("<QQI4x")  # kb::SiteText
 _DRIVER_RELEASE = Path("/sys/module/nvidia/version")
 
 _loading = threading.RLock()  # a library that was loaded twice would have two of each `__device__` variable
@@ -77,6 +81,21 @@ def _library(fatbin: int) -> Any:
     return _cuda_result(ctypes.c_void_p, "cuLibraryLoadData", ctypes.c_void_p(fatbin), None, None, 0, None, None, 0)
 
 
+@cache
+def _site_texts(checks: int) -> int:
+    """The address of a source's `kb::SiteText`s, in memory that every GPU can read when a check fails."""
+    sites = checks_at(checks).sites
+    texts = [f"{text}\0".encode(errors="surrogateescape") for site in sites for text in (site.file, site.fact)]
+    starts = list(accumulate(map(len, texts), initial=len(sites) * _SITE_TEXT.size))
+    size = ctypes.c_size_t(starts[-1] + 1)
+    base: int = _cuda_result(ctypes.c_void_p, "cuMemHostAlloc", size, _PORTABLE_AND_MAPPED).value
+    rows = [
+        _SITE_TEXT.pack(base + starts[2 * at], base + starts[2 * at + 1], site.line) for at, site in enumerate(sites)
+    ]
+    ctypes.memmove(base, b"".join(rows + texts), starts[-1])
+    return base
+
+
 def _attribute(attribute: int, handle: ctypes.c_void_p, device: int) -> int:
     return int(_cuda_result(ctypes.c_int, "cuKernelGetAttribute", attribute, handle, device).value)
 
@@ -89,7 +108,7 @@ def _allow_all_shared_memory(handle: ctypes.c_void_p, device: int) -> None:
 
 
 def load_kernel(
-    kernel: str, fatbin: int, symbol: str, device: int, shared_bytes: int, may_want_more: int
+    kernel: str, fatbin: int, symbol: str, device: int, shared_bytes: int, may_want_more: int, checks: int
 ) -> tuple[int, ...]:
     """The driver's functions that a launch needs, the device's primary context, and the kernel's handles and limits."""
     try:
@@ -99,6 +118,7 @@ def load_kernel(
             function = _cuda_result(ctypes.c_void_p, "cuKernelGetFunction", handle)
             if may_want_more:
                 _allow_all_shared_memory(handle, device)
+            site_texts = _site_texts(checks) if checks else 0
             most = _attribute(_MAX_THREADS_PER_BLOCK, handle, device)
             occupancy = "cuOccupancyMaxActiveBlocksPerMultiprocessor", function, 128, ctypes.c_size_t(shared_bytes)
             blocks = max(_cuda_result(ctypes.c_int, *occupancy).value, 1)
@@ -108,7 +128,7 @@ def load_kernel(
     needed += ["cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"]
     resident = 128 * blocks * torch.cuda.get_device_properties(device).multi_processor_count
     addresses = (address_of(getattr(_driver(), name, None)) for name in needed)
-    return *addresses, context.value, function.value, handle.value, resident, most
+    return *addresses, context.value, function.value, handle.value, site_texts, resident, most
 
 
 def set_constant(fatbin: int, symbol: str, device: int, stream: int, source: int, count: int) -> None:

@@ -176,7 +176,7 @@ def bad_layout(
         "stride": "its strides must be below 2^32 bytes, since stride() gives a uint",
         "gradient": f"it must have the shape of its tensor, {None if primal is None else tuple(primal.shape)}",
         "vector": f"its elements are vectors, so its last dimension must have size {lanes} and stride 1",
-        "rank": f"it is used with {count} subscript{plural}, so it must have rank {rank} "
+        "rank": f"it is used with {count} subscript{plural}, so it must have rank {rank} at most "
         f"({count} dimension{plural}, then any of size 1{vector})",
         "contiguous": "it is used through a pointer, so it must be contiguous: call .contiguous() on it",
         "overlap": "it is written to, so it must not overlap itself, as a broadcast tensor does",

@@ -1,17 +1,20 @@
-"""Raises the errors that a kernel found while it ran, mostly in checked builds."""
+"""Raises the faults that a launch is sure to have, and those that a kernel found while it ran."""
 
 from __future__ import annotations
 
-import json
 import struct
-from typing import NoReturn
+import warnings
 
 import torch
 
 from .bridge import torch_device
+from .checks import Site, checks_at
+from .probes import Point, Search
 
-_FAULT = struct.Struct("<iii4xqq3I3I3Ii")  # kb::Fault
+_FAULT = struct.Struct("<iiqq3I3I3Ii")  # kb::Fault
 _OUT_OF_BOUNDS, _RACE = 1, 2
+
+_warned: set[tuple[int, str, int]] = set()  # each source's checks, with a file and a line
 
 
 def fault_buffer(kernel: str, device: int) -> torch.Tensor:
@@ -22,25 +25,70 @@ def fault_buffer(kernel: str, device: int) -> torch.Tensor:
     return torch.zeros(_FAULT.size, dtype=torch.uint8, device=torch_device(device))
 
 
-def check_fault_buffer(kernel: str, sites: str, buffer: torch.Tensor) -> None:
+def check_fault_buffer(kernel: str, address: int, buffer: torch.Tensor) -> None:
     record = bytes(buffer.tolist())  # waits for the kernel
     if any(record):
-        fault(kernel, sites, record)
+        fault(kernel, address, record)
 
 
-def fault(kernel: str, sites: str | None, record: bytes) -> NoReturn:
-    kind, site, dimension, index, size, *places, other_site = _FAULT.unpack(record)
-    block, thread, other_thread = tuple(places[:3]), tuple(places[3:6]), tuple(places[6:])
+def fault(kernel: str, address: int, record: bytes) -> None:
+    """`address` is that of the source's checks."""
+    kind, number, index, size, *places, other_site = _FAULT.unpack(record)
     if kind not in (_OUT_OF_BOUNDS, _RACE):
         raise MemoryError(f"{kernel}: no memory was left for the threads of a block")
-    listed = json.loads(sites or "[]")
-    subject, location = listed[site]
-    if kind == _OUT_OF_BOUNDS:
-        raise IndexError(
-            f"{location}: index {index} is out of bounds for dimension {dimension} of `{subject}`, whose size is "
-            f"{size} (kernel {kernel}, thread {thread}, block {block})"
+    checks = checks_at(address)
+    site, point = checks.sites[number], tuple(places[:6])
+    if kind == _RACE:
+        raise RuntimeError(
+            f"{site}: race on `{site.subject}`: thread {point[3:]} here and thread {tuple(places[6:])} at "
+            f"{checks.sites[other_site]} use the same memory, one of them to write, with no barrier between "
+            f"(kernel {kernel}, block {point[:3]})"
         )
-    raise RuntimeError(
-        f"{location}: race on `{subject}`: thread {thread} here and thread {other_thread} at {listed[other_site][1]} "
-        f"use the same memory, one of them to write, with no barrier between (kernel {kernel}, block {block})"
-    )
+    # Only a checked build runs each thread by itself, and so knows which one it was.
+    message = _out_of_bounds(kernel, site, index, size, point if checks.checked else None)
+    if not checks.tolerant:
+        raise IndexError(message)
+    _warn_once(address, site, f"{message}; the load gives zero, or the store is dropped")
+
+
+def inquire(kernel: str, address: int, number: int, grid: Point, block: Point, arguments: bytes) -> None:
+    """Raises if some thread of the launch is sure to go wrong."""
+    checks = checks_at(address)
+    inquiry = checks.inquiries[number]
+    most, site = inquiry.get("count", (None, None))
+    if most and grid[0] * block[0] > most:
+        raise RuntimeError(
+            f"{checks.sites[site]}: {kernel} is launched with {grid[0] * block[0]:,} threads along x, but its index "
+            f"can count only {most:,}; compute it in `int64_t`"
+        )
+    for source, loops, sites in inquiry.get("subscripts", ()):
+        search = Search(source, loops, arguments, grid, block)
+        for point in search.extremes():
+            _, *values = search.probe(point)
+            for site, index, size in zip(sites, values[::2], values[1::2], strict=True):
+                if not 0 <= index < size:
+                    raise IndexError(_out_of_bounds(kernel, checks.sites[site], index, size, point))
+    for source, loops, site in inquiry.get("updates", ()):
+        if threads := Search(source, loops, arguments, grid, block).two_threads_alike():
+            message = (
+                f"{checks.sites[site]}: several threads read, change and write one element of "
+                f"`{checks.sites[site].subject}`, so updates get lost; use an atomic operation, such as "
+                f"`InterlockedAdd` (kernel {kernel}: {_thread_at(threads[0])}, and {_thread_at(threads[1])})"
+            )
+            if not checks.tolerant:
+                raise RuntimeError(message)
+            _warn_once(address, checks.sites[site], message)
+
+
+def _thread_at(point: Point) -> str:
+    return f"thread {point[3:6]}, block {point[:3]}"
+
+
+def _out_of_bounds(kernel: str, site: Site, index: int, size: int, point: Point | None) -> str:
+    return f"{site}: index {index}{site.fact}{size} (kernel {kernel}{f', {_thread_at(point)}' if point else ''})"
+
+
+def _warn_once(address: int, site: Site, message: str) -> None:
+    if (address, site.file, site.line) not in _warned:
+        _warned.add((address, site.file, site.line))
+        warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -2,6 +2,7 @@
 #include "runtime.h"
 
 #include "choose.h"
+#include "inquiry.h"
 #include "ordering.h"
 #include "replicas.h"
 
@@ -26,9 +27,9 @@ bool reject_extents(const Kernel& kernel, Extent grid, Extent block) {
 
 Dim3 narrowed(Extent extent) { return {uint(extent.x), uint(extent.y), uint(extent.z)}; }
 
-bool report(const Kernel& kernel, const Target& target, const Fault& fault) {
+bool report(const Kernel& kernel, const Fault& fault) {
     if (fault.kind == Fault::none) return true;
-    return succeeded(ask(glue.faults, "fault", "(szN)", kernel.signature.parameters->name, target.fault_sites,
+    return succeeded(ask(glue.faults, "fault", "(sKN)", kernel.signature.parameters->name, kernel.checks,
                          PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&fault), sizeof fault)));
 }
 
@@ -55,18 +56,18 @@ void work(int64_t first_share, int64_t last_share, void* context) {
     for (int64 first, last; take_blocks(queue, first, last);) blocks.code(launch, first, last);
 }
 
-bool run_on_cpu(const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
+bool run_on_cpu(const Kernel& kernel, Extent grid, Extent block, const void* arguments, Verdict verdict) {
     Fault fault{};
-    CpuLaunch launch{arguments, narrowed(grid), narrowed(block), &fault, nullptr};
+    CpuLaunch launch{arguments, narrowed(grid), narrowed(block), &fault, nullptr, verdict == unproved};
     int64 count = grid.x * grid.y * grid.z;
     int64 share = kernel.loops ? 1 : threads_worth_sharing / (block.x * block.y * block.z);
     if (!kernel.loops && count <= share) {
         kernel.cpu_code(launch, 0, count);
-        return report(kernel, kernel.cpu, fault);
+        return report(kernel, fault);
     }
     SharedBlocks blocks{kernel.cpu_code, launch, count, (share + 3) / 4, min((count - 1) / share + 1, most_shares), 0};
     if (forbidden_nondeterminism(kernel, grid, block, arguments)) blocks.shares = 1;  // one worker keeps one order
-    return share_out(blocks.shares, work, &blocks) && report(kernel, kernel.cpu, fault);
+    return share_out(blocks.shares, work, &blocks) && report(kernel, fault);
 }
 
 // CUDA. The glue finds the driver and loads kernels.
@@ -92,14 +93,14 @@ LoadedKernel load(const Kernel& kernel, const Variant* variant, int device) {
     loaded_kernels.unlock();
     if (loaded.function && loaded.device == device) return loaded;
     loaded = {device};
-    PyObject* found = ask(glue.driver, "load_kernel", "(sKsiii)", kernel.signature.parameters->name, kernel.fatbin,
+    PyObject* found = ask(glue.driver, "load_kernel", "(sKsiiiK)", kernel.signature.parameters->name, kernel.fatbin,
                           variant ? variant->symbol : kernel.cuda_symbol, device, variant ? variant->staging_bytes : 0,
-                          kernel.bare && kernel.bare->shared_offset >= 0);
+                          kernel.bare && kernel.bare->shared_offset >= 0, kernel.waits ? nullptr : kernel.checks);
     auto functions = decltype(driver){};
-    if (found && PyArg_ParseTuple(found, "KKKKKKKKKii", &functions.launch_kernel, &functions.launch_cooperatively,
+    if (found && PyArg_ParseTuple(found, "KKKKKKKKKKii", &functions.launch_kernel, &functions.launch_cooperatively,
                                   &functions.get_context, &functions.get_device, &functions.push_context, &functions.pop_context,
-                                  &loaded.context, &loaded.function, &loaded.handle, &loaded.resident_threads,
-                                  &loaded.most_threads)) {
+                                  &loaded.context, &loaded.function, &loaded.handle, &loaded.site_texts,
+                                  &loaded.resident_threads, &loaded.most_threads)) {
         loaded_kernels.lock();
         if (!driver.launch_kernel) driver = functions;  // once, since launches read it with no lock
         cached = loaded;
@@ -154,9 +155,9 @@ bool fold(const Kernel& kernel, const Variant& variant, int device, Replicas& re
     return submit(kernel, load(kernel, variant.fold, device), grid, {threads, 1, 1}, 0, parameters);
 }
 
-bool enqueue(Call& call, const Kernel& kernel, Dim3 grid, Dim3 block, const void* arguments, void* fault) {
+bool enqueue(Call& call, const Kernel& kernel, Dim3 grid, Dim3 block, const void* arguments, Verdict verdict, void* fault) {
     int device = call.device;
-    Choice choice = choose(kernel.variants, grid, block, arguments);
+    Choice choice = choose(verdict == unproved ? nullptr : kernel.variants, grid, block, arguments);
     LoadedKernel loaded = load(kernel, choice.variant, device);
     uint threads = choice.block.x * choice.block.y * choice.block.z;
     if (choice.variant && loaded.function && int(threads) > loaded.most_threads) {  // it needs more registers
@@ -175,25 +176,26 @@ bool enqueue(Call& call, const Kernel& kernel, Dim3 grid, Dim3 block, const void
         replicas[index] = plan_replicas(layout, view, grid, block, double(choice.grid.x) * choice.grid.y * choice.grid.z);
         if (replicas[index].count > 1 && !use_replicas(call, replicas[index], view)) return false;
     }
-    auto parameters = static_cast<void**>(alloca((record.count + 2) * sizeof(void*)));
+    auto parameters = static_cast<void**>(alloca((record.count + 3) * sizeof(void*)));
     for (int index = 0; index < record.count; index++)
         parameters[index] = (char*)arguments + record.fields[index].offset;
-    parameters[record.count] = variant ? (void*)&choice.extent : &fault;  // only a checked kernel has a fault
-    parameters[record.count + 1] = &block;
+    parameters[record.count] = fault ? &fault : &loaded.site_texts;
+    parameters[record.count + 1] = &choice.extent;
+    parameters[record.count + 2] = &block;
     if (!submit(kernel, loaded, choice.grid, choice.block, variant ? variant->staging_bytes : 0, parameters)) return false;
     for (int index = 0; index < planned; index++)
         if (replicas[index].count > 1 && !fold(kernel, *variant, device, replicas[index])) return false;
     return true;
 }
 
-bool run_on_cuda(Call& call, const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
-    if (!kernel.cuda.fault_sites) return enqueue(call, kernel, narrowed(grid), narrowed(block), arguments, nullptr);
+bool run_on_cuda(Call& call, const Kernel& kernel, Extent grid, Extent block, const void* arguments, Verdict verdict) {
+    if (!kernel.waits) return enqueue(call, kernel, narrowed(grid), narrowed(block), arguments, verdict, nullptr);
     const char* name = kernel.signature.parameters->name;
     PyObject* buffer = ask(glue.faults, "fault_buffer", "(si)", name, call.device);
     Strided fault;
     bool clean = buffer && read_tensor(buffer, fault) &&
-                 enqueue(call, kernel, narrowed(grid), narrowed(block), arguments, fault.data) &&
-                 succeeded(ask(glue.faults, "check_fault_buffer", "(ssO)", name, kernel.cuda.fault_sites, buffer));
+                 enqueue(call, kernel, narrowed(grid), narrowed(block), arguments, verdict, fault.data) &&
+                 succeeded(ask(glue.faults, "check_fault_buffer", "(sKO)", name, kernel.checks, buffer));
     Py_DecRef(buffer);
     return clean;
 }
@@ -333,22 +335,27 @@ bool supply_gradients(Call& call, const Signature& signature, char* arguments) {
 bool try_launch(Call& call, const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
     const Signature& signature = kernel.signature;
     bool on_cpu = call.device == cpu_device;
-    if (const char* absence = (on_cpu ? kernel.cpu : kernel.cuda).absence)
-        return complain("cannot_run", "(sis)", signature.parameters->name, call.device, absence);
+    const Target& target = on_cpu ? kernel.cpu : kernel.cuda;
+    if (target.absence) return complain("cannot_run", "(sis)", signature.parameters->name, call.device, target.absence);
     if ((grid.x | grid.y | grid.z | block.x | block.y | block.z) < 0) return reject_extents(kernel, grid, block);
     if (!grid.x || !grid.y || !grid.z || !has_work(signature, arguments)) return true;
     if (!within_limits(grid, block)) return reject_extents(kernel, grid, block);
     if (const char* reason = on_cpu ? nullptr : forbidden_nondeterminism(kernel, grid, block, arguments))
         if (!complain("not_deterministic", "(ss)", signature.parameters->name, reason)) return false;
-    // Autograd first: a checked kernel that faults has still written.
-    if (!check_layouts(call, signature, arguments) || !mark_written(call, signature, arguments)) return false;
-    if (kernel.bare) return run_bare(kernel, call.device, grid, block, arguments);
-    if (lacks_gradients(signature, arguments)) {
+    if (!check_layouts(call, signature, arguments)) return false;
+    const void* given = arguments;
+    if (!kernel.bare && lacks_gradients(signature, arguments)) {
         char* copy = static_cast<char*>(memcpy(alloca(signature.parameters->size), arguments, signature.parameters->size));
         if (!supply_gradients(call, signature, copy)) return false;
         arguments = copy;
     }
-    return on_cpu ? run_on_cpu(kernel, grid, block, arguments) : run_on_cuda(call, kernel, grid, block, arguments);
+    Verdict verdict = target.verdict ? Verdict(target.verdict(grid, block, arguments)) : proved;
+    if (verdict != proved && !inquire(kernel, target, verdict, grid, block, arguments)) return false;
+    // Autograd first: a kernel that faults has still written.
+    if (!mark_written(call, signature, given)) return false;
+    if (kernel.bare) return run_bare(kernel, call.device, grid, block, arguments);
+    if (on_cpu) return run_on_cpu(kernel, grid, block, arguments, verdict);
+    return run_on_cuda(call, kernel, grid, block, arguments, verdict);
 }
 
 }  // namespace

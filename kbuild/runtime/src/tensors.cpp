@@ -47,8 +47,7 @@ bool may_overlap_itself(const View& view) {
 }
 
 bool fits_subscripts(const TensorParameter& parameter, const View& view, int count) {
-    int rank = parameter.lanes ? view.rank - 1 : view.rank ? view.rank : 1;
-    if (rank < count) return false;
+    int rank = parameter.lanes ? view.rank - 1 : view.rank;
     for (int dimension = count; dimension < rank && !(parameter.use & Use::escapes); dimension++)
         if (view.size[dimension] != 1) return false;
     return true;

@@ -14,11 +14,12 @@ from typing import NamedTuple
 from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value, zero
-from kbuild.compiler.ir.types import BOOL, UINT, Scalar
+from kbuild.compiler.ir.types import BOOL, INT, UINT, UINT64, Scalar
 from kbuild.compiler.optimise.cpu.memory import Memory, stored_type
 from kbuild.compiler.optimise.cpu.native import MASK, SYNC_POINT, Wave, lanes, pure
 from kbuild.compiler.optimise.cpu.values import Slot
 from kbuild.compiler.optimise.scalar_accesses import is_access, place_of
+from kbuild.compiler.passes.device_ops import CHECK_INDEX
 from kbuild.compiler.passes.fission import cooperates, passed_values
 
 _MAX_UNGUARDED = 12  # ops that cost less than a branch around them might
@@ -180,6 +181,8 @@ class Masking:
     def _simple(self, op: Op, mask: Value) -> None:
         if is_access(op):
             self.memory.access(op, mask)
+        elif op.kind is CHECK_INDEX:
+            self._check(op, mask)
         elif op.kind is ops.VARIABLE:
             self.memory.variable(op)
         elif op.kind is ops.WAVE_SYNC:
@@ -188,6 +191,26 @@ class Masking:
             self._wave(op, mask)
         else:
             self.values.compute(op)
+
+    def _check(self, op: Op, mask: Value) -> None:
+        """Reports the first lane that fails. If that stops its thread, the whole group stops."""
+        builder, arithmetic, type = self.builder, self.arithmetic, op.operands[0].type
+        assert isinstance(type, Scalar)
+        operands, unsigned = list(map(self.values.operand, op.operands)), UINT if type is INT else UINT64
+        index, size = (arithmetic.cast(each, type, unsigned) for each in operands)
+        if self.strides.uniform(*op.operands):
+            failing = mask
+            has_failed = builder.value(ops.GE, index, size)
+        else:
+            failing = arithmetic.both(mask, arithmetic.apply(ops.GE, unsigned, BOOL, index, size))
+            has_failed = arithmetic.any(failing)
+        with builder.when(has_failed):
+            first = [
+                each if each.type is type else pure(builder, "first_among", type, each, failing) for each in operands
+            ]
+            builder.op(CHECK_INDEX, *first, attribute=op.attribute)
+            if op.attribute.stops:
+                builder.op(ops.RETURN)
 
     def _wave(self, op: Op, mask: Value) -> None:
         if op.result not in self._used:

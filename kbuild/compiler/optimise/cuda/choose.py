@@ -38,7 +38,7 @@ _LANES_TO_SHARE_WORK = 4
 _ROWS_TO_SHARE_WORK = 4
 _MAX_TABLES = 3
 _SMALLEST_GROUP = 4  # of neighbours that share the division of a flat index
-_MAX_BYTES_BEFORE_SIZES = 4064  # of parameters, which with the user's extent and block then fit any toolkit's limit
+_MAX_BYTES_BEFORE_SIZES = 4056  # of parameters, which with a variant's own then fit any toolkit's limit
 _THREADS_TO_FILL_A_GPU = 1 << 18  # with fewer, a loop or a stencil needs them all to hide latency
 
 Layouts = dict[TensorPath, Layout]

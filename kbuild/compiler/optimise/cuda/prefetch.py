@@ -15,6 +15,7 @@ from kbuild.compiler.ir.types import UINT, VOID
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, WARP, address, helper
 from kbuild.compiler.optimise.runs import counts_by_one, iterations_between
 from kbuild.compiler.optimise.scalar_accesses import READ, place_of
+from kbuild.compiler.passes.device_ops import CHECK_INDEX
 
 _MAX_STREAMS = 2  # each takes 4 kB of shared memory
 
@@ -25,7 +26,8 @@ class Prefetch(Rewriter):
         self.threads = threads
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        if not (counts_by_one(op) and _may_be_long(op)):
+        # A read that is checked in the loop may be out of range ahead of its check.
+        if not (counts_by_one(op) and _may_be_long(op)) or any(each.kind is CHECK_INDEX for each in op.regions[0].ops):
             return super().rewrite(op)
         builder, (old,) = self.builder, op.regions
         streams = self._streams(old)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kbuild.compiler.indices.terms import Term
 from kbuild.compiler.ir.nodes import Function
 from kbuild.compiler.optimise.cuda.replicas import Sharing
-from kbuild.compiler.passes.device_ops import FaultSite
 from kbuild.diagnostics import Remark
+
+if TYPE_CHECKING:  # the binding step need not import it
+    from kbuild.compiler.bounds.verdict import Verdict
 
 
 class TensorLayout(NamedTuple):
@@ -42,12 +44,12 @@ class DeviceVariant(NamedTuple):
 class DeviceKernel(NamedTuple):
     """A kernel that has been printed for one back end.
 
-    On CUDA it is an `extern "C" __global__` of the kernel's parameters, and then a `kb::Fault*` if it has fault sites.
+    On CUDA it is an `extern "C" __global__` of the kernel's parameters, and then a pointer for its faults.
     On the CPU it is an `extern "C" kb::CpuKernel`.
     """
 
     symbol: str
-    fault_sites: tuple[FaultSite, ...] = ()
+    verdict: Verdict | None = None
     variants: tuple[DeviceVariant, ...] = ()  # on CUDA; the CPU's code chooses for itself
 
 

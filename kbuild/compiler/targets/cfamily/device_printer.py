@@ -7,11 +7,10 @@ from abc import ABC, abstractmethod
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Function, Op, SharedVariable
 from kbuild.compiler.lowering.program import DeviceProgram, Kernel
-from kbuild.compiler.passes.device_ops import CHECK_INDEX, SPARE
 from kbuild.compiler.targets.cfamily.device import DeviceCode, DeviceKernel, Unavailable
 from kbuild.compiler.targets.cfamily.names import Names
 from kbuild.compiler.targets.cfamily.printer import CPrinter
-from kbuild.compiler.targets.cfamily.syntax import Expression, address_of, call
+from kbuild.compiler.targets.cfamily.syntax import Expression, address_of
 
 
 class DevicePrinter(CPrinter, ABC):
@@ -40,10 +39,4 @@ class DevicePrinter(CPrinter, ABC):
     def expression(self, op: Op) -> Expression:
         if op.kind is ops.SHARED:
             return address_of(self.shared_place(op.attribute))
-        if op.kind is SPARE:
-            return call(f"kb::spare<{self.type(op.attribute)}>", [])
-        if op.kind is CHECK_INDEX:
-            assert self.context
-            self.include("common/checks.h")
-            return call("kb::check_index", [self.context.name, *map(str, op.attribute), *self.operands(op)])
         return super().expression(op)

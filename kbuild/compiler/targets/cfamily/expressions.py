@@ -152,6 +152,10 @@ class ExpressionPrinter:
             if op.kind is ops.TENSOR_DATA:
                 return call(f"reinterpret_cast<{self.type(op.result.type)}>", [field_of(operands[0], "data")])
             return address_of(call(f"kb::at<{self.type(op.result.type.pointee)}>", operands))
+        if op.kind is ops.TENSOR_SPAN:
+            tensor = op.operands[0].type
+            assert isinstance(tensor, types.Tensor)
+            return call("kb::span_of", [*operands, str(types.layout(tensor.element).alignment)])
         if op.kind is ops.TENSOR_RANK:
             return call("unsigned", [field_of(operands[0], "rank")])
         assert op.kind is ops.TENSOR_SIZE or op.kind is ops.TENSOR_STRIDE, f"this target cannot print `{op.kind}`"

@@ -14,7 +14,7 @@ from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Op
 from kbuild.compiler.ir.types import DOUBLE, FLOAT
 from kbuild.compiler.lowering.program import DeviceProgram, Kernel
-from kbuild.compiler.passes.device_ops import CHECK_RACE
+from kbuild.compiler.passes.device_ops import CHECK_INDEX, CHECK_RACE
 from kbuild.compiler.passes.fission import SyncPoint
 from kbuild.compiler.targets.cfamily.device import DeviceCode, DeviceKernel
 from kbuild.compiler.targets.cfamily.device_printer import DevicePrinter
@@ -42,6 +42,7 @@ def _may_add_to_sum(op: Op) -> bool:
 class _ScalarPrinter(CpuPrinter, DevicePrinter):
     each = "kb::each_thread(thread"
     waiting = "kb::waiting"
+    stopping_check = "kb::check_index"
 
     def __init__(self, program: DeviceProgram) -> None:
         super().__init__(program)
@@ -49,6 +50,7 @@ class _ScalarPrinter(CpuPrinter, DevicePrinter):
         self.vectors = VectorPrinter(program.options.line_info)
         self.vector_kernels: list[str] = []
         self._adds_to_sums = OpSearch(_may_add_to_sum)
+        self._may_stop = OpSearch(lambda op: op.kind is CHECK_INDEX and op.attribute.stops)
         self._watches_races = False
         self._shared_variables = SharedVariables()
         # One layout for all the kernels, since they share the functions that use it.
@@ -93,7 +95,11 @@ class _ScalarPrinter(CpuPrinter, DevicePrinter):
         else:
             one_thread = self.call_expression(replace(function, inline=True), arguments)
             block.append(f"kb::each_thread(thread, [&] {{ {one_thread}; }});")
-        body = self.with_heap(heap, ["for (; first < last; first++, kb::next_block(thread)) {", *indented(block), "}"])
+        blocks = ["for (; first < last; first++, kb::next_block(thread)) {", *indented(block), "}"]
+        if self._may_stop(function):
+            self.include("cpu/checks.h")
+            blocks = ["kb::until_fault(thread, [=](kb::Thread thread) mutable {", *indented(blocks), "});"]
+        body = self.with_heap(heap, blocks)
         head = [f'extern "C" void {symbol}({KERNEL_PARAMETERS}) {{']
         if kernel.vectorised:
             self.vector_kernels += self.vectors.kernel(function, kernel.vectorised, kernel.vector_program, symbol)
@@ -101,7 +107,7 @@ class _ScalarPrinter(CpuPrinter, DevicePrinter):
             head = [f'extern "C" KB_IF_BUILT kb::VectorKernel {forms};', "", *head]
             setup.insert(0, f"if (kb::ran_in_lanes({forms}, launch, first, last)) return;")
         self.kernel_lines += [*head, *indented(setup + body), "}", ""]
-        return DeviceKernel(symbol, kernel.fault_sites)
+        return DeviceKernel(symbol, kernel.verdict)
 
     def sync_point(self, step: SyncPoint, run: BlockRun, waiting: str) -> str:
         kind, masks = step.op.kind, "nullptr" if step.mask is None else run.arrays[step.mask]

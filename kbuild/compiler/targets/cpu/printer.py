@@ -41,6 +41,7 @@ class CpuPrinter(CPrinter, ABC):
     context = Context("const kb::Thread&", "thread")
     each: str  # the start of a call that runs a lambda for each of a block's threads, or groups of them
     waiting: str  # the function that gives those that wait for a region
+    stopping_check: str  # the function for a `check_index` whose thread goes no further
     shared: Struct
 
     @abstractmethod
@@ -62,6 +63,10 @@ class CpuPrinter(CPrinter, ABC):
             return Expression(f"thread.{_LAUNCH[op.kind]}.{'xyz'[op.attribute]}")
         if op.kind is ops.GLOBAL_INDEX:
             return call("kb::global_index", ["thread", f"&kb::Dim3::{'xyz'[op.attribute]}"])
+        if op.kind is CHECK_INDEX:
+            self.include("cpu/checks.h")
+            function = self.stopping_check if op.attribute.stops else "kb::tolerate_index"
+            return call(function, ["thread", str(op.attribute.site), *self.operands(op)])
         if op.kind is THREAD_RANK:
             return Expression("thread.rank")
         if op.kind is ops.SHARED:

@@ -25,6 +25,7 @@ _FIRST_THREAD = "kb::Thread thread = kb::first_thread(swapped, first);"
 class VectorPrinter(CpuPrinter):
     each = "kb::simd::each_group(thread, width"
     waiting = "kb::simd::waiting"
+    stopping_check = "kb::report_index"  # a `return` follows it
 
     def expression(self, op: Op) -> Expression:
         if op.kind is ADDRESS:

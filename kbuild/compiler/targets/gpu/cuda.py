@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from kbuild.compiler.indices.ranges import MAX_BLOCK
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import ConstantAggregate, Function, Op, SharedVariable
 from kbuild.compiler.ir.types import Type
@@ -9,6 +10,7 @@ from kbuild.compiler.lowering.cuda import shared_alignment
 from kbuild.compiler.lowering.program import DeviceProgram, Kernel
 from kbuild.compiler.optimise.cuda.gpu_ops import WARP, Helper
 from kbuild.compiler.optimise.cuda.schedule import WARPS
+from kbuild.compiler.passes.device_ops import CHECK_INDEX
 from kbuild.compiler.passes.lane_masks import is_wave_op
 from kbuild.compiler.targets.cfamily.device import DeviceCode, DeviceKernel
 from kbuild.compiler.targets.cfamily.device_printer import DevicePrinter
@@ -32,7 +34,7 @@ def emit_cuda(program: DeviceProgram, symbol: str) -> DeviceCode:
 
 
 class CudaPrinter(DevicePrinter):
-    context = Context("kb::Fault*", "fault")
+    context = Context("void*", "faults")
     # Nothing else is linked with a fatbin, and nvcc would name an unnamed namespace after the file's path.
     namespace = ("namespace slang {", "}  // namespace slang")
     math_prefix = "::"
@@ -47,20 +49,26 @@ class CudaPrinter(DevicePrinter):
         return f"#pragma unroll {count}" if count else "#pragma unroll"
 
     def kernel(self, kernel: Kernel, symbol: str) -> DeviceKernel:
-        self._global_function(kernel.function, symbol, reports_faults=bool(kernel.fault_sites))
+        count = len(kernel.function.parameters)
+        has_checks = self.needs_context(kernel.function)
+        # Checks take registers. They must not make a block too large for the kernel that all variants fall back on.
+        bounds = f"__launch_bounds__({MAX_BLOCK}) " if has_checks and kernel.variants else ""
+        self._global_function(kernel.function, bounds + symbol, count if has_checks else None)
         described = []
         for variant in kernel.variants:
             described.append(describe_variant(variant, f"{variant.schedule.name}_{symbol}"))
             bounds = f"__launch_bounds__({WARP * WARPS}) " if variant.schedule.tiling else ""
-            self._global_function(variant.kernel, bounds + described[-1].symbol)
-        return DeviceKernel(symbol, kernel.fault_sites, tuple(described))
+            self._global_function(variant.kernel, bounds + described[-1].symbol, count)
+        return DeviceKernel(symbol, kernel.verdict, tuple(described))
 
-    def _global_function(self, kernel: Function, symbol: str, reports_faults: bool = False) -> None:
+    def _global_function(self, kernel: Function, symbol: str, faults_at: int | None) -> None:
+        """`faults_at` is the position of the pointer for its faults, if it takes one."""
         self.define_callees(kernel)
         # Without __grid_constant__, a reference to a parameter makes each thread copy it.
         parameters = self.begin(kernel, large="const __grid_constant__ {}")
-        hidden = [" ".join(self.context)] if reports_faults else []
-        self.kernel_lines += self.finish(kernel, f'extern "C" __global__ void {symbol}', parameters + hidden)
+        if faults_at is not None:
+            parameters.insert(faults_at, " ".join(self.context))
+        self.kernel_lines += self.finish(kernel, f'extern "C" __global__ void {symbol}', parameters)
 
     def shared_place(self, variable: SharedVariable) -> Expression:
         if variable not in self._shared:
@@ -69,7 +77,15 @@ class CudaPrinter(DevicePrinter):
             self._shared[variable] = Expression(f"slang::{name}")
         return self._shared[variable]
 
+    def uses_context(self, op: Op) -> bool:
+        return op.kind is CHECK_INDEX
+
     def expression(self, op: Op) -> Expression:
+        if op.kind is CHECK_INDEX:
+            self.include("cuda/checks.h")
+            stopping = "record_index" if self.program.options.checked else "check_index"
+            function = stopping if op.attribute.stops else "tolerate_index"
+            return call(f"kb::{function}", ["faults", str(op.attribute.site), *self.operands(op)])
         if op.kind in _LAUNCH:
             return Expression(f"{_LAUNCH[op.kind]}.{'xyz'[op.attribute]}")
         if op.kind in _INTRINSICS:

@@ -43,17 +43,24 @@ struct Replicas {
     uint scalars, scalar_size;  // that each spans, gaps too
 };
 
-// The first thing that a checked kernel found wrong. All zero before the launch.
+// The first thing that a kernel found wrong. All zero before the launch.
 struct Fault {
     enum Kind : int { none, out_of_bounds, race, out_of_memory };
     int kind;
-    int site;  // indexes the kernel's `fault_sites`
-    int dimension;
+    int site;  // indexes the sites in its source's checks
     int64 index, size;
     Dim3 block, thread;
     Dim3 other_thread;  // of a race
     int other_site;
 };
+
+// What a CUDA kernel says of a fault at one site. The index comes before `fact`, and the size after it.
+struct SiteText {
+    const char *file, *fact;
+    uint line;
+};
+
+constexpr int most_reported_sites = 4096;  // that a file's tolerant checks tell apart
 
 // One worker's view of the blocks that it shares with others; see `take_blocks` in cpu/blocks.h.
 struct BlockQueue {
@@ -66,6 +73,7 @@ struct CpuLaunch {
     Dim3 grid, block;
     Fault* fault;
     const BlockQueue* queue;  // null if one worker runs all the blocks
+    bool is_unproved;  // so only the kernel with all of its checks may run
 };
 
 // Runs blocks [first, last), numbered x first, and any that it takes from the queue. Called from many threads at once.

@@ -67,16 +67,11 @@ struct Signature {
     const TensorParameter* tensors;  // in the order of their offsets
 };
 
-// A kernel on one back end.
-struct Target {
-    const char* absence;  // why it cannot run there, or null
-    const char* fault_sites;  // JSON in a checked build, else null
-};
-
 struct LoadedKernel {
     int device;
     void *context, *function;  // the device's primary context, and the kernel's CUfunction there
     void* handle;  // its CUkernel, which belongs to no context
+    void* site_texts;
     int resident_threads;  // on the whole device at once
     int most_threads;  // in a block
 };
@@ -89,6 +84,18 @@ struct Extent {
 
 // A size or a condition that the compiler has stated in terms of a launch.
 using LaunchTerm = int64 (*)(Extent grid, Extent block, const void* arguments);
+
+// What the sizes and the extents say of a launch. Only one that is not unproved may run a variant. One that is not
+// proved is looked into by the glue, which raises if some thread is sure to go wrong.
+enum Verdict { unproved, doubtful, proved };
+
+// A kernel on one back end.
+struct Target {
+    const char* absence;  // why it cannot run there, or null
+    LaunchTerm verdict;  // null if bounds are not checked
+    int inquiry;  // its number in the kernel's `checks`
+    mutable int cleared_doubts = 0;
+};
 
 // The order of a kernel's atomic operations may change its result, unless the launch is safe.
 struct Hazard {
@@ -121,6 +128,8 @@ struct Kernel {
     LoadedKernel* loaded;  // a cache of `loaded_kernel_slots`, by device
     const Variant* variants;  // or null
     const Bare* bare;  // null unless it is hand-written
+    const char* checks;  // JSON for the glue, or null
+    bool waits;  // for each launch on CUDA, as a checked build does
 };
 
 constexpr int cpu_device = -1, no_device = -2;  // others are CUDA's ordinals

@@ -36,6 +36,19 @@ KB_INLINE T& at(const View& tensor, Index... index) {
     return *reinterpret_cast<T*>(address);
 }
 
+KB_INLINE bool is_below(int index, int size) { return uint(index) < uint(size); }
+KB_INLINE bool is_below(int64 index, int64 size) { return uint64(index) < uint64(size); }
+
+KB_INLINE int64 span_of(const View& tensor, int scalar_size) {
+    int64 bytes = scalar_size;
+    bool is_empty = !tensor.data;
+    for (int dimension = 0; dimension < max_rank; dimension++) {
+        bytes += (tensor.size[dimension] - 1) * tensor.stride[dimension];
+        is_empty |= !tensor.size[dimension];
+    }
+    return is_empty ? 0 : bytes;
+}
+
 KB_INLINE int64 size_of(const View& tensor, uint64 dimension) {
     return dimension < max_rank ? tensor.size[dimension] : 1;
 }

@@ -25,7 +25,7 @@ struct TensorLayout {
     int aliases;  // bit t: it may be the same view as tensor t, although one of them is written
 };
 
-// It takes the kernel's parameters and then a Dim3: the launch's extent, in threads if it is tiled, else in blocks.
+// It takes the kernel's parameters, a pointer for its faults, and a Dim3: the launch's extent, in threads if it is tiled, else in blocks.
 // It may take the user's block after that.
 struct Variant {
     const char* symbol;  // null ends a list

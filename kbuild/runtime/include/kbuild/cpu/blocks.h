@@ -17,12 +17,13 @@ struct Thread {
     void* shared;
     Races* races;  // in a checked build
     Remainders* remainders;  // if the kernel adds to sums
+    void* escape;  // where a failed check jumps to
 };
 
 KB_INLINE Thread first_thread(const CpuLaunch& launch, int64 block) {
     Dim3 grid = launch.grid;
     Dim3 index = {uint(block % grid.x), uint(block / grid.x % grid.y), uint(block / grid.x / grid.y)};
-    return {{}, index, launch.block, grid, 0, launch.fault, nullptr, nullptr, nullptr};
+    return {{}, index, launch.block, grid, 0, launch.fault, nullptr, nullptr, nullptr, nullptr};
 }
 
 KB_INLINE uint global_index(const Thread& thread, uint Dim3::*axis) {
@@ -45,6 +46,7 @@ using VectorKernel = bool(const CpuLaunch& launch, int64 first, int64 last);
 KB_INLINE bool ran_in_lanes([[maybe_unused]] VectorKernel* avx2, [[maybe_unused]] VectorKernel* avx512,
                             [[maybe_unused]] VectorKernel* neon, [[maybe_unused]] const CpuLaunch& launch,
                             [[maybe_unused]] int64 first, [[maybe_unused]] int64 last) {
+    if (launch.is_unproved) return false;
 #if defined(__aarch64__)
     if (neon) return neon(launch, first, last);
 #elif defined(__x86_64__)

@@ -4,7 +4,7 @@
 // a barrier nor a chain of wave syncs lies between them.
 #pragma once
 
-#include <kbuild/common/checks.h>
+#include "checks.h"
 #include <kbuild/cpu/waves.h>
 
 namespace kb {
@@ -57,9 +57,8 @@ inline void order_lanes(const Thread& thread, Waiting threads, const uint* masks
 }
 
 inline void report_race(const Thread& thread, int site, uint64 offset, const PastAccess& other) {
-    if (!claim(thread.fault, Fault::race)) return;
+    if (!report(thread.fault, Fault::race, site, offset, thread.races->size, thread.block_index, thread.index)) return;
     Dim3 size = thread.block_size;
-    describe(thread.fault, site, 0, offset, thread.races->size, thread.block_index, thread.index);
     thread.fault->other_thread = {other.rank % size.x, other.rank / size.x % size.y, other.rank / size.x / size.y};
     thread.fault->other_site = other.site;
 }

@@ -104,6 +104,8 @@ namespace kb::simd { namespace {
 
 KB_INLINE int first_lane(bools mask) { return __builtin_ctz(bits(mask)); }
 
+template <class V> KB_INLINE auto first_among(V values, bools mask) { return values[first_lane(mask)]; }
+
 template <class Body>
 KB_INLINE void each_active(bools mask, Body body) {
     for (uint pending = bits(mask); pending; pending &= pending - 1) body(__builtin_ctz(pending));

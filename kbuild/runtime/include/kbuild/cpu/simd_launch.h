@@ -23,9 +23,7 @@ struct Reach {
 };
 
 KB_NOINLINE inline Reach reach(const View& tensor, int scalar_size) {
-    uint64 bytes = tensor.data ? scalar_size : 0;
-    for (int dimension = 0; dimension < tensor.rank && bytes; dimension++)
-        bytes = tensor.size[dimension] ? bytes + (tensor.size[dimension] - 1) * tensor.stride[dimension] : 0;
+    uint64 bytes = span_of(tensor, scalar_size);
     return {tensor, bytes / scalar_size, bytes};
 }
 

@@ -1,0 +1,69 @@
+"""Finds a plain read, change and write of one element, which loses updates if several threads make it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kbuild.compiler.analysis.uniformity import inputs_of
+from kbuild.compiler.indices.accesses import Access, Uses
+from kbuild.compiler.indices.dependence import Dependence
+from kbuild.compiler.indices.facts import Facts
+from kbuild.compiler.indices.launch import launch_index
+from kbuild.compiler.indices.ranges import is_integer
+from kbuild.compiler.indices.terms import Term
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import Value
+from kbuild.diagnostics import Diagnostic
+
+CURE = "use an atomic operation, such as `InterlockedAdd`"
+
+
+class Update(NamedTuple):
+    store: Access
+    name: str
+    is_private: Term  # the condition under which no two threads make it to one element
+
+
+def find_updates(facts: Facts, uses: Uses) -> tuple[list[Update], list[Diagnostic]]:
+    """The updates, and a warning for each whose element comes from data. A kernel that may hold a lock has none."""
+    updates, warnings = [], []
+    used = {operand for op in facts.sites for operand in op.operands}
+    if any(
+        op.kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.TEXT) and not used.isdisjoint(op.results)
+        for op in facts.sites
+    ):
+        return [], []
+    for use in uses.values():
+        loads = {access.op.result: access for access in use.accesses if access.kind == "read"}
+        for store in (access for access in use.accesses if access.kind == "write" and loads):
+            sources = [loads[each] for each in inputs_of(store.op.operands[1:]) if each in loads]
+            if not any(_is_same_place(facts, load, store) for load in sources):
+                continue
+            dependence = Dependence(facts, [store])
+            updates.append(Update(store, use.name, dependence.threads_never_meet))
+            if facts.indices and not dependence.tells_threads_apart and any(map(_is_loaded_by_thread, store.atoms)):
+                message = f"threads that choose the same element of `{use.name}` lose each other's updates"
+                warnings.append(
+                    Diagnostic(
+                        message, store.op.span, f"{CURE}, unless the subscripts never repeat", severity="warning"
+                    )
+                )
+    return updates, warnings
+
+
+def _is_same_place(facts: Facts, load: Access, store: Access) -> bool:
+    """Whether the load is of the stored scalar, and not a value that all threads read before a barrier."""
+    first, last = facts.sites[load.op].position, facts.sites[store.op].position
+    is_parted = any(op.kind.cooperates and first < site.position < last for op, site in facts.sites.items())
+    return (load.subscripts, load.component) == (store.subscripts, store.component) and not is_parted
+
+
+def _is_loaded_by_thread(value: Value) -> bool:
+    """Whether it comes from memory that different threads read at different places."""
+    loads = [each.op for each in inputs_of([value]) if each.op and each.op.kind is ops.LOAD]
+    return any(
+        launch_index(each) or each.op is None or _is_loaded_by_thread(each)
+        for load in loads
+        for each in inputs_of(load.operands)
+        if is_integer(each.type)
+    )

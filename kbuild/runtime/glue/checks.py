@@ -1,0 +1,42 @@
+"""What the compiler has left about one source's bounds checks."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+from functools import cache
+from typing import Any, NamedTuple
+
+_UNITS = {-1: "scalars", -2: "bytes"}  # in place of a dimension
+
+
+class Site(NamedTuple):
+    subject: str
+    dimension: int
+    file: str
+    line: int
+    column: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}:{self.column}"
+
+    @property
+    def fact(self) -> str:
+        """The words between an index and the size that it is not below."""
+        if self.dimension in _UNITS:
+            unit = _UNITS[self.dimension]
+            return f" is out of bounds for a pointer into `{self.subject}`, whose offset in {unit} must be below "
+        return f" is out of bounds for dimension {self.dimension} of `{self.subject}`, whose size is "
+
+
+class Checks(NamedTuple):
+    tolerant: bool  # whether a fault is only a warning
+    checked: bool
+    sites: list[Site]
+    inquiries: list[dict[str, Any]]
+
+
+@cache
+def checks_at(address: int) -> Checks:
+    found = json.loads(ctypes.string_at(address))
+    return Checks(**found | {"sites": [Site(*each) for each in found["sites"]]})

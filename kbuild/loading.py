@@ -1,7 +1,8 @@
-"""`kbuild.load`: one Slang file, built in the cache and imported."""
+"""`kbuild.load`: Slang code or a project, built in the cache and imported."""
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import sys
 import warnings
@@ -9,10 +10,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
-from kbuild.compiler.options import BACKENDS, Backend, BoundsChecks
+import torch
+
+from kbuild.compiler.options import BACKENDS, Backend, BoundsChecks, EntryPoint
 from kbuild.diagnostics import UserError, error, os_diagnostic
 from kbuild.engine.atomic_files import write_if_changed
 from kbuild.engine.cache import mark_used, note_growth, private_folder
@@ -25,23 +28,28 @@ from kbuild.plan.defines import DefineValue, define_text, require_define_name
 from kbuild.plan.extension import ABIS, MATRIX_LAYOUTS, Abi, Config, Extension, require_slang
 from kbuild.plan.plan import build_extensions
 from kbuild.plan.snapshots import Snapshot
+from kbuild.runtime import glue
 from kbuild.runtime.glue import borrow_cpu_code, open_module
 from kbuild.runtime.glue.driver import driver_shortfall
 from kbuild.runtime.glue.origins import Reduced
-from kbuild.toolchain.archs import parse_archs, visible_gpus
+from kbuild.toolchain.archs import Arch, parse_archs, visible_gpus
 from kbuild.toolchain.cuda import Nvcc
 from kbuild.toolchain.cuda_versions import oldest_driver
 from kbuild.toolchain.processors import own_instruction_sets
 
 StrPath = str | os.PathLike[str]
 
+_NAMESPACE = "kbuild"  # of loaded operators, in `torch.ops`
+
 _modules: dict[Path, ModuleType] = {}
 _pickled: dict[str, ModuleType] = {}  # by the names that their pickles hold
 
 
 def load(
-    path: StrPath,
+    path: StrPath | None = None,
     *,
+    source: str | None = None,
+    entry_points: Mapping[str, Mapping[str, Any]] | None = None,
     defines: Mapping[str, DefineValue] | None = None,
     include_dirs: Iterable[StrPath] | None = None,
     fast_math: bool = False,
@@ -56,8 +64,9 @@ def load(
     nvcc_flags: Sequence[str] = (),
     verbose: bool = False,
 ) -> ModuleType:
-    """Builds a Slang file, unless the cache has it as it now stands, and returns its module.
+    """Builds a Slang file or `source` text, unless the cache has it as it now stands, and returns its module.
 
+    `entry_points` has the manifest's table for each. For a folder with a manifest, this returns the project's package.
     By default it is built for this machine's GPUs, and for the CPU if there are none or once it is first run there.
     An error in the file or the toolchain raises `kbuild.UserError`, which is a RuntimeError.
     """
@@ -74,19 +83,31 @@ def load(
     if backends is not None and (not backends or not set(backends) <= set(BACKENDS)):
         raise ValueError(f"backends must be chosen from {BACKENDS}, not {backends!r}")
 
-    source = Path(path).absolute()
-    require_slang(source)
+    if (path is None) == (source is None):
+        raise TypeError("load takes either a path or `source`")
+    file = _source_file(source or "") if path is None else Path(path).absolute()
+    gpus = tuple(visible_gpus()) if backends is None or "cuda" in backends else ()
+    if file.is_dir():
+        own = (entry_points, defines, include_dirs, fast_math, abi != "stable", line_info, nvcc_flags, not optimise)
+        if any(own) or bounds_checks is not True or matrix_layout != MATRIX_LAYOUTS[0]:
+            raise TypeError(
+                "a project's manifest has its settings: load takes only `backends`, `cuda_archs` and `checked`"
+            )
+        archs = tuple(parse_archs(" ".join(cuda_archs or ()))) or gpus
+        return _load_project(file, backends or (() if gpus else ("cpu",)), archs, bool(checked), Messages(verbose))
+    require_slang(file)
+    tables = _plain_tables(entry_points or {})
     for name in defines or {}:
         require_define_name(name)
     extension = Extension(
-        source.stem,
-        source.stem,
-        (source,),
+        f"{_NAMESPACE}.{file.stem}",
+        file.stem,
+        (file,),
         tuple(sorted((name, define_text(value)) for name, value in (defines or {}).items())),
         tuple(str(Path(folder).absolute()) for folder in include_dirs or ()),
         abi,
+        _read_entry_points(tables),
     )
-    gpus = tuple(visible_gpus()) if backends is None or "cuda" in backends else ()
     config = Config(
         backends=tuple(each for each in BACKENDS if each in (backends or ["cuda" if gpus else "cpu"])),
         cuda_archs=tuple(parse_archs(" ".join(cuda_archs or ()))),
@@ -105,6 +126,7 @@ def load(
         "defines": dict(extension.defines),
         "include_dirs": extension.include_dirs,
         "abi": abi,
+        "entry_points": tables,
         "bounds_checks": bounds_checks,
         "backends": backends and tuple(backends),
         "cuda_archs": tuple(cuda_archs or ()),
@@ -122,6 +144,57 @@ def load(
     return module
 
 
+def _source_file(text: str) -> Path:
+    folder = private_folder("load") / digest_of(text)
+    write_if_changed(folder / "source.slang", text.encode())
+    mark_used(folder)
+    return folder / "source.slang"
+
+
+def _plain_tables(entry_points: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    """The tables with only what TOML can hold. A dtype and a function go by their names."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: plain(member) for key, member in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        if isinstance(value, torch.dtype):
+            return str(value).removeprefix("torch.")
+        if isinstance(value, FunctionType):
+            return f"{value.__module__}:{value.__qualname__}"
+        if not isinstance(value, str | int | float):
+            raise TypeError(f"entry_points holds what a manifest does, and not {value!r}")
+        return value
+
+    if not (isinstance(entry_points, Mapping) and all(isinstance(table, Mapping) for table in entry_points.values())):
+        raise TypeError('entry_points must have a dict for each name, as in {"gelu": {}}')
+    return {name: plain(table) for name, table in entry_points.items()}
+
+
+def _read_entry_points(tables: Mapping[str, Mapping[str, Any]]) -> tuple[EntryPoint, ...]:
+    if not tables:
+        return ()
+    from kbuild.manifest.entry_points import from_tables  # raw kernels need not import the manifest's reader
+
+    return from_tables(tables)
+
+
+def _load_project(
+    root: Path, backends: Sequence[str], archs: Sequence[Arch], checked: bool, messages: Messages
+) -> ModuleType:
+    from kbuild.package.building import Overrides
+    from kbuild.package.importing import import_project
+
+    try:
+        package = import_project(root, Overrides(backends, archs, checked), messages)
+    except OSError as problem:
+        raise UserError(os_diagnostic(problem)) from None
+    for diagnostic in messages.warnings:
+        warnings.warn(str(diagnostic), stacklevel=3)
+    return package
+
+
 def _for_the_cpu(
     extension: Extension, config: Config, snapshot: Snapshot, options: dict[str, Any], verbose: bool
 ) -> ModuleType:
@@ -132,7 +205,7 @@ def _for_the_cpu(
         with _built(same, config, Messages(verbose)) as workspace:
             if Snapshot.of(workspace, same).texts != snapshot.texts:
                 raise error(f"a file that {extension.sources[0].name} needs has changed", help="load it again")
-            return _import(workspace, same, snapshot, options)
+            return _import(workspace, same._replace(entry_points=()), snapshot, options)
 
 
 def load_pickled(name: str, path: str, options: dict[str, Any], files: dict[str, bytes | None]) -> ModuleType:
@@ -147,8 +220,9 @@ def load_pickled(name: str, path: str, options: dict[str, Any], files: dict[str,
 
 @contextmanager
 def _built(extension: Extension, config: Config, messages: Messages) -> Iterator[Workspace]:
+    names = [each.name.text for each in extension.entry_points]
     try:
-        folder = private_folder("load") / digest_of(extension, config, sys.prefix)
+        folder = private_folder("load") / digest_of(extension._replace(entry_points=()), names, config, sys.prefix)
         with open_workspace(folder, extension.sources[0].parent, messages) as workspace:
             try:
                 context = Context(workspace, config, 'backends=["cpu"]')
@@ -180,9 +254,12 @@ def _import(
 
     `texts` are sources that more will be built from, which the library therefore does not stand for.
     """
-    name = digest_of(workspace.digests.file(extension.library), texts)
+    operators = (workspace.folder / extension.operators).read_text(encoding="utf-8") if extension.entry_points else ""
+    name = digest_of(workspace.digests.file(extension.library), texts, operators)
     path = workspace.folder / "loaded" / f"{name}.so"
     if path in _modules:
+        for entry_point in extension.entry_points:
+            getattr(_modules[path], entry_point.name.text)._operator.take_name()
         return _modules[path]
 
     def reduce() -> Reduced:
@@ -194,7 +271,18 @@ def _import(
     for older in path.parent.iterdir():
         if older != path:
             older.unlink()
-    module = _modules[path] = open_module(extension.name, str(path), reduce)
+    generated = _import_operators(path.with_suffix(".py"), operators) if operators else None
+    module = _modules[path] = open_module(extension.label, str(path), reduce, generated)
+    return module
+
+
+def _import_operators(path: Path, text: str) -> ModuleType:
+    """Imports the description of a library's operators. A wheel has its own copy of the glue, and this has kbuild's."""
+    write_if_changed(path, text.replace("\nfrom ._kbuild", f"\nfrom {glue.__name__}").encode())
+    spec = importlib.util.spec_from_file_location(f"_kbuild_operators_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module
 
 

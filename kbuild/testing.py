@@ -146,12 +146,20 @@ class _Trial:
 
     def tolerances(self, least: float, *dtypes: torch.dtype) -> tuple[float, float]:
         rtol, atol = torch.testing._comparison.default_tolerances(*dtypes)
+        for limits in (torch.finfo(dtype) for dtype in dtypes if _is_8_bit_float(dtype)):  # the next number is close
+            rtol, atol = max(rtol, limits.eps), max(atol, limits.eps * limits.tiny)
         rtol = max(rtol, least) if self.rtol is None else self.rtol
         atol = max(atol, least) if self.atol is None else self.atol
         return rtol, atol
 
     def compare(self, subject: str, actual: Any, expected: Any, least: float = 0) -> None:
         rtol, atol = self.tolerances(least, torch.as_tensor(actual).dtype)
+        if (
+            torch.is_tensor(actual)
+            and _is_8_bit_float(actual.dtype)
+            and getattr(expected, "dtype", None) is actual.dtype
+        ):
+            actual, expected = actual.float(), expected.float()
         try:
             torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
         except AssertionError as problem:
@@ -302,7 +310,11 @@ class _Trial:
             dtypes = [value.dtype for value in flat if torch.is_tensor(value)]
             rtol, atol = torch.testing._comparison.default_tolerances(*dtypes, torch.float32)
             rtol, atol = max(rtol, self.rtol or _GRADIENT_TOLERANCE), max(atol, self.atol or _GRADIENT_TOLERANCE)
-            outcomes = torch.library.opcheck(op, flat, raise_exception=False, rtol=rtol, atol=atol)
+            tests = ["test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+            # torch can neither compare 8-bit floats within a tolerance nor add them up.
+            if op in recorder.with_8_bit_floats:
+                tests = tests[1:3]
+            outcomes = torch.library.opcheck(op, flat, test_utils=tests, raise_exception=False, rtol=rtol, atol=atol)
             for test, outcome in outcomes.items():
                 if isinstance(outcome, Exception):
                     raise self.failure(f"opcheck's {test} of {op.name()}", outcome) from outcome
@@ -313,11 +325,20 @@ class _Recorder(TorchFunctionMode):
 
     def __init__(self) -> None:
         self.calls: dict[Any, tuple[Any, ...]] = {}
+        self.with_8_bit_floats: set[Any] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if hasattr(func, "_kbuild_library") and func not in self.calls and not kwargs:
             self.calls[func] = tuple(_for_opcheck(value) if torch.is_tensor(value) else value for value in args)
-        return func(*args, **kwargs or {})
+        result = func(*args, **kwargs or {})
+        tensors = filter(torch.is_tensor, pytree.tree_leaves((args, result))) if func in self.calls else ()
+        if any(_is_8_bit_float(tensor.dtype) for tensor in tensors):
+            self.with_8_bit_floats.add(func)
+        return result
+
+
+def _is_8_bit_float(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
 
 
 def _for_opcheck(tensor: torch.Tensor) -> torch.Tensor:

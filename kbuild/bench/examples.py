@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,17 +18,20 @@ from kbuild.runtime.glue.descriptions import Layout
 
 _GUESSED_WORK = 1 << 24
 _GUESSED_FLOAT = 0.5
+_TENSORS = ("tensor", "tensor_or_number")
+_GUESSED_ROW = 1024
 _TENSOR_KEYS = ("shape", "low", "high")
 
 
 def from_function(example: Node, function: Any, device: str) -> list[Any]:
-    """The operator's arguments, from an `example` that is "module:function"."""
+    """The flat arguments, from an `example` that is "module:function"."""
     module, _, name = example.value.partition(":")
     if not (name.isidentifier() and all(map(str.isidentifier, module.split(".")))):
         raise error("`example` must name a function", example.span, 'write "module:function", or a table of arguments')
     try:
         given = getattr(importlib.import_module(module), name)()
-        return list(function.arguments(*pytree.tree_map_only(torch.Tensor, lambda x: x.detach().to(device), given)))
+        moved = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().to(device), given)
+        return list(function._operator.description.define(*[function._operator.flatten] * 2)(*moved))
     except Exception as problem:
         raise error(f"this example failed: {type(problem).__name__}: {problem}", example.span) from None
 
@@ -35,29 +39,53 @@ def from_function(example: Node, function: Any, device: str) -> list[Any]:
 def from_table(example: Node, operator: Any, instance: int, device: str) -> list[Any]:
     dtypes = iter(operator.dtypes[instance])
 
-    def fields(table: Node, layouts: Sequence[Layout]) -> list[Any]:
+    def fields(table: Node, layouts: Sequence[Layout], defaults: Mapping[str, Any]) -> list[Any]:
         table.has(dict)
         table.allow([layout.name for layout in layouts])
-        return [value(table.require(layout.name), layout) for layout in layouts]
+        return [field(table, layout, defaults) for layout in layouts]
+
+    def field(table: Node, layout: Layout, defaults: Mapping[str, Any]) -> Any:
+        if layout.name == operator.seed_name and table is example:
+            return torch.zeros(2, dtype=next(dtypes), device=device)
+        if table.child(layout.name).value is None and layout.name in defaults:
+            skip(layout)
+            return defaults[layout.name]
+        return value(table.child(layout.name) if layout.form == "optional" else table.require(layout.name), layout)
+
+    def skip(layout: Layout) -> None:
+        for leaf in _leaves([layout]):
+            if leaf.form in _TENSORS:
+                next(dtypes)
 
     def value(node: Node, layout: Layout) -> Any:
         if node.errors:
             raise UserError(*node.errors)
-        if layout.form == "tensor":
-            return _tensor(node, next(dtypes), device)
-        if layout.form == "struct":
-            return fields(node, layout.members)
-        if layout.form == "number":
+        if layout.form == "optional":
+            if node.value is not None:
+                return value(node, layout.members[0])
+            skip(layout)
+            return None
+        if layout.form in _TENSORS:
+            dtype, is_number = next(dtypes), layout.form != "tensor" and isinstance(node.value, int | float)
+            return node.value if is_number else _tensor(node, dtype, device)
+        if layout.form == "record":
+            return fields(node, layout.members, {})
+        if layout.form == "scalar":
             return node.value if node.has(int, float, bool) else None
         items = node.items()
         if len(items) != layout.length:
             raise error(f"`{node.name}` is a {layout.type_name}, so it takes an array of {layout.length}", node.span)
         return [value(item, layout.members[0]) for item in items]
 
-    values = fields(example, operator.parameters)
+    values = fields(example, operator.parameters, _defaults(operator))
     if example.errors:
         raise UserError(*example.errors)
-    return list(operator.arguments_of(*values))
+    return list(operator.flatten(*values))
+
+
+def _defaults(operator: Any) -> dict[str, Any]:
+    declared = inspect.signature(operator.description.define(None, None)).parameters.values()
+    return {each.name: each.default for each in declared if each.default is not each.empty}
 
 
 def _tensor(node: Node, dtype: torch.dtype, device: str) -> torch.Tensor:
@@ -110,6 +138,37 @@ def guessed(bounds: Sequence[Bounds], operator: Any, instance: int, device: str)
     return [torch.rand_like(each, device=device) if isinstance(each, torch.Tensor) else each for each in flat]
 
 
+def guessed_for_plain(operator: Any, instance: int, device: str) -> list[Any]:
+    """Arguments for a plain function of floats. The first tensor's positions share each of the other views."""
+    defaults = _defaults(operator)
+    flat: list[Any] = []
+    slots = {
+        slot.position: (slot, dtype) for slot, dtype in zip(operator.inputs, operator.dtypes[instance], strict=True)
+    }
+    widest = max((slot.slice_rank or 0 for slot in operator.inputs if slot.name != operator.seed_name), default=0)
+    if widest > 1 or operator.nests:
+        raise error("it takes more than scalars and rows")
+    for position, layout in enumerate(operator.parameters):
+        slot, dtype = slots.get(position, (None, None))
+        if slot and slot.name == operator.seed_name:
+            flat.append(torch.zeros(2, dtype=dtype, device=device))
+        elif layout.name in defaults and not slot:
+            flat.append(defaults[layout.name])
+        elif slot and dtype and dtype.is_floating_point and slot.slice_rank is not None:
+            shape = [_GUESSED_WORK // _GUESSED_ROW**widest, *[_GUESSED_ROW] * slot.slice_rank]
+            is_shared = slot.slice_rank and flat and not slot.mutated
+            flat.append(torch.rand(shape[1:] if is_shared else shape, device=device).to(dtype))
+        elif operator.description.arguments[position][0].startswith("float"):
+            flat.append(_GUESSED_FLOAT)
+        else:
+            raise error(f"`{layout.name}` is not a float, so it may be a size or a subscript")
+    try:
+        operator.entry_points[instance](*(each.clone() if torch.is_tensor(each) else each for each in flat))
+    except (RuntimeError, IndexError) as problem:
+        raise error("rows of one length are rejected", None, None, Note(str(problem))) from None
+    return flat
+
+
 def _least_shape(name: str, needs: Sequence[tuple[Dimension, Dimension | int]]) -> list[int | None]:
     """The smallest shape that a tensor may have, with None for a size that is free."""
     columns: dict[int, list[Dimension | int]] = {}
@@ -125,7 +184,7 @@ def _least_shape(name: str, needs: Sequence[tuple[Dimension, Dimension | int]]) 
 def _guessed_numbers(operator: Any) -> Iterator[Any]:
     """A guess for each of the operator's arguments, with None for each tensor."""
     lengths = (layout.listed for layout in _leaves(operator.parameters))
-    for (type, name), length in zip(operator.description.arguments, lengths, strict=True):
+    for (type, name), length in zip(operator.description.arguments, lengths, strict=False):
         if not type.startswith(("Tensor", "float")):
             raise error(f"`{name}` is not a float, so it may be a size or a subscript")
         yield None if type.startswith("Tensor") else [_GUESSED_FLOAT] * length if length else _GUESSED_FLOAT
@@ -134,4 +193,5 @@ def _guessed_numbers(operator: Any) -> Iterator[Any]:
 def _leaves(layouts: Sequence[Layout]) -> Iterator[Layout]:
     """The layout of each of the operator's arguments."""
     for layout in layouts:
-        yield from [layout] if layout.listed or not layout.members else _leaves(layout.members * (layout.length or 1))
+        count = layout.length if layout.form == "sequence" else 1
+        yield from [layout] if layout.listed or not layout.members else _leaves(layout.members * count)

@@ -111,6 +111,8 @@ class _Session:
         if example.value is not None:
             return examples.from_table(example, operator, instance, device)
         try:
+            if operator.description.is_plain:
+                return examples.guessed_for_plain(operator, instance, device)
             return examples.guessed(self._bounds(entry, operator, instance), operator, instance, device)
         except UserError as problem:
             raise _NoGuess(*problem.diagnostics) from None
@@ -128,9 +130,12 @@ class _Session:
     def _both_ways(self, entry: _Entry, function: Any, flat: list[Any], device: str) -> Iterator[Timing]:
         operator, autograd = function._operator, function._operator.autograd
         instance, rates = operator.choose(flat), self.results.copy_gigabytes_per_second
-        dtypes = entry.table.child("dtypes").strings()
-        name = f"{entry.name}[{dtypes[instance].value}]" if len(dtypes) > 1 else entry.name
-        shapes = {slot.name: list(flat[slot.position].shape) for slot in operator.inputs}
+        kernel = operator.description.instances[instance].kernel
+        name = entry.name + kernel[kernel.index("[") :] if len(operator.entry_points) > 1 else entry.name
+        given = [
+            slot for slot in operator.inputs if torch.is_tensor(flat[slot.position]) and slot.name != operator.seed_name
+        ]
+        shapes = {slot.name: list(flat[slot.position].shape) for slot in given}
         if device not in rates:
             rates[device] = copy_rate(device) / 1e9
 
@@ -140,8 +145,9 @@ class _Session:
             return Timing(name, direction, device, shapes, guessed, seconds * 1e6, moved, rate, rate / rates[device])
 
         # Each call sees the same data, since only that is known to be safe.
-        originals = [(flat[slot.position], flat[slot.position].clone()) for slot in operator.inputs if slot.mutated]
-        arguments = operator.nest(flat)
+        originals = [(flat[slot.position], flat[slot.position].clone()) for slot in given if slot.mutated]
+        values = zip(operator.parameters, operator.nest(flat), strict=True)
+        arguments = [value for layout, value in values if layout.name != operator.seed_name]
         outputs: list[torch.Tensor] = []
 
         def restore() -> None:
@@ -154,16 +160,18 @@ class _Session:
             outputs.extend(result if isinstance(result, tuple) else [] if result is None else [result])
 
         seconds = median_seconds(device, restore, forward)
-        inputs = [flat[slot.position] for slot in operator.inputs]
+        inputs = [flat[slot.position] for slot in given]
         yield timing("forward", seconds, [*inputs, *(tensor for tensor, _ in originals), *outputs])
 
-        sources = [flat[slot.position].requires_grad_() for slot in autograd.sources if not slot.no_gradient]
+        sources = [
+            flat[slot.position].requires_grad_() for slot in given if slot.differentiable and not slot.no_gradient
+        ]
         if sources and autograd.results:
             restore()
             forward()
             results = [outputs[slot.position] for slot in autograd.results]
             seeds = [torch.randn_like(result) for result in results]
-            saved = [flat[slot.position] for slot in autograd.saved_inputs]
+            saved = [flat[slot.position] for slot in autograd.saved_inputs if slot in given]
             saved += [outputs[slot.position] for slot in autograd.saved_outputs]
 
             def backward() -> None:

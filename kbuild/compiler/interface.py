@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.access import Access, AccessAnalysis, with_any_rank
-from kbuild.compiler.analysis.paths import TensorPath
+from kbuild.compiler.analysis.access import Access, AccessAnalysis, TensorAccess, with_any_rank
+from kbuild.compiler.analysis.paths import TensorPath, name_at
 from kbuild.compiler.indices.terms import Term
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module
+from kbuild.compiler.ir.positions import Positions, Slice, positions_of
 from kbuild.compiler.ir.printer import print_function
 from kbuild.compiler.ir.rewriter import callees
 from kbuild.compiler.ir.types import VOID, Field, Role, Sequence, Struct, Type
@@ -34,6 +35,14 @@ class Routine(NamedTuple):
     file: str
     digest: str  # of its code: equal in each source that imports it
     first_values: tuple[tuple[int, ...], ...] = ()  # as in `Function`
+    defaults: Mapping[str, object] = {}  # likewise
+    # Of a plain function's kernel or entry point. The latter's tensors have other paths, so they go by name.
+    positions: Positions | None = None
+    slices: Mapping[str, Slice] = {}
+    slides: bool = False  # whether its grid may pass CUDA's limits in y and z
+
+    def slice_of(self, tensor: TensorAccess) -> Slice | None:
+        return self.slices.get(tensor.name)
 
 
 class Interface(NamedTuple):
@@ -79,6 +88,9 @@ def describe(module: Module, symbol: str, covers: dict[Function, dict[TensorPath
             file=function.span.source.name if function.span else "",
             digest=digests[function],
             first_values=function.first_values,
+            defaults=function.defaults,
+            positions=positions_of(function),
+            slices=_slices_by_name(function),
         )
         for index, function in enumerate(functions)
     )
@@ -87,6 +99,11 @@ def describe(module: Module, symbol: str, covers: dict[Function, dict[TensorPath
         _collect(type, mentioned)
     named = (type for type in mentioned if isinstance(type, Struct) and type.role is Role.PLAIN and type.python_name)
     return Interface(symbol, routines, tuple(named))
+
+
+def _slices_by_name(function: Function) -> dict[str, Slice]:
+    positions = positions_of(function)
+    return {name_at(function, path): each for path, each in positions.slices.items()} if positions else {}
 
 
 def _signature_types(function: Function) -> list[Type]:

@@ -11,7 +11,7 @@ BACKENDS: tuple[Backend, ...] = ("cuda", "cpu")
 BoundsChecks = bool | Literal["warn"]
 DTYPES = (
     *("float32", "float64", "float16", "bfloat16", "int8", "int16", "int32", "int64"),
-    *("uint8", "uint16", "uint32", "uint64", "bool"),
+    *("uint8", "uint16", "uint32", "uint64", "bool", "float8_e4m3fn", "float8_e5m2"),
 )
 STAGES = ("ast", "ir", "cuda", "cpu", "torch", "header", "block")
 
@@ -23,10 +23,17 @@ class Options(NamedTuple):
     checked: bool = False
     line_info: bool = False  # `#line` directives, which make a moved line recompile
     optimise: bool = True  # whether kernels get faster variants
-    instances: tuple[tuple[str, str], ...] = ()  # the name of a generic kernel, and a dtype to build it for
+    instances: tuple[
+        tuple[str, str], ...
+    ] = ()  # the name of a generic kernel, and dtypes to build it for, joined by commas
     entry_kernels: tuple[str, ...] = ()  # the names of those that entry points launch
+    plain_functions: tuple[str, ...] = ()  # those of them whose entry points give no launch
     row_major: bool = False  # whether that is how matrices lie in memory, unless they are marked
     bounds_checks: BoundsChecks = True
+
+    def is_entry_kernel(self, name: str) -> bool:
+        """Whether an entry point launches the kernel, which may be an instance or a derivative."""
+        return name.partition(".")[0].partition("[")[0] in self.entry_kernels
 
     @property
     def checks_bounds(self) -> bool:
@@ -66,7 +73,7 @@ class Output(NamedTuple):
 
 
 class EntryPoint(NamedTuple):
-    """A manifest's entry point, its expressions still text. It has `threads` or `grid`; the other is empty."""
+    """A manifest's entry point, its expressions still text. That of a kernel has `threads` or `grid`."""
 
     name: Located
     kernel: Located
@@ -76,9 +83,11 @@ class EntryPoint(NamedTuple):
     block: tuple[Located, ...] = ()
     bind: tuple[tuple[Located, Located], ...] = ()  # (parameter, expression)
     require: tuple[Located, ...] = ()
-    dtypes: tuple[Located, ...] = ()  # of a generic kernel
+    dtypes: tuple[Located, ...] = ()  # of a generic kernel: those of each instance, joined by commas
     fully_written: tuple[Located, ...] = ()  # outputs that need no zeros
     operator: str = ""  # its name in `torch.ops`, where that cannot be `name`
+    backward: EntryPoint | None = None  # with no outputs; it has this one's launch unless it gives its own
+    python_backward: Located | None = None  # as `module:function`
     # Of a hand-written CUDA kernel:
     shared_memory: Located | None = None  # in bytes
     cpu: Located | None = None  # the C++ function that stands in for it
@@ -86,4 +95,7 @@ class EntryPoint(NamedTuple):
     constants: tuple[Located, ...] = ()  # `__constant__` variables, which become further parameters
     gradients: tuple[tuple[Located, Located], ...] = ()  # of a backward kernel: (forward parameter, its own)
     cooperative: bool = False
-    backward: EntryPoint | None = None  # with no outputs; it has this one's launch unless it gives its own
+
+    @property
+    def has_launch(self) -> bool:
+        return bool(self.threads or self.grid)

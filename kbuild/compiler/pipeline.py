@@ -27,6 +27,7 @@ from kbuild.diagnostics import Diagnostic, Remark, UserError, error
 
 # The passes, in order. A source goes through MODULE_PASSES once, and then through DEVICE_PASSES for each back end.
 
+ELABORATIONS = (common.add_plain_kernels, common.differentiate, common.measure_views)
 SIMPLIFICATIONS = (
     common.localise_statics,
     common.keep_primal,
@@ -35,7 +36,7 @@ SIMPLIFICATIONS = (
     common.remove_dead_zeros,
 )
 MODULE_PASSES = (
-    common.differentiate,
+    *ELABORATIONS,
     common.add_plain_backwards,
     *SIMPLIFICATIONS,
     common.add_shortcuts,
@@ -54,6 +55,7 @@ _FOR_ANY_DEVICE = (
     device.shorten_subscripts,
     device.watch_races,
     bounds.check_subscripts,
+    device.batch_positions,
 )
 DEVICE_PASSES = {
     "cuda": (
@@ -63,7 +65,9 @@ DEVICE_PASSES = {
         cuda.reconverge_loops,
         cuda.choose_schedules,
         cuda.make_variants,
+        cuda.bundle_calls,
         cuda.add_lane_masks,
+        cuda.slide_grid,
     ),
     "cpu": (*_FOR_ANY_DEVICE, cpu.choose_schedule, cpu.vectorise, cpu.split_at_barriers),
 }
@@ -114,7 +118,7 @@ def device_code(program: Program, target: Backend, symbol: str) -> DeviceCode:
 
 @on_deep_stack
 def check_source(path: Path, options: Options, files: Files) -> Checked:
-    program = run_passes(read_program(path, options, files), [common.differentiate])
+    program = run_passes(read_program(path, options, files), ELABORATIONS)
     return Checked(describe(program.module, "kb", {}), tuple(program.warnings))
 
 
@@ -141,7 +145,7 @@ def compile_source(path: Path, options: Options, files: Files, symbol: str) -> U
 
 @on_deep_stack
 def kernels_of(path: Path, options: Options, files: Files) -> list[Function]:
-    return run_passes(read_program(path, options, files), [common.differentiate, *SIMPLIFICATIONS]).kernels()
+    return run_passes(read_program(path, options, files), [*ELABORATIONS, *SIMPLIFICATIONS]).kernels()
 
 
 @on_deep_stack
@@ -150,7 +154,8 @@ def compile_header(path: Path, options: Options, files: Files, name: str | None 
     from kbuild.compiler.lowering.exports import make_entries
     from kbuild.compiler.targets.header.printer import emit_header  # most builds need not import these
 
-    program = read_program(path, options._replace(checked=False, optimise=False, bounds_checks=False), files)
+    options = options._replace(checked=False, optimise=False, bounds_checks=False, plain_functions=())
+    program = read_program(path, options, files)
     exports = make_entries(program)
     run_passes(program, SIMPLIFICATIONS)
     entries = run_passes(device.for_device(program, "cuda"), [*_FOR_ANY_DEVICE, cuda.add_lane_masks])
@@ -178,7 +183,7 @@ def emit_stage(path: Path, stage: str, options: Options, files: Files, block: Bl
     if stage == "header":
         return compile_header(path, options, files).text
     if stage == "block":
-        return _compile_block(read_program(path, options, files), block or BlockOptions())
+        return _compile_block(read_program(path, options._replace(plain_functions=()), files), block or BlockOptions())
     unit = compile_source(path, options, files, "kb")
     return {"cuda": unit.cuda, "cpu": unit.cpu, "torch": unit.host}[stage] or ""
 

@@ -133,7 +133,10 @@ def in_order(errors: list[Diagnostic]) -> list[Diagnostic]:
 def read_document(path: Path, errors: list[Diagnostic]) -> Node:
     if path.stat().st_size > MAX_BYTES:
         raise error(f"{path.name} is larger than the limit of {MAX_BYTES >> 20} MiB")
-    source = Source(path.name, path.read_text(encoding="utf-8-sig", errors="replace"))
+    return parse_document(Source(path.name, path.read_text(encoding="utf-8-sig", errors="replace")), errors)
+
+
+def parse_document(source: Source, errors: list[Diagnostic]) -> Node:
     source.require_text("\0\ufffd")
     too_deep = error(f"values are nested more than {MAX_NESTING} deep", Span(source, 0, 0))
     try:

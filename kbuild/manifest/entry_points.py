@@ -2,21 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from kbuild.compiler.options import DTYPES, EntryPoint, Located, Output
-from kbuild.manifest.document import Node
+from kbuild.diagnostics import Diagnostic, Source, UserError
+from kbuild.manifest.document import Node, in_order, parse_document
+from kbuild.manifest.toml_text import table_text
 
 _KEYS = ("kernel", "outputs", "threads", "grid", "block", "bind", "require", "dtypes", "fully-written")
 _BARE_KEYS = ("shared-memory", "cpu", "backward", "optional", "constants", "cooperative")
 _BACKWARD_KEYS = ("kernel", "threads", "grid", "block", "bind", "shared-memory", "cpu", "gradients", "cooperative")
 
 
+def from_tables(tables: Mapping[str, Mapping[str, Any]]) -> tuple[EntryPoint, ...]:
+    """Entry points from Python's dicts. They are read as TOML, so that an error has a line to show."""
+    errors: list[Diagnostic] = []
+    text = "\n".join(table_text([name], table) for name, table in tables.items())
+    entry_points = tuple(map(read_entry_point, parse_document(Source("<entry_points>", text), errors).entries()))
+    if errors:
+        raise UserError(*in_order(errors))
+    return entry_points
+
+
 def read_entry_point(table: Node) -> EntryPoint:
     table.allow((*_KEYS, *_BARE_KEYS, "example"))
     table.child("example").has(dict, str)  # `kbuild bench` reads it
-    if table.child("grid").value is None:
-        table.require("threads", "say how many threads to launch, or give `grid` to count blocks")
-    entry_point = _read(table)
-    return entry_point._replace(backward=_backward(table.child("backward"), entry_point))
+    entry_point, backward = _read(table), table.child("backward")
+    if isinstance(backward.value, str) and ":" in backward.value.replace("::", ""):
+        return entry_point._replace(python_backward=_python_function(backward))
+    return entry_point._replace(backward=_backward(backward, entry_point))
+
+
+def _python_function(node: Node) -> Located:
+    module, _, name = node.value.partition(":")
+    if not all(map(str.isidentifier, [*module.split("."), *name.split(".")])):
+        node.add_error("this is not the name of a Python function", 'write "package.module:function"')
+    return _expression(node)
 
 
 def _backward(node: Node, forward: EntryPoint) -> EntryPoint | None:
@@ -28,7 +50,7 @@ def _backward(node: Node, forward: EntryPoint) -> EntryPoint | None:
         node.allow(_BACKWARD_KEYS)
         node.require("kernel")
         own = _read(node)._replace(name=forward.name)
-    if own.threads or own.grid:
+    if own.has_launch:
         return own
     block, shared_memory = own.block or forward.block, own.shared_memory or forward.shared_memory
     return own._replace(threads=forward.threads, grid=forward.grid, block=block, shared_memory=shared_memory)
@@ -70,7 +92,11 @@ def _expression(node: Node) -> Located:
 def _dtypes(node: Node) -> tuple[Located, ...]:
     if node.value == []:
         node.add_error("`dtypes` needs at least one dtype")
-    listed = [Located(item.choice(DTYPES), item.span) for item in node.one_or_more()]
+    listed = []
+    for item in node.one_or_more():
+        if item.value == []:
+            item.add_error("each array in `dtypes` needs a dtype for each generic argument")
+        listed.append(Located(",".join(each.choice(DTYPES) for each in item.one_or_more()), item.span))
     return tuple({dtype.text: dtype for dtype in listed}.values())
 
 

@@ -176,7 +176,8 @@ class Extension(NamedTuple):
         return f"{self.folder}/stub.pyi"
 
     def options(self, config: Config) -> Options:
-        instances = sorted({(each.kernel.text, dtype.text) for each in self.entry_points for dtype in each.dtypes})
+        parts = [(part, each.dtypes) for each in self.entry_points for part in (each, each.backward) if part]
+        instances = sorted({(part.kernel.text, dtype.text) for part, dtypes in parts for dtype in dtypes})
         return Options(
             self.defines,
             self.include_dirs,
@@ -185,7 +186,8 @@ class Extension(NamedTuple):
             config.line_info,
             config.optimise,
             tuple(instances),
-            tuple(sorted({each.kernel.text for each in self.entry_points})),
+            tuple(sorted({part.kernel.text for part, _ in parts})),
+            tuple(sorted({part.kernel.text for part, _ in parts if not part.has_launch})),
             config.matrix_layout == "row-major",
             config.bounds_checks,
         )

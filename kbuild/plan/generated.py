@@ -81,6 +81,7 @@ def translate_step(context: Context, extension: Extension, source: Path, shown: 
         "matrix-layout": context.config.matrix_layout,
         "dtypes": ascii(options.instances),
         "the entry points' kernels": " ".join(options.entry_kernels),
+        "the entry points' plain functions": " ".join(options.plain_functions),
     }
     texts = (request.cuda, request.cpu, request.host, request.checks)
     outputs = (*texts, *map(flags_file, texts), request.interface)

@@ -88,6 +88,7 @@ inline void mov_u32_dynamic_smem_size(unsigned& to) { to = registers.dynamic_sha
 inline void cvt_rn_f16_f32(unsigned short& to, float from) { to = to_half(from); }
 inline void cvt_rn_f16_f64(unsigned short& to, double from) { to = to_half(from); }
 inline void cvt_rn_bf16_f32(unsigned short& to, float from) { to = to_bfloat16(from); }
+inline void cvt_rn_satfinite_e4m3x2_f32(unsigned short& to, float from) { to = to_e4m3(from) * 0x101; }
 inline void cvt_f32_f16(float& to, unsigned short from) { to = from_half(from); }
 inline void cp_async_wait_all() {}
 inline void cp_async_ca_shared_global(unsigned, Bits from) { check_prefetch(from, 4); }

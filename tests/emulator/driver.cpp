@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include <string>
-#include <unordered_map>
+#include <map>
 
 #include "memory.h"
 
@@ -14,6 +14,7 @@ namespace emulator {
 
 unsigned short to_half(double value) { return kb::half::from(value).bits; }
 unsigned short to_bfloat16(float value) { return kb::bfloat16::from(value).bits; }
+unsigned char to_e4m3(float value) { return kb::float8_e4m3fn::from(value).bits; }
 float from_half(unsigned short bits) { return kb::to_float(kb::half{bits}); }
 
 namespace {
@@ -21,7 +22,12 @@ namespace {
 enum Status { success, invalid_value, invalid_image = 200, not_found = 500, launch_failed = 719 };
 
 kb::dlpack::ExchangeApi torch_table, own_table;
-std::unordered_map<const char*, int> item_sizes;  // of the tensors that the runtime has seen, by their addresses
+struct Lent {
+    int item_size;
+    int64_t bytes;  // from its first element to the end of its last
+};
+
+std::map<const char*, Lent> lent;  // the tensors that the runtime has seen, by their addresses
 std::string launched;
 unsigned seed;
 int context;
@@ -29,8 +35,25 @@ int context;
 int lend_tensor(void* object, kb::dlpack::Tensor* tensor) {
     if (int status = torch_table.dltensor_from_py_object_no_sync(object, tensor)) return status;
     if (tensor->device_type == kb::dlpack::cpu) tensor->device_type = kb::dlpack::cuda, tensor->device_id = 0;
-    if (tensor->data) item_sizes[tensor->data + tensor->byte_offset] = tensor->bits / 8;
+    int64_t elements = 1;
+    for (int dimension = 0; dimension < tensor->ndim; dimension++)
+        elements += (tensor->shape[dimension] - 1) * tensor->strides[dimension];
+    if (!tensor->data) return 0;
+    const char* start = tensor->data + tensor->byte_offset;
+    Lent fresh = lent[start] = {tensor->bits / 8, elements * tensor->bits / 8};
+    for (auto other = lent.upper_bound(start); other != lent.end() && other->first < start + fresh.bytes;)
+        other = other->second.item_size == fresh.item_size ? std::next(other) : lent.erase(other);  // it was freed
     return 0;
+}
+
+// A plain function may take several launches, of which each starts further into its tensors.
+const Lent* holder_of(const kb::View& view) {
+    if (view.rank < 0 || view.rank > kb::max_rank) return nullptr;
+    for (auto later = lent.upper_bound(view.data); later != lent.begin();) {
+        auto& [start, tensor] = *--later;
+        if (view.data == start || (view.slot > 0 && view.data < start + tensor.bytes)) return &tensor;
+    }
+    return nullptr;
 }
 
 Tensor range_of(char* start, int64_t bytes) { return {{start, {bytes}, {1}, 1}, 1}; }
@@ -45,14 +68,18 @@ std::vector<Tensor> tensors_among(const Kernel& kernel, void** parameters) {
     std::vector<Tensor> tensors;
     for (int index = 0; kernel.parameter_sizes[index]; index++) {
         size_t size = kernel.parameter_sizes[index];
+        if (!strncmp(kernel.symbol, "bundled_", 8) && !kernel.parameter_sizes[index + 1]) {
+            for (char** word = static_cast<char**>(parameters[index]); size; word++, size -= sizeof *word)
+                if (lent.count(*word)) tensors.push_back(range_of(*word, lent[*word].bytes));
+        }
         for (size_t offset = 0; offset + sizeof(kb::View) <= size; offset += alignof(kb::View)) {
             kb::View view;
             memcpy(&view, static_cast<char*>(parameters[index]) + offset, sizeof view);
-            auto known = item_sizes.find(view.data);
-            if (known == item_sizes.end() || std::count(view.size, view.size + kb::max_rank, 0)) continue;
+            const Lent* known = holder_of(view);
+            if (!known || std::count(view.size, view.size + kb::max_rank, 0)) continue;
             constexpr int last = kb::max_rank - 1;
             bool has_replicas = view.rank <= last && view.size[last] > 1;
-            tensors.push_back(has_replicas ? range_of(view.data, view.size[last] * view.stride[last]) : Tensor{view, known->second});
+            tensors.push_back(has_replicas ? range_of(view.data, view.size[last] * view.stride[last]) : Tensor{view, known->item_size});
         }
     }
     return tensors;

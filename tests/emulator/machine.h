@@ -34,6 +34,7 @@ extern unsigned char* const dynamic_shared;
 
 unsigned short to_half(double value);
 unsigned short to_bfloat16(float value);
+unsigned char to_e4m3(float value);
 float from_half(unsigned short bits);
 
 struct Kernel {

@@ -21,10 +21,10 @@ LAYERS = [
     "engine",
     "toolchain",
     "plan",
-    "loading",
-    "build",
     "manifest",
     "package",
+    "loading",
+    "build",
     "bench",
     "slangtorch",
     "report",
@@ -36,7 +36,18 @@ LAYERS = [
 
 COMPILER_LAYERS = [
     *("budget", "deep_stack", "files", "options", "ir", "analysis", "indices", "syntax", "stdlib", "check", "passes"),
-    *("autodiff", "optimise", "bounds", "lowering", "interface", "targets", "native", "binding", "pipeline"),
+    *(
+        "autodiff",
+        "optimise",
+        "bounds",
+        "lowering",
+        "interface",
+        "parameters",
+        "targets",
+        "native",
+        "binding",
+        "pipeline",
+    ),
 ]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Function, Value
-from kbuild.compiler.ir.types import Role, Struct, Type, member_type
+from kbuild.compiler.ir.types import Role, Struct, Type, has_role, member_type
 
 # A region's argument, then indices into it. None stands for an index, or a whole, that cannot be told.
 Path = tuple[Value | int | None, ...]
@@ -37,9 +37,12 @@ def tensor_path(kernel: Function, tensor: Value) -> TensorPath | None:
 def part_name(name: str, type: Type, indices: TensorPath) -> str:
     """Of a part of a parameter, as a Python caller would write it: `scene.layers[1].grad`."""
     for index in indices:
-        if isinstance(type, Struct) and type.role is not Role.PLAIN:
-            return name + ".grad" * (type.role is Role.DIFF_TENSOR and index == 1)
-        name += f".{type.fields[index].name}" if isinstance(type, Struct) else f"[{index}]"
+        if has_role(type, Role.DIFF_TENSOR):
+            return f"{name}.grad" if index else name
+        if not isinstance(type, Struct):
+            name += f"[{index}]"
+        elif type.role is Role.PLAIN:
+            name += f".{type.fields[index].name}"
         type = member_type(type, index)
     return name
 

@@ -160,10 +160,11 @@ class Summary:
             use = Use.NONE if op.attribute == ops.IF_PRESENT else Use.UNTESTED
             self.use(first, Usage(use, subscripts=1 << len(op.operands) - 1))
             self.give(op.result, first)
-        elif kind is ops.DIFF_LOAD:
-            self.use(_part(first, (0,)), Usage(Use.LOAD, subscripts=1 << len(op.operands) - 1))
-        elif kind is ops.DIFF_STORE:
-            self.use(_part(first, (0,)), Usage(Use.STORE, subscripts=1 << len(op.operands) - 2))
+        elif kind is ops.DIFF_LOAD or kind is ops.DIFF_STORE:
+            use, others = (Use.LOAD, 1) if kind is ops.DIFF_LOAD else (Use.STORE, 2)
+            primal = types.member_type(op.operands[0].type, 0)
+            has_component = isinstance(primal, Tensor) and isinstance(primal.element, types.Vector)
+            self.use(_part(first, (0,)), Usage(use, subscripts=1 << len(op.operands) - others - has_component))
         elif kind is ops.LOAD:
             self.use(first, Usage(Use.LOAD))
             if _may_hold_address(op.result.type):
@@ -176,7 +177,7 @@ class Summary:
             self.lose(self.held(op.operands[-1]))
         elif kind is ops.TEXT or kind is ops.DISPATCH:
             self.hand_over(op)
-        elif kind is not ops.ALLOCATE and kind is not ops.ALLOCATE_LIKE and op.results:
+        elif kind not in ops.ALLOCATIONS and op.results:
             self.give(op.result, self.derive(op, first))
 
     def derive(self, op: Op, first: _Holdings) -> _Holdings:

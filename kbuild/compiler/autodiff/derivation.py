@@ -13,6 +13,7 @@ from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Direction, Op, Value
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import UINT64, Tensor
+from kbuild.compiler.passes.primal import scalar_at
 
 
 class Derivation(Rewriter):
@@ -52,14 +53,14 @@ class Derivation(Rewriter):
         gradient = builder.extract(builder.extract(view, 1), 0)
         data = builder.value(ops.BITCAST, builder.value(ops.TENSOR_DATA, gradient), attribute=UINT64)
         with builder.when(builder.ne(data, 0)):
-            yield builder.value(ops.TENSOR_ELEMENT, gradient, *subscripts, attribute=ops.IF_PRESENT)
+            yield scalar_at(builder, gradient, subscripts, ops.IF_PRESENT)
 
     def read_gradient(self, view: Value, subscripts: Sequence[Value], read: Callable[[Value], Value]) -> Value:
         """What `read` makes of the element's address, or zero if there is no gradient."""
         builder = self.builder
         primal = types.member_type(view.type, 0)
         assert isinstance(primal, Tensor)
-        nothing = calculus.no_derivative(primal.element)
+        nothing = calculus.no_derivative(types.scalar_of(primal.element) or primal.element)
         found = builder.variable(nothing.type, "gradient", nothing)
         with self.gradient_element(view, subscripts) as element:
             builder.store(found, read(element))

@@ -5,19 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
 
 from kbuild.compiler.analysis.access import TensorAccess
 from kbuild.compiler.analysis.usage import Use
 from kbuild.compiler.binding.arithmetic import Arithmetic
 from kbuild.compiler.binding.defines import define_value
-from kbuild.compiler.binding.expressions import AXES, Expression, Shape, tensor_in, tensor_type_in
+from kbuild.compiler.binding.expressions import AXES, Expression, Shape, tensor_in, unstarred
+from kbuild.compiler.binding.schemas import tensor_type_in
 from kbuild.compiler.binding.shapes import ShapeFunction
 from kbuild.compiler.indices.terms import FALSE, Launch
 from kbuild.compiler.interface import Routine
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import Function, FunctionKind, Region, Value, constant, zero
+from kbuild.compiler.ir.nodes import Constant, Function, FunctionKind, Region, Value, constant, zero
 from kbuild.compiler.ir.types import (
     INT64,
     MAX_RANK,
@@ -28,11 +29,13 @@ from kbuild.compiler.ir.types import (
     Struct,
     Type,
     Vector,
+    has_role,
 )
 from kbuild.compiler.options import EntryPoint, Located, Output
+from kbuild.compiler.targets.host.printer import as_message
 from kbuild.diagnostics import Diagnostic, Span, UserError, error, suggest
 
-DEFAULT_BLOCKS = {1: (256, 1, 1), 2: (16, 16, 1), 3: (8, 8, 4)}
+DEFAULT_BLOCKS = {0: (1, 1, 1), 1: (256, 1, 1), 2: (16, 16, 1), 3: (8, 8, 4)}
 MAX_BLOCK = (1024, 1024, 64)
 MAX_BLOCK_THREADS = 1024
 MAX_DEPENDENCY_DEPTH = 12
@@ -44,7 +47,9 @@ def build_entry_point(
     entry_point: EntryPoint, kernel: Routine, callee: Function, defines: dict[str, str]
 ) -> tuple[Function, ShapeFunction]:
     builder = _EntryPointBuilder(entry_point, kernel, defines)
-    return builder.build(callee), ShapeFunction(entry_point, kernel, builder.expressions, builder.default_block)
+    function = builder.build(callee)
+    given = [parameter.name or "" for parameter in function.parameters]
+    return function, ShapeFunction(entry_point, kernel, builder.expressions, builder.default_block, given)
 
 
 class _EntryPointBuilder:
@@ -69,13 +74,18 @@ class _EntryPointBuilder:
             self.declare(output.parameter, partial(self.allocate, output))
         for parameter, expression in entry_point.bind:
             self.declare(parameter, partial(self.bind, parameter, expression))
-        self.values = {name: Value(type, name) for name, type in self.types.items() if name not in self.recipes}
+        self.recipes |= {name: partial(zero, type) for name, type in self.types.items() if type is kernel.positions}
+        optional = {each.text for each in entry_point.optional}
+        given = {name: types.optional(type) if name in optional else type for name, type in self.types.items()}
+        self.values = {name: Value(type, name) for name, type in given.items() if name not in self.recipes}
         body = Region(*self.values.values())
         self.builder = Builder(Function(entry_point.name.text, body, kind=FunctionKind.HOST, exported=True))
         self.arithmetic = Arithmetic(self.builder)
+        self.values |= {name: self.builder.extract(self.values[name], 0) for name in optional & self.values.keys()}
 
     def build(self, callee: Function) -> Function:
         builder = self.builder
+        self.require_values_shapes()
         for condition in self.entry_point.require:
             with self.reporting():
                 self.require(condition)
@@ -89,7 +99,7 @@ class _EntryPointBuilder:
         if self.problems:
             raise UserError(*self.problems)
         grid, block = (builder.members(self.values[name]) for name in ("the grid", "the block"))
-        launch = Launch(grid, block, [self.values[name] for name in self.types])
+        launch = Launch(grid, block, [self.values[each.name or ""] for each in callee.parameters])
         results = [tensor_in(builder, self.values[name]) for name in names]
         for name, result in zip(names, results, strict=True):
             if all(promise.text != name for promise in self.entry_point.fully_written):
@@ -189,6 +199,22 @@ class _EntryPointBuilder:
         message = f"{expression.place.quoted} is required, but " + (inputs or "it is false")
         self.arithmetic.require(holds, condition.span, message, *values)
 
+    def require_values_shapes(self) -> None:
+        """A tensor that stands for a plain function's vector or array must end in that one's lengths."""
+        builder, names = self.builder, list(self.types)
+        for tensor in self.kernel.access.tensors:
+            part, whole = self.kernel.slice_of(tensor), self.values.get(names[tensor.path[0]])
+            if not (part and part.shape and whole) or tensor.is_gradient:
+                continue
+            view = reduce(builder.extract, tensor.path[1:], whole)
+            sizes = [builder.value(ops.TENSOR_SIZE, view, constant(INT64, index)) for index in range(MAX_RANK)]
+            rank = builder.cast(builder.value(ops.TENSOR_RANK, view), INT64)
+            fits = reduce(builder.and_, map(builder.eq, sizes, part.shape))
+            message = as_message(f"`{tensor.name}` is a {part.type_name}, so its shape must end in {part.shape}")
+            is_fine = builder.or_(builder.eq(rank, 0), fits)  # An absent tensor has no dimensions.
+            message += ", but ends in {shape}"
+            self.arithmetic.require(is_fine, self.entry_point.name.span, message, rank, *sizes)
+
     def sizes(self, listed: tuple[Located, ...], what: str, lowest: int = 0) -> list[Value]:
         sizes = []
         for located in listed:
@@ -225,7 +251,7 @@ class _EntryPointBuilder:
 
     def grid(self) -> Value:
         entry_point = self.entry_point
-        if entry_point.grid:
+        if entry_point.grid or not entry_point.threads:  # a plain function's is for one position
             return self.extent(self.sizes(entry_point.grid, "the grid size"))
         threads = self.sizes(entry_point.threads, "the thread count")
         block = self.builder.members(self.computed("the block", entry_point.threads[0].span))
@@ -233,7 +259,8 @@ class _EntryPointBuilder:
 
     def bind(self, parameter: Located, located: Located) -> Value:
         builder, name, type = self.builder, parameter.text, self.types[parameter.text]
-        scalar = type.fields[0].type if isinstance(type, Struct) and type.role is Role.ENUM else type
+        takes_tensors = has_role(type, Role.TENSOR_OR_NUMBER)
+        scalar = types.member_types(type)[-1] if takes_tensors or has_role(type, Role.ENUM) else type
         if not isinstance(scalar, Scalar):
             raise error(f"`{name}` is a {type}, but only a scalar can be bound", parameter.span)
         expression = self.expression(located)
@@ -242,7 +269,7 @@ class _EntryPointBuilder:
             value = self.arithmetic.fitted(expression.whole_number(), scalar, located.span, subject)
         else:
             value = self.arithmetic.cast(expression.number(), scalar)
-        return value if scalar is type else builder.make(type, [value])
+        return value if scalar is type else builder.make(type, [*map(zero, types.member_types(type)[:-1]), value])
 
     def allocate(self, output: Output) -> Value:
         builder, name = self.builder, output.parameter.text
@@ -255,10 +282,16 @@ class _EntryPointBuilder:
                 "to compute a scalar, use `bind`",
             )
         # Whether it needs zeros may depend on the grid, which may depend on it.
-        allocation = ops.Allocation(tensor_type.element, zeroed=False)
-        shape = self.output_shape(output)
+        part, shape = self.kernel.slices.get(name), self.output_shape(output)
+        allocation = ops.Allocation(tensor_type.element, zeroed=False, is_shared=part is not None and part.rank is None)
+        if part and part.rank is not None:
+            function = self.entry_point.kernel.text
+            message = f"`{name}` is given rank {{}} at each position, but `{function}` uses it with rank {part.rank}"
+            self.arithmetic.require(builder.eq(shape.rank, part.rank), output.parameter.span, message, shape.rank)
         if shape.tensor:
             tensor = builder.value(ops.ALLOCATE_LIKE, shape.tensor, attribute=allocation)
+        elif not isinstance(shape.rank, Constant):
+            tensor = builder.value(ops.ALLOCATE_SHAPE, shape.rank, *shape.sizes, attribute=allocation)
         else:
             sizes = self.fitted_sizes(output.parameter, tensor_type.element, list(shape.sizes))
             tensor = builder.value(ops.ALLOCATE, *sizes, attribute=allocation)
@@ -266,13 +299,23 @@ class _EntryPointBuilder:
 
     def output_shape(self, output: Output) -> Shape:
         what = f"`{output.parameter.text}`'s size"
-        if not isinstance(output.shape, Located):
+        if isinstance(output.shape, Located):
+            return self.shape(output.shape, what)
+        if not any(map(unstarred, output.shape)):
             return Shape(constant(INT64, len(output.shape)), tuple(self.sizes(output.shape, what)))
-        expression = self.expression(output.shape)
+        parts = [
+            self.shape(whole, what)
+            if (whole := unstarred(each))
+            else Shape(constant(INT64, 1), tuple(self.sizes((each,), what)))
+            for each in output.shape
+        ]
+        return self.expressions[next(filter(None, map(unstarred, output.shape)))].joined(parts)
+
+    def shape(self, located: Located, what: str) -> Shape:
+        expression = self.expression(located)
         shape = expression.shape()
-        if not shape.tensor:
-            for size in shape.sizes:
-                self.require_at_least(size, 0, output.shape.span, f"{what} in {expression.place.quoted}")
+        for size in () if shape.tensor else shape.sizes:
+            self.require_at_least(size, 0, located.span, f"{what} in {expression.place.quoted}")
         return shape
 
     def fitted_sizes(self, parameter: Located, element: Type, sizes: list[Value]) -> list[Value]:

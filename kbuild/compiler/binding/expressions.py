@@ -6,15 +6,27 @@ import ast
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from typing import NamedTuple, Protocol
 
 from kbuild.compiler.binding.arithmetic import Arithmetic, Place
 from kbuild.compiler.binding.wide_integers import WIDE
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import OpKind, Value, constant
-from kbuild.compiler.ir.types import BOOL, DOUBLE, INT64, MAX_RANK, UINT64, Role, Scalar, Struct, Tensor, Type, Vector
+from kbuild.compiler.ir.nodes import Constant, OpKind, Value, constant
+from kbuild.compiler.ir.types import (
+    BOOL,
+    DOUBLE,
+    INT64,
+    MAX_RANK,
+    UINT64,
+    Role,
+    Scalar,
+    Struct,
+    Tensor,
+    Vector,
+    has_role,
+)
 from kbuild.compiler.options import Located
 from kbuild.compiler.targets.host.printer import as_message
 from kbuild.diagnostics import Span, UserError, error, suggest
@@ -32,7 +44,8 @@ _BINARY: dict[type[ast.operator], Callable[[Arithmetic, Value, Value, Place], Va
     ast.Pow: Arithmetic.power,
 }
 _COMPARISONS = {ast.Eq: ops.EQ, ast.NotEq: ops.NE, ast.Lt: ops.LT, ast.LtE: ops.LE, ast.Gt: ops.GT, ast.GtE: ops.GE}
-_ARGUMENT_COUNTS = {"ceildiv": "two", "min": "two or more", "max": "two or more", "int": "one", "float": "one"}
+_ARGUMENT_COUNTS = {"ceildiv": "two", "min": "two or more", "max": "two or more"}
+_ARGUMENT_COUNTS |= dict.fromkeys(["int", "float", "next_power_of_2"], "one")
 _TENSOR_HELP = "a tensor `t` has `t.shape`, `t.shape[i]`, `t.stride(i)`, `t.ndim` and `t.numel()`"
 AXES = "xyz"
 
@@ -41,7 +54,7 @@ class Shape(NamedTuple):
     """`t.shape`, or a tuple of integers."""
 
     rank: Value
-    sizes: tuple[Value, ...]  # a tensor's has MAX_RANK, the last of them 1
+    sizes: tuple[Value, ...]  # where the rank is not constant there are MAX_RANK, the last of them 1
     tensor: Value | None = None
 
 
@@ -52,17 +65,20 @@ class Scope(Protocol):
         """The value of `block.x` or the like, or None if `name` is not one of those."""
 
 
-def tensor_type_in(type: Type) -> Tensor | None:
-    """The type of the tensor that a value is or wraps."""
-    if isinstance(type, Struct) and type.role in (Role.DIFF_TENSOR, Role.TORCH_TENSOR):
-        type = type.fields[0].type
-    return type if isinstance(type, Tensor) else None
-
-
 def tensor_in(builder: Builder, value: Value) -> Value:
-    """The tensor that a DiffTensorView or TorchTensor wraps; any other value as it is."""
-    wraps = isinstance(value.type, Struct) and tensor_type_in(value.type)
-    return builder.extract(value, 0) if wraps else value
+    """The tensor that a DiffTensorView or TorchTensor wraps, or an optional's value; any other value as it is."""
+    while has_role(value.type, Role.OPTIONAL, Role.DIFF_TENSOR, Role.TORCH_TENSOR):
+        value = builder.extract(value, 0)
+    return value
+
+
+def unstarred(located: Located) -> Located | None:
+    """What follows the `*`, if a member of an array of sizes starts with one."""
+    text, span = located
+    if not text.lstrip().startswith("*"):
+        return None
+    start = text.index("*") + 1
+    return Located(text[start:], Span(span.source, span.start + start, span.end) if span.text == text else span)
 
 
 class Expression:
@@ -76,6 +92,7 @@ class Expression:
         self.root = self._parse()
         self.named: dict[ast.expr, Value] = {}
         self.evaluated: dict[ast.expr, Value | Shape] = {}
+        self.optionals: dict[ast.expr, Value] = {}  # the references that may be None, whole
         self.references: dict[str, ast.expr] = {}  # what `inputs` shows, by its text
         self._resolve(self.root, scope, 0)
 
@@ -136,6 +153,8 @@ class Expression:
             return value
         if isinstance(value.type, Struct) and value.type.role is Role.ENUM:
             value = self.builder.extract(value, 0)
+        if has_role(value.type, Role.TENSOR_OR_NUMBER):
+            raise self._error(node, "may be a tensor, but a number is needed here", "mark the parameter `uniform`")
         if not isinstance(value.type, Scalar):
             help = _TENSOR_HELP if isinstance(value.type, Tensor) else None
             raise self._error(node, f"is a {value.type}, but a number is needed here", help)
@@ -197,7 +216,7 @@ class Expression:
         builder, arithmetic = self.builder, self.arithmetic
         match node:
             case _ if node in self.named:
-                return tensor_in(builder, self.named[node])
+                return self._unwrapped(node, self.named[node])
             case ast.Constant(bool(truth)):
                 return constant(BOOL, truth)
             case ast.Constant(int(whole)):
@@ -207,7 +226,9 @@ class Expression:
             case ast.Constant(float(real)):
                 return constant(DOUBLE, real)
             case ast.Tuple(members) | ast.List(members):
-                return Shape(constant(INT64, len(members)), tuple(map(self.integer, members)))
+                return self.joined(list(map(self._part_of_shape, members)))
+            case ast.BinOp(left, ast.Add(), right) if self._is_shape(left):
+                return self.joined([self.shape(left), self.shape(right)])
             case ast.BinOp(left, operator, right) if type(operator) in _BINARY:
                 return _BINARY[type(operator)](arithmetic, self.number(left), self.number(right), self._place(node))
             case ast.UnaryOp(ast.Not(), operand):
@@ -224,16 +245,73 @@ class Expression:
             case ast.Compare(left, operators, rights) if all(type(each) in _COMPARISONS for each in operators):
                 return self._chain(operators, [left, *rights])
             case ast.Compare(left, [ast.Is() | ast.IsNot() as test], [ast.Constant(None)]):
-                # An empty tensor stands in for an optional one that is None.
-                is_absent = builder.eq(self._count(left), 0)
+                is_absent = self._is_absent(left)
                 return is_absent if isinstance(test, ast.Is) else builder.not_(is_absent)
             case ast.Attribute():
                 return self._attribute(node)
+            case ast.Subscript(owner, ast.Slice(start, stop, None)):
+                return self._sliced(self.shape(owner), start, stop)
             case ast.Subscript(_, index) if not isinstance(index, ast.Slice):
                 return self._subscript(node)
             case ast.Call(_, _, []):
                 return self._call(node)
         raise self._error(node, "is not supported in a manifest's expressions")
+
+    def _unwrapped(self, node: ast.expr, value: Value) -> Value:
+        if has_role(value.type, Role.OPTIONAL):
+            self.optionals[node] = value
+        return tensor_in(self.builder, value)
+
+    def _is_absent(self, node: ast.expr) -> Value:
+        self._evaluate(node)
+        if node in self.optionals:
+            return self.builder.not_(self.builder.extract(self.optionals[node], 1))
+        return self.builder.eq(self._count(node), 0)  # a bare kernel gets a null pointer for an empty tensor too
+
+    def _part_of_shape(self, node: ast.expr) -> Shape:
+        if isinstance(node, ast.Starred):
+            return self.shape(node.value)
+        return Shape(constant(INT64, 1), (self.integer(node),))
+
+    def joined(self, parts: list[Shape]) -> Shape:
+        """The shape with the sizes of each of these in turn."""
+        builder = self.builder
+        ranks: list[Value] = [constant(INT64, 0), *(part.rank for part in parts)]
+        starts = list(accumulate(ranks, builder.add))
+        rank = starts.pop()
+        if isinstance(rank, Constant):
+            return Shape(rank, tuple(size for part in parts for size in part.sizes))
+        message = f"{self.place.quoted} has {{}} dimensions, and the limit is {MAX_RANK}"
+        self.arithmetic.require(builder.lt(rank, MAX_RANK + 1), self.place.span, message, rank)
+        sizes: list[Value] = [constant(INT64, 1)] * MAX_RANK
+        for part, start in zip(parts, starts, strict=True):
+            for index in range(MAX_RANK):
+                own = builder.sub(index, start)
+                sizes[index] = builder.select(builder.lt(own, 0), sizes[index], self._size_at(part, own))
+        return Shape(rank, tuple(sizes))
+
+    def _size_at(self, shape: Shape, index: Value) -> Value:
+        """The size at an index that is not negative, which is 1 past the rank."""
+        found: Value = constant(INT64, 1)
+        for position, size in enumerate(shape.sizes):
+            found = self.builder.select(self.builder.eq(index, position), size, found)
+        return found
+
+    def _sliced(self, shape: Shape, start: ast.expr | None, stop: ast.expr | None) -> Shape:
+        builder, one = self.builder, constant(INT64, 1)
+
+        def bound(node: ast.expr) -> Value:
+            index = self.integer(node)
+            index = builder.select(builder.lt(index, 0), builder.add(index, shape.rank), index)
+            return builder.arithmetic(ops.CLAMP, index, 0, shape.rank)
+
+        first, end = bound(start) if start else constant(INT64, 0), bound(stop) if stop else shape.rank
+        rank = builder.arithmetic(ops.MAX, builder.sub(end, first), 0)
+        indices = range(int(rank.number) if isinstance(rank, Constant) else MAX_RANK)
+        sizes = (
+            builder.select(builder.lt(at, rank), self._size_at(shape, builder.add(first, at)), one) for at in indices
+        )
+        return Shape(rank, tuple(sizes))
 
     def _short_circuit(self, operator: ast.boolop, left: Value, right: ast.expr) -> Value:
         truth = self.arithmetic.truth(left)
@@ -267,7 +345,10 @@ class Expression:
     def _is_shape(self, node: ast.expr) -> bool:
         if isinstance(node, ast.Attribute) and self.is_reference(node):  # a struct may have a field named `shape`
             return isinstance(self._evaluate(node), Shape)
-        return isinstance(node, ast.Tuple | ast.List)
+        if isinstance(node, ast.BinOp):
+            return self._is_shape(node.left)
+        is_slice = isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice)
+        return is_slice or isinstance(node, ast.Tuple | ast.List)
 
     def _shape_of(self, tensor: Value) -> Shape:
         builder = self.builder
@@ -282,19 +363,23 @@ class Expression:
                 if name not in ("shape", "ndim"):
                     raise self._error(node, "is not known", _TENSOR_HELP)
                 return self._shape_of(owner) if name == "shape" else self._shape_of(owner).rank
+            if has_role(owner.type, Role.TENSOR_OR_NUMBER):
+                raise self._error(
+                    node.value, "is a scalar of a plain function, so one position sees no dimensions of it"
+                )
             if isinstance(owner.type, Struct):
                 members = [field.name for field in owner.type.fields]
             elif isinstance(owner.type, Vector):
                 members = list("xyzw"[: owner.type.length])
             if name in members:
-                return tensor_in(self.builder, self.builder.extract(owner, members.index(name)))
+                return self._unwrapped(node, self.builder.extract(owner, members.index(name)))
         raise self._error(node.value, f"has no field `{name}`", suggest(name, members))
 
     def _subscript(self, node: ast.Subscript) -> Value:
         builder = self.builder
         owner, index = self._evaluate(node.value), self.integer(node.slice)
-        if isinstance(owner, Shape) and owner.tensor:
-            length, problem = owner.rank, "the tensor's rank is {}"
+        if isinstance(owner, Shape):
+            length, problem = owner.rank, "the tensor's rank is {}" if owner.tensor else "the length is {}"
             known = self.arithmetic.evaluator.evaluate(index)
             if known is not None and not -MAX_RANK <= known < MAX_RANK:
                 raise self._error(node, f"is out of range: a tensor has at most {MAX_RANK} dimensions")
@@ -304,9 +389,8 @@ class Expression:
             raise self._error(node.value, "cannot be subscripted", _TENSOR_HELP)
         index = self._position(node, index, length, problem)
         if isinstance(owner, Value):
-            return tensor_in(builder, builder.extract(owner, index))
-        assert owner.tensor
-        return builder.value(ops.TENSOR_SIZE, owner.tensor, index)
+            return self._unwrapped(node, builder.extract(owner, index))
+        return builder.value(ops.TENSOR_SIZE, owner.tensor, index) if owner.tensor else self._size_at(owner, index)
 
     def _position(self, node: ast.expr, index: Value, length: Value, problem: str) -> Value:
         """A subscript, which may count from the end, as one from the start that is known to be in range."""
@@ -324,6 +408,13 @@ class Expression:
 
     def _count(self, node: ast.expr) -> Value:
         return reduce(self.builder.mul, self._shape_of(self._tensor(node)).sizes)
+
+    def _next_power_of_2(self, node: ast.expr, number: Value) -> Value:
+        """The least that is at least the number."""
+        builder, place = self.builder, self._place(node)
+        self.arithmetic.require(builder.lt(number, (1 << 62) + 1), place.span, f"{place.quoted} does not fit 64 bits")
+        below = builder.cast(builder.sub(builder.arithmetic(ops.MAX, number, 1), 1), UINT64)
+        return builder.value(ops.SHL, constant(INT64, 1), builder.value(ops.BIT_LENGTH, below))
 
     def _call(self, node: ast.Call) -> Value:
         builder, arithmetic = self.builder, self.arithmetic
@@ -344,6 +435,8 @@ class Expression:
                 return reduce(partial(arithmetic.extreme, name), arithmetic.promoted(*map(self.number, node.args)))
             case ast.Name("int"), [operand]:
                 return arithmetic.to_integer(self.number(operand), self._place(node))
+            case ast.Name("next_power_of_2"), [operand]:
+                return self._next_power_of_2(node, self.integer(operand))
             case ast.Name("float"), [operand]:
                 return arithmetic.cast(self.number(operand), DOUBLE)
             case ast.Name(name), _ if name in _ARGUMENT_COUNTS:

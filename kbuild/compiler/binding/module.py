@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.access import AccessAnalysis
 from kbuild.compiler.binding.defines import define_number
 from kbuild.compiler.binding.entry_points import build_entry_point
 from kbuild.compiler.binding.operators import Instance, Operator, operators_module
+from kbuild.compiler.binding.own_backward import backward_entry_point
+from kbuild.compiler.binding.plain import completed
 from kbuild.compiler.binding.shapes import ShapeFunction
 from kbuild.compiler.binding.stubs import module_stub
 from kbuild.compiler.interface import Interface, Routine, kernel_names
@@ -57,9 +60,12 @@ def bind_module(
     kernels: dict[Function, Routine] = {}
     printer = HostPrinter(kernels)
 
-    def host_function(entry_point: EntryPoint, kernel: Routine, symbol: str) -> tuple[Routine, ShapeFunction]:
+    def host_function(
+        entry_point: EntryPoint, kernel: Routine, symbol: str, seen: Routine | None = None
+    ) -> tuple[Routine, ShapeFunction]:
+        """`seen` is the kernel with further parameters, which only the expressions use."""
         stand_in = _declaration(kernel)
-        function, shapes = build_entry_point(entry_point, kernel, stand_in, values)
+        function, shapes = build_entry_point(entry_point, seen or kernel, stand_in, values)
         kernels[stand_in] = kernel
         if is_verifying():
             verify(Module([stand_in, function]))
@@ -74,19 +80,41 @@ def bind_module(
         printer.describe_function(function, routine, is_operator=True)
         return routine, shapes
 
-    def bind_instance(entry_point: EntryPoint, kernel: Routine) -> Instance:
-        routine, shapes = host_function(entry_point, kernel, f"kb_entry_point_{len(kernels) + 1}")
+    def bind_instance(entry_point: EntryPoint, kernel: Routine, seen: Routine | None = None) -> Instance:
+        routine, shapes = host_function(entry_point, kernel, f"kb_entry_point_{len(kernels) + 1}", seen)
         forward, backward = (_derivative(kernel, mode, by_name) for mode in ("fwd", "bwd"))
         # Messages go by the descriptor's name, and the glue by this one, which tells the instances apart.
-        return Instance(routine._replace(name=f"{routine.name}: {kernel.name}"), kernel, forward, backward, shapes)
+        routine = routine._replace(name=f"{routine.name}: {kernel.name}")
+        return Instance(routine, seen or kernel, forward, backward, shapes, len(kernel.access.tensors))
+
+    def bind_slang(entry_point: EntryPoint) -> list[Operator]:
+        """Its operator, after that of its backward kernel if it has one."""
+        primals = _kernels_for(entry_point, by_name)
+        whole = [completed(entry_point, kernel) for kernel in primals]
+        instances, own = list(map(bind_instance, whole, primals)), entry_point.backward
+        if own is None:
+            return [Operator(whole[0], instances)]
+        of_backward = []
+        for forward, primal, kernel in zip(
+            whole, primals, _kernels_for(own._replace(dtypes=entry_point.dtypes), by_name), strict=True
+        ):
+            backward, seen = backward_entry_point(forward, primal, kernel)
+            backward = completed(backward, seen)
+            of_backward.append(bind_instance(backward, kernel, seen))
+        hidden = Operator(backward, of_backward, is_hidden=True)
+        return [hidden, Operator(whole[0], instances, own_backward=hidden)]
 
     def bind_bare(entry_point: EntryPoint) -> Iterator[Instance]:
         _require_free_name(entry_point, by_name)
+        if not entry_point.has_launch:
+            message = f"the module has no plain function `{entry_point.kernel.text}`"
+            raise error(message, entry_point.kernel.span, "a kernel's entry point needs `threads` or `grid`")
         for forward, backward in bare.instances(entry_point, slang_kernels):
             instance = bind_instance(*forward)._replace(is_bare=True)
             exported.append(forward.kernel)
             if backward:
-                host_function(*backward, backward.launcher)
+                # It takes the recorded arguments, where None has become a tensor with no data.
+                host_function(backward.entry_point._replace(optional=()), backward.kernel, backward.launcher)
                 exported.append(backward.kernel)
             yield instance._replace(backward=backward.kernel if backward else None)
 
@@ -96,10 +124,9 @@ def bind_module(
     for entry_point in entry_points:
         try:
             if native is not None and entry_point.kernel.text not in slang_kernels:
-                instances = list(bind_bare(entry_point))
+                operators.append(Operator(entry_point, list(bind_bare(entry_point))))
             else:
-                instances = [bind_instance(entry_point, kernel) for kernel in _kernels_for(entry_point, by_name)]
-            operators.append(Operator(entry_point, instances))
+                operators += bind_slang(entry_point)
         except UserError as problem:
             problems += problem.diagnostics
     if problems:
@@ -111,7 +138,7 @@ def bind_module(
     return Binding(
         printer.text(*_exports(printer, exported + functions, every, structs, values)),
         operators_module(operators, namespace=name.partition(".")[0]),
-        module_stub(exported, operators, structs, varied),
+        module_stub(exported, [each for each in operators if not each.is_hidden], structs, varied),
     )
 
 
@@ -155,17 +182,22 @@ def _kernels_for(entry_point: EntryPoint, by_name: dict[str, list[Routine]]) -> 
             known = list(dict.fromkeys(name.partition("[")[0] for name in by_name if "." not in name and find(name)))
             listed = f"its kernels are {', '.join(known[:20])}" if known else "mark a function with [CUDAKernel]"
             near = suggest(wanted.text, [name for name in known if name != wanted.text])
-            help = near or f"{listed}; a generic one counts only with `dtypes`"
+            if not entry_point.has_launch:
+                help = near or "a plain function is not a method; the entry point of a kernel needs `threads`"
+                raise error(f"the module has no function `{wanted.text}`", wanted.span, help)
+            help = (
+                near or f"{listed}; a generic one counts only with `dtypes`, and a plain function only with no launch"
+            )
             raise error(f"the module has no kernel `{wanted.text}`", wanted.span, help)
         found = [routine for routine in found if routine.exported] or found
         if len(found) > 1:
             raise error(f"the module has {len(found)} different kernels named `{wanted.text}`", wanted.span)
         kernels += found
-    given = entry_point.backward.kernel if entry_point.backward else entry_point.shared_memory or entry_point.cpu
+    given = entry_point.shared_memory or entry_point.cpu or next(chain(*entry_point.gradients), None)
     given = given or next(iter(entry_point.optional + entry_point.constants), None)
     given = given or (entry_point.name if entry_point.cooperative else None)
     if given:
-        help = "Slang kernels declare `groupshared` memory, run on the CPU as they are, and can be [Differentiable]"
+        help = "Slang kernels declare `groupshared` memory, run on the CPU as they are, and take `Optional<T>`"
         raise error(f"this is for hand-written CUDA, but `{wanted.text}` is a Slang kernel", given.span, help)
     return kernels
 
@@ -197,6 +229,7 @@ def _exports(
         {
             "name": routine.name,
             "kernel": routine.is_kernel,
+            "plain": routine.positions is not None,
             "parameters": [[parameter.name, parameter.type.name] for parameter in routine.parameters],
             "result": "Launch" if routine.is_kernel else "None" if routine.result is VOID else routine.result.name,
             "doc": routine.doc,

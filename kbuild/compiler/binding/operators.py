@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import keyword
+import math
 import re
-from collections.abc import Iterable, Sequence
-from itertools import chain, islice
+from collections.abc import Collection, Iterable, Sequence
+from itertools import chain, islice, takewhile
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.access import TensorAccess
 from kbuild.compiler.analysis.usage import Usage, Use
-from kbuild.compiler.binding.schemas import TENSOR, Argument, arguments_for, layout_text, unsigned_texts
+from kbuild.compiler.binding.schemas import Argument, arguments_for, is_ambiguous, layout_text, unsigned_texts
 from kbuild.compiler.binding.shapes import ShapeFunction
 from kbuild.compiler.interface import Routine
 from kbuild.compiler.ir import types
-from kbuild.compiler.ir.types import VOID, Pointer, Scalar
+from kbuild.compiler.ir.types import VOID, Derivative, Field, Pointer, Scalar
+from kbuild.compiler.native.kernels import GRADIENT
 from kbuild.compiler.options import EntryPoint
+from kbuild.compiler.parameters import form_of
 from kbuild.diagnostics import error
 
 MAX_ARGUMENTS = 64  # torch's dispatcher takes no more
@@ -25,14 +28,14 @@ _HEAD = """\
 from torch.compiler import is_dynamo_compiling
 
 from ._kbuild import shapes
-from ._kbuild.descriptions import Description, Instance, Layout, Slot, Unsigned
-from ._kbuild.shapes import absent as _absent
+from ._kbuild.descriptions import Description, Instance, Layout, OwnBackward, Slot, Unsigned
+from ._kbuild.batches import draw_seed as _draw_seed
 
 OPERATORS = []
 """
 _SCHEMA_KEYWORDS = ("NoneType", "Ellipsis")  # beyond Python's
 # Generated functions and stubs use the first six, and torch takes `self` for `input`.
-_RESERVED = ("is_dynamo_compiling", "eager_call", "traced_call", "_self", "_cls", "_absent", "__debug__", "self")
+_RESERVED = ("is_dynamo_compiling", "eager_call", "traced_call", "_self", "_cls", "_draw_seed", "__debug__", "self")
 
 
 class Instance(NamedTuple):
@@ -43,6 +46,7 @@ class Instance(NamedTuple):
     forward: Routine | None
     backward: Routine | None
     shapes: ShapeFunction
+    slot_count: int  # the kernel's own tensors, which come first
     is_bare: bool = False  # its kernel is hand-written CUDA
 
 
@@ -67,25 +71,55 @@ def operators_module(operators: Sequence[Operator], namespace: str) -> str:
 
 
 class Operator:
-    def __init__(self, entry_point: EntryPoint, instances: list[Instance]) -> None:
+    def __init__(
+        self,
+        entry_point: EntryPoint,
+        instances: list[Instance],
+        own_backward: Operator | None = None,
+        is_hidden: bool = False,
+    ) -> None:
+        """A hidden one is another's `own_backward`."""
         self.entry_point, self.instances = entry_point, instances
+        self.own_backward, self.is_hidden = own_backward, is_hidden
         self.name = entry_point.name.text
         self.function, self.kernel = instances[0].function, instances[0].kernel
-        if not (self.name.isascii() and self.name.isidentifier()) or _is_keyword(self.name) or "__" in self.name:
+        is_valid = self.name.isascii() and self.name.isidentifier() and not _is_keyword(self.name)
+        if not is_valid or ("__" in self.name and not is_hidden):
             help = "use ASCII letters, digits and single underscores, and no Python keyword; `kernel` names the kernel"
             raise error(f"`{self.name}` cannot be the name of an operator", entry_point.name.span, help)
-        self._reject_pointers()
+        self._check_parameters()
         self.arguments = self._arguments()
+        self.numbers = [at for at, each in enumerate(self.arguments) if each.is_tensor and each.number]
         primals = [index for index, tensor in enumerate(self.kernel.access.tensors) if not tensor.is_gradient]
         by_name = {self._tensor(index).name: index for index in primals}
         # Each is a list of indices among the kernel's tensors.
         self.outputs = [by_name[output.parameter.text] for output in entry_point.outputs]
-        self.inputs = [index for index in primals if index not in self.outputs]
+        given = {parameter.name for parameter in self.function.parameters}
+        self.inputs = [index for index in primals if self.kernel.parameters[self._tensor(index).path[0]].name in given]
         self._check_argument_count()
+        self.floats = self._deferrable_floats()
 
-    def _reject_pointers(self) -> None:
-        """Raises an error for a pointer parameter: torch.compile would drop or reorder a call that hides its memory."""
+    @property
+    def has_own_backward(self) -> bool:
+        return bool(self.own_backward or self.entry_point.python_backward)
+
+    @property
+    def public_parameters(self) -> list[Field]:
+        """Those that the caller gives."""
+        seed = self.kernel.positions.seed if self.kernel.positions and not self.is_hidden else None
+        return [parameter for parameter in self.function.parameters if parameter.name != seed]
+
+    def defaults(self) -> dict[str, object]:
+        """Python lets only the last parameters have them."""
+        names = reversed([parameter.name for parameter in self.public_parameters])
+        return {name: self.kernel.defaults[name] for name in takewhile(self.kernel.defaults.__contains__, names)}
+
+    def _check_parameters(self) -> None:
         for parameter in self.function.parameters:
+            if is_ambiguous(form_of(parameter.type)):
+                message = f"`{parameter.name}` has an `Optional` of only optional members, so None could mean either"
+                raise error(message, self.entry_point.kernel.span, "leave out the outer `Optional`")
+            # torch.compile would drop or reorder a call that hides its memory.
             if any(isinstance(type, Pointer) for type in types.contained_types(parameter.type)):
                 message = (
                     f"`{parameter.name}` holds a pointer, and an operator must tell torch what it reads and writes"
@@ -95,24 +129,34 @@ class Operator:
 
     def _arguments(self) -> list[Argument]:
         def listed(function: Routine) -> list[Argument]:
-            split = (arguments_for(parameter.name, parameter.type) for parameter in function.parameters)
-            return list(islice(chain.from_iterable(split), MAX_ARGUMENTS + 1))
+            return list(islice(chain.from_iterable(map(arguments_for, function.parameters)), MAX_ARGUMENTS + 1))
 
         each = [listed(instance.function) for instance in self.instances]
-        if len({tuple((name, type == TENSOR, "[" in type) for name, type, _ in one) for one in each}) > 1:
+        if len({tuple((part.name, part.is_tensor, bool(part.length)) for part in one) for one in each}) > 1:
             message = f"the parameters of `{self.name}` take different forms for different dtypes"
             raise error(message, self.entry_point.dtypes[0].span, "list integers and floats in separate entry points")
-        merged = []
-        for name, versions in zip(python_names(first.name for first in each[0]), zip(*each, strict=True), strict=True):
-            type = versions[0].type
-            is_uniform = all(version.type == type for version in versions)
-            merged.append(Argument(name, type if is_uniform else "Scalar[]" if "[" in type else "Scalar"))
-        return merged
+        return [
+            first if all(other.number == first.number for other in others) else first._replace(number="Scalar")
+            for first, *others in zip(*each, strict=True)
+        ]
+
+    def _deferrable_floats(self) -> list[int]:
+        """The positions of the floats that a trace need not know, and that torch.compile may so pass as tensors."""
+        needed = set[str]().union(*(instance.shapes.needed for instance in self.instances))
+        is_known_in_python = self.has_own_backward or self.is_hidden
+        floats = [
+            at for at, each in enumerate(self.arguments) if each.number == "float" and each.parameter not in needed
+        ]
+        return [] if is_known_in_python or self._argument_count(with_floats=True) > MAX_ARGUMENTS else floats
+
+    def _argument_count(self, with_floats: bool) -> int:
+        """That of the operator or of a derivative, whichever has more."""
+        sources, results = (sum(map(self._is_differentiable, group)) for group in (self.inputs, self.outputs))
+        for_derivatives = max(sources, len(self.outputs) + results + 1) if sources and results else 0
+        return len(self.arguments) + len(self.numbers) + with_floats + for_derivatives
 
     def _check_argument_count(self) -> None:
-        sources, results = (sum(map(self._is_differentiable, group)) for group in (self.inputs, self.outputs))
-        for_derivatives = max(sources, len(self.outputs) + results + 2) if sources and results else 0
-        if len(self.arguments) + for_derivatives > MAX_ARGUMENTS:
+        if self._argument_count(with_floats=False) > MAX_ARGUMENTS:
             message = f"`{self.name}` needs more than the {MAX_ARGUMENTS} arguments that a PyTorch operator can have"
             help = "each tensor in a struct or array is one, and so is its gradient; stack some into one tensor"
             raise error(message, self.entry_point.name.span, help)
@@ -130,13 +174,21 @@ class Operator:
         """How the kernel or one of its derivatives uses a tensor, over all instances."""
         usage = Usage()
         for routine in filter(None, (getattr(instance, role) for instance in self.instances)):
-            usage |= routine.access.tensors[index].usage
+            usage |= routine.access.tensors[index].usage if index < len(routine.access.tensors) else Usage()
         return usage
 
     def _has_gradient(self, index: int) -> bool:
-        return any(tensor.is_gradient for tensor in self.kernel.access.tensors[index + 1 : index + 2])
+        own = self.kernel.access.tensors[: self.instances[0].slot_count]
+        return any(tensor.is_gradient for tensor in own[index + 1 : index + 2])
+
+    def _holds_floats(self, index: int) -> bool:
+        return any(scalar.is_float for scalar in self._scalars(index))
 
     def _is_differentiable(self, index: int) -> bool:
+        if self.own_backward:
+            return any(each.name == GRADIENT + self._tensor(index).name for each in self.own_backward.kernel.parameters)
+        if self.entry_point.python_backward:
+            return self._holds_floats(index) and (index in self.outputs or not self._usage(index).stored)
         return self._has_gradient(index) and any(each.forward or each.backward for each in self.instances)
 
     def _is_read(self, index: int, role: str) -> bool:
@@ -153,9 +205,19 @@ class Operator:
         mutated = [each for each in self.inputs if self._usage(each).stored]
         if index in mutated:
             return "the kernel writes to it, which autograd cannot follow: use torch.no_grad(), or make it an output"
-        receivers = [each for each in self.outputs + mutated if any(scalar.is_float for scalar in self._scalars(each))]
-        if not receivers or not (self._usage(index).loaded or self._is_differentiable(index)):
+        receivers = [each for each in self.outputs + mutated if self._holds_floats(each)]
+        part = self.kernel.slice_of(self._tensor(index))
+        is_dropped = part is not None and part.derivative is Derivative.DROPPED
+        if not receivers or is_dropped or not (self._usage(index).loaded or self._is_differentiable(index)):
             return None
+        if self.has_own_backward:
+            if role == "forward":
+                return "an entry point with a `backward` of its own has no forward derivative"
+            advice = f"its gradient would be lost: give its backward kernel a `{GRADIENT}{name}`, or detach it"
+            return None if self._is_differentiable(index) else advice
+        if part and part.shape is not None and not self._has_gradient(index):
+            cure = f"mark `{kernel}` [Differentiable] and its structs IDifferentiable, or detach it"
+            return f"its derivative would be lost: {cure}"
         if self.instances[0].is_bare and not (self._has_gradient(index) and role == "backward"):
             if role == "forward":
                 return "a hand-written kernel has no forward derivative"
@@ -184,6 +246,7 @@ class Operator:
         facts = {
             "differentiable": self._is_differentiable(index),
             "mutated": is_input and self._usage(index).stored,
+            "is_read": self._usage(index).loaded or Use.STRIDE in self._usage(index).use,
             "saved": self._is_read(index, "backward"),
             "saved_as_zeros": not is_input and self._needs_first_value(index),
             "no_gradient": is_input and self._obstacle(index, "backward"),
@@ -191,6 +254,8 @@ class Operator:
         }
         dtypes = tuple(scalar.dtype for scalar in self._scalars(index))
         named = "".join(f", {key}={value!a}" for key, value in facts.items() if value)
+        if (part := self.kernel.slice_of(self._tensor(index))) and part.rank is not None:
+            named += f", slice_rank={part.rank}"
         return f"Slot({self._tensor(index).name!a}, {position}, {index}, {dtypes!a}{named})"
 
     # Text.
@@ -198,71 +263,88 @@ class Operator:
     @property
     def docstring(self) -> str:
         function = self.function
-        parameters = ", ".join(f"{parameter.name}: {parameter.type}" for parameter in function.parameters)
+        defaults = {name: f" = {value}" for name, value in self.defaults().items()}
+        parameters = ", ".join(f"{name}: {type}{defaults.get(name, '')}" for name, type, _ in self.public_parameters)
         signature = f"{self.name}({parameters}) -> {'None' if function.result is VOID else function.result}"
-        dtypes = f"Built for {', '.join(dtype.text for dtype in self.entry_point.dtypes)}."
+        dtypes = f"Built for {', '.join(dtype.text.replace(',', ' with ') for dtype in self.entry_point.dtypes)}."
         return "\n\n".join(filter(None, [function.doc, signature, dtypes if self.entry_point.dtypes else ""]))
 
-    def _stand_ins(self) -> list[str]:
-        """The lines that put an empty tensor, which the kernel gets as a null pointer, in the place of each None."""
-        optional = {each.text for each in self.entry_point.optional}
-        given = [parameter.name for parameter in self.function.parameters]
-        local = dict(zip(given, python_names(given), strict=True))
-        dtypes = {
-            self._tensor(index).name: tuple(scalar.dtype for scalar in self._scalars(index)) for index in self.inputs
-        }
-        required = [name for name in given if name in dtypes and name not in optional]
-        lines = []
-        for name in (name for name in given if name in optional):
-            model = max(required, key=lambda each: len(set(dtypes[each])))  # whose dtype tells the instance
-            stand_in = f"_absent({local[model]}, {dtypes[model]!a}, {dtypes[name]!a})"
-            lines += [f"        if {local[name]} is None:", f"            {local[name]} = {stand_in}"]
-        return lines
+    def _schema(self, mutated: Collection[int]) -> tuple[tuple[str, str], ...]:
+        """Each argument's type and name. Those that only carry another's number come last."""
+        listed = [
+            (each.type.replace("Tensor", f"Tensor(m{at}!)") if at in mutated else each.type, each.name)
+            for at, each in enumerate(self.arguments)
+        ]
+        listed += [("Scalar?", f"{self.arguments[at].name}_number") for at in self.numbers]
+        listed += [("Tensor[]?", "floats")] if self.floats else []
+        return tuple(zip((type for type, _ in listed), python_names(name for _, name in listed), strict=True))
+
+    def _own_backward_text(self) -> str:
+        if self.own_backward:
+            return f"OwnBackward({self.own_backward.name!a})"
+        named, bound = self.entry_point.python_backward, tuple(each.text for each, _ in self.entry_point.bind)
+        return f"OwnBackward({named.text!a}, {bound!a})" if named else "None"
+
+    def _function_lines(self, number: int) -> list[str]:
+        """The function that users call."""
+        every = [parameter.name for parameter in self.function.parameters]
+        local, defaults = dict(zip(every, python_names(every), strict=True)), self.defaults()
+        public = [parameter.name for parameter in self.public_parameters]
+        declared = [f"{local[name]}={_literal(defaults[name])}" if name in defaults else local[name] for name in public]
+        seeds = [
+            f"        {local[name]} = _draw_seed({_tuple(map(local.__getitem__, public))})"
+            for name in every
+            if name not in public
+        ]
+        name, passed = python_names([self.name])[0], ", ".join(local.values())
+        return [
+            f"def define_{number}(eager_call, traced_call):",
+            f"    def {name}({', '.join(declared)}):",
+            f"        {self.docstring!a}",
+            *seeds,
+            "        if is_dynamo_compiling():",
+            f"            return traced_call({passed})",
+            f"        return eager_call({passed})",
+            "",
+            f"    return {name}",
+        ]
 
     def lines(self, namespace: str, number: int) -> list[str]:
-        positions = [at for at, argument in enumerate(self.arguments) if argument.type == TENSOR]
+        positions = [at for at, argument in enumerate(self.arguments) if argument.is_tensor]
         inputs = dict(zip(positions, self.inputs, strict=True))
-        arguments = tuple(
-            (f"Tensor(m{at}!)" if at in inputs and self._usage(inputs[at]).stored else type, name)
-            for at, (name, type, _) in enumerate(self.arguments)
-        )
         lines, instances = [], []
         for at, instance in enumerate(self.instances):
             lines += ["", "", *instance.shapes.lines(f"outputs_{number}_{at}")]
             names = f"{instance.function.name!a}, {instance.kernel.name!a}"
             unsigned = _tuple(unsigned_texts(instance.function.parameters))
             instances.append(f"Instance({names}, outputs_{number}_{at}, {unsigned})")
-        parameters = ", ".join(python_names(parameter.name for parameter in self.function.parameters))
-        local = python_names([self.name])[0]
+        plain = self.kernel.positions
+        seeds = [at for at, index in inputs.items() if plain and self._tensor(index).name == plain.seed]
         fields = {
             "name": ascii(self.name),
             "namespace": ascii(namespace),
             "registered_as": ascii(self.entry_point.operator or self.name),
-            "parameters": _tuple(layout_text(parameter.name, parameter.type) for parameter in self.function.parameters),
-            "arguments": ascii(arguments),
+            "parameters": _tuple(layout_text(name, form_of(type)) for name, type, _ in self.function.parameters),
+            "arguments": ascii(self._schema([at for at, index in inputs.items() if self._usage(index).stored])),
             "inputs": _tuple(self._slot(index, position) for position, index in inputs.items()),
             "outputs": _tuple(self._slot(index, position) for position, index in enumerate(self.outputs)),
-            "slot_count": str(len(self.kernel.access.tensors)),
+            "slot_count": str(self.instances[0].slot_count),
             "instances": _tuple(instances),
             "define": f"define_{number}",
+            "numbers": _tuple(map(str, self.numbers)),
+            "floats": _tuple(map(str, self.floats)),
+            "is_plain": str(plain is not None),
+            "seed": str(next(iter(seeds), None)),
+            "own_backward": self._own_backward_text(),
         }
-        return [
-            *lines,
-            *("", ""),
-            f"def define_{number}(eager_call, traced_call):",
-            f"    def {local}({parameters}):",
-            f"        {self.docstring!a}",
-            *self._stand_ins(),
-            "        if is_dynamo_compiling():",
-            f"            return traced_call({parameters})",
-            f"        return eager_call({parameters})",
-            "",
-            f"    return {local}",
-            *("", ""),
-            "OPERATORS.append(Description(",
-            *(f"    {key}={text}," for key, text in fields.items()),
-            "))",
-        ]
+        described = ["OPERATORS.append(Description(", *(f"    {key}={text}," for key, text in fields.items()), "))"]
+        return [*lines, "", "", *self._function_lines(number), "", "", *described]
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, tuple):
+        return _tuple(map(_literal, value))
+    return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else repr(value)
 
 
 def _tuple(members: Iterable[str]) -> str:

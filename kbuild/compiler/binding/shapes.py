@@ -8,11 +8,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Mapping
 
-from kbuild.compiler.binding.expressions import AXES, Expression, Shape, tensor_type_in
+from kbuild.compiler.binding.expressions import AXES, Expression, Shape, unstarred
+from kbuild.compiler.binding.schemas import tensor_type_in
 from kbuild.compiler.interface import Routine
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.nodes import Constant, Value
-from kbuild.compiler.ir.types import BOOL, DOUBLE, Scalar, Struct, Type, Vector
+from kbuild.compiler.ir.types import BOOL, DOUBLE, Scalar, Struct, Tensor, Type, Vector, has_floats
 from kbuild.compiler.options import EntryPoint, Located
 
 _OPERATORS: dict[type[ast.AST], str] = {
@@ -35,6 +36,7 @@ _OPERATORS: dict[type[ast.AST], str] = {
     ast.UAdd: "+",
 }
 _FUNCTIONS = {"ceildiv": "ceildiv", "min": "smallest", "max": "largest", "int": "truncate", "float": "to_float"}
+_FUNCTIONS["next_power_of_2"] = "next_power_of_2"
 
 
 class ShapeFunction:
@@ -49,6 +51,7 @@ class ShapeFunction:
         kernel: Routine,
         expressions: Mapping[Located, Expression],
         default_block: tuple[int, ...],
+        given: list[str],
     ) -> None:
         self.entry_point = entry_point
         self.expressions = expressions
@@ -56,30 +59,48 @@ class ShapeFunction:
         self.types = {parameter.name: parameter.type for parameter in kernel.parameters}
         self.outputs = {output.parameter.text: output.shape for output in entry_point.outputs}
         self.bound = {parameter.text: located for parameter, located in entry_point.bind}
-        self.given = [name for name in self.types if name not in self.outputs and name not in self.bound]
-        self.locals = {name: f"v{index}" for index, name in enumerate(self.given)}
+        self.given = given
+        self.locals = {name: f"v{index}" for index, name in enumerate(given)}
         self.body: list[str] = []
+        self.needed: set[str] = set()  # the names whose values it cannot do without
+        self._tested: list[str] | None = None  # the names in the `require` at hand
+        for condition in entry_point.require:
+            self.require(condition)
+        # A Python backward may ask for any bound parameter.
+        wanted = [*self.outputs, *(self.bound if entry_point.python_backward else ())]
+        self.results = [self.local(name) for name in wanted]
 
     def lines(self, name: str) -> list[str]:
-        parameters = ", ".join(["device", *self.locals.values()])
-        for condition in self.entry_point.require:
-            self.require(condition)
-        results = [self.local(output) for output in self.outputs]
-        return [f"def {name}({parameters}):", *(f"    {line}" for line in [*self.body, f"return {_list(results)}"])]
+        parameters = ", ".join(["device", *(self.locals[each] for each in self.given)])
+        body = [*self.body, f"return {_list(self.results)}"]
+        return [f"def {name}({parameters}):", *(f"    {line}" for line in body)]
 
     def require(self, condition: Located) -> None:
         expression = self.expressions[condition]
         speller = _Speller(self, expression)
+        tested = self._tested = []
         holds = speller.truth(expression.root)
         start = f"{self.entry_point.name.text}: `{expression.place.text}` is required, but "
         shown = [f"{f'{text} = '!a} + str({speller.shown(node)})" for text, node in expression.references.items()]
         values = f"', '.join({_list(shown)})" if shown else "'it is false'"
-        self.body.append(f"shapes.require({holds}, lambda: {start!a} + {values})")
+        self._tested = None
+        numbers = [
+            self.locals[name] for name in dict.fromkeys(tested) if name in self.given and has_floats(self.types[name])
+        ]
+        unless = f"if not shapes.is_deferred({_list(numbers)}): " if numbers else ""
+        self.body.append(f"{unless}shapes.require({holds}, lambda: {start!a} + {values})")
 
     def local(self, name: str) -> str:
         """The local variable that holds `name`, which is a parameter's name or `block.x` and the like."""
+        tested = self._tested
+        if tested is None:
+            self.needed.add(name)
+        else:
+            tested.append(name)
         if name not in self.locals:
+            self._tested = None
             value = self.compute(name)
+            self._tested = tested
             self.locals[name] = f"v{len(self.locals)}"
             self.body.append(f"{self.locals[name]} = {value}")
         return self.locals[name]
@@ -89,7 +110,7 @@ class ShapeFunction:
             shape, tensor = self.outputs[name], tensor_type_in(self.types[name])
             scalar = tensor and types.scalar_of(tensor.element)
             assert scalar
-            sizes = self.number(shape) if isinstance(shape, Located) else _list(map(self.number, shape))
+            sizes = self.number(shape) if isinstance(shape, Located) else _list(map(self.sizes, shape))
             return f"shapes.output({sizes}, {scalar.dtype!a}, device)"
         if name in self.bound:
             return self.number(self.bound[name])
@@ -100,6 +121,10 @@ class ShapeFunction:
             return str(self.default_block[axis])
         size = self.number(listed[axis]) if axis < len(listed) else "1"
         return f"shapes.ceildiv({size}, {self.local(f'block.{letter}')})" if listed is entry_point.threads else size
+
+    def sizes(self, located: Located) -> str:
+        starred = unstarred(located)
+        return f"*{self.number(starred)}" if starred else self.number(located)
 
     def number(self, located: Located) -> str:
         expression = self.expressions[located]
@@ -127,6 +152,8 @@ class _Speller:
 
     def value(self, node: ast.expr) -> str:
         known, type = self.expression.evaluated[node], self.type(node)
+        if node in self.expression.optionals:  # the kernel sees zeros for None
+            return f"shapes.or_zeros({self.spell(node)}, {isinstance(type, Tensor)})"
         if isinstance(known, Constant):
             return f"float('{known.number}')" if known.type.is_float else f"({known.number})"
         if isinstance(type, Scalar) and type.is_float and type is not DOUBLE:
@@ -142,10 +169,16 @@ class _Speller:
                 return self.function.local(f"{name}.{axis}")
             case ast.Attribute(owner, name):
                 return self.value(owner) + _member(self.type(owner), name)
+            case ast.Subscript(owner, ast.Slice(start, stop)):
+                return f"{self.value(owner)}[{number(start) if start else ''}:{number(stop) if stop else ''}]"
             case ast.Subscript(owner, index):
                 return f"{self.value(owner)}[{number(index)}]"
             case ast.Tuple(members) | ast.List(members):
-                return _list(map(number, members))
+                return _list(
+                    f"*{self.value(each.value)}" if isinstance(each, ast.Starred) else number(each) for each in members
+                )
+            case ast.BinOp(left, _, right) if self.type(node) is None:
+                return f"[*{self.value(left)}, *{self.value(right)}]"
             case ast.BinOp(left, operator, right):
                 return f"({number(left)} {_OPERATORS[type(operator)]} {number(right)})"
             case ast.UnaryOp(ast.Not(), operand):
@@ -159,7 +192,9 @@ class _Speller:
                 side = self.truth if self.type(node) is BOOL else number
                 return f"({side(if_true)} if {self.truth(test)} else {side(if_false)})"
             case ast.Compare(left, [ast.Is() | ast.IsNot() as test], _):
-                return f"({self.value(left)}.numel() {'==' if isinstance(test, ast.Is) else '!='} 0)"
+                is_optional = left in self.expression.optionals
+                is_absent = f"({self.spell(left)} is None)" if is_optional else f"shapes.is_empty({self.spell(left)})"
+                return is_absent if isinstance(test, ast.Is) else f"shapes.negation({is_absent})"
             case ast.Compare(left, operators, rights):
                 return self.chain(operators, [left, *rights])
             case ast.Call(ast.Attribute(owner, "stride"), [dimension]):

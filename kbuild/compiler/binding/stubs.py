@@ -5,12 +5,11 @@ from __future__ import annotations
 import keyword
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from kbuild.compiler.binding.expressions import tensor_type_in
 from kbuild.compiler.binding.operators import Operator, python_names
-from kbuild.compiler.binding.schemas import number_kind
 from kbuild.compiler.interface import Routine
 from kbuild.compiler.ir import types
-from kbuild.compiler.ir.types import VOID, Field, Role, Struct, Type
+from kbuild.compiler.ir.types import VOID, Field, Struct, Type
+from kbuild.compiler.parameters import Form, form_of
 
 # Everything comes in under a private name, which no kernel or struct is likely to hide.
 _HEAD = """\
@@ -32,17 +31,17 @@ _Extent = _builtins.tuple[_builtins.int, _builtins.int, _builtins.int]
 _Pair = _torch.Tensor | _builtins.tuple[_torch.Tensor] | _builtins.tuple[_torch.Tensor, _torch.Tensor | None]
 _Fields = _typing.Sequence[_typing.Any] | _builtins.dict[_builtins.str, _typing.Any]
 """
-_NUMBERS = {"bool": "_builtins.bool", "float": "_builtins.float", "SymInt": "_builtins.int"}
 
 
 def module_stub(
     exported: Sequence[Routine], operators: Sequence[Operator], structs: Mapping[str, Struct], varied: Sequence[str]
 ) -> str:
     """The stub's text. `exported` leaves out the entry points; `varied` names the defines that variants differ in."""
+    exported = [routine for routine in exported if routine.positions is None]
     kernels = {routine.name: routine for routine in exported if routine.is_kernel and _is_name(routine.name)}
     generic = [routine.name.partition("[")[0] for routine in exported if routine.is_kernel and "[" in routine.name]
     classes = {name: f"_Kernel_{name}" for name in kernels}
-    classes |= {name: "_builtins.dict[_torch.dtype, _typing.Any]" for name in generic if _is_name(name)}
+    classes |= {name: "_builtins.dict[_typing.Any, _typing.Any]" for name in generic if _is_name(name)}
     blocks = [_kernel(classes[name], kernel) for name, kernel in kernels.items()]
     blocks.append(["class _Kernels:", *_indented([f"{name}: {type}" for name, type in classes.items()] or ["..."])])
     # As in the module itself, a later one of a name replaces an earlier one.
@@ -50,10 +49,10 @@ def module_stub(
     members |= {name: _struct(name, struct) for name, struct in structs.items()}
     members |= {name: [f"{name}: {type}"] for name, type in classes.items()}
     for function in (routine for routine in exported if not routine.is_kernel):
-        members[function.name] = _function(function.name, function, function.doc, pairs=True)
-    for operator in operators:
-        optional = [each.text for each in operator.entry_point.optional]
-        members[operator.name] = _function(operator.name, operator.function, operator.docstring, False, optional)
+        members[function.name] = _function(
+            function.name, _parameters(function.parameters, pairs=True), function.result, function.doc
+        )
+    members |= {operator.name: _operator(operator) for operator in operators}
     if varied:
         defines = ", ".join(f"{name}: _builtins.float | _builtins.str = ..." for name in python_names(varied))
         members["variant"] = [f"def variant(*, {defines}) -> _typing.Any: ..."]
@@ -69,37 +68,47 @@ def _indented(lines: Iterable[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
-def _parameters(fields: Sequence[Field], pairs: bool, optional: Collection[str] = ()) -> list[str]:
+def _parameters(fields: Sequence[Field], pairs: bool, defaults: Collection[str] = ()) -> list[str]:
     names = python_names(field.name for field in fields)
     return [
-        f"{name}: {_accepted(field.type, pairs)}{' | None' if field.name in optional else ''}"
+        f"{name}: {_accepted(form_of(field.type), pairs)}{' = ...' if field.name in defaults else ''}"
         for name, field in zip(names, fields, strict=True)
     ]
 
 
-def _accepted(type: Type, pairs: bool) -> str:
-    kind = number_kind(type)
-    if kind:
-        return _NUMBERS[kind]
-    if tensor_type_in(type):
-        return "_Pair" if pairs and isinstance(type, Struct) and type.role is Role.DIFF_TENSOR else "_torch.Tensor"
-    return f"_typing.Sequence[{_accepted(type.element, pairs)}]" if isinstance(type, types.Sequence) else "_Fields"
+def _accepted(form: Form, pairs: bool) -> str:
+    if form.number:
+        return f"{'_torch.Tensor | ' if form.members else ''}_builtins.{form.number}"
+    if form.is_tensor:
+        return "_Pair" if pairs and form.kind == "diff_tensor" else "_torch.Tensor"
+    if form.kind == "optional":
+        return f"{_accepted(form.inner, pairs)} | None"
+    return f"_typing.Sequence[{_accepted(form.inner, pairs)}]" if form.kind == "sequence" else "_Fields"
 
 
-def _returned(type: Type) -> str:
-    if type is VOID:
-        return "None"
-    if number_kind(type) or tensor_type_in(type):
-        return _accepted(type, pairs=True)
-    if isinstance(type, types.Array):
-        return f"_builtins.tuple[{_returned(type.element)}, ...]"
-    return f"_builtins.tuple[{', '.join(map(_returned, types.member_types(type))) or '()'}]"
+def _returned(form: Form) -> str:
+    if form.number or form.is_tensor:
+        return _accepted(form, pairs=True)
+    if form.kind == "optional":
+        return f"{_returned(form.inner)} | None"
+    if isinstance(form.type, types.Array):
+        return f"_builtins.tuple[{_returned(form.inner)}, ...]"
+    return f"_builtins.tuple[{', '.join(_returned(member) for _, member in form.parts()) or '()'}]"
 
 
-def _function(name: str, function: Routine, doc: str, pairs: bool, optional: Collection[str] = ()) -> list[str]:
-    parameters = _parameters(function.parameters, pairs, optional)
-    head = f"def {name}({', '.join(parameters)}) -> {_returned(function.result)}:"
+def _function(name: str, parameters: list[str], result: Type, doc: str) -> list[str]:
+    head = f"def {name}({', '.join(parameters)}) -> {'None' if result is VOID else _returned(form_of(result))}:"
     return [head, f"    {doc!r}" if doc else "    ..."]
+
+
+def _operator(operator: Operator) -> list[str]:
+    name, result = operator.name, operator.function.result
+    parameters = _parameters(operator.public_parameters, False, operator.defaults())
+    if operator.kernel.positions is None:
+        return _function(name, parameters, result, operator.docstring)
+    methods = _function("__call__", ["_self", "/", *parameters], result, operator.docstring)
+    methods.append("def foreach(_self, /, *lists: _typing.Any, **named: _typing.Any) -> _typing.Any: ...")
+    return [f"class _Function_{name}:", *_indented(methods), "", f"{name}: _Function_{name}"]
 
 
 def _kernel(class_name: str, kernel: Routine) -> list[str]:

@@ -91,6 +91,7 @@ class Program:
         self.device_exports: list[Function] = []
         self.exported_structs: list[Struct] = []
         self.listed_dtypes: tuple[tuple[str, str], ...] = ()  # as `Options.instances`
+        self.plain_functions: tuple[str, ...] = ()
         self.detached: dict[Function, Function] = {}
         # By the primal and by the attribute that it would have had, the functions that name it in a `...Of`.
         self.named_primals: dict[tree.Declaration, dict[str, list[Symbol]]] = {}

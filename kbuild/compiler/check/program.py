@@ -27,7 +27,7 @@ def check_program(path: Path, options: Options, files: Files) -> tuple[Module, t
     """The module and the warnings. Raises UserError with every error that it found."""
     library = Library(built_in_types.NAMES | intrinsics.names(), intrinsics.library_names())
     program = Program(library, "row_major" if options.row_major else "column_major")
-    program.listed_dtypes = options.instances
+    program.listed_dtypes, program.plain_functions = options.instances, options.plain_functions
     module = Module()
     fatal: tuple[Diagnostic, ...] = ()
     try:

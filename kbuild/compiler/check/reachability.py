@@ -22,6 +22,11 @@ _DEVICE_ONLY = {
     ),
     **dict.fromkeys([ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.FENCE, ops.SHARED], "sharing memory between threads"),
 }
+_PLACES = {
+    FunctionKind.KERNEL: "a kernel",
+    FunctionKind.HOST: "host code",
+    FunctionKind.HELPER: "a plain function, whose launch is kbuild's to choose",
+}
 
 
 def is_pythons_own(name: str) -> bool:
@@ -39,7 +44,11 @@ def link(program: Program, entry_points: list[tuple[tree.Function, Function]]) -
     for declaration, function in entry_points:
         # A kernel that nothing launches can only be meant for a manifest's entry point.
         asked = declaration.prefix.attributes.keys() & {"autopybindcuda", "torchentrypoint"}
-        if asked or (function not in dispatched and declaration.name not in exported):
+        if (
+            asked
+            or function.kind is FunctionKind.HELPER
+            or (function not in dispatched and declaration.name not in exported)
+        ):
             first = exported.get(declaration.name)
             if first:
                 note = Note("the first is here", first.span)
@@ -53,6 +62,8 @@ def link(program: Program, entry_points: list[tuple[tree.Function, Function]]) -
     functions = reachable(exported.values())
     for kind in (FunctionKind.KERNEL, FunctionKind.HOST):
         _reject_misplaced(program, [function for function in functions if function.kind is kind], kind)
+    plain = [function for function in exported.values() if function.kind is FunctionKind.HELPER]
+    _reject_misplaced(program, plain, FunctionKind.HELPER)
     differentiable = [each for each in program.functions if each.calculus and each.calculus.differentiable]
     return Module(functions, program.exported_structs, program.device_exports, differentiable)
 
@@ -73,17 +84,19 @@ def _reject_recursion(program: Program) -> None:
 
 
 def _misplaced(op: Op, kind: FunctionKind) -> str | None:
-    if kind is FunctionKind.KERNEL:
-        return (
-            "calling a `[TorchEntryPoint]`"
-            if op.kind is ops.CALL and op.attribute.kind is FunctionKind.HOST
-            else _HOST_ONLY.get(op.kind)
-        )
-    return "cooperating with other threads" if Effect.COOPERATES in op.kind.effects else _DEVICE_ONLY.get(op.kind)
+    if kind is not FunctionKind.KERNEL and Effect.COOPERATES in op.kind.effects:
+        return "cooperating with other threads"
+    if kind is FunctionKind.HOST:
+        return _DEVICE_ONLY.get(op.kind)
+    if kind is FunctionKind.HELPER and (op.kind in ops.LAUNCH or op.kind is ops.SHARED):
+        return _DEVICE_ONLY[op.kind]
+    if op.kind is ops.CALL and op.attribute.kind is FunctionKind.HOST:
+        return "calling a `[TorchEntryPoint]`"
+    return _HOST_ONLY.get(op.kind)
 
 
 def _reject_misplaced(program: Program, roots: list[Function], kind: FunctionKind) -> None:
-    place = "a kernel" if kind is FunctionKind.KERNEL else "host code"
+    place = _PLACES[kind]
     pending = dict(zip(roots, roots, strict=True))
     seen = set(roots)
     while pending:

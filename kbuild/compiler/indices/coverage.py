@@ -39,6 +39,7 @@ from kbuild.compiler.indices.terms import (
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import exits_by, is_loop
 from kbuild.compiler.ir.nodes import Op
+from kbuild.compiler.ir.positions import positions_of
 from kbuild.compiler.ir.types import MAX_RANK, Tensor, Vector
 
 _MAX_PLACES = 256
@@ -73,7 +74,10 @@ def find_covers(facts: Facts) -> dict[TensorPath, Term]:
     for group in groups.values():
         if (condition := _cover(facts, group)) != FALSE:
             covers.setdefault(next(iter(group)).path, []).append(condition)
-    return {path: any_of(conditions[:_MAX_COVERS]) for path, conditions in covers.items()}
+    # A plain function may have no positions, and so write nothing to a view that they share.
+    positions = positions_of(facts.function)
+    own = [path for path in covers if not (positions and positions.is_shared(path))]
+    return {path: any_of(covers[path][:_MAX_COVERS]) for path in own}
 
 
 def _cover(facts: Facts, group: _Stores) -> Term:

@@ -1,7 +1,7 @@
 """The calling convention of derivatives, which the checker and the differentiator share.
 
 A function's inputs are its `in` and `inout` parameters; its outputs are its result, then its `out` and `inout` ones.
-All pass by value. A derivative has the type of its primal, but with `float` in place of each 16-bit float:
+All pass by value. A derivative has the type of its primal, but with `float` in place of each narrower float:
 
     forward(inputs..., tangents of the active inputs...)   ->  outputs..., tangents of the active outputs...
     backward(inputs..., adjoints of the active outputs...) ->  adjoints of the active inputs...
@@ -74,7 +74,7 @@ def bundle(*members: Type) -> Type:
 
 @cache
 def derivative_type(type: Type) -> Type:
-    """The type in which its derivatives are carried. Sums and products of 16-bit ones would stall or overflow."""
+    """The type in which its derivatives are carried. Sums and products of narrow ones would stall or overflow."""
     if isinstance(type, Array):
         return types.array(derivative_type(type.element), type.length)
     if isinstance(type, _Bundle):
@@ -84,6 +84,14 @@ def derivative_type(type: Type) -> Type:
         return type if fields == type.fields else Struct(f"d_{type}", fields)
     scalar = types.scalar_of(type)
     return types.with_scalar(type, FLOAT) if scalar and scalar.is_float and scalar.bits < FLOAT.bits else type
+
+
+@cache
+def diff_tensor(element: Type) -> Struct:
+    """A type with the layout of `DiffTensorView<element>`, for the kernels that the compiler makes."""
+    holder = Struct("AtomicAdd", (Field("diff", types.tensor(derivative_type(element))),))
+    fields = Field("primal", types.tensor(element)), Field("diff", holder)
+    return Struct(f"DiffTensorView<{element}>", fields, types.Role.DIFF_TENSOR)
 
 
 def no_derivative(type: Type) -> Value:

@@ -245,6 +245,9 @@ class Function:
     derived_from: tuple[Function, Direction] | None = None
     # Of a backward derivative: the paths of the tensors that it must see as they were before the primal wrote them.
     first_values: tuple[tuple[int, ...], ...] = ()
+    # Of one that an entry point may name: Python's value for each default, and the parameters marked `uniform`.
+    defaults: dict[str, object] = field(default_factory=dict)
+    uniform: frozenset[str] = frozenset()
 
     @property
     def parameters(self) -> tuple[Value, ...]:

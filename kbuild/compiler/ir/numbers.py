@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import struct
 
-from kbuild.compiler.ir.types import BFLOAT16, BOOL, INT, UINT, Scalar
+from kbuild.compiler.ir.types import BFLOAT16, BOOL, FLOAT, FLOAT_E4M3, FLOAT_E5M2, HALF, INT, UINT, Scalar
 
 Number = bool | int | float
 
 _FLOAT_FORMATS = {16: "<e", 32: "<f", 64: "<d"}
-
+_NAN_OF_8_BITS = 0x7F
 
 SHORT_SUM = 128  # floats that can be added in sequence with no need to make up for rounding
 
@@ -39,6 +39,8 @@ def convert(number: Number, type: Scalar) -> Number:
 def to_bits(number: Number, type: Scalar) -> int:
     if not type.is_float:
         return int(number) % (1 << type.bits)
+    if type.bits == 8:
+        return _nearest_of_8_bits(number, type)
     format = _FLOAT_FORMATS[32 if type is BFLOAT16 else type.bits]
     try:
         packed = struct.pack(format, number)
@@ -50,9 +52,25 @@ def to_bits(number: Number, type: Scalar) -> int:
     return bits
 
 
+def _nearest_of_8_bits(number: Number, type: Scalar) -> int:
+    """Ties go to the even one. E4M3 has no infinity, so it saturates."""
+    sign, magnitude = 0x80 if math.copysign(1, number) < 0 else 0, abs(convert(number, FLOAT))
+    if math.isnan(number):
+        return sign | _NAN_OF_8_BITS
+    # To round by, infinity counts as the next power of two.
+    steps = [min(from_bits(bits, type), 65536) for bits in range(0x7F if type is FLOAT_E4M3 else 0x7D)]
+    magnitude = min(magnitude, steps[-1])
+    return sign | min(range(len(steps)), key=lambda bits: (abs(steps[bits] - magnitude), bits % 2))
+
+
 def from_bits(bits: int, type: Scalar) -> Number:
     if not type.is_float:
         return convert(bits, type)
+    if type is FLOAT_E5M2:
+        return from_bits(bits << 8, HALF)
+    if type is FLOAT_E4M3:
+        is_nan = bits & 0x7F == _NAN_OF_8_BITS
+        return math.nan if is_nan else from_bits((bits & 0x80) << 8 | (bits & 0x7F) << 7, HALF) * 256
     width = 32 if type is BFLOAT16 else type.bits
     (number,) = struct.unpack(_FLOAT_FORMATS[width], (bits << width - type.bits).to_bytes(width // 8, "little"))
     return float(number)

@@ -158,6 +158,7 @@ UNTRACKED = OpKind(
     "untracked", rules.identity
 )  # the same, but losing a derivative is an error; the attribute says where
 # (DiffTensorView, subscripts...) and (DiffTensorView, value, subscripts...). The attribute is True for `...Once`.
+# They move one scalar, so in a view of vectors the last subscript is the component.
 DIFF_LOAD = OpKind("diff_load", rules.diff_load, READS)
 DIFF_STORE = OpKind("diff_store", rules.diff_store, WRITES)
 # (derivative, derivative) and (derivative, partial): `add` and `mul`, but a zero derivative is nothing, even times NaN.
@@ -178,6 +179,7 @@ BLOCK_INDEX = OpKind("block_index", rules.fixed([], UINT))
 BLOCK_SIZE = OpKind("block_size", rules.fixed([], UINT))
 GRID_SIZE = OpKind("grid_size", rules.fixed([], UINT))
 LAUNCH = (THREAD_INDEX, BLOCK_INDEX, BLOCK_SIZE, GRID_SIZE)
+POSITION = OpKind("position", rules.fixed([], INT64))  # a plain function's, counted in row-major order
 # The optimiser's own: block_index * block_size + thread_index; and whether a bool holds in all 32 lanes, all present.
 GLOBAL_INDEX = OpKind("global_index", rules.fixed([], UINT))
 LAUNCH_INDICES = (THREAD_INDEX, BLOCK_INDEX, GLOBAL_INDEX)
@@ -251,11 +253,14 @@ class Allocation(NamedTuple):
 
     element: Type
     zeroed: bool
+    is_shared: bool = False  # by all the positions of a plain function, so it gets no leading dimensions
 
 
 # Host code only.
 ALLOCATE = OpKind("allocate", rules.allocate, WRITES)  # (int64 sizes...); a vector element appends its length
+ALLOCATE_SHAPE = OpKind("allocate_shape", rules.allocate, WRITES)  # (int64 rank, all the sizes): its whole shape
 ALLOCATE_LIKE = OpKind("allocate_like", rules.allocate, WRITES)  # (tensor): its whole shape
+ALLOCATIONS = (ALLOCATE, ALLOCATE_SHAPE, ALLOCATE_LIKE)
 ZERO_FILL = OpKind("zero_fill", rules.fill, WRITES)  # (a tensor that this call allocated)
 DISPATCH = OpKind("dispatch", rules.dispatch, READS | WRITES)  # (int64 grid x, y, z, block x, y, z, arguments...)
 # (condition, scalars...): if it is false, the call raises the attribute, with each `{}` replaced by a scalar.

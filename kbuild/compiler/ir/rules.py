@@ -148,8 +148,9 @@ def identity(operands: Operands, attribute: None) -> list[Type]:
 
 def diff_load(operands: Operands, once: bool) -> list[Type]:
     primal = Value(types.member_type(operands[0].type, 0))
-    tensor_element((primal, *operands[1:]), None)
-    return [_tensor(primal).element]
+    tensor_element((primal, *operands[1 : 1 + types.MAX_RANK]), None)
+    element = _tensor(primal).element
+    return [types.scalar_of(element) or element]
 
 
 def diff_store(operands: Operands, once: bool) -> list[Type]:

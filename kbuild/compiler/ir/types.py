@@ -53,11 +53,16 @@ INT64 = Scalar("int64_t", "int", 64, "int64")
 UINT64 = Scalar("uint64_t", "uint", 64, "uint64")
 HALF = Scalar("half", "float", 16, "float16")
 BFLOAT16 = Scalar("BFloat16", "float", 16, "bfloat16")
+FLOAT_E4M3 = Scalar("FloatE4M3", "float", 8, "float8_e4m3fn")
+FLOAT_E5M2 = Scalar("FloatE5M2", "float", 8, "float8_e5m2")
 FLOAT = Scalar("float", "float", 32, "float32")
 DOUBLE = Scalar("double", "float", 64, "float64")
 
 # In order of rank: an operation on two of them happens in the later one.
-SCALARS = (BOOL, INT8, UINT8, INT16, UINT16, INT, UINT, INT64, UINT64, HALF, BFLOAT16, FLOAT, DOUBLE)
+SCALARS = (
+    *(BOOL, INT8, UINT8, INT16, UINT16, INT, UINT, INT64, UINT64),
+    *(FLOAT_E4M3, FLOAT_E5M2, HALF, BFLOAT16, FLOAT, DOUBLE),
+)
 
 
 def _scalar_named(name: str) -> Scalar:
@@ -68,7 +73,7 @@ def promote(first: Scalar, second: Scalar) -> Scalar:
     """The type in which an operation on the two happens."""
     if first is second:
         return first
-    if {first, second} == {HALF, BFLOAT16}:
+    if first.is_float and second.is_float and first.bits == second.bits:
         return FLOAT
     return max(first, second, key=SCALARS.index)
 
@@ -174,6 +179,9 @@ class Role(Enum):
     ENUM = auto()  # one integer field; an int in Python
     TORCH_TENSOR = auto()  # one Tensor field; a tensor in Python
     DIFF_TENSOR = auto()  # `primal`, a Tensor, and `diff`, a struct of one Tensor; a tensor or a pair in Python
+    OPTIONAL = auto()  # `value` and `hasValue`; the value or None in Python
+    TENSOR_OR_NUMBER = auto()  # a plain function's scalar: `tensor`, `is_tensor` and `number`
+    RANDOM = auto()
 
 
 class Derivative(Enum):
@@ -202,6 +210,24 @@ class Struct(Type):
         self.fields = fields
         self.role = role
         self.python_name = python_name
+
+
+def has_role(type: Type | None, *roles: Role) -> bool:
+    return isinstance(type, Struct) and type.role in roles
+
+
+def is_small_float(type: Type) -> bool:
+    """Whether it is a float that is computed as a `float`, and rounded after each op."""
+    return isinstance(type, Scalar) and type.is_float and type.bits < FLOAT.bits
+
+
+def optional(value: Type) -> Struct:
+    return Struct(f"Optional<{value}>", (Field("value", value), Field("hasValue", BOOL)), Role.OPTIONAL)
+
+
+def tensor_or_number(tensor: Type, number: Scalar) -> Struct:
+    fields = Field("tensor", tensor), Field("is_tensor", BOOL), Field("number", number)
+    return Struct(number.name, fields, Role.TENSOR_OR_NUMBER)
 
 
 def member_count(type: Type) -> int:

@@ -13,11 +13,15 @@ from kbuild.compiler.ir.rewriter import Rewriter, reachable, rewrite_module
 from kbuild.compiler.lowering.program import Program
 from kbuild.compiler.optimise import gradients, ordering
 from kbuild.compiler.optimise.canonical import canonical
-from kbuild.compiler.passes import dead_zeros, plain_backward, statics
+from kbuild.compiler.passes import dead_zeros, plain_backward, plain_functions, statics
 from kbuild.compiler.passes.counted_loops import FindCountedLoops
 from kbuild.compiler.passes.dead_code import remove_dead_code
 from kbuild.compiler.passes.primal import KeepPrimal
 from kbuild.compiler.passes.promote import Promote
+
+
+def add_plain_kernels(program: Program) -> None:
+    program.module = plain_functions.add_kernels(program.module)
 
 
 def differentiate(program: Program) -> None:
@@ -27,6 +31,10 @@ def differentiate(program: Program) -> None:
 
         program.module, warnings = differentiate(module)
         program.warnings += warnings
+
+
+def measure_views(program: Program) -> None:
+    plain_functions.measure_views(program.module)
 
 
 def add_plain_backwards(program: Program) -> None:
@@ -67,7 +75,7 @@ def find_hazards(program: Program) -> None:
 
 def find_covers(program: Program) -> None:
     for kernel in program.kernels():
-        is_launched = "." not in kernel.name and kernel.name.partition("[")[0] in program.options.entry_kernels
+        is_launched = "." not in kernel.name and program.options.is_entry_kernel(kernel.name)
         if is_launched and (flat := canonical(kernel, keep_returns=True)):
             program.covers[kernel] = coverage.find_covers(flat)
 

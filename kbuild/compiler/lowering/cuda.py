@@ -6,14 +6,17 @@ from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.shared_variables import SharedVariables
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Function, SharedVariable
+from kbuild.compiler.ir.positions import positions_of
 from kbuild.compiler.ir.types import Array
 from kbuild.compiler.lowering.program import DeviceProgram
 from kbuild.compiler.optimise.canonical import canonical
 from kbuild.compiler.optimise.cuda import choose
 from kbuild.compiler.optimise.cuda import reconverge_loops as reconverging
+from kbuild.compiler.optimise.cuda.bundles import bundled
 from kbuild.compiler.optimise.cuda.variants import apply_schedule
 from kbuild.compiler.passes import lane_masks
 from kbuild.compiler.passes.counted_loops import FindStridedLoops
+from kbuild.compiler.passes.sliding_grid import may_slide, with_window
 from kbuild.diagnostics import Note, error
 
 MAX_SHARED_BYTES = 48 << 10
@@ -71,6 +74,15 @@ def make_variants(program: DeviceProgram) -> None:
         kernel.form = kernel.spread = None
 
 
+def bundle_calls(program: DeviceProgram) -> None:
+    """Only functions of values gain, since calls with views of different shapes could not share a launch."""
+    for kernel in program.kernels.values():
+        positions, variant = positions_of(kernel.function), next(iter(kernel.variants), None)
+        if positions and not positions.has_views and "." not in kernel.function.name and variant:
+            if variant.schedule.tiling and not variant.schedule.persistent:
+                kernel.variants[0] = variant._replace(bundle=bundled(variant.kernel, list(variant.schedule.layouts)))
+
+
 def add_lane_masks(program: DeviceProgram) -> None:
     has_waves = OpSearch(lane_masks.is_wave_op)
 
@@ -80,3 +92,9 @@ def add_lane_masks(program: DeviceProgram) -> None:
     for kernel in program.kernels.values():
         kernel.function = masked(kernel.function)
         kernel.variants = [variant._replace(kernel=masked(variant.kernel)) for variant in kernel.variants]
+
+
+def slide_grid(program: DeviceProgram) -> None:
+    for original, kernel in program.kernels.items():
+        if may_slide(original, program.options):
+            kernel.function = with_window(kernel.function) or kernel.function

@@ -11,6 +11,7 @@ from kbuild.compiler.analysis.shared_variables import SharedVariables
 from kbuild.compiler.bounds.shared_races import WatchRaces, may_access_shared_memory
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Function, Module, Value
+from kbuild.compiler.ir.positions import positions_of
 from kbuild.compiler.ir.rewriter import callees
 from kbuild.compiler.ir.types import Pointer
 from kbuild.compiler.lowering.program import DeviceProgram, Kernel, Program
@@ -21,6 +22,7 @@ from kbuild.compiler.optimise.narrowing import ShortenSubscripts, has_long_subsc
 from kbuild.compiler.optimise.strided_loops import spread_loops
 from kbuild.compiler.options import Backend
 from kbuild.compiler.passes import targets
+from kbuild.compiler.passes.batching import batched, batched_term
 from kbuild.compiler.passes.fission import cooperates
 from kbuild.compiler.passes.inline import Inliner
 from kbuild.compiler.passes.lane_masks import is_wave_op
@@ -28,7 +30,7 @@ from kbuild.diagnostics import Note
 
 
 def for_device(program: Program, target: Backend) -> DeviceProgram:
-    kernels = {each: Kernel(each) for each in program.kernels()}
+    kernels = {each: Kernel(each, len(each.parameters)) for each in program.kernels()}
     return DeviceProgram(target, program.options, kernels, program.fault_sites, program.warnings)
 
 
@@ -121,3 +123,14 @@ def watch_races(program: DeviceProgram) -> None:
     for kernel in program.kernels.values():
         if _watches_races(program) and shared.of(kernel.function):
             kernel.function = WatchRaces(kernel.function, program.fault_sites).run()
+
+
+def batch_positions(program: DeviceProgram) -> None:
+    for kernel in program.kernels.values():
+        if not (positions := positions_of(kernel.function)):
+            continue
+        kernel.function, kernel.spread = batched(kernel.function, with_replicas=True), None
+        if one := kernel.form:
+            flat = canonical(batched(one.kernel), keep_returns=program.target == "cpu")
+            form = form_of(flat) if flat else None
+            kernel.form = form and form.assuming(batched_term(one.condition, positions))

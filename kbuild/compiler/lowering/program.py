@@ -56,6 +56,7 @@ class Kernel:
     """One kernel on its way to a back end. Passes fill in the fields, in this order."""
 
     function: Function
+    parameter_count: int  # that the user's kernel has, before passes add their own
     canonical: Facts | None = None
     form: Form | None = None  # what the optimiser starts from, if it is to run
     spread: Form | None = None  # the same, with the iterations of strided loops as threads
@@ -73,6 +74,7 @@ class Kernel:
         yield from self.block_program.regions.values() if self.block_program else [self.function]
         yield from (form.kernel for form in (self.form, self.spread) if form)
         yield from (variant.kernel for variant in self.variants)
+        yield from (variant.bundle.kernel for variant in self.variants if variant.bundle)
         if self.vectorised:
             yield from self.vector_program.regions.values() if self.vector_program else [self.vectorised.function]
         if self.vectorised and self.vectorised.segments:

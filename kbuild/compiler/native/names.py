@@ -12,6 +12,8 @@ C_TYPES = {
     "float64": "double",
     "float16": "__half",
     "bfloat16": "__nv_bfloat16",
+    "float8_e4m3fn": "__nv_fp8_e4m3",
+    "float8_e5m2": "__nv_fp8_e5m2",
     "bool": "bool",
     **{f"{kind}{bits}": f"{kind}{bits}_t" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
@@ -23,14 +25,16 @@ def cpp_name(text: str, dtype: str | None) -> str:
     """The C++ name of a function's instance for a dtype.
 
     `T` stands for the dtype's type, and a name with no template arguments gets that as its one. `scalar_t` stands for
-    torch's type, which differs for the 16-bit floats.
+    torch's type, which differs for the 16-bit floats. Of several dtypes, each stands for the whole list.
     """
     name = " ".join(text.split())
     if dtype is None:
         return name
-    return _PLACEHOLDER.sub(
-        lambda found: (C_TYPES if found[0] == "T" else _TORCH_TYPES)[dtype], name if "<" in name else f"{name}<T>"
-    )
+
+    def spelled(placeholder: re.Match[str]) -> str:
+        return ", ".join((C_TYPES if placeholder[0] == "T" else _TORCH_TYPES)[each] for each in dtype.split(","))
+
+    return _PLACEHOLDER.sub(spelled, name if "<" in name else f"{name}<T>")
 
 
 def takes_dtype(text: str) -> bool:

@@ -29,11 +29,13 @@ from kbuild.compiler.indices.launch import launch_index
 from kbuild.compiler.indices.terms import Term, all_of
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Function, Module, Op, Region, Value, constant, zero
+from kbuild.compiler.ir.positions import positions_of
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, INT, UINT, UINT64, Pointer, Role, Struct, Type
 from kbuild.compiler.optimise.canonical import canonical
 from kbuild.compiler.passes.exits import Exits
 from kbuild.compiler.passes.plain_backward import operator_backwards
+from kbuild.compiler.passes.primal import scalar_at
 from kbuild.compiler.passes.tidy import tidy
 from kbuild.diagnostics import Note, Remark
 
@@ -96,6 +98,10 @@ def _view_type(kernel: Function, path: TensorPath) -> Struct | None:
     return view if isinstance(view, Struct) and view.role is Role.DIFF_TENSOR else None
 
 
+def _with_component_as_subscript(access: Access) -> Access:
+    return access._replace(subscripts=(*access.subscripts, Affine((), access.component or 0)))
+
+
 class _Plan:
     def __init__(self, facts: Facts, uses: Uses) -> None:
         self.facts, self.uses = facts, uses
@@ -105,9 +111,14 @@ class _Plan:
         self.plain: list[TensorPath] = []  # gradients with no atomic left
         self.conditions: list[Term] = []
         self.remarks: list[Note] = []
+        positions = positions_of(self.kernel)
         for use in uses.values():
-            if use.escapes or not _view_type(self.kernel, use.path):
+            if use.escapes or not _view_type(self.kernel, use.path) or (positions and positions.is_shared(use.path)):
                 continue
+            if isinstance(use.type.element, types.Vector):
+                if any(access.component is None for access in use.accesses):
+                    continue
+                use = replace(use, accesses=list(map(_with_component_as_subscript, use.accesses)))
             if use.only_added:
                 self._plan_writes(use)
             elif any(access.kind == "take" for access in use.accesses):
@@ -211,13 +222,19 @@ class _Plan:
             if isinstance(operand.type, Struct | types.Tensor) and (path := tensor_path(self.kernel, operand))
         }
         for path in self.plain:
-            view = _view_type(self.kernel, path)
-            if view and len(path) == 3 and copied.isdisjoint([path[:1], path[:2], path]):
-                found[path[0]] = _with_primal_dtype(view)
+            if copied.isdisjoint(path[:length] for length in range(1, len(path) + 1)):
+                found[path[0]] = _with_primal_dtype(found[path[0]], path[1:-2])
         return found
 
 
-def _with_primal_dtype(view: Struct) -> Struct:
+def _with_primal_dtype(view: Type, path: TensorPath) -> Type:
+    """The type with the gradient of the view at that path in its primal's dtype. An array's members stay alike."""
+    if not isinstance(view, Struct):
+        return view
+    if path:
+        fields = list(view.fields)
+        fields[path[0]] = fields[path[0]]._replace(type=_with_primal_dtype(fields[path[0]].type, path[1:]))
+        return view if tuple(fields) == view.fields else Struct(view.name, tuple(fields), view.role)
     primal, gradient = view.fields
     holder = gradient.type
     assert isinstance(holder, Struct)
@@ -277,7 +294,7 @@ class _Rewrite(Rewriter):
         address = builder.value(ops.BITCAST, builder.value(ops.TENSOR_DATA, gradient), attribute=UINT64)
         present = builder.ne(address, 0)
         with builder.when(in_bounds), builder.when(present):
-            element = builder.value(ops.TENSOR_ELEMENT, gradient, *subscripts, attribute=ops.IF_PRESENT)
+            element = scalar_at(builder, gradient, subscripts, ops.IF_PRESENT)
             assert isinstance(element.type, Pointer)
             builder.store(element, builder.cast(builder.load(self.totals[total.adds[0]]), element.type.pointee))
 

@@ -15,14 +15,24 @@ from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import TRUE, Function, Op, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
+from kbuild.compiler.ir.types import Tensor, Vector
 
 _IDENTITIES = (ops.DETACH, ops.UNTRACKED, ops.UNGATED)
+
+
+def scalar_at(builder: Builder, tensor: Value, subscripts: Sequence[Value], attribute: str | None = None) -> Value:
+    """A scalar's address. In a tensor of vectors, the last subscript is the component."""
+    assert isinstance(tensor.type, Tensor)
+    if not isinstance(tensor.type.element, Vector):
+        return builder.value(ops.TENSOR_ELEMENT, tensor, *subscripts, attribute=attribute)
+    element = builder.value(ops.TENSOR_ELEMENT, tensor, *subscripts[:-1], attribute=attribute)
+    return builder.member(element, subscripts[-1])
 
 
 def plain_access(builder: Builder, op: Op, operands: Sequence[Value]) -> tuple[Value, ...]:
     """A `diff_load` or `diff_store` as a plain one."""
     stored = operands[1:2] if op.kind is ops.DIFF_STORE else ()
-    element = builder.value(ops.TENSOR_ELEMENT, builder.extract(operands[0], 0), *operands[1 + len(stored) :])
+    element = scalar_at(builder, builder.extract(operands[0], 0), operands[1 + len(stored) :])
     return builder.op(ops.STORE if stored else ops.LOAD, element, *stored)
 
 

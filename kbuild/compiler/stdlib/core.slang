@@ -78,27 +78,27 @@ bool __type_equals<T, U>(T first, U second) { return T is U; }
 typealias IDiffTensorWrapper = AtomicAdd;
 
 // A gradient, for hand-written derivatives.
-struct AtomicAdd<G : __BuiltinFloatingPointType = float>
+struct AtomicAdd<G : IFloat = float>
 {
     TensorView<G> diff;
-    T load_forward<T : __BuiltinFloatingPointType, let N : int>(vector<uint, N> index) { return diff[index]; }
-    void load_backward<T : __BuiltinFloatingPointType, let N : int>(vector<uint, N> index, T value) { diff.InterlockedAdd(index, value); }
-    void store_forward<T : __BuiltinFloatingPointType, let N : int>(vector<uint, N> index, T value) { diff[index] = value; }
-    T store_backward<T : __BuiltinFloatingPointType, let N : int>(vector<uint, N> index) { return diff.InterlockedExchange(index, 0); }
-    T loadOnce_forward<T : __BuiltinFloatingPointType, let N : int>(vector<uint, N> index) { return diff[index]; }
-    void loadOnce_backward<T : __BuiltinFloatingPointType, let N : int>(vector<uint, N> index, T value) { diff[index] = value; }
-    void storeOnce_forward<T : __BuiltinFloatingPointType, let N : int>(vector<uint, N> index, T value) { diff[index] = value; }
-    T storeOnce_backward<T : __BuiltinFloatingPointType, let N : int>(vector<uint, N> index) { return diff[index]; }
+    T load_forward<T : IFloat, let N : int>(vector<uint, N> index) { return diff[index]; }
+    void load_backward<T : IFloat, let N : int>(vector<uint, N> index, T value) { diff.InterlockedAdd(index, value); }
+    void store_forward<T : IFloat, let N : int>(vector<uint, N> index, T value) { diff[index] = value; }
+    T store_backward<T : IFloat, let N : int>(vector<uint, N> index) { return diff.InterlockedExchange(index, 0); }
+    T loadOnce_forward<T : IFloat, let N : int>(vector<uint, N> index) { return diff[index]; }
+    void loadOnce_backward<T : IFloat, let N : int>(vector<uint, N> index, T value) { diff[index] = value; }
+    void storeOnce_forward<T : IFloat, let N : int>(vector<uint, N> index, T value) { diff[index] = value; }
+    T storeOnce_backward<T : IFloat, let N : int>(vector<uint, N> index) { return diff[index]; }
 }
 
-struct DiffTensorView<T : __BuiltinFloatingPointType = float, A = AtomicAdd> where A == AtomicAdd
+struct DiffTensorView<T : IFloat = float, A = AtomicAdd> where A == AtomicAdd
 {
     TensorView<T> primal;
     AtomicAdd<__Derivative<T>> diff;
 }
 
 // The derivatives of `load` and `store`, by the names that hand-written ones call them.
-extension<T : __BuiltinFloatingPointType> DiffTensorView<T>
+extension<T : IFloat> DiffTensorView<T>
 {
     DifferentialPair<T> __load_forward<let N : int>(vector<uint, N> index) { return { primal[index], diff.load_forward<T, N>(index) }; }
     void __load_backward<let N : int>(vector<uint, N> index, T gradient) { diff.load_backward<T, N>(index, gradient); }
@@ -180,6 +180,18 @@ extension BFloat16
 {
     static const BFloat16 maxValue = 0x1.fep127;
     static const BFloat16 minValue = -maxValue;
+}
+
+extension FloatE4M3
+{
+    static const FloatE4M3 maxValue = 448.0;
+    static const FloatE4M3 minValue = -maxValue;
+}
+
+extension FloatE5M2
+{
+    static const FloatE5M2 maxValue = 57344.0;
+    static const FloatE5M2 minValue = -maxValue;
 }
 
 extension double

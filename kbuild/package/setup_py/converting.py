@@ -16,10 +16,10 @@ from pathlib import Path
 from kbuild.diagnostics import UserError, error
 from kbuild.engine.probes import probe_afresh
 from kbuild.manifest.project import MANIFEST
+from kbuild.manifest.toml_text import table_text
 from kbuild.package.extras import require_installed
 from kbuild.package.setup_py.extensions import Table, Translator, by_backend
 from kbuild.package.setup_py.metadata import CARRIED, package_tables
-from kbuild.package.setup_py.toml_text import table_text
 from kbuild.plan.source_scan import first_mention
 from kbuild.toolchain.cuda import Nvcc, find_nvcc
 from kbuild.toolchain.cxx import find_cxx

@@ -14,13 +14,18 @@ from kbuild.package.building import Overrides, built_project
 from kbuild.package.outputs import workspace_of
 
 
+def unpack(wheel: Path, site: str) -> None:
+    with zipfile.ZipFile(wheel) as archive:
+        for member in archive.infolist():
+            Path(archive.extract(member, site)).chmod(member.external_attr >> 16 & 0o777)
+
+
 @contextmanager
 def unpacked_wheel(root: Path, overrides: Overrides, observer: Observer, prefix: str) -> Iterator[tuple[Project, str]]:
     """Builds the project, and yields it with a temporary folder from which its package can be imported."""
     folder = workspace_of(root)
     folder.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=folder, ignore_cleanup_errors=True) as site:
-        with built_project(root, overrides, observer) as built, zipfile.ZipFile(built.wheel) as wheel:
-            for member in wheel.infolist():
-                Path(wheel.extract(member, site)).chmod(member.external_attr >> 16 & 0o777)
+        with built_project(root, overrides, observer) as built:
+            unpack(built.wheel, site)
         yield built.project, site

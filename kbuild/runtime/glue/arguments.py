@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from .errors import bad_sequence, bad_struct, check_tensor_type
+from .errors import bad_sequence, bad_struct, bad_tensor_or_number, check_tensor_type
 from .torch_internals import is_jit_tracing
 
 
@@ -16,10 +17,15 @@ class Layout(NamedTuple):
 
     name: str
     type_name: str
-    form: Literal["tensor", "number", "struct", "sequence"]
+    form: Literal["tensor", "scalar", "tensor_or_number", "record", "sequence", "optional"]
     members: tuple[Layout, ...] = ()  # a sequence has one, for all of them
-    length: int = 0  # of a sequence
+    length: int = 0  # of a sequence; of an optional, how many arguments it is
     listed: int = 0  # if it passes as one list, of how many numbers
+
+    @property
+    def nests(self) -> bool:
+        """Whether its value differs from its argument."""
+        return self.members[0].nests if self.form == "optional" else self.form in ("record", "sequence")
 
 
 def flatten(function: str, layouts: Sequence[Layout], values: Sequence[Any]) -> list[Any]:
@@ -35,7 +41,16 @@ def _flatten(function: str, path: str, layout: Layout, value: Any, flat: list[An
         if not isinstance(value, (torch.Tensor, torch.fx.Proxy)):
             check_tensor_type(function, path, value)
         flat.append(value)
-    elif layout.form == "number":
+    elif layout.form == "tensor_or_number":
+        if not isinstance(value, (torch.Tensor, torch.fx.Proxy, int, float, torch.SymInt, torch.SymFloat)):
+            value = _as_number(function, path, layout, value)
+        flat.append(value)
+    elif layout.form == "optional":
+        if value is None:
+            flat += [None] * layout.length
+        else:
+            _flatten(function, path, layout.members[0], value, flat)
+    elif layout.form == "scalar":
         if isinstance(value, torch.Tensor) and not is_jit_tracing():  # where sizes are tensors
             raise TypeError(f"{function}: `{path}` must be a number that fits {layout.type_name}, but got Tensor")
         flat.append(value)
@@ -45,6 +60,12 @@ def _flatten(function: str, path: str, layout: Layout, value: Any, flat: list[An
         destination = flat[-1] if layout.listed else flat
         for suffix, member, part in _members(function, path, layout, value):
             _flatten(function, path + suffix, member, part, destination)
+
+
+def _as_number(function: str, path: str, layout: Layout, value: Any) -> Any:
+    if not (hasattr(value, "__index__") or hasattr(value, "__float__")):  # NumPy's numbers have these.
+        bad_tensor_or_number(function, path, value, layout.type_name, None)
+    return value.__index__() if hasattr(value, "__index__") else float(value)
 
 
 def _members(function: str, path: str, layout: Layout, value: Any) -> list[tuple[str, Layout, Any]]:
@@ -66,7 +87,10 @@ def nest(function: str, layouts: Sequence[Layout], flat: Sequence[Any]) -> list[
 
 
 def _nest(function: str, path: str, layout: Layout, remaining: Iterator[Any]) -> Any:
-    if layout.form in ("tensor", "number"):
+    if layout.form == "optional":
+        own = list(islice(remaining, layout.length))
+        return None if all(each is None for each in own) else _nest(function, path, layout.members[0], iter(own))
+    if layout.form not in ("record", "sequence"):
         return next(remaining)
     if layout.listed:
         numbers = next(remaining)

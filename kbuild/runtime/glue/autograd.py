@@ -6,6 +6,7 @@ extension's copy of the primal's launch, with its grid, its numbers and its tens
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NoReturn
@@ -15,10 +16,11 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from . import torch_internals
+from .batches import Roles, batch_of, trailing
 from .descriptions import Slot
-from .instances import Instances
+from .instances import Instances, each_output
 from .nodes import has_tangent, is_tracked
-from .registration import Registrar, returns
+from .registration import Registrar
 
 Tensors = Sequence[torch.Tensor | None]
 _SAVED, _INCOMING, _SOURCE = 1, 2, 3  # kb::host::Route::Origin
@@ -44,20 +46,37 @@ class Autograd:
         self.without_gradient = [slot for slot in inputs if slot.no_gradient]
         self.has_derivatives = bool(self.sources and self.results)
 
+    def roles(self) -> Roles:
+        operator, description = self.operator, self.operator.description
+        ranks = {slot.position: slot.slice_rank for slot in operator.inputs if slot.slice_rank is not None}
+        mutated = {slot.position: description.arguments[slot.position][1] for slot in self.mutated}
+        return Roles(ranks, [slot.slice_rank for slot in operator.outputs], mutated, seed=description.seed)
+
     def register_derivatives(self, registrar: Registrar, name: str) -> None:
         if not self.has_derivatives:
             return
         first_order = _FirstOrder(f"{self.operator.description.namespace}::{name}")
-        types = ["Tensor" if type.startswith("Tensor") else type for type, _ in self.operator.description.arguments]
-        jvp_schema = _schema([*types, *["Tensor?"] * len(self.sources)], len(self.results))
-        self.jvp_op = registrar.define(f"{name}__jvp", jvp_schema, self.run_jvp, self.allocate_tangents, first_order)
-        for slot in self.operator.inputs:
-            types[slot.position] = "Tensor" if slot.saved else "SymInt[]"
-        types += [*["Tensor"] * len(self.saved_outputs), *["Tensor?"] * len(self.results), "bool[]", "int"]
-        schema = _schema(types, len(self.sources))
-        self.backward_op = registrar.define(
-            f"{name}__backward", schema, self.run_backward, self.allocate_gradients, first_order
+        own = [re.sub(r"\(.*\)", "", type) for type, _ in self.operator.description.arguments]  # nothing is written
+
+        def define(
+            suffix: str, further: list[Slot], last: list[str], outputs: list[Slot], run: Any, allocate: Any
+        ) -> Any:
+            """Its arguments are the primal's, a tensor that is shaped like each of `further`, and `last`."""
+            ranks = {at: slot.slice_rank for at, slot in enumerate(further, len(own)) if slot.slice_rank is not None}
+            primal, sources = self.roles(), [slot.position for slot in self.sources]
+            output_ranks = [slot.slice_rank for slot in outputs]
+            roles = Roles({**primal.slice_ranks, **ranks}, output_ranks, {}, sources, bool(last), primal.seed)
+            arguments = [f"{type} a{at}" for at, type in enumerate([*own, *["Tensor?"] * len(further), *last])]
+            return registrar.define(name + suffix, arguments, run, empty, first_order, roles)
+
+        self.jvp_op = define("__jvp", self.sources, [], self.results, self.run_jvp, self.allocate_tangents)
+        further = self.saved_outputs + self.results
+        self.backward_op = define(
+            "__backward", further, ["bool[]"], self.sources, self.run_backward, self.allocate_gradients
         )
+
+    def prepare_to_trace(self) -> None:
+        pass
 
     # The primal.
 
@@ -86,8 +105,8 @@ class Autograd:
 
     def needs_node(self, flat: Sequence[Any]) -> bool:
         """Whether a call through the dispatcher needs a node in the graph. It raises if a derivative would be lost."""
-        inputs = self.operator.inputs
-        needs_gradient = torch.is_grad_enabled() and any(flat[slot.position].requires_grad for slot in inputs)
+        inputs = [slot for slot in self.operator.inputs if flat[slot.position] is not None]
+        needs_gradient = torch.is_grad_enabled() and any(_requires_grad(flat[slot.position]) for slot in inputs)
         if needs_gradient:
             self.reject_gradients(flat)
         duals = [slot for slot in inputs if has_tangent(flat[slot.position])]
@@ -99,8 +118,8 @@ class Autograd:
     def setup_context(self, ctx: Any, flat: Sequence[Any], result: Any) -> None:
         ctx.instance = self.operator.choose(flat)
         ctx.save_for_forward(*(flat[slot.position] for slot in self.operator.inputs))
-        self.save_for_backward(ctx, flat, _each(result))
-        self.mark_outputs(ctx, _each(result))
+        self.save_for_backward(ctx, flat, each_output(result))
+        self.mark_outputs(ctx, each_output(result))
 
     def reject_tangents(self, duals: Sequence[Slot]) -> None:
         for slot in duals:
@@ -109,13 +128,13 @@ class Autograd:
 
     def reject_gradients(self, flat: Sequence[Any]) -> None:
         for slot in self.without_gradient:
-            if flat[slot.position].requires_grad:
+            if _requires_grad(flat[slot.position]):
                 raise RuntimeError(f"{self.operator.name}: `{slot.name}` requires grad, but {slot.no_gradient}")
 
     def mark_written(self, flat: Sequence[Any], will_save: bool) -> None:
         """Increments the written inputs' versions. The launch does too, but sees no subclass and no traced tensor."""
-        saved = self.saved_inputs if will_save else []
-        for slot in self.mutated:
+        saved = [slot for slot in self.saved_inputs if will_save and isinstance(flat[slot.position], torch.Tensor)]
+        for slot in (slot for slot in self.mutated if flat[slot.position] is not None):
             changes = torch_internals.increment_version(flat[slot.position], [flat[each.position] for each in saved])
             for each, has_changed in zip(saved, changes, strict=True):
                 if has_changed:
@@ -137,13 +156,12 @@ class Autograd:
 
     def save_for_backward(self, ctx: Any, flat: Sequence[Any], outputs: Tensors) -> None:
         """Saves in `ctx` what the backward pass needs."""
-        ctx.saved_arguments = saved_arguments = list(flat)  # with shapes for the tensors that are not saved
+        ctx.saved_arguments = saved_arguments = list(flat)  # with shapes for the tensors
         saved = []
+        for slot in self.saved_inputs:
+            saved.append(flat[slot.position] if isinstance(flat[slot.position], torch.Tensor) else None)
         for slot in self.operator.inputs:
-            if slot.saved:
-                saved.append(flat[slot.position])
-                saved_arguments[slot.position] = None
-            else:
+            if isinstance(flat[slot.position], torch.Tensor):
                 saved_arguments[slot.position] = flat[slot.position].shape
         for slot in self.saved_outputs:
             output: Any = outputs[slot.position]
@@ -163,42 +181,56 @@ class Autograd:
         incoming = [of_outputs[slot.position] for slot in self.results]
         answer: list[torch.Tensor | None] = [None] * len(wanted)
         if any(needed) and any(gradient is not None for gradient in incoming):
-            flat = list(ctx.saved_arguments)
-            for slot, tensor in zip(self.saved_inputs, saved, strict=False):
-                flat[slot.position] = tensor
-            gradients = self.backward_op(*flat, *saved[len(self.saved_inputs) :], *incoming, needed, ctx.instance)
-            for slot, gradient in zip(self.sources, _each(gradients), strict=True):
+            given = self.restored_arguments(ctx, saved, incoming)
+            gradients = self.backward_op(*given, *saved[len(self.saved_inputs) :], *incoming, needed)
+            for slot, gradient in zip(self.sources, each_output(gradients), strict=True):
                 answer[slot.position] = gradient if wanted[slot.position] else None
         return tuple(answer)
 
+    def restored_arguments(self, ctx: Any, saved: Tensors, incoming: Tensors) -> list[Any]:
+        """The operator's arguments, in which a tensor that was not saved has only its shape and dtype."""
+        operator, flat = self.operator, list(ctx.saved_arguments)
+        for slot, tensor in zip(self.saved_inputs, saved, strict=False):
+            if tensor is not None:
+                flat[slot.position] = tensor
+        model = next(gradient for gradient in incoming if gradient is not None)
+        for slot, dtype in zip(operator.inputs, operator.dtypes[ctx.instance], strict=True):
+            if isinstance(flat[slot.position], tuple):
+                flat[slot.position] = model.new_empty((), dtype=dtype, layout=torch.strided).expand(flat[slot.position])
+        return operator.to_operator(flat) if len(flat) == operator.flat_count else flat
+
     def run_backward(self, *given: Any) -> Any:
         operator = self.operator
-        *rest, needed, instance = given
+        *rest, needed = given
         count = len(operator.description.arguments)
-        flat, outputs = rest[:count], rest[count : -len(self.results)]
+        flat, outputs = operator.from_operator(rest[:count], reads_floats=True), rest[count : -len(self.results)]
         dense = [None if gradient is None else gradient.to_dense() for gradient in rest[-len(self.results) :]]
-        device = next(gradient.device for gradient in dense if gradient is not None)
-        for slot, dtype in zip(operator.inputs, operator.dtypes[instance], strict=True):
-            if not slot.saved:  # only its shape is looked at
-                shape = flat[slot.position]
-                flat[slot.position] = torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
+        instance = operator.choose(flat)
         record = self.extension.dry_run(operator.entry_points[instance], *operator.nest(flat))
-        saved = (*(flat[slot.position] for slot in self.saved_inputs), *outputs)
+        saved = (*(rest[slot.position] for slot in self.saved_inputs), *outputs)
         incoming, wanted = _placed(self.results, dense, len(operator.outputs)), _placed(self.sources, needed, count)
         found = record.backward(self.backward_kernels[instance], self.routes, saved, incoming, wanted)
+        model = next(gradient for gradient in dense if gradient is not None)
         pairs = [(found[slot.position], flat[slot.position]) for slot in self.sources]
         return operator.result(
-            [source.new_empty(0) if each is None else each.to(source.dtype) for each, source in pairs]
+            [
+                model.new_empty(0, dtype=torch.float32) if each is None else _summed(each, source)
+                for each, source in pairs
+            ]
         )
 
     def allocate_gradients(self, *given: Any) -> Any:
-        *_, needed, instance = given
-        gradients = []
-        for slot, is_needed in zip(self.sources, needed, strict=True):
-            shape = given[slot.position].shape if slot.saved else given[slot.position]
-            dtype = getattr(torch, slot.dtypes[instance])
-            gradients.append(torch.empty(shape if is_needed else [0], dtype=dtype, device="meta"))
-        return self.operator.result(gradients)
+        operator, gradients = self.operator, []
+        batch = batch_of(self.name, operator.inputs, given) if operator.description.is_plain else None
+        for slot, is_needed in zip(self.sources, given[-1], strict=True):
+            source, rank = given[slot.position], slot.slice_rank
+            if not is_needed:
+                gradients.append(torch.empty(0, dtype=torch.float32, device="meta"))
+            elif batch and rank is not None and source.shape == (*batch.shape, *trailing(source.shape, rank)):
+                gradients.append(batch.empty(trailing(source.shape, rank), source.dtype, "meta"))
+            else:
+                gradients.append(torch.empty(source.shape, dtype=source.dtype, device="meta"))
+        return operator.result(gradients)
 
     # Forward mode.
 
@@ -211,18 +243,22 @@ class Autograd:
         # With forward mode off, as it is here, a `torch.func.jvp` around this one would take the answer for a constant.
         with torch_internals.forward_mode(True):
             for slot, tensor in zip(inputs, ctx.saved_tensors, strict=True):
-                flat[slot.position] = forward_ad.unpack_dual(tensor).primal  # type: ignore[no-untyped-call]
+                if tensor is not None:
+                    flat[slot.position] = forward_ad.unpack_dual(tensor).primal  # type: ignore[no-untyped-call]
             result = self.jvp_op(*flat, *(tangents[slot.position] for slot in self.sources))
-        return _placed(self.results, _each(result), count)
+        return _placed(self.results, each_output(result), count)
 
     def run_jvp(self, *given: Any) -> Any:
         operator = self.operator
-        flat, tangents = given[: -len(self.sources)], given[-len(self.sources) :]
+        flat, tangents = (
+            operator.from_operator(given[: -len(self.sources)], reads_floats=True),
+            given[-len(self.sources) :],
+        )
         instance = operator.choose(flat)
         record = self.extension.dry_run(operator.entry_points[instance], *operator.nest(flat))
         slots: list[Any] = [None] * operator.description.slot_count
-        for slot in operator.inputs:
-            slots[slot.index_in_kernel] = flat[slot.position].clone() if slot.mutated else flat[slot.position]
+        for slot, tensor in zip(operator.inputs, operator.tensors(flat), strict=True):
+            slots[slot.index_in_kernel] = tensor.clone() if slot.mutated and tensor is not None else tensor
         for slot, tangent in zip(self.sources, tangents, strict=True):
             if tangent is not None:
                 slots[slot.index_in_kernel + 1] = record.empty(slot.index_in_kernel + 1).copy_(tangent)
@@ -236,7 +272,7 @@ class Autograd:
         return operator.result([tangent.to(output.dtype) for output, tangent in pairs])
 
     def allocate_tangents(self, *given: Any) -> Any:
-        outputs = self.operator.empty_outputs(given[: -len(self.sources)], "meta")
+        outputs = self.operator.empty_outputs(self.operator.from_operator(given[: -len(self.sources)]), "meta")
         return self.operator.result([outputs[slot.position] for slot in self.results])
 
 
@@ -273,6 +309,9 @@ class _FirstOrder:
     def needs_node(self, flat: Sequence[Any]) -> bool:
         return any(map(is_tracked, flat))
 
+    def prepare_to_trace(self) -> None:
+        pass
+
     def reject_gradients(self, flat: Sequence[Any]) -> None:
         pass
 
@@ -287,15 +326,18 @@ class _FirstOrder:
     jvp = backward
 
 
-def _each(result: Any) -> tuple[Any, ...]:
-    return result if isinstance(result, tuple) else (result,)
+def _requires_grad(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+def _summed(gradient: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """The gradient of a source that may have been broadcast."""
+    if gradient.shape != source.shape:
+        gradient = gradient.sum_to_size(source.shape).contiguous()
+    return gradient.to(source.dtype)
 
 
 def _placed(slots: Sequence[Slot], values: Sequence[Any], count: int) -> tuple[Any, ...]:
     """Each value at its slot's position, and None at the others."""
     by_position = {slot.position: value for slot, value in zip(slots, values, strict=True)}
     return tuple(map(by_position.get, range(count)))
-
-
-def _schema(types: list[str], results: int) -> str:
-    return f"({', '.join(f'{type} a{index}' for index, type in enumerate(types))}) -> {returns(results)}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
@@ -74,7 +75,7 @@ DTYPES: dict[int, torch.dtype] = {
     for code, kind in ((0, "int"), (1, "uint"), (2, "float"), (4, "bfloat"))
     for bits in (8, 16, 32, 64)
     if (dtype := getattr(torch, f"{kind}{bits}", None))
-} | {0x0806: torch.bool}
+} | {0x0806: torch.bool, 0x080A: torch.float8_e4m3fn, 0x080C: torch.float8_e5m2}
 
 
 def allocators() -> tuple[Any, ...]:
@@ -91,10 +92,14 @@ def default_device(has_cuda_code: int) -> int:
     return torch.cuda.current_device() if has_cuda_code and has_cuda() else CPU
 
 
-def allocate(function: str, shape: tuple[int, ...], dtype: int, device: int) -> torch.Tensor:
+def allocate(function: str, shape: tuple[int, ...], strides: tuple[int, ...], dtype: int, device: int) -> torch.Tensor:
     try:
+        options: dict[str, Any] = {"dtype": DTYPES[dtype], "device": torch_device(device)}
+        # A trace follows sizes but not strides, and torch words a shape that is too large better without them.
+        is_contiguous = list(strides) == sorted(strides, reverse=True) or math.prod(shape) >= 2**63
+        tensor = torch.empty(shape, **options) if is_contiguous else torch.empty_strided(shape, strides, **options)
         # A `torch.func` transform wraps each new tensor, and a wrapper has no data.
-        return torch.func.debug_unwrap(torch.empty(shape, dtype=DTYPES[dtype], device=torch_device(device)))
+        return torch.func.debug_unwrap(tensor)
     except RuntimeError as problem:
         raise type(problem)(f"{function}: cannot allocate a tensor of shape {shape}: {problem}") from None
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from .arguments import Layout
 from .unsigned import Unsigned
 
-__all__ = ["Description", "Instance", "Layout", "Slot", "Unsigned"]
+__all__ = ["Description", "Instance", "Layout", "OwnBackward", "Slot", "Unsigned"]
 
 
 class Slot(NamedTuple):
@@ -20,10 +20,17 @@ class Slot(NamedTuple):
     dtypes: tuple[str, ...]  # in each instance
     differentiable: bool = False
     mutated: bool = False
+    is_read: bool = False
     saved: bool = False  # the backward kernel reads it
     saved_as_zeros: bool = False  # it is an output, of which the backward kernel needs the values that it started with
     no_gradient: str | None = None  # why it must not require grad
     no_tangent: str | None = None
+    slice_rank: int | None = None  # how many dimensions one position of a plain function sees; None for all
+
+
+class OwnBackward(NamedTuple):
+    name: str  # of the backward kernel's entry point, or as `module:function`
+    bound: tuple[str, ...] = ()  # the parameters whose values `Instance.outputs` gives after the outputs
 
 
 class Instance(NamedTuple):
@@ -47,3 +54,10 @@ class Description(NamedTuple):
     instances: tuple[Instance, ...]
     # Takes what to call eagerly and what to call when compiling, and returns the function that users call.
     define: Callable[[Callable[..., Any], Callable[..., Any]], Any]
+    # The positions of the tensors that may be numbers. The schema has a further argument for each one's number.
+    numbers: tuple[int, ...]
+    # The positions of the floats that may be NaN, with their values in the schema's last argument, as tensors.
+    floats: tuple[int, ...]
+    is_plain: bool
+    seed: int | None  # the position of the tensor that stands for a `Random`
+    own_backward: OwnBackward | None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 import warnings
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +14,8 @@ from .bridge import DTYPES, is_rocm, torch_device
 from .tracers import ADVICE, blind_tracer
 
 MAX_RANK = 6
+MAX_BATCH_RANK = 63
+MAX_AXIS_THREADS = 2**31 - 2**21
 MAX_BLOCK_THREADS = 1024
 MAX_BLOCK = (1024, 1024, 64)
 MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -60,6 +63,12 @@ def bad_scalar(function: str, path: str, value: Any, type_name: str, dtype: int)
         )
     expected = "an integer" if is_integer else "a number"
     raise TypeError(f"{function}: `{path}` must be {expected} that fits {type_name}, but got {_shown(value)}")
+
+
+def bad_tensor_or_number(function: str, path: str, value: Any, type_name: str, dtype: int | None) -> NoReturn:
+    if dtype and isinstance(value, int):
+        bad_scalar(function, path, value, type_name, dtype)
+    raise TypeError(f"{function}: `{path}` must be a tensor or a number that fits {type_name}, but got {_shown(value)}")
 
 
 def bad_pointer(function: str, path: str, value: object, type_name: str, alignment: int) -> NoReturn:
@@ -111,7 +120,7 @@ def _overridden_hook(subclass: type) -> str | None:
     return None
 
 
-def bad_tensor(function: str, path: str | None, tensor: torch.Tensor, dtype: int) -> NoReturn:
+def bad_tensor(function: str, path: str | None, tensor: torch.Tensor, dtype: int, is_whole: int) -> NoReturn:
     if torch.func.debug_unwrap(tensor, recurse=False) is not tensor:
         problem = f"has no data of its own inside a torch.func transform: {ADVICE}"
     elif tensor.layout != torch.strided or tensor.is_nested:
@@ -127,7 +136,7 @@ def bad_tensor(function: str, path: str | None, tensor: torch.Tensor, dtype: int
             problem += f": to work out shapes, {ADVICE}"
     elif tensor.dtype != DTYPES[dtype]:
         problem = f"must have dtype {DTYPES[dtype]}, but has {tensor.dtype}"
-    elif tensor.dim() > MAX_RANK:
+    elif is_whole and tensor.dim() > MAX_RANK:
         problem = f"has {tensor.dim()} dimensions, and the limit is {MAX_RANK}"
     elif tensor.is_neg():
         problem = "has its negative bit set, which a kernel cannot see: call .resolve_neg() on it"
@@ -189,6 +198,31 @@ def bad_layout(
     )
 
 
+def bad_batch(function: str, given: Sequence[tuple[str, torch.Tensor | None, int]]) -> NoReturn:
+    """Raises for a plain function's tensors, each of which comes with the rank that one position sees."""
+    shapes = {}
+    for path, tensor, rank in given:
+        if tensor is None or rank < 0:
+            continue
+        if not rank <= tensor.dim() <= rank + MAX_BATCH_RANK:
+            limit = f"at least {rank}" if tensor.dim() < rank else f"at most {rank + MAX_BATCH_RANK}"
+            raise RuntimeError(f"{function}: `{path}` has shape {tuple(tensor.shape)}, but its rank must be {limit}")
+        shapes[path] = tuple(tensor.shape[: tensor.dim() - rank])
+    listed = ", ".join(f"{shape} of `{path}`" for path, shape in shapes.items())
+    raise RuntimeError(f"{function}: these leading dimensions do not broadcast: {listed}")
+
+
+def too_many_positions(function: str) -> NoReturn:
+    raise RuntimeError(f"{function}: its leading dimensions broadcast to more than 2^63 positions")
+
+
+def shared_write(function: str, path: str, tensor: torch.Tensor) -> NoReturn:
+    raise RuntimeError(
+        f"{function}: `{path}` has shape {tuple(tensor.shape)} and strides {tensor.stride()}, but it is written to, so "
+        "each position needs a part of its own: it must not be broadcast"
+    )
+
+
 def bad_address(kernel: str, path: str, address: int, alignment: int) -> NoReturn:
     if not address:
         raise ValueError(f"{kernel}: `{path}` must be given, since the kernel takes a pointer to it")
@@ -234,7 +268,7 @@ def bad_extent(kernel: str, name: str, value: object) -> NoReturn:
     raise ValueError(f"{kernel}: {name} must be a tuple of 3 integers, none negative, but got {value!r}")
 
 
-def bad_launch(kernel: str, grid: tuple[int, int, int], block: tuple[int, int, int]) -> NoReturn:
+def bad_launch(kernel: str, grid: tuple[int, int, int], block: tuple[int, int, int], slides: int) -> NoReturn:
     threads = block[0] * block[1] * block[2]
     if min(grid) < 0 or min(block) < 1:
         problem = f"a grid of {grid} blocks of {block} threads has a negative size or an empty block"
@@ -242,6 +276,8 @@ def bad_launch(kernel: str, grid: tuple[int, int, int], block: tuple[int, int, i
         problem = f"a block of {block} has {threads} threads, and the limit is {MAX_BLOCK_THREADS}"
     elif block[2] > MAX_BLOCK[2]:
         problem = f"a block of {block} is past the limit of {MAX_BLOCK}"
+    elif slides and grid[0] <= MAX_GRID[0]:
+        problem = f"a grid of {grid} is past the limit of {MAX_AXIS_THREADS:,} threads in y and in z, or 2^62 blocks"
     else:
         problem = f"a grid of {grid} is past the limit of {MAX_GRID}"
     raise RuntimeError(f"{kernel} cannot be launched: {problem}")

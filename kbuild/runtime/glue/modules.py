@@ -22,16 +22,20 @@ from .members import DiffTensorView, describe, struct_class
 from .origins import Origin, Reduced
 
 _EXTENSION = "_kbuild_extension"  # the name of the module in every library
+LOADED_MARK = "_kbuild_loaded"  # a file in a package that `kbuild.load` has unpacked
 _opening, _connecting = threading.Lock(), threading.Lock()  # a variant; a library, which keeps what it first makes
 
 
-def open_module(name: str, path: str | os.PathLike[str], reduce: Callable[[], Reduced] | None = None) -> ModuleType:
+def open_module(
+    name: str, path: str | os.PathLike[str], reduce: Callable[[], Reduced] | None = None, operators: Any = None
+) -> ModuleType:
     """The extension at `path` as a module. A process can load only one version of each path.
 
-    `reduce` gives the call that opens the module in another process; by default, from the same path.
+    `reduce` gives the call that opens the module in another process; by default, from the same path. `operators` is
+    the module that was generated for its entry points.
     """
     origin = Origin(name, reduce or (lambda: (open_module, (name, Path(path).absolute()))), name)
-    return _new_module(origin, Path(path), _exports(origin, Path(path), None))
+    return _new_module(origin, Path(path), _exports(origin, Path(path), operators, is_loaded=True))
 
 
 def _new_module(origin: Origin, path: Path, members: dict[str, Any]) -> ModuleType:
@@ -68,7 +72,8 @@ def fill_module(
         own = hand_written.own_members(imported_as, path) if links_torch else {}
         if links_torch and not hand_written.has_module(_EXTENSION, path):
             return own
-        exports = _exports(origin, path, operators.get(file_name))
+        generated = file_name in operators and importlib.import_module(f"..{operators[file_name]}", __package__)
+        exports = _exports(origin, path, generated, is_loaded=(folder / LOADED_MARK).exists())
         public = [key for key in own if not key.startswith("_")]
         return {**exports, **own, "__all__": sorted({*exports["__all__"], *public})}
 
@@ -123,7 +128,7 @@ def _spelled(defines: dict[str, Any]) -> str:
     return ", ".join(f"{name}={int(value) if isinstance(value, bool) else value}" for name, value in defines.items())
 
 
-def _exports(origin: Origin, path: Path, operators: str | None) -> dict[str, Any]:
+def _exports(origin: Origin, path: Path, operators: Any, is_loaded: bool) -> dict[str, Any]:
     if "t" in sys.abiflags and ".abi3." in path.name:  # pip would not install it, but other loaders may try
         raise ImportError(f"{origin.name} was built for Python with the GIL: build it with this free-threaded Python")
     extension = hand_written.run_module(_EXTENSION, path)
@@ -141,8 +146,7 @@ def _exports(origin: Origin, path: Path, operators: str | None) -> dict[str, Any
     if operators:
         from .operators import replace_entry_points
 
-        generated = importlib.import_module(f"..{operators}", __package__)
-        replace_entry_points(origin, extension, generated, functions, kernels)
+        replace_entry_points(origin, extension, operators, functions, kernels, is_loaded)
     raw = _raw_kernels(kernels, functions)
     structs = {name: struct_class(origin, name, fields) for name, fields in description["structs"]}
     always = {"DiffTensorView": DiffTensorView, "kernels": SimpleNamespace(**raw), "defines": description["defines"]}
@@ -154,16 +158,17 @@ def _raw_kernels(kernels: dict[str, Any], functions: dict[str, Any]) -> dict[str
     """The raw kernels by name, with their derivatives as attributes. A generic kernel is a dict by dtype."""
     raw: dict[str, Any] = {}
     for name, kernel in kernels.items():
-        if "." in name:
+        if "." in name or kernel._entry["plain"]:
             continue
         for mode in ("fwd", "bwd"):
             derivative = kernels.get(f"{name}.{mode}") or partial(errors.no_derivative, name, mode)
             setattr(kernel, mode, derivative)
             if name in functions:  # an entry point took its name
                 setattr(functions[name], mode, derivative)
-        instance = re.fullmatch(r"(.+)\[(\w+)\]", name)
+        instance = re.fullmatch(r"(.+)\[([\w,]+)\]", name)
         if instance:
-            raw.setdefault(instance[1], {})[getattr(torch, instance[2])] = kernel
+            dtypes = tuple(getattr(torch, dtype) for dtype in instance[2].split(","))
+            raw.setdefault(instance[1], {})[dtypes if len(dtypes) > 1 else dtypes[0]] = kernel
         else:
             raw[name] = kernel
     return raw

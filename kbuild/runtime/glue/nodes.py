@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.autograd import forward_ad
 
-from . import torch_internals
+from . import sharding, torch_internals
 
 _TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"  # where a call is before the innermost transform has seen it
 
@@ -23,19 +23,23 @@ class Rules(Protocol):
     def needs_node(self, flat: Sequence[Any]) -> bool:
         """Whether the call needs a node. It raises if a derivative would be lost."""
 
+    def prepare_to_trace(self) -> None: ...
     def reject_gradients(self, flat: Sequence[Any]) -> None: ...
     def setup_context(self, ctx: Any, flat: Sequence[Any], result: Any) -> None: ...
     def backward(self, ctx: Any, *incoming: Any) -> Any: ...
     def jvp(self, ctx: Any, *tangents: Any) -> Any: ...
 
 
-def register_autograd(library: Any, name: str, op: Any, rules: Rules, vmap: Callable[..., Any]) -> None:
+def register_autograd(
+    library: Any, name: str, op: Any, rules: Rules, vmap: Callable[..., Any], filled: Callable[..., Any]
+) -> None:
+    """`filled` gives a kernel the defaults of the operator's arguments."""
     if torch_internals.HAS_LEVELS:
-        library.impl(name, _LevelByLevel(op, rules).differentiate, "Autograd", with_keyset=True)
+        library.impl(name, filled(_LevelByLevel(op, rules).differentiate), "Autograd", with_keyset=True)
     else:
         kernels = _AllLevelsAtOnce(op, rules, vmap)
-        library.impl(name, kernels.differentiate, "Autograd", with_keyset=True)
-        library.impl(name, kernels.transform, _TRANSFORMS_KEY, with_keyset=True)
+        library.impl(name, filled(kernels.differentiate), "Autograd", with_keyset=True)
+        library.impl(name, filled(kernels.transform), _TRANSFORMS_KEY, with_keyset=True)
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
@@ -62,6 +66,7 @@ class _LevelByLevel:
         )
 
     def differentiate(self, keys: Any, *flat: Any) -> Any:
+        sharding.register_rules()
         if not self.rules.needs_node(flat):
             return torch_internals.below_autograd(self.op, keys, flat)
         caller = _Caller(keys, torch.is_grad_enabled(), torch_internals.is_forward_mode_enabled())
@@ -109,6 +114,7 @@ class _AllLevelsAtOnce:
         return type(self.rules.name, (torch.autograd.Function,), members)
 
     def differentiate(self, keys: Any, *flat: Any) -> Any:
+        sharding.register_rules()
         self.rules.needs_node(flat)
         if any(map(is_tracked, flat)):
             return self.function.apply(*flat)

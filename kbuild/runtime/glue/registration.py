@@ -1,4 +1,4 @@
-"""Registering one operator with `torch.library`, and the rule for `vmap` that every operator shares."""
+"""Registering one operator with `torch.library`."""
 
 from __future__ import annotations
 
@@ -10,15 +10,14 @@ from typing import Any
 
 import torch
 
+from . import sharding
+from .batches import Roles
 from .nodes import Rules, register_autograd
+from .vmap import map_over_batch
 
 Kernel = Callable[..., Any]
 
-_AUTOGRAD_FILES = ("autograd.py", "nodes.py")
-
-
-def returns(count: int) -> str:
-    return "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
+_TRACED_FILES = ("autograd.py", "batches.py", "nodes.py", "own_backward.py", "sharding.py", "vmap.py")
 
 
 class Registrar:
@@ -29,68 +28,48 @@ class Registrar:
         self.library: Any = torch.library.Library(namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
         self._namespace = getattr(torch.ops, namespace)
         # Now, since a new version may be installed while this one runs.
-        text = b"".join(path.read_bytes() for path in (generated, *map(Path(__file__).with_name, _AUTOGRAD_FILES)))
-        self._cache_tag = f"+kbuild{hashlib.sha256(text).hexdigest()[:16]}"
+        text = b"".join(path.read_bytes() for path in (generated, *map(Path(__file__).with_name, _TRACED_FILES)))
+        self.cache_tags = [hashlib.sha256(text).hexdigest()[:16]]
 
     def define(
-        self, name: str, schema: str, run: Kernel, allocate: Kernel, rules: Rules, mutated: dict[int, str] | None = None
+        self, name: str, arguments: Sequence[str], run: Kernel, allocate: Kernel, rules: Rules, roles: Roles
     ) -> Any:
-        """Registers an operator and returns it. `mutated` has the names of the arguments that it writes, by
-        position.
-        """
-        library = self.library
-        library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        """Registers an operator and returns it. Each of `arguments` is as a schema spells it."""
+        library, count = self.library, len(roles.output_ranks)
+        returns = "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
+        library.define(f"{name}({', '.join(arguments)}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
         op = getattr(self._namespace, name).default
         op._kbuild_library = library  # torch keeps the operator for good
-        library.impl(name, run, "CompositeExplicitAutograd")
-        allocate = partial(self._traced, allocate)
-        if "Tensor" in schema.rpartition("->")[0]:
+        filled = partial(with_defaults, arguments)
+        library.impl(name, filled(run), "CompositeExplicitAutograd")
+        allocate = filled(partial(self._traced, rules, allocate))
+        if any(each.startswith("Tensor") and not each.startswith("Tensor[]") for each in arguments):
             library.impl(name, allocate, "Meta")
         else:  # slower to register, but with no input nothing else would give a fake tensor its device
             torch.library.register_fake(op, allocate, lib=library)
-        vmap = partial(_map_over_batch, op, mutated or {})
-        register_autograd(library, name, op, rules, vmap)
+        vmap = filled(partial(map_over_batch, op, roles), before=2)
+        register_autograd(library, name, op, rules, vmap, partial(filled, before=1))
         torch.library.register_vmap(op, vmap, lib=library)
+        sharding.add_rule(library, op, roles, allocate, filled)
         return op
 
-    def _traced(self, allocate: Kernel, *arguments: Any) -> Any:
-        """Allocates fake outputs, and adds this build's tag to the keys of torch.compile's caches.
+    def _traced(self, rules: Rules, allocate: Kernel, *arguments: Any) -> Any:
+        """Allocates fake outputs, and adds this build's tags to the keys of torch.compile's caches.
 
         Those caches know an operator only by its name, and would serve a rebuilt one the old one's shapes and
         derivative. torch.compile asks for shapes before it looks in them, so this is early enough.
         """
+        rules.prepare_to_trace()
         config: Any = getattr(torch.compiler, "config", None)
-        if self._cache_tag not in getattr(config, "cache_key_tag", self._cache_tag):  # older releases have no tag
-            config.cache_key_tag += self._cache_tag
+        for tag in (f"+kbuild{digest}" for digest in self.cache_tags):
+            if tag not in getattr(config, "cache_key_tag", tag):  # older releases have no tag
+                config.cache_key_tag += tag
         return allocate(*arguments)
 
 
-def _map_over_batch(
-    op: Any, mutated: dict[int, str], info: Any, dimensions: Sequence[Any], *arguments: Any
-) -> tuple[Any, Any]:
-    """The `vmap` rule: one call for each member of the batch, since a kernel does its own subscripting."""
-    batches = {}
-    for position, dimension in enumerate(dimensions):
-        if isinstance(dimension, int):
-            batch = arguments[position].movedim(dimension, 0)
-            batches[position] = batch if position in mutated else batch.contiguous()
-        elif position in mutated:
-            raise RuntimeError(f"{op.name()} writes to `{mutated[position]}`, so vmap must map over that too")
-
-    def call(member: Callable[[torch.Tensor], torch.Tensor], given: Sequence[Any]) -> tuple[torch.Tensor, ...]:
-        result = op(*(member(batches[at]) if at in batches else value for at, value in enumerate(given)))
-        if result is None:
-            return ()
-        return result if isinstance(result, tuple) else (result,)
-
-    if info.batch_size:
-        results = [call(partial(torch.select, dim=0, index=index), arguments) for index in range(info.batch_size)]
-        outputs = tuple(map(torch.stack, zip(*results, strict=True)))
-    else:
-        on_meta = [value.to("meta") if isinstance(value, torch.Tensor) else value for value in arguments]
-        models = call(lambda batch: batch.new_empty(batch.shape[1:], device="meta"), on_meta)
-        device = next(iter(batches.values())).device
-        outputs = tuple(torch.empty((0, *model.shape), dtype=model.dtype, device=device) for model in models)
-    if not outputs:
-        return None, None
-    return (outputs[0], 0) if len(outputs) == 1 else (outputs, (0,) * len(outputs))
+def with_defaults(arguments: Sequence[str], kernel: Kernel, before: int = 0) -> Kernel:
+    """The dispatcher leaves out the last arguments if they are None, their default. `before` others precede them."""
+    if not arguments or not arguments[-1].endswith("=None"):
+        return kernel
+    count = before + len(arguments)
+    return lambda *given: kernel(*given, *[None] * (count - len(given)))

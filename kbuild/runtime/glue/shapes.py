@@ -46,12 +46,30 @@ def same_shape(left: Sequence[Any], right: Sequence[Any]) -> Any:
     return same
 
 
-def absent(model: Any, model_dtypes: Sequence[str], dtypes: Sequence[str]) -> Any:
-    """The empty tensor that stands for None, on the model's device. The lists have a dtype for each instance."""
-    if not isinstance(model, torch.Tensor):
-        return None  # the call will say what is wrong
-    fitting = [own for its, own in zip(model_dtypes, dtypes, strict=True) if getattr(torch, its) == model.dtype]
-    return torch.empty(0, dtype=getattr(torch, [*fitting, *dtypes][0]), device=model.device)
+def next_power_of_2(number: Any) -> Any:
+    """A symbolic number is guarded to lie between two powers, and so is compiled again only past one."""
+    power = 1
+    while power < number:
+        power *= 2
+    return power
+
+
+def is_empty(tensor: torch.Tensor | None) -> Any:
+    return tensor is None or tensor.numel() == 0
+
+
+def or_zeros(value: Any, is_tensor: bool) -> Any:
+    """An optional's value."""
+    if value is not None:
+        return value
+    return torch.empty(0, device="meta") if is_tensor else 0
+
+
+def is_deferred(value: Any) -> bool:
+    """Whether it holds a float whose value only the real call will have."""
+    if isinstance(value, (list, tuple)):
+        return any(map(is_deferred, value))
+    return isinstance(value, float) and math.isnan(value)
 
 
 def output(sizes: Sequence[Any], dtype: str, device: torch.device | str) -> torch.Tensor:

@@ -30,7 +30,7 @@ def to_signed(function: str, places: Sequence[Unsigned], flat: Sequence[Any]) ->
 
     def convert(path: str, value: Any) -> Any:
         if not isinstance(value, (int, torch.SymInt)):
-            if isinstance(value, torch.fx.Proxy) or not hasattr(value, "__index__"):
+            if isinstance(value, (torch.fx.Proxy, torch.Tensor)) or not hasattr(value, "__index__"):
                 return value  # a tracer's stand-in, or something that the call will reject
             value = operator.index(value)
         if _is_known(value < 0) or _is_known(value >= 2**64):
@@ -41,7 +41,12 @@ def to_signed(function: str, places: Sequence[Unsigned], flat: Sequence[Any]) ->
 
 
 def from_signed(places: Sequence[Unsigned], flat: Sequence[Any]) -> list[Any]:
-    return _converted(places, flat, lambda _, value: value + 2**64 if _is_known(value < 0) else value)
+    return _converted(places, flat, _as_unsigned)
+
+
+def _as_unsigned(path: str, value: Any) -> Any:
+    is_number = value is not None and not isinstance(value, torch.Tensor)
+    return value + 2**64 if is_number and _is_known(value < 0) else value
 
 
 def _converted(places: Sequence[Unsigned], flat: Sequence[Any], convert: Callable[[str, Any], Any]) -> list[Any]:
@@ -49,7 +54,7 @@ def _converted(places: Sequence[Unsigned], flat: Sequence[Any], convert: Callabl
     for path, position, index in places:
         if index is None:
             converted[position] = convert(path, converted[position])
-        elif index < len(converted[position]):  # a wrong length is rejected later
+        elif index < len(converted[position] or ()):  # a wrong length is rejected later
             converted[position] = list(converted[position])
             converted[position][index] = convert(path, converted[position][index])
     return converted

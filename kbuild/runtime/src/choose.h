@@ -28,10 +28,13 @@ inline int64 span_if_laid_out(const View& view, const TensorLayout& layout) {
     return span <= most_tensor_bytes ? span : -1;
 }
 
+struct Range {
+    const char *first, *end;
+
+    bool overlaps(Range other) const { return first < other.end && other.first < end; }
+};
+
 inline bool tensors_fit(const Variant& variant, const void* arguments) {
-    struct Range {
-        const char *first, *end;
-    };
     auto ranges = static_cast<Range*>(alloca(variant.tensor_count * sizeof(Range)));
     for (int index = 0; index < variant.tensor_count; index++) {
         const TensorLayout& layout = variant.tensors[index];
@@ -40,8 +43,7 @@ inline bool tensors_fit(const Variant& variant, const void* arguments) {
         if (span < 0) return false;
         ranges[index] = {view.data, view.data + span};
         for (int other = 0; other < index; other++) {
-            bool overlap = ranges[index].first < ranges[other].end && ranges[other].first < ranges[index].end;
-            if (!overlap || !(layout.written || variant.tensors[other].written)) continue;
+            if (!ranges[index].overlaps(ranges[other]) || !(layout.written || variant.tensors[other].written)) continue;
             bool may_be_same = other < 31 && layout.aliases >> other & 1;
             if (!may_be_same || !is_same_view(view, argument<View>(arguments, variant.tensors[other].offset))) return false;
         }
@@ -63,27 +65,31 @@ inline uint persistent_blocks(uint work, uint resident) {
     return resident ? resident : 1;
 }
 
+inline bool is_within_limits(Dim3 grid) { return grid.y <= max_grid.y && grid.z <= max_grid.z; }
+
 struct Choice {
     const Variant* variant;  // null for the kernel as it was written
     Dim3 grid, block, extent;
 };
 
-inline Choice choose(const Variant* variant, Dim3 grid, Dim3 block, const void* arguments) {
+// A launch that `may_be_bundled` is never too small for a variant.
+inline Choice choose(const Variant* variant, Dim3 grid, Dim3 block, const void* arguments, bool may_be_bundled) {
     const Extent user_grid{grid.x, grid.y, grid.z}, user_block{block.x, block.y, block.z};
     for (; variant && variant->symbol; variant++) {
         if (variant->suits && !variant->suits(user_grid, user_block, arguments)) continue;
         int64 threads[3] = {int64(grid.x) * block.x, int64(grid.y) * block.y, int64(grid.z) * block.z};
-        bool tiled = variant->tile[0], fits = true;
+        bool tiled = variant->tile[0], fits = tiled || variant->persistent || is_within_limits(grid);
+        bool is_bundled = may_be_bundled && variant->bundled;
         double total = 1;
         int64 blocks = tiled ? 1 : int64(grid.x) * grid.y * grid.z;
         for (int axis = 0; axis < 3 && fits; axis++) {
             if (variant->threads[axis]) threads[axis] = variant->threads[axis](user_grid, user_block, arguments);
-            fits = threads[axis] >= variant->least[axis] && threads[axis] <= variant->most[axis];
+            fits = (is_bundled || threads[axis] >= variant->least[axis]) && threads[axis] <= variant->most[axis];
             total *= threads[axis];
             if (tiled && fits) blocks *= (uint(threads[axis]) - 1) / variant->tile[axis] + 1;
             fits &= blocks <= most_tensor_bytes;
         }
-        if (!fits || total < variant->fewest_threads || !tensors_fit(*variant, arguments)) continue;
+        if (!fits || (total < variant->fewest_threads && !is_bundled) || !tensors_fit(*variant, arguments)) continue;
         Dim3 flat{uint(blocks), 1, 1};
         if (tiled) return {variant, flat, tiled_block, {uint(threads[0]), uint(threads[1]), uint(threads[2])}};
         return {variant, variant->persistent ? flat : grid, block, grid};

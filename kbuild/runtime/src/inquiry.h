@@ -19,8 +19,8 @@ inline uint64 hashed(uint64 hash, const Type& type, const char* value) {
             hash = hashed(hash + !view->data, view->size, sizeof view->size + sizeof view->stride);
     } else if (type.form != Type::address) {
         for (int at = 0; at < type.count; at++) {
-            const Field& field = type.fields[type.form == Type::record ? at : 0];
-            hash = hashed(hash, *field.type, value + (type.form == Type::record ? field.offset : at * field.type->size));
+            Field member = member_of(type, at);
+            hash = hashed(hash, *member.type, value + member.offset);
         }
     }
     return hash;

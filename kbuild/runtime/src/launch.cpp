@@ -1,9 +1,11 @@
 // Running a kernel: on torch's CPU threads, or through the CUDA driver.
 #include "runtime.h"
 
+#include "bundles.h"
 #include "choose.h"
 #include "inquiry.h"
 #include "ordering.h"
+#include "pieces.h"
 #include "replicas.h"
 
 #include <alloca.h>
@@ -14,15 +16,18 @@ namespace kb::host {
 namespace {
 
 // CUDA's limits hold on the CPU too, so that what works on one works on the other.
-bool within_limits(Extent grid, Extent block) {
-    return block.x > 0 && block.y > 0 && block.z > 0 && block.x <= max_block.x && block.y <= max_block.y &&
-           block.z <= max_block.z && block.x * block.y * block.z <= max_block_threads && grid.x <= max_grid.x &&
-           grid.y <= max_grid.y && grid.z <= max_grid.z;
+bool within_limits(const Kernel& kernel, Extent grid, Extent block) {
+    if (block.x <= 0 || block.y <= 0 || block.z <= 0 || block.x > max_block.x || block.y > max_block.y ||
+        block.z > max_block.z || block.x * block.y * block.z > max_block_threads || grid.x > max_grid.x)
+        return false;
+    if (grid.y <= max_grid.y && grid.z <= max_grid.z) return true;
+    return kernel.slides && grid.y <= max_axis_threads / block.y && grid.z <= max_axis_threads / block.z &&
+           double(grid.x) * grid.y * grid.z < 0x1p62;
 }
 
 bool reject_extents(const Kernel& kernel, Extent grid, Extent block) {
-    return complain("bad_launch", "(s(LLL)(LLL))", kernel.signature.parameters->name, grid.x, grid.y, grid.z,
-                    block.x, block.y, block.z);
+    return complain("bad_launch", "(s(LLL)(LLL)i)", kernel.signature.parameters->name, grid.x, grid.y, grid.z,
+                    block.x, block.y, block.z, kernel.slides);
 }
 
 Dim3 narrowed(Extent extent) { return {uint(extent.x), uint(extent.y), uint(extent.z)}; }
@@ -56,7 +61,7 @@ void work(int64_t first_share, int64_t last_share, void* context) {
     for (int64 first, last; take_blocks(queue, first, last);) blocks.code(launch, first, last);
 }
 
-bool run_on_cpu(const Kernel& kernel, Extent grid, Extent block, const void* arguments, Verdict verdict) {
+bool run_on_cpu(const Kernel& kernel, Extent grid, Extent block, const void* arguments, Verdict verdict, bool is_racy) {
     Fault fault{};
     CpuLaunch launch{arguments, narrowed(grid), narrowed(block), &fault, nullptr, verdict == unproved};
     int64 count = grid.x * grid.y * grid.z;
@@ -66,7 +71,7 @@ bool run_on_cpu(const Kernel& kernel, Extent grid, Extent block, const void* arg
         return report(kernel, fault);
     }
     SharedBlocks blocks{kernel.cpu_code, launch, count, (share + 3) / 4, min((count - 1) / share + 1, most_shares), 0};
-    if (forbidden_nondeterminism(kernel, grid, block, arguments)) blocks.shares = 1;  // one worker keeps one order
+    if (is_racy && must_be_deterministic()) blocks.shares = 1;  // one worker keeps one order
     return share_out(blocks.shares, work, &blocks) && report(kernel, fault);
 }
 
@@ -141,7 +146,7 @@ bool submit(const Kernel& kernel, const LoadedKernel& loaded, Dim3 grid, Dim3 bl
 
 // Points the view at zeroed replicas, which last as long as the call.
 bool use_replicas(Call& call, Replicas& replicas, View& view) {
-    replicas.first = allocate(call, DType::float32, true, {1, {int64(replicas.count) * replicas.pitch / 4}}).data;
+    replicas.first = allocate(call, DType::float32, true, {1, {int64(replicas.count) * replicas.pitch / 4}}, true).data;
     view.data = replicas.first;
     view.size[max_rank - 1] = replicas.count;
     view.stride[max_rank - 1] = replicas.pitch;
@@ -155,9 +160,37 @@ bool fold(const Kernel& kernel, const Variant& variant, int device, Replicas& re
     return submit(kernel, load(kernel, variant.fold, device), grid, {threads, 1, 1}, 0, parameters);
 }
 
+// Points `parameters` at each of the kernel's own, and returns the place of the one that follows them.
+void** point_at(void** parameters, const Type& record, const void* arguments) {
+    for (int index = 0; index < record.count; index++) *parameters++ = (char*)arguments + record.fields[index].offset;
+    return parameters;
+}
+
+bool submit_in_windows(const Kernel& kernel, const LoadedKernel& loaded, Dim3 grid, Dim3 block, void** parameters) {
+    Window window{0, 0, grid.y, grid.z};
+    parameters[kernel.signature.parameters->count + 1] = &window;
+    for (; window.first_z < grid.z; window.first_z += max_grid.z) {
+        for (window.first_y = 0; window.first_y < grid.y; window.first_y += max_grid.y) {
+            Dim3 part{grid.x, min(grid.y - window.first_y, max_grid.y), min(grid.z - window.first_z, max_grid.z)};
+            if (!submit(kernel, loaded, part, block, 0, parameters)) return false;
+        }
+    }
+    return true;
+}
+
 bool enqueue(Call& call, const Kernel& kernel, Dim3 grid, Dim3 block, const void* arguments, Verdict verdict, void* fault) {
     int device = call.device;
-    Choice choice = choose(verdict == unproved ? nullptr : kernel.variants, grid, block, arguments);
+    bool may_be_bundled = call.bundle && call.batch &&
+        positions_in(kernel.signature, arguments).sizes[kernel.signature.leading_dimensions - 1] == endless_row;
+    Choice choice = choose(verdict == unproved ? nullptr : kernel.variants, grid, block, arguments, may_be_bundled);
+    if (may_be_bundled && choice.variant && choice.variant->bundled) {
+        Bundle& bundle = *call.bundle;
+        auto given = static_cast<const char*>(arguments);
+        if (bundle.count && !bundle.has_room_for(*choice.variant, device, choice.grid.x, given) && !send(&bundle)) return false;
+        bundle.add(kernel, *choice.variant, device, choice.grid.x, given);
+        return true;
+    }
+    if (!send(call.bundle)) return false;
     LoadedKernel loaded = load(kernel, choice.variant, device);
     uint threads = choice.block.x * choice.block.y * choice.block.z;
     if (choice.variant && loaded.function && int(threads) > loaded.most_threads) {  // it needs more registers
@@ -177,12 +210,12 @@ bool enqueue(Call& call, const Kernel& kernel, Dim3 grid, Dim3 block, const void
         if (replicas[index].count > 1 && !use_replicas(call, replicas[index], view)) return false;
     }
     auto parameters = static_cast<void**>(alloca((record.count + 3) * sizeof(void*)));
-    for (int index = 0; index < record.count; index++)
-        parameters[index] = (char*)arguments + record.fields[index].offset;
-    parameters[record.count] = fault ? &fault : &loaded.site_texts;
-    parameters[record.count + 1] = &choice.extent;
-    parameters[record.count + 2] = &block;
-    if (!submit(kernel, loaded, choice.grid, choice.block, variant ? variant->staging_bytes : 0, parameters)) return false;
+    void** further = point_at(parameters, record, arguments);
+    further[0] = fault ? &fault : &loaded.site_texts;
+    if (!variant) return submit_in_windows(kernel, loaded, grid, block, parameters);
+    further[1] = &choice.extent;
+    further[2] = &block;
+    if (!submit(kernel, loaded, choice.grid, choice.block, variant->staging_bytes, parameters)) return false;
     for (int index = 0; index < planned; index++)
         if (replicas[index].count > 1 && !fold(kernel, *variant, device, replicas[index])) return false;
     return true;
@@ -313,7 +346,8 @@ const Kernel* borrowed(const Kernel& kernel) {
 }
 
 bool lacks(const TensorParameter& parameter, const void* arguments) {
-    return parameter.use & Use::required && !argument<View>(arguments, parameter.offset).slot;
+    const View* view = &argument<View>(arguments, parameter.offset);
+    return parameter.use & Use::required && !view->slot && view[-1].slot;
 }
 
 bool lacks_gradients(const Signature& signature, const void* arguments) {
@@ -327,9 +361,25 @@ bool supply_gradients(Call& call, const Signature& signature, char* arguments) {
     for (int index = 0; index < signature.tensor_count && !call.failed; index++) {
         const TensorParameter& parameter = signature.tensors[index];
         View* view = reinterpret_cast<View*>(arguments + parameter.offset);
-        if (lacks(parameter, arguments)) *view = allocate_like(call, parameter.dtype, true, view[-1]);
+        if (lacks(parameter, arguments)) *view = allocate_like(call, parameter.dtype, true, view[-1], parameter.slice_rank < 0);
     }
     return !call.failed;
+}
+
+bool run(Call& call, const Kernel& kernel, Extent grid, Extent block, const void* arguments, Verdict verdict, bool is_racy) {
+    if (call.device == cpu_device) return run_on_cpu(kernel, grid, block, arguments, verdict, is_racy);
+    return run_on_cuda(call, kernel, grid, block, arguments, verdict);
+}
+
+bool run_positions(Call& call, const Kernel& kernel, const void* slices, Verdict verdict, bool is_racy) {
+    // Where each position may take long, small blocks spread the work better.
+    const int64 block = !kernel.loops ? 256 : call.device == cpu_device ? 16 : 64;
+    Pieces pieces(*call.batch, kernel.signature, slices, alloca(Pieces::size_for(*call.batch, kernel.signature)));
+    do {
+        Extent grid{(pieces.prepare() - 1) / block + 1, 1, 1};
+        if (!run(call, kernel, grid, {block, 1, 1}, pieces.arguments, verdict, is_racy)) return false;
+    } while (pieces.advance());
+    return true;
 }
 
 bool try_launch(Call& call, const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
@@ -338,10 +388,14 @@ bool try_launch(Call& call, const Kernel& kernel, Extent grid, Extent block, con
     const Target& target = on_cpu ? kernel.cpu : kernel.cuda;
     if (target.absence) return complain("cannot_run", "(sis)", signature.parameters->name, call.device, target.absence);
     if ((grid.x | grid.y | grid.z | block.x | block.y | block.z) < 0) return reject_extents(kernel, grid, block);
-    if (!grid.x || !grid.y || !grid.z || !has_work(signature, arguments)) return true;
-    if (!within_limits(grid, block)) return reject_extents(kernel, grid, block);
-    if (const char* reason = on_cpu ? nullptr : forbidden_nondeterminism(kernel, grid, block, arguments))
-        if (!complain("not_deterministic", "(ss)", signature.parameters->name, reason)) return false;
+    if (!grid.x || !grid.y || !grid.z || (call.batch && !call.batch->positions) || !has_work(signature, arguments))
+        return true;
+    if (!within_limits(kernel, grid, block)) return reject_extents(kernel, grid, block);
+    Shared shared{};
+    if (call.batch && !find_shared(call, signature, arguments, shared)) return false;
+    const char* race = find_nondeterminism(kernel, grid, block, arguments, shared.tensors);
+    if (race && !on_cpu && must_be_deterministic() && !complain("not_deterministic", "(ss)", signature.parameters->name, race))
+        return false;
     if (!check_layouts(call, signature, arguments)) return false;
     const void* given = arguments;
     if (!kernel.bare && lacks_gradients(signature, arguments)) {
@@ -354,11 +408,24 @@ bool try_launch(Call& call, const Kernel& kernel, Extent grid, Extent block, con
     // Autograd first: a kernel that faults has still written.
     if (!mark_written(call, signature, given)) return false;
     if (kernel.bare) return run_bare(kernel, call.device, grid, block, arguments);
-    if (on_cpu) return run_on_cpu(kernel, grid, block, arguments, verdict);
-    return run_on_cuda(call, kernel, grid, block, arguments, verdict);
+    if (call.batch) return run_positions(call, kernel, arguments, shared.is_unforeseen ? unproved : verdict, race);
+    return run(call, kernel, grid, block, arguments, verdict, race);
 }
 
 }  // namespace
+
+bool send(Bundle* bundle) {
+    if (!bundle || !bundle->count) return true;
+    bundle->count = 0;
+    const Kernel& kernel = *bundle->kernel;
+    const Type& record = *kernel.signature.parameters;
+    LoadedKernel loaded = load(kernel, bundle->variant->bundled, bundle->device);
+    auto parameters = static_cast<void**>(alloca((record.count + 2) * sizeof(void*)));
+    void** further = point_at(parameters, record, bundle->arguments);
+    further[0] = &loaded.site_texts;
+    further[1] = bundle->items;
+    return submit(kernel, loaded, {bundle->blocks, 1, 1}, tiled_block, bundle->variant->staging_bytes, parameters);
+}
 
 PyObject* cpu_lender;
 
@@ -372,7 +439,7 @@ bool choose_device(Call& call, const Kernel* kernel) {
 void launch(Call& call, const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
     const Kernel* chosen = cpu_lender && call.device == cpu_device ? borrowed(kernel) : &kernel;
     call.failed = !chosen ||
-                  (call.record && !(*call.record = make_record(kernel, call.device, grid, block, arguments))) ||
+                  (call.record && !(*call.record = make_record(call, kernel, grid, block, arguments))) ||
                   (!call.dry_run && !try_launch(call, *chosen, grid, block, arguments));
 }
 

@@ -28,7 +28,8 @@ PyTypeObject* make_type(const char* name, int size, int item_size, unsigned flag
 }
 
 PyObject* Frame::run(const Function& function) {
-    if (!choose_device(call, function.kernel) || !check_layouts(call, function.signature, arguments)) return nullptr;
+    if ((call.batch && !arrange_batch(call)) || !choose_device(call, function.kernel) ||
+        !check_layouts(call, function.signature, arguments)) return nullptr;
     char* result = static_cast<char*>(alloca(function.result ? function.result->size : 1));
     function.run(call, arguments, result);
     // An operator writes only in its launch, which has announced that.
@@ -102,6 +103,7 @@ bool reject_tracers(const Signature& signature) {
 PyObject* call_kernel(PyObject* object, PyObject* const* values, size_t positional, PyObject* keywords) {
     Callable& self = *reinterpret_cast<Callable*>(object);
     const Signature& signature = self.kernel->signature;
+    if (signature.leading_dimensions) return misused("the kernel of a plain function");
     PyObject* made =
         PyType_GenericAlloc(launch_type, signature.tensor_count * sizeof(PyObject*) + signature.parameters->size);
     if (!made) return nullptr;

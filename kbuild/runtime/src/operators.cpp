@@ -1,6 +1,8 @@
 // What operators do without torch's dispatcher: the plain eager call, and recording its launch.
 #include "runtime.h"
 
+#include "bundles.h"
+
 #include <alloca.h>
 
 namespace kb::host {
@@ -48,26 +50,55 @@ PyObject* call_with(PyObject* callee, PyObject* const* values, Py_ssize_t count)
 }
 
 // Null with no exception if the arguments are not plain tensors of this entry point's dtypes.
-PyObject* try_entry_point(const Function& function, PyObject* with_autograd, PyObject* const* values) {
+PyObject* try_entry_point(const Function& function, PyObject* with_autograd, PyObject* const* values, Bundle* bundle) {
     const Signature& signature = function.signature;
     Frame frame(signature, alloca(Frame::size_for(signature)));
+    frame.call.bundle = bundle;
     if (!read_arguments(Caller::eager, signature, values, frame.arguments, frame.call.tensors) ||
         !view_tensors(frame.call, frame.arguments, true))
         return frame.close(nullptr);
     if (!frame.call.requiring_grad || !grad_is_enabled()) return frame.close(frame.run(function));
-    return frame.close(call_with(with_autograd, values, signature.parameters->count));
+    return frame.close(send(bundle) ? call_with(with_autograd, values, signature.parameters->count) : nullptr);
 }
 
-PyObject* call_eagerly(PyObject* choices, PyObject* const* values, Py_ssize_t count) {
-    for (Py_ssize_t index = is_intercepted() ? Py_SIZE(choices) : 1; index + 1 < Py_SIZE(choices); index += 2) {
+PyObject* call_one(PyObject* choices, bool is_watched, PyObject* const* values, Py_ssize_t count, Bundle* bundle) {
+    for (Py_ssize_t index = is_watched ? Py_SIZE(choices) : 1; index + 1 < Py_SIZE(choices); index += 2) {
         const Function* function = as_entry_point(PyTuple_GetItem(choices, index), count);
         if (!function) return misused("an operator");
         PyErr_Clear();  // a number that did not suit one dtype may suit the next
-        if (PyObject* answer = try_entry_point(*function, PyTuple_GetItem(choices, index + 1), values)) return answer;
+        if (PyObject* answer = try_entry_point(*function, PyTuple_GetItem(choices, index + 1), values, bundle)) return answer;
         if (PyErr_Occurred() && (index + 2 == Py_SIZE(choices) || !PyErr_ExceptionMatches(PyExc_TypeError)))
             return nullptr;
     }
-    return call_with(PyTuple_GetItem(choices, 0), values, count);
+    return send(bundle) ? call_with(PyTuple_GetItem(choices, 0), values, count) : nullptr;
+}
+
+PyObject* call_eagerly(PyObject* choices, PyObject* const* values, Py_ssize_t count) {
+    return call_one(choices, is_intercepted(), values, count, nullptr);
+}
+
+PyObject* call_each(PyObject*, PyObject* given) {
+    PyObject *choices, *calls;
+    if (!PyArg_ParseTuple(given, "O!O!", &PyTuple_Type, &choices, &PyTuple_Type, &calls)) return nullptr;
+    PyObject* results = PyList_New(0);
+    Py_ssize_t count = Py_SIZE(calls) ? PyTuple_Size(PyTuple_GetItem(calls, 0)) : 0;
+    auto values = static_cast<PyObject**>(alloca(max<Py_ssize_t>(count, 1) * sizeof(PyObject*)));
+    bool is_watched = is_intercepted(), good = results && count >= 0;
+    Bundle bundle;
+    for (Py_ssize_t call = 0; good && call < Py_SIZE(calls); call++) {
+        for (Py_ssize_t index = 0; good && index < count; index++)
+            good = (values[index] = PyTuple_GetItem(PyTuple_GetItem(calls, call), index));
+        PyObject* result = good ? call_one(choices, is_watched, values, count, &bundle) : nullptr;
+        good = result && !PyList_Append(results, result);
+        Py_XDECREF(result);
+    }
+    // The calls before one that failed take effect, as they would in a loop.
+    PyObject *type, *problem, *traceback;
+    PyErr_Fetch(&type, &problem, &traceback);
+    good &= send(&bundle);
+    if (type) PyErr_Restore(type, problem, traceback);
+    if (!good) Py_CLEAR(results);
+    return results;
 }
 
 PyMethodDef eager_definition = {"eager", PyCFunction(slot(call_eagerly)), METH_FASTCALL, nullptr};
@@ -97,7 +128,7 @@ PyObject* dry_run(PyObject*, PyObject* const* values, Py_ssize_t count) { return
 bool has_own_data(PyObject* tensor) {
     Strided strided;
     View view;
-    return is_plain(tensor) && make_view(tensor, DType::none, view, strided);
+    return is_plain(tensor) && make_view(tensor, DType::none, view, strided, 0);
 }
 
 PyObject* is_unobserved(PyObject*, PyObject* const* values, Py_ssize_t count) {
@@ -120,6 +151,8 @@ PyObject* runs_on(PyObject*, PyObject* object) {
 PyMethodDef operator_functions[] = {
     {"make_eager", make_eager, METH_VARARGS,
      "Takes what calls the dispatcher, then each entry point and what calls it with autograd; returns a function."},
+    {"call_each", call_each, METH_VARARGS,
+     "Takes a tuple of what `make_eager` does, and a tuple of each call's arguments; returns a list of the results."},
     {"record", PyCFunction(slot(record)), METH_FASTCALL,
      "Takes an entry point and its arguments; returns its result and the Record of its launch."},
     {"dry_run", PyCFunction(slot(dry_run)), METH_FASTCALL, "As `record`, but runs nothing, and returns the Record."},

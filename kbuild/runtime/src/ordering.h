@@ -12,13 +12,20 @@ inline const char* last_element(const View& view) {
     return last;
 }
 
-// Why the order may matter, or null.
-inline const char* find_nondeterminism(const Hazard* hazards, Extent grid, Extent block, const void* arguments) {
-    for (const Hazard* hazard = hazards; hazard->reason; hazard++) {
+inline bool is_shared(const Signature& kernel, const Hazard& hazard, uint64 shared) {
+    for (int index = 0; shared && index < kernel.tensor_count; index++)
+        if (kernel.tensors[index].offset == hazard.offset) return shared >> index % 64 & 1;
+    return shared;
+}
+
+// Why the order may matter, or null. `shared` has the tensors that several positions of a plain function write.
+inline const char* find_nondeterminism(const Kernel& kernel, Extent grid, Extent block, const void* arguments,
+                                       uint64 shared) {
+    for (const Hazard* hazard = kernel.hazards; hazard && hazard->reason; hazard++) {
         const View* view = hazard->offset < 0 ? nullptr : &argument<View>(arguments, hazard->offset);
         if (view && !view->data) continue;
-        if (!hazard->is_safe(grid, block, arguments)) return hazard->reason;
-        for (const Hazard* earlier = hazards; view && earlier < hazard; earlier++) {
+        if (!hazard->is_safe(grid, block, arguments) || is_shared(kernel.signature, *hazard, shared)) return hazard->reason;
+        for (const Hazard* earlier = kernel.hazards; view && earlier < hazard; earlier++) {
             if (earlier->offset < 0) continue;
             const View& other = argument<View>(arguments, earlier->offset);
             if (other.data && other.data <= last_element(*view) && view->data <= last_element(other))
@@ -26,12 +33,6 @@ inline const char* find_nondeterminism(const Hazard* hazards, Extent grid, Exten
         }
     }
     return nullptr;
-}
-
-// As `find_nondeterminism`, but null unless torch has been asked for deterministic algorithms.
-inline const char* forbidden_nondeterminism(const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
-    const char* reason = kernel.hazards ? find_nondeterminism(kernel.hazards, grid, block, arguments) : nullptr;
-    return reason && must_be_deterministic() ? reason : nullptr;
 }
 
 }  // namespace kb::host

@@ -12,11 +12,15 @@ namespace {
 // From here on it pays to make an incoming gradient dense, since the optimiser's code needs that.
 constexpr int64 fewest_to_make_dense = 1 << 17;
 constexpr int64 most_shortcut_size = 0x7FFFFFFF;
+// A broadcast input gets a gradient for each position, which the glue sums, if those are small beside the largest tensor.
+constexpr double most_growth = 4, bytes_always_affordable = 16 << 20, bytes_worth_a_fixed_order = 1 << 30;
+constexpr int64 most_replica_bytes = 4 << 20;
 
 PyTypeObject* record_type;
 PyObject* copy_name;
 
 // After it comes its struct of arguments, whose Views keep their shapes but no tensors.
+// For a plain function, its Batch and the Span of each tensor follow.
 struct Record {
     PyObject_VAR_HEAD
     const Kernel* kernel;
@@ -24,11 +28,30 @@ struct Record {
     Extent grid, block;
 
     char* arguments() { return reinterpret_cast<char*>(this + 1); }
+    Batch& batch() { return *reinterpret_cast<Batch*>(arguments() + kernel->signature.parameters->size); }
+    Span* spans() { return reinterpret_cast<Span*>(&batch() + 1); }
 
-    // The shape of a parameter. A gradient has that of its tensor.
-    Shape shape(int index) {
-        const TensorParameter* parameter = kernel->signature.tensors + index;
-        return shape_of(argument<View>(arguments(), parameter[parameter->use & Use::gradient ? -1 : 0].offset));
+    // A gradient has the shape of its tensor.
+    int primal(int index) { return kernel->signature.tensors[index].use & Use::gradient ? index - 1 : index; }
+    const View& view(int index) { return argument<View>(arguments(), kernel->signature.tensors[primal(index)].offset); }
+    Shape shape(int index) { return shape_of(view(index)); }
+    Span span(int index) { return spans()[primal(index)]; }
+    bool is_batched(int index) { return kernel->signature.tensors[index].slice_rank >= 0; }
+
+    double slice_bytes(int index) {
+        double bytes = item_size(kernel->signature.tensors[index].dtype);
+        for (int dimension = 0; dimension < view(index).rank; dimension++) bytes *= view(index).size[dimension];
+        return bytes;
+    }
+
+    // Whether a gradient must keep its broadcast tensor's shape, so that positions add to it atomically.
+    bool is_too_large_to_expand(int index) {
+        if (!is_batched(index) || positions_in(batch(), span(index)) == batch().positions) return false;
+        double most = bytes_always_affordable, bytes = slice_bytes(index) * batch().positions;
+        for (int other = 0; other < kernel->signature.tensor_count; other++)
+            if (other == primal(other) && is_batched(other) && view(other).slot)
+                most = max(most, most_growth * slice_bytes(other) * positions_in(batch(), span(other)));
+        return bytes > most && !(bytes <= bytes_worth_a_fixed_order && must_be_deterministic());
     }
 
     // Null unless `object` is a kernel whose arguments are laid out as these are.
@@ -45,9 +68,10 @@ struct Record {
         const Signature& signature = *frame.call.signature;
         memcpy(frame.arguments, arguments(), kernel->signature.parameters->size);
         frame.call.device = device;
+        if (frame.call.batch) *frame.call.batch = batch();
         for (int index = 0; index < signature.tensor_count; index++) {
             frame.view(index).data = nullptr;
-            frame.view(index).slot = signature.tensors[index].use & Use::gradient ? 0 : index + 1;
+            frame.view(index).slot = index == primal(index) && view(index).slot ? index + 1 : 0;
         }
     }
 };
@@ -57,14 +81,29 @@ PyObject* empty_for_slot(PyObject* object, PyObject* number) {
     const Signature& signature = self.kernel->signature;
     long index = PyLong_AsLong(number);
     if (index < 0 || index >= signature.tensor_count) return misused("Record.empty");
-    return new_tensor(signature.parameters->name, signature.tensors[index].dtype, self.device, self.shape(int(index)));
+    DType dtype = signature.tensors[index].dtype;
+    if (!self.is_batched(index)) return new_tensor(signature.parameters->name, dtype, self.device, self.shape(index));
+    Call call{&signature, nullptr, nullptr, self.device};
+    call.batch = &self.batch();
+    return new_batch_tensor(call, dtype, self.shape(index), self.span(index), 0);
+}
+
+// Saved tensors may come back through hooks, and must not add positions to those that were recorded.
+bool view_again(Record& record, Frame& frame) {
+    if (!view_tensors(frame.call, frame.arguments)) return false;
+    const Batch* batch = frame.call.batch;
+    if (!batch || (batch->rank == record.batch().rank && !memcmp(batch->size, record.batch().size, batch->rank * sizeof(int64))))
+        return true;
+    return complain("cannot_run", "(sis)", frame.call.signature->parameters->name, record.device,
+                    "its saved tensors have other shapes");
 }
 
 // Takes a tensor, or None for one that the kernel can do without.
 bool lend(Frame& frame, int index, PyObject* tensor) {
     int use = frame.call.signature->tensors[index].use;
     if (PyObject_TypeCheck(tensor, tensor_type)) return (frame.call.tensors[index] = Py_NewRef(tensor));
-    return (tensor == Py_None && (use & Use::gradient || !(use & (Use::reads | Use::writes)))) || misused("a Record");
+    bool is_needed = frame.view(index).slot && use & (Use::reads | Use::writes);
+    return (tensor == Py_None && !is_needed) || misused("a Record");
 }
 
 PyObject* launch_again(PyObject* object, PyObject* const* values, Py_ssize_t count) {
@@ -76,7 +115,7 @@ PyObject* launch_again(PyObject* object, PyObject* const* values, Py_ssize_t cou
     self.reopen(frame);
     for (int index = 0; index < kernel->signature.tensor_count; index++)
         if (!lend(frame, index, PyList_GetItem(values[1], index))) return frame.close(nullptr);
-    if (!view_tensors(frame.call, frame.arguments)) return frame.close(nullptr);
+    if (!view_again(self, frame)) return frame.close(nullptr);
     launch(frame.call, *kernel, self.grid, self.block, frame.arguments);
     return frame.close(frame.call.failed ? nullptr : Py_NewRef(Py_None));
 }
@@ -99,7 +138,8 @@ bool suits_shortcut(Record& record, const Shortcut& shortcut) {
 bool can_be_read_in_place(PyObject* gradient, const TensorParameter& parameter, int device) {
     View view;
     Strided strided;
-    if (!make_view(gradient, parameter.dtype, view, strided) || strided.device != device) return false;
+    if (!make_view(gradient, parameter.dtype, view, strided, parameter.slice_rank) || strided.device != device) return false;
+    if (parameter.slice_rank >= 0) return true;  // a plain function's variants take any strides
     bool is_dense = is_contiguous(view, item_size(parameter.dtype));
     if (parameter.use & Use::escapes) return is_dense && uint64(view.data) % 16 == 0;  // perhaps a pointer to vectors
     int64 elements = 1;
@@ -109,16 +149,27 @@ bool can_be_read_in_place(PyObject* gradient, const TensorParameter& parameter, 
 
 // Returns the kernel a new tensor, with the contents of `model` unless that is None.
 bool provide(Record& record, Frame& frame, int index, PyObject* model) {
-    View& view = frame.view(index) =
-        allocate(frame.call, frame.call.signature->tensors[index].dtype, false, record.shape(index));
+    DType dtype = frame.call.signature->tensors[index].dtype;
+    View& view = frame.view(index) = allocate(frame.call, dtype, false, record.shape(index), !record.is_batched(index));
     if (frame.call.failed || model == Py_None) return !frame.call.failed;
     return succeeded(PyObject_CallMethodObjArgs(tensor_in_slot(frame.call, view.slot), copy_name, model, nullptr));
+}
+
+bool provide_source(Record& record, Frame& frame, int index) {
+    if (!record.is_too_large_to_expand(index)) return provide(record, frame, index, Py_None);
+    Call& call = frame.call;
+    DType dtype = call.signature->tensors[index].dtype;
+    double bytes = record.slice_bytes(index) * positions_in(record.batch(), record.span(index));
+    int64 replicas = max<int64>(int64(most_replica_bytes / bytes), 1);
+    PyObject* tensor = new_batch_tensor(call, dtype, record.shape(index), record.span(index), replicas);
+    frame.view(index) = adopt(call, tensor, dtype, record.view(index).rank);
+    return !call.failed;
 }
 
 // `given` is what its route leads to.
 bool fill_slot(Record& record, Frame& frame, int index, Route::Origin origin, PyObject* given) {
     const TensorParameter& parameter = frame.call.signature->tensors[index];
-    if (origin == Route::source) return given != Py_True || provide(record, frame, index, Py_None);
+    if (origin == Route::source) return given != Py_True || provide_source(record, frame, index);
     if (given == Py_None && parameter.use & Use::gradient) return true;
     bool needs_its_own = parameter.use & Use::writes ||
                          (origin == Route::incoming && !can_be_read_in_place(given, parameter, record.device));
@@ -130,6 +181,7 @@ bool run_backward(Record& record, Frame& frame, const Kernel& kernel, const Shor
     Call& call = frame.call;
     int count = kernel.signature.tensor_count;
     for (int index = 0; index < count; index++) {
+        if (!record.view(index).slot) continue;  // it was None, or a number
         auto [origin, position] = routes[index];
         PyObject* given = origin ? PyTuple_GetItem(origins[origin - 1], position) : Py_None;
         if (!given || !fill_slot(record, frame, index, origin, given)) return false;
@@ -142,7 +194,7 @@ bool run_backward(Record& record, Frame& frame, const Kernel& kernel, const Shor
             if (call.failed) return false;
         }
     }
-    if (!view_tensors(call, frame.arguments)) return false;
+    if (!view_again(record, frame)) return false;
     if (call.device != record.device)
         return complain("cannot_run", "(sis)", kernel.signature.parameters->name, record.device,
                         "its saved tensors are on another device");
@@ -172,9 +224,13 @@ PyObject* backward(PyObject* object, PyObject* const* values, Py_ssize_t count) 
         size_t(Py_SIZE(values[1])) != general->signature.tensor_count * sizeof(Route))
         return misused("Record.backward");
     const Shortcut* shortcut = general->shortcut;
-    if (shortcut && !suits_shortcut(self, *shortcut)) shortcut = nullptr;
-    const Kernel& kernel = shortcut ? *shortcut->kernel : *general;
     auto routes = reinterpret_cast<const Route*>(PyBytes_AsString(values[1]));
+    if (shortcut && !suits_shortcut(self, *shortcut)) shortcut = nullptr;
+    for (int index = 0; shortcut && self.kernel->signature.leading_dimensions && index < general->signature.tensor_count; index++) {
+        bool is_wanted = routes[index].origin == Route::source && PyTuple_GetItem(values[4], routes[index].position) == Py_True;
+        if (is_wanted && self.is_too_large_to_expand(index)) shortcut = nullptr;
+    }
+    const Kernel& kernel = shortcut ? *shortcut->kernel : *general;
     Frame frame(kernel.signature, alloca(Frame::size_for(kernel.signature)));
     self.reopen(frame);
     bool ran = run_backward(self, frame, kernel, shortcut, routes, values + 2);
@@ -199,15 +255,23 @@ bool connect_records() {
            (record_type = make_type("kbuild.Record", sizeof(Record), 1, 0, slots));
 }
 
-PyObject* make_record(const Kernel& kernel, int device, Extent grid, Extent block, const void* arguments) {
-    PyObject* made = PyType_GenericAlloc(record_type, kernel.signature.parameters->size);
+PyObject* make_record(const Call& call, const Kernel& kernel, Extent grid, Extent block, const void* arguments) {
+    const Signature& signature = kernel.signature;
+    size_t of_batch = call.batch ? sizeof(Batch) + signature.tensor_count * sizeof(Span) : 0;
+    PyObject* made = PyType_GenericAlloc(record_type, signature.parameters->size + of_batch);
     if (!made) return nullptr;
     Record& record = *reinterpret_cast<Record*>(made);
     record.kernel = &kernel;
-    record.device = device;
+    record.device = call.device;
     record.grid = grid;
     record.block = block;
-    memcpy(record.arguments(), arguments, kernel.signature.parameters->size);
+    memcpy(record.arguments(), arguments, signature.parameters->size);
+    if (!call.batch) return made;
+    record.batch() = *call.batch;
+    for (int index = 0; index < signature.tensor_count; index++) {
+        int slot = record.view(index).slot;
+        record.spans()[index] = slot > 0 && record.is_batched(index) ? span_of(*call.batch, call.batch->leading(slot)) : ~Span(0);
+    }
     return made;
 }
 

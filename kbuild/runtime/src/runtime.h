@@ -8,6 +8,7 @@
 #endif
 #include <Python.h>
 #include <kbuild/common/host.h>
+#include <kbuild/common/scalar.h>
 
 #pragma GCC visibility push(hidden)
 
@@ -46,6 +47,63 @@ inline bool succeeded(PyObject* answer) {
 template <typename... Values>
 bool complain(const char* problem, const char* format, Values... values) {
     return succeeded(ask(glue.errors, problem, format, values...));
+}
+
+// A tensor's own fields, borrowed.
+struct Strided {
+    char* data;  // null if it has no memory
+    int device;  // `no_device` if it is neither the CPU nor CUDA
+    DType dtype;
+    bool negated, requires_grad;
+    int rank;
+    const int64_t *size, *stride;  // in elements
+};
+
+// Plain functions: batches.cpp. Leading dimensions are counted from the last, as they broadcast.
+
+constexpr int max_batch_rank = 63;
+using Span = uint64;  // bit d: a tensor has all of the batch's dimension d
+
+struct Leading {
+    Strided whole;
+    int rank;
+
+    int64 size_at(int dimension) const { return dimension < rank ? whole.size[rank - 1 - dimension] : 1; }
+    int64 stride_at(int dimension) const { return size_at(dimension) > 1 ? whole.stride[rank - 1 - dimension] : 0; }
+};
+
+// The positions of one call. After it comes a Leading for each slot.
+struct Batch {
+    int rank, ordered;
+    int64 positions;
+    int64 size[max_batch_rank];
+    uint8 order[max_batch_rank];  // the `ordered` dimensions whose size is not 1, as they lie in memory
+
+    static size_t size_for(const Signature& user) {
+        // A call allocates at most an output and a gradient for each of its kernel's tensors before it launches.
+        int slots = user.tensor_count + 2 * user.kernel_tensor_count;
+        return user.leading_dimensions ? sizeof(Batch) + slots * sizeof(Leading) : 0;
+    }
+    Leading& leading(int slot) const { return reinterpret_cast<Leading*>(const_cast<Batch*>(this + 1))[slot - 1]; }
+};
+
+// The tensors that several positions write.
+struct Shared {
+    uint64 tensors;  // by their index modulo 64
+    bool is_unforeseen;  // one of them is not `uniform`, so the optimiser took each position to have its own
+};
+
+// Broadcasts the call's tensor of that index with those before it. Failing `quietly` leaves no exception.
+bool join_batch(Call& call, int index, const Strided& strided, bool quietly);
+bool arrange_batch(Call& call);  // once all have joined
+Span span_of(const Batch& batch, const Leading& leading);
+int64 positions_in(const Batch& batch, Span span);
+// Any replicas are a further dimension, before all the others.
+PyObject* new_batch_tensor(const Call& call, DType dtype, const Shape& slice, Span span, int64 replicas);
+bool find_shared(const Call& call, const Signature& kernel, const void* arguments, Shared& shared);
+
+inline const Positions& positions_in(const Signature& kernel, const void* arguments) {
+    return argument<Positions>(arguments, kernel.parameters->fields[kernel.parameters->count - 1].offset);
 }
 
 // Objects: objects.cpp
@@ -97,12 +155,16 @@ struct Frame {
     Call call;
     char* arguments;
 
-    static size_t size_for(const Signature& signature) {
+    static size_t zeroed_size(const Signature& signature) {
         return signature.tensor_count * sizeof(PyObject*) + signature.parameters->size;
     }
-    Frame(const Signature& signature, void* memory)
-        : call{&signature, static_cast<PyObject**>(memset(memory, 0, size_for(signature))), nullptr, no_device},
-          arguments(reinterpret_cast<char*>(call.tensors + signature.tensor_count)) {}
+    static size_t size_for(const Signature& signature) { return Batch::size_for(signature) + zeroed_size(signature); }
+    Frame(const Signature& signature, void* memory) : call{&signature, nullptr, nullptr, no_device} {
+        void* rest = static_cast<char*>(memory) + Batch::size_for(signature);
+        call.tensors = static_cast<PyObject**>(memset(rest, 0, zeroed_size(signature)));
+        arguments = reinterpret_cast<char*>(call.tensors + signature.tensor_count);
+        if (signature.leading_dimensions) (call.batch = static_cast<Batch*>(memory))->rank = 0;
+    }
     View& view(int index) { return *reinterpret_cast<View*>(arguments + call.signature->tensors[index].offset); }
     // Takes over once the tensors have been viewed.
     PyObject* run(const Function& function);
@@ -118,7 +180,7 @@ bool inference_is_enabled();
 bool is_jit_tracing();
 bool must_be_deterministic();  // as torch.use_deterministic_algorithms says
 bool connect_records();
-PyObject* make_record(const Kernel& kernel, int device, Extent grid, Extent block, const void* arguments);
+PyObject* make_record(const Call& call, const Kernel& kernel, Extent grid, Extent block, const void* arguments);
 
 // Python's values: values.cpp
 
@@ -136,22 +198,31 @@ bool read_arguments(Caller caller, const Signature& signature, PyObject* const* 
 PyObject* to_python(const Call& call, const Type& type, const char* value);
 PyObject* field_names(const Type& record);
 
-// Tensors: tensors.cpp. `user` is the kernel or function whose `arguments` they are.
+inline Field member_of(const Type& type, int index) {
+    if (type.form != Type::sequence) return type.fields[index];
+    return {nullptr, type.fields->type, index * type.fields->type->size};
+}
 
-// A tensor's own fields, borrowed.
-struct Strided {
-    char* data;  // null if it has no memory
-    int device;  // `no_device` if it is neither the CPU nor CUDA
-    DType dtype;
-    bool negated, requires_grad;
-    int rank;
-    const int64_t *size, *stride;  // in elements
-};
+// Tensors: tensors.cpp. `user` is the kernel or function whose `arguments` they are.
 
 inline int item_size(DType dtype) { return int(dtype) >> 11; }
 bool is_contiguous(const View& view, int item);
 // False if no kernel could take the tensor as one of that dtype; `none` is its own. It leaves no exception.
-bool make_view(PyObject* tensor, DType dtype, View& view, Strided& strided);
+// The view is of the last `slice_rank` dimensions, or of all if that is negative.
+bool make_view(PyObject* tensor, DType dtype, View& view, Strided& strided, int slice_rank = -1);
+
+// Whether two elements may share memory. They cannot if each stride steps over all that the smaller strides reach.
+template <typename Integer>
+bool may_overlap(int rank, const Integer* size, const Integer* stride) {
+    for (int outer = 0; outer < rank; outer++) {
+        int64 reach = 0;
+        for (int inner = 0; inner < rank; inner++)
+            if (inner != outer && stride[inner] <= stride[outer]) reach += (size[inner] - 1) * stride[inner];
+        if (size[outer] > 1 && stride[outer] <= reach) return true;
+    }
+    return false;
+}
+
 // Fills the Views of the call's tensors as they are now, and the call's `device` and `requiring_grad`.
 // Failing `quietly` leaves no exception.
 bool view_tensors(Call& call, char* arguments, bool quietly = false);
@@ -163,8 +234,11 @@ bool check_layouts(const Call& call, const Signature& user, const void* argument
 bool mark_written(const Call& call, const Signature& user, const void* arguments);
 PyObject* tensor_in_slot(const Call& call, int slot);  // borrowed; None for no tensor
 bool connect_tensors();
-// An ordinary contiguous tensor, uninitialised. `function` is for messages.
-PyObject* new_tensor(const char* function, DType dtype, int device, const Shape& shape);
+// An ordinary tensor, uninitialised. `function` is for messages.
+PyObject* new_tensor(const char* function, DType dtype, int device, int rank, const int64* sizes, const int64* strides);
+PyObject* new_tensor(const char* function, DType dtype, int device, const Shape& shape);  // contiguous
+// Takes over a new tensor, which may be null, for the rest of the call.
+View adopt(Call& call, PyObject* tensor, DType dtype, int slice_rank);
 Shape shape_of(const View& view);
 
 // Launches: launch.cpp
@@ -172,6 +246,7 @@ Shape shape_of(const View& view);
 extern PyObject* cpu_lender;  // if not null, it builds the CPU's code in another library, and gives that one's Exports
 
 bool choose_device(Call& call, const Kernel* kernel);  // if no tensor has
+bool send(Bundle* bundle);  // launches what it holds, if anything
 
 // Threads: threads.cpp
 

@@ -22,8 +22,14 @@ int empty_dimension(const View& view) {
 
 bool is_empty(const View& view) { return empty_dimension(view) < max_rank; }
 
-bool reject_tensor(const Call& call, const char* path, PyObject* tensor, DType dtype) {
-    return complain("bad_tensor", "(szOi)", call.signature->parameters->name, path, tensor, int(dtype));
+int64 element_count(const Strided& strided) {
+    int64 count = 1;
+    for (int dimension = 0; dimension < strided.rank; dimension++) count *= strided.size[dimension];
+    return count;
+}
+
+bool reject_tensor(const Call& call, const char* path, PyObject* tensor, DType dtype, int slice_rank = -1) {
+    return complain("bad_tensor", "(szOii)", call.signature->parameters->name, path, tensor, int(dtype), slice_rank < 0);
 }
 
 // Whether a tensor may have a `grad_fn`. torch raises for some written views, such as those of `unbind`, whose base
@@ -32,18 +38,6 @@ bool may_have_history(PyObject* tensor) {
     PyObject* node = PyObject_GetAttr(tensor, grad_fn_name);
     if (!node) PyErr_Clear();
     return !succeeded(node) || node != Py_None;
-}
-
-// Whether two elements may share memory. They cannot if each stride steps over all that the smaller strides reach.
-bool may_overlap_itself(const View& view) {
-    for (int outer = 0; outer < view.rank; outer++) {
-        int64 reach = 0;
-        for (int inner = 0; inner < view.rank; inner++)
-            if (inner != outer && view.stride[inner] <= view.stride[outer])
-                reach += (view.size[inner] - 1) * view.stride[inner];
-        if (view.size[outer] > 1 && view.stride[outer] <= reach) return true;
-    }
-    return false;
 }
 
 bool fits_subscripts(const TensorParameter& parameter, const View& view, int count) {
@@ -74,14 +68,14 @@ const char* broken_rule(const TensorParameter& parameter, const View& view) {
         fits = parameter.subscripts >> count & 1 && fits_subscripts(parameter, view, count);
     if (!fits) return "rank";
     if (parameter.use & Use::contiguous && !is_contiguous(view, item)) return "contiguous";
-    return parameter.use & Use::writes && may_overlap_itself(view) ? "overlap" : nullptr;
+    return parameter.use & Use::writes && may_overlap(view.rank, view.size, view.stride) ? "overlap" : nullptr;
 }
 
 // A float64 gradient may be given as float32. The kernel then works on a copy, which `finish` writes back.
 bool view_widened(Call& call, const TensorParameter& parameter, PyObject* tensor, View& view, Strided& strided) {
     bool is_narrow = parameter.use & Use::gradient && parameter.dtype == DType::float64 &&
                      make_view(tensor, DType::float32, view, strided);
-    if (!is_narrow) return reject_tensor(call, parameter.path, tensor, parameter.dtype);
+    if (!is_narrow || call.batch) return reject_tensor(call, parameter.path, tensor, parameter.dtype, parameter.slice_rank);
     if (parameter.use == Use::gradient) return true;  // nothing accesses it
     if (!call.widened && !(call.widened = PyList_New(0))) return false;
     bool only_read = (parameter.use & accesses) == Use::reads;
@@ -111,26 +105,26 @@ bool is_contiguous(const View& view, int item) {
     return true;
 }
 
-bool make_view(PyObject* tensor, DType dtype, View& view, Strided& strided) {
+bool make_view(PyObject* tensor, DType dtype, View& view, Strided& strided, int slice_rank) {
     if (!read_tensor(tensor, strided)) {
         PyErr_Clear();
         return false;
     }
     if (dtype == DType::none) dtype = strided.dtype;
-    if (strided.dtype != dtype || strided.negated || strided.rank > max_rank || strided.device == no_device)
-        return false;
+    int leading = slice_rank < 0 ? 0 : max(strided.rank - slice_rank, 0), rank = strided.rank - leading;
+    if (strided.dtype != dtype || strided.negated || rank > max_rank || strided.device == no_device) return false;
     int item = item_size(dtype), dimension = 0;
-    for (; dimension < strided.rank; dimension++) {
-        view.size[dimension] = strided.size[dimension];
-        view.stride[dimension] = strided.stride[dimension] * item;
+    for (; dimension < rank; dimension++) {
+        view.size[dimension] = strided.size[leading + dimension];
+        view.stride[dimension] = strided.stride[leading + dimension] * item;
     }
     for (; dimension < max_rank; dimension++) {
         view.size[dimension] = 1;
         view.stride[dimension] = 0;
     }
     view.data = strided.data;
-    view.rank = strided.rank;
-    return (view.data && !(uint64(view.data) & (item - 1))) || is_empty(view);
+    view.rank = rank;
+    return (view.data && !(uint64(view.data) & (item - 1))) || !element_count(strided);
 }
 
 PyObject* tensor_in_slot(const Call& call, int slot) {
@@ -148,9 +142,10 @@ bool view_tensors(Call& call, char* arguments, bool quietly) {
         if (!tensor) continue;
         View& view = *reinterpret_cast<View*>(arguments + parameter.offset);
         Strided strided;
-        if (!make_view(tensor, parameter.dtype, view, strided) &&
+        if (!make_view(tensor, parameter.dtype, view, strided, parameter.slice_rank) &&
             (quietly || !view_widened(call, parameter, tensor, view, strided)))
             return false;
+        if (parameter.slice_rank >= 0 && !join_batch(call, index, strided, quietly)) return false;
         view.slot = index + 1;
         call.requiring_grad |= uint64(strided.requires_grad) << view.slot % 64;
         if (first < 0) first = index, call.device = strided.device;
@@ -245,15 +240,11 @@ void contiguous_strides(const Shape& shape, int item, int64* strides) {
     }
 }
 
-PyObject* allocate_quickly(PyObject* allocator, PyObject* sizes, DType dtype, const Shape& shape) {
-    int64 steps[max_rank + 1];
-    contiguous_strides(shape, 1, steps);
-    PyObject *strides = integers(steps, shape.rank), *code = PyLong_FromLong(int(dtype));
-    PyObject* named = strides && code ? PyDict_GetItem(dtypes, code) : nullptr;
-    PyObject* tensor = named ? PyObject_CallFunctionObjArgs(allocator, sizes, strides, named, nullptr) : nullptr;
-    Py_XDECREF(strides);
+PyObject* allocate_quickly(PyObject* allocator, PyObject* sizes, PyObject* strides, DType dtype) {
+    PyObject* code = PyLong_FromLong(int(dtype));
+    PyObject* named = code ? PyDict_GetItem(dtypes, code) : nullptr;
     Py_XDECREF(code);
-    return tensor;
+    return named ? PyObject_CallFunctionObjArgs(allocator, sizes, strides, named, nullptr) : nullptr;
 }
 
 View shape_only(DType dtype, const Shape& shape) {
@@ -278,47 +269,63 @@ Shape shape_of(const View& view) {
     return shape;
 }
 
-PyObject* new_tensor(const char* function, DType dtype, int device, const Shape& shape) {
-    PyObject* sizes = integers(shape.size, shape.rank);
-    if (!sizes) return nullptr;
-    PyObject* allocator = quick_allocator(device);
-    PyObject* tensor = allocator == Py_None ? nullptr : allocate_quickly(allocator, sizes, dtype, shape);
-    if (!tensor && (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_Exception))) {
-        PyErr_Clear();  // the glue words a failure
-        tensor = ask(glue.bridge, "allocate", "(sOii)", function, sizes, int(dtype), device);
+PyObject* new_tensor(const char* function, DType dtype, int device, int rank, const int64* sizes, const int64* strides) {
+    PyObject *size_tuple = integers(sizes, rank), *stride_tuple = integers(strides, rank), *tensor = nullptr;
+    if (size_tuple && stride_tuple) {
+        PyObject* allocator = quick_allocator(device);
+        if (allocator != Py_None) tensor = allocate_quickly(allocator, size_tuple, stride_tuple, dtype);
+        if (!tensor && (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_Exception))) {
+            PyErr_Clear();  // the glue words a failure
+            tensor = ask(glue.bridge, "allocate", "(sOOii)", function, size_tuple, stride_tuple, int(dtype), device);
+        }
     }
-    Py_DECREF(sizes);
+    Py_XDECREF(size_tuple);
+    Py_XDECREF(stride_tuple);
     return tensor;
 }
 
-View allocate(Call& call, DType dtype, bool zeroed, const Shape& shape) {
-    if (call.dry_run) return shape_only(dtype, shape);
+PyObject* new_tensor(const char* function, DType dtype, int device, const Shape& shape) {
+    int64 strides[max_rank + 1];
+    contiguous_strides(shape, 1, strides);
+    return new_tensor(function, dtype, device, shape.rank, shape.size, strides);
+}
+
+View adopt(Call& call, PyObject* tensor, DType dtype, int slice_rank) {
     View view{};
-    call.failed = true;
-    if (!call.allocated && !(call.allocated = PyList_New(0))) return view;
-    PyObject* tensor = new_tensor(call.signature->parameters->name, dtype, call.device, shape);
-    if (!tensor) return view;
     Strided strided;
-    if (!make_view(tensor, dtype, view, strided)) reject_tensor(call, nullptr, tensor, dtype);
-    else call.failed = PyList_Append(call.allocated, tensor);
+    call.failed = true;
+    if (!tensor) return view;
+    if (!make_view(tensor, dtype, view, strided, slice_rank)) reject_tensor(call, nullptr, tensor, dtype, slice_rank);
+    else if (call.allocated || (call.allocated = PyList_New(0))) call.failed = PyList_Append(call.allocated, tensor);
     Py_DECREF(tensor);
+    if (call.failed) return view;
     view.slot = call.signature->tensor_count + int(Py_SIZE(call.allocated));
+    if (slice_rank >= 0) call.batch->leading(view.slot) = {strided, strided.rank - slice_rank};
+    return view;
+}
+
+View allocate(Call& call, DType dtype, bool zeroed, const Shape& shape, bool is_shared) {
+    if (call.dry_run) return shape_only(dtype, shape);
+    View view = call.batch && !is_shared
+                    ? adopt(call, new_batch_tensor(call, dtype, shape, ~Span(0), 0), dtype, shape.rank)
+                    : adopt(call, new_tensor(call.signature->parameters->name, dtype, call.device, shape), dtype, -1);
     if (zeroed && !call.failed) zero_fill(call, view);
     return view;
 }
 
-View allocate_like(Call& call, DType dtype, bool zeroed, const View& model) {
-    return allocate(call, dtype, zeroed, model.slot ? shape_of(model) : Shape{1, {}});
+View allocate_like(Call& call, DType dtype, bool zeroed, const View& model, bool is_shared) {
+    return allocate(call, dtype, zeroed, model.slot ? shape_of(model) : Shape{1, {}}, is_shared);
 }
 
 void zero_fill(Call& call, const View& view) {
-    if (call.dry_run || is_empty(view)) return;
-    int64 bytes = view.size[0] * view.stride[0];
-    if (call.device == cpu_device && view.rank && (bytes <= most_bytes_to_fill_here || has_lost_its_pool()))
-        memset(view.data, 0, bytes);
-    else if (may_be_traced())
-        call.failed = !succeeded(ask(glue.bridge, "zero", "(O)", tensor_in_slot(call, view.slot)));
-    else call.failed = !succeeded(PyObject_CallMethodObjArgs(tensor_in_slot(call, view.slot), zero_name, nullptr));
+    if (call.dry_run || !view.data) return;
+    PyObject* tensor = tensor_in_slot(call, view.slot);
+    Strided whole;
+    if ((call.failed = !read_tensor(tensor, whole))) return;
+    int64 bytes = element_count(whole) * item_size(whole.dtype);
+    if (call.device == cpu_device && (bytes <= most_bytes_to_fill_here || has_lost_its_pool())) memset(view.data, 0, bytes);
+    else if (may_be_traced()) call.failed = !succeeded(ask(glue.bridge, "zero", "(O)", tensor));
+    else call.failed = !succeeded(PyObject_CallMethodObjArgs(tensor, zero_name, nullptr));
 }
 
 }  // namespace kb::host

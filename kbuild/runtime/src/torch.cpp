@@ -29,6 +29,8 @@ static bool guarded(Action action) {
 static DType dtype_of(at::ScalarType type) {
     if (type == at::kBool) return DType::boolean;
     if (type == at::kBFloat16) return DType::bfloat16;
+    if (type == at::kFloat8_e4m3fn) return DType::float8_e4m3fn;
+    if (type == at::kFloat8_e5m2) return DType::float8_e5m2;
     int width = int(c10::elementSize(type)) * 8 << 8;
     if (c10::isFloatingType(type)) return DType(width | 2);
     return c10::isIntegralType(type, false) ? DType(width | !c10::isSignedType(type)) : DType::none;

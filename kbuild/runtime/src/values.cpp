@@ -50,6 +50,8 @@ bool read_scalar(DType dtype, PyObject* value, char* out) {
     if (dtype == DType::float32) *reinterpret_cast<float*>(out) = float(number);
     else if (dtype == DType::float64) *reinterpret_cast<double*>(out) = number;
     else if (dtype == DType::float16) *reinterpret_cast<half*>(out) = half::from(number);
+    else if (dtype == DType::float8_e4m3fn) *reinterpret_cast<float8_e4m3fn*>(out) = float8_e4m3fn::from(number);
+    else if (dtype == DType::float8_e5m2) *reinterpret_cast<float8_e5m2*>(out) = float8_e5m2::from(number);
     else *reinterpret_cast<bfloat16*>(out) = bfloat16::from(number);
     return number != -1 || !PyErr_Occurred();
 }
@@ -59,6 +61,8 @@ PyObject* scalar_to_python(DType dtype, const char* value) {
         case DType::boolean: return PyBool_FromLong(*value);
         case DType::float16: return PyFloat_FromDouble(to_float(*reinterpret_cast<const half*>(value)));
         case DType::bfloat16: return PyFloat_FromDouble(to_float(*reinterpret_cast<const bfloat16*>(value)));
+        case DType::float8_e4m3fn: return PyFloat_FromDouble(to_float(*reinterpret_cast<const float8_e4m3fn*>(value)));
+        case DType::float8_e5m2: return PyFloat_FromDouble(to_float(*reinterpret_cast<const float8_e5m2*>(value)));
         case DType::float32: return PyFloat_FromDouble(*reinterpret_cast<const float*>(value));
         case DType::float64: return PyFloat_FromDouble(*reinterpret_cast<const double*>(value));
         default: break;
@@ -70,9 +74,12 @@ PyObject* scalar_to_python(DType dtype, const char* value) {
                                     : PyLong_FromUnsignedLongLong(number);
 }
 
-Field member_of(const Type& type, int index) {
-    if (type.form == Type::record) return type.fields[index];
-    return {nullptr, type.fields->type, index * type.fields->type->size};
+int tensors_in(const Type& type) {
+    if (type.form == Type::tensor || type.form == Type::diff_tensor) return type.size / sizeof(View);
+    if (type.form == Type::sequence) return type.count * tensors_in(*type.fields->type);
+    int count = 0;
+    for (int index = 0; type.fields && index < type.count; index++) count += tensors_in(*type.fields[index].type);
+    return count;
 }
 
 // Takes a tuple or a list. Returns a new reference, as reading one member can run code that changes the list.
@@ -106,8 +113,27 @@ struct Reader {
             case Type::address: return take_address(type, value, out) || reject("bad_pointer", type, value, path);
             case Type::tensor: return take_tensor(value, path);
             case Type::diff_tensor: return take_pair(type, value, path);
+            case Type::optional: return value == Py_None ? skip_first(type) : read_first(type, value, out, path);
+            case Type::tensor_or_number: return take_tensor_or_number(type, value, out, path);
             default: return read_members(type, value, out, path);
         }
+    }
+
+    bool read_first(const Type& flagged, PyObject* value, char* out, const Path& path) {
+        out[flagged.fields[1].offset] = true;
+        return read(*flagged.fields->type, value, out, path);
+    }
+
+    bool skip_first(const Type& flagged) {
+        next_tensor += tensors_in(*flagged.fields->type);
+        return true;
+    }
+
+    bool take_tensor_or_number(const Type& type, PyObject* value, char* out, const Path& path) {
+        if (PyObject_TypeCheck(value, tensor_type)) return read_first(type, value, out, path);
+        const Field& number = type.fields[2];
+        return skip_first(type) && (take_scalar(*number.type, value, out + number.offset) ||
+                                    reject("bad_tensor_or_number", *number.type, value, path));
     }
 
     // An operator would lose the gradient of a tensor that it took for a number.
@@ -191,6 +217,8 @@ PyObject* to_python(const Call& call, const Type& type, const char* value) {
     const View* views = reinterpret_cast<const View*>(value);
     if (type.form == Type::scalar || type.form == Type::address) return scalar_to_python(type.dtype, value);
     if (type.form == Type::tensor) return Py_NewRef(tensor_in_slot(call, views->slot));
+    if (type.form == Type::optional)
+        return value[type.fields[1].offset] ? to_python(call, *type.fields->type, value) : Py_NewRef(Py_None);
     if (type.form == Type::diff_tensor)
         return PyTuple_Pack(2, tensor_in_slot(call, views[0].slot), tensor_in_slot(call, views[1].slot));
     return tuple_of(type.count, [&](int index) {

@@ -233,6 +233,6 @@ NAMES |= {template.name: template for template in _TEMPLATES}
 # Slang has these, mostly for shaders. Naming them beats "cannot find".
 SHADER_NAMES = re.compile(
     r"(Append|Consume)StructuredBuffer|(RW)?(ByteAddress|Constant)?Buffer|(RW)?Texture\w+|Sampler\w*|ParameterBlock"
-    r"|CoopVec|CoopMat|(Native)?String|Conditional|Ray(Desc|Query)|FloatE4M3|FloatE5M2"
+    r"|CoopVec|CoopMat|(Native)?String|Conditional|Ray(Desc|Query)"
     r"|DifferentialPtrPair|IDifferentiablePtrType|spirv_asm|dd[xy](_coarse|_fine)?|fwidth"
 )

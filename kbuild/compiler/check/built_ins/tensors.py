@@ -6,7 +6,17 @@ from collections.abc import Callable
 from functools import partial
 
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.entities import NO_VALUE, Address, Argument, Computed, Intrinsic, Invocation, Place, argument
+from kbuild.compiler.check.entities import (
+    NO_VALUE,
+    Address,
+    Argument,
+    Computed,
+    Intrinsic,
+    Invocation,
+    Place,
+    Scattered,
+    argument,
+)
 from kbuild.compiler.check.expressions import conversions, members, operators
 from kbuild.compiler.ir import ops, rules, types
 from kbuild.compiler.ir.aggregates import scalars_in
@@ -41,11 +51,38 @@ def element(cx: Context, view: Value, indices: list[Argument], span: Span, once:
         return Address(builder.value(ops.TENSOR_ELEMENT, view, *subscripts))
     primal = types.member_type(view.type, 0)
     assert isinstance(primal, Tensor)
+    if isinstance(primal.element, Vector):
+        return _Components(view, primal.element, subscripts, once)
+    return _differentiable(builder, view, primal.element, subscripts, once)
+
+
+def _differentiable(builder: Builder, view: Value, type: Type, subscripts: list[Value], once: bool) -> Place:
     return Computed(
-        primal.element,
+        type,
         lambda: builder.value(ops.DIFF_LOAD, view, *subscripts, attribute=once),
         lambda value: builder.op(ops.DIFF_STORE, view, value, *subscripts, attribute=once),
     )
+
+
+class _Components(Scattered):
+    """A vector in a `DiffTensorView`. Threads may store different components of it."""
+
+    type: Vector
+
+    def __init__(self, view: Value, type: Vector, subscripts: list[Value], once: bool) -> None:
+        self.view, self.type, self.subscripts, self.once = view, type, subscripts, once
+
+    def load(self, builder: Builder) -> Value:
+        return builder.make(self.type, [self.part(builder, index).load(builder) for index in range(self.type.length)])
+
+    def store(self, builder: Builder, value: Value) -> None:
+        for index, component in enumerate(builder.members(value)):
+            self.part(builder, index).store(builder, component)
+
+    def part(self, builder: Builder, index: Value | int) -> Place:
+        is_wide = isinstance(index, Value) and index.type in (INT64, types.UINT64)
+        subscripts = [*self.subscripts, builder.cast(index, INT64 if is_wide else UINT)]
+        return _differentiable(builder, self.view, self.type.element, subscripts, self.once)
 
 
 def _load(once: bool, cx: Context, view: Value, call: Invocation) -> Value:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from kbuild.compiler.check import names
 from kbuild.compiler.check.built_ins import derivatives
 from kbuild.compiler.check.context import Context, Program
-from kbuild.compiler.check.declarations import functions, generics, interfaces, structs, variables
+from kbuild.compiler.check.declarations import entry_points, functions, generics, interfaces, structs, variables
 from kbuild.compiler.check.entities import Interface, Namespace, Unsized
 from kbuild.compiler.check.expressions import expressions
 from kbuild.compiler.check.scopes import Scope, Symbol
 from kbuild.compiler.ir.nodes import Function, FunctionKind
-from kbuild.compiler.ir.types import SCALARS, VOID, Struct, contained_types
-from kbuild.compiler.options import instance_name
+from kbuild.compiler.ir.types import Struct
 from kbuild.compiler.syntax import tree
 from kbuild.compiler.syntax.cursor import unsupported
 from kbuild.diagnostics import Note, error, suggest
@@ -26,7 +23,6 @@ _ATTRIBUTES = """
     ForceInline __unsafeForceInlineEarly noinline __readNone __NoSideEffect constref __ref UnscopedEnum Flags
     anyValueSize sealed open deprecated allow numthreads __AttributeUsage OverloadRank NonCopyable NoDiscard shader
 """
-_SHADER_RESOURCES = ("StructuredBuffer", "RWStructuredBuffer", "RaytracingAccelerationStructure")
 _KNOWN_ATTRIBUTES = {name.lower(): name for name in _ATTRIBUTES.split()}
 
 
@@ -77,22 +73,22 @@ def declare_in_function(cx: Context, declaration: tree.Declaration) -> None:
     _check(cx, symbol, [])
 
 
-def check_scope(program: Program, scope: Scope, entry_points: list[tuple[tree.Function, Function]]) -> None:
-    """Adds the kernels and host functions that it finds to `entry_points`."""
+def check_scope(program: Program, scope: Scope, found: list[tuple[tree.Function, Function]]) -> None:
+    """Adds the kernels and host functions that it finds to `found`."""
     for inner in _with_namespaces(scope):
         for symbol in list(inner.symbols):
             cx = Context(program, inner)
             with cx.recovering():
-                _check(cx, symbol, entry_points)
+                _check(cx, symbol, found)
 
 
-def _check(cx: Context, symbol: Symbol, entry_points: list[tuple[tree.Function, Function]]) -> None:
+def _check(cx: Context, symbol: Symbol, found: list[tuple[tree.Function, Function]]) -> None:
     declaration = symbol.declaration
     check_attributes(cx, declaration.prefix.attributes)
     with cx.recovering():
         _check_unique(cx, symbol)
     if isinstance(declaration, tree.Function):
-        _check_function(cx, symbol, declaration, entry_points)
+        _check_function(cx, symbol, declaration, found)
     elif isinstance(declaration, tree.Variable):
         if symbol.scope.owner is None or "static" in declaration.prefix.modifiers:
             variables.global_variable(cx, symbol)
@@ -106,7 +102,7 @@ def _check(cx: Context, symbol: Symbol, entry_points: list[tuple[tree.Function, 
     elif isinstance(declaration, tree.Struct | tree.Enum | tree.Interface | tree.Alias):
         type = structs.instance(cx, symbol, generics.placeholders(cx, symbol), declaration.span)
         if isinstance(type, Struct) and not isinstance(declaration, tree.Alias):
-            check_scope(cx.program, cx.program.structs[type].scope, entry_points)
+            check_scope(cx.program, cx.program.structs[type].scope, found)
             if "pyexport" in declaration.prefix.attributes and not declaration.prefix.generics:
                 cx.program.exported_structs.append(type)
 
@@ -136,7 +132,7 @@ def _check_extension(cx: Context, symbol: Symbol, declaration: tree.Extension) -
 
 
 def _check_function(
-    cx: Context, symbol: Symbol, declaration: tree.Function, entry_points: list[tuple[tree.Function, Function]]
+    cx: Context, symbol: Symbol, declaration: tree.Function, found: list[tuple[tree.Function, Function]]
 ) -> None:
     if (
         declaration.prefix.attributes.keys() & {"shader", "numthreads"}
@@ -151,51 +147,24 @@ def _check_function(
         signature = None
     generic = signature is None or any(scope.is_placeholder for scope in symbol.scope.chain())
     kind = functions.kind_of(declaration)
+    is_entry = kind is not FunctionKind.HELPER or entry_points.is_plain(cx, symbol)
     if generic or signature is None or declaration.body is None:
         functions.check_unused(cx, symbol)
         dtypes = [dtype for name, dtype in cx.program.listed_dtypes if name == declaration.name]
-        if dtypes and kind is FunctionKind.KERNEL and declaration.prefix.generics and declaration.body:
-            entry_points += [_instance_for(cx, symbol, declaration, dtype) for dtype in dtypes if not cx.failed]
+        if dtypes and is_entry and kind is not FunctionKind.HOST and declaration.prefix.generics and declaration.body:
+            found += [entry_points.instance_for(cx, symbol, dtype) for dtype in dtypes if not cx.failed]
         elif (
-            not cx.failed
-            and declaration.body
-            and declaration.prefix.attributes.keys() & {"autopybindcuda", "torchentrypoint"}
+            not cx.failed and declaration.body and (kind is FunctionKind.HELPER or _is_bound(declaration)) and is_entry
         ):
-            raise error(
-                "a function that Python calls cannot be generic",
-                declaration.span,
-                "call it from one that is not, or list its `dtypes` in an entry point",
-            )
+            help = "call it from one that is not, or list its `dtypes` in an entry point"
+            raise error("a function that Python calls cannot be generic", declaration.span, help)
         return
     function = functions.instantiate(cx, signature, declaration.span)
     if kind is FunctionKind.HELPER and "cudadeviceexport" in declaration.prefix.attributes:
         cx.program.device_exports.append(function)
-    if kind is not FunctionKind.HELPER:
-        _check_entry_point(cx, signature, kind)
-        entry_points.append((declaration, function))
+    if is_entry:
+        found.append((declaration, entry_points.declared(cx, signature)))
 
 
-def _instance_for(
-    cx: Context, symbol: Symbol, declaration: tree.Function, dtype: str
-) -> tuple[tree.Function, Function]:
-    """A generic kernel with a dtype from the manifest as its first argument, under a name of its own."""
-    scalar = next(scalar for scalar in SCALARS if scalar.dtype == dtype)
-    signature = functions.signature(cx, symbol, generics.complete(cx, symbol, (scalar,), declaration.span))
-    _check_entry_point(cx, signature, FunctionKind.KERNEL)
-    renamed = replace(declaration, name=instance_name(declaration.name, dtype))
-    return renamed, functions.instantiate(cx, signature, declaration.span)
-
-
-def _check_entry_point(cx: Context, signature: functions.Signature, kind: FunctionKind) -> None:
-    declaration = signature.declaration
-    if kind is FunctionKind.KERNEL and signature.result is not VOID:
-        raise error("a kernel returns `void`", declaration.span, "write its results to a tensor")
-    for parameter in signature.with_this():
-        for type in contained_types(parameter.type):
-            if any(cx.is_instance(type, name) for name in _SHADER_RESOURCES):
-                raise unsupported(f"passing a `{type}`", parameter.declaration.span, "take a `TensorView`")
-        if "semantic" in parameter.declaration.prefix.modifiers:
-            raise unsupported("shader semantics", parameter.declaration.span, "use `cudaThreadIdx()` and its kin")
-        if parameter.mode != "in" or parameter.declaration.name == "this":
-            what = "a kernel" if kind is FunctionKind.KERNEL else "a `[TorchEntryPoint]`"
-            raise error(f"{what} cannot be a method, nor have `out` or `inout` parameters", parameter.declaration.span)
+def _is_bound(declaration: tree.Function) -> bool:
+    return bool(declaration.prefix.attributes.keys() & {"autopybindcuda", "torchentrypoint"})

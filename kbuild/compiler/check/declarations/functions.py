@@ -209,8 +209,6 @@ def instantiate(cx: Context, signature: Signature, span: Span) -> Function:
         calculus=derivatives.calculus_for(cx, signature),
         inline=next((hint for name, hint in _INLINE_HINTS.items() if name in declaration.prefix.attributes), None),
     )
-    if function.kind is not FunctionKind.HELPER:
-        function.doc = _doc_comment(declaration)
     cx.program.functions.append(function)
     cx.program.pending.append(
         lambda: _define(Context(cx.program, signature.scope, Builder(function), origin), signature)
@@ -233,7 +231,7 @@ def _shape(signature: Signature) -> Hashable:
     return signature.returned, *((each.type, each.mode) for each in signature.with_this())
 
 
-def _doc_comment(declaration: tree.Function) -> str:
+def doc_comment(declaration: tree.Function) -> str:
     """The text of the `///` lines just above a function."""
     start = declaration.prefix.start or declaration.span
     lines: list[str] = []

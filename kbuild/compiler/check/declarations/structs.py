@@ -18,7 +18,12 @@ from kbuild.diagnostics import Span, UserError, error
 
 MAX_STRUCT_DEPTH = 100
 
-_ROLES = {"TorchTensor": Role.TORCH_TENSOR, "DiffTensorView": Role.DIFF_TENSOR}
+_ROLES = {
+    "TorchTensor": Role.TORCH_TENSOR,
+    "DiffTensorView": Role.DIFF_TENSOR,
+    "Optional": Role.OPTIONAL,
+    "Random": Role.RANDOM,
+}
 
 
 def template(cx: Context, symbol: Symbol) -> Template:

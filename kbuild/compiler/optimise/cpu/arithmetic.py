@@ -5,7 +5,7 @@ from __future__ import annotations
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Constant, OpKind, Value, zero
-from kbuild.compiler.ir.types import BOOL, DOUBLE, FLOAT, INT, UINT, UINT16, Scalar, Type
+from kbuild.compiler.ir.types import BOOL, DOUBLE, FLOAT, INT, UINT, UINT8, UINT16, Scalar, Type, is_small_float
 from kbuild.compiler.optimise.cpu.native import MASK, PURE, Call, lanes, pure
 
 # Those that cpu/math.h has for floats. The scalar kernel calls them too.
@@ -33,8 +33,8 @@ class Arithmetic:
             return value
         if value is zero(type):
             return zero(lanes(type))
-        if type.is_float and type.bits == 16:
-            value = self.builder.value(ops.BITCAST, value, attribute=UINT16)
+        if is_small_float(type):
+            value = self.builder.value(ops.BITCAST, value, attribute=UINT16 if type.bits == 16 else UINT8)
         return pure(self.builder, "splat", lanes(type), value)
 
     def _call(self, name: str, result: Type, *operands: Value, of: Type | None = None) -> Value:
@@ -57,9 +57,9 @@ class Arithmetic:
             return self.cast(self._call("-", INT, value), INT, target)
         if target is BOOL:
             return self.apply(ops.NE, source, BOOL, value, zero(source))
-        if source.is_float and source.bits == 16:
+        if is_small_float(source):
             return self.cast(self._call(f"from_{source.dtype}", FLOAT, value), FLOAT, target)
-        if target.is_float and target.bits == 16:
+        if is_small_float(target):
             return self._call(
                 f"to_{target.dtype}", target, value if source is DOUBLE else self.cast(value, source, FLOAT)
             )

@@ -21,7 +21,13 @@ _ADDS_FOR_A_COUNT = 8  # as cpu/simd_sums.h assumes
 
 
 def stored_type(type: Scalar) -> Scalar:
-    return UINT8 if type is BOOL else UINT16 if type.is_float and type.bits == 16 else type
+    return (
+        UINT8
+        if type is BOOL or (type.is_float and type.bits == 8)
+        else UINT16
+        if type.is_float and type.bits == 16
+        else type
+    )
 
 
 class Memory:

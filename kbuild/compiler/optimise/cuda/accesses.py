@@ -2,7 +2,8 @@
 
     load (tensor_element %t, %i, 2)      ->      read true, %t, 12 * %i + 8
 
-An exchange on a private tensor needs no atomic, and becomes a read and a write.
+An exchange on a private tensor needs no atomic, and becomes a read and a write. Where a layout is only hoped for, a
+read also takes the offset that is right for any strides.
 """
 
 from __future__ import annotations
@@ -35,12 +36,14 @@ class LowerForCuda(LowerAccesses):
 
     def lower(self, op: Op) -> tuple[Value, ...]:
         builder, access, type = self.builder, self.accesses[op], pointee(op.operands[0])
-        tensor, scalar, start = self.get(access.tensor), self.layouts[access.path].use.scalar, self._offset(access)
-        components = range(type.length) if isinstance(type, Vector) else [access.component or 0]
-        offsets = [materialise(builder, start.plus(index * types.layout(scalar).size)) for index in components]
+        tensor, layout = self.get(access.tensor), self.layouts[access.path]
+        scalar, offsets = layout.use.scalar, self._offsets(access, layout)
         found = []
         if access.kind in ("read", "take"):
-            found = [self.emit(Scalars("read", scalar, access.path), tensor, offset)[0] for offset in offsets]
+            places = (
+                zip(offsets, self._offsets(access, layout.required), strict=True) if layout.is_hope else zip(offsets)
+            )
+            found = [self.emit(Scalars("read", scalar, access.path), tensor, *place)[0] for place in places]
         if access.kind != "read":
             value = self.get(op.operands[1])
             parts = builder.members(value) if isinstance(type, Vector) else [value]
@@ -54,8 +57,15 @@ class LowerForCuda(LowerAccesses):
             return tuple(zero(result.type) for result in op.results)
         return (builder.make(type, found) if isinstance(type, Vector) else found[0],)
 
-    def _offset(self, access: Access) -> Affine:
-        builder, affines, layout = self.builder, self.affines, self.layouts[access.path]
+    def _offsets(self, access: Access, layout: Layout) -> list[Value]:
+        """Those of the scalars that the access moves."""
+        type, start = pointee(access.op.operands[0]), self._offset(access, layout)
+        components = range(type.length) if isinstance(type, Vector) else [access.component or 0]
+        size = types.layout(layout.use.scalar).size
+        return [materialise(self.builder, start.plus(index * size)) for index in components]
+
+    def _offset(self, access: Access, layout: Layout) -> Affine:
+        builder, affines = self.builder, self.affines
         strides = {0: types.layout(layout.use.type.element).size} if access.is_flat else layout.strides
         parts = []
         for dimension, subscript in enumerate(access.subscripts):

@@ -20,6 +20,7 @@ from kbuild.compiler.indices.terms import Term, all_of
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import Constant, Op
+from kbuild.compiler.ir.positions import positions_of
 from kbuild.compiler.optimise.canonical import cooperates
 from kbuild.compiler.optimise.cuda.coarsen import guards
 from kbuild.compiler.optimise.cuda.flat_indices import in_groups, shared_divisors
@@ -58,6 +59,7 @@ class _Chooser:
         self.loops = list(filter(is_loop, form.facts.sites))
         self.reads_in_loop = any(op.kind is ops.LOAD and site.loops for op, site in form.facts.sites.items())
         self.remarks: dict[Note, None] = {}
+        self.is_batched = positions_of(form.kernel) is not None
         summed = [use for use in form.uses.values() if use.only_added and use.path not in form.private]
         self.contended = [use.path for use in summed if not _follows_threads(use) and use.scalar.bits >= 32]
         self.sharing = find_sharing(form.facts, summed)
@@ -110,7 +112,8 @@ class _Chooser:
         wide = self._tiled(edge, group) if group > _SMALLEST_GROUP else None
         if not (wide and wide.interior and shared_divisors(wide.interior.facts) == divisors):
             return [narrow]
-        if not any(size.uses_arguments for size in divisors):  # constants, or the block's size
+        # Constants and the block's size suit it or not for good, and a plain function's aligned rows always do.
+        if self.is_batched or not any(size.uses_arguments for size in divisors):
             return [wide]
         return [replace(_for_multiples(wide, divisors, group), name="wide"), narrow]
 
@@ -119,6 +122,10 @@ class _Chooser:
         interior = interior.rewritten(in_runs(interior, _may_be_aligned))
         along = interior.fastest_axis
         layouts = {path: dense_layout(interior.uses.get(path, use), along) for path, use in self.form.uses.items()}
+        if self.is_batched:  # any input may be broadcast or transposed
+            layouts = {
+                path: each._replace(is_hope=bool(each.row) and each.is_constant) for path, each in layouts.items()
+            }
         accesses = [(access, bool(each.strides)) for each in layouts.values() for access in each.use.accesses]
         scattered = [access for access, is_dense in accesses if not is_dense and axes_behind(access.atoms)]
         if sum(is_dense for _, is_dense in accesses) <= len(scattered):

@@ -19,13 +19,13 @@ from kbuild.compiler.indices.affine import Affine, Affines, materialise
 from kbuild.compiler.indices.launch import launch_index
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.control import is_loop, max_trip_count
-from kbuild.compiler.ir.nodes import Constant, Effect, Function, Op, Region, Value, zero
+from kbuild.compiler.ir.nodes import FALSE, TRUE, Constant, Effect, Function, Op, Region, Value, zero
 from kbuild.compiler.ir.numbers import SHORT_SUM
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import FLOAT, INT, UINT, VOID
 from kbuild.compiler.optimise.cuda.deferred_atomics import DeferredAtomics
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, READING, WARP, address, helper
-from kbuild.compiler.optimise.cuda.layouts import WIDEST, Layout
+from kbuild.compiler.optimise.cuda.layouts import WIDEST, Layout, has_layout
 from kbuild.compiler.optimise.cuda.schedule import Schedule
 from kbuild.compiler.optimise.cuda.sums import Span, Sums, Terms
 from kbuild.compiler.optimise.grouping import Grouping
@@ -114,16 +114,42 @@ class Combine(Rewriter):
         self.remarks[Note(f"`{name}` {what}", next(iter(group.members)).span)] = None
 
     def _read(self, group: Span, op: Op) -> None:
-        builder, constants = self.builder, sorted(set(group.members.values()))
-        with builder.inside(Region()) as done:
-            found: dict[int, Value] = {}
-            for piece in self._pieces(group, op, constants):
-                found |= dict(zip(piece.constants, builder.members(*self._move(group, op, piece)), strict=True))
-            builder.op(ops.YIELD, *(found[constant] for constant in constants))
-        with builder.inside(Region()) as skipped:
-            builder.op(ops.YIELD, *[zero(group.access.type)] * len(constants))
-        found = dict(zip(constants, builder.if_(self.get(group.place.enabled), done, skipped), strict=True))
+        pieces = list(self._pieces(group, op, sorted(set(group.members.values()))))
+        read = self._read_any_strides if self.layouts[group.access.tensor].is_hope else self._read_as_laid_out
+        constants = (constant for piece in pieces for constant in piece.constants)
+        found = dict(zip(constants, read(group, op, pieces, self.get(group.place.enabled)), strict=True))
         self.read |= {member: found[constant] for member, constant in group.members.items()}
+
+    def _read_as_laid_out(self, group: Span, op: Op, pieces: list[_Piece], enabled: Value) -> Sequence[Value]:
+        builder = self.builder
+        with builder.inside(Region()) as done:
+            values = [value for piece in pieces for value in builder.members(*self._move(group, op, piece))]
+            builder.op(ops.YIELD, *values)
+        with builder.inside(Region()) as skipped:
+            builder.op(ops.YIELD, *[zero(group.access.type)] * len(values))
+        return builder.if_(enabled, done, skipped)
+
+    def _read_any_strides(self, group: Span, op: Op, pieces: list[_Piece], enabled: Value) -> Sequence[Value]:
+        builder, tensor, known = self.builder, self.get(group.place.memory), dict[Value, Value]()
+        offsets = {constant: self.recompute(member.operands[3], known) for member, constant in group.members.items()}
+        is_dense = builder.and_(enabled, has_layout(builder, tensor, self.layouts[group.access.tensor]))
+
+        def gathered(constants: Sequence[int], is_dense: Value, enabled: Value, is_aligned: bool) -> list[Value]:
+            count = len(constants)
+            places = builder.make(types.array(UINT, count), [offsets[constant] for constant in constants])
+            operands = is_dense if count > 1 else FALSE, enabled, self._address(group, op, constants[0]), tensor, places
+            arguments, result = (count, str(is_aligned).lower()), types.array(group.access.type, count)
+            return builder.members(*helper(builder, READING, "move_or_gather", arguments, result, *operands))
+
+        if pieces[0].aligned is not None:
+            return [
+                each for piece in pieces for each in gathered(piece.constants, is_dense, enabled, bool(piece.aligned))
+            ]
+        with builder.inside(Region()) as staged:
+            builder.op(ops.YIELD, *self._read_as_laid_out(group, op, pieces, TRUE))
+        with builder.inside(Region()) as singly:
+            builder.op(ops.YIELD, *(gathered([each], FALSE, enabled, True)[0] for each in pieces[0].constants))
+        return builder.if_(is_dense, staged, singly)
 
     def _write(self, group: Span, op: Op) -> None:
         builder, values = self.builder, dict[int, Value]()

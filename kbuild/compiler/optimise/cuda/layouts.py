@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from functools import partial, reduce
 from itertools import accumulate
 from math import prod
 from operator import mul
@@ -11,7 +12,10 @@ from typing import NamedTuple
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.indices.accesses import TensorUse
 from kbuild.compiler.indices.launch import step_along
-from kbuild.compiler.ir import types
+from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.nodes import Value, constant
+from kbuild.compiler.ir.types import INT, UINT, UINT64
 
 WIDEST = 16  # bytes that one instruction moves
 _MAX_ROW = 1 << 12
@@ -26,6 +30,13 @@ class Layout(NamedTuple):
     pitch_alignment: int = 1  # of its other strides
     row: int = 0  # the bytes that neighbouring threads are apart, if they cover them densely
     aliases: frozenset[TensorPath] = frozenset()  # the tensors that it may be the same view as, as in a call in place
+    # The kernel itself tests for these strides and alignments, and reads one scalar at a time without them.
+    is_hope: bool = False
+
+    @property
+    def required(self) -> Layout:
+        """What the host must check."""
+        return strided_layout(self.use)._replace(aliases=self.aliases) if self.is_hope else self
 
     @property
     def is_constant(self) -> bool:
@@ -71,3 +82,15 @@ def layout_in_runs(use: TensorUse) -> Layout:
     if run > size and (run in range(WIDEST, _MAX_ROW, WIDEST) or (run == 8 and leading < last)):
         return Layout(use, {last: size}, WIDEST)
     return strided_layout(use)
+
+
+def has_layout(builder: Builder, tensor: Value, layout: Layout) -> Value:
+    """The kernel's own test of what a layout hopes for."""
+
+    def stride(dimension: int) -> Value:
+        return builder.cast(builder.value(ops.TENSOR_STRIDE, tensor, constant(INT, dimension)), UINT)
+
+    address = builder.value(ops.BITCAST, builder.value(ops.TENSOR_DATA, tensor), attribute=UINT64)
+    faults = [builder.arithmetic(ops.AND, builder.cast(address, UINT), layout.alignment - 1)]
+    faults += [builder.arithmetic(ops.XOR, stride(dimension), wanted) for dimension, wanted in layout.strides.items()]
+    return builder.eq(reduce(partial(builder.value, ops.OR), faults), 0)

@@ -9,6 +9,7 @@ from kbuild.compiler.analysis.uniformity import axis
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Function
 from kbuild.compiler.optimise.cuda.accesses import LowerForCuda
+from kbuild.compiler.optimise.cuda.bundles import Bundle
 from kbuild.compiler.optimise.cuda.combine import Combine, uniformity_of
 from kbuild.compiler.optimise.cuda.geometry import in_blocks, tiled
 from kbuild.compiler.optimise.cuda.gpu_ops import WARP
@@ -28,6 +29,7 @@ class Variant(NamedTuple):
     sharing: dict[TensorPath, Sharing]  # the schedule's, with how many terms become one add
     staging_bytes: int  # of shared memory
     remarks: list[Note]
+    bundle: Bundle | None = None
 
 
 def apply_schedule(schedule: Schedule) -> Variant:

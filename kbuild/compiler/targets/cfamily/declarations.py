@@ -6,7 +6,7 @@ import math
 
 from kbuild.compiler.ir import numbers, types
 from kbuild.compiler.ir.nodes import Constant, ConstantAggregate, Value
-from kbuild.compiler.ir.types import Pointer, Scalar, Sequence, Struct, Tensor, Type
+from kbuild.compiler.ir.types import Pointer, Scalar, Sequence, Struct, Tensor, Type, is_small_float
 from kbuild.compiler.targets.cfamily.names import Names
 from kbuild.compiler.targets.cfamily.syntax import ATOM, UNARY, Expression
 
@@ -23,6 +23,8 @@ _SCALARS: dict[Type, str] = {
     types.UINT64: "kb::uint64",
     types.HALF: "kb::half",
     types.BFLOAT16: "kb::bfloat16",
+    types.FLOAT_E4M3: "kb::float8_e4m3fn",
+    types.FLOAT_E5M2: "kb::float8_e5m2",
     types.FLOAT: "float",
     types.DOUBLE: "double",
 }
@@ -33,10 +35,6 @@ _LARGEST_SMALL_VALUE = 64  # bytes: a float4x4
 def is_large(type: Type) -> bool:
     """Whether a type is large enough that copies are worth avoiding."""
     return not isinstance(type, Scalar) and types.layout(type).size > _LARGEST_SMALL_VALUE
-
-
-def is_small_float(type: Type) -> bool:
-    return type is types.HALF or type is types.BFLOAT16
 
 
 class Declarations:

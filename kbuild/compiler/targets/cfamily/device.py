@@ -39,6 +39,7 @@ class DeviceVariant(NamedTuple):
     fewest_threads: int
     persistent: bool
     staging_bytes: int
+    bundle_capacity: int  # of the kernel `bundled_SYMBOL`; 0 if there is none
 
 
 class DeviceKernel(NamedTuple):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Constant, ConstantAggregate, Op, OpKind, Value
-from kbuild.compiler.ir.types import BOOL, FLOAT, Pointer, Scalar, Struct, Type
+from kbuild.compiler.ir.types import BOOL, FLOAT, Pointer, Scalar, Struct, Type, is_small_float
 from kbuild.compiler.targets.cfamily import syntax
-from kbuild.compiler.targets.cfamily.declarations import Declarations, braced, is_small_float
+from kbuild.compiler.targets.cfamily.declarations import Declarations, braced
 from kbuild.compiler.targets.cfamily.names import string_literal
 from kbuild.compiler.targets.cfamily.syntax import (
     ATOM,

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Constant, Op, Value
-from kbuild.compiler.ir.types import VOID, Pointer, Tensor, Type, Vector
-from kbuild.compiler.targets.cfamily.declarations import Declarations, is_large, is_small_float
+from kbuild.compiler.ir.types import VOID, Pointer, Tensor, Type, Vector, is_small_float
+from kbuild.compiler.targets.cfamily.declarations import Declarations, is_large
 from kbuild.compiler.targets.cfamily.names import line_directive
 from kbuild.compiler.targets.cfamily.syntax import ATOM, Expression, call
 from kbuild.diagnostics import error
@@ -38,6 +38,8 @@ class _SmallFloat(NamedTuple):
 CUDA_SMALL_FLOATS: dict[Type, _SmallFloat] = {
     types.HALF: _SmallFloat("__half", "cuda_fp16.h", "half"),
     types.BFLOAT16: _SmallFloat("__nv_bfloat16", "cuda_bf16.h", "bfloat16"),
+    types.FLOAT_E4M3: _SmallFloat("__nv_fp8_e4m3", "cuda_fp8.h", "fp8"),
+    types.FLOAT_E5M2: _SmallFloat("__nv_fp8_e5m2", "cuda_fp8.h", "fp8"),
 }
 
 
@@ -177,7 +179,7 @@ class _Writer:
             if on_cuda and type.element in VECTOR_STEMS:
                 return f"{VECTOR_STEMS[type.element]}{type.length}"
             element = self._type(type.element)
-            is_pair = on_cuda and type.element in CUDA_SMALL_FLOATS and type.length == 2
+            is_pair = on_cuda and type.element in (types.HALF, types.BFLOAT16) and type.length == 2
             return f"{element}2" if is_pair else f"kb::Components<{element}, {type.length}>"
         if on_cuda and type in CUDA_SMALL_FLOATS:
             name, header, _ = CUDA_SMALL_FLOATS[type]

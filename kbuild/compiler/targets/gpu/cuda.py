@@ -49,16 +49,18 @@ class CudaPrinter(DevicePrinter):
         return f"#pragma unroll {count}" if count else "#pragma unroll"
 
     def kernel(self, kernel: Kernel, symbol: str) -> DeviceKernel:
-        count = len(kernel.function.parameters)
-        has_checks = self.needs_context(kernel.function)
+        count, has_checks = kernel.parameter_count, self.needs_context(kernel.function)
         # Checks take registers. They must not make a block too large for the kernel that all variants fall back on.
         bounds = f"__launch_bounds__({MAX_BLOCK}) " if has_checks and kernel.variants else ""
-        self._global_function(kernel.function, bounds + symbol, count if has_checks else None)
+        takes_more = has_checks or len(kernel.function.parameters) > count
+        self._global_function(kernel.function, bounds + symbol, count if takes_more else None)
         described = []
         for variant in kernel.variants:
             described.append(describe_variant(variant, f"{variant.schedule.name}_{symbol}"))
             bounds = f"__launch_bounds__({WARP * WARPS}) " if variant.schedule.tiling else ""
             self._global_function(variant.kernel, bounds + described[-1].symbol, count)
+            if variant.bundle:
+                self._global_function(variant.bundle.kernel, f"{bounds}bundled_{described[-1].symbol}", count)
         return DeviceKernel(symbol, kernel.verdict, tuple(described))
 
     def _global_function(self, kernel: Function, symbol: str, faults_at: int | None) -> None:

@@ -20,7 +20,7 @@ def describe_variant(variant: Variant, symbol: str) -> DeviceVariant:
     offsets = {tensor.path: tensor.offset for tensor in tensors}
     return DeviceVariant(
         symbol,
-        tuple(_tensor(variant, layout, offsets[path]) for path, layout in schedule.layouts.items()),
+        tuple(_tensor(variant, layout.required, offsets[path]) for path, layout in schedule.layouts.items()),
         None if form.condition == TRUE else form.condition,
         tuple(map(form.facts.threads.get, AXES)),
         tuple(tiling.tile.get(axis, 1) if tiling else 0 for axis in AXES),
@@ -30,6 +30,7 @@ def describe_variant(variant: Variant, symbol: str) -> DeviceVariant:
         schedule.fewest_threads,
         schedule.persistent,
         variant.staging_bytes,
+        variant.bundle.capacity if variant.bundle else 0,
     )
 
 

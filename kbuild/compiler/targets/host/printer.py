@@ -14,6 +14,7 @@ from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module, Op, Value
 from kbuild.compiler.ir.rewriter import reachable
 from kbuild.compiler.ir.types import BOOL, DOUBLE, INT64, UINT64, VOID, Scalar, Struct, Type, Vector
+from kbuild.compiler.passes.sliding_grid import may_slide
 from kbuild.compiler.targets.cfamily.device import DeviceCode, DeviceKernel, Unavailable
 from kbuild.compiler.targets.cfamily.names import string_literal
 from kbuild.compiler.targets.cfamily.printer import Context, CPrinter
@@ -26,7 +27,7 @@ if TYPE_CHECKING:  # the binding step prints host code too, and need not import 
     from kbuild.compiler.optimise.gradients import Shortcut
     from kbuild.compiler.optimise.ordering import Hazard
 
-_MAY_FAIL = (ops.ALLOCATE, ops.ALLOCATE_LIKE, ops.ZERO_FILL, ops.DISPATCH, ops.REQUIRE, ops.UNAVAILABLE)
+_MAY_FAIL = (*ops.ALLOCATIONS, ops.ZERO_FILL, ops.DISPATCH, ops.REQUIRE, ops.UNAVAILABLE)
 
 
 def emit_host(
@@ -45,6 +46,7 @@ def emit_host(
             found = program.shortcuts.get(original)
             shortcut = printer.describe_shortcut(routines[found.kernel], found) if found else "nullptr"
             fatbin, waits = f"{interface.symbol}_fatbin", program.options.checked
+            routine = routine._replace(slides=may_slide(original, program.options))
             printer.describe_kernel(routine, fatbin, on_cuda, on_cpu, hazards, shortcut, checks=checks, waits=waits)
         else:
             printer.describe_function(function, routine)
@@ -126,6 +128,7 @@ class HostPrinter(CPrinter):
             f"    {signature}, /* loops */ {str(kernel.access.loops).lower()}, {hazards}, {shortcut},",
             f"    {on_cpu}, {cpu_code},",
             f"    {on_cuda}, {cuda_code}, {bare}, {checks or 'nullptr'}, /* waits */ {str(waits).lower()},",
+            f"    /* slides */ {str(kernel.slides).lower()},",
             "};",
             "",
         ]
@@ -216,14 +219,18 @@ class HostPrinter(CPrinter):
                 self.line(f"if (call.failed) {self._give_up}")
 
     def expression(self, op: Op) -> Expression:
-        if op.kind is not ops.ALLOCATE and op.kind is not ops.ALLOCATE_LIKE:
+        if op.kind not in ops.ALLOCATIONS:
             return super().expression(op)
-        element, zeroed = op.attribute
+        element, zeroed, _ = op.attribute
         operands = [operand.text for operand in self.operands(op)]
         if op.kind is ops.ALLOCATE:
             sizes = [*operands, str(element.length)] if isinstance(element, Vector) else operands
             operands = [f"{{{len(sizes)}, {{{', '.join(sizes)}}}}}"]
-        return call(f"kb::host::{op.kind.name}", ["call", dtype(element), str(zeroed).lower(), *operands])
+        elif op.kind is ops.ALLOCATE_SHAPE:
+            operands = [f"{{int({operands[0]}), {{{', '.join(operands[1:])}}}}}"]
+        name = "allocate_like" if op.kind is ops.ALLOCATE_LIKE else "allocate"
+        is_shared = ["true"] if op.attribute.is_shared else []
+        return call(f"kb::host::{name}", ["call", dtype(element), str(zeroed).lower(), *operands, *is_shared])
 
     def _dispatch(self, op: Op) -> None:
         kernel = self._routines[op.attribute]

@@ -6,7 +6,8 @@ from kbuild.compiler.analysis.access import TensorAccess
 from kbuild.compiler.analysis.usage import Use
 from kbuild.compiler.interface import Routine
 from kbuild.compiler.ir import types
-from kbuild.compiler.ir.types import BOOL, UINT64, Pointer, Role, Scalar, Sequence, Struct, Tensor, Type, Vector
+from kbuild.compiler.ir.types import BOOL, UINT64, Pointer, Scalar, Struct, Type, Vector
+from kbuild.compiler.parameters import Form, form_of
 from kbuild.compiler.targets.cfamily.names import string_literal
 
 
@@ -21,43 +22,39 @@ class Tables:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self._types: dict[Type, str] = {}
+        self._forms: dict[Form, str] = {}
 
     def signature(self, routine: Routine) -> str:
-        parameters = self.type(Struct(routine.name, routine.parameters))
-        tensors = [_tensor_row(tensor, routine.is_kernel) for tensor in routine.access.tensors]
-        return f"{{{parameters}, {len(tensors)}, {self.array('TensorParameter', 'tensors', tensors)}}}"
+        parameters, positions = self.type(Struct(routine.name, routine.parameters)), routine.positions
+        tensors = [_tensor_row(tensor, routine) for tensor in routine.access.tensors]
+        rows = self.array("TensorParameter", "tensors", tensors)
+        if positions is None:
+            return f"{{{parameters}, {len(tensors)}, {rows}}}"
+        seed = next((at for at, each in enumerate(routine.access.tensors) if each.name == positions.seed), -1)
+        return f"{{{parameters}, {len(tensors)}, {rows}, {positions.dimensions}, {len(positions.slices)}, {seed}}}"
 
     def type(self, type: Type) -> str:
-        if type not in self._types:
-            contents = self._contents(type)
-            name = f"type_{len(self.lines)}"
-            self.lines.append(f"static const kb::host::Type {name} = {{{string_literal(type.name)}, {contents}}};")
-            self._types[type] = f"&{name}"
-        return self._types[type]
+        return self._form(form_of(type))
 
-    def _contents(self, type: Type) -> str:
-        if isinstance(type, Struct) and type.role in (Role.ENUM, Role.TORCH_TENSOR):
-            return self._contents(type.fields[0].type)
-        size = types.layout(type).size
-        if isinstance(type, Scalar):
-            return f"kb::host::Type::scalar, {dtype(type)}, {size}"
-        if isinstance(type, Pointer):
-            alignment = types.layout(type.pointee).alignment
-            return f"kb::host::Type::address, {dtype(UINT64)}, {size}, {alignment}"
-        if isinstance(type, Sequence):
-            fields = self.array("Field", "fields", [f"{{nullptr, {self.type(type.element)}}}"])
-            return f"kb::host::Type::sequence, {{}}, {size}, {type.length}, {fields}"
-        if isinstance(type, Tensor):
-            return f"kb::host::Type::tensor, {{}}, {size}"
-        assert isinstance(type, Struct)
-        if type.role is Role.DIFF_TENSOR:
-            return f"kb::host::Type::diff_tensor, {{}}, {size}"
+    def _form(self, form: Form) -> str:
+        if form not in self._forms:
+            contents = f"{string_literal(form.name)}, kb::host::Type::{form.kind}, {self._contents(form)}"
+            name = f"type_{len(self.lines)}"
+            self.lines.append(f"static const kb::host::Type {name} = {{{contents}}};")
+            self._forms[form] = f"&{name}"
+        return self._forms[form]
+
+    def _contents(self, form: Form) -> str:
+        layout = types.layout(form.type)
+        if isinstance(form.type, Scalar):
+            return f"{dtype(form.type)}, {layout.size}"
+        if isinstance(form.type, Pointer):
+            return f"{dtype(UINT64)}, {layout.size}, {types.layout(form.type.pointee).alignment}"
         rows = [
-            f"{{{string_literal(field.name)}, {self.type(field.type)}, {offset}}}"
-            for field, offset in zip(type.fields, types.layout(type).offsets, strict=True)
+            f"{{{string_literal(name)}, {self._form(member)}, {offset}}}"
+            for (name, member), offset in zip(form.members, layout.offsets or [0], strict=False)
         ]
-        return f"kb::host::Type::record, {{}}, {size}, {len(rows)}, {self.array('Field', 'fields', rows)}"
+        return f"{{}}, {layout.size}, {form.length or len(rows)}, {self.array('Field', 'fields', rows)}"
 
     def array(self, row_type: str, stem: str, rows: list[str]) -> str:
         if not rows:
@@ -67,20 +64,23 @@ class Tables:
         return name
 
 
-def _tensor_row(tensor: TensorAccess, of_kernel: bool) -> str:
-    usage = tensor.usage
+def _tensor_row(tensor: TensorAccess, routine: Routine) -> str:
+    usage, part = tensor.usage, routine.slice_of(tensor)
     uses = {
         "reads": usage.loaded,
         "writes": usage.stored,
         # A host function may pass any of its tensors on.
-        "measures": usage.use & (Use.SIZE | Use.STRIDE | Use.RANK) or not of_kernel,
+        "measures": usage.use & (Use.SIZE | Use.STRIDE | Use.RANK) or not routine.is_kernel,
         "any_rank": Use.RANK in usage.use,
         "escapes": Use.ESCAPE in usage.use,
         "contiguous": Use.ESCAPE in usage.use and Use.STRIDE not in usage.use,
         "gradient": tensor.is_gradient,
         "required": tensor.is_gradient and usage.use & (Use.UNTESTED | Use.ESCAPE),
+        "stores": Use.STORE in usage.use,
     }
     flags = " | ".join(f"kb::host::{name}" for name, holds in uses.items() if holds) or "0"
     lanes = tensor.element.length if isinstance(tensor.element, Vector) else 0
     masks = f"{usage.subscripts:#b}, {usage.narrowed_sizes:#b}, {usage.narrowed_strides:#b}"
-    return f"{{{string_literal(tensor.name)}, {tensor.offset}, {dtype(tensor.element)}, {lanes}, {flags}, {masks}}}"
+    place = f"{string_literal(tensor.name)}, {tensor.offset}, {dtype(tensor.element)}"
+    slice_rank = -1 if part is None or part.rank is None else part.rank
+    return f"{{{place}, {lanes}, {flags}, {masks}, {slice_rank}}}"

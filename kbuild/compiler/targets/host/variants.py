@@ -39,5 +39,12 @@ def variant_tables(name: str, variants: tuple[DeviceVariant, ...], spell: Callab
         ]
         fields = [string_literal(symbol), f"{name}_loaded[{index}]", len(tensors), table, fold]
         fields += [spell(suits), tuple(map(spell, threads)), *launch]
+        if variants[index].bundle_capacity:
+            bundled = string_literal(f"bundled_{symbol}")
+            lines += [
+                f"static kb::host::LoadedKernel {table}_loaded[kb::host::loaded_kernel_slots];",
+                f"static const kb::host::Variant {table}_bundled{{{bundled}, {table}_loaded}};",
+            ]
+            fields.append(f"&{table}_bundled")
         rows.append(f"    {braced(fields)},")
     return [*lines, f"static const kb::host::Variant {name}[] = {{", *rows, "    {},", "};"]

@@ -33,6 +33,16 @@ struct Dim3 {
 // CUDA's limits on a launch, which hold on the CPU too.
 constexpr uint max_block_threads = 1024;
 constexpr Dim3 max_block{1024, 1024, 64}, max_grid{0x7FFFFFFF, 0xFFFF, 0xFFFF};
+constexpr int64 max_axis_threads = (1ll << 31) - (1 << 21);  // along y and z, where an entry point's grid is past those
+
+// The positions that one launch of a plain function runs. They count through the leading dimensions, the last fastest.
+constexpr int max_launch_dimensions = 4;
+
+struct Positions {
+    uint sizes[max_launch_dimensions];
+    uint count;
+    int64 first, steps[max_launch_dimensions];  // of the numbers that `Random` knows them by
+};
 
 constexpr uint tiled_block_warps = 4;  // in each block of a tiled CUDA variant
 

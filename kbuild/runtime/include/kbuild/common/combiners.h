@@ -5,7 +5,8 @@
 
 namespace kb {
 
-template <class T> constexpr bool is_small_float = is_same<T, half> || is_same<T, bfloat16>;
+template <class T> constexpr bool is_small_float =
+    is_same<T, half> || is_same<T, bfloat16> || is_same<T, float8_e4m3fn> || is_same<T, float8_e5m2>;
 template <class T> constexpr bool is_float = is_small_float<T> || is_same<T, float> || is_same<T, double>;
 
 struct Add {

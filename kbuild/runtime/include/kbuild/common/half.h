@@ -1,4 +1,4 @@
-// The 16-bit floats. Generated code computes in float and rounds after each op, so they need only conversions.
+// The 16-bit and 8-bit floats. Generated code computes in float and rounds after each op, so they need only conversions.
 #pragma once
 
 #include <kbuild/common/scalar.h>
@@ -68,5 +68,48 @@ struct bfloat16 {
 };
 
 KB_INLINE float to_float(bfloat16 x) { return bit_cast<float>(uint(x.bits) << 16); }
+
+// The bits of the nearest 8-bit float with that many in its mantissa, up to `highest`.
+template <int Mantissa, uint Highest>
+KB_INLINE uint8 to_8_bits(float x) {
+    constexpr uint dropped = 23 - Mantissa, bias = (1 << (6 - Mantissa)) - 1;
+    constexpr uint least_normal = (128 - bias) << 23, unit = (128 - bias + dropped) << 23;
+    uint sign = bit_cast<uint>(x) >> 24 & 0x80, magnitude = bit_cast<uint>(x) & 0x7fffffff;
+    // Adding a number whose last place is the least subnormal leaves a subnormal's bits, rounded.
+    uint subnormal = bit_cast<uint>(abs(x) + bit_cast<float>(unit)) - unit;
+    uint normal = (magnitude - ((127 - bias) << 23) + (1 << (dropped - 1)) - 1 + (magnitude >> dropped & 1)) >> dropped;
+    return uint8(sign | (magnitude > 0x7f800000 ? 0x7f : magnitude < least_normal ? subnormal : min(normal, Highest)));
+}
+
+// It has no infinity, so it saturates.
+struct float8_e4m3fn {
+    uint8 bits;
+
+    KB_INLINE static float8_e4m3fn from(float x) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+        uint16 pair;
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+        return {uint8(pair)};
+#else
+        return {to_8_bits<3, 0x7e>(x)};
+#endif
+    }
+
+    KB_INLINE static float8_e4m3fn from(double x) { return from(float(x)); }
+};
+
+KB_INLINE float to_float(float8_e4m3fn x) {
+    uint magnitude = x.bits & 0x7f;
+    return to_float(half{uint16((x.bits & 0x80) << 8 | (magnitude == 0x7f ? 0x7e00 : magnitude << 7))}) * 256;
+}
+
+struct float8_e5m2 {
+    uint8 bits;
+
+    KB_INLINE static float8_e5m2 from(float x) { return {to_8_bits<2, 0x7c>(x)}; }
+    KB_INLINE static float8_e5m2 from(double x) { return from(float(x)); }
+};
+
+KB_INLINE float to_float(float8_e5m2 x) { return to_float(half{uint16(x.bits << 8)}); }
 
 }  // namespace kb

@@ -17,6 +17,7 @@ enum class DType : uint16 {
     uint8 = 0x0801, uint16 = 0x1001, uint32 = 0x2001, uint64 = 0x4001,
     float16 = 0x1002, float32 = 0x2002, float64 = 0x4002,
     bfloat16 = 0x1004,
+    float8_e4m3fn = 0x080A, float8_e5m2 = 0x080C,
     boolean = 0x0806,
 };
 
@@ -24,13 +25,13 @@ struct Field;
 
 // How a value passes between Python and memory.
 struct Type {
-    enum Form : uint8 { scalar, address, tensor, diff_tensor, sequence, record };
+    enum Form : uint8 { scalar, address, tensor, diff_tensor, sequence, record, optional, tensor_or_number };
     const char* name;
     Form form;
     DType dtype;  // of a scalar
     int size;
     int count;  // of members; of an address, the bytes that it must be a multiple of
-    const Field* fields;  // a sequence has one, for all of its members
+    const Field* fields;  // a sequence has one, for all of its members; the last two forms have a flag as their second
 };
 
 struct Field {
@@ -39,7 +40,7 @@ struct Field {
     int offset;
 };
 
-enum Use : uint8 {
+enum Use : uint16 {
     reads = 1,
     writes = 2,
     measures = 4,  // asks for a size, a stride or the rank
@@ -48,6 +49,7 @@ enum Use : uint8 {
     contiguous = 32,  // and does that without asking for strides
     gradient = 64,  // of the tensor before it
     required = 128,  // a gradient that hand-written code uses, unaware that the caller may have given none
+    stores = 256,  // writes with no atomic operation
 };
 
 // One tensor among a function's parameters, and what the function does with it.
@@ -56,15 +58,20 @@ struct TensorParameter {
     int offset;  // of its View among the arguments
     DType dtype;
     uint8 lanes;  // of a vector element; 0 for a scalar
-    uint8 use;
+    uint16 use;
     uint8 subscripts;  // bit n: it is used with n subscripts
     uint8 narrowed_sizes, narrowed_strides;  // bit d: dimension d's is cut to 32 bits
+    int8 slice_rank;  // how many dimensions one position of a plain function sees; -1 for all
 };
 
 struct Signature {
     const Type* parameters;  // a record that has the function's name
     int tensor_count;
     const TensorParameter* tensors;  // in the order of their offsets
+    // Of a plain function. Its Views are slices, and its kernel's last parameter is a Positions.
+    int leading_dimensions;  // that one launch walks; 0 for any other function
+    int kernel_tensor_count;
+    int seed;  // the tensor that stands for its `Random`, or -1
 };
 
 struct LoadedKernel {
@@ -130,7 +137,16 @@ struct Kernel {
     const Bare* bare;  // null unless it is hand-written
     const char* checks;  // JSON for the glue, or null
     bool waits;  // for each launch on CUDA, as a checked build does
+    bool slides;  // its grid may pass the limits in y and z
 };
+
+// The part of such a grid that one launch runs.
+struct Window {
+    uint first_y, first_z, grid_y, grid_z;
+};
+
+struct Batch;
+struct Bundle;
 
 constexpr int cpu_device = -1, no_device = -2;  // others are CUDA's ordinals
 
@@ -145,6 +161,8 @@ struct Call {
     _object** record;  // if not null, where a launch leaves its Record
     bool dry_run;  // outputs get only their shapes, and nothing runs
     _object* widened;  // the glue's list of float64 copies of float32 gradients, or null
+    Batch* batch;  // null unless it is of a plain function
+    Bundle* bundle;  // if not null, where `foreach` collects launches
 };
 
 struct Function {
@@ -184,8 +202,9 @@ const T& argument(const void* arguments, int offset) {
 }
 
 void launch(Call& call, const Kernel& kernel, Extent grid, Extent block, const void* arguments);
-View allocate(Call& call, DType dtype, bool zeroed, const Shape& shape);
-View allocate_like(Call& call, DType dtype, bool zeroed, const View& model);
+// For a plain function, these give a slice of the new tensor, unless all positions are to share it.
+View allocate(Call& call, DType dtype, bool zeroed, const Shape& shape, bool is_shared = false);
+View allocate_like(Call& call, DType dtype, bool zeroed, const View& model, bool is_shared = false);
 void zero_fill(Call& call, const View& allocated);
 // Fails the call with `message`, whose each `{}` stands for a number, and each `{shape}` for a rank and all sizes.
 void unmet(Call& call, const char* message, int count, const Number* numbers);

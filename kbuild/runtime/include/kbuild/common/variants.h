@@ -40,7 +40,16 @@ struct Variant {
     int fewest_threads;
     bool persistent;  // its blocks loop over the work, so launch only as many as can run at once
     int staging_bytes;
+    int bundle_capacity;
+    const Variant* bundled;  // the kernel that runs that many calls of a plain function at once, or null
 };
+
+// One of the calls in a bundle. The address of each of the variant's tensors follows it.
+struct Item {
+    uint first_block, count;
+};
+
+constexpr int most_parameter_bytes = 4096;  // that every toolkit and driver allows
 
 constexpr Dim3 tiled_block{32, tiled_block_warps, 1};
 

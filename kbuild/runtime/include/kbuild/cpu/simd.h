@@ -31,6 +31,8 @@ using float32s = Vector<float>;
 using float64s = Vector<double>;
 using float16s = uint16s;
 using bfloat16s = uint16s;
+using float8_e4m3fns = uint8s;
+using float8_e5m2s = uint8s;
 using bools = int32s;  // all ones where true
 using HalfOfDoubles = Vector<double, lanes / 2>;
 

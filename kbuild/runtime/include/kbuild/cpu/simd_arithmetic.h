@@ -128,6 +128,29 @@ KB_INLINE bfloat16s to_bfloat16(float32s x) {
 KB_INLINE bfloat16s to_bfloat16(float64s x) { return to_bfloat16(convert<float>(x)); }
 KB_INLINE float16s to_float16(float64s x) { return each_lane([](double one) { return half::from(one).bits; }, x); }
 
+// As in common/half.h.
+template <int Mantissa, uint Highest>
+KB_INLINE uint8s to_8_bits(float32s x) {
+    constexpr uint dropped = 23 - Mantissa, bias = (1 << (6 - Mantissa)) - 1;
+    constexpr uint least_normal = (128 - bias) << 23, unit = (128 - bias + dropped) << 23;
+    uint32s sign = uint32s(x) >> 24 & 0x80, magnitude = uint32s(x) & 0x7fffffff;
+    uint32s subnormal = uint32s(float32s(magnitude) + kb::bit_cast<float>(unit)) - unit;
+    uint32s normal = (magnitude - ((127 - bias) << 23) + ((1 << (dropped - 1)) - 1) + (magnitude >> dropped & 1)) >> dropped;
+    uint32s finite = magnitude < least_normal ? subnormal : normal < Highest ? normal : splat(Highest);
+    return convert<uint8>(sign | (magnitude > 0x7f800000 ? splat(0x7fu) : finite));
+}
+
+KB_INLINE uint8s to_float8_e4m3fn(float32s x) { return to_8_bits<3, 0x7e>(x); }
+KB_INLINE uint8s to_float8_e5m2(float32s x) { return to_8_bits<2, 0x7c>(x); }
+KB_INLINE uint8s to_float8_e4m3fn(float64s x) { return to_float8_e4m3fn(convert<float>(x)); }
+KB_INLINE uint8s to_float8_e5m2(float64s x) { return to_float8_e5m2(convert<float>(x)); }
+KB_INLINE float32s from_float8_e5m2(uint8s x) { return from_float16(convert<uint16>(x) << 8); }
+
+KB_INLINE float32s from_float8_e4m3fn(uint8s x) {
+    uint32s bits = convert<uint>(x), magnitude = bits & 0x7f;
+    return from_float16(convert<uint16>((bits & 0x80) << 8 | (magnitude == 0x7f ? splat(0x7e00u) : magnitude << 7))) * 256;
+}
+
 template <int Distance> constexpr int lane_at_distance(int lane) { return lane ^ Distance; }
 
 template <int Distance = lanes / 2, class V>

@@ -51,6 +51,29 @@ KB_INLINE Array<T, N> move(const T* from) {
     return values;
 }
 
+// The same from a tensor that may have other strides. Then `offsets` tell where the scalars are.
+template <int N, bool aligned, class T>
+KB_INLINE Array<T, N> move_or_gather(bool is_dense, bool is_enabled, const T* from, const View& tensor,
+                                     const Array<uint, N>& offsets) {
+    using Whole = typename Wide<sizeof(T) * N>::Type;
+    Array<T, N> values;
+    Whole word = {};
+    if (is_dense && (aligned || is_aligned<sizeof(Whole)>(from))) {
+        word = __ldg(reinterpret_cast<const Whole*>(from));
+    } else if (is_enabled) {
+#pragma unroll
+        for (int i = 0; i < N; i++) values.at[i] = move<ReadOnly, 1, true>(byte_at<T, 0>(tensor, offsets.at[i])).at[0];
+        __builtin_memcpy(&word, &values, sizeof word);
+    }
+    __builtin_memcpy(&values, &word, sizeof word);
+    return values;
+}
+
+KB_INLINE View moved_to(View tensor, uint64 address) {
+    tensor.data = reinterpret_cast<char*>(address);
+    return tensor;
+}
+
 template <class T, int N>
 KB_INLINE bool all_zero(const Array<T, N>& values) {
     bool zero = true;

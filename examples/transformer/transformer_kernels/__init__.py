@@ -1,0 +1,1 @@
+"""A transformer's operators. They are all in `ops`, and `model` trains with them."""

@@ -1,0 +1,59 @@
+"""What the kernel of a plain function says about its tensors, through the type of its last parameter.
+
+Until `passes/batching.py`, such a kernel is written for one position, and each tensor is that position's slice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kbuild.compiler.ir import types
+from kbuild.compiler.ir.nodes import Function, Value
+from kbuild.compiler.ir.types import INT64, UINT, Derivative, Field, Struct
+
+MAX_DIMENSIONS = 4  # the leading ones that one launch walks; `kb::max_launch_dimensions`
+SIZES, COUNT, FIRST, STEPS = range(4)
+
+
+class Slice(NamedTuple):
+    """The part of a tensor that one position sees."""
+
+    rank: int | None  # None for a `uniform` view, which every position sees whole
+    shape: tuple[int, ...] | None = None  # where the tensor stands for a value, and not for a view
+    type_name: str = ""  # of that value
+    derivative: Derivative = Derivative.LOST  # of that value
+
+
+class Positions(Struct):
+    """The positions of one launch, as `kb::Positions`. The runtime fills it in."""
+
+    def __init__(self) -> None:
+        sizes, steps = types.array(UINT, MAX_DIMENSIONS), types.array(INT64, MAX_DIMENSIONS)
+        fields = Field("sizes", sizes), Field("count", UINT), Field("first", INT64), Field("steps", steps)
+        super().__init__("Positions", fields)
+        self.slices: dict[tuple[int, ...], Slice] = {}  # by the path of each tensor, gradients too
+        self.results: list[str] = []  # the parameters that stand for the function's result and its `out` values
+        self.seed: str | None = None  # the parameter that stands for its `Random`
+
+    @property
+    def dimensions(self) -> int:
+        """How many leading dimensions the kernel walks. Only elementwise work gains from a fourth."""
+        widest = max((each.rank or 0 for each in self.slices.values()), default=0)
+        return min(MAX_DIMENSIONS - 1, types.MAX_RANK - widest) if widest else MAX_DIMENSIONS
+
+    @property
+    def has_views(self) -> bool:
+        return any(each.shape is None for each in self.slices.values())
+
+    def is_shared(self, path: tuple[int, ...]) -> bool:
+        return self.slices[path].rank is None
+
+
+def positions_among(parameters: Sequence[Value | Field]) -> Positions | None:
+    """None unless they are those of a plain function's kernel, or of its entry point."""
+    return next((each.type for each in parameters if isinstance(each.type, Positions)), None)
+
+
+def positions_of(kernel: Function) -> Positions | None:
+    return positions_among(kernel.parameters)

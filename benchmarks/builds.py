@@ -40,11 +40,12 @@ def seconds(command: list[str], folder: Path) -> float:
     return time.perf_counter() - began
 
 
-def build_seconds(tool: str, folder: Path, factor: float) -> float:
-    peers.write_project(folder, factor)
+def build_seconds(tool: str, folder: Path, factor: float, derivative: bool) -> float:
+    peers.write_project(folder, factor, derivative)
     if tool == "kbuild":
         return seconds(BUILD, folder)
-    return float(run([sys.executable, peers.__file__, tool, str(folder), str(factor)], folder).split()[-1])
+    command = [sys.executable, peers.__file__, tool, str(folder), str(factor), *["--derivative"] * derivative]
+    return float(run(command, folder).split()[-1])
 
 
 def peak_bytes(folder: Path) -> int:
@@ -63,9 +64,11 @@ def main() -> None:
     parser.add_argument("--arch", default="9.0")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--derivative", action="store_true", help="a plain function, or a kernel for slangtorch")
     options = parser.parse_args()
     os.environ["TORCH_CUDA_ARCH_LIST"] = os.environ["TVM_FFI_CUDA_ARCH_LIST"] = options.arch
     tools = ["kbuild", *([] if options.no_peers else peers.installed())]
+    tools = [tool for tool in tools if not (options.derivative and tool == "apache-tvm-ffi")]  # It has no derivatives.
 
     times: dict[tuple[str, str], list[float]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
@@ -76,8 +79,8 @@ def main() -> None:
         for index in range(options.runs):
             for tool in tools:
                 folder = Path(scratch, f"{tool}-{index}")
-                times["cold", tool].append(build_seconds(tool, folder, 2.0))
-                times["edit", tool].append(build_seconds(tool, folder, 3.0))
+                times["cold", tool].append(build_seconds(tool, folder, 2.0, options.derivative))
+                times["edit", tool].append(build_seconds(tool, folder, 3.0, options.derivative))
             for _ in range(NO_OP_RUNS):
                 times["no-op", "kbuild"].append(seconds(BUILD, measured))
                 times["no-op", "bare"].append(seconds(BARE_START, measured))

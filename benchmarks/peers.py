@@ -1,6 +1,6 @@
 """One small kernel, as kbuild, slangtorch and apache-tvm-ffi each want it.
 
-python peers.py TOOL FOLDER FACTOR    builds it in FOLDER, and prints the seconds that took after the imports
+python peers.py TOOL FOLDER FACTOR [--derivative]    builds it in FOLDER, and prints the seconds after the imports
 """
 
 import importlib
@@ -23,18 +23,20 @@ void add(TensorView<float> a, TensorView<float> b, TensorView<float> result)
 }
 """
 
+DIFFERENTIABLE = SLANG.replace("TensorView", "DiffTensorView").replace("[CUDAKernel]", "[CUDAKernel] [Differentiable]")
+FUNCTION = "[Differentiable] float add(float a, float b) { return a + FACTOR * b; }\n"
+
 MANIFEST = """\
 [package]
 name = "small"
 version = "0.1.0"
 
 [modules.ops]
-sources = ["add.slang"]
+sources = ["{}"]
 
 [modules.ops.entry-points.add]
-outputs = { result = "a.shape" }
-threads = "a.shape[0]"
 """
+LAUNCH = 'outputs = { result = "a.shape" }\nthreads = "a.shape[0]"\n'
 
 CUDA = """\
 __global__ void add_kernel(const float* a, const float* b, float* result, int n) {
@@ -65,10 +67,13 @@ def installed() -> list[str]:
     return [tool for tool, module in MODULES.items() if importlib.util.find_spec(module.partition(".")[0])]
 
 
-def write_project(folder: Path, factor: float = 1.0) -> Path:
+def write_project(folder: Path, factor: float = 1.0, derivative: bool = False) -> Path:
+    """Returns the kernel's file. With a `derivative`, kbuild's project has a plain function in the kernel's place."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "kbuild.toml").write_text(MANIFEST)
-    (folder / "add.slang").write_text(SLANG.replace("FACTOR", str(factor)))
+    manifest = MANIFEST.format("function.slang") if derivative else MANIFEST.format("add.slang") + LAUNCH
+    (folder / "kbuild.toml").write_text(manifest)
+    for name, text in (("add", DIFFERENTIABLE if derivative else SLANG), ("function", FUNCTION)):
+        (folder / f"{name}.slang").write_text(text.replace("FACTOR", str(factor)))
     return folder / "add.slang"
 
 
@@ -100,8 +105,8 @@ def import_peer(tool: str) -> ModuleType:
     return module
 
 
-def build(peer: ModuleType, folder: Path, factor: float = 1.0, device: str = "cuda") -> Any:
-    source = write_project(folder, factor)
+def build(peer: ModuleType, folder: Path, factor: float = 1.0, device: str = "cuda", derivative: bool = False) -> Any:
+    source = write_project(folder, factor, derivative)
     if peer.__name__ == MODULES["slangtorch"]:
         return peer.loadModule(str(source))
     text = {"cuda_sources": CUDA.replace("FACTOR", str(factor))} if device == "cuda" else {"cpp_sources": CPP}
@@ -111,5 +116,5 @@ def build(peer: ModuleType, folder: Path, factor: float = 1.0, device: str = "cu
 if __name__ == "__main__":
     imported = import_peer(sys.argv[1])
     began = time.perf_counter()
-    build(imported, Path(sys.argv[2]), float(sys.argv[3]))
+    build(imported, Path(sys.argv[2]), float(sys.argv[3]), derivative="--derivative" in sys.argv)
     print(time.perf_counter() - began)

@@ -36,7 +36,7 @@ def test_a_tensor_on_an_amd_gpu_is_called_that(monkeypatch):
         tensor = torch.empty(1, device="cuda")
     monkeypatch.setattr(torch.version, "hip", "6.4.43482")
     with pytest.raises(RuntimeError, match=r"put: `y` is on an AMD GPU, which ROCm's torch calls cuda:0.*\.cpu\(\)"):
-        glue.errors.bad_tensor("put", "y", tensor, 0x2002)
+        glue.errors.bad_tensor("put", "y", tensor, 0x2002, True)
 
 
 def test_doctor_says_what_runs(tmp_path):

@@ -11,9 +11,10 @@ from kbuild import runtime
 from kbuild.compiler.binding import entry_points
 from kbuild.compiler.bounds import verdict
 from kbuild.compiler.indices.ranges import MAX_BLOCK, MAX_THREADS
-from kbuild.compiler.ir import types
+from kbuild.compiler.ir import positions, types
 from kbuild.compiler.lowering.cpu import MAX_GROUPS
 from kbuild.compiler.native.packing import PARAMETER_ALIGNMENT, Move
+from kbuild.compiler.optimise.cuda.bundles import MAX_PARAMETER_BYTES
 from kbuild.compiler.optimise.cuda.combine import _MAX_CONSTANT
 from kbuild.compiler.optimise.cuda.geometry import WARPS
 from kbuild.compiler.optimise.cuda.gpu_ops import WARP
@@ -50,6 +51,8 @@ def limits():
     yield f"most_tensor_bytes == {MAX_THREADS}"
     yield f"most_tensor_bytes + {_MAX_CONSTANT} < 1ll << 31"
     yield f"same(tiled_block, {dim3([WARP, WARPS, 1])})"
+    yield f"max_launch_dimensions == {positions.MAX_DIMENSIONS}"
+    yield f"most_parameter_bytes == {MAX_PARAMETER_BYTES}"
     yield f"bare_alignment == {PARAMETER_ALIGNMENT}"
 
 
@@ -79,6 +82,14 @@ def layouts():
     view = types.layout(types.tensor(types.FLOAT))
     yield f"sizeof(View) == {view.size} && alignof(View) == {view.alignment}"
     yield "offsetof(View, data) == 0"  # a bare kernel's pointer is copied from there
+    launch = positions.Positions()
+    yield f"sizeof(Positions) == {types.layout(launch).size}"
+    yield from (
+        f"offsetof(Positions, {each.name}) == {at}"
+        for each, at in zip(launch.fields, types.layout(launch).offsets, strict=True)
+    )
+    yield from packed("Window", "<IIII", ["first_y", "first_z", "grid_y", "grid_z"])
+    yield from packed("Item", "<II", ["first_block", "count"])
     fields = "kind site index size block thread other_thread other_site"
     yield from packed("Fault", faults._FAULT.format, fields.split())
     yield from packed("SiteText", driver._SITE_TEXT.format, ["file", "fact", "line"])
@@ -88,7 +99,15 @@ def layouts():
 
 def field_orders():
     """Python prints these tuples as initialisers, so C++ must declare their fields in the same order, and no more."""
-    variant = (*DeviceVariant._fields[:1], "loaded", "tensor_count", "tensors", "fold", *DeviceVariant._fields[2:])
+    variant = (
+        *DeviceVariant._fields[:1],
+        "loaded",
+        "tensor_count",
+        "tensors",
+        "fold",
+        *DeviceVariant._fields[2:],
+        "bundled",
+    )
     listed = {each.__name__: each._fields for each in (Sharing, TensorLayout, Move)} | {"Variant": variant}
     for name, fields in listed.items():
         same_places = " && ".join(f"(void*)&{field} == &value.{field}" for field in fields)

@@ -22,7 +22,7 @@ def test_a_kernel_is_an_operator(ops):
 
 
 def test_const_says_what_is_written(ops, device):
-    assert "(Tensor x, Tensor(m1!) y, float by) -> ()" in str(ops.scale_into.op._schema)
+    assert "(Tensor x, Tensor(m1!) y, float by, Tensor[]? floats=None) -> ()" in str(ops.scale_into.op._schema)
     x, y = torch.ones(5, device=device), torch.zeros(5, device=device)
     ops.scale_into(x, y, 3)
     assert (y.tolist(), x._version, y._version) == ([3] * 5, 0, 1)

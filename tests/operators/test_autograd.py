@@ -64,7 +64,7 @@ def test_only_needed_gradients_are_computed(via, x):
     y.grad_fn.register_hook(lambda gradients, _: computed.extend(each is not None for each in gradients))
     y.sum().backward()
     assert computed == [False, True]
-    first, second = torch.ops.operated.product__backward(x, x, x, [False, True], 0)
+    first, second = torch.ops.operated.product__backward(x, x, x, [False, True])
     assert first.numel() == 0 and torch.equal(second, x * x)
 
 

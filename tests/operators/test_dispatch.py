@@ -30,7 +30,7 @@ def nested_reference(x, model, mix, lambda_):
 
 def test_schemas(ops):
     assert [str(function.op._schema) for function in (ops.square, ops.counting, ops.in_place, ops.shift)] == [
-        "operated::square(Tensor x, float by) -> Tensor",
+        "operated::square(Tensor x, float by, Tensor[]? floats=None) -> Tensor",
         "operated::counting(Tensor x, Tensor(m1!) calls) -> Tensor",
         "operated::in_place(Tensor x, Tensor(m1!) target) -> ()",
         "operated::shift(Tensor x, Scalar by) -> Tensor",
@@ -38,7 +38,7 @@ def test_schemas(ops):
     assert str(torch.ops.operated.nested.default._schema) == (
         "operated::nested(Tensor x, Tensor model_layers_0_weight, float model_layers_0_bias, "
         "Tensor model_layers_1_weight, float model_layers_1_bias, SymInt[] model_repeats, bool model_negate, "
-        "float[] mix, float lambda_) -> Tensor"
+        "float[] mix, float lambda_, Tensor[]? floats=None) -> Tensor"
     )
 
 

@@ -20,7 +20,11 @@ CASE = re.compile(r"^\[case ([\w.-]+): (.*?)\]\n(.*?)^\[change\]\n(.*?)\n*(?=^\[
 PRELUDE = """#define KERNEL [AutoPyBindCUDA] [CUDAKernel] void k
 #define THREAD (cudaBlockIdx().x * cudaBlockDim().x + cudaThreadIdx().x)
 """
-OPTIONS = {"// checked": {"checked": True}, "// an entry point": {"entry_kernels": ("k",)}}
+OPTIONS = {
+    "// checked": {"checked": True},
+    "// an entry point": {"entry_kernels": ("k",)},
+    "// a plain function": {"entry_kernels": ("f",), "plain_functions": ("f",)},
+}
 
 
 class Case(NamedTuple):
@@ -78,5 +82,5 @@ def test_each_pass_has_a_case_that_it_changes():
 
 
 def test_a_wrong_name_lists_the_passes(tmp_path):
-    with pytest.raises(UserError, match=r"(?s)no pass called `vectorize`.*check, differentiate, .*cpu\.vectorise"):
+    with pytest.raises(UserError, match=r"(?s)no pass called `vectorize`.*check, .*differentiate, .*cpu\.vectorise"):
         emit_ir(tmp_path / "unread.slang", Options(), Files(tmp_path), "vectorize")

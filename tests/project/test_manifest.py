@@ -70,7 +70,6 @@ FAULTS = [
     (PACKAGE + "[modules.ops\n", "\n", "invalid TOML"),
     (PACKAGE + OPS + "abi\u00a0= 1\n", "\u00a0", "NO-BREAK SPACE"),
     ("a = " + "[" * 5000 + "]" * 5000, "", "nested"),
-    (ENTRY + "block = 1\n", "f", "needs `threads`"),
     (ENTRY + "threads = 1\ngrid = 1\n", "grid", "not both"),
     (ENTRY + "threads = [1, 2, 3, 4]\n", "[1, 2, 3, 4]", "one to three"),
     (ENTRY + "threads = 1\noutput = {}\n", "output", "did you mean `outputs`?"),

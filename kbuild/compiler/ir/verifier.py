@@ -30,7 +30,8 @@ def verify(module: Module) -> None:
     for function in module.functions:
         try:
             exits = _Exits([] if function.result is VOID else [function.result])
-            _Verifier(earlier).region(function.body, exits)
+            if function.body.ops or not function.derived_from:  # A derivative is empty until `differentiate` runs.
+                _Verifier(earlier).region(function.body, exits)
         except AssertionError as problem:
             raise InvalidIR(f"{problem}\n{print_function(function)}") from problem
         earlier.add(function)

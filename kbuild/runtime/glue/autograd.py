@@ -67,7 +67,7 @@ class Autograd:
             output_ranks = [slot.slice_rank for slot in outputs]
             roles = Roles({**primal.slice_ranks, **ranks}, output_ranks, {}, sources, bool(last), primal.seed)
             arguments = [f"{type} a{at}" for at, type in enumerate([*own, *["Tensor?"] * len(further), *last])]
-            return registrar.define(name + suffix, arguments, run, empty, first_order, roles)
+            return registrar.define(name + suffix, arguments, run, allocate, first_order, roles)
 
         self.jvp_op = define("__jvp", self.sources, [], self.results, self.run_jvp, self.allocate_tangents)
         further = self.saved_outputs + self.results

@@ -4,6 +4,10 @@ import os
 from pathlib import Path
 
 import pytest
+
+# Idle OpenMP threads spin by default, and so take the processors from the other workers' compilers.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import torch
 
 pytest.register_assert_rewrite("project.scratch")

@@ -54,9 +54,6 @@ def as_manifest(fragment):
     for name, module in tables.get("modules", {"ops": {}}).items():
         if "sources" not in module:
             fragment = f'[modules.{name}]\nsources = ["any.slang", "any.cu", "any.cpp"]\n{fragment}'
-        for entry, table in module.get("entry-points", {}).items():
-            if not table.keys() & {"threads", "grid"}:
-                fragment = fragment.replace(f".{entry}]", f".{entry}]\nthreads = 1\n")
     return fragment + '\n[package]\nname = "a"\nversion = "1"\n' * ("package" not in tables)
 
 

@@ -51,7 +51,9 @@ def test_the_readme(tmp_path):
     _, start = examples(README, language="sh")  # the first makes .venv, and runs these tests
     assert " passed" in reader.type(start.text)
     (script,) = examples(README, language="python")
-    reader.run("python", "-I", "-c", f"{script.text}\nassert y.shape == (1000,)")
+    reader.run("python", "-I", "-c", f"{script.text}\nassert y.shape == (10, 100)")
+    (function,) = examples(README, language="slang")
+    assert function.text in (reader.folder / "kernels/gelu.slang").read_text()
     (excerpt,) = examples(README, language="toml")
     written = [line.partition("  #")[0] for line in (reader.folder / "kbuild.toml").read_text().splitlines()]
     assert set(excerpt.text.splitlines()) <= set(written)

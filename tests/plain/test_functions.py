@@ -394,6 +394,22 @@ def test_a_float_that_changes_compiles_once_more_and_no_more(hardware):
         compiled(x, -1.0)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_inductor_and_its_cuda_graphs_freeze_no_float(cuda, mode):
+    ops, counter = cuda.build(SOURCE, ENTRY_POINTS), CompileCounterWithBackend("inductor")
+
+    def function(x, by):
+        return ops.scale_rows(ops.blend(x, by, 1 - by), None, by).sin()
+
+    x = torch.randn(3, 4, device="cuda", requires_grad=True)
+    compiled = torch.compile(function, backend=counter, mode=mode, fullgraph=True)
+    for by in torch.linspace(0.1, 0.9, 12).tolist():
+        found, expected = compiled(x, by), function(x, by)
+        assert_close((found, *torch.autograd.grad(found.sum(), x)), (expected, *torch.autograd.grad(expected.sum(), x)))
+    assert counter.frame_count == 2
+
+
 def test_compile_with_symbolic_sizes_randomness_and_lists(hardware):
     ops, device = hardware
     counter = CompileCounterWithBackend("aot_eager")

@@ -77,7 +77,6 @@ def test_training_follows_torchs_curve(device, mode):
 
 
 def test_training_with_tensor_parallelism(tmp_path):
-    ranks = [
-        subprocess.Popen([sys.executable, "-m", training.__name__, tmp_path / "store", str(rank)]) for rank in range(2)
-    ]
+    command = [sys.executable, "-m", training.__name__, tmp_path / "store"]
+    ranks = [subprocess.Popen([*command, str(rank)], cwd=tmp_path) for rank in range(2)]
     assert [rank.wait(300) for rank in ranks] == [0, 0]

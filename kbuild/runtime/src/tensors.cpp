@@ -324,7 +324,7 @@ void zero_fill(Call& call, const View& view) {
     if ((call.failed = !read_tensor(tensor, whole))) return;
     int64 bytes = 0;
     for (int dimension = 0; dimension < whole.rank; dimension++)
-        bytes = max(bytes, whole.size[dimension] * whole.stride[dimension] * item_size(whole.dtype));
+        bytes = max<int64>(bytes, whole.size[dimension] * whole.stride[dimension] * item_size(whole.dtype));
     bytes = element_count(whole) ? max<int64>(bytes, item_size(whole.dtype)) : 0;
     if (call.device == cpu_device && (bytes <= most_bytes_to_fill_here || has_lost_its_pool())) memset(view.data, 0, bytes);
     else if (may_be_traced()) call.failed = !succeeded(ask(glue.bridge, "zero", "(O)", tensor));

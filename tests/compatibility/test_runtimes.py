@@ -43,8 +43,12 @@ def test_one_wheel_of_an_extension_runs(extension, python):
         assert torch.equal(portable_cases.operations(x)[0], x + x)
         assert torch.equal(torch.ops.portable_cases.twice(x), x * 2)
         assert torch.ops.on_stable_abi.sevens(x).sum() == 42
+        try:
+            portable_cases.fail(27, x)
+        except RuntimeError as problem:
+            assert str(problem).endswith("device string: nowhere"), problem
         """
-    run(python, "-I", "-c", script)
+    assert "Exception in aoti_torch" not in run(python, "-I", "-c", script)
 
 
 def test_calls_and_operators(python):

@@ -60,6 +60,11 @@ def pinned(site):
     return importlib.import_module("pinned.pinned_cases")
 
 
+@pytest.fixture(scope="module")
+def on_cuda(site):
+    return importlib.import_module("portable.on_cuda")
+
+
 class Subclass(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
@@ -77,6 +82,24 @@ def dispatched(function, *arguments):
         recorder.seen = []
         function(*arguments)
     return recorder.seen
+
+
+def dispatched_until_failure(function, *arguments):
+    return dispatched(outcome_of, function, *arguments)
+
+
+def profiled(function, *arguments):
+    with torch.autograd.profiler.profile() as profile:
+        function(*arguments)
+    return [event.name for event in profile.function_events]
+
+
+def deterministically(function, *arguments):
+    torch._C._set_deterministic_algorithms(True)  # the public function imports Inductor
+    try:
+        return function(*arguments)
+    finally:
+        torch._C._set_deterministic_algorithms(False)
 
 
 def under(context, function, *arguments):
@@ -118,10 +141,12 @@ CASES = [
     *("m.operations(x.long())", "m.operations(x.as_subclass(Subclass))", "m.released(x)", "m.gradient(x)"),
     *("under(torch.device('meta'), m.factories, x)", "under(torch.inference_mode(), m.operations, x)"),
     *("dispatched(m.released, x)", "dispatched(ops.twice, x)", "m.in_threads(x.repeat(4, 1))"),
+    *("dispatched(m.allocated, x)", "dispatched(m.allocated, x.long())", "dispatched_until_failure(m.fail, 9, x)"),
+    *("profiled(m.allocated, x)", "deterministically(m.allocated, x.int())"),
     *(f"m.total(x.{dtype}())" for dtype in ("float", "half", "bfloat16", "int", "bool", "cfloat")),
     *(f"m.items(torch.tensor({value}))" for value in ("2.5", "2**60 + 1", "True", "[[3]]", "1j", "float('inf')")),
     *(f"m.size({tensor}, {dim})" for tensor in ("x", "x[0, 0]") for dim in (0, -1, 2, -3)),
-    *(f"{caller}.fail({how}, x)" for caller in ("m", "ops") for how in range(19)),
+    *(f"{caller}.fail({how}, x)" for caller in ("m", "ops") for how in range(28)),
     *("m.resized(x, lambda: x.resize_(3))", "m.caught(x)", "m.undefined()", "m.is_deterministic()"),
     *("m.is_tracked(x.requires_grad_())", "torch.is_grad_enabled()", "m.tensor(x) is x", "m.LIMIT", "m.__doc__"),
     "ops.everything(x, None, [3, -1], [], 0.5, True, 'é')",
@@ -187,6 +212,24 @@ def test_it_behaves_as_libtorch_does(portable, pinned, case):
     expected = outcome_with(pinned, case)
     assert expected[0] not in (NameError, SyntaxError, AssertionError), expected
     assert outcome_with(portable, case) == expected
+
+
+def test_a_failure_is_not_printed_too(portable, capfd):
+    for how in (9, 16, 27):
+        with pytest.raises(RuntimeError):
+            portable.fail(how, torch.ones(2, 3))
+    assert capfd.readouterr().err == ""
+
+
+def test_a_loop_has_one_thread_without_openmp(on_cuda):
+    assert on_cuda.parts_of_a_loop() == 1
+
+
+def test_a_class_serves_in_a_module_that_did_not_bind_it(portable, on_cuda):
+    made = on_cuda.successor(portable.Shared(1))
+    assert (type(made), made.value) == (portable.Shared, 2)
+    with pytest.raises(TypeError, match=r"arg0: portable_cases\.Shared"):
+        on_cuda.successor(portable.Counter())
 
 
 def test_calls_keep_no_tensor_alive(portable):
@@ -276,8 +319,7 @@ def test_what_is_missing_is_an_error_at_the_line_that_uses_it(empty):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
-def test_kernels_run_on_torchs_stream(site, dtype):
-    on_cuda = importlib.import_module("portable.on_cuda")
+def test_kernels_run_on_torchs_stream(on_cuda, dtype):
     x = torch.randint(4, (8, 20), device="cuda").to(dtype).t()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         assert on_cuda.stream() == torch.cuda.current_stream().cuda_stream != 0
@@ -287,14 +329,20 @@ def test_kernels_run_on_torchs_stream(site, dtype):
 
 
 @pytest.mark.cuda
-def test_cudas_state_is_shared_with_torch(site):
-    on_cuda = importlib.import_module("portable.on_cuda")
+def test_a_mode_sees_the_operator_that_the_source_calls(on_cuda):
+    assert dispatched(on_cuda.zeros, torch.ones(1, device="cuda")) == ["aten.zeros.default"]
+
+
+@pytest.mark.cuda
+def test_cudas_state_is_shared_with_torch(on_cuda):
     assert on_cuda.processors() == torch.cuda.get_device_properties().multi_processor_count
     side, seen = on_cuda.on_side_stream(lambda: torch.cuda.current_stream().cuda_stream)
     assert side == seen != torch.cuda.current_stream().cuda_stream
     before = torch.cuda.memory_allocated()
     assert on_cuda.with_memory(1 << 20, torch.cuda.memory_allocated) == before + (1 << 20)
     assert torch.cuda.memory_allocated() == before
+    with pytest.raises(torch.OutOfMemoryError):
+        on_cuda.with_memory(1 << 50, print)
     with pytest.raises(RuntimeError, match="CUDA error: invalid"):
         on_cuda.column_sums(torch.ones(1, 2000, device="cuda"))
     with pytest.raises(RuntimeError, match="non-CUDA"):

@@ -19,10 +19,12 @@ EXPORTS = f"{_FOLDER}/exports.map"
 
 MISSING_HELP = 'if this is a part of libtorch or pybind11 that the portable headers lack, give the module abi = "torch"'
 
-# The runtime releases the GIL around these: an OpenMP region, and the waits for a thread and for a future.
+# The runtime releases the GIL around these: an OpenMP region, and the waits for a thread, a condition and a future.
 _WRAPPED = (
     "GOMP_parallel",
+    "pthread_join",
     "_ZNSt6thread4joinEv",
+    "_ZNSt18condition_variable4waitERSt11unique_lockISt5mutexE",
     "_ZNSt28__atomic_futex_unsigned_base19_M_futex_wait_untilEPjjbNSt6chrono8durationIlSt5ratioILl1ELl1EEEENS2_IlS3_"
     "ILl1ELl1000000000EEEE",
 )

@@ -6,6 +6,7 @@ Each library holds this file's text and runs it on first use, so it imports noth
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable, Generator, ItemsView, KeysView, Sequence, ValuesView
 from contextlib import nullcontext, suppress
 from functools import cache
@@ -18,6 +19,11 @@ TENSOR_TYPE = torch.Tensor.__base__
 
 # libtorch's calls pass `__torch_function__` by. Without this private name, these calls would merely be seen by it.
 _without_torch_function: Any = getattr(torch._C, "DisableTorchFunction", nullcontext)
+
+# Inference mode switches this dispatch key, though nothing then watches the calls.
+HARMLESS_KEYS = 0
+with suppress(AttributeError):
+    HARMLESS_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView).raw_repr()
 
 increment_version = torch.autograd.graph.increment_version
 is_deterministic = torch.are_deterministic_algorithms_enabled
@@ -37,8 +43,16 @@ _ERRORS = (
 )
 
 
-def error_class(kind: int) -> type[Exception]:
-    return _ERRORS[kind]
+_TENSOR_TYPE_NAME = re.compile(r"(Sparse)?(CPU|CUDA)(Byte|Char|Double|Float|Int|Long|Short|Half)Type")
+
+
+def new_error(kind: int, message: bytes) -> Exception:
+    """As torch does, it gives tensors' types the names that they have in Python."""
+
+    def in_python(name: re.Match[str]) -> str:
+        return f"torch{'.cuda' if name[2] == 'CUDA' else ''}{'.sparse' if name[1] else ''}.{name[3]}Tensor"
+
+    return _ERRORS[kind](_TENSOR_TYPE_NAME.sub(in_python, message.decode(errors="replace")))
 
 
 def error_kind(raised: BaseException) -> int:

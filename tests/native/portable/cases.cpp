@@ -1,11 +1,20 @@
 // Built once against the portable headers and once against libtorch. test_portable.py calls both alike.
+#ifdef TORCH_TARGET_VERSION
 #include <torch/extension.h>
+#else  // libtorch's whole header takes twice as long as these parts of it
+#include <torch/csrc/utils/pybind.h>
+#include <torch/library.h>
+#include <torch/nn/functional/padding.h>
+#include <torch/utils.h>
+#endif
 
 #include <ATen/AccumulateType.h>
 #include <ATen/OpMathType.h>
 #include <ATen/Parallel.h>
+#include <ATen/TensorUtils.h>
 #include <pybind11/functional.h>
 
+#include <condition_variable>
 #include <future>
 #include <thread>
 
@@ -172,11 +181,32 @@ Tensor in_threads(const Tensor& x) {
     for (int64_t i = 0; i < y.size(0); i++) y[i].mul_(2);
     std::thread([&] { y.sub_(1); }).join();
     std::async(std::launch::async, [&] { y.div_(2); }).get();
+    std::mutex mutex;
+    std::condition_variable changed;
+    bool is_done = false;
+    std::thread worker([&] {
+        std::lock_guard lock(mutex);
+        y.add_(5);
+        is_done = true;
+        changed.notify_one();
+    });
+    {
+        std::unique_lock lock(mutex);
+        changed.wait(lock, [&] { return is_done; });
+    }
+    worker.join();
     auto count = [](int64_t begin, int64_t end, int64_t start) { return start + end - begin; };
     return y + at::parallel_reduce(0, 1000, 10, int64_t(0), count, std::plus<int64_t>());
 }
 
+// These have shortcuts, which nothing may notice.
+Tensors allocated(const Tensor& x) {
+    return {at::empty({2}, x.options()), at::zeros({2}, x.options()), at::full({2}, 3, x.options()).fill_(4)};
+}
+
 void fail(int how, const Tensor& x) {
+    Tensor other = x.to(at::kInt).t();
+    at::TensorArg first(x, "x", 1), second(other, "other", 0);
     switch (how) {
         case 0: TORCH_CHECK(x.dim() == 9, "got ", x.sizes(), " of ", x.dtype()); break;
         case 1: TORCH_CHECK_VALUE(false, "a value"); break;
@@ -199,6 +229,15 @@ void fail(int how, const Tensor& x) {
             at::parallel_for(0, 4, 1, [](int64_t begin, int64_t) { TORCH_CHECK_VALUE(begin, "in a thread"); });
             break;
         case 18: throw std::runtime_error("run time");
+        case 19: TORCH_CHECK(x.dim() == 9); break;
+        case 20: throw py::value_error("of pybind11's");
+        case 21: at::checkDim("f", first, 1); break;
+        case 22: at::checkAllContiguous("f", {first, second}); break;
+        case 23: at::checkScalarType("f", first, at::kLong); break;
+        case 24: at::checkAllSameSize("f", {first, second}); break;
+        case 25: at::checkAllSameType("f", {first, second}); break;
+        case 26: at::checkAllSameGPU("f", {first, second}); break;
+        case 27: at::Device("nowhere"); break;
     }
 }
 
@@ -215,7 +254,7 @@ std::string caught(const Tensor& x) {
 
 std::tuple<Tensor, int64_t, std::vector<double>> everything(const Tensor& x, const std::optional<Tensor>& bias,
                                                             at::IntArrayRef sizes, at::TensorList more, double scale,
-                                                            bool flag, c10::string_view text,
+                                                            bool flag, std::string_view text,
                                                             std::optional<int64_t> count,
                                                             std::optional<at::ScalarType> dtype, at::Device device) {
     Tensor y = (bias ? x + *bias : x).reshape(sizes).to(dtype.value_or(x.scalar_type()));
@@ -280,6 +319,11 @@ std::string pick(const Tensor&) { return "tensor"; }
 
 }  // namespace
 
+// on_cuda.cu has this class too, but does not bind it.
+struct Shared {
+    int value;
+};
+
 template <class T>
 T echo(T value) {
     return value;
@@ -308,6 +352,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
         },
         py::call_guard<py::gil_scoped_release>());
     m.def("is_deterministic", [] { return at::globalContext().deterministicAlgorithms(); });
+    m.def("allocated", allocated);
     m.def("released", twice, py::call_guard<py::gil_scoped_release>());
 
     m.def("int32", echo<int>).def("uint8", echo<uint8_t>).def("uint64", echo<uint64_t>).def("float32", echo<float>);
@@ -353,6 +398,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
         .def(py::init<std::string>())
         .def_readonly("name", &Named::name)
         .def_readwrite("inner", &Named::inner);
+    py::class_<Shared>(m, "Shared").def(py::init<int>()).def_readonly("value", &Shared::value);
     m.def("count_of", [](const Counter* counter) { return counter ? counter->get() : -1; });
     m.def("copied", [](Counter counter) { return counter.add(1), counter; });
     m.def("shared", echo<std::shared_ptr<Counter>>);

@@ -22,7 +22,19 @@ torch::Tensor column_sums(const torch::Tensor& x) {
     return sums;
 }
 
+// cases.cpp binds it.
+struct Shared {
+    int value;
+};
+
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
+    m.def("successor", [](const Shared& shared) { return Shared{shared.value + 1}; });
+    m.def("parts_of_a_loop", [] {
+        std::atomic<int> count = 0;
+        at::parallel_for(0, 1000, 1, [&](int64_t, int64_t) { count++; });
+        return count.load();
+    });
+    m.def("zeros", [](const torch::Tensor& x) { return at::zeros({2}, x.options()); });
     m.def("column_sums", column_sums);
     m.def("stream", [] { return reinterpret_cast<uintptr_t>(at::cuda::getCurrentCUDAStream().stream()); });
     m.def("processors", [] { return at::cuda::getCurrentDeviceProperties()->multiProcessorCount; });

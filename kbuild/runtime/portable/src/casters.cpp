@@ -110,9 +110,11 @@ bool load_tensor(PyObject* source, at::Tensor& tensor) {
     static auto* const convert = find_in_torch<AOTITorchError(void*, AtenTensorHandle*)>("torch_tensor_from_pyobject");
     if (!PyType_IsSubtype(Py_TYPE(source), tensor_type())) return false;
     AtenTensorHandle handle;
-    require(convert ? convert(source, &handle)
-                    : aoti_torch_new_tensor_handle(reinterpret_cast<AtenTensorHandle>(source + 1), &handle),
-            "take a tensor from Python");
+    if (convert) {
+        require(convert, source, &handle);
+    } else {
+        require(aoti_torch_new_tensor_handle, reinterpret_cast<AtenTensorHandle>(source + 1), &handle);
+    }
     tensor = at::Tensor::adopt_handle(handle);
     return true;
 }
@@ -123,7 +125,7 @@ py::object cast_tensor(const at::Tensor& tensor) {
     if (!tensor.defined()) return py::none();
     if (convert) {
         PyObject* converted;
-        require(convert(tensor.handle(), nullptr, &converted), "give a tensor to Python");
+        require(convert, tensor.handle(), nullptr, &converted);
         return own(converted);
     }
     static auto* const wrap = reinterpret_cast<PyObject* (*)(AtenTensorHandle)>(

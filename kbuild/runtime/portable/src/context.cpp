@@ -17,7 +17,7 @@ void* find_in_torch(const char* name) {
 #define KB_CALL_CUDA(function, ...)                                          \
     static auto* const found = find_in_torch<decltype(function)>(#function); \
     TORCH_CHECK(found, "this torch was built without CUDA");                 \
-    require(found(__VA_ARGS__), "call " #function)
+    require(found, __VA_ARGS__)
 
 void* current_stream(int device) {
     void* stream;
@@ -68,8 +68,6 @@ WithoutGil::~WithoutGil() {
 
 void parallel_for(int64_t begin, int64_t end, int64_t grain, void (*work)(int64_t, int64_t, const void*),
                   const void* context) {
-    if (begin >= end) return;
-    if (end - begin <= std::max<int64_t>(grain, 1)) return work(begin, end, context);
     struct Job {
         decltype(work) run;
         const void* context;
@@ -85,7 +83,7 @@ void parallel_for(int64_t begin, int64_t end, int64_t grain, void (*work)(int64_
         }
     };
     WithoutGil released;
-    require(torch_parallel_for(begin, end, grain, run_part, &job), "run a parallel loop");
+    require(torch_parallel_for, begin, end, grain, run_part, &job);
     if (job.failure) std::rethrow_exception(job.failure);
 }
 
@@ -102,6 +100,8 @@ extern "C" {
 
 void __real_GOMP_parallel(void (*work)(void*), void* data, unsigned threads, unsigned flags);
 void __real__ZNSt6thread4joinEv(void* thread);
+int __real_pthread_join(pthread_t thread, void** result);
+void __real__ZNSt18condition_variable4waitERSt11unique_lockISt5mutexE(void* self, std::unique_lock<std::mutex>& lock);
 bool __real__ZNSt28__atomic_futex_unsigned_base19_M_futex_wait_untilEPjjbNSt6chrono8durationIlSt5ratioILl1ELl1EEEENS2_IlS3_ILl1ELl1000000000EEEE(
     void* self, unsigned* address, unsigned value, bool has_timeout, long seconds, long nanoseconds);
 
@@ -114,6 +114,25 @@ void __wrap_GOMP_parallel(void (*work)(void*), void* data, unsigned threads, uns
 __attribute__((aligned(2))) void __wrap__ZNSt6thread4joinEv(void* thread) {
     kb::portable::WithoutGil released;
     __real__ZNSt6thread4joinEv(thread);
+}
+
+int __wrap_pthread_join(pthread_t thread, void** result) {
+    kb::portable::WithoutGil released;
+    return __real_pthread_join(thread, result);
+}
+
+// It never waits for the GIL with the mutex, nor for the mutex with the GIL, since another thread may do the opposite.
+void __wrap__ZNSt18condition_variable4waitERSt11unique_lockISt5mutexE(void* self, std::unique_lock<std::mutex>& lock) {
+    {
+        kb::portable::WithoutGil released;
+        __real__ZNSt18condition_variable4waitERSt11unique_lockISt5mutexE(self, lock);
+        if (!released.has_released()) return;
+        lock.unlock();
+    }
+    while (!lock.try_lock()) {
+        kb::portable::WithoutGil released;
+        std::lock_guard until_free(*lock.mutex());
+    }
 }
 
 // This is where `std::future` waits.
@@ -154,13 +173,13 @@ bool hasCUDA() { return torch::cuda::is_available(); }
 
 int get_num_threads() {
     uint32_t count;
-    require(torch_get_num_threads(&count), "count torch's threads");
+    require(torch_get_num_threads, &count);
     return static_cast<int>(count);
 }
 
 int get_thread_num() {
     uint32_t index;
-    require(torch_get_thread_idx(&index), "tell which of torch's threads this is");
+    require(torch_get_thread_idx, &index);
     return static_cast<int>(index);
 }
 

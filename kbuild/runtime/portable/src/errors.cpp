@@ -20,10 +20,42 @@ void warn(const char* function, const char* file, uint32_t line, const std::stri
     aoti_torch_warn(function, file, line, message.c_str());
 }
 
-void fail_in_torch(const char* doing) {
-    // Before 2.13, torch prints the reason and does not hand it over.
-    static auto* const reason = find_in_torch<const char*()>("torch_exception_get_what_without_backtrace");
-    fail(ErrorKind::Runtime, reason ? std::string(reason()) : std::string("cannot ") + doing);
+using Reason = const char*();
+
+static Reason* reason_from_torch() { return find_in_torch<Reason>("torch_exception_get_what_without_backtrace"); }
+
+// Stands in front of std::cerr's buffer, and passes on all but the reasons for this library's own failed attempts.
+class ReasonCatcher : public std::streambuf {
+  public:
+    ReasonCatcher() : next_(std::cerr.rdbuf()) { std::cerr.rdbuf(this); }
+    static inline thread_local std::string reason = "a function of torch's stable ABI has failed";
+
+  private:
+    std::streamsize xsputn(const char* data, std::streamsize size) override {
+        constexpr std::string_view mark = "Exception in aoti_torch: ";
+        std::string_view text(data, size);
+        size_t start = Listening::count ? text.find(mark) : text.npos;
+        if (start == text.npos) return next_->sputn(data, size);
+        text.remove_prefix(start + mark.size());
+        reason = text.substr(0, std::min(text.find("\nException raised from"), text.rfind('\n')));
+        return size;
+    }
+    int overflow(int letter) override { return letter == EOF ? 0 : next_->sputc(letter); }
+    int sync() override { return next_->pubsync(); }
+
+    std::streambuf* next_;
+};
+
+// It runs before the sources' own initialisers, which may register operators.
+__attribute__((constructor(101))) static void start_listening() {
+    Listening::is_needed = !reason_from_torch() && std::cerr.rdbuf();
+    if (Listening::is_needed) new ReasonCatcher;
+}
+
+void fail_in_torch() {
+    Reason* ask = reason_from_torch();
+    std::string reason = ask ? ask() : ReasonCatcher::reason;
+    fail(reason.rfind("CUDA out of memory", 0) == 0 ? ErrorKind::OutOfMemory : ErrorKind::Runtime, reason);
 }
 
 void fail_with_python(const py::error_already_set& pending) {
@@ -55,7 +87,8 @@ void raise_in_python() {
     } catch (const Error& error) {
         if (error.raised) return raise_again(error.raised);
         try {
-            raise(bridge("error_class")(static_cast<int>(error.kind)).ptr(), error.what());
+            py::object message = py::detail::own(PyBytes_FromString(error.what()));
+            raise_again(shared_reference(bridge("new_error")(static_cast<int>(error.kind), message)));
         } catch (const py::error_already_set& other) {
             other.restore();
         }

@@ -52,11 +52,9 @@ using namespace kb::portable;
 Tensor from_blob(void* data, IntArrayRef sizes, IntArrayRef strides, const TensorOptions& options) {
     TORCH_CHECK(sizes.size() == strides.size(), "from_blob takes as many strides as sizes");
     AtenTensorHandle handle;
-    require(aoti_torch_create_tensor_from_blob(data, sizes.size(), sizes.data(), strides.data(), 0,
-                                               static_cast<int32_t>(options.dtype().toScalarType()),
-                                               static_cast<int32_t>(options.device().type()), options.device_index(),
-                                               &handle),
-            "make a tensor from this memory");
+    require(aoti_torch_create_tensor_from_blob, data, sizes.size(), sizes.data(), strides.data(), 0,
+            static_cast<int32_t>(options.dtype().toScalarType()), static_cast<int32_t>(options.device().type()),
+            options.device_index(), &handle);
     return Tensor::adopt_handle(handle);
 }
 
@@ -64,48 +62,58 @@ Tensor from_blob(void* data, IntArrayRef sizes, const TensorOptions& options) {
     return from_blob(data, sizes, contiguous_strides(sizes), options);
 }
 
-static std::ostream& operator<<(std::ostream& out, const TensorArg& argument) {
-    if (argument.pos) out << "argument #" << argument.pos << " ";
-    return out << "'" << argument.name << "'";
+static std::string shown(const TensorArg& argument) {
+    return (argument.pos ? "argument #" + std::to_string(argument.pos) + " '" : "'") + argument.name + "'";
 }
 
-static std::string shown(const TensorArg& argument) { return (std::ostringstream() << argument).str(); }
+[[noreturn]] static void fail_argument(CheckedFrom function, const std::string& message) {
+    AT_ERROR(message, " (while checking arguments for ", function, ")");
+}
 
-static void check_argument(bool holds, CheckedFrom function, const TensorArg& argument, const std::string& what) {
-    TORCH_CHECK(holds, "Expected tensor for ", shown(argument), " to ", what, " (while checking arguments for ",
-                function, ")");
+// `how` says what each of the two has.
+[[noreturn]] static void fail_pair(CheckedFrom function, const TensorArg& first, const TensorArg& second,
+                                   const char* wanted, const std::string& how) {
+    fail_argument(function, str("Expected tensor for ", shown(first), " to have ", wanted, " as tensor for ",
+                                shown(second), "; but ", how));
 }
 
 void checkDim(CheckedFrom function, const TensorArg& argument, int64_t dim) {
-    if (argument->dim() != dim)
-        check_argument(false, function, argument, "have " + std::to_string(dim) + " dimensions");
+    if (argument->dim() == dim) return;
+    fail_argument(function, str("Expected ", dim, "-dimensional tensor, but got ", argument->dim(),
+                                "-dimensional tensor for ", shown(argument)));
 }
 
 void checkContiguous(CheckedFrom function, const TensorArg& argument) {
-    if (!argument->is_contiguous()) check_argument(false, function, argument, "be contiguous");
+    if (argument->is_contiguous()) return;
+    fail_argument(function, "Expected contiguous tensor, but got non-contiguous tensor for " + shown(argument));
 }
 
 void checkScalarType(CheckedFrom function, const TensorArg& argument, ScalarType type) {
     if (argument->scalar_type() == type) return;
-    check_argument(false, function, argument, std::string("have scalar type ") + toString(type));
+    fail_argument(function, str("Expected tensor for ", shown(argument), " to have scalar type ", type, "; but got ",
+                                argument->toString(), " instead"));
 }
 
 void checkSameSize(CheckedFrom function, const TensorArg& first, const TensorArg& second) {
     if (first->sizes() == second->sizes()) return;
-    check_argument(false, function, first, "have same size as tensor for " + shown(second));
+    fail_pair(function, first, second, "same size", str(first->sizes(), " does not equal ", second->sizes()));
 }
 
 void checkSameType(CheckedFrom function, const TensorArg& first, const TensorArg& second) {
     if (first->type() == second->type()) return;
-    check_argument(false, function, first, "have the same type as tensor for " + shown(second));
+    fail_pair(function, first, second, "the same type",
+              "type " + first->toString() + " does not equal " + second->toString());
 }
 
 void checkSameGPU(CheckedFrom function, const TensorArg& first, const TensorArg& second) {
-    for (const TensorArg* argument : {&first, &second}) {
-        if (argument->tensor.is_cpu()) check_argument(false, function, *argument, "be on GPU");
-    }
+    std::string on_cpu;
+    if (first->is_cpu()) on_cpu += "Tensor for " + shown(first) + " is on CPU, ";
+    if (second->is_cpu()) on_cpu += "Tensor for " + shown(second) + " is on CPU, ";
+    if (!on_cpu.empty()) fail_argument(function, on_cpu + "but expected it to be on GPU");
     if (first->get_device() == second->get_device()) return;
-    check_argument(false, function, first, "have the same device as tensor for " + shown(second));
+    fail_pair(function, first, second, "the same device",
+              "device " + std::to_string(first->get_device()) + " does not equal " +
+                  std::to_string(second->get_device()));
 }
 
 static void check_all(CheckedFrom function, ArrayRef<TensorArg> arguments, decltype(checkSameGPU)* check) {

@@ -14,6 +14,8 @@
 #include <torch/csrc/stable/c/shim.h>
 
 #include <atomic>
+#include <iostream>
+#include <mutex>
 
 namespace kb::portable {
 
@@ -25,11 +27,29 @@ Function* find_in_torch(const char* name) {
     return reinterpret_cast<Function*>(find_in_torch(name));
 }
 
-// Throws if a function of the stable ABI has failed. `doing` completes "cannot ...".
-[[noreturn]] void fail_in_torch(const char* doing);
+// Before 2.13, torch prints the reason for a failure and does not hand it over. While one of these lives, the reason
+// is kept for `fail_in_torch` and is not printed.
+struct Listening {
+    Listening() { count++; }
+    ~Listening() { count--; }
+    static inline thread_local int count = 0;
+    static inline bool is_needed = false;
+};
 
-inline void require(AOTITorchError status, const char* doing) {
-    if (status) fail_in_torch(doing);
+// Calls a function of the stable ABI, and tells whether it succeeded. Many only read a field, so this is inlined.
+template <class Function, class... Values>
+C10_ALWAYS_INLINE bool attempt(Function* function, Values... values) {
+    if (!Listening::is_needed) return function(values...) == AOTI_TORCH_SUCCESS;
+    Listening listening;
+    return function(values...) == AOTI_TORCH_SUCCESS;
+}
+
+// Throws the reason for this thread's last failed attempt.
+[[noreturn]] void fail_in_torch();
+
+template <class Function, class... Values>
+C10_ALWAYS_INLINE void require(Function* function, Values... values) {
+    if (!attempt(function, values...)) fail_in_torch();
 }
 
 // A member of bridge.py. The caller holds the GIL.
@@ -57,6 +77,7 @@ class WithoutGil {
   public:
     WithoutGil();
     ~WithoutGil();
+    bool has_released() const { return state_; }
 
   private:
     PyThreadState* state_ = nullptr;
@@ -66,8 +87,5 @@ class WithoutGil {
 void raise_in_python();
 
 void fill_contiguous_strides(c10::IntArrayRef sizes, int64_t* strides);
-
-// Whether this thread is in a kernel that torch has chosen by device, which no dispatch mode can see into.
-extern thread_local bool is_below_modes;
 
 }  // namespace kb::portable

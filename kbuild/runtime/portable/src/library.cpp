@@ -26,7 +26,6 @@ namespace kb::portable {
 struct Registered {
     std::string name;
     Kernel kernel;
-    bool is_for_a_device;
     std::atomic<bool> is_checked{false};
 };
 
@@ -40,11 +39,17 @@ static void run_kernel(Registered& entry, Boxed* stack) {
         entry.is_checked = true;
     }
     forget_shapes();
-    struct Restore {
-        bool before;
-        ~Restore() { is_below_modes = before; }
-    } restore{std::exchange(is_below_modes, entry.is_for_a_device)};
-    entry.kernel.run(entry.kernel.function, stack);
+    // torch would take these exceptions for the real pybind11's, which have the same names.
+    try {
+        entry.kernel.run(entry.kernel.function, stack);
+    } catch (const py::error_already_set&) {
+        in_python([] { throw; });
+    } catch (const py::builtin_exception&) {
+        in_python([] {
+            raise_in_python();
+            throw py::error_already_set();
+        });
+    }
 }
 
 extern "C" __attribute__((used, visibility("hidden"))) void kb_run_kernel(Boxed* stack, uint64_t, uint64_t,
@@ -89,14 +94,15 @@ Library::Library(Kind kind, std::string name_space, std::optional<DispatchKey> k
     : name_space_(std::move(name_space)), key_(key.value_or(DispatchKey::CatchAll)), file_(file), line_(line) {
     auto* handle = reinterpret_cast<TorchLibraryHandle*>(&handle_);
     const char* name = strdup(name_space_.c_str());
-    AOTITorchError status = kind == DEF        ? aoti_torch_library_init_def(name, file, line, handle)
-                            : kind == FRAGMENT ? aoti_torch_library_init_fragment(name, file, line, handle)
-                                               : aoti_torch_library_init_impl(name, name_of(key_), file, line, handle);
-    require(status, "open a library of operators");
+    if (kind == IMPL) {
+        require(aoti_torch_library_init_impl, name, name_of(key_), file, line, handle);
+    } else {
+        require(kind == DEF ? aoti_torch_library_init_def : aoti_torch_library_init_fragment, name, file, line, handle);
+    }
 }
 
 Library& Library::def(const std::string& schema) {
-    require(aoti_torch_library_def(static_cast<TorchLibraryHandle>(handle_), schema.c_str()), "define an operator");
+    require(aoti_torch_library_def, static_cast<TorchLibraryHandle>(handle_), schema.c_str());
     return *this;
 }
 
@@ -118,10 +124,9 @@ Library& Library::impl(const std::string& given_name, CppFunction kernel) {
     size_t number = registered_count++;
     TORCH_CHECK(number < KB_ENTRY_COUNT, "a portable library can register at most ", KB_ENTRY_COUNT, " kernels");
     std::string whole_name = name.find("::") == std::string::npos ? name_space_ + "::" + name : name;
-    registered[number] = new Registered{whole_name, kernel, key_ == DispatchKey::CPU || key_ == DispatchKey::CUDA};
+    registered[number] = new Registered{whole_name, kernel};
     auto entry = reinterpret_cast<void (*)(Boxed*, uint64_t, uint64_t)>(kb_kernel_entries + number * KB_ENTRY_BYTES);
-    require(torch_library_impl(static_cast<TorchLibraryHandle>(handle_), name.c_str(), entry, TORCH_ABI_VERSION),
-            "register a kernel");
+    require(torch_library_impl, static_cast<TorchLibraryHandle>(handle_), name.c_str(), entry, TORCH_ABI_VERSION);
     return *this;
 }
 

@@ -2,14 +2,12 @@
 //
 // A call goes through the stable ABI's dispatcher if it can. It goes through Python's `torch.ops` if it has a Scalar,
 // which that ABI cannot pass; if the running torch has another schema for it; or if it failed, since only Python gives
-// the exception with its type and its words.
+// the exception with its type. A dispatch mode must see even a failing call once, so its calls go there at once.
 #include "internal.h"
 
 namespace kb::portable {
 
 using Kind = Argument::Kind;
-
-thread_local bool is_below_modes = false;
 
 // Boxed values.
 
@@ -17,7 +15,7 @@ Boxed box_optional(Boxed value) {
     // Before 2.13, torch took the box to come from `new`.
     static auto* const allocate = find_in_torch<AOTITorchError(Boxed**)>("torch_new_stable_ivalue");
     Boxed* place = allocate ? nullptr : new Boxed;
-    if (allocate) require(allocate(&place), "allocate an optional value");
+    if (allocate) require(allocate, &place);
     *place = value;
     return reinterpret_cast<Boxed>(place);
 }
@@ -37,7 +35,7 @@ Boxed unbox_optional(Boxed optional) {
 template <class Item>
 static Boxed box_each(size_t count, Item item) {
     StableListHandle list;
-    require(torch_new_list_reserve_size(count, &list), "allocate a list");
+    require(torch_new_list_reserve_size, count, &list);
     for (size_t i = 0; i < count; i++) torch_list_push_back(list, item(i));
     return reinterpret_cast<Boxed>(list);
 }
@@ -77,7 +75,7 @@ at::Tensor unbox_tensor(Boxed boxed) {
 
 static Boxed box_tensor(at::Tensor tensor) {
     AtenTensorHandle handle = tensor.release_handle();
-    if (!handle) require(aoti_torch_new_uninitialized_tensor(&handle), "make an undefined tensor");
+    if (!handle) require(aoti_torch_new_uninitialized_tensor, &handle);
     return reinterpret_cast<Boxed>(handle);
 }
 
@@ -100,7 +98,7 @@ static Boxed box_value(const Argument& argument) {
                 return bits;
             });
         case Kind::Text:
-            require(torch_new_string_handle(pointee<char>(argument), argument.bits, &text), "allocate a string");
+            require(torch_new_string_handle, pointee<char>(argument), argument.bits, &text);
             return reinterpret_cast<Boxed>(text);
         default: return argument.bits;
     }
@@ -119,6 +117,23 @@ std::string numbered(std::initializer_list<std::string> types) {
         position++;
     }
     return text;
+}
+
+// Who is looking. These names of libtorch's are private, and without them every call is taken to be watched.
+
+// Whether a dispatch mode, a transform or a tracer may be at work in this thread.
+static bool is_traced(uint64_t harmless_keys) {
+    static thread_local const uint64_t* const switched_keys =
+        static_cast<uint64_t*>(find_in_torch("_ZN3c104impl26raw_local_dispatch_key_setE"));
+    return !switched_keys || (*switched_keys & ~harmless_keys);
+}
+
+// Whether a profiler would see a shortcut's operators, or torch would fill the memory that it hands out.
+static bool shortcuts_would_show() {
+    static auto* const has_callbacks = find_in_torch<bool()>("_ZN2at12hasCallbacksEv");
+    static auto* const context = find_in_torch<void*()>("_ZN2at13globalContextEv");
+    static auto* const is_deterministic = find_in_torch<bool(void*)>("_ZNK2at7Context23deterministicAlgorithmsEv");
+    return !has_callbacks || !context || !is_deterministic || has_callbacks() || is_deterministic(context());
 }
 
 // Shortcuts for the commonest operators. Each returns false to leave the call to the dispatcher.
@@ -144,11 +159,10 @@ struct Options {
 
 static bool allocate(c10::IntArrayRef sizes, int32_t dtype, c10::Device device, Boxed* result) {
     int64_t strides[8];
-    // On the CPU, torch's function passes the dispatcher by, which a tracer would notice.
-    if (sizes.size() > std::size(strides) || (device.is_cpu() && !is_below_modes)) return false;
+    if (sizes.size() > std::size(strides)) return false;
     fill_contiguous_strides(sizes, strides);
-    return !aoti_torch_empty_strided(sizes.size(), sizes.data(), strides, dtype, static_cast<int32_t>(device.type()),
-                                     device.index(), reinterpret_cast<AtenTensorHandle*>(result));
+    return attempt(aoti_torch_empty_strided, sizes.size(), sizes.data(), strides, dtype,
+                   static_cast<int32_t>(device.type()), device.index(), reinterpret_cast<AtenTensorHandle*>(result));
 }
 
 static bool quick_empty(const Argument* arguments, Boxed* results) {
@@ -167,9 +181,9 @@ static bool quick_full(const Argument* arguments, Boxed* results) {
     Options options(arguments + 2);
     int32_t device_type = static_cast<int32_t>(options.device.type());
     return options.is_plain && is_double(value) &&
-           !aoti_torch_aten_full(pointee<int64_t>(arguments[0]), arguments[0].bits, value.toDouble(), &options.dtype,
-                                 nullptr, &device_type, options.device.index(), nullptr,
-                                 reinterpret_cast<AtenTensorHandle*>(results));
+           attempt(aoti_torch_aten_full, pointee<int64_t>(arguments[0]), arguments[0].bits, value.toDouble(),
+                   &options.dtype, nullptr, &device_type, options.device.index(), nullptr,
+                   reinterpret_cast<AtenTensorHandle*>(results));
 }
 
 // As in libtorch, this is `empty` and then `zero_`. That takes less time than boxing the arguments of `zeros`.
@@ -178,7 +192,7 @@ static bool quick_zeros(const Argument* arguments, Boxed* results) {
     c10::IntArrayRef sizes(pointee<int64_t>(arguments[0]), arguments[0].bits);
     if (!options.is_plain || !allocate(sizes, options.dtype, options.device, results)) return false;
     auto made = reinterpret_cast<AtenTensorHandle>(results[0]);
-    if (!aoti_torch_zero_(made)) return true;
+    if (attempt(aoti_torch_zero_, made)) return true;
     aoti_torch_delete_tensor_object(made);
     return false;
 }
@@ -187,7 +201,8 @@ static bool quick_fill(const Argument* arguments, Boxed* results) {
     const at::Tensor& tensor = *pointee<at::Tensor>(arguments[0]);
     const c10::Scalar& value = *pointee<c10::Scalar>(arguments[1]);
     results[0] = 0;
-    return tensor.defined() && is_double(value) && !aoti_torch_aten_fill__Scalar(tensor.handle(), value.toDouble());
+    return tensor.defined() && is_double(value) &&
+           attempt(aoti_torch_aten_fill__Scalar, tensor.handle(), value.toDouble());
 }
 
 static Shortcut* shortcut_for(std::string_view name) {
@@ -205,6 +220,7 @@ struct Route {
     PyObject* in_python;
     bool has_same_schema, writes;
     Shortcut* shortcut;
+    uint64_t harmless_keys;
 };
 
 static const Route& route_of(Operator& op) {
@@ -219,6 +235,7 @@ static const Route& route_of(Operator& op) {
         py::object found = bridge("find_operator")(name, route->overload, op.parameters, op.result_count);
         route->in_python = py::object(found[0]).release().ptr();
         route->has_same_schema = found[1].cast<bool>();
+        route->harmless_keys = bridge("HARMLESS_KEYS").cast<uint64_t>();
     });
     __atomic_store_n(&op.route, route.get(), __ATOMIC_RELEASE);
     return *route.release();
@@ -264,7 +281,7 @@ static Boxed box_python(py::handle value) {
 static void call_in_python(const Operator& op, const Route& route, const Argument* arguments, size_t count,
                            Boxed* results) {
     in_python([&] {
-        PyErr_Clear();  // a dispatch mode that raised in the first attempt may have left its exception
+        PyErr_Clear();  // a tensor subclass that raised in the first attempt may have left its exception
         py::tuple values(count);
         for (size_t i = 0; i < count; i++) PyTuple_SetItem(values.ptr(), i, to_python(arguments[i]).release().ptr());
         py::object result = py::detail::own(PyObject_Call(route.in_python, values.ptr(), nullptr));
@@ -281,15 +298,18 @@ static bool call_dispatcher(const Operator& op, const Route& route, const Argume
         if (arguments[i].kind == Kind::Scalar) return false;
     }
     for (size_t i = 0; i < count; i++) stack[i] = box(arguments[i]);
-    if (torch_call_dispatcher(route.name.c_str(), route.overload.c_str(), stack, TORCH_ABI_VERSION)) return false;
+    if (!attempt(torch_call_dispatcher, route.name.c_str(), route.overload.c_str(), stack, TORCH_ABI_VERSION))
+        return false;
     std::copy_n(stack, op.result_count, results);
     return true;
 }
 
 void call(Operator& op, const Argument* arguments, size_t count, Boxed* results) {
     const Route& route = route_of(op);
-    if (route.shortcut && route.shortcut(arguments, results)) return;
-    if (!call_dispatcher(op, route, arguments, count, results)) call_in_python(op, route, arguments, count, results);
+    bool is_plain = !is_traced(route.harmless_keys);
+    if (is_plain && route.shortcut && !shortcuts_would_show() && route.shortcut(arguments, results)) return;
+    if (!is_plain || !call_dispatcher(op, route, arguments, count, results))
+        call_in_python(op, route, arguments, count, results);
     if (route.writes) forget_shapes();
 }
 

@@ -12,7 +12,7 @@ namespace at {
 using namespace kb::portable;
 
 Tensor::Tensor(const Tensor& other) {
-    if (other.handle_) require(aoti_torch_new_tensor_handle(other.handle_, &handle_), "copy a tensor");
+    if (other.handle_) require(aoti_torch_new_tensor_handle, other.handle_, &handle_);
 }
 
 void Tensor::reset() noexcept {
@@ -33,9 +33,9 @@ void Tensor::fetch_shape() const {
     static const int64_t undefined_size = 0;
     int64_t *sizes = const_cast<int64_t*>(&undefined_size), rank = 1, numel = 0;
     if (handle_) {
-        require(aoti_torch_get_sizes(handle_, &sizes) || aoti_torch_get_dim(handle_, &rank) ||
-                    aoti_torch_get_numel(handle_, &numel),
-                "read a tensor's sizes");
+        require(aoti_torch_get_sizes, handle_, &sizes);
+        require(aoti_torch_get_dim, handle_, &rank);
+        require(aoti_torch_get_numel, handle_, &numel);
     }
     sizes_ = sizes;
     rank_ = rank;
@@ -46,13 +46,13 @@ void Tensor::fetch_shape() const {
 IntArrayRef Tensor::strides() const {
     TORCH_CHECK(handle_, "strides() called on an undefined Tensor");
     int64_t* strides;
-    require(aoti_torch_get_strides(handle_, &strides), "read a tensor's strides");
+    require(aoti_torch_get_strides, handle_, &strides);
     return IntArrayRef(strides, sizes().size());
 }
 
 int64_t Tensor::storage_offset() const {
     int64_t offset = 0;
-    if (handle_) require(aoti_torch_get_storage_offset(handle_, &offset), "read a tensor's offset");
+    if (handle_) require(aoti_torch_get_storage_offset, handle_, &offset);
     return offset;
 }
 
@@ -79,7 +79,7 @@ bool Tensor::is_contiguous(MemoryFormat format) const {
         return !order.empty() && is_dense_in_order(*this, order);
     }
     bool answer = true;
-    if (handle_) require(aoti_torch_is_contiguous(handle_, &answer), "tell whether a tensor is contiguous");
+    if (handle_) require(aoti_torch_is_contiguous, handle_, &answer);
     return answer;
 }
 
@@ -113,43 +113,43 @@ MemoryFormat Tensor::suggest_memory_format() const {
 // The stable ABI's codes for dtypes, layouts and devices are the enums' values, which saved files also hold.
 ScalarType Tensor::scalar_type() const {
     int32_t code = static_cast<int32_t>(ScalarType::Undefined);
-    if (handle_) require(aoti_torch_get_dtype(handle_, &code), "read a tensor's dtype");
+    if (handle_) require(aoti_torch_get_dtype, handle_, &code);
     return static_cast<ScalarType>(code);
 }
 
 Device Tensor::device() const {
     TORCH_CHECK(handle_, "tensor does not have a device");
     int32_t type, index;
-    require(aoti_torch_get_device_type(handle_, &type) || aoti_torch_get_device_index(handle_, &index),
-            "read a tensor's device");
+    require(aoti_torch_get_device_type, handle_, &type);
+    require(aoti_torch_get_device_index, handle_, &index);
     return Device(static_cast<DeviceType>(type), static_cast<DeviceIndex>(index));
 }
 
 Layout Tensor::layout() const {
     int32_t code = static_cast<int32_t>(kStrided);
-    if (handle_) require(aoti_torch_get_layout(handle_, &code), "read a tensor's layout");
+    if (handle_) require(aoti_torch_get_layout, handle_, &code);
     return static_cast<Layout>(code);
 }
 
-TensorOptions Tensor::options() const { return TensorOptions(scalar_type()).device(device()).layout(layout()); }
+TensorOptions Tensor::options() const { return TensorOptions(scalar_type(), device(), layout()); }
 
 void* Tensor::mutable_data_ptr() const {
     TORCH_CHECK(handle_, "Cannot access data pointer of Tensor that doesn't have storage");
     void* data;
-    require(torch_get_mutable_data_ptr(handle_, &data), "access the data of this tensor");
+    require(torch_get_mutable_data_ptr, handle_, &data);
     return data;
 }
 
 const void* Tensor::const_data_ptr() const {
     TORCH_CHECK(handle_, "Cannot access data pointer of Tensor that doesn't have storage");
     const void* data;
-    require(torch_get_const_data_ptr(handle_, &data), "access the data of this tensor");
+    require(torch_get_const_data_ptr, handle_, &data);
     return data;
 }
 
 void Tensor::require_type(ScalarType type) const {
     ScalarType own = scalar_type();
-    TORCH_CHECK(toUnderlying(own) == type || own == type, "expected scalar type ", type, " but found ", own);
+    TORCH_CHECK(own == type || toUnderlying(own) == type, "expected scalar type ", type, " but found ", own);
 }
 
 void Tensor::require_rank(size_t rank) const {
@@ -161,8 +161,8 @@ Scalar Tensor::item() const {
     if (numel() == 1 && (is_cpu() || is_cuda())) {
         double real;
         int64_t integer;
-        if (isFloatingType(type) && !aoti_torch_item_float64(handle_, &real)) return real;
-        if (isIntegralType(type, true) && type != kUInt64 && !aoti_torch_item_int64(handle_, &integer))
+        if (isFloatingType(type) && attempt(aoti_torch_item_float64, handle_, &real)) return real;
+        if (isIntegralType(type, true) && type != kUInt64 && attempt(aoti_torch_item_int64, handle_, &integer))
             return type == kBool ? Scalar(integer != 0) : Scalar(integer);
     }
     return in_python([&] { return bridge("item")(*this).cast<Scalar>(); });
@@ -183,7 +183,7 @@ Tensor Tensor::data() const { return use<Tensor>(*this, "data"); }
 
 const Tensor& Tensor::set_requires_grad(bool wanted) const {
     TORCH_CHECK(handle_, "cannot call set_requires_grad() on undefined tensor");
-    require(torch_set_requires_grad(handle_, wanted), "set requires_grad");
+    require(torch_set_requires_grad, handle_, wanted);
     return *this;
 }
 

@@ -65,7 +65,7 @@ std::ostream& operator<<(std::ostream& out, MemoryFormat format) {
 Device::Device(const std::string& name) {
     uint32_t type;
     int32_t index;
-    require(torch_parse_device_string(name.c_str(), &type, &index), "read the name of a device");
+    require(torch_parse_device_string, name.c_str(), &type, &index);
     type_ = static_cast<DeviceType>(type);
     index_ = static_cast<DeviceIndex>(index);
 }

@@ -6,7 +6,6 @@
 struct AtenTensorOpaque;
 
 namespace at {
-class Tensor;
 using TensorList = ArrayRef<Tensor>;
 }  // namespace at
 

@@ -90,8 +90,17 @@ constexpr int64_t GRAIN_SIZE = 32768;
 
 inline int64_t divup(int64_t dividend, int64_t divisor) { return (dividend + divisor - 1) / divisor; }
 
+// As in libtorch, these loops have one thread unless their source is compiled with OpenMP.
+#ifdef _OPENMP
+constexpr bool kb_has_threads = true;
+#else
+constexpr bool kb_has_threads = false;
+#endif
+
 template <class Work>
 void parallel_for(int64_t begin, int64_t end, int64_t grain, const Work& work) {
+    if (begin >= end) return;
+    if (!kb_has_threads || end - begin <= grain) return void(work(begin, end));
     auto run = [](int64_t first, int64_t last, const void* context) {
         (*static_cast<const Work*>(context))(first, last);
     };
@@ -102,7 +111,7 @@ template <class T, class Work, class Combine>
 T parallel_reduce(int64_t begin, int64_t end, int64_t grain, const T identity, const Work& work,
                   const Combine& combine) {
     if (begin >= end) return identity;
-    if (end - begin <= grain || get_num_threads() == 1) return work(begin, end, identity);
+    if (!kb_has_threads || end - begin <= grain || get_num_threads() == 1) return work(begin, end, identity);
     // The wrapper keeps `bool` results out of the packed vector, whose elements threads could not write apart.
     struct Part {
         T value;

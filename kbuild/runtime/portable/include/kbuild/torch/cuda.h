@@ -64,6 +64,8 @@ inline DeviceIndex current_device() {
 }
 
 inline void set_device(DeviceIndex device) { C10_CUDA_CHECK(cudaSetDevice(device)); }
+inline cudaError_t SetDevice(DeviceIndex device) { return cudaSetDevice(device); }
+inline cudaError_t MaybeSetDevice(DeviceIndex device) { return cudaSetDevice(device); }
 inline void device_synchronize() { C10_CUDA_CHECK(cudaDeviceSynchronize()); }
 
 class CUDAGuard {

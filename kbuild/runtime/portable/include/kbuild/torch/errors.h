@@ -96,10 +96,13 @@ struct FailedComparison {
 }  // namespace kb::portable
 
 // These are bare `if` statements, as torch's are: many sources leave out the semicolon after them.
-#define KB_CHECK(kind, condition, ...)                                                                   \
-    if (__builtin_expect(!(condition), 0)) {                                                             \
-        ::kb::portable::fail_check(::kb::portable::ErrorKind::kind,                                      \
-                                   "Expected " #condition " to be true, but got false.", ##__VA_ARGS__); \
+#define KB_CHECK(kind, condition, ...)                                                                         \
+    if (__builtin_expect(!(condition), 0)) {                                                                   \
+        ::kb::portable::fail_check(::kb::portable::ErrorKind::kind,                                            \
+                                   "Expected " #condition " to be true, but got false.  (Could this error "    \
+                                   "message be improved?  If so, please report an enhancement request to "     \
+                                   "PyTorch.)",                                                                \
+                                   ##__VA_ARGS__);                                                             \
     }
 #define TORCH_CHECK(condition, ...) KB_CHECK(Runtime, condition, ##__VA_ARGS__)
 #define TORCH_CHECK_VALUE(condition, ...) KB_CHECK(Value, condition, ##__VA_ARGS__)
@@ -108,9 +111,11 @@ struct FailedComparison {
 #define TORCH_CHECK_NOT_IMPLEMENTED(condition, ...) KB_CHECK(NotImplemented, condition, ##__VA_ARGS__)
 #define TORCH_CHECK_ARG(condition, position, ...) \
     TORCH_CHECK(condition, "invalid argument ", position, ": ", __VA_ARGS__)
-#define TORCH_INTERNAL_ASSERT(condition, ...) \
-    TORCH_CHECK(condition,                    \
-                #condition " INTERNAL ASSERT FAILED at " __FILE__ ":" C10_STRINGIZE(__LINE__) ". ", ##__VA_ARGS__)
+#define TORCH_INTERNAL_ASSERT(condition, ...)                                                                \
+    TORCH_CHECK(condition,                                                                                   \
+                #condition " INTERNAL ASSERT FAILED at " C10_STRINGIZE(__FILE__) ":" C10_STRINGIZE(__LINE__) \
+                ", please report a bug to PyTorch. ",                                                        \
+                ##__VA_ARGS__)
 #ifdef NDEBUG
 #define TORCH_INTERNAL_ASSERT_DEBUG_ONLY(...) \
     while (false) TORCH_INTERNAL_ASSERT(__VA_ARGS__)

@@ -9,6 +9,10 @@
 
 #include <limits>
 
+namespace at {
+class Tensor;
+}
+
 namespace kb::portable {
 template <class T>
 constexpr bool is_complex = false;
@@ -215,6 +219,9 @@ struct TensorOptions {
     std::optional<MemoryFormat> memory_format_opt() const { return memory_format_; }
 
   private:
+    friend class at::Tensor;
+    TensorOptions(ScalarType type, Device device, Layout layout) : dtype_(type), device_(device), layout_(layout) {}
+
     std::optional<ScalarType> dtype_;
     std::optional<Device> device_;
     std::optional<Layout> layout_;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -31,6 +32,7 @@ rule step
   generator = 1
 """
 _DONE = b"kbuild-step-done "
+_NVCC_INCLUDE = re.compile(r'(?<!\S)(?<!-Xcompiler )(?:-include|--pre-include)[=\s]+(?:"[^"]*"|\S+)')
 _NOTHING = r"printf '!<arch>\n'"  # an empty archive, which every linker takes in place of an object
 
 
@@ -47,10 +49,7 @@ def run(folder: Path, steps: Sequence[Step], jobs: Jobs, lock: int) -> Iterator[
     """Runs the steps, and yields each as it ends, with its exit status."""
     write_atomically(folder / "build.ninja", os.fsencode(_ninja_text(steps, jobs)))
     (folder / ".ninja_log").unlink(missing_ok=True)
-    # A launcher hands its environment to servers, which have no use for the index's password.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("TWINE_")}
-    if not is_plain(environment.get("TMPDIR") or "/tmp"):
-        environment["TMPDIR"] = "."
+    environment = _compilers_environment()
     # ninja ignores the jobserver when it is given -j, so there a pool sets the limit.
     environment["MAKEFLAGS"] = f"-j --jobserver-auth=fifo:{jobs.jobserver}" if jobs.jobserver else ""
     limit = [] if jobs.jobserver else ["-j", str(jobs.most)]
@@ -75,6 +74,19 @@ def run(folder: Path, steps: Sequence[Step], jobs: Jobs, lock: int) -> Iterator[
             raise
     if process.returncode and not failed:
         raise error(f"ninja stopped with status {process.returncode}: {''.join(other_lines[-5:]).strip()}")
+
+
+def _compilers_environment() -> dict[str, str]:
+    # A launcher hands its environment to servers, which have no use for the index's password.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TWINE_")}
+    if not is_plain(environment.get("TMPDIR") or "/tmp"):
+        environment["TMPDIR"] = "."
+    # nvcc gets its source as an `-include`, so one that came later would be read after the source.
+    appended = environment.get("NVCC_APPEND_FLAGS", "")
+    if includes := _NVCC_INCLUDE.findall(appended):
+        environment["NVCC_PREPEND_FLAGS"] = " ".join([environment.get("NVCC_PREPEND_FLAGS", ""), *includes])
+        environment["NVCC_APPEND_FLAGS"] = _NVCC_INCLUDE.sub("", appended)
+    return environment
 
 
 def _ninja_text(steps: Sequence[Step], jobs: Jobs) -> str:

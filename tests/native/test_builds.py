@@ -82,8 +82,11 @@ def test_one_source_in_two_modules_for_two_architectures(empty):
     manifest = "".join(
         module.format(*pair) + entry_point("fill", module=pair[0]) for pair in [("a", "int"), ("b", "float")]
     )
-    empty.write({"kbuild.toml": PACKAGE + manifest, "op.cu": "__global__ void fill(T* y) {\nint spare;\n y[0] = 1; }"})
-    said = empty.run("build", "--arch", "9.0a", "--arch", "12.0+PTX", "-j", "8").stderr
+    source = "__global__ void fill(T* y) {\nint spare;\n y[0] = one; }"
+    empty.write({"kbuild.toml": PACKAGE + manifest, "op.cu": source, "one.h": "constexpr int one = JUST_ONE;"})
+    # The source needs both of these flags, and the header must come before it, once.
+    appended = f"-include {empty.root / 'one.h'} -DJUST_ONE=1"
+    said = empty.run("build", "--arch", "9.0a", "--arch", "12.0+PTX", "-j", "8", NVCC_APPEND_FLAGS=appended).stderr
     assert said.count('variable "spare" was declared but never referenced') == 1
     assert "op.cu:2:1" in said
     assert "--threads 2" in (empty.root / ".kbuild/build.ninja").read_text()

@@ -1,4 +1,7 @@
-"""Extensions written for setup.py. torch's headers are compiled once, into the cache."""
+"""Extensions under the torch ABI, whose headers are compiled once, into the cache.
+
+They use the lightest of those headers. test_portable.py builds a source with the heavy ones.
+"""
 
 import shutil
 import subprocess
@@ -50,7 +53,7 @@ OUTSIDE = {
         sources = ["operators.cpp"]
         """,
     "outside/__init__.py": "from outside_core import answer",
-    "common.h": "#pragma once\n#include <torch/library.h>\n#include <pybind11/pybind11.h>\n",
+    "common.h": "#pragma once\n#include <torch/csrc/stable/library.h>\n",
     "core.cpp": """
         #include <Python.h>
         static PyObject* answer(PyObject*, PyObject*) { return PyLong_FromLong(42); }
@@ -60,7 +63,10 @@ OUTSIDE = {
         """,
     "operators.cpp": """
         #include "common.h"
-        TORCH_LIBRARY(outside, library) { library.def("answer() -> int", [] { return int64_t(43); }); }
+        STABLE_TORCH_LIBRARY(outside, library) { library.def("answer() -> int"); }
+        STABLE_TORCH_LIBRARY_IMPL(outside, CompositeExplicitAutograd, library) {
+            library.impl("answer", [](StableIValue* stack, uint64_t, uint64_t) { stack[0] = 43; });
+        }
         """,
 }
 
@@ -76,7 +82,7 @@ def test_extensions_build_unchanged_and_share_precompiled_headers(tmp_path, arch
     assert PRECOMPILE not in ran
     assert not any("runtime: compile" in name for name in ran)
     (listing,) = outside.root.glob(".kbuild/modules/*/operators_*.o.d")
-    assert "ATen/core" not in listing.read_text()  # so gcc did take the precompiled form
+    assert "headeronly" not in listing.read_text()  # so gcc did take the precompiled form
 
     for project in (legacy, outside):
         with zipfile.ZipFile(project.wheel) as wheel:
@@ -85,5 +91,5 @@ def test_extensions_build_unchanged_and_share_precompiled_headers(tmp_path, arch
 
     # gcc would take the precompiled form without looking for the headers.
     outside.write({"kbuild.toml": OUTSIDE["kbuild.toml"] + 'include-dirs = ["in"]', "in/other.h": ""}).build(*arch)
-    outside.write({"in/torch/library.h": "#error is hidden\n#include <stop>"})
+    outside.write({"in/torch/csrc/stable/library.h": "#error is hidden\n#include <stop>"})
     assert "is hidden" in outside.fail("build", *arch)

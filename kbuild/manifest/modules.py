@@ -102,7 +102,7 @@ def read_module(table: Node, package: str, root: Path, operators: set[str], feat
 
 def _uses(extension: Extension) -> Uses:
     if extension.abi == "torch":
-        return Uses(torch=True, libtorch=True, own_module=True, slow_headers=True)
+        return Uses(torch=True, libtorch=True, own_module=True)
     from kbuild.plan.source_scan import scan_sources
 
     native = extension.native.for_source(None)

@@ -46,7 +46,9 @@ class Uses(NamedTuple):
     torch: bool = False  # any header of torch's, pybind11's or Python's
     libtorch: bool = False  # one that is neither stable nor header-only
     own_module: bool = False  # they may define a Python module or operators
-    slow_headers: bool = False  # Thrust's complex numbers, or the larger of the standard headers
+    # The sources that may expect torch's headers to bring these, which are slow to read.
+    complex_numbers: frozenset[Path] = frozenset()
+    large_headers: frozenset[Path] = frozenset()  # of the standard library
 
 
 class PackagedHeaders(NamedTuple):

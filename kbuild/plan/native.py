@@ -24,7 +24,7 @@ from kbuild.engine.steps import Search, Step, tracking_flags
 from kbuild.plan import runtime_copy
 from kbuild.plan.compile_commands import CompileCommand
 from kbuild.plan.context import RUNTIME_SETTING, Context
-from kbuild.plan.extension import Extension, plain_name
+from kbuild.plan.extension import Extension, Native, plain_name
 from kbuild.plan.native_flags import NativeFlags
 from kbuild.plan.portable.steps import MISSING_HELP, portable_settings
 from kbuild.plan.precompiled import PrecompiledHeaders
@@ -48,7 +48,7 @@ class NativeSteps:
         folder = f"{extension.folder}/include_{digest_of(list(slang))[:8]}"
         self._generated_headers = [folder] if slang else []
         self.flags = NativeFlags(context, extension, self._generated_headers)  # for the link
-        self._flags_by_group = {self.flags.native: self.flags}
+        self._flags_by_kind: dict[tuple[Native, bool, bool], NativeFlags] = {}
         exported = {shown: self._export(shown, *translation) for shown, translation in slang.items()}
         self._exported = tuple(exported.values())
         self._files = _forwarders(folder, exported, [name for name, _ in extension.defines])
@@ -93,10 +93,12 @@ class NativeSteps:
         return os.path.relpath(source, self.context.workspace.root)
 
     def _flags_of(self, source: Path) -> NativeFlags:
-        settings = self.extension.native.for_source(source)
-        if settings not in self._flags_by_group:
-            self._flags_by_group[settings] = NativeFlags(self.context, self.extension, self._generated_headers, source)
-        return self._flags_by_group[settings]
+        """The source's flags, which it shares with others that are in the same groups and need the same headers."""
+        native = self.extension.native
+        kind = (native.for_source(source), source in native.uses.complex_numbers, source in native.uses.large_headers)
+        if kind not in self._flags_by_kind:
+            self._flags_by_kind[kind] = NativeFlags(self.context, self.extension, self._generated_headers, source)
+        return self._flags_by_kind[kind]
 
     def _unit(self, source: Path) -> str:
         return plain_name(self._shown(source))

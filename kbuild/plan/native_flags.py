@@ -38,8 +38,9 @@ class NativeFlags:
     def __init__(
         self, context: Context, extension: Extension, generated_headers: Sequence[str], source: Path | None = None
     ) -> None:
-        """The flags for the groups that `source` is in; or with none, for the link."""
+        """The flags for `source`; or with none, for the link."""
         self.context, self.extension, self.native = context, extension, extension.native.for_source(source)
+        self._source = source
         self.uses_torch, self.is_pinned = extension.needs_torch, extension.abi == "torch"
         self.include_dirs = (*extension.include_dirs, *self.native.include_dirs)
         self.searched = [*map(context.reach, (*self.include_dirs, *self._packaged_folders())), *generated_headers]
@@ -107,8 +108,10 @@ class NativeFlags:
         wanted = {"TORCH_TARGET_VERSION": portable.target_version(self.extension.oldest_torch)}
         if not FREE_THREADED:
             wanted["Py_LIMITED_API"] = LIMITED_API
-        if not self.native.uses.slow_headers:
-            wanted["C10_LEAN_HEADERS"] = "1"
+        if self._source not in self.native.uses.complex_numbers:
+            wanted["C10_WITHOUT_THRUST"] = "1"
+        if self._source not in self.native.uses.large_headers:
+            wanted["C10_WITHOUT_LARGE_HEADERS"] = "1"
         own = dict(self.extension.defines + self.native.defines)
         return [(name, value) for name, value in wanted.items() if name not in own]
 

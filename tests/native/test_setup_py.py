@@ -10,7 +10,9 @@ from project.scratch import PACKAGE, clean_venv, environment, offline
 
 from kbuild.diagnostics import UserError
 from kbuild.manifest.project import read_project
+from kbuild.package.setup_py.metadata import package_tables
 from kbuild.plan.conditions import Choices
+from kbuild.plan.source_scan import scan_sources
 from kbuild.runtime.glue.hand_written import require_torch
 
 # A module with none of torch's headers builds in a moment.
@@ -208,6 +210,26 @@ def test_a_manifest_from_setup_py_builds_and_installs(empty, tmp_path):
     subprocess.run(develop, env=offline(PYTHONPATH=environment()["PYTHONPATH"]), check=True)
     empty.write({"lib/second/__init__.py": "name = 'edited'"})
     subprocess.run([python, "-c", USES.replace('"second"', '"edited"')], cwd=tmp_path, env=offline(), check=True)
+
+
+def test_setup_py_gives_what_pyproject_leaves_dynamic(empty):
+    project = '[project]\nname = "a"\ndescription = "static"\ndynamic = ["version", "dependencies"]'
+    empty.write({"pyproject.toml": project, "setup.py": ""})
+    arguments = {"version": "1.5", "install_requires": ["numpy"], "description": "unused"}
+    tables = package_tables(empty.root, arguments, ["a._C"], notes := [])
+    assert tables["package"] == {"name": "a", "description": "static", "version": "1.5", "dependencies": ["numpy"]}
+    assert "leaves dependencies, version to setup.py" in notes[0]
+
+
+def test_only_a_source_that_may_want_them_gets_the_slow_headers(empty):
+    sources = {
+        "plain.cu": "#include <torch/types.h>\n#include <fstream>",
+        "sorts.cu": '#include "outer.h"',
+        "times.cpp": "auto began = std::chrono::steady_clock::now();",
+    }
+    empty.write({**sources, "outer.h": '#include "inner.h"', "inner.h": '#include "outer.h"\nusing thrust::sort;'})
+    uses = scan_sources([empty.root / name for name in sources], [])
+    assert (uses.complex_numbers, uses.large_headers) == ({empty.root / "sorts.cu"}, {empty.root / "times.cpp"})
 
 
 def test_a_python_package_under_another_name_is_not_silently_left_out(empty):

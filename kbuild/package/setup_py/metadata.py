@@ -39,9 +39,13 @@ def package_tables(root: Path, arguments: Table, extensions: Sequence[str], note
     version = {} if project and "version" in project else _version_source(root, arguments, list(places.values()))
     if project is None:
         return {"package": _package(root, name, arguments, not version, notes), "version": version, "python": python}
-    for key in sorted(set(project.get("dynamic", ())) - ({"version"} if version else set())):
-        notes.append(f"`{key}` is dynamic in {PYPROJECT}: give it its value there")
-    return {"version": version, "python": python}
+    dynamic = set(project.get("dynamic", ())) - ({"version"} if version else set())
+    if not dynamic:
+        return {"version": version, "python": python}
+    notes.append(f"{PYPROJECT} leaves {', '.join(sorted(dynamic))} to setup.py, so [package] stands in for [project]")
+    given = {key: value for key, value in _package(root, name, arguments, True, notes).items() if key in dynamic}
+    static = {key: value for key, value in project.items() if key != "dynamic"}
+    return {"package": static | given, "version": version, "python": python}
 
 
 def _pyproject(root: Path) -> Table:

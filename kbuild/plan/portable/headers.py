@@ -89,7 +89,7 @@ def write_headers(folder: Path, torch: Torch) -> list[Path]:
     # The whole of this one would bring back the Thrust that scalar_types.h keeps out.
     whole = texts[_COMPLEX]
     texts[_COMPLEX] = (
-        f"#if defined(__CUDACC__) && defined(C10_LEAN_HEADERS)\n#include <{_SCALARS}>\n#else\n{whole}#endif\n"
+        f"#if defined(__CUDACC__) && defined(C10_WITHOUT_THRUST)\n#include <{_SCALARS}>\n#else\n{whole}#endif\n"
     )
     for name, text in texts.items():
         (include / name).parent.mkdir(parents=True, exist_ok=True)

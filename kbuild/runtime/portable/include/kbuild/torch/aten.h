@@ -29,8 +29,8 @@
 #include <unordered_set>
 #include <variant>
 
-// nvcc would spend a second on these. The build sets the macro if no source seems to want them.
-#if !defined(__CUDACC__) || !defined(C10_LEAN_HEADERS)
+// A compiler would spend a second on these. The build sets the macro unless the source seems to want them.
+#ifndef C10_WITHOUT_LARGE_HEADERS
 #include <chrono>
 #include <deque>
 #include <fstream>

@@ -2,8 +2,8 @@
 #pragma once
 
 // torch's complex numbers include Thrust's, which take nvcc longer than all the other headers together. The build sets
-// this macro if no source mentions either kind, and torch's header then converts to a type that is only declared.
-#if defined(__CUDACC__) && defined(C10_LEAN_HEADERS)
+// this macro if the source mentions neither kind, and torch's header then converts to a type that is only declared.
+#if defined(__CUDACC__) && defined(C10_WITHOUT_THRUST)
 #include <torch/headeronly/util/BFloat16.h>
 #include <torch/headeronly/util/Half.h>
 

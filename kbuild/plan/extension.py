@@ -49,6 +49,7 @@ class Uses(NamedTuple):
     # The sources that may expect torch's headers to bring these, which are slow to read.
     complex_numbers: frozenset[Path] = frozenset()
     large_headers: frozenset[Path] = frozenset()  # of the standard library
+    heavy: frozenset[Path] = frozenset()  # the sources that include a large library of templates
 
 
 class PackagedHeaders(NamedTuple):

@@ -21,6 +21,7 @@ _FROM_LARGE_HEADERS = re.compile(
     rb"(?<!<)(?:chrono|fstream)|_distribution|mt19937|random_(?:device|engine)|set(?:w|fill|precision)\b"
     rb"|std::(?:deque|list|queue|priority_queue|stack|thread|this_thread)|namespace std\b"
 )
+_HEAVY_LIBRARY = re.compile(rb"(?:cub|thrust|cutlass|cute)/")
 
 
 class _File(NamedTuple):
@@ -41,6 +42,7 @@ def scan_sources(sources: Sequence[Path], include_dirs: Sequence[str]) -> Uses:
         own_module=any(_MODULE.search(file.text) for file in files.values()),
         complex_numbers=frozenset(sources) & _mentioning(_COMPLEX_NUMBERS, files),
         large_headers=frozenset(sources) & _mentioning(_FROM_LARGE_HEADERS, files),
+        heavy=frozenset(sources) & _mentioning(_HEAVY_LIBRARY, files),
     )
 
 

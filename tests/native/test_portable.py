@@ -221,6 +221,13 @@ def test_a_failure_is_not_printed_too(portable, capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.parametrize("level", [0, 1])
+def test_it_logs_as_libtorch_does(portable, pinned, capfd, level):
+    found, expected = ((m.log(level), re.sub(r"\d+ [\d:.]+", "", capfd.readouterr().err)) for m in (portable, pinned))
+    assert found == expected
+    assert "warned" in found[1]
+
+
 def test_a_loop_has_one_thread_without_openmp(on_cuda):
     assert on_cuda.parts_of_a_loop() == 1
 

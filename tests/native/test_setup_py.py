@@ -227,9 +227,10 @@ def test_only_a_source_that_may_want_them_gets_the_slow_headers(empty):
         "sorts.cu": '#include "outer.h"',
         "times.cpp": "auto began = std::chrono::steady_clock::now();",
     }
-    empty.write({**sources, "outer.h": '#include "inner.h"', "inner.h": '#include "outer.h"\nusing thrust::sort;'})
+    empty.write({**sources, "outer.h": '#include "inner.h"', "inner.h": '#include "outer.h"\n#include <thrust/sort.h>'})
     uses = scan_sources([empty.root / name for name in sources], [])
     assert (uses.complex_numbers, uses.large_headers) == ({empty.root / "sorts.cu"}, {empty.root / "times.cpp"})
+    assert uses.heavy == {empty.root / "sorts.cu"}
 
 
 def test_a_python_package_under_another_name_is_not_silently_left_out(empty):

@@ -39,7 +39,8 @@ _FORWARDED: dict[tuple[str, ...], str] = {
         c10/core/{DefaultDtype,Device,DeviceType,Layout,MemoryFormat,Scalar,ScalarType,TensorOptions}""",
     ("kbuild/torch/containers.h",): """ATen/{ArrayRef,DimVector,SmallVector,WrapDimUtils} c10/core/{WrapDimMinimal}
         c10/util/{ArrayRef,DimVector,MaybeOwned,Optional,OptionalArrayRef,SmallVector,accumulate,string_view}""",
-    ("kbuild/torch/errors.h",): "c10/util/{Exception,Logging,StringUtil}",
+    ("kbuild/torch/errors.h",): "c10/util/{Exception,StringUtil}",
+    ("kbuild/torch/errors.h", "kbuild/torch/logging.h"): "c10/util/{Logging}",
     (_CUDA,): "c10/cuda/{CUDACachingAllocator,CUDAException,CUDAFunctions,CUDAGuard,CUDAStream} ATen/cuda/{Exceptions}",
     _CUDA_CONTEXT: "ATen/cuda/{CUDAContext,CUDAContextLight,CUDAUtils}",
     (*_CUDA_CONTEXT, "ATen/cuda/Atomic.cuh", "ATen/ceil_div.h"): "ATen/cuda/{ApplyGridUtils.cuh,CUDAApplyUtils.cuh}",

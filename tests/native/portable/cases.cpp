@@ -353,6 +353,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
         py::call_guard<py::gil_scoped_release>());
     m.def("is_deterministic", [] { return at::globalContext().deterministicAlgorithms(); });
     m.def("allocated", allocated);
+    m.def("log", [](int level) {
+        int before = std::exchange(FLAGS_caffe2_log_level, level);
+        LOG(INFO) << "told " << 1;
+        LOG(WARNING) << "warned";
+        return std::exchange(FLAGS_caffe2_log_level, before) + before;
+    });
     m.def("released", twice, py::call_guard<py::gil_scoped_release>());
 
     m.def("int32", echo<int>).def("uint8", echo<uint8_t>).def("uint64", echo<uint64_t>).def("float32", echo<float>);

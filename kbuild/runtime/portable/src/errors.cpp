@@ -1,4 +1,4 @@
-// Exceptions on their way between C++, torch and Python.
+// Warnings, the log, and exceptions on their way between C++, torch and Python.
 #include "internal.h"
 
 namespace kb::portable {
@@ -18,6 +18,23 @@ void throw_as_its_kind(const Error& error) {
 
 void warn(const char* function, const char* file, uint32_t line, const std::string& message) {
     aoti_torch_warn(function, file, line, message.c_str());
+}
+
+int& log_level() {
+    static int own = LogLine::kb_WARNING;  // for a torch that lacks this private name
+    static void* const torchs = find_in_torch("FLAGS_caffe2_log_level");
+    return torchs ? *static_cast<int*>(torchs) : own;
+}
+
+LogLine::~LogLine() {
+    if (severity < log_level()) return;
+    timespec now;
+    tm local;
+    clock_gettime(CLOCK_REALTIME, &now);
+    localtime_r(&now.tv_sec, &local);
+    const char* slash = strrchr(file, '/');
+    fprintf(stderr, "[%c%d%02d %02d:%02d:%02d.%09ld %s:%d] %s\n", "IWE"[severity], local.tm_mon + 1, local.tm_mday,
+            local.tm_hour, local.tm_min, local.tm_sec, now.tv_nsec, slash ? slash + 1 : file, line, text.str().c_str());
 }
 
 using Reason = const char*();

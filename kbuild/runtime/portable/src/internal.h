@@ -10,6 +10,7 @@
 #include <kbuild/torch/context.h>
 #include <kbuild/torch/functions.h>
 #include <kbuild/torch/library.h>
+#include <kbuild/torch/logging.h>
 #include <torch/csrc/inductor/aoti_torch/generated/c_shim_aten.h>
 #include <torch/csrc/stable/c/shim.h>
 

@@ -8,6 +8,7 @@
 #include <kbuild/torch/context.h>
 #include <kbuild/torch/dispatch.h>
 #include <kbuild/torch/functions.h>
+#include <kbuild/torch/logging.h>
 #include <torch/headeronly/version.h>
 
 #include <algorithm>

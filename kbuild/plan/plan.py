@@ -59,7 +59,6 @@ def build_extensions(
         last |= {step.stem: step for step in links}
         if native:
             natives.append(native)
-    compiles = _slowest_first(compiles, extensions)
     if headers:
         from kbuild.plan.compile_commands import listing_step
 
@@ -78,13 +77,6 @@ def build_extensions(
         for label, own in by_module.items():
             remarks = [remark for step in own for remark in context.workspace.last_report(step).remarks]
             context.workspace.observer.optimised(label, remarks)
-
-
-def _slowest_first(compiles: list[Step], extensions: Sequence[Extension]) -> list[Step]:
-    """The steps, with those of hand-written CUDA first, so that no core waits at the end for one long compile."""
-    heavy = {str(source) for each in extensions for source in each.native.uses.heavy}
-    cuda = {str(source) for each in extensions for source in each.native.sources if source.suffix == ".cu"}
-    return sorted(compiles, key=lambda step: (heavy.isdisjoint(step.inputs), cuda.isdisjoint(step.inputs)))
 
 
 def _precompiled_headers(context: Context, extensions: Sequence[Extension]) -> PrecompiledHeaders | None:

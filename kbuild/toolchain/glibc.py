@@ -23,7 +23,10 @@ from kbuild.toolchain.stubs import Symbol, versioned_symbols, write_stub
 BASELINE = {"GLIBC": (2, 28), "GLIBCXX": (3, 4, 24), "CXXABI": (1, 3, 11), "GCC": (7, 0, 0)}
 
 _RETYPED = re.compile("totalorder|u?fromfp")  # their old versions have other signatures
-_STUBS = ("libstdc++.so.6", "libm.so.6", "libgcc_s.so.1", "libpthread.so.0", "libdl.so.2", "librt.so.1", "libc.so.6")
+_STUBS = (
+    *("libstdc++.so.6", "libm.so.6", "libmvec.so.1", "libgcc_s.so.1"),
+    *("libpthread.so.0", "libdl.so.2", "librt.so.1", "libc.so.6"),
+)
 # Where the baseline has the functions that later moved into libc.
 _OLD_HOMES = {
     "libpthread.so.0": re.compile(r"_*(pthread|sem|thrd|mtx|cnd|tss)_|call_once"),

@@ -24,19 +24,23 @@ def compiled(ran):
 
 def test_the_builders_glibc_stays_out_of_the_tag(empty):
     source = """
+        #include <cmath>
         #include <filesystem>
         #include <memory>
         #include <random>
         void fill(float* y) {
             auto count = std::make_shared<int>(std::stoi("2") + std::filesystem::exists("/"));
             y[0] = *count + std::random_device()() * 0;
+            // With -ffast-math, this loop calls glibc's library of vector functions.
+            for (int i = 1, end = y[0] * 3; i < end; i++) y[i] = std::exp(y[i]);
         }
         """
-    empty.write({"kbuild.toml": PACKAGE + '[modules.ops]\nsources = "a.cpp"\n' + entry_point("f", 'cpu = "fill"')})
+    module = '[modules.ops]\nsources = "a.cpp"\ncxx-flags = "-ffast-math"\n'
+    empty.write({"kbuild.toml": PACKAGE + module + entry_point("f", 'cpu = "fill"')})
     empty.write({"a.cpp": source}).build("--backend", "cpu")
     assert int(re.search(r"manylinux_2_(\d+)", empty.wheel.name)[1]) <= 28
-    empty.import_wheel().f(y := torch.zeros(1))
-    assert y.item() == 3
+    empty.import_wheel().f(y := torch.zeros(9))
+    assert y.tolist() == pytest.approx([3] + [1] * 8)
 
 
 def test_exactly_the_dependants_rebuild_in_a_mixed_module(tmp_path, arch):

@@ -97,6 +97,7 @@ class _Execution:
         errors: dict[str, list[Diagnostic]] = {step.stem: [] for step in steps}
         planned = {step.stem: step for step in steps}
         scheduled = [step._replace(inputs=self.inputs_of(step)) for step in steps]
+        scheduled.sort(key=lambda step: -step.weight)
         for ran, status in ninja.run(self.folder, scheduled, jobs, self.workspace.lock):
             step = planned[ran.stem]
             report = self._report(step)

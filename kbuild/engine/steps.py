@@ -35,6 +35,7 @@ class Step(NamedTuple):
     launcher: tuple[str, ...] = ()
     source: str | None = None  # a generated file: empty if there is nothing to compile; see `flags_file`
     parts: int = 1  # how many threads nvcc could use
+    weight: int = 0  # heavier steps start first, so that no core waits at the end for one long compile
     shared: bool = False  # its one output depends on no project, so the cache keeps it for all
     after: tuple[str, ...] = ()  # outputs that must be there first, but are inputs only if it reads them
     headers: Search | None = None  # those that it read are in its `depfile`, if it wrote one

@@ -129,6 +129,7 @@ class NativeSteps:
             tuple(command),
             files=partial(_encoded, {**self._files, **files}),
             launcher=context.launcher,
+            weight=(source.suffix == ".cu") + (source in self.extension.native.uses.heavy),
             after=self._exported,
             headers=search,
             help=MISSING_HELP if self.extension.is_portable else None,

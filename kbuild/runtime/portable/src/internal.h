@@ -37,7 +37,7 @@ struct Listening {
     static inline bool is_needed = false;
 };
 
-// Calls a function of the stable ABI, and tells whether it succeeded. Many only read a field, so this is inlined.
+// Calls a function of the stable ABI, and tells whether it succeeded.
 template <class Function, class... Values>
 C10_ALWAYS_INLINE bool attempt(Function* function, Values... values) {
     if (!Listening::is_needed) return function(values...) == AOTI_TORCH_SUCCESS;
@@ -51,6 +51,12 @@ C10_ALWAYS_INLINE bool attempt(Function* function, Values... values) {
 template <class Function, class... Values>
 C10_ALWAYS_INLINE void require(Function* function, Values... values) {
     if (!attempt(function, values...)) fail_in_torch();
+}
+
+// The same for a function that has no reason to fail. Most calls are of these, and listening would double their cost.
+template <class Function, class... Values>
+C10_ALWAYS_INLINE void expect(Function* function, Values... values) {
+    if (function(values...) != AOTI_TORCH_SUCCESS) fail_in_torch();
 }
 
 // A member of bridge.py. The caller holds the GIL.

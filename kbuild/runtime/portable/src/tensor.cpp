@@ -12,7 +12,7 @@ namespace at {
 using namespace kb::portable;
 
 Tensor::Tensor(const Tensor& other) {
-    if (other.handle_) require(aoti_torch_new_tensor_handle, other.handle_, &handle_);
+    if (other.handle_) expect(aoti_torch_new_tensor_handle, other.handle_, &handle_);
 }
 
 void Tensor::reset() noexcept {
@@ -34,8 +34,8 @@ void Tensor::fetch_shape() const {
     int64_t *sizes = const_cast<int64_t*>(&undefined_size), rank = 1, numel = 0;
     if (handle_) {
         require(aoti_torch_get_sizes, handle_, &sizes);
-        require(aoti_torch_get_dim, handle_, &rank);
-        require(aoti_torch_get_numel, handle_, &numel);
+        expect(aoti_torch_get_dim, handle_, &rank);
+        expect(aoti_torch_get_numel, handle_, &numel);
     }
     sizes_ = sizes;
     rank_ = rank;
@@ -113,21 +113,21 @@ MemoryFormat Tensor::suggest_memory_format() const {
 // The stable ABI's codes for dtypes, layouts and devices are the enums' values, which saved files also hold.
 ScalarType Tensor::scalar_type() const {
     int32_t code = static_cast<int32_t>(ScalarType::Undefined);
-    if (handle_) require(aoti_torch_get_dtype, handle_, &code);
+    if (handle_) expect(aoti_torch_get_dtype, handle_, &code);
     return static_cast<ScalarType>(code);
 }
 
 Device Tensor::device() const {
     TORCH_CHECK(handle_, "tensor does not have a device");
     int32_t type, index;
-    require(aoti_torch_get_device_type, handle_, &type);
-    require(aoti_torch_get_device_index, handle_, &index);
+    expect(aoti_torch_get_device_type, handle_, &type);
+    expect(aoti_torch_get_device_index, handle_, &index);
     return Device(static_cast<DeviceType>(type), static_cast<DeviceIndex>(index));
 }
 
 Layout Tensor::layout() const {
     int32_t code = static_cast<int32_t>(kStrided);
-    if (handle_) require(aoti_torch_get_layout, handle_, &code);
+    if (handle_) expect(aoti_torch_get_layout, handle_, &code);
     return static_cast<Layout>(code);
 }
 

@@ -15,6 +15,7 @@ import numpy as np  # noqa: F401 - likewise
 import pytest
 import torch
 from project.scratch import Scratch, environment
+from torch._subclasses import FakeTensorMode  # noqa: F401 - likewise
 from torch.utils._python_dispatch import TorchDispatchMode
 
 SOURCES = Path(__file__).with_name("portable")
@@ -72,6 +73,10 @@ class Subclass(torch.Tensor):
 
 
 class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         self.seen.append(str(function))
         return function(*args, **kwargs or {})
@@ -79,7 +84,6 @@ class Recorder(TorchDispatchMode):
 
 def dispatched(function, *arguments):
     with Recorder() as recorder:
-        recorder.seen = []
         function(*arguments)
     return recorder.seen
 
@@ -143,6 +147,7 @@ CASES = [
     *("dispatched(m.released, x)", "dispatched(ops.twice, x)", "m.in_threads(x.repeat(4, 1))"),
     *("dispatched(m.allocated, x)", "dispatched(m.allocated, x.long())", "dispatched_until_failure(m.fail, 9, x)"),
     *("profiled(m.allocated, x)", "deterministically(m.allocated, x.int())"),
+    *("under(FakeTensorMode(), m.listed).shape", "under(Recorder(), m.listed)"),
     *(f"m.total(x.{dtype}())" for dtype in ("float", "half", "bfloat16", "int", "bool", "cfloat")),
     *(f"m.items(torch.tensor({value}))" for value in ("2.5", "2**60 + 1", "True", "[[3]]", "1j", "float('inf')")),
     *(f"m.size({tensor}, {dim})" for tensor in ("x", "x[0, 0]") for dim in (0, -1, 2, -3)),

@@ -352,7 +352,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
         },
         py::call_guard<py::gil_scoped_release>());
     m.def("is_deterministic", [] { return at::globalContext().deterministicAlgorithms(); });
-    m.def("allocated", allocated);
+    m.def("allocated", allocated).def("listed", [] { return torch::tensor({{1.5, 2.0}, {3.0, 4.0}}); });
     m.def("log", [](int level) {
         int before = std::exchange(FLAGS_caffe2_log_level, level);
         LOG(INFO) << "told " << 1;

@@ -16,6 +16,11 @@ TensorData::TensorData(std::initializer_list<TensorData> rows) : sizes{static_ca
 }
 
 at::Tensor TensorData::to_tensor(c10::ScalarType natural, const c10::TensorOptions& options) const {
+    if (is_traced()) {  // its tensors may then have no memory to write to
+        at::Tensor made = at::empty(sizes, options.dtype(options.scalar_type_opt().value_or(natural)));
+        for (size_t i = 0; i < values.size(); i++) made.view({-1})[i].fill_(values[i]);
+        return made;
+    }
     bool is_complex = isComplexType(type), is_integer = isIntegralType(type, true);
     at::Tensor wide = at::empty(sizes, is_complex ? c10::kComplexDouble : is_integer ? c10::kLong : c10::kDouble);
     void* data = wide.data_ptr();

@@ -93,6 +93,9 @@ class WithoutGil {
 // Sets Python's exception from the C++ one that is being handled.
 void raise_in_python();
 
+// Whether a dispatch mode, a transform or a tracer may be at work in this thread.
+bool is_traced();
+
 void fill_contiguous_strides(c10::IntArrayRef sizes, int64_t* strides);
 
 }  // namespace kb::portable

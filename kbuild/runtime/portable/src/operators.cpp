@@ -121,8 +121,9 @@ std::string numbered(std::initializer_list<std::string> types) {
 
 // Who is looking. These names of libtorch's are private, and without them every call is taken to be watched.
 
-// Whether a dispatch mode, a transform or a tracer may be at work in this thread.
-static bool is_traced(uint64_t harmless_keys) {
+static std::atomic<uint64_t> harmless_keys;  // set with the first route
+
+bool is_traced() {
     static thread_local const uint64_t* const switched_keys =
         static_cast<uint64_t*>(find_in_torch("_ZN3c104impl26raw_local_dispatch_key_setE"));
     return !switched_keys || (*switched_keys & ~harmless_keys);
@@ -220,7 +221,6 @@ struct Route {
     PyObject* in_python;
     bool has_same_schema, writes;
     Shortcut* shortcut;
-    uint64_t harmless_keys;
 };
 
 static const Route& route_of(Operator& op) {
@@ -235,7 +235,7 @@ static const Route& route_of(Operator& op) {
         py::object found = bridge("find_operator")(name, route->overload, op.parameters, op.result_count);
         route->in_python = py::object(found[0]).release().ptr();
         route->has_same_schema = found[1].cast<bool>();
-        route->harmless_keys = bridge("HARMLESS_KEYS").cast<uint64_t>();
+        harmless_keys = bridge("HARMLESS_KEYS").cast<uint64_t>();
     });
     __atomic_store_n(&op.route, route.get(), __ATOMIC_RELEASE);
     return *route.release();
@@ -306,7 +306,7 @@ static bool call_dispatcher(const Operator& op, const Route& route, const Argume
 
 void call(Operator& op, const Argument* arguments, size_t count, Boxed* results) {
     const Route& route = route_of(op);
-    bool is_plain = !is_traced(route.harmless_keys);
+    bool is_plain = !is_traced();
     if (is_plain && route.shortcut && !shortcuts_would_show() && route.shortcut(arguments, results)) return;
     if (!is_plain || !call_dispatcher(op, route, arguments, count, results))
         call_in_python(op, route, arguments, count, results);

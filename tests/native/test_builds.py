@@ -24,19 +24,23 @@ def compiled(ran):
 
 def test_the_builders_glibc_stays_out_of_the_tag(empty):
     source = """
+        #include <cmath>
         #include <filesystem>
         #include <memory>
         #include <random>
         void fill(float* y) {
             auto count = std::make_shared<int>(std::stoi("2") + std::filesystem::exists("/"));
             y[0] = *count + std::random_device()() * 0;
+            // With -ffast-math, this loop calls glibc's library of vector functions.
+            for (int i = 1, end = y[0] * 3; i < end; i++) y[i] = std::exp(y[i]);
         }
         """
-    empty.write({"kbuild.toml": PACKAGE + '[modules.ops]\nsources = "a.cpp"\n' + entry_point("f", 'cpu = "fill"')})
+    module = '[modules.ops]\nsources = "a.cpp"\ncxx-flags = "-ffast-math"\n'
+    empty.write({"kbuild.toml": PACKAGE + module + entry_point("f", 'cpu = "fill"')})
     empty.write({"a.cpp": source}).build("--backend", "cpu")
     assert int(re.search(r"manylinux_2_(\d+)", empty.wheel.name)[1]) <= 28
-    empty.import_wheel().f(y := torch.zeros(1))
-    assert y.item() == 3
+    empty.import_wheel().f(y := torch.zeros(9))
+    assert y.tolist() == pytest.approx([3] + [1] * 8)
 
 
 def test_exactly_the_dependants_rebuild_in_a_mixed_module(tmp_path, arch):
@@ -82,8 +86,11 @@ def test_one_source_in_two_modules_for_two_architectures(empty):
     manifest = "".join(
         module.format(*pair) + entry_point("fill", module=pair[0]) for pair in [("a", "int"), ("b", "float")]
     )
-    empty.write({"kbuild.toml": PACKAGE + manifest, "op.cu": "__global__ void fill(T* y) {\nint spare;\n y[0] = 1; }"})
-    said = empty.run("build", "--arch", "9.0a", "--arch", "12.0+PTX", "-j", "8").stderr
+    source = "__global__ void fill(T* y) {\nint spare;\n y[0] = one; }"
+    empty.write({"kbuild.toml": PACKAGE + manifest, "op.cu": source, "one.h": "constexpr int one = JUST_ONE;"})
+    # The source needs both of these flags, and the header must come before it, once.
+    appended = f"-include {empty.root / 'one.h'} -DJUST_ONE=1"
+    said = empty.run("build", "--arch", "9.0a", "--arch", "12.0+PTX", "-j", "8", NVCC_APPEND_FLAGS=appended).stderr
     assert said.count('variable "spare" was declared but never referenced') == 1
     assert "op.cu:2:1" in said
     assert "--threads 2" in (empty.root / ".kbuild/build.ninja").read_text()

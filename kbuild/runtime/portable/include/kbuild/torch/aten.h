@@ -8,6 +8,7 @@
 #include <kbuild/torch/context.h>
 #include <kbuild/torch/dispatch.h>
 #include <kbuild/torch/functions.h>
+#include <kbuild/torch/logging.h>
 #include <torch/headeronly/version.h>
 
 #include <algorithm>
@@ -29,8 +30,8 @@
 #include <unordered_set>
 #include <variant>
 
-// nvcc would spend a second on these. The build sets the macro if no source seems to want them.
-#if !defined(__CUDACC__) || !defined(C10_LEAN_HEADERS)
+// A compiler would spend a second on these. The build sets the macro unless the source seems to want them.
+#ifndef C10_WITHOUT_LARGE_HEADERS
 #include <chrono>
 #include <deque>
 #include <fstream>

@@ -24,6 +24,7 @@ OPTIONS = {
     "// checked": {"checked": True},
     "// an entry point": {"entry_kernels": ("k",)},
     "// a plain function": {"entry_kernels": ("f",), "plain_functions": ("f",)},
+    "// a plain function, not optimised": {"entry_kernels": ("f",), "plain_functions": ("f",), "optimise": False},
 }
 
 

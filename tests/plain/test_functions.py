@@ -301,11 +301,19 @@ def test_draws_are_philoxs_whatever_the_layout(ops, target):
     x = torch.ones(3, 5, 64, device=target.device)
     torch.manual_seed(3)
     key, first = ops.noisy.arguments(x)[1].tolist()
-    expected = [philox(key, [0, 0, (first + at) % 2**32, (first + at) >> 32])[3] for at in range(x.numel())]
+    positions = range(first, first + x.numel())
+    expected = [philox(key, [3, 0, at // 4 % 2**32, at >> 34])[at % 4] for at in positions]  # its fourth draw
     for layout in (x, x.permute(2, 0, 1).contiguous().permute(1, 2, 0), x[0, 0, 0].expand(x.shape)):
         torch.manual_seed(3)
         assert ops.noisy(layout)[2].flatten().tolist() == expected
     assert ops.noisy(x)[2].flatten().tolist() != expected
+
+
+def test_a_function_that_draws_keeps_its_fast_variants(emulator, emulated):
+    x = torch.ones(4096, requires_grad=True)
+    with emulator.watching() as ran:
+        emulated.noisy(x)[0].backward(torch.ones(4096))
+    assert ran == [("noisy", "tiled"), ("noisy_backward", "tiled")]
 
 
 def test_draws_are_distributed_and_the_backward_pass_sees_them(ops, target):
@@ -396,8 +404,9 @@ def test_a_float_that_changes_compiles_once_more_and_no_more(hardware):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_inductor_and_its_cuda_graphs_freeze_no_float(cuda, mode):
-    ops, counter = cuda.build(SOURCE, ENTRY_POINTS), CompileCounterWithBackend("inductor")
+@pytest.mark.parametrize("hardware", ["cuda"], indirect=True)
+def test_inductor_and_its_cuda_graphs_freeze_no_float(hardware, mode):
+    ops, counter = hardware[0], CompileCounterWithBackend("inductor")
 
     def function(x, by):
         return ops.scale_rows(ops.blend(x, by, 1 - by), None, by).sin()

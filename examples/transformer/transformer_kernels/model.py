@@ -51,13 +51,13 @@ class Block(nn.Module):
     def forward(self, x, cos, sin, mask):
         ops = self.ops
         normal = ops.layer_norm(x, self.attention_scale, self.attention_shift)
-        query, key, value = (
-            each(normal).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
+        query, key, value = (  # The heads come first, so that a matrix product can keep them sharded.
+            each(normal).unflatten(-1, (-1, self.head_width)).movedim(2, 0)
             for each in (self.query, self.key, self.value)
         )
-        scores = torch.einsum("bhqd,bhkd->bhqk", ops.rope(query, cos, sin), ops.rope(key, cos, sin))
+        scores = torch.einsum("hbqd,hbkd->hbqk", ops.rope(query, cos, sin), ops.rope(key, cos, sin))
         weights = ops.softmax(scores * self.head_width**-0.5 + mask)
-        x = x + self.mix(torch.einsum("bhqk,bhkd->bqhd", weights, value).flatten(2))
+        x = x + self.mix(torch.einsum("hbqk,hbkd->bqhd", weights, value).flatten(2))
         normal = ops.rms_norm(x, self.mlp_scale)
         return x + self.down(ops.swiglu(self.gate(normal), self.up(normal)))
 

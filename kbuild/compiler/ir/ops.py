@@ -127,6 +127,8 @@ BIT_LENGTH = OpKind(
     "bit_length", rules.Uniform(rules.WORDS, 1, UINT), fold=int.bit_length, spelling="kb::bit_length({0})"
 )
 BIT_REVERSE = OpKind("bit_reverse", rules.Uniform(rules.WORDS, 1), spelling="kb::bit_reverse({0})")
+# (key, position, draw), each a uint64: 32 random bits.
+PHILOX = OpKind("philox", rules.Uniform(rules.WORDS, 3, UINT), spelling="kb::philox({0}, {1}, {2})")
 
 # Aggregates. An index is any integer value, and a constant for a struct.
 MAKE = OpKind("make", rules.make)  # (members...); the attribute is the type

@@ -13,7 +13,7 @@ from kbuild.compiler.ir.nodes import Function, Value
 from kbuild.compiler.ir.types import INT64, UINT, Derivative, Field, Struct
 
 MAX_DIMENSIONS = 4  # the leading ones that one launch walks; `kb::max_launch_dimensions`
-SIZES, COUNT, FIRST, STEPS = range(4)
+SIZES, COUNT, FIRST, STEPS, MULTIPLIERS, SHIFTS = range(6)
 
 
 class Slice(NamedTuple):
@@ -31,7 +31,7 @@ class Positions(Struct):
     def __init__(self) -> None:
         sizes, steps = types.array(UINT, MAX_DIMENSIONS), types.array(INT64, MAX_DIMENSIONS)
         fields = Field("sizes", sizes), Field("count", UINT), Field("first", INT64), Field("steps", steps)
-        super().__init__("Positions", fields)
+        super().__init__("Positions", (*fields, Field("multipliers", sizes), Field("shifts", sizes)))
         self.slices: dict[tuple[int, ...], Slice] = {}  # by the path of each tensor, gradients too
         self.results: list[str] = []  # the parameters that stand for the function's result and its `out` values
         self.seed: str | None = None  # the parameter that stands for its `Random`

@@ -13,6 +13,7 @@ from kbuild.compiler.optimise.canonical import canonical
 from kbuild.compiler.optimise.cuda import choose
 from kbuild.compiler.optimise.cuda import reconverge_loops as reconverging
 from kbuild.compiler.optimise.cuda.bundles import bundled
+from kbuild.compiler.optimise.cuda.divisions import with_multipliers
 from kbuild.compiler.optimise.cuda.variants import apply_schedule
 from kbuild.compiler.passes import lane_masks
 from kbuild.compiler.passes.counted_loops import FindStridedLoops
@@ -72,6 +73,13 @@ def make_variants(program: DeviceProgram) -> None:
         kernel.variants = list(map(apply_schedule, kernel.schedules))
         kernel.notes += dict.fromkeys(remark for variant in kernel.variants for remark in variant.remarks)
         kernel.form = kernel.spread = None
+
+
+def multiply_to_divide(program: DeviceProgram) -> None:
+    for kernel in program.kernels.values():
+        if positions_of(kernel.function):
+            kernel.function = with_multipliers(kernel.function)
+            kernel.variants = [each._replace(kernel=with_multipliers(each.kernel)) for each in kernel.variants]
 
 
 def bundle_calls(program: DeviceProgram) -> None:

@@ -215,4 +215,4 @@ class _Regularise(CanonicalSums):
 
 
 def _is_cheap(op: Op) -> bool:
-    return may_run_early(op) and not (op.kind.libm or op.kind in (ops.DIV, ops.MOD, ops.POW))
+    return may_run_early(op) and not (op.kind.libm or op.kind in (ops.DIV, ops.MOD, ops.POW, ops.PHILOX))

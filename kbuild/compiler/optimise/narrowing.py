@@ -65,7 +65,8 @@ class Narrow(Rewriter):
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         builder = self.builder
-        is_on_wide = bool(op.operands) and op.operands[0].type in _WIDE
+        # The analyses must still know a test of whether a gradient is there.
+        is_on_wide = bool(op.operands) and op.operands[0].type in _WIDE and not _is_address(op.operands[0])
         if is_on_wide and op.kind in _EXACT_IF_OPERANDS_FIT and (exact := self._in_32_bits(op)):
             return (builder.cast(exact, op.result.type),)
         if is_on_wide and op.kind is ops.CAST and op.result.type in (INT, UINT):

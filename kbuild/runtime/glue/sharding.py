@@ -120,7 +120,7 @@ class _Call:
                     f"{self.name} writes to `{self.roles.mutated[at]}`, so that must be placed as {tuple(wanted)}, "
                     f"but is {tensor.placements}"
                 )
-            local[at] = tensor.redistribute(self.mesh, wanted).to_local()
+            local[at] = tensor.detach().redistribute(self.mesh, wanted).to_local()
         if self.roles.seed is not None:
             local[self.roles.seed] = self._local_seed(local[self.roles.seed])
         return local

@@ -59,7 +59,8 @@ class _Chooser:
         self.loops = list(filter(is_loop, form.facts.sites))
         self.reads_in_loop = any(op.kind is ops.LOAD and site.loops for op, site in form.facts.sites.items())
         self.remarks: dict[Note, None] = {}
-        self.is_batched = positions_of(form.kernel) is not None
+        positions = positions_of(form.kernel)
+        self.is_batched, self.seed = positions is not None, positions and positions.seed
         summed = [use for use in form.uses.values() if use.only_added and use.path not in form.private]
         self.contended = [use.path for use in summed if not _follows_threads(use) and use.scalar.bits >= 32]
         self.sharing = find_sharing(form.facts, summed)
@@ -126,7 +127,10 @@ class _Chooser:
             layouts = {
                 path: each._replace(is_hope=bool(each.row) and each.is_constant) for path, each in layouts.items()
             }
-        accesses = [(access, bool(each.strides)) for each in layouts.values() for access in each.use.accesses]
+        seeds = [path for path, each in layouts.items() if each.use.name == self.seed]  # nearly always broadcast
+        others = [each for path, each in layouts.items() if path not in seeds]
+        layouts |= {path: strided_layout(layouts[path].use) for path in seeds}
+        accesses = [(access, bool(each.strides)) for each in others for access in each.use.accesses]
         scattered = [access for access, is_dense in accesses if not is_dense and axes_behind(access.atoms)]
         if sum(is_dense for _, is_dense in accesses) <= len(scattered):
             self._remark("threads are not merged: most accesses are not next to a neighbouring thread's")

@@ -24,7 +24,7 @@ from kbuild.compiler.ir.numbers import SHORT_SUM
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import FLOAT, INT, UINT, VOID
 from kbuild.compiler.optimise.cuda.deferred_atomics import DeferredAtomics
-from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, READING, WARP, address, helper
+from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, READING, WARP, address, helper
 from kbuild.compiler.optimise.cuda.layouts import WIDEST, Layout, has_layout
 from kbuild.compiler.optimise.cuda.schedule import Schedule
 from kbuild.compiler.optimise.cuda.sums import Span, Sums, Terms
@@ -36,6 +36,7 @@ from kbuild.diagnostics import Note
 _MAX_CONSTANT = 1 << 20  # the host leaves this much room below 2^31, so that a base without it cannot overflow
 _MAX_STAGED_ROW = 256
 _MAX_KEY_OPS = 32
+_DRAWS = types.array(UINT, 8)  # `kb::Draws`
 _KEEPING_KEYS = (ops.MUL, ops.ADD, ops.SUB, ops.CAST)
 _UNSTAGED_READS = 32  # bytes for each thread, up to which the cache serves as well as staging
 
@@ -62,6 +63,7 @@ class Combine(Rewriter):
         self.until_the_end = DeferredAtomics(self, self.builder.region)
         self.until_the_next_iteration: DeferredAtomics | None = None
         self.owners = {op.regions[0]: op for op in kernel.body.walk() if is_loop(op)}
+        self.draws: dict[tuple[Region, Value], Value] = {}  # the last, by its region and its number
         self.read: dict[Op, Value] = {}
         self.places: dict[Op, Span] = {}
         self.added_by_each_lane: set[TensorPath] = set()  # somewhere, with no sum over the warp
@@ -86,6 +88,8 @@ class Combine(Rewriter):
             if group := self.places.get(op):
                 (self._read if op.kind is READ else self._write)(group, op)
             return (self.read[op],) if op.kind is READ else ()
+        if op.kind is ops.PHILOX and self.tiled:
+            return self._draw(op)
         if op.regions or op.kind.terminates or op.kind is ops.FENCE or Effect.COOPERATES in op.kind.effects:
             self.sums.send()
         if op.kind is ops.RETURN and self.builder.region is self.builder.function.body:
@@ -108,6 +112,15 @@ class Combine(Rewriter):
             self.loops.pop()
         self.until_the_next_iteration, self.builder.span = outer, span
         return new
+
+    def _draw(self, op: Op) -> tuple[Value, ...]:
+        """Neighbouring lanes mostly need words of the same result."""
+        builder, operands = self.builder, self.operands(op)
+        place = builder.region, operands[2]
+        last = self.draws.get(place)
+        name, given = ("draws_after", [last, *operands]) if last else ("draws_for", operands)
+        (self.draws[place],) = helper(builder, PURE, name, (), _DRAWS, *given)
+        return helper(builder, PURE, "word_of", (), UINT, self.draws[place], operands[1])
 
     def _remark(self, group: Span, what: str) -> None:
         name = self.layouts[group.access.tensor].use.name

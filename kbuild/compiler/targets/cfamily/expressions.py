@@ -23,6 +23,7 @@ _ON_BOOLS = {ops.AND: "&&", ops.OR: "||", ops.XOR: "!="}
 _UNGUARDED = {ops.DIV: "/", ops.MOD: "%", ops.SHL: "<<", ops.SHR: ">>"}
 _MAY_OVERFLOW = (ops.ADD, ops.SUB, ops.MUL, ops.NEG, ops.SHL)
 _RARE_HEADERS = dict.fromkeys([ops.POPCOUNT, ops.BIT_LENGTH, ops.BIT_REVERSE], "common/bits.h")
+_RARE_HEADERS[ops.PHILOX] = "common/random.h"
 
 
 def combiner(kind: OpKind | None) -> str:

@@ -27,6 +27,7 @@ _LAUNCH = {
     ops.GRID_SIZE: "gridDim",
 }
 _INTRINSICS = {ops.BARRIER: "__syncthreads", ops.WAVE_SYNC: "__syncwarp", ops.WAVE_BALLOT: "__ballot_sync"}
+_HELPER_HEADERS = {"own_replica": "cuda/replicas.h", "draws_for": "common/random.h"}
 
 
 def emit_cuda(program: DeviceProgram, symbol: str) -> DeviceCode:
@@ -95,7 +96,7 @@ class CudaPrinter(DevicePrinter):
         if op.kind is ops.WHOLE_WARP:
             return call("__all_sync", ["~0u", *self.operands(op)])
         if isinstance(op.attribute, Helper):
-            self.include("cuda/replicas.h" if op.attribute.name == "own_replica" else "cuda/sums.h")
+            self.include(_HELPER_HEADERS.get(op.attribute.name, "cuda/sums.h"))
             listed = ", ".join(
                 self.type(each) if isinstance(each, Type) else str(each) for each in op.attribute.arguments
             )

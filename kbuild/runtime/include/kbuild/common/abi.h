@@ -42,6 +42,7 @@ struct Positions {
     uint sizes[max_launch_dimensions];
     uint count;
     int64 first, steps[max_launch_dimensions];  // of the numbers that `Random` knows them by
+    uint multipliers[max_launch_dimensions], shifts[max_launch_dimensions];  // that divide by the sizes
 };
 
 constexpr uint tiled_block_warps = 4;  // in each block of a tiled CUDA variant

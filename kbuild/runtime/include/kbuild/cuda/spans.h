@@ -61,8 +61,16 @@ KB_INLINE Array<T, N> move_or_gather(bool is_dense, bool is_enabled, const T* fr
     if (is_dense && (aligned || is_aligned<sizeof(Whole)>(from))) {
         word = __ldg(reinterpret_cast<const Whole*>(from));
     } else if (is_enabled) {
+        bool is_broadcast = true;
 #pragma unroll
-        for (int i = 0; i < N; i++) values.at[i] = move<ReadOnly, 1, true>(byte_at<T, 0>(tensor, offsets.at[i])).at[0];
+        for (int i = 0; i < N; i++) is_broadcast &= offsets.at[i] == offsets.at[0];
+        T first = move<ReadOnly, 1, true>(byte_at<T, 0>(tensor, offsets.at[0])).at[0];
+#pragma unroll
+        for (int i = 0; i < N; i++) values.at[i] = first;
+        if (!is_broadcast) {
+#pragma unroll
+            for (int i = 1; i < N; i++) values.at[i] = move<ReadOnly, 1, true>(byte_at<T, 0>(tensor, offsets.at[i])).at[0];
+        }
         __builtin_memcpy(&word, &values, sizeof word);
     }
     __builtin_memcpy(&values, &word, sizeof word);

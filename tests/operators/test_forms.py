@@ -147,6 +147,15 @@ def test_a_backward_of_ones_own(ops, hardware, name):
     leaf = x.clone().requires_grad_()
     torch.compile(lambda x: function(x, x.detach(), 2.0).sum(), backend="aot_eager", fullgraph=True)(leaf).backward()
     assert_close(leaf.grad, 6 * x * x)
+    assert_close(torch.func.grad(lambda x: function(x, x.detach(), 2.0).sum())(x), leaf.grad)
+
+
+def test_an_own_backward_fails_only_when_it_is_differentiated(ops, hardware):
+    a = torch.ones(3, device=hardware.device, requires_grad=True)
+    (gradient,) = torch.autograd.grad(ops.product(a, a).sum(), a, create_graph=True)
+    assert gradient.tolist() == [2] * 3
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        gradient.sum().backward()
 
 
 def test_a_plain_function_is_the_backward_of_another(ops):

@@ -34,6 +34,7 @@ LAUNCH = {"outputs": {"y": "x.shape"}, "threads": 1}
         ("void f(out TensorView<float> y) {}", {}, "give its shape in `outputs`"),
         ("void f(uniform inout float x) {}", {}, "both `uniform` and `inout`"),
         ("void f(uniform TensorView<float> y, float x) { y[0] += x; }", {}, "they would race"),
+        ("float f(float2 x = { 1, 2 }) { return x.y; }", {}, "only a tensor can stand for it"),
         ("void f(Random a, Random b) {}", {}, "a second `Random`"),
         ("[CUDAKernel] void f(Random rng) {}", {"threads": 1}, "only a plain function's own parameter"),
         (ROWS, {"outputs": {"y": [2, 3]}}, "given rank 2 at each position"),

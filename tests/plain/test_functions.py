@@ -244,12 +244,23 @@ ONES = torch.ones(4, 3)
             "index -1 .* dimension 0 of `table`",
         ),
         (lambda ops: ops.blend.foreach([ONES], [ONES, ONES]), ValueError, "lists of one length"),
+        (lambda ops: torch.vmap(ops.scale_rows)(torch.ones(3), weight=None), RuntimeError, "rank must be at least 1"),
+        (lambda ops: ops.step(x := torch.ones(3, 2), x[0], 1), RuntimeError, "some of its memory as `gradient`"),
+        (lambda ops: ops.step((x := torch.ones(9))[1:], x[:-1], 1), RuntimeError, "some of its memory"),
+        (lambda ops: ops.step(x := torch.ones(3, 3), x.T, 1), RuntimeError, "some of its memory"),
         (lambda ops: ops.blend.foreach(ONES, ONES), ValueError, "at least one list"),
     ],
 )
 def test_a_bad_call_says_why(on_cpu, call, kind, message):
     with pytest.raises(kind, match=message):
         call(on_cpu)
+
+
+def test_a_written_tensor_may_be_an_input_or_lie_between_its_rows(on_cpu):
+    x = torch.ones(3, 4)
+    on_cpu.step(x, x, 0.5)
+    on_cpu.step(*x.chunk(2, 1), 3)
+    assert x.tolist() == [[-1, -1, 0.5, 0.5]] * 3
 
 
 # Lists.
@@ -274,6 +285,7 @@ def test_foreach_is_a_loop_of_calls(ops, randn):
     )
     assert ops.polar.foreach(points, origin=[(1, 2), (3, 4)])[1][1].requires_grad
     assert ops.blend.foreach([], 1) == []
+    assert len(ops.blend.foreach((each for each in weights[:2]), 1)) == 2
 
 
 def test_foreach_takes_few_launches_and_keeps_the_order_of_writes(emulator, emulated):
@@ -300,9 +312,8 @@ def test_draws_are_philoxs_whatever_the_layout(ops, target):
     assert philox(0, [0] * 4) == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]  # the authors' known answer
     x = torch.ones(3, 5, 64, device=target.device)
     torch.manual_seed(3)
-    key, first = ops.noisy.arguments(x)[1].tolist()
-    positions = range(first, first + x.numel())
-    expected = [philox(key, [3, 0, at // 4 % 2**32, at >> 34])[at % 4] for at in positions]  # its fourth draw
+    key, positions = int(ops.noisy.arguments(x)[1][0]), range(x.numel())
+    expected = [philox(key, [3, 0, at // 4, 0])[at % 4] for at in positions]  # its fourth draw
     for layout in (x, x.permute(2, 0, 1).contiguous().permute(1, 2, 0), x[0, 0, 0].expand(x.shape)):
         torch.manual_seed(3)
         assert ops.noisy(layout)[2].flatten().tolist() == expected
@@ -417,6 +428,17 @@ def test_inductor_and_its_cuda_graphs_freeze_no_float(hardware, mode):
         found, expected = compiled(x, by), function(x, by)
         assert_close((found, *torch.autograd.grad(found.sum(), x)), (expected, *torch.autograd.grad(expected.sum(), x)))
     assert counter.frame_count == 2
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_forward_mode_inside_compile(hardware, backend):
+    ops, device = hardware
+
+    def tangent(function, x):
+        return torch.func.jvp(lambda x: function(x, x) + x, (x,), (x,))[1]
+
+    x = torch.randn(3, device=device)
+    assert_close(torch.compile(tangent, backend=backend, fullgraph=True)(ops.blend, x), tangent(blend, x))
 
 
 def test_compile_with_symbolic_sizes_randomness_and_lists(hardware):

@@ -108,6 +108,7 @@ def _operator(operator: Operator) -> list[str]:
         return _function(name, parameters, result, operator.docstring)
     methods = _function("__call__", ["_self", "/", *parameters], result, operator.docstring)
     methods.append("def foreach(_self, /, *lists: _typing.Any, **named: _typing.Any) -> _typing.Any: ...")
+    methods += ["op: _typing.Any", "arguments: _typing.Any"]
     return [f"class _Function_{name}:", *_indented(methods), "", f"{name}: _Function_{name}"]
 
 

@@ -41,7 +41,7 @@ from kbuild.compiler.ir.types import (
 from kbuild.diagnostics import UserError, error
 
 MAX_SLICE_RANK = MAX_RANK - 1
-_SEED = Slice(1, (2,), "Random")  # a key, and the number of the first position
+_SEED = Slice(1, (2,), "Random")  # a key, and the key plus the number of the first position
 
 
 def add_kernels(module: Module) -> Module:
@@ -128,7 +128,12 @@ class _KernelBuilder:
             return None, self._declare(name, type)
         if mode == "inout":
             fate = Derivative.LOST
+        earlier = len(self.leaves)
         holder = self._declare(name, self._holder_type(name, type, type, (), fate, takes_numbers=mode == "in"))
+        if self.function.defaults.get(name) is not None and any(each.shape for each in self.leaves[earlier:]):
+            raise self._error(
+                name, "has a default, but only a tensor can stand for it", "mark it `uniform`, or `Optional`"
+            )
         return holder, self._load(holder, type, [])
 
     def _generator(self, name: str, type: Type) -> Value:
@@ -138,7 +143,7 @@ class _KernelBuilder:
         self.positions.seed = name
         self.leaves.append(_SEED)
         key, first = (builder.load(builder.value(ops.TENSOR_ELEMENT, seed, constant(UINT, at))) for at in range(2))
-        position = builder.add(first, builder.value(ops.POSITION))
+        position = builder.add(builder.sub(first, key), builder.value(ops.POSITION))
         return builder.make(type, [builder.cast(key, UINT64), builder.cast(position, UINT64), constant(UINT, 0)])
 
     def _output(self, name: str, type: Type, fate: Derivative) -> Value:

@@ -55,7 +55,7 @@ class Autograd:
     def register_derivatives(self, registrar: Registrar, name: str) -> None:
         if not self.has_derivatives:
             return
-        first_order = _FirstOrder(f"{self.operator.description.namespace}::{name}")
+        first_order = FirstOrder(f"{self.operator.description.namespace}::{name}")
         own = [re.sub(r"\(.*\)", "", type) for type, _ in self.operator.description.arguments]  # nothing is written
 
         def define(
@@ -244,7 +244,7 @@ class Autograd:
         with torch_internals.forward_mode(True):
             for slot, tensor in zip(inputs, ctx.saved_tensors, strict=True):
                 if tensor is not None:
-                    flat[slot.position] = forward_ad.unpack_dual(tensor).primal  # type: ignore[no-untyped-call]
+                    flat[slot.position] = forward_ad.unpack_dual(tensor, level=0).primal  # type: ignore[no-untyped-call]
             result = self.jvp_op(*flat, *(tangents[slot.position] for slot in self.sources))
         return _placed(self.results, each_output(result), count)
 
@@ -298,7 +298,7 @@ def _backward(ctx: Any, *incoming: Any) -> Any:
     return ctx.record.backward(kernel, autograd.routes, saved, incoming, ctx.needs_input_grad)
 
 
-class _FirstOrder:
+class FirstOrder:
     """The rules of a derivative. They fail only once something asks for a derivative of that."""
 
     name, is_derivative = "FirstOrder", True

@@ -89,9 +89,9 @@ def slices_of(inputs: Sequence[Slot], flat: Sequence[Any]) -> list[Any]:
 
 
 def draw_seed(values: Sequence[Any]) -> torch.Tensor:
-    """A key and the number of the first position, from the generator of the device that the call runs on."""
+    """A key, and the key plus the first position's number. So one draw on the call's device makes both."""
     devices = [tensor.device for tensor in _tensors_in(values)]
-    return torch.randint(1 << 62, (2,), device=devices[0] if devices else None)
+    return torch.randint(1 << 62, (1,), device=devices[0] if devices else None).expand(2)
 
 
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:

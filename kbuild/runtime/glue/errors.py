@@ -223,6 +223,12 @@ def shared_write(function: str, path: str, tensor: torch.Tensor) -> NoReturn:
     )
 
 
+def partial_overlap(function: str, path: str, other: str) -> NoReturn:
+    raise RuntimeError(
+        f"{function}: `{path}` is written to, and other positions see some of its memory as `{other}`: clone that one"
+    )
+
+
 def bad_address(kernel: str, path: str, address: int, alignment: int) -> NoReturn:
     if not address:
         raise ValueError(f"{kernel}: `{path}` must be given, since the kernel takes a pointer to it")

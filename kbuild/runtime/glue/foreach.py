@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from types import GeneratorType
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from .arguments import Layout
+
+_OTHER_LISTS = (GeneratorType, torch.nn.ParameterList)
 
 
 def make_foreach(operator: Any) -> Callable[..., Any]:
@@ -20,7 +23,8 @@ def make_foreach(operator: Any) -> Callable[..., Any]:
 
         An argument that is not a list serves every call.
         """
-        calls = _calls(operator, arranged(*lists, **named))
+        values = [list(each) if isinstance(each, _OTHER_LISTS) else each for each in arranged(*lists, **named)]
+        calls = _calls(operator, values)
         if is_dynamo_compiling():
             results = [operator.dispatch(*values) for values in calls]
         else:
@@ -49,7 +53,7 @@ def _calls(operator: Any, values: Sequence[Any]) -> tuple[tuple[Any, ...], ...]:
     columns = []
     for layout, value in zip(layouts, values, strict=True):
         if layout.name == operator.seed_name:
-            value = torch.randint(1 << 62, (count, 2), device=value.device).unbind()
+            value = torch.randint(1 << 62, (count, 1), device=value.device).expand(count, 2).unbind()
         elif layout.name not in lengths:
             value = [value] * count
         columns.append(value)

@@ -12,6 +12,8 @@ from torch.autograd import forward_ad
 from . import sharding, torch_internals
 
 _TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"  # where a call is before the innermost transform has seen it
+# A graph from torch.compile enters forward mode without telling Python, so then only the tensors can say.
+_has_traced_duals = False
 
 
 class Rules(Protocol):
@@ -43,7 +45,12 @@ def register_autograd(
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
-    return getattr(*torch_internals.dual_level) >= 0 and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+    global _has_traced_duals
+    if getattr(*torch_internals.dual_level) >= 0:
+        _has_traced_duals |= type(torch.func.debug_unwrap(tensor)) not in (torch.Tensor, torch.nn.Parameter)
+    elif not _has_traced_duals or tensor.is_inference():
+        return False
+    return forward_ad.unpack_dual(tensor, level=0).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def is_tracked(value: object) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from . import sharding, torch_internals
-from .autograd import Autograd
+from .autograd import Autograd, FirstOrder
 from .bridge import has_cuda
 from .descriptions import Description, Slot
 from .errors import mixed_devices
@@ -63,11 +63,14 @@ class Operator(Instances):
             f"{type} {argument}{'=None' if at >= self.flat_count else ''}"
             for at, (type, argument) in enumerate(description.arguments)
         ]
-        self.op = registrar.define(name, arguments, self.run, self.allocate, self.autograd, self.autograd.roles())
+        # Someone's own backward runs on tensors that require grad under `create_graph=True`, which alone is no fault.
+        is_final = description.name.endswith("__backward") and not self.autograd.has_derivatives
+        rules = FirstOrder(f"{description.namespace}::{name}") if is_final else self.autograd
+        self.op = registrar.define(name, arguments, self.run, self.allocate, rules, self.autograd.roles())
         self.autograd.register_derivatives(registrar, name)
         for device_type, key in _AUTOCAST_KEYS.items() if self.inputs else ():
             registrar.library.impl(name, with_defaults(arguments, partial(self.autocast, device_type)), key)
-        skips_dispatcher = torch_internals.HAS_LEVELS and not description.own_backward
+        skips_dispatcher = torch_internals.HAS_LEVELS and not (description.own_backward or is_final)
         choices = (
             (each, partial(self.autograd.call, instance) if skips_dispatcher else self.dispatch)
             for instance, each in enumerate(self.entry_points)

@@ -21,7 +21,9 @@ def map_over_batch(op: Any, roles: Roles, info: Any, dimensions: Sequence[Any], 
             raise RuntimeError(f"{op.name()} writes to `{name}`, so vmap must map over that too")
     # Each member of the batch has its own derivatives, and numbers its positions from its seed.
     spanning = [at for at in (*roles.sources, roles.seed) if at is not None and arguments[at] is not None]
-    if None not in roles.output_ranks and all(at in roles.slice_ranks for at in (*mapped, *spanning)):
+    is_plain = None not in roles.output_ranks and all(at in roles.slice_ranks for at in (*mapped, *spanning))
+    # A member whose rank is too low must be refused, and must not take the batch for a dimension of its own.
+    if is_plain and all(tensor.dim() > roles.slice_ranks[at] for at, tensor in mapped.items()):
         expanded = {
             at: arguments[at].expand(info.batch_size, *arguments[at].shape) for at in spanning if at not in mapped
         }

@@ -10,6 +10,45 @@ bool has_every_position(const Batch& batch, const Leading& leading) {
     return true;
 }
 
+// The bytes that a tensor fills, or none if it leaves gaps, where another may lie without meeting it.
+struct Reach {
+    const char *begin, *end;
+};
+
+Reach dense_reach(const Strided& whole) {
+    int64 count = 1, last = 0;
+    for (int dimension = 0; dimension < whole.rank; dimension++) {
+        if (whole.stride[dimension] || !whole.size[dimension]) count *= whole.size[dimension];
+        last += (whole.size[dimension] - 1) * whole.stride[dimension];
+    }
+    return {whole.data, whole.data + (count == last + 1 ? count * item_size(whole.dtype) : 0)};
+}
+
+// As in torch, a written tensor may be the very same as another, but two dense ones may not partly overlap.
+bool check_overlap(const Call& call, const Signature& kernel, const void* arguments, int written) {
+    const Batch& batch = *call.batch;
+    auto slot_of = [&](int index) { return argument<View>(arguments, kernel.tensors[index].offset).slot; };
+    const Leading& own = batch.leading(slot_of(written));
+    Reach reach = dense_reach(own.whole);
+    for (int index = 0; index < kernel.tensor_count && reach.begin < reach.end; index++) {
+        int slot = slot_of(index);
+        if (index == written || slot <= 0 || slot > call.signature->tensor_count) continue;
+        Leading other{};  // A `uniform` view has no leading dimensions.
+        if (kernel.tensors[index].slice_rank >= 0) other = batch.leading(slot);
+        else if (!read_tensor(tensor_in_slot(call, slot), other.whole)) return false;
+        Reach others = dense_reach(other.whole);
+        if (others.begin == others.end || others.begin >= reach.end || reach.begin >= others.end) continue;
+        bool is_same = reach.begin == others.begin && reach.end == others.end;
+        for (int dimension = 0; dimension < batch.rank; dimension++)
+            is_same &= own.stride_at(dimension) * item_size(own.whole.dtype) ==
+                       other.stride_at(dimension) * item_size(other.whole.dtype);
+        if (!is_same)
+            return complain("partial_overlap", "(sss)", call.signature->parameters->name, kernel.tensors[written].path,
+                            kernel.tensors[index].path);
+    }
+    return true;
+}
+
 }  // namespace
 
 bool join_batch(Call& call, int index, const Strided& strided, bool quietly) {
@@ -99,8 +138,10 @@ bool find_shared(const Call& call, const Signature& kernel, const void* argument
             const Leading& leading = batch.leading(slot);
             const Strided& whole = leading.whole;
             bool is_given = slot <= call.signature->tensor_count;
-            if (has_every_position(batch, leading) && !(is_given && may_overlap(whole.rank, whole.size, whole.stride)))
+            if (has_every_position(batch, leading) && !(is_given && may_overlap(whole.rank, whole.size, whole.stride))) {
+                if (is_given && parameter.use & Use::stores && !check_overlap(call, kernel, arguments, index)) return false;
                 continue;
+            }
             if (parameter.use & Use::stores)
                 return complain("shared_write", "(ssO)", call.signature->parameters->name, parameter.path,
                                 tensor_in_slot(call, slot));

@@ -417,17 +417,19 @@ def test_a_float_that_changes_compiles_once_more_and_no_more(hardware):
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 @pytest.mark.parametrize("hardware", ["cuda"], indirect=True)
 def test_inductor_and_its_cuda_graphs_freeze_no_float(hardware, mode):
-    ops, counter = hardware[0], CompileCounterWithBackend("inductor")
+    ops = hardware[0]
+    torch.compiler.reset()
 
     def function(x, by):
         return ops.scale_rows(ops.blend(x, by, 1 - by), None, by).sin()
 
     x = torch.randn(3, 4, device="cuda", requires_grad=True)
-    compiled = torch.compile(function, backend=counter, mode=mode, fullgraph=True)
-    for by in torch.linspace(0.1, 0.9, 12).tolist():
-        found, expected = compiled(x, by), function(x, by)
+    compiled = torch.compile(function, mode=mode, fullgraph=True)
+    for step, by in enumerate(torch.linspace(0.1, 0.9, 12).tolist()):
+        torch.compiler.cudagraph_mark_step_begin()
+        with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
+            found, expected = compiled(x, by), function(x, by)
         assert_close((found, *torch.autograd.grad(found.sum(), x)), (expected, *torch.autograd.grad(expected.sum(), x)))
-    assert counter.frame_count == 2
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])

@@ -57,7 +57,7 @@ class Block(nn.Module):
         )
         scores = torch.einsum("hbqd,hbkd->hbqk", ops.rope(query, cos, sin), ops.rope(key, cos, sin))
         weights = ops.softmax(scores * self.head_width**-0.5 + mask)
-        x = x + self.mix(torch.einsum("hbqk,hbkd->bqhd", weights, value).flatten(2))
+        x = x + self.mix(torch.einsum("hbqk,hbkd->hbqd", weights, value).movedim(0, 2).flatten(2))
         normal = ops.rms_norm(x, self.mlp_scale)
         return x + self.down(ops.swiglu(self.gate(normal), self.up(normal)))
 

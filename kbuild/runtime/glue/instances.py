@@ -71,6 +71,9 @@ class Instances:
         for position, number in zip(self.description.numbers, further, strict=False):
             flat[position] = number if flat[position] is None else flat[position]
         if reads_floats and self.description.floats and further[-1]:
+            on_cuda = any(each is not None and each.is_cuda for each in self.tensors(flat))
+            if on_cuda and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError(f"{self.name}: a CUDA graph would freeze a float that changes: pass it in a tensor")
             deferred = iter(further[-1])
             self._change_floats(flat, lambda number: next(deferred).item() if math.isnan(number) else number)
         return flat

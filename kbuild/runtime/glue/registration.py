@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import sharding
+from . import sharding, torch_internals
 from .batches import Roles
 from .nodes import Rules, register_autograd
 from .vmap import map_over_batch
@@ -42,7 +42,7 @@ class Registrar:
         op._kbuild_library = library  # torch keeps the operator for good
         filled = partial(with_defaults, arguments)
         library.impl(name, filled(run), "CompositeExplicitAutograd")
-        allocate = filled(partial(self._traced, rules, allocate))
+        allocate = filled(partial(self._traced, op, rules, allocate))
         if any(each.startswith("Tensor") and not each.startswith("Tensor[]") for each in arguments):
             library.impl(name, allocate, "Meta")
         else:  # slower to register, but with no input nothing else would give a fake tensor its device
@@ -53,13 +53,15 @@ class Registrar:
         sharding.add_rule(library, op, roles, allocate, filled)
         return op
 
-    def _traced(self, rules: Rules, allocate: Kernel, *arguments: Any) -> Any:
+    def _traced(self, op: Any, rules: Rules, allocate: Kernel, *arguments: Any) -> Any:
         """Allocates fake outputs, and adds this build's tags to the keys of torch.compile's caches.
 
         Those caches know an operator only by its name, and would serve a rebuilt one the old one's shapes and
         derivative. torch.compile asks for shapes before it looks in them, so this is early enough.
         """
         rules.prepare_to_trace()
+        if any(isinstance(each, list) and each and isinstance(each[0], torch.Tensor) for each in arguments):
+            torch_internals.keep_out_of_cuda_graphs(op.name())  # A graph would freeze the floats that these hold.
         config: Any = getattr(torch.compiler, "config", None)
         for tag in (f"+kbuild{digest}" for digest in self.cache_tags):
             if tag not in getattr(config, "cache_key_tag", tag):  # older releases have no tag

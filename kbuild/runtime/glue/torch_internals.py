@@ -234,5 +234,12 @@ def mark_untraced(function: object, reason: str) -> None:
     vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
 
 
+def keep_out_of_cuda_graphs(operator: str) -> None:
+    """Has Inductor run the operator between its CUDA graphs. Without the setting, a capture of it raises."""
+    operators = _find("torch._inductor.config:custom_should_partition_ops")
+    if operators is not None and operator not in operators:
+        operators.append(operator)
+
+
 def mark_constant(function: object) -> None:
     vars(function).update(_dynamo_marked_constant=True)

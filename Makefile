@@ -32,6 +32,7 @@ benchmark: $(VENV)/installed-peers
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/calls.py
 	$(BIN)/python benchmarks/operators.py
+	$(BIN)/python benchmarks/functions.py
 
 clean:
 	rm -rf .venv sample_project/.kbuild sample_project/dist sample_project/pictures

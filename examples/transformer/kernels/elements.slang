@@ -10,7 +10,8 @@
 /// Zeroes each element with probability `p`, and scales the others so that the mean stays.
 [Differentiable] T dropout<T : __BuiltinFloatingPointType>(T x, Random rng, uniform float p = 0.5)
 {
-    return rng.nextFloat() < p ? T(0) : T(float(x) / (1 - p));
+    float scale = 1 / (1 - p);
+    return rng.nextFloat() < p ? T(0) : T(float(x) * scale);
 }
 
 /// One step of AdamW, in place. `step` counts from 1.

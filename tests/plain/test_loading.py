@@ -61,3 +61,12 @@ def test_a_project_is_imported_as_it_now_stands(tmp_path):
     x = torch.tensor(2.0)
     assert [(each.WORD, each.ops.cube(x).item()) for each in (first, second)] == [(1, 8), (2, 80)]
     assert torch.ops.loaded.cube(x, 3).item() == 24 and not (tmp_path / "dist").exists()
+
+
+def test_under_the_torch_abi(device):
+    source = "[Differentiable] float scaled(float x, FloatE4M3 by) { return x * float(by); }"
+    ops = kbuild.load(source=source, entry_points={"scaled": {}}, abi="torch", backends=[device])
+    x = torch.ones(2, 1, 1, 1, 1, 1, 1, device=device, requires_grad=True)
+    y = ops.scaled(x, torch.tensor([0.5, 1, 2], device=device).to(torch.float8_e4m3fn))
+    assert y.flatten().tolist() == [0.5, 1, 2] * 2
+    assert torch.autograd.grad(y.sum(), x)[0].flatten().tolist() == [3.5] * 2

@@ -65,6 +65,7 @@ DEVICE_PASSES = {
         cuda.reconverge_loops,
         cuda.choose_schedules,
         cuda.make_variants,
+        cuda.unswitch_optionals,
         cuda.multiply_to_divide,
         cuda.bundle_calls,
         cuda.add_lane_masks,

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from backends.harness import DEVICES, Compiled, code_for, element, module_of, new_kernel, nvcc
+from philox import philox
 
 from kbuild.compiler.ir import numbers, ops, rules, types
 from kbuild.compiler.ir.nodes import OpKind, SharedVariable, constant
@@ -131,6 +132,9 @@ def compiled(request, module, tmp_path_factory):
 def expected(kind, operands, type, result):
     if kind is ops.BIT_REVERSE:
         return int(f"{operands[0]:0{type.bits}b}"[::-1], 2)
+    if kind is ops.PHILOX:
+        key, position, draw = operands
+        return philox(key, [draw % 2**32, 0, position // 4 % 2**32, position >> 34])[position % 4]
     if kind is ops.FMA:
         return numbers.convert(operands[0] * operands[1] + operands[2], type)
     try:
@@ -192,6 +196,8 @@ def test_atomics(compiled, type):
             assert sorted([*old[column], cells[0][column]]) == sorted([5, *values])
             assert cells[1][column] in values
             continue
+        if kind is ops.ADD and type.is_float and type.bits == 8:
+            continue  # Its sums round, so they depend on the order.
         total = 5
         for value in values:
             total = numbers.convert(kind.fold(total, value), type)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from philox import philox
 from project.scratch import environment
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
@@ -299,15 +300,6 @@ def test_foreach_takes_few_launches_and_keeps_the_order_of_writes(emulator, emul
 # Random numbers.
 
 
-def philox(key, counter):
-    keys, words = [key % 2**32, key >> 32], list(counter)
-    for _ in range(10):
-        first, second = words[0] * 0xD2511F53, words[2] * 0xCD9E8D57
-        words = [second >> 32 ^ words[1] ^ keys[0], second % 2**32, first >> 32 ^ words[3] ^ keys[1], first % 2**32]
-        keys = [(keys[0] + 0x9E3779B9) % 2**32, (keys[1] + 0xBB67AE85) % 2**32]
-    return words
-
-
 def test_draws_are_philoxs_whatever_the_layout(ops, target):
     assert philox(0, [0] * 4) == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]  # the authors' known answer
     x = torch.ones(3, 5, 64, device=target.device)
@@ -441,6 +433,12 @@ def test_forward_mode_inside_compile(hardware, backend):
 
     x = torch.randn(3, device=device)
     assert_close(torch.compile(tangent, backend=backend, fullgraph=True)(ops.blend, x), tangent(blend, x))
+    # From now on every tensor is asked for a tangent, which the other transforms must bear.
+    slopes = torch.vmap(torch.func.grad(lambda x: ops.blend(x, x)))(x)
+    assert_close(slopes, torch.func.grad(lambda x: torch.vmap(ops.blend)(x, x).sum())(x))
+    with torch.inference_mode():
+        constant = x.clone()
+    assert_close(ops.blend.op(*ops.blend.arguments(x, constant)), blend(x, x))
 
 
 def test_compile_with_symbolic_sizes_randomness_and_lists(hardware):

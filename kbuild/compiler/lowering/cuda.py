@@ -15,7 +15,7 @@ from kbuild.compiler.optimise.cuda import reconverge_loops as reconverging
 from kbuild.compiler.optimise.cuda.bundles import bundled
 from kbuild.compiler.optimise.cuda.divisions import with_multipliers
 from kbuild.compiler.optimise.cuda.variants import apply_schedule
-from kbuild.compiler.passes import lane_masks
+from kbuild.compiler.passes import lane_masks, unswitch
 from kbuild.compiler.passes.counted_loops import FindStridedLoops
 from kbuild.compiler.passes.sliding_grid import may_slide, with_window
 from kbuild.diagnostics import Note, error
@@ -73,6 +73,11 @@ def make_variants(program: DeviceProgram) -> None:
         kernel.variants = list(map(apply_schedule, kernel.schedules))
         kernel.notes += dict.fromkeys(remark for variant in kernel.variants for remark in variant.remarks)
         kernel.form = kernel.spread = None
+
+
+def unswitch_optionals(program: DeviceProgram) -> None:
+    for kernel in program.kernels.values():
+        kernel.variants = [each._replace(kernel=unswitch.unswitch_optionals(each.kernel)) for each in kernel.variants]
 
 
 def multiply_to_divide(program: DeviceProgram) -> None:

@@ -48,9 +48,12 @@ def has_tangent(tensor: torch.Tensor) -> bool:
     global _has_traced_duals
     if getattr(*torch_internals.dual_level) >= 0:
         _has_traced_duals |= type(torch.func.debug_unwrap(tensor)) not in (torch.Tensor, torch.nn.Parameter)
-    elif not _has_traced_duals or tensor.is_inference():
+        level = None
+    elif _has_traced_duals and not tensor.is_inference():
+        level = 0
+    else:
         return False
-    return forward_ad.unpack_dual(tensor, level=0).tangent is not None  # type: ignore[no-untyped-call]
+    return forward_ad.unpack_dual(tensor, level=level).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def is_tracked(value: object) -> bool:

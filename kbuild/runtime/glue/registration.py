@@ -61,7 +61,7 @@ class Registrar:
         """
         rules.prepare_to_trace()
         if any(isinstance(each, list) and each and isinstance(each[0], torch.Tensor) for each in arguments):
-            torch_internals.keep_out_of_cuda_graphs(op.name())  # A graph would freeze the floats that these hold.
+            torch_internals.forbid_cuda_graphs(f"a float of {op.name()} that changes, which a graph would freeze")
         config: Any = getattr(torch.compiler, "config", None)
         for tag in (f"+kbuild{digest}" for digest in self.cache_tags):
             if tag not in getattr(config, "cache_key_tag", tag):  # older releases have no tag

@@ -234,11 +234,11 @@ def mark_untraced(function: object, reason: str) -> None:
     vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
 
 
-def keep_out_of_cuda_graphs(operator: str) -> None:
-    """Has Inductor run the operator between its CUDA graphs. Without the setting, a capture of it raises."""
-    operators = _find("torch._inductor.config:custom_should_partition_ops")
-    if operators is not None and operator not in operators:
-        operators.append(operator)
+def forbid_cuda_graphs(reason: str) -> None:
+    """Tells Inductor, if it is lowering a graph, not to capture that one. Without the name, the capture raises."""
+    graph = getattr(_find("torch._inductor.virtualized:V"), "graph", None)
+    if getattr(graph, "disable_cudagraphs_reason", "") is None:
+        graph.disable_cudagraphs_reason = reason  # type: ignore[union-attr]
 
 
 def mark_constant(function: object) -> None:

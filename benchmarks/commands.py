@@ -10,11 +10,13 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+import peers
 from builds import run, seconds
 
 KBUILD = [sys.executable, "-m", "kbuild"]
 PIP = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target", "site"]
 SOURCE = "kernels/gelu.slang"
+KERNEL = "thread_level/add.slang"  # slangtorch has no plain functions
 COMMANDS = {
     "kbuild init": [*KBUILD, "init", ".", "--name", "demo"],
     "kbuild check": [*KBUILD, "check"],
@@ -28,10 +30,10 @@ COMMANDS = {
 }
 STATEMENTS = {
     "from demo import ops": "import sys; sys.path.insert(0, 'site'); from demo import ops",
-    "kbuild.load, first": f"import kbuild; kbuild.load('{SOURCE}')",
-    "kbuild.load, again": f"import kbuild; kbuild.load('{SOURCE}')",
-    "loadModule, first": f"import kbuild.slangtorch as s; s.loadModule('{SOURCE}')",
-    "loadModule, again": f"import kbuild.slangtorch as s; s.loadModule('{SOURCE}')",
+    "kbuild.load, first": f"import kbuild; kbuild.load('{SOURCE}', entry_points=dict(gelu=dict()))",
+    "kbuild.load, again": f"import kbuild; kbuild.load('{SOURCE}', entry_points=dict(gelu=dict()))",
+    "loadModule, first": f"import kbuild.slangtorch as s; s.loadModule('{KERNEL}')",
+    "loadModule, again": f"import kbuild.slangtorch as s; s.loadModule('{KERNEL}')",
 }
 TIMED = "import time, torch; began = time.perf_counter(); {}; print(time.perf_counter() - began)"
 
@@ -44,6 +46,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             for name, command in COMMANDS.items():
                 times[name].append(seconds(command, Path(scratch)))
+            peers.write_project(Path(scratch, KERNEL).parent)
             for name, statement in STATEMENTS.items():
                 times[name].append(float(run([sys.executable, "-c", TIMED.format(statement)], Path(scratch))))
     for name, values in times.items():

@@ -5,10 +5,9 @@ for { if %bias.hasValue { a } else { b } }      ->      if %bias.hasValue { for 
 
 from __future__ import annotations
 
-from kbuild.compiler.analysis.paths import path_of
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import is_loop
-from kbuild.compiler.ir.nodes import FALSE, TRUE, Function, Op, Region, Value
+from kbuild.compiler.ir.nodes import FALSE, TRUE, Constant, Function, Op, Region, Value
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, Role, has_role
 from kbuild.compiler.passes.tidy import tidy
@@ -37,9 +36,10 @@ class _Unswitcher(Rewriter):
     def _is_flag(self, value: Value) -> bool:
         if not (value.type is BOOL and value.op and value.op.kind is ops.EXTRACT):
             return False
-        root, *indices = path_of(value)
-        is_fixed = root in self.original.parameters and None not in indices
-        return is_fixed and has_role(value.op.operands[0].type, Role.OPTIONAL)
+        is_optional = has_role(value.op.operands[0].type, Role.OPTIONAL)
+        while value.op and value.op.kind is ops.EXTRACT and isinstance(value.op.operands[1], Constant):
+            value = value.op.operands[0]
+        return is_optional and value in self.original.parameters
 
     def operands(self, op: Op) -> list[Value]:
         return [self.decided.get(each) or self.get(each) for each in op.operands]

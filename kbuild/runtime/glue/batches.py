@@ -89,14 +89,9 @@ def slices_of(inputs: Sequence[Slot], flat: Sequence[Any]) -> list[Any]:
 
 
 def draw_seed(values: Sequence[Any]) -> torch.Tensor:
-    """One call's seed, from the generator of the device that it runs on."""
+    """A key, and the key plus the first position's number. So one draw on the call's device makes both."""
     devices = [tensor.device for tensor in _tensors_in(values)]
-    return draw_seeds((), devices[0] if devices else None)
-
-
-def draw_seeds(shape: tuple[int, ...], device: torch.device | None) -> torch.Tensor:
-    """Each is a key, and the key plus the first position's number. So one draw makes both."""
-    return torch.randint(1 << 62, (*shape, 1), device=device).expand(*shape, 2)
+    return torch.randint(1 << 62, (1,), device=devices[0] if devices else None).expand(2)
 
 
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:

@@ -10,7 +10,6 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from .arguments import Layout
-from .batches import draw_seeds
 
 _OTHER_LISTS = (GeneratorType, torch.nn.ParameterList)
 
@@ -54,7 +53,7 @@ def _calls(operator: Any, values: Sequence[Any]) -> tuple[tuple[Any, ...], ...]:
     columns = []
     for layout, value in zip(layouts, values, strict=True):
         if layout.name == operator.seed_name:
-            value = draw_seeds((count,), value.device).unbind()
+            value = torch.randint(1 << 62, (count, 1), device=value.device).expand(count, 2).unbind()
         elif layout.name not in lengths:
             value = [value] * count
         columns.append(value)

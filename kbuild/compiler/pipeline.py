@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -47,6 +48,7 @@ MODULE_PASSES = (
 _FOR_ANY_DEVICE = (
     device.pick_target,
     device.specialise_text,
+    device.lower_collectives,
     device.inline_cooperation,
     device.limit_local_memory,
     device.canonicalise,
@@ -160,7 +162,8 @@ def compile_header(path: Path, options: Options, files: Files, name: str | None 
     program = read_program(path, options, files)
     exports = make_entries(program)
     run_passes(program, SIMPLIFICATIONS)
-    entries = run_passes(device.for_device(program, "cuda"), [*_FOR_ANY_DEVICE, cuda.add_lane_masks])
+    entries = replace(device.for_device(program, "cuda"), is_called=True)
+    run_passes(entries, [*_FOR_ANY_DEVICE, cuda.add_lane_masks])
     return Header(emit_header(entries, exports, name or path.stem), tuple(program.warnings))
 
 

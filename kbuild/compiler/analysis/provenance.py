@@ -19,6 +19,7 @@ from kbuild.compiler.ir.types import INT64, MAX_RANK, UINT64, Pointer, Scalar, S
 _EVERY_DIMENSION = (1 << MAX_RANK) - 1
 _MAX_INDIRECTION = 3  # past this many pointers, as in a linked list, anything may happen
 _ANYTHING = Usage(Use.LOAD | Use.STORE | Use.ESCAPE | Use.OPAQUE)
+_VIEW_USES = {ops.DIFF_LOAD: Use.LOAD, ops.DIFF_STORE: Use.STORE, ops.DIFF_ADD: Use.ATOMIC}
 _TENSOR_QUERIES = {ops.TENSOR_SIZE: Use.SIZE, ops.TENSOR_STRIDE: Use.STRIDE, ops.TENSOR_RANK: Use.RANK}
 
 # A member's index; any member; or what a pointer or tensor points to.
@@ -160,8 +161,8 @@ class Summary:
             use = Use.NONE if op.attribute == ops.IF_PRESENT else Use.UNTESTED
             self.use(first, Usage(use, subscripts=1 << len(op.operands) - 1))
             self.give(op.result, first)
-        elif kind is ops.DIFF_LOAD or kind is ops.DIFF_STORE:
-            use, others = (Use.LOAD, 1) if kind is ops.DIFF_LOAD else (Use.STORE, 2)
+        elif kind in _VIEW_USES:
+            use, others = _VIEW_USES[kind], 1 if kind is ops.DIFF_LOAD else 2
             primal = types.member_type(op.operands[0].type, 0)
             has_component = isinstance(primal, Tensor) and isinstance(primal.element, types.Vector)
             self.use(_part(first, (0,)), Usage(use, subscripts=1 << len(op.operands) - others - has_component))

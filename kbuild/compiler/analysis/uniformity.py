@@ -35,11 +35,14 @@ def axis(number: int) -> Varies:
 
 
 class Uniformity:
-    """`is_uniform` tells whether a reading op gives the same to all threads that give it the same operands."""
+    """`is_uniform` tells whether a reading op gives the same to all threads that give it the same operands.
 
-    def __init__(self, function: Function, is_uniform: Callable[[Op], bool]) -> None:
+    `varying` has those of the function's parameters that may differ between threads, as a kernel's do not.
+    """
+
+    def __init__(self, function: Function, is_uniform: Callable[[Op], bool], varying: Iterable[Value] = ()) -> None:
         self._is_uniform = is_uniform
-        self._values: dict[Value, int] = {}  # a variable's address stands for its contents
+        self._values = dict.fromkeys(varying, _ALWAYS)  # a variable's address stands for its contents
         self._reached: dict[Op, int] = {}
         self._paths: dict[Op, int] = {}
         self._returned = 0
@@ -125,6 +128,8 @@ class Uniformity:
             varies = Varies.BLOCK
         elif kind is ops.WHOLE_WARP:
             varies = varies & ~Varies.X | _TIME
+        elif kind is ops.BLOCK_REDUCE:
+            varies = Varies.BLOCK | Varies.TIME
         elif not kind.is_pure:
             own = kind is ops.VARIABLE or (kind is ops.LOAD and origin_of(op.operands[0]) is ops.VARIABLE)
             varies = varies | _TIME if own or self._is_uniform(op) else _ALWAYS
@@ -154,15 +159,20 @@ class Uniformity:
             self._flow(op.operands, loop.results, self._paths.get(loop, 0))
 
 
-def divergent_ops(function: Function) -> set[Op]:
-    """The branches and loops that a block's threads may take differently."""
+def among_threads(function: Function, is_called: bool = False) -> Uniformity:
+    """What may differ between the threads of a block. If the function `is_called`, its arguments may."""
 
     def tells_threads_apart(op: Op) -> bool:
-        meets = op.kind.cooperates or op.kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.TEXT)
+        meets = op.kind.cooperates or op.kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.DIFF_ADD, ops.TEXT)
         return op.kind is ops.THREAD_INDEX or (meets and bool(op.results))
 
     personal = OpSearch(tells_threads_apart)
-    threads = Uniformity(function, lambda op: not personal(op))
+    return Uniformity(function, lambda op: not personal(op), function.parameters if is_called else ())
+
+
+def divergent_ops(function: Function, is_called: bool = False) -> set[Op]:
+    """The branches and loops that a block's threads may take differently."""
+    threads = among_threads(function, is_called)
     return {op for op in function.body.walk() if threads.paths(op) & Varies.THREAD}
 
 

@@ -10,7 +10,9 @@ from kbuild.compiler.ir.control import handovers
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, zero
 from kbuild.compiler.ir.types import has_floats
 
-_CARRIERS = (ops.SCALE, ops.SELECT, ops.CAST, ops.MAKE, ops.EXTRACT)
+_CARRIERS = (ops.SCALE, ops.SELECT, ops.CAST, ops.MAKE, ops.EXTRACT, ops.WAVE_READ, ops.WAVE_REDUCE, ops.BLOCK_REDUCE)
+# Some threads get nothing from these.
+_PARTIAL = (ops.WAVE_SEND, ops.WAVE_PREFIX, ops.WAVE_SUFFIX, ops.BLOCK_PREFIX, ops.BLOCK_SUFFIX)
 
 
 def maybe_zero_derivatives(function: Function) -> set[Value]:
@@ -34,8 +36,10 @@ def _gated_by(op: Op, gated: set[Value]) -> Iterator[Value]:
         yield from op.results if all(map(may_be_zero, op.operands)) else ()
     elif kind in _CARRIERS:
         yield from op.results if any(map(may_be_zero, op.operands)) else ()
-    elif kind is ops.CALL or (kind is ops.LOAD and origin_of(op.operands[0]) is ops.VARIABLE):
+    elif kind is ops.CALL or kind in _PARTIAL:
         yield from op.results
+    elif kind is ops.LOAD or kind is ops.ATOMIC:
+        yield from op.results if origin_of(op.operands[0]) in (ops.VARIABLE, ops.SHARED) else ()
     elif op.regions:
         yield from (target for source, target in handovers(op) if may_be_zero(source))
 

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import cache
+from functools import cache, cached_property
 from typing import TypeVar
 
 from kbuild.compiler.analysis.pointers import base_of, origin_of
 from kbuild.compiler.autodiff import partials
-from kbuild.compiler.autodiff.gradient_effects import GradientEffects
+from kbuild.compiler.autodiff.gradient_effects import STORES, GradientEffects
 from kbuild.compiler.autodiff.prepare import differentiable
+from kbuild.compiler.autodiff.shared_accesses import unfollowed_variables, variable_of
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.control import handovers
-from kbuild.compiler.ir.nodes import Constant, Function, Op, Value
+from kbuild.compiler.ir.nodes import Constant, Function, Op, SharedVariable, Value
 from kbuild.compiler.ir.types import Pointer, has_floats
 
-_CARRIERS = (ops.MAKE, ops.EXTRACT, ops.SELECT, ops.CAST)
+_CARRIERS = (ops.MAKE, ops.EXTRACT, ops.SELECT, ops.CAST, ops.RECOMPUTED)
+_ALWAYS_ACTIVE = (*ops.DIFF_WRITES, ops.SAVE_SHARED, ops.RESTORE_SHARED)
 
 Graph = defaultdict[Hashable, list[Hashable]]
 _Mark = TypeVar("_Mark")
@@ -39,7 +41,7 @@ def carries(value: Value) -> bool:
 
 
 class Activity:
-    """The activity analysis of one function. A variable in memory is represented by its address."""
+    """The activity analysis of one function. A local variable in memory is represented by its address."""
 
     def __init__(
         self,
@@ -58,22 +60,35 @@ class Activity:
         self._sources = list(self.active_inputs)
         for op in prepared.body.walk():
             self._connect(op)
-        self.varied = {node for node in spread(dict.fromkeys(self._sources), self.flows) if isinstance(node, Value)}
+        reached = spread(dict.fromkeys(self._sources), self.flows)
+        self.varied = {node for node in reached if isinstance(node, Value)}
+        self.varied_shared = [node for node in reached if isinstance(node, SharedVariable)]
         self.is_active = cache(self._is_active)
 
-    def _flow(self, sources: Iterable[Value], target: Value) -> None:
+    @cached_property
+    def _unfollowed(self) -> set[SharedVariable]:
+        return unfollowed_variables(self.prepared)
+
+    def followed(self, pointer: Value) -> SharedVariable | None:
+        """The shared variable that it leads into, if that can hold derivatives."""
+        variable = variable_of(pointer)
+        return variable if variable and variable not in self._unfollowed else None
+
+    def _flow(self, sources: Iterable[Hashable], target: Value) -> None:
         if carries(target):
             for source in sources:
                 self.flows[source].append(target)
 
     def _connect(self, op: Op) -> None:
         kind = op.kind
-        if kind.partials:
+        if kind.partials or (partials.is_collective(op) and carries(op.result)):
             self._flow([operand for operand, _ in partials.dependencies(op)], op.result)
         elif kind in _CARRIERS and not self._is_inactive_output(op):
             self._flow(op.operands, op.result)
         elif kind is ops.LOAD:
-            self._flow([base_of(op.operands[0])], op.result)
+            self._flow([self.followed(op.operands[0]) or base_of(op.operands[0])], op.result)
+        elif kind in STORES and (variable := self.followed(op.operands[0])):
+            self.flows[op.operands[1]].append(variable)
         elif kind is ops.STORE and origin_of(op.operands[0]) is ops.VARIABLE:
             self._flow(op.operands[1:], base_of(op.operands[0]))
         elif kind is ops.DIFF_LOAD:
@@ -100,8 +115,10 @@ class Activity:
 
     def _is_active(self, op: Op) -> bool:
         """Whether its derivative has something to do."""
-        if op.kind is ops.DIFF_STORE or not self.varied.isdisjoint(op.results):
+        if op.kind in _ALWAYS_ACTIVE or not self.varied.isdisjoint(op.results):
             return True
+        if op.kind in STORES and variable_of(op.operands[0]) in self.varied_shared:
+            return carries(op.operands[0])
         if op.kind is ops.STORE:
             return base_of(op.operands[0]) in self.varied
         if op.kind is ops.CALL:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from kbuild.compiler.analysis.pointers import base_of
 from kbuild.compiler.autodiff.long_sums import LongSums
@@ -10,7 +11,7 @@ from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.aggregates import is_long_array
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.calculus import derivative_type, no_derivative
-from kbuild.compiler.ir.nodes import Region, Value, constant, is_aggregate, zero
+from kbuild.compiler.ir.nodes import Region, Value, constant, is_aggregate, pointee, zero
 from kbuild.compiler.ir.types import INT, Pointer, Type
 
 
@@ -65,17 +66,7 @@ class Adjoints:
             self.add_at(self.shadow(value), term)
 
     def add_at(self, address: Value, term: Value) -> None:
-        builder, type = self.builder, term.type
-        if term is zero(type) or not types.has_floats(type):
-            return
-        if not is_aggregate(type):
-            self.long_sums.add(self._owners[base_of(address)], address, term)
-        elif is_long_array(type):
-            with builder.counting(constant(INT, types.member_count(type)), "index") as index:
-                self.add_at(builder.member(address, index), builder.extract(term, index))
-        else:
-            for position, member in enumerate(builder.members(term)):
-                self.add_at(builder.member(address, position), member)
+        add_by_scalars(self.builder, address, term, partial(self.long_sums.add, self._owners[base_of(address)]))
 
     def total(self, value: Value) -> Value:
         """A value's whole adjoint, once all of its uses have been reversed."""
@@ -85,3 +76,34 @@ class Adjoints:
         held = self.builder.load(self._shadows[value])
         total = held if is_aggregate(value.type) else self.builder.value(ops.SUM, summed, held)
         return self.builder.named(total, value.name and f"d_{value.name}")
+
+
+def _float_indices(builder: Builder, type: Type) -> Iterator[Value | int]:
+    """Those of an aggregate's members that hold floats; for a long array, the counter of a loop around the caller."""
+    if is_long_array(type):
+        with builder.counting(constant(INT, types.member_count(type)), "index") as index:
+            yield index
+    else:
+        yield from (at for at, member in enumerate(types.member_types(type)) if types.has_floats(member))
+
+
+def add_by_scalars(builder: Builder, address: Value, term: Value, add: Callable[[Value, Value], None]) -> None:
+    """Calls `add` with each float of the term that may not be zero, and its place."""
+    if term is zero(term.type) or not types.has_floats(term.type):
+        return
+    if not is_aggregate(term.type):
+        add(address, term)
+        return
+    for index in _float_indices(builder, term.type):
+        add_by_scalars(builder, builder.member(address, index), builder.extract(term, index), add)
+
+
+def take_shared(builder: Builder, address: Value) -> Value:
+    """Reads and clears an adjoint in shared memory. Of several threads that stored one value, one gets it."""
+    type = pointee(address)
+    if not is_aggregate(type):
+        return builder.value(ops.ATOMIC, address, zero(type))
+    taken = builder.variable(type, None, zero(type))
+    for index in _float_indices(builder, type):
+        builder.store(builder.member(taken, index), take_shared(builder, builder.member(address, index)))
+    return builder.load(taken)

@@ -6,8 +6,9 @@ s states, and no iteration run more than r times, that reverses C(s + r, r) iter
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
+from typing import NamedTuple
 
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
@@ -24,15 +25,28 @@ _LARGE_STACK_BYTES = 128 << 10
 def stack_depth(count: Value, state: list[Value], hints: ops.Loop) -> int:
     hinted = max((hints.max_iterations or 0) + 1, _DEPTH)
     wanted = min(int(count.number) if isinstance(count, Constant) else hinted, _MAX_DEPTH)
-    size = sum(types.layout(pointee(variable)).size for variable in state)
+    size = max(sum(types.layout(pointee(variable)).size for variable in state), 1)
     affordable = max(_STACK_BYTES // size, min(_LARGE_STACK_BYTES // size, _LARGE_STATE_DEPTH), 2)
     return max(min(wanted, affordable), 1)
+
+
+def shared_stack_depth(size: int, iterations: float) -> int:
+    """For a state of `size` bytes in shared memory. With one, a loop starts again for each of its iterations."""
+    return int(max(min(_STACK_BYTES // size, _LARGE_STATE_DEPTH, iterations), 1))
+
+
+class SharedState(NamedTuple):
+    """The addresses of shared variables and of their stacks, at the bottom of which is the loop's first state."""
+
+    stacks: Sequence[tuple[Value, Value]]
+    copy: Callable[[Value, Value], None]  # from the first to the second
 
 
 def reverse_with_stack(
     builder: Builder,
     count: Value,
     state: list[Value],
+    shared: SharedState,
     depth: int,
     advance: Callable[[Value], None],
     reverse: Callable[[Value], None],
@@ -74,6 +88,8 @@ def reverse_with_stack(
         wanted = builder.named(builder.sub(builder.sub(count, 1), done), "wanted")
         for variable, stack in zip(saved, stacks, strict=True):
             builder.store(variable, builder.load(top_of(stack)))
+        for variable, stack in shared.stacks:
+            shared.copy(top_of(stack), variable)
         distance = builder.sub(wanted, builder.load(index))
         mark = builder.variable(count.type, "mark", next_mark(wanted))
         builder.store(top, builder.sub(builder.load(top), builder.cast(builder.eq(distance, 0), count.type)))
@@ -84,6 +100,8 @@ def reverse_with_stack(
             with builder.when(builder.and_(builder.eq(at, builder.load(mark)), builder.lt(at, wanted))):
                 builder.store(top, builder.add(builder.load(top), 1))
                 push()
+                for variable, stack in shared.stacks:
+                    shared.copy(variable, top_of(stack))
                 builder.store(mark, next_mark(wanted))
         reverse(wanted)
 

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from kbuild.compiler.analysis.zero_derivatives import is_finite
 from kbuild.compiler.autodiff import partials
 from kbuild.compiler.autodiff.activity import Activity
+from kbuild.compiler.autodiff.block_copies import BlockCopies
 from kbuild.compiler.ir import calculus, ops, types
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import Direction, Op, Value
+from kbuild.compiler.ir.nodes import Direction, Op, OpKind, SharedVariable, Value
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import UINT64, Tensor
 from kbuild.compiler.passes.primal import scalar_at
@@ -19,7 +20,8 @@ from kbuild.compiler.passes.primal import scalar_at
 class Derivation(Rewriter):
     direction: Direction
 
-    def __init__(self, activity: Activity) -> None:
+    def __init__(self, activity: Activity, whole_block: bool) -> None:
+        """`whole_block` tells whether all of a block's threads are known to run the function together."""
         super().__init__(activity.prepared, {})
         self.builder = Builder(calculus.blank_derivative(activity.primal, self.direction))
         self.activity = activity
@@ -28,6 +30,23 @@ class Derivation(Rewriter):
         parameters = self.builder.function.parameters
         self.values.update(zip(self.original.parameters, parameters, strict=False))
         self.seeds = parameters[len(self.original.parameters) :]
+        self.copies = BlockCopies(self.builder, whole_block)
+        self.shared_shadows = {
+            each: SharedVariable(f"d_{each.name}", calculus.derivative_type(each.type), each.span)
+            for each in activity.varied_shared
+        }
+
+    def address_of(self, variable: SharedVariable) -> Value:
+        return self.builder.value(ops.SHARED, attribute=variable)
+
+    def clear_shared_shadows(self, waits: bool = True) -> None:
+        for shadow in self.shared_shadows.values():
+            self.copies.clear(self.address_of(shadow))
+        if self.shared_shadows and waits:
+            self.builder.op(ops.BARRIER)
+
+    def across(self, kind: OpKind, op: Op, derivative: Value) -> Value:
+        return partials.across(self.builder, kind, op, derivative, self.get)
 
     def mirrored(self, pointer: Value, shadow_of: Callable[[Value], Value]) -> Value:
         """The same place in the shadow of the variable that it points into."""
@@ -35,6 +54,8 @@ class Derivation(Rewriter):
         assert step
         if step.kind is ops.VARIABLE:
             return shadow_of(pointer)
+        if step.kind is ops.SHARED:
+            return self.address_of(self.shared_shadows[step.attribute])
         return self.builder.value(step.kind, self.mirrored(step.operands[0], shadow_of), self.get(step.operands[1]))
 
     def scaled(self, derivative: Value, op: Op, formula: str) -> Value:

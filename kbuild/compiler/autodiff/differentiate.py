@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kbuild.compiler.autodiff.differentiator import Differentiator
@@ -19,19 +19,23 @@ from kbuild.diagnostics import Diagnostic, UserError
 
 
 def differentiate(
-    module: Module, forwards: Sequence[Function] = (), backwards: Sequence[Function] = ()
+    module: Module,
+    is_needed: Callable[[str], bool],
+    forwards: Sequence[Function] = (),
+    backwards: Sequence[Function] = (),
 ) -> tuple[Module, list[Diagnostic]]:
     """The new module, and warnings. Raises UserError where a derivative would be lost.
 
+    In a kernel's own derivative, that is only a warning unless the name of that `is_needed` by an entry point.
     `forwards` and `backwards` are further kernels to export. Like `.fwd` and `.bwd`, they may turn out unavailable.
     """
     size = sum(function.size() for function in {*module.functions, *module.differentiable})
     with spending(Budget(DERIVATIVE_STEPS + DERIVATIVE_STEPS_PER_OP * size, "the derivative of this")):
-        return _differentiate(module, forwards, backwards)
+        return _differentiate(module, is_needed, forwards, backwards)
 
 
 def _differentiate(
-    module: Module, forwards: Sequence[Function], backwards: Sequence[Function]
+    module: Module, is_needed: Callable[[str], bool], forwards: Sequence[Function], backwards: Sequence[Function]
 ) -> tuple[Module, list[Diagnostic]]:
     roots = [function for function in module.functions if function.exported]
     kernels = [function for function in roots if function.kind is FunctionKind.KERNEL and differentiable(function)]
@@ -45,7 +49,7 @@ def _differentiate(
     def losses(functions: list[Function]) -> list[Diagnostic]:
         return [loss for function in reachable(functions) for loss in differentiator.lost.get(function, ())]
 
-    errors = losses([*roots, *backwards])
+    errors = losses([*roots, *(each for each in backwards if is_needed(each.name))])
     warnings = []
     # The rest of the module is still of use, so only a launch of these fails. Most users never want `.fwd`.
     for function in (*forwards, *backwards):

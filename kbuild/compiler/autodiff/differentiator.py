@@ -12,19 +12,20 @@ from kbuild.compiler.analysis.paths import Path, TensorPath, may_overlap, tensor
 from kbuild.compiler.analysis.usage import Use
 from kbuild.compiler.autodiff import transpose
 from kbuild.compiler.autodiff.activity import Activity
-from kbuild.compiler.autodiff.cooperation import Cooperation
+from kbuild.compiler.autodiff.cooperation import Reversible, make_reversible
 from kbuild.compiler.autodiff.forward import Forward
 from kbuild.compiler.autodiff.gradient_effects import GradientEffects, gradient_effects_from
 from kbuild.compiler.autodiff.lost_derivatives import LostDerivatives, Spill
 from kbuild.compiler.autodiff.overwrites import ForwardCells, Overwrites
 from kbuild.compiler.autodiff.prepare import Preparer, differentiable, is_automatic, substituted
+from kbuild.compiler.autodiff.read_backs import recover_read_backs
 from kbuild.compiler.autodiff.replay import WithoutTensorWrites
 from kbuild.compiler.autodiff.reverse import Reverse
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Direction, Function, FunctionKind, Module, Op, zero
 from kbuild.compiler.ir.rewriter import callees
-from kbuild.compiler.ir.types import VOID, has_floats
+from kbuild.compiler.ir.types import VOID, Pointer, has_floats
 from kbuild.diagnostics import Diagnostic, error
 
 _NAMES: dict[Direction, str] = {"fwd": "forward", "bwd": "backward"}
@@ -172,14 +173,17 @@ class Differentiator:
         if kept:
             return _underivable(function, direction, kept)
         activity = self._with_stores_exposed(self.activity(function))
-        return Forward(activity).run() if direction == "fwd" else self._reverse(activity)
+        if direction == "bwd":
+            return self._reverse(activity)
+        return Forward(activity, whole_block=function.kind is FunctionKind.KERNEL).run()
 
     def _with_stores_exposed(self, activity: Activity) -> Activity:
         """The activity with those plain callees inlined that may overwrite an element, and so its derivative."""
 
         def body_of(call: Op) -> Function | None:
             callee = self.preparer.callee(call)
-            exposed = not differentiable(callee) and self.gradient_effects(callee).writes
+            shares = activity.varied_shared and self.preparer.shares(callee)
+            exposed = not differentiable(callee) and (shares or self.gradient_effects(callee).writes)
             return self.preparer.opaque(call.attribute) if exposed else None
 
         prepared = self.preparer.inline(activity.prepared, body_of)
@@ -190,48 +194,50 @@ class Differentiator:
         rereads = any(each.usage.loaded and each.usage.stored for each in self.access(prepared).tensors)
         shares = self.preparer.shares(prepared)
         if not rereads and not shares:
-            return self._reversed(activity, {}, set())
+            return self._reversed(activity, True)
 
         def body_of(call: Op) -> Function | None:
             callee = self.preparer.callee(call)
             matters = self.effects.of(call) if rereads else self.preparer.shares(callee)
             if not matters or calculus.calculus_of(callee).custom or self._is_sealed(callee):
                 return None
-            return self.preparer.prepared(callee) if is_automatic(callee) else self.preparer.opaque(call.attribute)
+            return self.preparer.prepared_callee(call) if is_automatic(callee) else self.preparer.opaque(call.attribute)
 
         prepared = self.preparer.inline(prepared, body_of)
-        hazards, first_values = {}, []
+        first_values = []
         if rereads:
-            cells = Overwrites(prepared, self.access).cells()
-            if cells:
+            if cells := Overwrites(prepared, self.access).cells():
                 prepared = self.preparer.tidy(ForwardCells(prepared, cells).run())
+            paths = {each.path: _rooted(prepared, each.path) for each in self.access(prepared).tensors}
             overwrites = Overwrites(prepared, self.access)
-            hazards, originals = overwrites.hazards(), overwrites.needed_as_they_were()
+            prepared, originals = recover_read_backs(
+                self._activity_as(function, prepared), overwrites, self._repeatable
+            )
             first_values = [
-                each.path
-                for each in self.access(prepared).tensors
-                if any(may_overlap(_rooted(prepared, each.path), original) for original in originals)
+                path for path, rooted in paths.items() if any(may_overlap(rooted, each) for each in originals)
             ]
-        activity = self._activity_as(function, prepared)
-        cooperation = Cooperation(activity)
-        reason = cooperation.mismatched_barrier()
-        if reason:
-            return _underivable(function, "bwd", reason)
-        hazards |= cooperation.hazards
-        made = self._reversed(activity, hazards, cooperation.replayed_from_start)
+        reversible = make_reversible(self._activity_as(function, prepared)) if shares else Reversible(prepared, True)
+        if isinstance(reversible, Diagnostic):
+            return _underivable(function, "bwd", reversible)
+        made = self._reversed(self._activity_as(function, reversible.function), reversible.whole_block)
         return replace(made, first_values=tuple(first_values))
 
-    def _reversed(self, activity: Activity, hazards: dict[Op, Diagnostic], replayed_from_start: set[Op]) -> Function:
+    def _repeatable(self, call: Op) -> Function | None:
+        """The callee with no derivative, if it touches no memory but its own."""
+        if self.preparer.shares(call) or any(isinstance(each.type, Pointer) for each in call.operands):
+            return None
+        is_pure = not any(each.usage.loaded or each.usage.stored for each in self.access(call.attribute).tensors)
+        return self.preparer.opaque(call.attribute, False) if is_pure else None
+
+    def _reversed(self, activity: Activity, whole_block: bool) -> Function:
         lasting = self._lasting_stores(activity.prepared) if activity.primal.kind is FunctionKind.KERNEL else set()
-        return Reverse(
-            activity, self.without_writes, self.complete, self.effects, hazards, replayed_from_start, lasting
-        ).run()
+        return Reverse(activity, self.without_writes, self.complete, self.effects, whole_block, lasting).run()
 
     def _lasting_stores(self, kernel: Function) -> set[Op]:
         """The stores that nothing overwrites, if the kernel has one output. With more, any of them may go unused."""
         body = list(kernel.body.walk())
         stores = [op for op in body if op.kind is ops.DIFF_STORE]
-        outputs = {tensor_path(kernel, store.operands[0]) for store in stores}
+        outputs = {tensor_path(kernel, op.operands[0]) for op in body if op.kind in ops.DIFF_WRITES}
         hidden = (self.gradient_effects(self.preparer.callee(op)) for op in body if op.kind is ops.CALL)
         if len(outputs) != 1 or None in outputs or any(each.writes or (each.custom and each.spills) for each in hidden):
             return set()

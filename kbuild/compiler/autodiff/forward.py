@@ -12,6 +12,7 @@ from functools import partial, reduce
 
 from kbuild.compiler.autodiff import partials
 from kbuild.compiler.autodiff.derivation import Derivation, only_active, with_inactive
+from kbuild.compiler.autodiff.gradient_effects import STORES
 from kbuild.compiler.ir import calculus, control, ops
 from kbuild.compiler.ir.control import loop_exits
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value
@@ -25,6 +26,8 @@ class Forward(Derivation):
         self.tangents: dict[Value, Value] = dict(zip(self.activity.active_inputs, self.seeds, strict=True))
         self.channels: dict[Value, Value] = {}  # for a region's argument or an op's result, its tangent's variable
         self.receivers: dict[Op, Sequence[Value]] = {}
+        if not self.copies.whole_block:  # its caller may have stored what it loads
+            self.clear_shared_shadows()
         return super().run()
 
     def tangent(self, value: Value) -> Value:
@@ -43,18 +46,26 @@ class Forward(Derivation):
             return self._call(op)
         if op in self.receivers:
             self._send(op.operands, self.receivers[op])
-        is_access = op.kind is ops.DIFF_LOAD or op.kind is ops.DIFF_STORE
+        is_access = op.kind in ops.DIFF_ACCESSES
         results = plain_access(builder, op, self.operands(op)) if is_access else super().rewrite(op)
-        if op.kind is ops.STORE and self.activity.is_active(op):
-            builder.store(self.mirrored(op.operands[0], self.tangents.__getitem__), self.tangent(op.operands[1]))
-        elif op.kind is ops.DIFF_STORE:
-            view, _, *subscripts = self.operands(op)
-            with self.gradient_element(view, subscripts) as element:
-                builder.store(element, self.tangent(op.operands[1]))
+        if op.kind in STORES and self.activity.is_active(op):
+            shadow = self.mirrored(op.operands[0], self.tangents.__getitem__)
+            builder.op(op.kind, shadow, self.tangent(op.operands[1]), attribute=op.attribute)
+        elif op.kind in ops.DIFF_WRITES:
+            self.write_tangent(op, self.tangent(op.operands[1]))
         elif results and op.result in self.varied:
             self.values[op.result] = results[0]
             self.tangents[op.result] = builder.named(self._derive(op), op.result.name and f"d_{op.result.name}")
         return results
+
+    def write_tangent(self, op: Op, tangent: Value) -> None:
+        view, _, *subscripts = self.operands(op)
+        with self.gradient_element(view, subscripts) as element:
+            self.builder.op(ops.STORE if op.kind is ops.DIFF_STORE else ops.ACCUMULATE, element, tangent)
+
+    def read_tangent(self, load: Op) -> Value:
+        view, *subscripts = self.operands(load)
+        return self.read_gradient(view, subscripts, self.builder.load)
 
     def _derive(self, op: Op) -> Value:
         builder, kind = self.builder, op.kind
@@ -63,15 +74,14 @@ class Forward(Derivation):
         if kind is ops.LOAD:
             return builder.load(self.mirrored(op.operands[0], self.tangents.__getitem__))
         if kind is ops.DIFF_LOAD:
-            view, *subscripts = self.operands(op)
-            return self.read_gradient(view, subscripts, builder.load)
-        if kind.partials:
+            return self.read_tangent(op)
+        if kind.partials or partials.is_collective(op):
             terms = [
                 self.scaled(self.tangent(operand), op, formula)
                 for operand, formula in partials.dependencies(op)
                 if operand in self.varied
             ]
-            return reduce(partial(builder.value, ops.SUM), terms)
+            return reduce(partial(builder.value, ops.SUM), terms) if kind.partials else self.across(kind, op, *terms)
         # The rest only move values about, and move tangents the same way.
         selector = {ops.SELECT: 0, ops.EXTRACT: 1}.get(kind)
         operands = [self.get(each) if at == selector else self.tangent(each) for at, each in enumerate(op.operands)]

@@ -41,8 +41,8 @@ def gradient_effects_from(function: Function, inner: Iterable[GradientEffects]) 
     """A function's effects, given its callees'. What it does through its parameters is for its callers to see."""
     parts = [*inner, GradientEffects(custom=bool(function.calculus and function.calculus.custom))]
     for op in function.body.walk():
-        if op.kind is ops.DIFF_LOAD or op.kind is ops.DIFF_STORE:
-            parts.append(GradientEffects(reads=op.kind is ops.DIFF_LOAD, writes=op.kind is ops.DIFF_STORE))
+        if op.kind in ops.DIFF_ACCESSES:
+            parts.append(GradientEffects(reads=op.kind is ops.DIFF_LOAD, writes=op.kind in ops.DIFF_WRITES))
         elif (op.kind is ops.LOAD or op.kind in STORES) and has_floats((op.results or op.operands)[-1].type):
             pointer, stores = op.operands[0], op.kind in STORES
             memory = memory_of(pointer)

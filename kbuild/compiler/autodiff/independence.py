@@ -9,6 +9,7 @@ in every iteration, and each iteration stores elements of its own.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -16,13 +17,14 @@ from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.paths import may_overlap, path_of
 from kbuild.compiler.analysis.uniformity import inputs_of
 from kbuild.compiler.autodiff.activity import Activity
-from kbuild.compiler.autodiff.gradient_effects import STORES, memory_of
+from kbuild.compiler.autodiff.footprints import synchronises
+from kbuild.compiler.autodiff.gradient_effects import STORES
 from kbuild.compiler.indices.affine import Affine
 from kbuild.compiler.indices.dependence import Dependence
 from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.terms import TRUE
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.control import carried, handovers, is_loop, is_stepped
+from kbuild.compiler.ir.control import carried, handovers, is_stepped
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value
 
 # For each op that can add to a sum, the positions in which the sum may stand.
@@ -41,23 +43,39 @@ def has_independent_iterations(loop: Op, activity: Activity) -> bool:
     return all(map(iteration.only_sums, carried(loop))) and iteration.hides_nothing() and iteration.owns_its_stores()
 
 
-class _Iteration:
-    def __init__(self, loop: Op, activity: Activity) -> None:
-        self.loop, self.activity = loop, activity
-        self.counter = loop.regions[0].arguments[0]
+class Iterations:
+    """Tells the elements of a `for`'s iterations apart."""
+
+    def __init__(self, loop: Op) -> None:
+        self.loop = loop
         self.body = list(loop.regions[0].walk())
-        self.calls = [op for op in self.body if op.kind is ops.CALL and activity.is_active(op)]
-        self.consumed = {each for op in self.body if op.kind in (ops.CALL, ops.DIFF_STORE) for each in op.operands}
-        self.sources: defaultdict[Value, list[Value]] = defaultdict(list)
-        self.inside = {result for op in self.body for result in op.results if op.kind not in ops.LAUNCH_INDICES}
-        for op in filter(lambda op: op.regions, [loop, *self.body]):
-            self.inside.update(*(region.arguments for region in op.regions))
-            for source, target in handovers(op):
-                self.sources[target].append(source)
+        inside = {result for op in self.body for result in op.results if op.kind not in ops.LAUNCH_INDICES}
+        inside.update(each for op in (loop, *self.body) for region in op.regions for each in region.arguments)
         alone = Function("loop", Region())
         alone.body.ops = [loop]
         self.facts = Facts(alone)
-        self.is_invariant = cache(lambda value: self.inside.isdisjoint(inputs_of([value])))
+        self.is_invariant = cache(lambda value: inside.isdisjoint(inputs_of([value])))
+
+    def access(self, op: Op, subscripts: Sequence[Value]) -> _Access:
+        return _Access(op, tuple(map(self.facts.affines.of, subscripts)))
+
+    def never_share(self, accesses: Sequence[_Access], loops: Iterable[Op]) -> bool:
+        """Whether these accesses only reach one element in one iteration of each of these `for`s."""
+        dependence = Dependence(self.facts, accesses, self.is_invariant)
+        return all(dependence.gives(loop.regions[0].arguments[0]) for loop in loops) and dependence.condition == TRUE
+
+
+class _Iteration(Iterations):
+    def __init__(self, loop: Op, activity: Activity) -> None:
+        super().__init__(loop)
+        self.activity = activity
+        self.calls = [op for op in self.body if op.kind is ops.CALL and activity.is_active(op)]
+        consumers = (ops.CALL, *ops.DIFF_WRITES, *STORES)
+        self.consumed = {each for op in self.body if op.kind in consumers for each in op.operands}
+        self.sources: defaultdict[Value, list[Value]] = defaultdict(list)
+        for op in filter(lambda op: op.regions, [loop, *self.body]):
+            for source, target in handovers(op):
+                self.sources[target].append(source)
 
     def only_sums(self, total: Value) -> bool:
         """Whether its derivative, if it has one, reaches the next iteration unscaled and goes nowhere else."""
@@ -79,19 +97,15 @@ class _Iteration:
         return chain.isdisjoint(self.consumed) and all(map(keeps, chain))
 
     def hides_nothing(self) -> bool:
-        """A callee's stores cannot be told apart, and an inner loop that is reversed disturbs shared memory."""
+        """A callee's stores cannot be told apart."""
         effects = [self.activity.gradient_effects_of(self.activity.callee_of(call)) for call in self.calls]
-        fills_shared = OpSearch(
-            lambda op: op.kind is ops.TEXT or (op.kind in STORES and bool(memory_of(op.operands[0])))
-        )
-        inner = [op for op in self.body if is_loop(op) and self.activity.is_active(op)]
-        return not any(each.writes or each.custom for each in effects) and not any(map(fills_shared, inner))
+        return not any(each.writes or each.custom for each in effects)
 
     def owns_its_stores(self) -> bool:
-        stores = [self._access(op, op.operands[2:]) for op in self.body if op.kind is ops.DIFF_STORE]
+        stores = [self.access(op, op.operands[2:]) for op in self.body if op.kind in ops.DIFF_WRITES]
         if not stores:
             return True
-        loads = [self._access(op, op.operands[1:]) for op in self.body if op.kind is ops.DIFF_LOAD]
+        loads = [self.access(op, op.operands[1:]) for op in self.body if op.kind is ops.DIFF_LOAD]
         # A caller may pass one tensor twice. But iterations that are dealt out among threads have no order to rely on.
         trusts_names = is_stepped(self.loop) and _follows_thread(self.loop.operands[0])
         callees_load = any(
@@ -99,19 +113,13 @@ class _Iteration:
         )
         if (callees_load and not trusts_names) or len(stores) * len(stores + loads) > _MAX_PAIRS:
             return False
-        return not OpSearch(lambda op: op.kind is ops.BARRIER or op.kind is ops.WAVE_SYNC)(self.loop) and all(
-            self._only_meet_in_one_iteration(store, other)
+        return not OpSearch(synchronises)(self.loop) and all(
+            self.never_share([store, other], [self.loop])
             for store in stores
             for other in stores + loads
-            if may_overlap(path_of(store.op.operands[0]), path_of(other.op.operands[0])) or not trusts_names
+            if not (store.op.kind is other.op.kind is ops.DIFF_ADD)
+            and (may_overlap(path_of(store.op.operands[0]), path_of(other.op.operands[0])) or not trusts_names)
         )
-
-    def _access(self, op: Op, subscripts: tuple[Value, ...]) -> _Access:
-        return _Access(op, tuple(map(self.facts.affines.of, subscripts)))
-
-    def _only_meet_in_one_iteration(self, one: _Access, other: _Access) -> bool:
-        dependence = Dependence(self.facts, [one, other], self.is_invariant)
-        return dependence.gives(self.counter) and dependence.condition == TRUE
 
 
 def _follows_thread(value: Value) -> bool:

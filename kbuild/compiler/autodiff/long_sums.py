@@ -44,7 +44,7 @@ class LongSums:
     @contextmanager
     def reversing(self, loop: Op) -> Iterator[None]:
         outer, body = (self.inside, self.remainders), list(loop.regions[0].walk())
-        if max_trip_count(loop) > SHORT_SUM and any(op.kind is ops.DIFF_STORE for op in body):
+        if max_trip_count(loop) > SHORT_SUM and any(op.kind in ops.DIFF_WRITES for op in body):
             regions = [region for op in (loop, *body) for region in op.regions]
             self.inside = {value for op in body for value in op.results}
             self.inside.update(value for region in regions for value in region.arguments)

@@ -11,9 +11,10 @@ from functools import partial
 
 from kbuild.compiler.analysis.pointers import base_of, origin_of
 from kbuild.compiler.analysis.sites import sites_in
-from kbuild.compiler.autodiff.checkpoints import reverse_with_stack, stack_depth
+from kbuild.compiler.autodiff.checkpoints import SharedState, reverse_with_stack, stack_depth
 from kbuild.compiler.autodiff.independence import has_independent_iterations
 from kbuild.compiler.autodiff.recomputation import Recomputation
+from kbuild.compiler.autodiff.shared_state import Replay
 from kbuild.compiler.ir import control, ops, types
 from kbuild.compiler.ir.calculus import derivative_type, no_derivative
 from kbuild.compiler.ir.control import loop_exits
@@ -55,6 +56,7 @@ class LoopReverser:
         self.builder = reverse.builder
         self.loop = loop
         (self.body,) = loop.regions
+        self.replay: Replay = loop.attribute.replay or Replay()
         counted = loop.kind is ops.FOR
         self.is_counted = counted and not control.is_stepped(loop)  # its bounds tell how many iterations it has
         self.carried = control.carried(loop)
@@ -76,6 +78,8 @@ class LoopReverser:
         reverse, builder = self.reverse, self.builder
         changing = [variable for variable in self.used if self.overwritten(variable, self.loop)]
         self.on_entry = {variable: reverse.keep(builder.load(reverse.get(variable))) for variable in changing}
+        for variable, stack in self._shared_stacks():
+            reverse.copies.copy(variable, builder.member(stack, 0))
         if self.is_counted:
             return reverse.rewrite(self.loop)
         self.iterations = reverse.keep(zero(self.index_type))
@@ -85,6 +89,9 @@ class LoopReverser:
         builder.span = self.loop.span
         add = builder.for_ if self.loop.kind is ops.FOR else builder.loop
         return add(body, *reverse.operands(self.loop), hints=self.loop.attribute)
+
+    def _shared_stacks(self) -> list[tuple[Value, Value]]:
+        return [(self.reverse.address_of(one), self.reverse.address_of(stack)) for one, stack in self.replay.stacks]
 
     def _count(self) -> Value:
         builder = self.builder
@@ -101,6 +108,8 @@ class LoopReverser:
         """Binds the body's arguments to what their variables hold."""
         for argument, variable in zip(self.body.arguments, [*self.counter, *state], strict=True):
             self.reverse.values[argument] = self.builder.load(variable)
+        if self.replay.refills:  # out of their order, iterations lack the barriers that kept them apart
+            self.reverse.synchronise_like(self.loop)
 
     def _run(self, iteration: Region, index: Value) -> None:
         """Adds iteration number `index`. `iteration` is a copy of the body, forwards or both ways."""
@@ -111,6 +120,10 @@ class LoopReverser:
         builder.splice(iteration)
 
     def backwards(self) -> None:
+        with self.reverse.skipping(self.replay.skipped):
+            self._backwards()
+
+    def _backwards(self) -> None:
         reverse, builder, adjoints = self.reverse, self.builder, self.reverse.adjoints
         here, totals = adjoints.region, [adjoints.total(result) for result in self.loop.results]
         counted = self.loop.kind is ops.FOR
@@ -154,10 +167,9 @@ class LoopReverser:
         reverse, builder = self.reverse, self.builder
         candidates = [*state, *map(reverse.get, self.written)]
         needed = live_variables(reversed_iteration, candidates, [], reverse.effects)
-        from_start = self.loop in reverse.replayed_from_start
-        replays = bool(needed) or from_start
+        replays = bool(needed or self.replay.stacks)
         may_keep_order = self.loop.kind is ops.FOR and not self.written and (replays or not self.is_counted)
-        if may_keep_order and has_independent_iterations(self.loop, reverse.activity):
+        if may_keep_order and self.replay.may_keep_order and has_independent_iterations(self.loop, reverse.activity):
             counter = Value(self.body.arguments[0].type, self.body.arguments[0].name)
             with builder.inside(Region(counter)) as body:
                 builder.store(self.counter[0], counter)
@@ -172,10 +184,11 @@ class LoopReverser:
             builder.span = self.loop.span
             # The state that a reversed iteration reads, and all that it takes to work that out.
             needed, count = live_variables(advance, candidates, needed, reverse.effects), self._count()
-            depth = 1 if from_start else stack_depth(count, needed, self.loop.attribute)
-            reverse_with_stack(
-                builder, count, needed, depth, partial(self._run, advance), partial(self._run, reversed_iteration)
-            )
+            depths = [types.member_count(stack.type) for _, stack in self.replay.stacks]
+            depth = min([stack_depth(count, needed, self.loop.attribute), *depths])
+            shared = SharedState(self._shared_stacks(), reverse.copies.copy)
+            steps = partial(self._run, advance), partial(self._run, reversed_iteration)
+            reverse_with_stack(builder, count, needed, shared, depth, *steps)
         else:
             count = self._count()
             with builder.counting(count, "done") as done:

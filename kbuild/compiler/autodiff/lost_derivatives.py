@@ -18,7 +18,6 @@ from kbuild.diagnostics import Diagnostic
 
 _DETACH = "or drop the derivative on purpose with `detach(...)`"
 _BY_HAND = f"write a `[BackwardDerivative]` for the function that does this, {_DETACH}"
-_WAVES = (ops.WAVE_READ, ops.WAVE_REDUCE, ops.WAVE_PREFIX)
 # A float's bits are still a float's after these. After a product, they are taken for a hash.
 _BIT_EDITS = (ops.BITCAST, ops.CAST, ops.AND, ops.OR, ops.XOR, ops.SHL, ops.SHR, ops.ADD, ops.SUB, ops.SELECT)
 
@@ -83,9 +82,12 @@ class LostDerivatives:
         elif kind is ops.UNTRACKED:
             help = f"make `{op.attribute}` conform to `IDifferentiable`, mark the field `no_diff`, {_DETACH}"
             self._drop(op.operands, [op.result], _lost_in(f"a field of `{op.attribute}` that holds none", op, help))
-        elif kind is ops.TEXT or kind in _WAVES:
-            what = "`__intrinsic_asm`" if kind is ops.TEXT else "a wave operation"
-            self._drop(op.operands, self._affected(op), _lost_in(what, op, _BY_HAND))
+        elif kind is ops.TEXT:
+            self._drop(op.operands, self._affected(op), _lost_in("`__intrinsic_asm`", op, _BY_HAND))
+        elif kind is ops.DIFF_ADD or (kind in STORES and self._activity.followed(op.operands[0])):
+            if op.results and self._activity.is_active(op):
+                help = f"load the element after a barrier, {_DETACH}"
+                self._lost[op.result] = _lost_in("the old value that an atomic operation gives", op, help)
         elif kind is ops.EXTRACT and carries(op.result):
             self._passes[op.operands[0]].append(op.result)
         elif kind is ops.LOAD and carries(op.result):
@@ -113,6 +115,10 @@ class LostDerivatives:
             targets = self._affected(op) + self._stored_into(effects.float_stores)
             self._load_from(effects.float_loads, targets)
             self._drop(op.operands, targets, _lost_in_call(op, callee), always=effects.reads)
+            if varied := set(effects.float_loads).intersection(self._activity.varied_shared):
+                # A callee that gives a result may use the variable for its own scratch.
+                reached = [target for target in targets if not (op.results and target in varied)]
+                self._drop([], reached, _lost_in_call(op, callee), always=True)
             return
         ports = zip(op.operands, calculus.inputs(callee), strict=True)
         plain = [operand for operand, port in ports if port.derivative is Derivative.LOST]
@@ -141,7 +147,7 @@ class LostDerivatives:
 
     def _check(self, op: Op) -> None:
         kind = op.kind
-        if kind is ops.DIFF_STORE:
+        if kind in ops.DIFF_WRITES:
             self._report(op.operands[1:2])
         elif kind in STORES and not _into_variable(op) and self._is_tainted(op.operands[-1:]):
             if memory_of(op.operands[0]) in (None, "unknown"):
@@ -210,7 +216,10 @@ def _lost_in_memory(store: Op) -> Diagnostic:
     if memory == "unknown":
         return _lost_in("memory that a pointer leads to", store, _BY_HAND)
     if isinstance(memory, SharedVariable):
-        return _lost_in("`groupshared` memory", store, _BY_HAND)
+        if store.kind is not ops.STORE and store.attribute is not ops.ADD:
+            return _lost_in("an atomic operation that is no sum", store, f"use `BlockMax` or `BlockMin`, {_DETACH}")
+        where = f"`{memory.name}`, which a pointer, an atomic operation or a hand-derived function also reaches"
+        return _lost_in(where, store, f"use a `groupshared` variable that only subscripts reach, {_DETACH}")
     return _lost_in("a `static` variable", store, f"pass the variable as `inout`, {_DETACH}")
 
 

@@ -1,7 +1,7 @@
 """Tensors that a function both writes and reads, where reverse mode might read the wrong generation of a value.
 
-A backward pass changes no tensor, so it sees one either as it was before the kernel or as it was after. A load that
-needs neither is marked `unrepeatable`: an error only if the gradient distance out to need its value.
+A backward pass changes no tensor, so it sees one either as it was before the kernel or as it was after. For a load that
+needs neither, `read_backs.py` works the value out again.
 """
 
 from __future__ import annotations
@@ -17,15 +17,13 @@ from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.paths import Path, may_overlap, path_of
 from kbuild.compiler.analysis.pointers import source_of
 from kbuild.compiler.analysis.sites import Site, sites_in
+from kbuild.compiler.autodiff.footprints import direction, synchronises
 from kbuild.compiler.autodiff.gradient_effects import STORES
 from kbuild.compiler.indices.affine import Affine, Affines
-from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.control import is_stepped
-from kbuild.compiler.ir.nodes import FALSE, TRUE, Constant, Function, Op, Value
-from kbuild.compiler.ir.numbers import convert
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import FALSE, TRUE, Function, Op, Value
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, Pointer
-from kbuild.diagnostics import Diagnostic, Note
 
 _NOT_TENSORS = (ops.VARIABLE, ops.SHARED, ops.STATIC)
 
@@ -36,12 +34,13 @@ class _Subscript(NamedTuple):
     depth: int  # how many loops are around the innermost value that `base` is computed from
 
 
-class _Access(NamedTuple):
+class TensorSite(NamedTuple):
     site: Site
     tensor: Path
     subscripts: tuple[_Subscript, ...]  # none where they are not known
     loads: bool
     stores: bool
+    indices: tuple[Value, ...]  # of a plain load or store, as it has them
 
     @property
     def family(self) -> Hashable:
@@ -53,16 +52,24 @@ class _Access(NamedTuple):
         return tuple(each.offset for each in self.subscripts if each.depth == 0)
 
 
+class Order(NamedTuple):
+    """A load, with a store to its element that may come before it and one that may come after."""
+
+    load: TensorSite
+    earlier: TensorSite | None
+    later: TensorSite | None
+
+
 class _Family:
     """The stores of one family, in order."""
 
     def __init__(self) -> None:
-        self.all: list[_Access] = []
-        self.by_offsets: defaultdict[tuple[int, ...], list[_Access]] = defaultdict(list)
+        self.all: list[TensorSite] = []
+        self.by_offsets: defaultdict[tuple[int, ...], list[TensorSite]] = defaultdict(list)
 
 
 class Overwrites:
-    """The tensor accesses of a prepared function. For `hazards`, its calls with effects must all be hand-derived."""
+    """The tensor accesses of a prepared function. For `orders`, its calls with effects must all be hand-derived."""
 
     def __init__(self, function: Function, access_of: Callable[[Function], Access]) -> None:
         self.access_of = access_of
@@ -77,7 +84,7 @@ class Overwrites:
         self.shape = cache(self._shape)
         self._shapes: dict[Hashable, int] = {}
         # If they do, the element that one thread loads may be one that another stored, under any subscripts.
-        self.threads_synchronise = OpSearch(lambda op: op.kind is ops.BARRIER or op.kind is ops.WAVE_SYNC)(function)
+        self.threads_synchronise = OpSearch(synchronises)(function)
         self.accesses = [access for site in self.sites.values() for access in self._accesses_at(site)]
 
     def _shape(self, value: Value) -> tuple[Hashable, int]:
@@ -95,14 +102,18 @@ class Overwrites:
         base = frozenset((self.shape(atom)[0], coefficient) for atom, coefficient in form.terms)
         return _Subscript(base, form.constant, max((self.shape(atom)[1] for atom in form.atoms), default=0))
 
-    def _accesses_at(self, site: Site) -> Iterator[_Access]:
+    def _accesses_at(self, site: Site) -> Iterator[TensorSite]:
         op, kind = site.op, site.op.kind
 
-        def access(tensor: Path, subscripts: tuple[Value, ...], loads: bool, stores: bool) -> _Access:
+        def access(tensor: Path, subscripts: tuple[Value, ...], loads: bool, stores: bool) -> TensorSite:
             known = not self.threads_synchronise and None not in tensor
-            return _Access(site, tensor, tuple(map(self._subscript, subscripts if known else ())), loads, stores)
+            return TensorSite(
+                site, tensor, tuple(map(self._subscript, subscripts if known else ())), loads, stores, subscripts
+            )
 
-        if kind is ops.DIFF_LOAD or kind is ops.DIFF_STORE:
+        if kind is ops.DIFF_ADD:
+            yield access((*path_of(op.operands[0]), 0), (), False, True)
+        elif kind is ops.DIFF_LOAD or kind is ops.DIFF_STORE:
             stores = kind is ops.DIFF_STORE
             subscripts = op.operands[2:] if stores else op.operands[1:]
             yield access((*path_of(op.operands[0]), 0), subscripts, not stores, stores)
@@ -132,7 +143,7 @@ class Overwrites:
 
     def cells(self) -> dict[Op, Hashable]:
         """Accesses to elements that stay the same throughout and that nothing else reaches, each with its element."""
-        by_tensor: defaultdict[Path, list[_Access]] = defaultdict(list)
+        by_tensor: defaultdict[Path, list[TensorSite]] = defaultdict(list)
         for access in self.accesses:
             by_tensor[access.tensor].append(access)
         found: dict[Op, Hashable] = {}
@@ -161,30 +172,15 @@ class Overwrites:
         return self._overwrites(next(self._accesses_at(self.sites[store])))[1] is not None
 
     @cached_property
-    def _orders(self) -> list[tuple[_Access, _Access | None, _Access | None]]:
-        """Each load, with a store that may come before it and one that may come after."""
+    def orders(self) -> list[Order]:
         cells = self.cells()  # what is left of a forwarded load reads only its element's first value
         return [
-            (load, None, load) if load.site.op in cells else (load, *self._overwrites(load))
+            Order(load, None, load) if load.site.op in cells else Order(load, *self._overwrites(load))
             for load in self.accesses
             if load.loads and load.site.op.results
         ]
 
-    def needed_as_they_were(self) -> set[Path]:
-        return {load.tensor for load, earlier, later in self._orders if later and not earlier}
-
-    def hazards(self) -> dict[Op, Diagnostic]:
-        needed_as_it_was = self.needed_as_they_were()
-        found = {}
-        for load, earlier, later in self._orders:
-            if earlier and (later or any(may_overlap(load.tensor, other) for other in needed_as_it_was)):
-                message = "reverse mode cannot recover this value, since the function also writes it"
-                note = Note("it may be written here", (later or earlier).site.op.span)
-                help = "keep the value in a local variable, and store it once"
-                found[load.site.op] = Diagnostic(message, load.site.op.span, help, (note,))
-        return found
-
-    def _overwrites(self, load: _Access) -> tuple[_Access | None, _Access | None]:
+    def _overwrites(self, load: TensorSite) -> tuple[TensorSite | None, TensorSite | None]:
         """A store that may write the loaded element before the load, and one that may after."""
         start, end = self.extent(load.site)
         earlier = later = None
@@ -200,7 +196,7 @@ class Overwrites:
         return earlier, later
 
 
-def _order(load: _Access, store: _Access) -> tuple[bool, bool]:
+def _order(load: TensorSite, store: TensorSite) -> tuple[bool, bool]:
     """Whether the store may write the loaded element before the load, and whether after."""
     shared = [one for one, other in zip(load.site.loops, store.site.loops, strict=False) if one is other]
     pairs = zip(load.subscripts, store.subscripts, strict=False) if load.tensor == store.tensor else ()
@@ -214,19 +210,11 @@ def _order(load: _Access, store: _Access) -> tuple[bool, bool]:
                 (gap for subscript, gap in gaps if counter and subscript.base == frozenset([(counter, 1)])), None
             )
             if distance != 0:
-                ahead = distance * _direction(shared[depth]) if distance else 0
+                ahead = distance * direction(shared[depth]) if distance else 0
                 return ahead <= 0, ahead >= 0
     if store.site is load.site and not load.loads:
         return False, False  # it is one run of one store
     return store.site.position <= load.site.position, store.site.position >= load.site.position
-
-
-def _direction(loop: Op) -> int:
-    """Positive if its counter rises, negative if it falls, and zero if that is not known."""
-    step = loop.operands[2]
-    if not is_stepped(loop):
-        return 1
-    return int(convert(step.number, types.INT)) if isinstance(step, Constant) else 0
 
 
 class ForwardCells(Rewriter):

@@ -9,6 +9,7 @@ from functools import cache, reduce
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.calculus import derivative_type
+from kbuild.compiler.ir.collectives import is_active_mask
 from kbuild.compiler.ir.nodes import Op, OpKind, Value, constant
 
 _OPERATORS: dict[type[ast.AST], OpKind] = {ast.Add: ops.ADD, ast.Sub: ops.SUB, ast.Mult: ops.MUL, ast.Div: ops.DIV}
@@ -20,17 +21,48 @@ def _parsed(formula: str) -> ast.expr:
     return ast.parse(formula, mode="eval").body
 
 
+def is_collective(op: Op) -> bool:
+    return op.kind in ops.TRANSPOSES
+
+
 def dependencies(op: Op) -> Iterator[tuple[Value, str]]:
     """Each operand that the result varies with, and the formula."""
+    if is_collective(op):
+        return iter([(op.operands[_combined(op)], ops.COMBINER_PARTIALS[op.attribute])])
     return (
         (operand, formula) for operand, formula in zip(op.operands, op.kind.partials, strict=False) if formula != "0"
     )
 
 
+def _combined(op: Op) -> int:
+    """The position of the operand that a collective combines."""
+    return 0 if op.kind in ops.BLOCK_COLLECTIVES else 1
+
+
+def _named(op: Op) -> dict[str, Value]:
+    operands = op.operands[_combined(op) :] if is_collective(op) else op.operands
+    return dict(zip("xyz", operands, strict=False)) | {"r": op.result}
+
+
+def inputs(op: Op, formula: str) -> list[Value]:
+    """The primal values that the formula needs."""
+    named = _named(op)
+    return [named[node.id] for node in ast.walk(_parsed(formula)) if isinstance(node, ast.Name) and node.id in named]
+
+
+def across(builder: Builder, kind: OpKind, op: Op, value: Value, primal: Callable[[Value], Value]) -> Value:
+    """`value` through the sum of that kind, among the threads of the collective `op`."""
+    operands = [
+        value if at == _combined(op) else builder.value(ops.ACTIVE_MASK) if is_active_mask(each) else primal(each)
+        for at, each in enumerate(op.operands)
+    ]
+    return builder.value(kind, *operands, attribute=op.attribute and ops.ADD)
+
+
 def partial(builder: Builder, op: Op, formula: str, primal: Callable[[Value], Value]) -> Value:
     """The partial, in the type of derivatives. `primal` gives what stands here for an operand, or for the result."""
     scalar = derivative_type(op.result.type)
-    named = dict(zip("xyz", op.operands, strict=False)) | {"r": op.result}
+    named = _named(op)
 
     def build(node: ast.expr) -> Value:
         match node:
@@ -48,6 +80,8 @@ def partial(builder: Builder, op: Op, formula: str, primal: Callable[[Value], Va
                 return reduce(builder.and_ if isinstance(node.op, ast.And) else builder.or_, map(build, node.values))
             case ast.IfExp():
                 return builder.select(build(node.test), build(node.body), build(node.orelse))
+            case ast.Call(func=ast.Name(id="total")):
+                return across(builder, op.kind, op, build(node.args[0]), primal)
             case ast.Call(func=ast.Name(id=name)):
                 return builder.value(ops.BUILT_INS[name], *map(build, node.args))
         raise AssertionError(f"cannot read {formula}")

@@ -12,13 +12,14 @@ from functools import cache
 
 from kbuild.compiler.analysis.effects import Effects
 from kbuild.compiler.analysis.op_search import OpSearch
-from kbuild.compiler.analysis.pointers import origin_of, tensor_of
+from kbuild.compiler.analysis.pointers import base_of, origin_of, tensor_of
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.collectives import scan_lanes
 from kbuild.compiler.ir.control import exits_by, is_loop
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import Derivative, Pointer
+from kbuild.compiler.ir.types import Derivative, Pointer, has_floats
 from kbuild.compiler.passes.counted_loops import FindSteppedLoops
 from kbuild.compiler.passes.exits import open_counted_loops, remove_exits, remove_returns
 from kbuild.compiler.passes.primal import plain_access
@@ -65,7 +66,8 @@ class Preparer:
         self.effects = effects
         self.is_sealed = is_sealed  # such a callee is never inlined
         self.originals: dict[Function, Function] = {}  # what each by-value wrapper or write-free copy stands for
-        self.prepared = cache(self._prepare)
+        self.copied: dict[Function, tuple[bool, ...]] = {}  # the parameters that each wrapper takes by value
+        self._prepared = cache(self._prepare)
         self.weight = cache(_weight)
         self.wrapper = cache(self._wrapper)
         self.opaque = cache(self._opaque)
@@ -79,8 +81,20 @@ class Preparer:
     def tidy(self, function: Function) -> Function:
         return tidied(function, self.effects)
 
-    def _prepare(self, function: Function) -> Function:
-        by_value = _ByValue(function, (True,) * len(function.parameters), self).run()
+    def prepared(self, function: Function) -> Function:
+        return self._prepared(function, (True,) * len(function.parameters))
+
+    def prepared_callee(self, call: Op) -> Function:
+        """The body to inline for a call. It takes by their addresses the arguments that the call does."""
+        callee = self.callee(call)
+        return (
+            self._prepared(callee, self.copied[call.attribute])
+            if call.attribute in self.copied
+            else self.prepared(callee)
+        )
+
+    def _prepare(self, function: Function, copied: tuple[bool, ...]) -> Function:
+        by_value = _ByValue(function, copied, self).run()
         prepared = self.inline(self._structured(by_value), self._body_to_inline)
         return self.tidy(Unroll(prepared, {}).run()) if any(map(is_loop, prepared.body.walk())) else prepared
 
@@ -99,7 +113,7 @@ class Preparer:
         if not is_automatic(callee) or self.is_sealed(callee):
             return None
         limit = {None: _MAX_INLINED_OPS, False: _MAX_CHECKPOINTED_OPS, True: 0}[calculus.calculus_of(callee).recompute]
-        body = self.prepared(callee)
+        body = self.prepared_callee(call)
         # What a pointer leads to may have changed by the time that the callee's derivative would run it again.
         points = any(isinstance(each.type, Pointer) and not tensor_of(each) for each in call.operands)
         return body if points or self.weight(body.body) <= limit or self.shares(body) else None
@@ -119,13 +133,14 @@ class Preparer:
 
     def _wrapper(self, function: Function, copied: tuple[bool, ...]) -> Function:
         described = calculus.calculus_of(function)
-        if not any(copy and mode != "in" for copy, mode in zip(copied, described.modes, strict=True)):
+        is_inlined = is_automatic(function)
+        if not any((copy or is_inlined) and mode != "in" for copy, mode in zip(copied, described.modes, strict=True)):
             return function
         forwarder = replace(function, body=Region(*(Value(each.type, each.name) for each in function.parameters)))
         builder = Builder(forwarder)
         builder.op(ops.RETURN, *builder.call(function, *forwarder.parameters))
         wrapper = _ByValue(forwarder, copied, None).run()
-        self.originals[wrapper] = function
+        self.originals[wrapper], self.copied[wrapper] = function, copied
         return wrapper
 
 
@@ -149,8 +164,10 @@ class _ByValue(Rewriter):
             replace(function, body=Region(*given.values()), result=result, calculus=None, derived_from=None)
         )
         for index, (parameter, mode) in enumerate(zip(function.parameters, modes, strict=True)):
-            value = self._detached(given.get(index) or zero(ports[index].type), ports[index].derivative)
+            value = given.get(index) or zero(ports[index].type)
+            value = self._detached(value, ports[index].derivative) if copied[index] else value
             self.values[parameter] = value if mode == "in" else self.builder.variable(value.type, parameter.name, value)
+        self.addresses = {given[index] for index, copy in enumerate(copied) if not copy}
 
     def _detached(self, value: Value, fate: Derivative) -> Value:
         dropped = self.preparer is not None and fate is Derivative.DROPPED
@@ -166,20 +183,29 @@ class _ByValue(Rewriter):
             ]
             values = [self._detached(value, port.derivative) for value, port in zip(values, self.outputs, strict=True)]
             return self.builder.op(ops.RETURN, *calculus.pack(self.builder, values))
+        if op.kind in (ops.WAVE_REDUCE, ops.WAVE_PREFIX) and op.attribute is ops.MUL and has_floats(op.result.type):
+            mask, factor = self.operands(op)
+            products = scan_lanes(self.builder, mask, factor, ops.MUL)
+            return (products.total if op.kind is ops.WAVE_REDUCE else products.below,)
         return self._call(op, self.preparer) if op.kind is ops.CALL and self.preparer else super().rewrite(op)
+
+    def _is_copied(self, callee: Function, pointer: Value) -> bool:
+        """Other threads must see a callee's stores to shared memory at once, so that is passed by its address."""
+        is_shared = origin_of(pointer) is ops.SHARED or base_of(pointer) in self.addresses
+        if is_automatic(callee) and is_shared and self.preparer and not self.preparer.is_sealed(callee):
+            return False
+        return differentiable(callee) or origin_of(pointer) is ops.VARIABLE
 
     def _call(self, op: Op, preparer: Preparer) -> tuple[Value, ...]:
         builder, callee, arguments = self.builder, substituted(op.attribute), self.operands(op)
         modes, fates = calculus.calculus_of(callee).modes, calculus.calculus_of(callee).parameters
-        # Shared memory is still passed by its address, where no derivative is at stake.
         copied = tuple(
-            differentiable(callee) or mode == "in" or origin_of(each) is ops.VARIABLE
-            for each, mode in zip(arguments, modes, strict=True)
+            mode == "in" or self._is_copied(callee, each) for each, mode in zip(arguments, modes, strict=True)
         )
         passed = []
         for each, mode, copy, fate in zip(arguments, modes, copied, fates, strict=True):
             if not (copy and mode == "out"):
-                passed.append(self._detached(builder.load(each) if copy and mode == "inout" else each, fate))
+                passed.append(self._detached(builder.load(each) if mode == "inout" else each, fate) if copy else each)
         ports = [port for port in calculus.outputs(callee) if port.parameter is None or copied[port.parameter]]
         results = calculus.unpack(builder, builder.call(preparer.wrapper(callee, copied), *passed), len(ports))
         results = [self._detached(result, port.derivative) for result, port in zip(results, ports, strict=True)]
@@ -199,7 +225,7 @@ class _Opaque(Rewriter):
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         if op.kind is ops.CALL:
             return self.builder.call(self.preparer.opaque(op.attribute, self.keeps_stores), *self.operands(op))
-        if op.kind is ops.DIFF_LOAD or (op.kind is ops.DIFF_STORE and not self.keeps_stores):
+        if op.kind in ops.DIFF_ACCESSES and not (op.kind is ops.DIFF_STORE and self.keeps_stores):
             return plain_access(self.builder, op, self.operands(op))
         return super().rewrite(op)
 

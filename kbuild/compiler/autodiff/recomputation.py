@@ -6,22 +6,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from kbuild.compiler.analysis.effects import Effects
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.adjoints import Adjoints
 from kbuild.compiler.autodiff.derivation import Derivation
+from kbuild.compiler.autodiff.gradient_effects import STORES
 from kbuild.compiler.autodiff.long_sums import LongSums
-from kbuild.compiler.autodiff.replay import replay
+from kbuild.compiler.autodiff.replay import replay, unrepeatable_atomic
+from kbuild.compiler.autodiff.shared_accesses import variable_of
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Function, Op, Region, Value, zero
+from kbuild.compiler.ir.nodes import Function, Op, Region, SharedVariable, Value, zero
 from kbuild.compiler.ir.types import Scalar, Type
-from kbuild.diagnostics import Diagnostic
 
 
 class Recomputation(Derivation):
-    """The state that reverse.py shares with loops.py: the primal's values, their adjoints, and their variables.
-
-    `hazards` are the ops that may give another result when they run again.
-    """
+    """The state that reverse.py shares with loops.py: the primal's values, their adjoints, and their variables."""
 
     direction = "bwd"
 
@@ -30,15 +29,13 @@ class Recomputation(Derivation):
         activity: Activity,
         without_writes: Callable[[Function], Function],
         effects: Effects,
-        hazards: dict[Op, Diagnostic],
-        replayed_from_start: set[Op],
+        whole_block: bool,
     ) -> None:
-        super().__init__(activity)
+        super().__init__(activity, whole_block)
         prepared = activity.prepared
         self.without_writes = without_writes
         self.effects = effects
-        self.hazards = hazards
-        self.replayed_from_start = replayed_from_start
+        self.skipped: frozenset[SharedVariable] = frozenset()  # the shared variables that a replay leaves as they are
         regions = [prepared.body, *(region for op in prepared.body.walk() for region in op.regions)]
         self.homes = {value: region for region in regions for value in region.arguments}
         self.homes |= {result: region for region in regions for op in region.ops for result in op.results}
@@ -49,6 +46,8 @@ class Recomputation(Derivation):
         self.prologue = Region()
         self.finished_arms: dict[Region, Region] = {}  # the forward copy of each arm that we are now outside of
         self.kept: dict[Value, Value] = {}
+        self._has_barrier = OpSearch(lambda op: op.kind in ops.BARRIERS)
+        self._has_wave_sync = OpSearch(lambda op: op.kind is ops.WAVE_SYNC)
 
     @contextmanager
     def scope(self, old: Region) -> Iterator[None]:
@@ -59,6 +58,19 @@ class Recomputation(Derivation):
         self.builder.splice(self.prologue)
         self.builder.splice(body)
         self.prologue, self.finished_arms = outer
+
+    @contextmanager
+    def skipping(self, variables: frozenset[SharedVariable]) -> Iterator[None]:
+        outer, self.skipped = self.skipped, variables
+        yield
+        self.skipped = outer
+
+    def synchronise_like(self, op: Op) -> None:
+        """Waits for the threads that the op, or anything in it, waits for."""
+        if self._has_barrier(op):
+            self.builder.op(ops.BARRIER)
+        elif self._has_wave_sync(op):
+            self.builder.op(ops.WAVE_SYNC, self.builder.value(ops.ACTIVE_MASK))
 
     def declare(
         self, type: Type, name: str | None, initial: Value | None = None, prologue: Region | None = None
@@ -94,9 +106,9 @@ class Recomputation(Derivation):
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         """Replays an op, and keeps nothing of it."""
+        if op.kind is ops.SAVE_SHARED or op.kind is ops.RESTORE_SHARED:
+            return ()
+        if op.kind in STORES and variable_of(op.operands[0]) in self.skipped:
+            return tuple(unrepeatable_atomic(self.builder, op, each.type) for each in op.results)
         results = None if op.regions else replay(self.builder, op, self.operands(op), self.without_writes)
-        if results is None:
-            results = super().rewrite(op)
-        if op in self.hazards:
-            return (self.builder.value(ops.UNREPEATABLE, *results, attribute=self.hazards[op]),)
-        return results
+        return super().rewrite(op) if results is None else results

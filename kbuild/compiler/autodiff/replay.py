@@ -31,16 +31,18 @@ def replay(
         builder.op(ops.UNDERIVABLE, attribute=reason)
     if kind in (ops.DIFF_STORE, ops.ACCUMULATE, ops.PRINT) or (kind is ops.STORE and tensor_of(operands[0])):
         return ()
-    if kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE):
+    if kind is ops.RECOMPUTED:
+        return (operands[1],)
+    if kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.DIFF_ADD):
         if origin_of(operands[0]) is ops.SHARED:
             builder.op(kind, *operands, attribute=op.attribute)
-        return (_unrepeatable(builder, op, op.result.type),)
+        return (unrepeatable_atomic(builder, op, op.result.type),)
     outs = [pointer for pointer in pointers if not tensor_of(pointer)]
     if kind is ops.TEXT and _updates_a_tensor(op, operands, outs):
         for pointer in outs:
             assert isinstance(pointer.type, Pointer)
-            builder.store(pointer, _unrepeatable(builder, op, pointer.type.pointee))
-        return tuple(_unrepeatable(builder, op, result.type) for result in op.results)
+            builder.store(pointer, unrepeatable_atomic(builder, op, pointer.type.pointee))
+        return tuple(unrepeatable_atomic(builder, op, result.type) for result in op.results)
     if kind is ops.CALL:
         modes = calculus.calculus_of(op.attribute).modes
         passed = [
@@ -53,7 +55,7 @@ def replay(
     return plain_access(builder, op, operands) if kind is ops.DIFF_LOAD else None
 
 
-def _unrepeatable(builder: Builder, op: Op, type: Type) -> Value:
+def unrepeatable_atomic(builder: Builder, op: Op, type: Type) -> Value:
     help = "store that result in a tensor, and write a `[BackwardDerivative]` that reads it"
     reason = Diagnostic(
         "the gradient needs the result of this atomic operation, which cannot be repeated", op.span, help

@@ -12,18 +12,20 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from kbuild.compiler.analysis.effects import Effects
-from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.autodiff import partials
 from kbuild.compiler.autodiff.activity import Activity
+from kbuild.compiler.autodiff.adjoints import add_by_scalars, take_shared
 from kbuild.compiler.autodiff.derivation import only_active, with_inactive
+from kbuild.compiler.autodiff.gradient_effects import STORES
 from kbuild.compiler.autodiff.loops import LoopReverser, Overwritten
 from kbuild.compiler.autodiff.prepare import is_automatic
 from kbuild.compiler.autodiff.recomputation import Recomputation
+from kbuild.compiler.autodiff.shared_accesses import variable_of
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.aggregates import MAX_PARTS, mapped, part_count, scalars_in
+from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import FALSE, Function, Op, Region, Value, is_aggregate, pointee, zero
 from kbuild.compiler.ir.types import has_floats
-from kbuild.diagnostics import Diagnostic
 
 
 class Reverse(Recomputation):
@@ -33,26 +35,28 @@ class Reverse(Recomputation):
         without_writes: Callable[[Function], Function],
         complete: Callable[[Function], None],
         effects: Effects,
-        hazards: dict[Op, Diagnostic],
-        replayed_from_start: set[Op],
+        whole_block: bool,
         lasting_stores: set[Op],
     ) -> None:
         """`lasting_stores` are the stores whose value surely reaches the caller, and is used there."""
-        super().__init__(activity, without_writes, effects, hazards, replayed_from_start)
+        super().__init__(activity, without_writes, effects, whole_block)
         self.complete = complete
         self.lasting_stores = lasting_stores
         self.overwritten = Overwritten(activity.prepared)
-        self.has_barrier = OpSearch(lambda op: op.kind is ops.BARRIER)
         self.loops: dict[Op, LoopReverser] = {}
         self.is_active = activity.is_active
 
     def run(self) -> Function:
         builder, body = self.builder, self.original.body
         returned = calculus.pack(builder, with_inactive(self.outputs, self.seeds))
+        # No adjoint is touched on the way forwards, so any barrier that all pass there will do.
+        self.clear_shared_shadows(waits=not any(op.kind in ops.BARRIERS for op in body.ops))
         with self.scope(body):
             self.sweep(body, body.ops[:-1], list(zip(body.ops[-1].operands, returned, strict=False)))
             totals = [self.adjoints.total(each) for each in self.activity.active_inputs]
         builder.op(ops.RETURN, *calculus.pack(builder, totals))
+        for loop in filter(is_loop, builder.function.body.walk()):
+            loop.attribute = loop.attribute._replace(replay=None)
         return builder.function
 
     # Forwards.
@@ -62,6 +66,9 @@ class Reverse(Recomputation):
             self.builder.span = op.span
             if op.kind is ops.VARIABLE:
                 results: Sequence[Value] = [self.declare(op.attribute, op.result.name)]
+            elif op.kind is ops.SAVE_SHARED:
+                self.copies.copy(*map(self.address_of, op.attribute))
+                continue
             elif op.kind in (ops.IF, ops.TARGET_SWITCH) and self.is_active(op):
                 results = self._record_branch(op)
             elif op.regions and self.is_active(op):
@@ -112,10 +119,10 @@ class Reverse(Recomputation):
             if self.is_active(op):
                 self._reverse(op)
                 self.adjoints.region = old
-            elif op.kind is ops.WAVE_SYNC:  # what threads passed each other through a tensor goes back the same way
+            elif op.kind is ops.WAVE_SYNC:  # what threads passed each other goes back the same way
                 self.builder.op(op.kind, *self.operands(op))
-            elif self.has_barrier(op):
-                self.builder.op(ops.BARRIER)
+            else:
+                self.synchronise_like(op)
 
     def _reverse(self, op: Op) -> None:
         builder, kind, adjoints = self.builder, op.kind, self.adjoints
@@ -125,6 +132,11 @@ class Reverse(Recomputation):
             self._reverse_branch(op)
         elif kind is ops.CALL:
             self._reverse_call(op)
+        elif kind is ops.RESTORE_SHARED:
+            self.copies.copy(*map(self.address_of, reversed(op.attribute)))
+        elif kind in STORES and variable_of(op.operands[0]):
+            shadow = self.mirrored(op.operands[0], adjoints.shadow)
+            adjoints.add(op.operands[1], take_shared(builder, shadow) if kind is ops.STORE else builder.load(shadow))
         elif kind is ops.STORE:
             shadow = self.mirrored(op.operands[0], adjoints.shadow)
             adjoints.add(op.operands[1], builder.load(shadow))
@@ -133,14 +145,21 @@ class Reverse(Recomputation):
             view, value, *subscripts = op.operands
             gradient = self.read_gradient(self.get(view), [*map(self.get, subscripts)], partial(self._take, op))
             adjoints.add(value, builder.value(ops.UNGATED, gradient) if op in self.lasting_stores else gradient)
-        elif kind is not ops.VARIABLE and not (kind is ops.EXTRACT and is_aggregate(op.result.type)):
+        elif kind is ops.DIFF_ADD:
+            view, value, *subscripts = op.operands
+            adjoints.add(value, self.read_gradient(self.get(view), [*map(self.get, subscripts)], builder.load))
+        elif op.results and kind is not ops.VARIABLE and not (kind is ops.EXTRACT and is_aggregate(op.result.type)):
             adjoint = adjoints.total(op.result)
             if adjoint is not zero(adjoint.type) or (kind is ops.DIFF_LOAD and op.attribute):
                 self._distribute(op, adjoint)
+            else:
+                self.synchronise_like(op)
 
     def _distribute(self, op: Op, adjoint: Value) -> None:
         builder, kind, adjoints = self.builder, op.kind, self.adjoints
-        if kind is ops.LOAD:
+        if kind is ops.LOAD and variable_of(op.operands[0]):
+            add_by_scalars(builder, self.mirrored(op.operands[0], adjoints.shadow), adjoint, self._add_atomically)
+        elif kind is ops.LOAD:
             adjoints.add_at(self.mirrored(op.operands[0], adjoints.shadow), adjoint)
         elif kind is ops.DIFF_LOAD:
             view, *subscripts = self.operands(op)
@@ -156,12 +175,17 @@ class Reverse(Recomputation):
             condition, nothing = self.get(op.operands[0]), zero(adjoint.type)
             adjoints.add(op.operands[1], builder.select(condition, adjoint, nothing))
             adjoints.add(op.operands[2], builder.select(condition, nothing, adjoint))
-        elif kind is ops.CAST:
+        elif kind is ops.CAST or kind is ops.RECOMPUTED:
             adjoints.add(op.operands[0], builder.cast(adjoint, calculus.derivative_type(op.operands[0].type)))
         else:
+            if partials.is_collective(op):
+                adjoint = self.across(ops.TRANSPOSES[kind], op, adjoint)
             for operand, formula in partials.dependencies(op):
                 if operand in self.varied:
                     adjoints.add(operand, self.scaled(adjoint, op, formula))
+
+    def _add_atomically(self, address: Value, term: Value) -> None:
+        self.builder.op(ops.ATOMIC, address, term, attribute=ops.ADD)
 
     def _take(self, store: Op, element: Value) -> Value:
         """Reads and clears the gradient of what was stored. Of several threads that clear it, one gets its value."""

@@ -17,9 +17,7 @@ _HOST_ONLY = {
 }
 _DEVICE_ONLY = {
     **dict.fromkeys(ops.LAUNCH, "asking about the launch"),
-    **dict.fromkeys(
-        [ops.TENSOR_ELEMENT, ops.TENSOR_DATA, ops.DIFF_LOAD, ops.DIFF_STORE], "reaching a tensor's elements"
-    ),
+    **dict.fromkeys([ops.TENSOR_ELEMENT, ops.TENSOR_DATA, *ops.DIFF_ACCESSES], "reaching a tensor's elements"),
     **dict.fromkeys([ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.FENCE, ops.SHARED], "sharing memory between threads"),
 }
 _PLACES = {

@@ -163,6 +163,11 @@ UNTRACKED = OpKind(
 # They move one scalar, so in a view of vectors the last subscript is the component.
 DIFF_LOAD = OpKind("diff_load", rules.diff_load, READS)
 DIFF_STORE = OpKind("diff_store", rules.diff_store, WRITES)
+DIFF_ADD = OpKind("diff_add", rules.diff_add, READS | WRITES)  # as `diff_store`, but atomic, and giving the old value
+DIFF_WRITES = (DIFF_STORE, DIFF_ADD)
+DIFF_ACCESSES = (DIFF_LOAD, *DIFF_WRITES)
+# (loaded, the same value worked out afresh): it has the first's derivative, and a backward pass uses the second.
+RECOMPUTED = OpKind("recomputed", rules.either)
 # (derivative, derivative) and (derivative, partial): `add` and `mul`, but a zero derivative is nothing, even times NaN.
 SUM = OpKind("sum", rules.Uniform(rules.FLOATS, 2), fold=operator.add, partials=ADD.partials)
 SCALE = OpKind("scale", rules.Uniform(rules.FLOATS, 2), fold=operator.mul, partials=MUL.partials)
@@ -199,6 +204,28 @@ WAVE_MATCH = OpKind("wave_match", rules.wave(0, UINT), COOPERATES)  # (mask, sca
 WAVE_READ = OpKind("wave_read", rules.wave(1), COOPERATES)  # (mask, scalar, uint lane)
 WAVE_REDUCE = OpKind("wave_reduce", rules.wave(0), COOPERATES)  # (mask, scalar), by ADD, MUL, MIN, MAX, AND, OR or XOR
 WAVE_PREFIX = OpKind("wave_prefix", rules.wave(0), COOPERATES)  # the same over the lower lanes only; not MIN or MAX
+# `passes/collectives.py` builds the rest from those. Block ops act among the threads that reach them, and are barriers.
+WAVE_SUFFIX = OpKind("wave_suffix", rules.wave(0), COOPERATES)  # (mask, scalar): the sum over the higher lanes
+WAVE_SEND = OpKind("wave_send", rules.wave(1), COOPERATES)  # as `wave_read`: the sum over the lanes that name this one
+BLOCK_REDUCE = OpKind("block_reduce", rules.Uniform(rules.NUMBERS, 1), BARRIER.effects)  # by ADD, MIN or MAX
+BLOCK_PREFIX = OpKind(
+    "block_prefix", rules.Uniform(rules.NUMBERS, 1), BARRIER.effects
+)  # by ADD, over the lower threads
+BLOCK_SUFFIX = OpKind("block_suffix", rules.Uniform(rules.NUMBERS, 1), BARRIER.effects)  # and over the higher ones
+BLOCK_COLLECTIVES = (BLOCK_REDUCE, BLOCK_PREFIX, BLOCK_SUFFIX)
+BARRIERS = (BARRIER, *BLOCK_COLLECTIVES)
+# The derivatives of these collectives. Each thread's tangent is scaled by its combiner's partial, in which `total` is
+# the op's own sum, and then goes through the op as a sum. Adjoints go the other way, through the op's transpose.
+# A product has no such partial, and is first spelled out with `wave_read`.
+_TIED = "1 / total(1 if x == r else 0) if x == r else 0"
+COMBINER_PARTIALS = {None: "1", ADD: "1", MIN: _TIED, MAX: _TIED}
+TRANSPOSES = {WAVE_REDUCE: WAVE_REDUCE, WAVE_PREFIX: WAVE_SUFFIX, WAVE_READ: WAVE_SEND}
+TRANSPOSES |= {BLOCK_REDUCE: BLOCK_REDUCE, BLOCK_PREFIX: BLOCK_SUFFIX}
+TRANSPOSES |= {transpose: kind for kind, transpose in TRANSPOSES.items()}
+# Only while differentiating, with two SharedVariables as the attribute: the block copies the first to the second on a
+# backward pass's way forwards, or the second to the first on its way back.
+SAVE_SHARED = OpKind("save_shared", rules.fixed([]), BARRIER.effects)
+RESTORE_SHARED = OpKind("restore_shared", rules.fixed([]), BARRIER.effects)
 
 # Control flow. Every region ends in a terminator, and the verifier matches its operands with where they go.
 IF = OpKind("if", rules.branch, Effect.NESTED)  # (condition); two regions; the attribute lists the result types
@@ -224,6 +251,7 @@ class Loop(NamedTuple):
     # Only while differentiating: this `for` is like C's. It takes any step, may wrap, and runs while this comparison
     # of its counter with `stop` holds.
     test: OpKind | None = None
+    replay: Any = None  # likewise: an `autodiff.shared_state.Replay`
 
 
 _ATOMIC_TEXT = re.compile(r"\batomic[A-Z]|\b__atomic_|\batomic_ref\b|\b(atom|red)\.")

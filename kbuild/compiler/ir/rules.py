@@ -158,6 +158,15 @@ def diff_store(operands: Operands, once: bool) -> list[Type]:
     return []
 
 
+def either(operands: Operands, attribute: None) -> list[Type]:
+    expect(operands, [operands[0].type] * 2)
+    return [operands[0].type]
+
+
+def diff_add(operands: Operands, attribute: None) -> list[Type]:
+    return [*diff_store(operands, False), operands[1].type]
+
+
 def tensor_query(dimensions: int, result: Type) -> TypeRule:
     def rule(operands: Operands, attribute: None) -> list[Type]:
         _tensor(operands[0])

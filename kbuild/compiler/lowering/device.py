@@ -21,7 +21,7 @@ from kbuild.compiler.optimise.form import Form, form_of
 from kbuild.compiler.optimise.narrowing import ShortenSubscripts, has_long_subscript
 from kbuild.compiler.optimise.strided_loops import spread_loops
 from kbuild.compiler.options import Backend
-from kbuild.compiler.passes import targets
+from kbuild.compiler.passes import collectives, targets
 from kbuild.compiler.passes.batching import batched, batched_term
 from kbuild.compiler.passes.fission import cooperates
 from kbuild.compiler.passes.inline import Inliner
@@ -60,6 +60,11 @@ def specialise_text(program: DeviceProgram) -> None:
         return replace(module, functions=list(done.values()))
 
     program.rewrite(specialised)
+
+
+def lower_collectives(program: DeviceProgram) -> None:
+    for kernel in program.kernels.values():
+        kernel.function = collectives.lower_collectives(kernel.function, program.is_called)
 
 
 def inline_cooperation(program: DeviceProgram) -> None:

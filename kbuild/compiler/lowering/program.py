@@ -91,6 +91,7 @@ class DeviceProgram:
     fault_sites: FaultSites
     warnings: list[Diagnostic]
     unavailable: dict[Function, str] = field(default_factory=dict)  # why each cannot run there
+    is_called: bool = False  # its kernels stand for a header's functions, whose arguments differ between threads
 
     def functions(self) -> list[Function]:
         return reachable(form for kernel in self.kernels.values() for form in kernel.forms())

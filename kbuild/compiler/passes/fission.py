@@ -22,6 +22,7 @@ from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.pointers import base_of
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.collectives import is_active_mask
 from kbuild.compiler.ir.control import loop_exits
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value, constant, is_constant
 from kbuild.compiler.ir.rewriter import Rewriter
@@ -87,13 +88,9 @@ class _Jump(NamedTuple):
     destinations: tuple[int, ...] = ()  # the fields that its operands go to
 
 
-def _is_active_mask(value: Value) -> bool:
-    return value.op is not None and value.op.kind is ops.ACTIVE_MASK
-
-
 def passed_values(op: Op) -> tuple[Value, ...]:
     """The operands that an op needs. A wave op needs no earlier `active_mask`, since all its threads are in that."""
-    return op.operands[1:] if cooperates(op) and op.operands and _is_active_mask(op.operands[0]) else op.operands
+    return op.operands[1:] if cooperates(op) and op.operands and is_active_mask(op.operands[0]) else op.operands
 
 
 class _Plan:

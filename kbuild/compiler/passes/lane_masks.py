@@ -15,6 +15,7 @@ from collections.abc import Iterable
 
 from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.collectives import place_in_block
 from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import TRUE, Constant, Function, Op, Region, Value, constant
 from kbuild.compiler.ir.rewriter import Rewriter
@@ -24,7 +25,7 @@ from kbuild.compiler.passes.warp_barriers import converge_barriers
 
 
 def is_wave_op(op: Op) -> bool:
-    return op.kind.cooperates and op.kind is not ops.BARRIER
+    return op.kind.cooperates and op.kind not in ops.BARRIERS
 
 
 def add_lane_masks(kernel: Function) -> Function:
@@ -51,12 +52,7 @@ class _Masks(Rewriter):
 
     def _existing_lanes(self) -> Value:
         builder = self.builder
-        rank: Value = constant(UINT, 0)
-        count: Value = constant(UINT, 1)
-        for axis in (2, 1, 0):
-            size = builder.value(ops.BLOCK_SIZE, attribute=axis)
-            rank = builder.add(builder.mul(rank, size), builder.value(ops.THREAD_INDEX, attribute=axis))
-            count = builder.mul(count, size)
+        rank, count = place_in_block(builder)
         from_this_warp_on = builder.sub(count, builder.arithmetic(ops.AND, rank, ~31))
         return builder.named(builder.sub(builder.value(ops.SHL, constant(UINT, 1), from_this_warp_on), 1), "lanes")
 

@@ -30,9 +30,11 @@ def scalar_at(builder: Builder, tensor: Value, subscripts: Sequence[Value], attr
 
 
 def plain_access(builder: Builder, op: Op, operands: Sequence[Value]) -> tuple[Value, ...]:
-    """A `diff_load` or `diff_store` as a plain one."""
-    stored = operands[1:2] if op.kind is ops.DIFF_STORE else ()
+    """An access to a `DiffTensorView` as a plain one."""
+    stored = operands[1:2] if op.kind in ops.DIFF_WRITES else ()
     element = scalar_at(builder, builder.extract(operands[0], 0), operands[1 + len(stored) :])
+    if op.kind is ops.DIFF_ADD:
+        return builder.op(ops.ATOMIC, element, *stored, attribute=ops.ADD)
     return builder.op(ops.STORE if stored else ops.LOAD, element, *stored)
 
 
@@ -73,7 +75,7 @@ class KeepPrimal(Rewriter):
             if term is not zero(term.type):
                 builder.op(ops.ATOMIC, address, term, attribute=ops.ADD)
             return ()
-        if kind is ops.DIFF_LOAD or kind is ops.DIFF_STORE:
+        if kind in ops.DIFF_ACCESSES:
             return plain_access(builder, op, self.operands(op))
         return super().rewrite(op)
 

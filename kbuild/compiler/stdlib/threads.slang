@@ -81,6 +81,11 @@ T WavePrefixBitAnd<T : IInteger & __NumericType>(T value) { return WaveMaskPrefi
 T WavePrefixBitOr<T : IInteger & __NumericType>(T value) { return WaveMaskPrefixBitOr(WaveGetActiveMask(), value); }
 T WavePrefixBitXor<T : IInteger & __NumericType>(T value) { return WaveMaskPrefixBitXor(WaveGetActiveMask(), value); }
 
+T BlockSum<T : IArithmetic & __NumericType>(T value) { return __op("block_reduce.add", value); }
+T BlockMin<T : IArithmetic & __NumericType>(T value) { return __op("block_reduce.min", value); }
+T BlockMax<T : IArithmetic & __NumericType>(T value) { return __op("block_reduce.max", value); }
+T BlockPrefixSum<T : IArithmetic & __NumericType>(T value) { return __op("block_prefix.add", value); }
+
 uint WaveMultiPrefixCountBits(bool condition, uint4 mask) { return WaveMaskPrefixCountBits(mask.x, condition); }
 T WaveMultiSum<T : IArithmetic & __NumericType>(T value, uint4 mask) { return WaveMaskSum(mask.x, value); }
 T WaveMultiProduct<T : IArithmetic & __NumericType>(T value, uint4 mask) { return WaveMaskProduct(mask.x, value); }
@@ -109,7 +114,7 @@ bool QuadAny(bool condition) { return (WaveActiveBallot(condition).x >> (WaveGet
 bool QuadAll(bool condition) { return !QuadAny(!condition); }
 
 // The lowest lane, which has none before it, gets the type's largest or smallest value.
-[__elementwise] T __prefixExtreme<T : __BuiltinArithmeticType>(const bool largest, const WaveMask mask, const T value)
+[__elementwise] [Differentiable] T __prefixExtreme<T : __BuiltinArithmeticType>(const bool largest, const WaveMask mask, const T value)
 {
     T extreme = largest ? T.minValue : T.maxValue;
     for (uint rest = mask; rest != 0; rest &= rest - 1)

@@ -10,7 +10,6 @@ from kbuild.compiler.check.entities import (
     NO_VALUE,
     Address,
     Argument,
-    Computed,
     Intrinsic,
     Invocation,
     Place,
@@ -53,15 +52,23 @@ def element(cx: Context, view: Value, indices: list[Argument], span: Span, once:
     assert isinstance(primal, Tensor)
     if isinstance(primal.element, Vector):
         return _Components(view, primal.element, subscripts, once)
-    return _differentiable(builder, view, primal.element, subscripts, once)
+    return _Scalar(view, primal.element, subscripts, once)
 
 
-def _differentiable(builder: Builder, view: Value, type: Type, subscripts: list[Value], once: bool) -> Place:
-    return Computed(
-        type,
-        lambda: builder.value(ops.DIFF_LOAD, view, *subscripts, attribute=once),
-        lambda value: builder.op(ops.DIFF_STORE, view, value, *subscripts, attribute=once),
-    )
+class _Scalar(Place):
+    """A scalar in a `DiffTensorView`."""
+
+    def __init__(self, view: Value, type: Type, subscripts: list[Value], once: bool) -> None:
+        self.view, self.type, self.subscripts, self.once = view, type, subscripts, once
+
+    def load(self, builder: Builder) -> Value:
+        return builder.value(ops.DIFF_LOAD, self.view, *self.subscripts, attribute=self.once)
+
+    def store(self, builder: Builder, value: Value) -> None:
+        builder.op(ops.DIFF_STORE, self.view, value, *self.subscripts, attribute=self.once)
+
+    def add(self, builder: Builder, value: Value) -> Value:
+        return builder.value(ops.DIFF_ADD, self.view, value, *self.subscripts)
 
 
 class _Components(Scattered):
@@ -79,10 +86,14 @@ class _Components(Scattered):
         for index, component in enumerate(builder.members(value)):
             self.part(builder, index).store(builder, component)
 
-    def part(self, builder: Builder, index: Value | int) -> Place:
+    def add(self, builder: Builder, value: Value) -> Value:
+        olds = [self.part(builder, index).add(builder, each) for index, each in enumerate(builder.members(value))]
+        return builder.make(self.type, olds)
+
+    def part(self, builder: Builder, index: Value | int) -> _Scalar:
         is_wide = isinstance(index, Value) and index.type in (INT64, types.UINT64)
         subscripts = [*self.subscripts, builder.cast(index, INT64 if is_wide else UINT)]
-        return _differentiable(builder, self.view, self.type.element, subscripts, self.once)
+        return _Scalar(self.view, self.type.element, subscripts, self.once)
 
 
 def _load(once: bool, cx: Context, view: Value, call: Invocation) -> Value:
@@ -133,11 +144,29 @@ def _atomic(kind: OpKind, combiner: OpKind | None, cx: Context, view: Value, cal
         raise error(f"`{call.name}` does not apply to `{view.type}`", call.span)
     address = builder.value(ops.TENSOR_ELEMENT, view, *_subscripts(cx, [index], call.span))
     operands = [conversions.convert(cx, each, type) for each in given]
-    old = update_atomically(builder, kind, combiner, address, operands)
-    for out in call.arguments[count:]:
+    return _with_old(cx, update_atomically(builder, kind, combiner, address, operands), call.arguments[count:])
+
+
+def _with_old(cx: Context, old: Value, outs: list[Argument]) -> Value:
+    for out in outs:
         place = operators.writable(out.entity, out.span)
-        place.store(builder, conversions.convert(cx, argument(old, out.span), place.type))
+        place.store(cx.builder, conversions.convert(cx, argument(old, out.span), place.type))
     return old
+
+
+def is_differentiable_element(entity: object) -> bool:
+    return isinstance(entity, _Scalar | _Components)
+
+
+def scatter_add(cx: Context, place: object, value: Argument, *outs: Argument) -> Value:
+    """`InterlockedAdd` on an element of a `DiffTensorView`."""
+    assert isinstance(place, _Scalar | _Components)
+    return _with_old(cx, place.add(cx.builder, conversions.convert(cx, value, place.type)), list(outs))
+
+
+def _add(cx: Context, view: Value, call: Invocation) -> Value:
+    index, *rest = call.arguments if len(call.arguments) == 3 else call.exactly(2)
+    return scatter_add(cx, element(cx, view, [index], call.span), *rest)
 
 
 _SHARED: dict[str, _Method] = {
@@ -158,6 +187,7 @@ _PLAIN |= {
     for combiner in (ops.ADD, ops.MIN, ops.MAX, ops.AND, ops.OR, ops.XOR)
 }
 _DIFFERENTIABLE: dict[str, _Method] = _SHARED | {"loadOnce": partial(_load, True), "storeOnce": partial(_store, True)}
+_DIFFERENTIABLE["InterlockedAdd"] = _add
 
 
 def method_names(type: Type) -> dict[str, _Method]:

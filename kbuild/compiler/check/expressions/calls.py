@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from kbuild.compiler.check import names
-from kbuild.compiler.check.built_ins import derivatives
+from kbuild.compiler.check.built_ins import derivatives, tensors
 from kbuild.compiler.check.built_ins.matrix_layout import is_to_variable
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.declarations import functions
@@ -138,6 +138,10 @@ def invoke(cx: Context, callee: Overloads, match: overloads.Match, arguments: li
         )
     if functions.kind_of(signature.declaration) is FunctionKind.KERNEL:
         raise error(f"the kernel `{callee.name}` cannot be called", span, "launch it with `__dispatch_kernel`")
+    is_library_add = callee.name == "InterlockedAdd" and functions.is_inlined(cx, signature)
+    if is_library_add and tensors.is_differentiable_element(arguments[0].entity):
+        tensors.scatter_add(cx, arguments[0].entity, *arguments[1:])
+        return NO_VALUE
     signature = specialised(signature, arguments)
     with ExitStack() as copies_back:
         passed = pass_arguments(cx, signature, callee.this, arguments, span, copies_back)
@@ -252,6 +256,9 @@ def pass_this(
 def writable(cx: Context, given: Argument, parameter: functions.Parameter) -> Place:
     """The argument, as a place of the parameter's type."""
     place = operators.writable(given.entity, given.span)
+    if parameter.mode == "ref" and tensors.is_differentiable_element(place):
+        help = "only `InterlockedAdd` has a derivative; for other atomic operations, use a `TensorView`"
+        raise error("an element of a `DiffTensorView` has no address", given.span, help)
     if parameter.mode == "ref" and not isinstance(place, Address):
         raise error("this has no address", given.span, "use a `groupshared` variable or an element of a `TensorView`")
     if place.type is parameter.type:

@@ -1,0 +1,66 @@
+"""What a backward pass needs of its primal, worked out before any of it is made."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+
+from kbuild.compiler.analysis.pointers import base_of
+from kbuild.compiler.autodiff import partials
+from kbuild.compiler.autodiff.activity import Activity, Graph, carries, spread
+from kbuild.compiler.autodiff.gradient_effects import STORES
+from kbuild.compiler.autodiff.shared_accesses import variable_of
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.control import handovers
+from kbuild.compiler.ir.nodes import Op, Value
+from kbuild.compiler.ir.types import Pointer
+
+
+def needed_in(code: Sequence[Op], activity: Activity) -> set[Hashable]:
+    """The values that reversing these ops needs, and the local and shared variables whose contents it does.
+
+    `code` has the ops at every depth. The answer errs on the side of more.
+    """
+    return sources_of([node for op in code for node in _needed_by(op, activity)], dependencies_in(code))
+
+
+def sources_of(nodes: Iterable[Hashable], dependencies: Graph) -> set[Hashable]:
+    return set(spread(dict.fromkeys(nodes), dependencies))
+
+
+def dependencies_in(code: Sequence[Op]) -> Graph:
+    """What each value, and the contents of each variable, are computed from."""
+    needs: Graph = defaultdict(list)
+    for op in code:
+        if op.regions:
+            for source, target in handovers(op):
+                needs[target] += [source, *op.operands[: 3 if op.kind is ops.FOR else int(op.kind is ops.IF)]]
+        elif op.kind in STORES:
+            needs[_memory(op.operands[0])] += op.operands[1:]
+        elif op.kind is ops.LOAD:
+            needs[op.result].append(_memory(op.operands[0]))
+        elif op.kind is ops.RECOMPUTED:
+            needs[op.result].append(op.operands[1])
+        elif op.results and not isinstance(op.result.type, Pointer):
+            needs[op.result] += op.operands
+    return needs
+
+
+def _memory(pointer: Value) -> Hashable:
+    return variable_of(pointer) or base_of(pointer)
+
+
+def _needed_by(op: Op, activity: Activity) -> Iterator[Hashable]:
+    """What steers the op or gives it an address, and what its own derivative reads."""
+    kind, operands = op.kind, op.operands
+    if kind is ops.CALL or kind is ops.TEXT:
+        yield from (_memory(each) if isinstance(each.type, Pointer) else each for each in operands)
+    elif kind is ops.IF or kind is ops.FOR or kind is ops.SELECT:
+        yield from operands[: 3 if kind is ops.FOR else 1]
+    elif kind in (ops.MEMBER, ops.OFFSET, ops.EXTRACT):
+        yield from operands[1:]
+    elif kind is ops.TENSOR_ELEMENT or kind in ops.DIFF_ACCESSES or kind.cooperates:
+        yield from (each for each in operands if not carries(each))
+    if (kind.partials or partials.is_collective(op)) and op.result in activity.varied:
+        for operand, formula in partials.dependencies(op):
+            yield from partials.inputs(op, formula) if operand in activity.varied else ()

@@ -70,6 +70,7 @@ DEVICE_PASSES = {
         cuda.bundle_calls,
         cuda.add_lane_masks,
         cuda.slide_grid,
+        cuda.place_shared_memory,
     ),
     "cpu": (*_FOR_ANY_DEVICE, cpu.choose_schedule, cpu.vectorise, cpu.split_at_barriers),
 }
@@ -153,7 +154,7 @@ def kernels_of(path: Path, options: Options, files: Files) -> list[Function]:
 @on_deep_stack
 def compile_header(path: Path, options: Options, files: Files, name: str | None = None) -> Header:
     """Its `[CudaDeviceExport]` functions for hand-written CUDA, in `kbuild::<name>`; by default the file's stem."""
-    from kbuild.compiler.lowering.exports import make_entries
+    from kbuild.compiler.lowering.exports import limit_entries, make_entries
     from kbuild.compiler.targets.header.printer import emit_header  # most builds need not import these
 
     options = options._replace(checked=False, optimise=False, bounds_checks=False, plain_functions=())
@@ -161,6 +162,7 @@ def compile_header(path: Path, options: Options, files: Files, name: str | None 
     exports = make_entries(program)
     run_passes(program, SIMPLIFICATIONS)
     entries = run_passes(device.for_device(program, "cuda"), [*_FOR_ANY_DEVICE, cuda.add_lane_masks])
+    limit_entries(entries, exports)
     return Header(emit_header(entries, exports, name or path.stem), tuple(program.warnings))
 
 

@@ -132,10 +132,14 @@ void stage(TensorView<float> y)
 """
 
 
-def test_cuda_takes_48_kb_of_groupshared_memory_and_no_more(emit, tmp_path):
-    assert nvcc(emit(BIG_SHARED, defines=(("COUNT", "12288"),)), tmp_path)
-    with pytest.raises(kbuild.UserError, match=r"source.slang:4:\d+: error: `stage` uses 49,156 bytes(.|\n)*`tile`"):
-        emit(BIG_SHARED, defines=(("COUNT", "12289"),))
+def test_groupshared_memory_is_static_up_to_48_kb_and_dynamic_up_to_227(emit, tmp_path):
+    static, dynamic, largest = (emit(BIG_SHARED, defines=(("COUNT", str(count)),)) for count in (12288, 12289, 58112))
+    assert "dynamic_shared" not in static
+    assert "__shared__" not in dynamic
+    assert nvcc(static, tmp_path)
+    assert nvcc(largest, tmp_path)
+    with pytest.raises(kbuild.UserError, match=r"source.slang:4:\d+: error: `stage` uses 232,452 bytes(.|\n)*`tile`"):
+        emit(BIG_SHARED, defines=(("COUNT", "58113"),))
 
 
 def test_groupshared_memory_is_not_on_the_cpus_stack(load_text):

@@ -32,6 +32,14 @@ std::string launched;
 unsigned seed;
 int context;
 
+enum Attribute { max_threads_per_block, static_shared_bytes, max_dynamic_shared_bytes = 8 };  // of a kernel
+std::map<const Kernel*, size_t> opted_in;  // the bytes of dynamic shared memory that each has asked for
+
+size_t allowed_shared_bytes(const Kernel* function) {
+    auto found = opted_in.find(function);
+    return found == opted_in.end() ? default_shared_bytes : found->second;
+}
+
 int lend_tensor(void* object, kb::dlpack::Tensor* tensor) {
     if (int status = torch_table.dltensor_from_py_object_no_sync(object, tensor)) return status;
     if (tensor->device_type == kb::dlpack::cpu) tensor->device_type = kb::dlpack::cuda, tensor->device_id = 0;
@@ -131,9 +139,21 @@ int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const Kernel*, int,
 }
 
 int cuKernelGetAttribute(int* value, int attribute, const Kernel* function, int) {
-    constexpr int max_threads_per_block = 0, max_dynamic_shared_bytes = 8;
     if (attribute == max_threads_per_block) return *value = function->most_threads, success;
-    if (attribute == max_dynamic_shared_bytes) return *value = most_shared_bytes, success;
+    if (attribute == static_shared_bytes) return *value = 0, success;  // no kernel is known to own a static variable
+    if (attribute == max_dynamic_shared_bytes) return *value = allowed_shared_bytes(function), success;
+    return refuse(invalid_value, "that attribute is not emulated");
+}
+
+int cuKernelSetAttribute(int attribute, int value, const Kernel* function, int) {
+    if (attribute != max_dynamic_shared_bytes) return refuse(invalid_value, "that attribute is not emulated");
+    if (size_t(value) > most_shared_bytes) return refuse(invalid_value, "invalid argument");
+    return opted_in[function] = value, success;
+}
+
+int cuDeviceGetAttribute(int* value, int attribute, int) {
+    constexpr int max_shared_bytes_on_request = 97;
+    if (attribute == max_shared_bytes_on_request) return *value = most_shared_bytes, success;
     return refuse(invalid_value, "that attribute is not emulated");
 }
 
@@ -162,7 +182,8 @@ int cuLaunchKernel(const Kernel* function, unsigned grid_x, unsigned grid_y, uns
     uint64_t block_threads = uint64_t(block_x) * block_y * block_z;
     bool grid_fits = grid_x && grid_y && grid_z && grid_x <= INT32_MAX && grid_y <= UINT16_MAX && grid_z <= UINT16_MAX;
     bool block_fits = block_threads && block_threads <= uint64_t(function->most_threads) && block_z <= 64;
-    if (!grid_fits || !block_fits || shared_bytes > most_shared_bytes) return refuse(invalid_value, "invalid argument");
+    bool memory_fits = shared_bytes <= allowed_shared_bytes(function);
+    if (!grid_fits || !block_fits || !memory_fits) return refuse(invalid_value, "invalid argument");
     launched.append(function->symbol).append(" ");
     map_memory(tensors_among(*function, given), shared_bytes);
     kernel = function, parameters = given, finds_races = true;

@@ -12,7 +12,8 @@
 namespace emulator {
 namespace {
 
-constexpr size_t most_shared_bytes = 48 << 10, shared_gap = 4096;
+// Shared memory is that of a consumer GPU, so a kernel may build and still be too large for it.
+constexpr size_t default_shared_bytes = 48 << 10, most_shared_bytes = 99 << 10, shared_gap = 4096;
 const char* const access_names[] = {"read", "read-only load", "write", "atomic operation"};
 
 struct Visit {
@@ -70,7 +71,7 @@ void* pin(size_t bytes) {
     return first;
 }
 
-alignas(16) unsigned char dynamic_bytes[most_shared_bytes + shared_gap];
+alignas(32) unsigned char dynamic_bytes[most_shared_bytes + shared_gap];
 Cell dynamic_cells[most_shared_bytes];
 Region dynamic_region{reinterpret_cast<char*>(dynamic_bytes), nullptr, 0, dynamic_cells, {}};
 

@@ -4,44 +4,41 @@ from __future__ import annotations
 
 from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.shared_variables import SharedVariables
-from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.nodes import Function, SharedVariable
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import Function
 from kbuild.compiler.ir.positions import positions_of
-from kbuild.compiler.ir.types import Array
 from kbuild.compiler.lowering.program import DeviceProgram
 from kbuild.compiler.optimise.canonical import canonical
-from kbuild.compiler.optimise.cuda import choose
+from kbuild.compiler.optimise.cuda import choose, shared_memory
 from kbuild.compiler.optimise.cuda import reconverge_loops as reconverging
 from kbuild.compiler.optimise.cuda.bundles import bundled
 from kbuild.compiler.optimise.cuda.divisions import with_multipliers
-from kbuild.compiler.optimise.cuda.variants import apply_schedule
+from kbuild.compiler.optimise.cuda.variants import Variant, apply_schedule
 from kbuild.compiler.passes import lane_masks, unswitch
 from kbuild.compiler.passes.counted_loops import FindStridedLoops
 from kbuild.compiler.passes.sliding_grid import may_slide, with_window
-from kbuild.diagnostics import Note, error
-
-MAX_SHARED_BYTES = 48 << 10
-
-
-def shared_alignment(variable: SharedVariable) -> int:
-    """Arrays get enough for wide loads, and for the matrix fragments that CUDA text may load from them."""
-    size, natural, _ = types.layout(variable.type)
-    return max(natural, min(size & -size, 32)) if isinstance(variable.type, Array) else natural
+from kbuild.diagnostics import Diagnostic, Note, error
 
 
 def limit_shared_memory(program: DeviceProgram) -> None:
-    shared = SharedVariables()
-    for kernel in program.kernels.values():
+    shared, most = SharedVariables(), shared_memory.MAX_DYNAMIC_BYTES
+    for original, kernel in list(program.kernels.items()):
         variables = shared.of(kernel.function)
-        # ptxas picks their order, so allow for padding after each.
-        alignment = max(map(shared_alignment, variables), default=1)
-        sizes = {variable: types.layout(variable.type).size for variable in variables}
-        needed = sum(size + -size % alignment for size in sizes.values())
-        if needed > MAX_SHARED_BYTES:
-            name, span = kernel.function.name, kernel.function.span
-            message = f"`{name}` uses {needed:,} bytes of groupshared memory, and CUDA allows {MAX_SHARED_BYTES:,}"
-            notes = [Note(f"`{variable.name}` takes {size:,}", variable.span) for variable, size in sizes.items()]
-            raise error(message, span, None, *notes)
+        if (needed := shared_memory.dynamic_bytes(variables)) > most:
+            limit = f"no GPU allows more than {most:,}"
+            refuse_shared_memory(program, original, kernel.function.name, needed, limit)
+
+
+def refuse_shared_memory(program: DeviceProgram, original: Function, name: str, needed: int, limit: str) -> None:
+    """Raises, unless the kernel is a derivative. That is only set aside, since the user may never call it."""
+    function, excess = program.kernels[original].function, f"uses {needed:,} bytes of groupshared memory, and {limit}"
+    variables = SharedVariables().of(function)
+    notes = tuple(Note(f"`{each.name}` takes {shared_memory.size_of(each):,}", each.span) for each in variables)
+    if "." not in name:
+        raise error(f"`{name}` {excess}", function.span, None, *notes)
+    message = f"`{name}` cannot run on CUDA: it {excess}"
+    program.warnings.append(Diagnostic(message, function.span, None, notes, "warning"))
+    program.set_aside(original, f"it {excess}")
 
 
 def count_strided_loops(program: DeviceProgram) -> None:
@@ -111,3 +108,26 @@ def slide_grid(program: DeviceProgram) -> None:
     for original, kernel in program.kernels.items():
         if may_slide(original, program.options):
             kernel.function = with_window(kernel.function) or kernel.function
+
+
+def place_shared_memory(program: DeviceProgram) -> None:
+    """It comes last, since other passes know shared variables only by their own op."""
+    shared = SharedVariables()
+    for kernel in program.kernels.values():
+        variables = shared.of(kernel.function)
+        if shared_memory.static_bytes(variables) > shared_memory.MAX_STATIC_BYTES:
+            kernel.function = shared_memory.in_dynamic_memory(kernel.function, shared)
+            kernel.shared_bytes = shared_memory.dynamic_bytes(variables)
+        fitted = (_fitted(variant, kernel.shared_bytes, shared) for variant in kernel.variants)
+        kernel.variants = [variant for variant in fitted if variant]
+
+
+def _fitted(variant: Variant, room: int, shared: SharedVariables) -> Variant | None:
+    """None if some GPU could run the kernel, which has `room` bytes of dynamic shared memory, but not the variant."""
+    variables = shared.of(variant.kernel)
+    if shared_memory.static_bytes(variables) + variant.shared_bytes <= shared_memory.MAX_STATIC_BYTES:
+        return variant
+    needed = shared_memory.dynamic_bytes(variables)
+    if needed > room or variant.shared_bytes:  # staged rows take all the dynamic memory that a launch has
+        return None
+    return variant._replace(kernel=shared_memory.in_dynamic_memory(variant.kernel, shared), shared_bytes=needed)

@@ -40,8 +40,7 @@ def pick_target(program: DeviceProgram) -> None:
     obstacles = targets.Obstacles(program.target)
     for original, kernel in list(program.kernels.items()):
         if reason := obstacles.reason(kernel.function):
-            program.unavailable[original] = reason
-            del program.kernels[original]
+            program.set_aside(original, reason)
 
 
 def specialise_text(program: DeviceProgram) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.op_search import OpSearch
+from kbuild.compiler.analysis.shared_variables import SharedVariables
 from kbuild.compiler.autodiff.differentiate import differentiate
 from kbuild.compiler.ir import calculus, ops, types
 from kbuild.compiler.ir.aggregates import converted
@@ -12,7 +13,9 @@ from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Direction, Function, FunctionKind, Module, Region, Value
 from kbuild.compiler.ir.rewriter import reachable
 from kbuild.compiler.ir.types import VOID, Type
-from kbuild.compiler.lowering.program import Program
+from kbuild.compiler.lowering.cuda import refuse_shared_memory
+from kbuild.compiler.lowering.program import DeviceProgram, Program
+from kbuild.compiler.optimise.cuda.shared_memory import MAX_STATIC_BYTES, static_bytes
 from kbuild.diagnostics import error
 
 DIRECTIONS: tuple[Direction, ...] = ("fwd", "bwd")
@@ -53,6 +56,16 @@ def make_entries(program: Program) -> list[Export]:
     program.module, warnings = differentiate(Module(reachable(primals)), forwards, backwards)
     program.warnings += warnings
     return exports
+
+
+def limit_entries(entries: DeviceProgram, exports: list[Export]) -> None:
+    """Their shared memory stays static, since the dynamic kind belongs to the hand-written kernel and its launch."""
+    shared, by_entry = SharedVariables(), {each.entry.name: each for each in exports}
+    for original, kernel in list(entries.kernels.items()):
+        if (needed := static_bytes(shared.of(kernel.function))) > MAX_STATIC_BYTES:
+            export = by_entry[original.name]
+            name = f"{export.primal.name}.{export.direction}" if export.direction else export.primal.name
+            refuse_shared_memory(entries, original, name, needed, f"a header allows {MAX_STATIC_BYTES:,}")
 
 
 def _parameters(function: Function, direction: Direction | None) -> dict[tuple[int | None, bool], _Parameter]:

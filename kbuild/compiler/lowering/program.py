@@ -63,6 +63,7 @@ class Kernel:
     verdict: Verdict | None = None  # on a launch, if bounds are checked
     schedules: list[cuda.Schedule] = field(default_factory=list)  # on CUDA
     variants: list[Variant] = field(default_factory=list)  # on CUDA
+    shared_bytes: int = 0  # of dynamic shared memory, on CUDA
     cpu_schedule: cpu.Schedule | None = None
     vectorised: Vectorised | None = None  # on the CPU
     # On the CPU, where threads cooperate, these stand for `function` and for the vectorised one.
@@ -102,6 +103,11 @@ class DeviceProgram:
             yield from (f"{kernel.function}: {schedule}" for schedule in schedules)
             if kernel.verdict:
                 yield f"{kernel.function} needs no other checks if {kernel.verdict.is_proved}"
+
+    def set_aside(self, original: Function, reason: str) -> None:
+        """A launch of the kernel on this back end will raise."""
+        self.unavailable[original] = reason
+        del self.kernels[original]
 
     def rewrite(self, rewrite: Callable[[Module], Module]) -> None:
         """Applies a pass over whole modules, which must keep the functions' order."""

@@ -100,11 +100,16 @@ def _attribute(attribute: int, handle: ctypes.c_void_p, device: int) -> int:
     return int(_cuda_result(ctypes.c_int, "cuKernelGetAttribute", attribute, handle, device).value)
 
 
-def _allow_all_shared_memory(handle: ctypes.c_void_p, device: int) -> None:
-    """Lets a kernel use all of the device's shared memory, rather than the default 48 kB."""
+def _allow_all_shared_memory(kernel: str, handle: ctypes.c_void_p, device: int, dynamic_bytes: int) -> None:
+    """Lets a kernel use all of the device's shared memory, rather than the default 48 kB. Raises if it needs more."""
     most = _cuda_result(ctypes.c_int, "cuDeviceGetAttribute", _MAX_SHARED_BYTES_ON_REQUEST, device).value
-    room = most - _attribute(_STATIC_SHARED_BYTES, handle, device)
-    _cuda("cuKernelSetAttribute", _MAX_DYNAMIC_SHARED_BYTES, room, handle, device)
+    static_bytes = _attribute(_STATIC_SHARED_BYTES, handle, device)
+    if (needed := static_bytes + dynamic_bytes) > most:
+        raise RuntimeError(
+            f"{kernel} cannot run on cuda:{device}: it uses {needed:,} bytes of groupshared memory, "
+            f"and {torch.cuda.get_device_name(device)} allows {most:,}"
+        )
+    _cuda("cuKernelSetAttribute", _MAX_DYNAMIC_SHARED_BYTES, most - static_bytes, handle, device)
 
 
 def load_kernel(
@@ -117,7 +122,7 @@ def load_kernel(
             handle = _cuda_result(ctypes.c_void_p, "cuLibraryGetKernel", _library(fatbin), symbol.encode())
             function = _cuda_result(ctypes.c_void_p, "cuKernelGetFunction", handle)
             if may_want_more:
-                _allow_all_shared_memory(handle, device)
+                _allow_all_shared_memory(kernel, handle, device, shared_bytes)
             site_texts = _site_texts(checks) if checks else 0
             most = _attribute(_MAX_THREADS_PER_BLOCK, handle, device)
             occupancy = "cuOccupancyMaxActiveBlocksPerMultiprocessor", function, 128, ctypes.c_size_t(shared_bytes)

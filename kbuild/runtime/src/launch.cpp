@@ -98,9 +98,11 @@ LoadedKernel load(const Kernel& kernel, const Variant* variant, int device) {
     loaded_kernels.unlock();
     if (loaded.function && loaded.device == device) return loaded;
     loaded = {device};
+    bool may_want_more = kernel.shared_bytes || (kernel.bare && kernel.bare->shared_offset >= 0);
     PyObject* found = ask(glue.driver, "load_kernel", "(sKsiiiK)", kernel.signature.parameters->name, kernel.fatbin,
-                          variant ? variant->symbol : kernel.cuda_symbol, device, variant ? variant->staging_bytes : 0,
-                          kernel.bare && kernel.bare->shared_offset >= 0, kernel.waits ? nullptr : kernel.checks);
+                          variant ? variant->symbol : kernel.cuda_symbol, device,
+                          variant ? variant->shared_bytes : kernel.shared_bytes, may_want_more,
+                          kernel.waits ? nullptr : kernel.checks);
     auto functions = decltype(driver){};
     if (found && PyArg_ParseTuple(found, "KKKKKKKKKKii", &functions.launch_kernel, &functions.launch_cooperatively,
                                   &functions.get_context, &functions.get_device, &functions.push_context, &functions.pop_context,
@@ -172,7 +174,7 @@ bool submit_in_windows(const Kernel& kernel, const LoadedKernel& loaded, Dim3 gr
     for (; window.first_z < grid.z; window.first_z += max_grid.z) {
         for (window.first_y = 0; window.first_y < grid.y; window.first_y += max_grid.y) {
             Dim3 part{grid.x, min(grid.y - window.first_y, max_grid.y), min(grid.z - window.first_z, max_grid.z)};
-            if (!submit(kernel, loaded, part, block, 0, parameters)) return false;
+            if (!submit(kernel, loaded, part, block, kernel.shared_bytes, parameters)) return false;
         }
     }
     return true;
@@ -197,6 +199,7 @@ bool enqueue(Call& call, const Kernel& kernel, Dim3 grid, Dim3 block, const void
         choice = {nullptr, grid, block, {}};
         loaded = load(kernel, nullptr, device);
     }
+    if (!loaded.function) return false;
     const Variant* variant = choice.variant;
     if (variant && variant->persistent) choice.grid.x = persistent_blocks(choice.grid.x, loaded.resident_threads / threads);
     const Type& record = *kernel.signature.parameters;
@@ -215,7 +218,7 @@ bool enqueue(Call& call, const Kernel& kernel, Dim3 grid, Dim3 block, const void
     if (!variant) return submit_in_windows(kernel, loaded, grid, block, parameters);
     further[1] = &choice.extent;
     further[2] = &block;
-    if (!submit(kernel, loaded, choice.grid, choice.block, variant->staging_bytes, parameters)) return false;
+    if (!submit(kernel, loaded, choice.grid, choice.block, variant->shared_bytes, parameters)) return false;
     for (int index = 0; index < planned; index++)
         if (replicas[index].count > 1 && !fold(kernel, *variant, device, replicas[index])) return false;
     return true;
@@ -424,7 +427,7 @@ bool send(Bundle* bundle) {
     void** further = point_at(parameters, record, bundle->arguments);
     further[0] = &loaded.site_texts;
     further[1] = bundle->items;
-    return submit(kernel, loaded, {bundle->blocks, 1, 1}, tiled_block, bundle->variant->staging_bytes, parameters);
+    return submit(kernel, loaded, {bundle->blocks, 1, 1}, tiled_block, bundle->variant->shared_bytes, parameters);
 }
 
 PyObject* cpu_lender;

@@ -1,4 +1,4 @@
-"""Calls to the runtime's helpers, which exist only in a variant, between its passes and the CUDA printer."""
+"""Calls to the runtime's helpers, which exist only between the passes for CUDA and its printer."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ WARP = 32
 
 
 class Helper(NamedTuple):
-    """A call to `kb::name<arguments>` of the runtime's cuda/spans.h, cuda/sums.h or cuda/replicas.h."""
+    """A call to `kb::name<arguments>` of one of the runtime's headers for CUDA."""
 
     name: str
     arguments: tuple[Type | int | str, ...]

@@ -27,7 +27,7 @@ class Variant(NamedTuple):
     schedule: Schedule
     kernel: Function
     sharing: dict[TensorPath, Sharing]  # the schedule's, with how many terms become one add
-    staging_bytes: int  # of shared memory
+    shared_bytes: int  # of dynamic shared memory, for staged rows or else for the shared variables
     remarks: list[Note]
     bundle: Bundle | None = None
 

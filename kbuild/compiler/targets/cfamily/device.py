@@ -38,7 +38,7 @@ class DeviceVariant(NamedTuple):
     most: tuple[int, ...]
     fewest_threads: int
     persistent: bool
-    staging_bytes: int
+    shared_bytes: int
     bundle_capacity: int  # of the kernel `bundled_SYMBOL`; 0 if there is none
 
 
@@ -52,6 +52,7 @@ class DeviceKernel(NamedTuple):
     symbol: str
     verdict: Verdict | None = None
     variants: tuple[DeviceVariant, ...] = ()  # on CUDA; the CPU's code chooses for itself
+    shared_bytes: int = 0  # of dynamic shared memory, on CUDA
 
 
 class Unavailable(NamedTuple):

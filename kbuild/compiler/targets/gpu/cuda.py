@@ -6,10 +6,10 @@ from kbuild.compiler.indices.ranges import MAX_BLOCK
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import ConstantAggregate, Function, Op, SharedVariable
 from kbuild.compiler.ir.types import Type
-from kbuild.compiler.lowering.cuda import shared_alignment
 from kbuild.compiler.lowering.program import DeviceProgram, Kernel
 from kbuild.compiler.optimise.cuda.gpu_ops import WARP, Helper
 from kbuild.compiler.optimise.cuda.schedule import WARPS
+from kbuild.compiler.optimise.cuda.shared_memory import shared_alignment
 from kbuild.compiler.passes.device_ops import CHECK_INDEX
 from kbuild.compiler.passes.lane_masks import is_wave_op
 from kbuild.compiler.targets.cfamily.device import DeviceCode, DeviceKernel
@@ -27,7 +27,7 @@ _LAUNCH = {
     ops.GRID_SIZE: "gridDim",
 }
 _INTRINSICS = {ops.BARRIER: "__syncthreads", ops.WAVE_SYNC: "__syncwarp", ops.WAVE_BALLOT: "__ballot_sync"}
-_HELPER_HEADERS = {"own_replica": "cuda/replicas.h", "draws_for": "common/random.h"}
+_HELPER_HEADERS = {"own_replica": "cuda/replicas.h", "draws_for": "common/random.h", "dynamic_shared": "cuda/shared.h"}
 
 
 def emit_cuda(program: DeviceProgram, symbol: str) -> DeviceCode:
@@ -62,7 +62,7 @@ class CudaPrinter(DevicePrinter):
             self._global_function(variant.kernel, bounds + described[-1].symbol, count)
             if variant.bundle:
                 self._global_function(variant.bundle.kernel, f"{bounds}bundled_{described[-1].symbol}", count)
-        return DeviceKernel(symbol, kernel.verdict, tuple(described))
+        return DeviceKernel(symbol, kernel.verdict, tuple(described), kernel.shared_bytes)
 
     def _global_function(self, kernel: Function, symbol: str, faults_at: int | None) -> None:
         """`faults_at` is the position of the pointer for its faults, if it takes one."""

@@ -29,7 +29,7 @@ def describe_variant(variant: Variant, symbol: str) -> DeviceVariant:
         tuple(1 if axis in schedule.flat_axes else MAX_THREADS for axis in AXES),
         schedule.fewest_threads,
         schedule.persistent,
-        variant.staging_bytes,
+        variant.shared_bytes,
         variant.bundle.capacity if variant.bundle else 0,
     )
 

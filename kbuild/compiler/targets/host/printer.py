@@ -104,6 +104,7 @@ class HostPrinter(CPrinter):
     ) -> None:
         self.descriptor(kernel)
         cpu_code, cuda_code = "nullptr", "nullptr, nullptr, nullptr, nullptr"
+        shared_bytes = ""
         if isinstance(cpu, DeviceKernel):
             self._externs[f'extern "C" kb::CpuKernel {cpu.symbol};'] = None
             cpu_code = cpu.symbol
@@ -116,6 +117,7 @@ class HostPrinter(CPrinter):
                 self.include("common/variants.h")
                 self._tables.lines += variant_tables(variants, cuda.variants, partial(self._launch_term, kernel))
             cuda_code = f"{fatbin}, {string_literal(cuda.symbol)}, {cache}, {variants}"
+            shared_bytes = f" /* shared bytes */ {cuda.shared_bytes}," if cuda.shared_bytes else ""
         if checks:
             self._externs[f'extern "C" const char {checks}[];'] = None
         signature, on_cpu, on_cuda = (
@@ -128,7 +130,7 @@ class HostPrinter(CPrinter):
             f"    {signature}, /* loops */ {str(kernel.access.loops).lower()}, {hazards}, {shortcut},",
             f"    {on_cpu}, {cpu_code},",
             f"    {on_cuda}, {cuda_code}, {bare}, {checks or 'nullptr'}, /* waits */ {str(waits).lower()},",
-            f"    /* slides */ {str(kernel.slides).lower()},",
+            f"    /* slides */ {str(kernel.slides).lower()},{shared_bytes}",
             "};",
             "",
         ]

@@ -138,6 +138,7 @@ struct Kernel {
     const char* checks;  // JSON for the glue, or null
     bool waits;  // for each launch on CUDA, as a checked build does
     bool slides;  // its grid may pass the limits in y and z
+    int shared_bytes;  // of dynamic shared memory; 0 unless its groupshared variables pass 48 KiB
 };
 
 // The part of such a grid that one launch runs.

@@ -39,7 +39,7 @@ struct Variant {
     int least[3], most[3];  // threads along each axis
     int fewest_threads;
     bool persistent;  // its blocks loop over the work, so launch only as many as can run at once
-    int staging_bytes;
+    int shared_bytes;  // of dynamic shared memory
     int bundle_capacity;
     const Variant* bundled;  // the kernel that runs that many calls of a plain function at once, or null
 };

@@ -13,6 +13,7 @@ DTYPES = (
     *("float32", "float64", "float16", "bfloat16", "int8", "int16", "int32", "int64"),
     *("uint8", "uint16", "uint32", "uint64", "bool", "float8_e4m3fn", "float8_e5m2"),
 )
+TANGENT = "__tangent"
 STAGES = ("ast", "ir", "cuda", "cpu", "torch", "header", "block")
 
 
@@ -30,10 +31,16 @@ class Options(NamedTuple):
     plain_functions: tuple[str, ...] = ()  # those of them whose entry points give no launch
     row_major: bool = False  # whether that is how matrices lie in memory, unless they are marked
     bounds_checks: BoundsChecks = True
+    hand_derived: tuple[str, ...] = ()  # the entry kernels whose entry points all name a `backward` of their own
+    second_order: tuple[str, ...] = ()  # and those that get a tangent kernel
 
     def is_entry_kernel(self, name: str) -> bool:
         """Whether an entry point launches the kernel, which may be an instance or a derivative."""
-        return name.partition(".")[0].partition("[")[0] in self.entry_kernels
+        return declared_name(name) in self.entry_kernels
+
+    def needs_derivative(self, name: str) -> bool:
+        """Whether an entry point takes its gradients from that kernel's generated derivative."""
+        return self.is_entry_kernel(name) and declared_name(name) not in self.hand_derived
 
     @property
     def checks_bounds(self) -> bool:
@@ -52,6 +59,17 @@ class Options(NamedTuple):
 
 def instance_name(kernel: str, dtype: str) -> str:
     return f"{kernel}[{dtype}]"
+
+
+def declared_name(name: str) -> str:
+    """The kernel's name in the source, given that of an instance or a derivative."""
+    return name.partition(".")[0].partition("[")[0]
+
+
+def tangent_name(name: str) -> str:
+    """The name of the tangent kernel of a kernel or an instance, or that of a parameter's twin in it."""
+    declared, bracket, dtypes = name.partition("[")
+    return f"{declared}{TANGENT}{bracket}{dtypes}"
 
 
 class BlockOptions(NamedTuple):
@@ -88,6 +106,7 @@ class EntryPoint(NamedTuple):
     operator: str = ""  # its name in `torch.ops`, where that cannot be `name`
     backward: EntryPoint | None = None  # with no outputs; it has this one's launch unless it gives its own
     python_backward: Located | None = None  # as `module:function`
+    second_derivative: Located | None = None  # the key that asks for it
     # Of a hand-written CUDA kernel:
     shared_memory: Located | None = None  # in bytes
     cpu: Located | None = None  # the C++ function that stands in for it
@@ -99,3 +118,12 @@ class EntryPoint(NamedTuple):
     @property
     def has_launch(self) -> bool:
         return bool(self.threads or self.grid)
+
+    @property
+    def has_own_backward(self) -> bool:
+        return bool(self.backward or self.python_backward)
+
+    @property
+    def needs_tangent(self) -> bool:
+        """A backward of one's own has a derivative if its parts do."""
+        return self.second_derivative is not None and not self.has_own_backward

@@ -26,9 +26,11 @@ def from_tables(tables: Mapping[str, Mapping[str, Any]]) -> tuple[EntryPoint, ..
 
 
 def read_entry_point(table: Node) -> EntryPoint:
-    table.allow((*_KEYS, *_BARE_KEYS, "example"))
+    table.allow((*_KEYS, *_BARE_KEYS, "second-derivative", "example"))
     table.child("example").has(dict, str)  # `kbuild bench` reads it
     entry_point, backward = _read(table), table.child("backward")
+    if (second := table.child("second-derivative")).get(False):
+        entry_point = entry_point._replace(second_derivative=second.key)
     if isinstance(backward.value, str) and ":" in backward.value.replace("::", ""):
         return entry_point._replace(python_backward=_python_function(backward))
     return entry_point._replace(backward=_backward(backward, entry_point))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from kbuild import runtime
-from kbuild.compiler.options import BACKENDS, Backend, BoundsChecks, EntryPoint, Located, Options
+from kbuild.compiler.options import BACKENDS, Backend, BoundsChecks, EntryPoint, Located, Options, tangent_name
 from kbuild.diagnostics import error
 from kbuild.engine.digests import digest_of
 from kbuild.plan.conditions import Choices, Condition, holds
@@ -181,6 +181,8 @@ class Extension(NamedTuple):
     def options(self, config: Config) -> Options:
         parts = [(part, each.dtypes) for each in self.entry_points for part in (each, each.backward) if part]
         instances = sorted({(part.kernel.text, dtype.text) for part, dtypes in parts for dtype in dtypes})
+        second_order = sorted({each.kernel.text for each in self.entry_points if each.needs_tangent})
+        derived = {each.kernel.text for each in self.entry_points if not each.has_own_backward}
         return Options(
             self.defines,
             self.include_dirs,
@@ -189,10 +191,12 @@ class Extension(NamedTuple):
             config.line_info,
             config.optimise,
             tuple(instances),
-            tuple(sorted({part.kernel.text for part, _ in parts})),
+            tuple(sorted({*(part.kernel.text for part, _ in parts), *map(tangent_name, second_order)})),
             tuple(sorted({part.kernel.text for part, _ in parts if not part.has_launch})),
             config.matrix_layout == "row-major",
             config.bounds_checks,
+            tuple(sorted({each.kernel.text for each in self.entry_points} - derived)),
+            tuple(second_order),
         )
 
 

@@ -82,6 +82,8 @@ def translate_step(context: Context, extension: Extension, source: Path, shown: 
         "dtypes": ascii(options.instances),
         "the entry points' kernels": " ".join(options.entry_kernels),
         "the entry points' plain functions": " ".join(options.plain_functions),
+        "backward": " ".join(options.hand_derived),
+        "second-derivative": " ".join(options.second_order),
     }
     texts = (request.cuda, request.cpu, request.host, request.checks)
     outputs = (*texts, *map(flags_file, texts), request.interface)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from kbuild.compiler.autodiff.differentiator import Differentiator
@@ -14,6 +14,7 @@ from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.control import is_stepped
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module, Region
 from kbuild.compiler.ir.rewriter import reachable
+from kbuild.compiler.options import declared_name
 from kbuild.compiler.passes.exits import open_counted_loops
 from kbuild.diagnostics import Diagnostic, UserError
 
@@ -21,27 +22,36 @@ from kbuild.diagnostics import Diagnostic, UserError
 def differentiate(
     module: Module,
     is_needed: Callable[[str], bool],
+    second_order: Collection[str],
     forwards: Sequence[Function] = (),
     backwards: Sequence[Function] = (),
 ) -> tuple[Module, list[Diagnostic]]:
     """The new module, and warnings. Raises UserError where a derivative would be lost.
 
-    In a kernel's own derivative, that is only a warning unless the name of that `is_needed` by an entry point.
+    In a kernel's `.bwd`, that is only a warning unless `is_needed` holds for its name. The kernels that `second_order`
+    names get tangent kernels.
+
     `forwards` and `backwards` are further kernels to export. Like `.fwd` and `.bwd`, they may turn out unavailable.
     """
     size = sum(function.size() for function in {*module.functions, *module.differentiable})
     with spending(Budget(DERIVATIVE_STEPS + DERIVATIVE_STEPS_PER_OP * size, "the derivative of this")):
-        return _differentiate(module, is_needed, forwards, backwards)
+        return _differentiate(module, is_needed, second_order, forwards, backwards)
 
 
 def _differentiate(
-    module: Module, is_needed: Callable[[str], bool], forwards: Sequence[Function], backwards: Sequence[Function]
+    module: Module,
+    is_needed: Callable[[str], bool],
+    second_order: Collection[str],
+    forwards: Sequence[Function],
+    backwards: Sequence[Function],
 ) -> tuple[Module, list[Diagnostic]]:
     roots = [function for function in module.functions if function.exported]
     kernels = [function for function in roots if function.kind is FunctionKind.KERNEL and differentiable(function)]
+    differentiator = Differentiator()
+    tangents = [differentiator.tangent_kernel(each) for each in kernels if declared_name(each.name) in second_order]
+    roots, kernels = roots + tangents, kernels + tangents
     forwards = [*forwards, *(calculus.derivative(kernel, "fwd") for kernel in kernels)]
     backwards = [*backwards, *(calculus.derivative(kernel, "bwd") for kernel in kernels)]
-    differentiator = Differentiator()
     for function in (*roots, *forwards, *backwards):
         function.exported = True
         differentiator.complete(function)

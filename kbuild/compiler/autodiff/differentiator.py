@@ -21,12 +21,13 @@ from kbuild.compiler.autodiff.prepare import Preparer, differentiable, is_automa
 from kbuild.compiler.autodiff.read_backs import recover_read_backs
 from kbuild.compiler.autodiff.replay import WithoutTensorWrites
 from kbuild.compiler.autodiff.reverse import Reverse
+from kbuild.compiler.autodiff.tangent_kernels import TangentKernel, holds_view
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Direction, Function, FunctionKind, Module, Op, zero
 from kbuild.compiler.ir.rewriter import callees
 from kbuild.compiler.ir.types import VOID, Pointer, has_floats
-from kbuild.diagnostics import Diagnostic, error
+from kbuild.diagnostics import Diagnostic, Span, UserError, error
 
 _NAMES: dict[Direction, str] = {"fwd": "forward", "bwd": "backward"}
 
@@ -177,6 +178,38 @@ class Differentiator:
             return self._reverse(activity)
         return Forward(activity, whole_block=function.kind is FunctionKind.KERNEL).run()
 
+    def tangent_kernel(self, kernel: Function) -> Function:
+        """Raises UserError if it cannot be made."""
+        self.ready(kernel)
+        if not is_automatic(kernel):
+            raise _hand_derived_view(kernel, kernel.span)
+        if errors := self.loss_errors(kernel):
+            raise UserError(*errors)
+
+        def body_of(call: Op) -> Function | None:
+            callee = self.preparer.callee(call)
+            is_wanted = (
+                is_automatic(callee) and not self._is_sealed(callee) and self.gradient_effects(callee).has_effects
+            )
+            return self.preparer.prepared_callee(call) if is_wanted else None
+
+        flat = self._activity_as(kernel, self.preparer.inline(self.preparer.prepared(kernel), body_of))
+        return self.preparer.tidy(TangentKernel(self._with_stores_exposed(flat), self._transpose_of_backward).run())
+
+    def _transpose_of_backward(self, call: Op) -> Function:
+        """The callee's forward derivative, which for a second derivative must agree with its backward one."""
+        callee = self.preparer.callee(call)
+        if any(holds_view(each.type) for each in call.operands) and self.gradient_effects(callee).has_effects:
+            raise _hand_derived_view(callee, call.span)
+        if list(calculus.calculus_of(callee).custom) != ["bwd"]:
+            return calculus.derivative(callee, "fwd")
+        if transpose.is_possible(callee, "fwd", self.complete):
+            backward = self.activity(calculus.derivative(callee, "bwd"))
+            if transpose.is_linear(backward, backward.prepared.parameters[len(calculus.inputs(callee)) :]):
+                return replace(transpose.transposed(callee, self.preparer.by_value(callee), "fwd"), derived_from=None)
+        message = f"a second derivative cannot transpose `{callee.name}`'s backward, which is not linear or has effects"
+        raise error(message, call.span, "give it a `[ForwardDerivative]` that is `[Differentiable]`")
+
     def _with_stores_exposed(self, activity: Activity) -> Activity:
         """The activity with those plain callees inlined that may overwrite an element, and so its derivative."""
 
@@ -243,6 +276,13 @@ class Differentiator:
             return set()
         overwrites = Overwrites(kernel, self.access)
         return {store for store in stores if not overwrites.is_overwritten(store)}
+
+
+def _hand_derived_view(function: Function, span: Span | None) -> UserError:
+    message = (
+        f"`{function.name}` takes a `DiffTensorView`, so a second derivative cannot pass through its own derivative"
+    )
+    return error(message, span, "let kbuild derive it, or load the values first and pass them")
 
 
 def _rooted(function: Function, path: TensorPath) -> Path:

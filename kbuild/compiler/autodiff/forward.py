@@ -46,8 +46,7 @@ class Forward(Derivation):
             return self._call(op)
         if op in self.receivers:
             self._send(op.operands, self.receivers[op])
-        is_access = op.kind in ops.DIFF_ACCESSES
-        results = plain_access(builder, op, self.operands(op)) if is_access else super().rewrite(op)
+        results = self.access(op) if op.kind in ops.DIFF_ACCESSES else super().rewrite(op)
         if op.kind in STORES and self.activity.is_active(op):
             shadow = self.mirrored(op.operands[0], self.tangents.__getitem__)
             builder.op(op.kind, shadow, self.tangent(op.operands[1]), attribute=op.attribute)
@@ -57,6 +56,13 @@ class Forward(Derivation):
             self.values[op.result] = results[0]
             self.tangents[op.result] = builder.named(self._derive(op), op.result.name and f"d_{op.result.name}")
         return results
+
+    def forward_of(self, call: Op) -> Function:
+        return calculus.derivative(self.activity.callee_of(call), "fwd")
+
+    def access(self, op: Op) -> tuple[Value, ...]:
+        """The primal of an access to a `DiffTensorView`."""
+        return plain_access(self.builder, op, self.operands(op))
 
     def write_tangent(self, op: Op, tangent: Value) -> None:
         view, _, *subscripts = self.operands(op)
@@ -91,7 +97,8 @@ class Forward(Derivation):
         builder, callee = self.builder, self.activity.callee_of(op)
         ports = calculus.outputs(callee)
         tangents = [self.tangent(each) for each in self.activity.active_operands(op)]
-        results = calculus.call_derivative(builder, callee, "fwd", self.operands(op) + tangents)
+        returned = builder.call(self.forward_of(op), *self.operands(op), *tangents)
+        results = calculus.unpack(builder, returned, len(ports) + len(calculus.active(ports)))
         self.tangents.update(
             zip(op.results, calculus.pack(builder, with_inactive(ports, results[len(ports) :])), strict=True)
         )

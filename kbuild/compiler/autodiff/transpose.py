@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 
 from kbuild.compiler.analysis.pointers import tensor_of
+from kbuild.compiler.autodiff import partials
+from kbuild.compiler.autodiff.activity import Activity, spread
 from kbuild.compiler.ir import calculus, ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Direction, Function, Op, Value, constant, is_aggregate, zero
@@ -66,6 +68,18 @@ def is_possible(function: Function, direction: Direction, complete: Callable[[Fu
         return False
     complete(other)
     return not any(_has_side_effects(op) for each in reachable([other]) for op in each.body.walk())
+
+
+def is_linear(derivative: Activity, seeds: Sequence[Value]) -> bool:
+    """Whether nothing that comes from the seeds is compared, or scales a derivative."""
+    seeded = spread(dict.fromkeys(seeds), derivative.flows)
+    for op in derivative.prepared.body.walk():
+        formulas = [formula for operand, formula in partials.dependencies(op) if operand in seeded]
+        factors = [value for formula in formulas for value in partials.inputs(op, formula)]
+        is_step = op.kind in ops.ORDERINGS or "0" in op.kind.partials[:1]
+        if any(each in seeded for each in (op.operands if is_step else factors)):
+            return False
+    return True
 
 
 def _finished(builder: Builder, primal: Function, by_value: Function, derivatives: list[Value]) -> Function:

@@ -15,6 +15,7 @@ from kbuild.compiler.binding.own_backward import backward_entry_point
 from kbuild.compiler.binding.plain import completed
 from kbuild.compiler.binding.shapes import ShapeFunction
 from kbuild.compiler.binding.stubs import module_stub
+from kbuild.compiler.binding.tangents import tangent_entry_point
 from kbuild.compiler.interface import Interface, Routine, kernel_names
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
@@ -23,7 +24,7 @@ from kbuild.compiler.ir.types import VOID, Field, Struct
 from kbuild.compiler.ir.verifier import is_verifying, verify
 from kbuild.compiler.native.kernels import BareKernels
 from kbuild.compiler.native.signatures import Description
-from kbuild.compiler.options import BACKENDS, EntryPoint, instance_name
+from kbuild.compiler.options import BACKENDS, TANGENT, EntryPoint, instance_name, tangent_name
 from kbuild.compiler.targets.cfamily.names import string_literal
 from kbuild.compiler.targets.host.printer import HostPrinter
 from kbuild.diagnostics import Diagnostic, UserError, error, suggest
@@ -87,11 +88,26 @@ def bind_module(
         routine = routine._replace(name=f"{routine.name}: {kernel.name}")
         return Instance(routine, seen or kernel, forward, backward, shapes, len(kernel.access.tensors))
 
+    def bind_tangent(entry_points: list[EntryPoint], primals: list[Routine]) -> Operator:
+        first, tangents = entry_points[0], [by_name.get(tangent_name(each.name), [None])[0] for each in primals]
+        if first.second_derivative and not all(tangents):
+            help = "mark it [Differentiable], and make its tensors `DiffTensorView`s"
+            raise error(f"`{first.kernel.text}` has no derivative", first.second_derivative.span, help)
+        pairs = [
+            (tangent_entry_point(each, kernel), kernel)
+            for each, kernel in zip(entry_points, tangents, strict=True)
+            if kernel
+        ]
+        return Operator(pairs[0][0], [bind_instance(*pair) for pair in pairs], is_hidden=True)
+
     def bind_slang(entry_point: EntryPoint) -> list[Operator]:
-        """Its operator, after that of its backward kernel if it has one."""
+        """Its operator, after that of its backward or tangent kernel if it has one."""
         primals = _kernels_for(entry_point, by_name)
         whole = [completed(entry_point, kernel) for kernel in primals]
         instances, own = list(map(bind_instance, whole, primals)), entry_point.backward
+        if entry_point.needs_tangent:
+            tangent = bind_tangent(whole, primals)
+            return [tangent, Operator(whole[0], instances, tangent=tangent)]
         if own is None:
             return [Operator(whole[0], instances)]
         of_backward = []
@@ -106,6 +122,9 @@ def bind_module(
 
     def bind_bare(entry_point: EntryPoint) -> Iterator[Instance]:
         _require_free_name(entry_point, by_name)
+        if entry_point.second_derivative and not entry_point.python_backward:
+            help = "write it in Slang, or name a Python `backward` that calls differentiable operators"
+            raise error("a hand-written kernel has no second derivative", entry_point.second_derivative.span, help)
         if not entry_point.has_launch:
             message = f"the module has no plain function `{entry_point.kernel.text}`"
             raise error(message, entry_point.kernel.span, "a kernel's entry point needs `threads` or `grid`")
@@ -138,7 +157,12 @@ def bind_module(
     return Binding(
         printer.text(*_exports(printer, exported + functions, every, structs, values)),
         operators_module(operators, namespace=name.partition(".")[0]),
-        module_stub(exported, [each for each in operators if not each.is_hidden], structs, varied),
+        module_stub(
+            [each for each in exported if TANGENT not in each.name],
+            [each for each in operators if not each.is_hidden],
+            structs,
+            varied,
+        ),
     )
 
 

@@ -76,11 +76,12 @@ class Operator:
         entry_point: EntryPoint,
         instances: list[Instance],
         own_backward: Operator | None = None,
+        tangent: Operator | None = None,
         is_hidden: bool = False,
     ) -> None:
-        """A hidden one is another's `own_backward`."""
+        """A hidden one is another's `own_backward` or `tangent`."""
         self.entry_point, self.instances = entry_point, instances
-        self.own_backward, self.is_hidden = own_backward, is_hidden
+        self.own_backward, self.tangent, self.is_hidden = own_backward, tangent, is_hidden
         self.name = entry_point.name.text
         self.function, self.kernel = instances[0].function, instances[0].kernel
         is_valid = self.name.isascii() and self.name.isidentifier() and not _is_keyword(self.name)
@@ -97,11 +98,8 @@ class Operator:
         given = {parameter.name for parameter in self.function.parameters}
         self.inputs = [index for index in primals if self.kernel.parameters[self._tensor(index).path[0]].name in given]
         self._check_argument_count()
+        self._check_second_derivative()
         self.floats = self._deferrable_floats()
-
-    @property
-    def has_own_backward(self) -> bool:
-        return bool(self.own_backward or self.entry_point.python_backward)
 
     @property
     def public_parameters(self) -> list[Field]:
@@ -143,7 +141,7 @@ class Operator:
     def _deferrable_floats(self) -> list[int]:
         """The positions of the floats that a trace need not know, and that torch.compile may so pass as tensors."""
         needed = set[str]().union(*(instance.shapes.needed for instance in self.instances))
-        is_known_in_python = self.has_own_backward or self.is_hidden
+        is_known_in_python = self.own_backward or self.entry_point.python_backward or self.tangent or self.is_hidden
         floats = [
             at for at, each in enumerate(self.arguments) if each.number == "float" and each.parameter not in needed
         ]
@@ -160,6 +158,12 @@ class Operator:
             message = f"`{self.name}` needs more than the {MAX_ARGUMENTS} arguments that a PyTorch operator can have"
             help = "each tensor in a struct or array is one, and so is its gradient; stack some into one tensor"
             raise error(message, self.entry_point.name.span, help)
+
+    def _check_second_derivative(self) -> None:
+        for index in self.inputs if self.tangent else ():
+            if self._usage(index).stored and self.entry_point.second_derivative:
+                message = f"a second derivative would write to `{self._tensor(index).name}` again"
+                raise error(message, self.entry_point.second_derivative.span, "make it an output")
 
     # Each of the kernel's tensors.
 
@@ -210,7 +214,7 @@ class Operator:
         is_dropped = part is not None and part.derivative is Derivative.DROPPED
         if not receivers or is_dropped or not (self._usage(index).loaded or self._is_differentiable(index)):
             return None
-        if self.has_own_backward:
+        if self.own_backward or self.entry_point.python_backward:
             if role == "forward":
                 return "an entry point with a `backward` of its own has no forward derivative"
             advice = f"its gradient would be lost: give its backward kernel a `{GRADIENT}{name}`, or detach it"
@@ -247,7 +251,7 @@ class Operator:
             "differentiable": self._is_differentiable(index),
             "mutated": is_input and self._usage(index).stored,
             "is_read": self._usage(index).loaded or Use.STRIDE in self._usage(index).use,
-            "saved": self._is_read(index, "backward"),
+            "saved": self._is_read(index, "backward") or (is_input and self.tangent is not None),
             "saved_as_zeros": not is_input and self._needs_first_value(index),
             "no_gradient": is_input and self._obstacle(index, "backward"),
             "no_tangent": is_input and self._obstacle(index, "forward"),
@@ -336,6 +340,7 @@ class Operator:
             "is_plain": str(plain is not None),
             "seed": str(next(iter(seeds), None)),
             "own_backward": self._own_backward_text(),
+            "tangent": ascii(self.tangent and self.tangent.name),
         }
         described = ["OPERATORS.append(Description(", *(f"    {key}={text}," for key, text in fields.items()), "))"]
         return [*lines, "", "", *self._function_lines(number), "", "", *described]

@@ -35,6 +35,23 @@ class Positions(Struct):
         self.slices: dict[tuple[int, ...], Slice] = {}  # by the path of each tensor, gradients too
         self.results: list[str] = []  # the parameters that stand for the function's result and its `out` values
         self.seed: str | None = None  # the parameter that stands for its `Random`
+        # Of a tangent kernel: the primal's, and for each parameter the position of the one whose slices it has.
+        self.model: tuple[Positions, dict[int, int]] | None = None
+
+    def mirrored(self, parameters: dict[int, int], results: list[str]) -> Positions:
+        mirror = Positions()
+        mirror.model, mirror.results, mirror.seed = (self, parameters), results, self.seed
+        return mirror
+
+    def follow_model(self) -> None:
+        assert self.model
+        model, parameters = self.model
+        self.slices = {
+            (own, *rest): each
+            for own, theirs in parameters.items()
+            for (first, *rest), each in model.slices.items()
+            if first == theirs
+        }
 
     @property
     def dimensions(self) -> int:

@@ -29,7 +29,7 @@ def differentiate(program: Program) -> None:
     if module.differentiable or any(function.derived_from for function in module.functions):
         from kbuild.compiler.autodiff.differentiate import differentiate  # other sources need not import it
 
-        program.module, warnings = differentiate(module, program.options.is_entry_kernel)
+        program.module, warnings = differentiate(module, program.options.needs_derivative, program.options.second_order)
         program.warnings += warnings
 
 

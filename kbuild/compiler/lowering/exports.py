@@ -53,7 +53,7 @@ def make_entries(program: Program) -> list[Export]:
     primals, forwards, backwards = (
         [each.entry for each in exports if each.direction == d] for d in (None, *DIRECTIONS)
     )
-    program.module, warnings = differentiate(Module(reachable(primals)), lambda name: True, forwards, backwards)
+    program.module, warnings = differentiate(Module(reachable(primals)), lambda name: True, (), forwards, backwards)
     program.warnings += warnings
     return exports
 

@@ -38,6 +38,7 @@ from kbuild.compiler.ir.types import (
     Vector,
     has_role,
 )
+from kbuild.compiler.options import TANGENT, declared_name
 from kbuild.diagnostics import UserError, error
 
 MAX_SLICE_RANK = MAX_RANK - 1
@@ -285,9 +286,12 @@ def measure_views(module: Module) -> None:
     """Gives each view of a plain function as many dimensions as the function and its derivatives subscript."""
     kernels = [each for each in module.functions if positions_of(each)]
     analysis = AccessAnalysis(Module(reachable(kernels)))
-    for kernel in kernels:
+    for kernel in sorted(kernels, key=lambda each: TANGENT in each.name):
         positions = positions_of(kernel)
         assert positions
+        if positions.model:
+            positions.follow_model()
+            continue
         tensors = analysis.of(kernel).tensors
         for index, tensor in enumerate(tensors):
             _check_use(kernel, tensor, positions.is_shared(tensor.path))
@@ -316,7 +320,7 @@ def _measured(usage: Usage) -> int:
 
 
 def _check_use(kernel: Function, tensor: TensorAccess, is_shared: bool) -> None:
-    use, name = tensor.usage.use, kernel.name.partition(".")[0].partition("[")[0]
+    use, name = tensor.usage.use, declared_name(kernel.name)
     if Use.ESCAPE in use and not is_shared:
         message = f"the plain function `{name}` reaches `{tensor.name}` through a pointer or `__intrinsic_asm`"
         raise error(message, kernel.span, "use subscripts, which tell how many dimensions one position has")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -17,9 +17,9 @@ from torch.compiler import is_dynamo_compiling
 
 from . import torch_internals
 from .batches import Roles, batch_of, trailing
-from .descriptions import Slot
+from .descriptions import TANGENT, Slot
 from .instances import Instances, each_output
-from .nodes import has_tangent, is_tracked
+from .nodes import Rules, has_tangent, is_tracked
 from .registration import Registrar
 
 Tensors = Sequence[torch.Tensor | None]
@@ -55,11 +55,19 @@ class Autograd:
     def register_derivatives(self, registrar: Registrar, name: str) -> None:
         if not self.has_derivatives:
             return
-        first_order = FirstOrder(f"{self.operator.description.namespace}::{name}")
+        primal_name, is_tangent, _ = f"{self.operator.description.namespace}::{name}".partition(TANGENT)
+        cure = "set `second-derivative = true` in its entry point"
+        final = Final(f"{primal_name} has no " + ("third derivative" if is_tangent else f"second derivative: {cure}"))
         own = [re.sub(r"\(.*\)", "", type) for type, _ in self.operator.description.arguments]  # nothing is written
 
         def define(
-            suffix: str, further: list[Slot], last: list[str], outputs: list[Slot], run: Any, allocate: Any
+            suffix: str,
+            further: list[Slot],
+            last: list[str],
+            outputs: list[Slot],
+            run: Any,
+            allocate: Any,
+            rules: Rules,
         ) -> Any:
             """Its arguments are the primal's, a tensor that is shaped like each of `further`, and `last`."""
             ranks = {at: slot.slice_rank for at, slot in enumerate(further, len(own)) if slot.slice_rank is not None}
@@ -67,13 +75,23 @@ class Autograd:
             output_ranks = [slot.slice_rank for slot in outputs]
             roles = Roles({**primal.slice_ranks, **ranks}, output_ranks, {}, sources, bool(last), primal.seed)
             arguments = [f"{type} a{at}" for at, type in enumerate([*own, *["Tensor?"] * len(further), *last])]
-            return registrar.define(name + suffix, arguments, run, allocate, first_order, roles)
+            return registrar.define(name + suffix, arguments, run, allocate, rules, roles)
 
-        self.jvp_op = define("__jvp", self.sources, [], self.results, self.run_jvp, self.allocate_tangents)
+        self.jvp_op = define("__jvp", self.sources, [], self.results, self.run_jvp, self.allocate_tangents, final)
         further = self.saved_outputs + self.results
         self.backward_op = define(
-            "__backward", further, ["bool[]"], self.sources, self.run_backward, self.allocate_gradients
+            "__backward",
+            further,
+            ["bool[]"],
+            self.sources,
+            self.run_backward,
+            self.allocate_gradients,
+            self.backward_rules() or final,
         )
+
+    def backward_rules(self) -> Rules | None:
+        """The derivatives of the backward pass, if it has any."""
+        return None
 
     def prepare_to_trace(self) -> None:
         pass
@@ -163,10 +181,13 @@ class Autograd:
         for slot in self.operator.inputs:
             if isinstance(flat[slot.position], torch.Tensor):
                 saved_arguments[slot.position] = flat[slot.position].shape
-        for slot in self.saved_outputs:
-            output: Any = outputs[slot.position]
-            saved.append(torch.zeros_like(output) if slot.saved_as_zeros else output)
+        if self.saved_outputs:
+            saved += self.outputs_to_save(outputs)
         ctx.save_for_backward(*saved)
+
+    def outputs_to_save(self, outputs: Sequence[Any]) -> list[torch.Tensor]:
+        pairs = [(slot, outputs[slot.position]) for slot in self.saved_outputs]
+        return [torch.zeros_like(output) if slot.saved_as_zeros else output for slot, output in pairs]
 
     def mark_outputs(self, ctx: Any, outputs: Tensors) -> None:
         ctx.set_materialize_grads(False)
@@ -244,9 +265,13 @@ class Autograd:
         with torch_internals.forward_mode(True):
             for slot, tensor in zip(inputs, ctx.saved_tensors, strict=True):
                 if tensor is not None:
-                    flat[slot.position] = forward_ad.unpack_dual(tensor, level=0).primal  # type: ignore[no-untyped-call]
-            result = self.jvp_op(*flat, *(tangents[slot.position] for slot in self.sources))
-        return _placed(self.results, each_output(result), count)
+                    flat[slot.position] = primal_of(tensor)
+            result = self.push_forward(flat, [tangents[slot.position] for slot in self.sources])
+        return _placed(self.results, result, count)
+
+    def push_forward(self, given: Sequence[Any], tangents: Tensors) -> Tensors:
+        """The tangent of each result, given the operator's arguments and the tangent of each source."""
+        return each_output(self.jvp_op(*given, *tangents))
 
     def run_jvp(self, *given: Any) -> Any:
         operator = self.operator
@@ -298,13 +323,13 @@ def _backward(ctx: Any, *incoming: Any) -> Any:
     return ctx.record.backward(kernel, autograd.routes, saved, incoming, ctx.needs_input_grad)
 
 
-class FirstOrder:
-    """The rules of a derivative. They fail only once something asks for a derivative of that."""
+class Final:
+    """The rules of a derivative that has none of its own. They fail only once something asks for one."""
 
-    name, is_derivative = "FirstOrder", True
+    name, is_derivative = "Final", True
 
-    def __init__(self, operator: str) -> None:
-        self.operator = operator
+    def __init__(self, message: str) -> None:
+        self.message = message
 
     def needs_node(self, flat: Sequence[Any]) -> bool:
         return any(map(is_tracked, flat))
@@ -318,12 +343,15 @@ class FirstOrder:
     def setup_context(self, ctx: Any, flat: Sequence[Any], result: Any) -> None:
         pass
 
-    def backward(self, ctx: Any, *derivatives: Any) -> NoReturn:
-        raise RuntimeError(
-            f"{self.operator} has no second derivative: write its derivative as a [Differentiable] kernel of its own"
-        )
+    def backward(self, ctx: Any, *derivatives: Any) -> Any:
+        raise RuntimeError(self.message)
 
-    jvp = backward
+    def jvp(self, ctx: Any, *derivatives: Any) -> Any:
+        raise RuntimeError(self.message)
+
+
+def primal_of(tensor: torch.Tensor) -> Any:
+    return forward_ad.unpack_dual(tensor, level=0).primal  # type: ignore[no-untyped-call]
 
 
 def _requires_grad(value: Any) -> bool:

@@ -10,6 +10,8 @@ from .unsigned import Unsigned
 
 __all__ = ["Description", "Instance", "Layout", "OwnBackward", "Slot", "Unsigned"]
 
+TANGENT = "__tangent"  # ends the name of a tangent kernel, and of each twin among its parameters
+
 
 class Slot(NamedTuple):
     """One of the kernel's tensors. If it is a DiffTensorView, its gradient's index is the next."""
@@ -61,3 +63,4 @@ class Description(NamedTuple):
     is_plain: bool
     seed: int | None  # the position of the tensor that stands for a `Random`
     own_backward: OwnBackward | None
+    tangent: str | None  # the entry point from which its second derivatives come

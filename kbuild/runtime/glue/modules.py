@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from . import bridge, driver, errors, faults, forks, hand_written, torch_internals
+from .descriptions import TANGENT
 from .members import DiffTensorView, describe, struct_class
 from .origins import Origin, Reduced
 
@@ -158,7 +159,7 @@ def _raw_kernels(kernels: dict[str, Any], functions: dict[str, Any]) -> dict[str
     """The raw kernels by name, with their derivatives as attributes. A generic kernel is a dict by dtype."""
     raw: dict[str, Any] = {}
     for name, kernel in kernels.items():
-        if "." in name or kernel._entry["plain"]:
+        if "." in name or TANGENT in name or kernel._entry["plain"]:
             continue
         for mode in ("fwd", "bwd"):
             derivative = kernels.get(f"{name}.{mode}") or partial(errors.no_derivative, name, mode)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from . import sharding, torch_internals
-from .autograd import Autograd, FirstOrder
+from .autograd import Autograd, Final
 from .bridge import has_cuda
 from .descriptions import Description, Slot
 from .errors import mixed_devices
@@ -21,6 +21,7 @@ from .instances import Instances
 from .origins import Origin
 from .own_backward import OwnAutograd
 from .registration import Registrar, with_defaults
+from .second_order import SecondOrderAutograd
 
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
@@ -36,12 +37,15 @@ def replace_entry_points(
     registrar = Registrar(descriptions[0].namespace, Path(generated.__file__))
     for description in descriptions:
         entry_points = [functions.pop(instance.entry_point) for instance in description.instances]
-        own_backward = description.own_backward and functions.pop(description.own_backward.name, None)
+        # Each of these is hidden, and came just before.
+        helper = functions.pop(
+            description.own_backward.name if description.own_backward else description.tangent or "", None
+        )
         # A library is loaded once, so a second import of it finds the operators that the first one registered.
         if not hasattr(entry_points[0], "_operator"):
             name = _free_name(description, registrar.cache_tags[0] if is_loaded else None)
             entry_points[0]._operator = Operator(description, extension, entry_points)
-            entry_points[0]._operator.register(registrar, name, kernels, own_backward and own_backward._operator)
+            entry_points[0]._operator.register(registrar, name, kernels, helper and helper._operator)
         operator = entry_points[0]._operator
         function = functions[description.name] = description.define(operator.eager, operator.dispatch)
         origin.adopt(function, description.name)
@@ -55,9 +59,14 @@ def replace_entry_points(
 class Operator(Instances):
     """An entry point, registered with torch's dispatcher."""
 
-    def register(self, registrar: Registrar, name: str, kernels: dict[str, Any], backward: Operator | None) -> None:
+    def register(self, registrar: Registrar, name: str, kernels: dict[str, Any], helper: Operator | None) -> None:
+        """`helper` is the operator of its backward kernel or its tangent kernel."""
         description = self.description
-        self.autograd = OwnAutograd(self, backward) if description.own_backward else Autograd(self, kernels)
+        self.autograd: Autograd
+        if description.own_backward:
+            self.autograd = OwnAutograd(self, helper)
+        else:
+            self.autograd = SecondOrderAutograd(self, kernels, helper) if helper else Autograd(self, kernels)
         self.seed_name = next((slot.name for slot in self.inputs if slot.position == description.seed), None)
         arguments = [
             f"{type} {argument}{'=None' if at >= self.flat_count else ''}"
@@ -65,7 +74,11 @@ class Operator(Instances):
         ]
         # Someone's own backward runs on tensors that require grad under `create_graph=True`, which alone is no fault.
         is_final = description.name.endswith("__backward") and not self.autograd.has_derivatives
-        rules = FirstOrder(f"{description.namespace}::{name}") if is_final else self.autograd
+        rules = (
+            Final(f"{description.namespace}::{name} has no derivative: mark its kernel [Differentiable]")
+            if is_final
+            else self.autograd
+        )
         self.op = registrar.define(name, arguments, self.run, self.allocate, rules, self.autograd.roles())
         self.autograd.register_derivatives(registrar, name)
         for device_type, key in _AUTOCAST_KEYS.items() if self.inputs else ():

@@ -17,7 +17,15 @@ from .vmap import map_over_batch
 
 Kernel = Callable[..., Any]
 
-_TRACED_FILES = ("autograd.py", "batches.py", "nodes.py", "own_backward.py", "sharding.py", "vmap.py")
+_TRACED_FILES = (
+    "autograd.py",
+    "batches.py",
+    "nodes.py",
+    "own_backward.py",
+    "second_order.py",
+    "sharding.py",
+    "vmap.py",
+)
 
 
 class Registrar:

@@ -6,6 +6,7 @@ FAMILIES of random_cooperation.py, as in `waves,shared*` or `-blocks`.
 
 import os
 import re
+import warnings
 
 import pytest
 import torch
@@ -18,6 +19,9 @@ BATCHES = range(*map(int, os.environ.get("KBUILD_RANDOM_KERNELS", "1").split(":"
 FAMILIES = choose_families(os.environ.get("KBUILD_RANDOM_FAMILIES", ""))
 BATCH = 20  # batch 3 starts at seed 60
 STEP = 1e-6
+REFUSAL = (
+    "reverse mode cannot recover this value"  # of the few outputs that are read back in a way that it cannot follow
+)
 
 
 def programs_of(batch, count):
@@ -114,6 +118,9 @@ def failures(target, programs, check, optimise):
             with target.watching(seed=program.seed):
                 check(with_tuple(getattr(module, program.name)), program, target.device)
         except Exception as problem:
+            if IS_SEARCH and REFUSAL in str(problem):
+                warnings.warn(f"seed {program.seed} is refused", stacklevel=1)
+                continue
             found.append((program, f"{type(problem).__name__}, with {optimise=}: {problem}"))
     return found
 

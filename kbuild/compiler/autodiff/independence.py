@@ -25,7 +25,7 @@ from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.terms import TRUE
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import carried, handovers, is_stepped
-from kbuild.compiler.ir.nodes import Function, Op, Region, Value
+from kbuild.compiler.ir.nodes import Op, Value
 
 # For each op that can add to a sum, the positions in which the sum may stand.
 _ADDING = {ops.ADD: ([0], [1]), ops.SUM: ([0], [1]), ops.SUB: ([0],), ops.FMA: ([2],), ops.SELECT: ([1, 2],)}
@@ -37,6 +37,10 @@ class _Access(NamedTuple):
     subscripts: tuple[Affine, ...]
 
 
+def subscripted(facts: Facts, op: Op, subscripts: Sequence[Value]) -> _Access:
+    return _Access(op, tuple(map(facts.affines.of, subscripts)))
+
+
 def has_independent_iterations(loop: Op, activity: Activity) -> bool:
     """The loop is prepared, and changes no variable from outside it."""
     iteration = _Iteration(loop, activity)
@@ -46,18 +50,13 @@ def has_independent_iterations(loop: Op, activity: Activity) -> bool:
 class Iterations:
     """Tells the elements of a `for`'s iterations apart."""
 
-    def __init__(self, loop: Op) -> None:
+    def __init__(self, facts: Facts, loop: Op) -> None:
         self.loop = loop
         self.body = list(loop.regions[0].walk())
         inside = {result for op in self.body for result in op.results if op.kind not in ops.LAUNCH_INDICES}
         inside.update(each for op in (loop, *self.body) for region in op.regions for each in region.arguments)
-        alone = Function("loop", Region())
-        alone.body.ops = [loop]
-        self.facts = Facts(alone)
+        self.facts = facts
         self.is_invariant = cache(lambda value: inside.isdisjoint(inputs_of([value])))
-
-    def access(self, op: Op, subscripts: Sequence[Value]) -> _Access:
-        return _Access(op, tuple(map(self.facts.affines.of, subscripts)))
 
     def never_share(self, accesses: Sequence[_Access], loops: Iterable[Op]) -> bool:
         """Whether these accesses only reach one element in one iteration of each of these `for`s."""
@@ -67,7 +66,7 @@ class Iterations:
 
 class _Iteration(Iterations):
     def __init__(self, loop: Op, activity: Activity) -> None:
-        super().__init__(loop)
+        super().__init__(activity.facts, loop)
         self.activity = activity
         self.calls = [op for op in self.body if op.kind is ops.CALL and activity.is_active(op)]
         consumers = (ops.CALL, *ops.DIFF_WRITES, *STORES)
@@ -102,10 +101,10 @@ class _Iteration(Iterations):
         return not any(each.writes or each.custom for each in effects)
 
     def owns_its_stores(self) -> bool:
-        stores = [self.access(op, op.operands[2:]) for op in self.body if op.kind in ops.DIFF_WRITES]
+        stores = [subscripted(self.facts, op, op.operands[2:]) for op in self.body if op.kind in ops.DIFF_WRITES]
         if not stores:
             return True
-        loads = [self.access(op, op.operands[1:]) for op in self.body if op.kind is ops.DIFF_LOAD]
+        loads = [subscripted(self.facts, op, op.operands[1:]) for op in self.body if op.kind is ops.DIFF_LOAD]
         # A caller may pass one tensor twice. But iterations that are dealt out among threads have no order to rely on.
         trusts_names = is_stepped(self.loop) and _follows_thread(self.loop.operands[0])
         callees_load = any(

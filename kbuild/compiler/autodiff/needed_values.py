@@ -11,9 +11,11 @@ from kbuild.compiler.autodiff.activity import Activity, Graph, carries, spread
 from kbuild.compiler.autodiff.gradient_effects import STORES
 from kbuild.compiler.autodiff.shared_accesses import variable_of
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.control import handovers
+from kbuild.compiler.ir.control import handovers, steering_operands
 from kbuild.compiler.ir.nodes import Op, Value
 from kbuild.compiler.ir.types import Pointer
+
+_STEPS = (ops.MEMBER, ops.OFFSET)
 
 
 def needed_in(code: Sequence[Op], activity: Activity) -> set[Hashable]:
@@ -34,15 +36,17 @@ def dependencies_in(code: Sequence[Op]) -> Graph:
     for op in code:
         if op.regions:
             for source, target in handovers(op):
-                needs[target] += [source, *op.operands[: 3 if op.kind is ops.FOR else int(op.kind is ops.IF)]]
+                needs[target] += [source, *steering_operands(op)]
         elif op.kind in STORES:
-            needs[_memory(op.operands[0])] += op.operands[1:]
+            needs[_memory(op.operands[0])] += op.operands
         elif op.kind is ops.LOAD:
-            needs[op.result].append(_memory(op.operands[0]))
+            needs[op.result] += [_memory(op.operands[0]), op.operands[0]]
         elif op.kind is ops.RECOMPUTED:
             needs[op.result].append(op.operands[1])
-        elif op.results and not isinstance(op.result.type, Pointer):
-            needs[op.result] += op.operands
+        elif op.results:  # an address depends on its indices, and not on the contents that its base stands for
+            needs[op.result] += [
+                each for each in op.operands if op.kind not in _STEPS or each is not base_of(op.result)
+            ]
     return needs
 
 
@@ -55,9 +59,9 @@ def _needed_by(op: Op, activity: Activity) -> Iterator[Hashable]:
     kind, operands = op.kind, op.operands
     if kind is ops.CALL or kind is ops.TEXT:
         yield from (_memory(each) if isinstance(each.type, Pointer) else each for each in operands)
-    elif kind is ops.IF or kind is ops.FOR or kind is ops.SELECT:
-        yield from operands[: 3 if kind is ops.FOR else 1]
-    elif kind in (ops.MEMBER, ops.OFFSET, ops.EXTRACT):
+    elif op.regions or kind is ops.SELECT:
+        yield from steering_operands(op) if op.regions else operands[:1]
+    elif kind in _STEPS or kind is ops.EXTRACT:
         yield from operands[1:]
     elif kind is ops.TENSOR_ELEMENT or kind in ops.DIFF_ACCESSES or kind.cooperates:
         yield from (each for each in operands if not carries(each))

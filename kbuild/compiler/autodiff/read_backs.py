@@ -9,26 +9,27 @@ which iteration of a loop stored it, only that one runs. What cannot run again i
 
 from __future__ import annotations
 
-from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterable, MutableMapping, Sequence
-from functools import cache, cached_property, reduce
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from functools import cached_property, reduce
 
 from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.paths import Path, may_overlap
 from kbuild.compiler.analysis.pointers import base_of, origin_of
 from kbuild.compiler.analysis.sites import Site
 from kbuild.compiler.autodiff.activity import Activity
-from kbuild.compiler.autodiff.footprints import Footprint, Footprints, Trends, direction, synchronises
-from kbuild.compiler.autodiff.independence import Iterations
+from kbuild.compiler.autodiff.footprints import direction
 from kbuild.compiler.autodiff.needed_values import dependencies_in, needed_in, sources_of
 from kbuild.compiler.autodiff.overwrites import Order, Overwrites, TensorSite
+from kbuild.compiler.autodiff.privacy import Privacy
 from kbuild.compiler.autodiff.shared_accesses import shared_accesses, variable_of
 from kbuild.compiler.indices.affine import Affines
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.control import carried, is_loop
-from kbuild.compiler.ir.nodes import FALSE, TRUE, Function, Op, Value, is_constant, zero
+from kbuild.compiler.ir.control import carried, is_loop, steering_operands
+from kbuild.compiler.ir.nodes import FALSE, TRUE, Function, Op, Region, Value, constant, is_constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import Pointer, Type, has_floats
+from kbuild.compiler.ir.types import UINT64, Pointer, Type, has_floats
+from kbuild.compiler.passes.exits import Exits
 from kbuild.compiler.passes.primal import plain_access
 from kbuild.compiler.passes.tidy import tidied
 from kbuild.diagnostics import Diagnostic, Note
@@ -78,16 +79,19 @@ class _Recovery(Rewriter):
     ) -> None:
         super().__init__(function, {})
         self.unseen = {each.load.site.op: each for each in unseen}
-        self.repeatable, self.sites = repeatable, overwrites.sites
+        self.repeatable, self.sites, self.extent = repeatable, overwrites.sites, overwrites.extent
         self.accesses = {each.site.op: each for each in overwrites.accesses}
         self.stores = [each for each in overwrites.accesses if each.stores]
-        self.synchronises = OpSearch(synchronises)
-        self.footprints = Footprints(self.sites)
+        self.privacy = Privacy(function, overwrites)
         self.dependencies = dependencies_in(list(self.sites))
         self.affines = Affines()
-        self.iterations = cache(Iterations)
+        # For each general loop, a stand-in for the number of its iterations so far.
+        self.counts = {op.regions[0]: Value(UINT64) for op in self.sites if op.kind is ops.LOOP}
+        self.counters: dict[Region, Value] = {}
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
+        if op.kind is ops.LOOP:
+            self.counters[op.regions[0]] = self.builder.variable(UINT64, "iterations", zero(UINT64))
         results = super().rewrite(op)
         if op not in self.unseen:
             return results
@@ -96,11 +100,22 @@ class _Recovery(Rewriter):
         reason = Diagnostic(
             "reverse mode cannot recover this value, since the function also writes it",
             op.span,
-            "keep the value in a local or `groupshared` variable, and store it once",
+            "keep the value in a local or `groupshared` variable, or give each pass an output of its own",
             (Note("it may be written here", (later or earlier).site.op.span),),
         )
         value = self.value_of(load, self.values, reason, 0)
         return (self.builder.value(ops.RECOMPUTED, results[0], value),)
+
+    def rewrite_region(self, old: Region) -> Region:
+        if old not in self.counters:
+            return super().rewrite_region(old)
+        builder, span = self.builder, self.builder.span
+        with builder.inside(self.region_like(old)) as body:
+            count = self.values[self.counts[old]] = builder.load(self.counters[old])
+            builder.store(self.counters[old], builder.add(count, 1))
+            self.rewrite_all(old.ops)
+        builder.span = span
+        return body
 
     def value_of(
         self, load: TensorSite, values: MutableMapping[Value, Value], reason: Diagnostic, nesting: int
@@ -108,62 +123,44 @@ class _Recovery(Rewriter):
         """`values` has what stands for the values that are in scope at the load."""
         stores = self.stores_to(load)
         is_plain = all(each.tensor == load.tensor and len(each.indices) == len(load.indices) for each in stores)
-        if nesting > _MAX_NESTING or not (load.indices and is_plain and self._is_private(load, stores)):
+        if nesting > _MAX_NESTING or not (load.indices and is_plain and self.privacy.holds(load, stores)):
             return self.builder.value(ops.UNREPEATABLE, zero(load.site.op.result.type), attribute=reason)
         return _Element(self, load, values, reason, nesting).value()
 
     def stores_to(self, load: TensorSite) -> list[TensorSite]:
         return [each for each in self.stores if may_overlap(each.tensor, load.tensor)]
 
-    def _is_private(self, load: TensorSite, stores: list[TensorSite]) -> bool:
-        """Whether only the loading thread stores to the element.
-
-        Between two barriers that holds in any kernel with no race. Across them, it holds if every access stays within
-        the footprint of a store, and those stores are all written alike.
-        """
-        if None in load.tensor or not self.synchronises(self.original):
-            return None not in load.tensor
-        every = [load, *stores]
-        footprints = [self.footprint(each) for each in every]
-        widest = [one for one in footprints[1:] if all(not other.covers(one) or other == one for other in footprints)]
-        loops = {loop for each in every for loop in each.site.loops if self.synchronises(loop)}
-        return (
-            all(any(one.covers(other) for one in widest) for other in footprints)
-            and len({one.conditions for one in widest}) == 1
-            and all(self._keeps_its_elements(loop, every) for loop in loops)
+    def differ(self, first: TensorSite, second: TensorSite) -> bool:
+        """Whether some subscript is one constant in the first, and another in the second."""
+        pairs = zip(first.indices, second.indices, strict=True)
+        return any(
+            is_constant(one) and is_constant(other) and self.affines.of(one) != self.affines.of(other)
+            for one, other in pairs
         )
-
-    def _keeps_its_elements(self, loop: Op, accesses: list[TensorSite]) -> bool:
-        """Whether no element passes from one thread to another as the loop goes on."""
-        inside = [each for each in accesses if loop in each.site.around]
-        trends = Trends(loop, self.sites)
-        return all(trends.never_grows(each.site, each.indices, len(self.sites[loop].chain)) for each in inside) or (
-            self.are_apart(loop, inside)
-        )
-
-    def footprint(self, access: TensorSite) -> Footprint:
-        return self.footprints.of(access.site, access.indices)
-
-    def are_apart(self, loop: Op, accesses: Sequence[TensorSite]) -> bool:
-        """Whether these accesses only reach one element in one iteration."""
-        if loop.kind is not ops.FOR:
-            return False
-        iterations = self.iterations(loop)
-        return iterations.never_share([iterations.access(each.site.op, each.indices) for each in accesses], [loop])
 
     @cached_property
-    def last_writes(self) -> dict[Hashable, int]:
-        """The position of the last op that may change each local or shared variable."""
-        found: dict[Hashable, int] = {
-            base_of(operand): site.position
-            for op, site in self.sites.items()
-            if op.kind not in (ops.LOAD, ops.MEMBER, ops.OFFSET)
-            for operand in op.operands
-            if isinstance(operand.type, Pointer)
-        }
+    def writes(self) -> dict[Hashable, list[int]]:
+        """The positions of the ops that may change each local or shared variable."""
+        found: defaultdict[Hashable, list[int]] = defaultdict(list)
+        for op, site in self.sites.items():
+            for operand in op.operands if op.kind not in (ops.LOAD, ops.MEMBER, ops.OFFSET) else ():
+                if isinstance(operand.type, Pointer):
+                    found[base_of(operand)].append(site.position)
         for variable, accesses in shared_accesses(self.original).items():
-            found[variable] = max((each.site.position for each in accesses if each.stores), default=0)
+            found[variable] = [each.site.position for each in accesses if each.stores]
         return found
+
+    def window(self, first: Op, last: Op) -> range:
+        """The positions of the stores that could change what an op reads, if it ran again within a later one.
+
+        Until the next barrier, another thread's store could come first.
+        """
+        site = self.sites[first]
+        later = site.region.ops[site.region.ops.index(last) + 1 :]
+        barrier = next((op for op in later if op.kind in ops.BARRIERS), None)
+        if barrier:
+            return range(site.position, self.sites[barrier].position)
+        return range(self.extent(site)[0], len(self.sites))
 
 
 class _Element(Rewriter):
@@ -180,7 +177,7 @@ class _Element(Rewriter):
         self.recovery, self.load, self.reason, self.nesting = recovery, load, reason, nesting
         self.builder, self.callees, self.outer = recovery.builder, {}, values
         self.values = {}
-        self.stores = {each.site.op: each for each in recovery.stores_to(load)}
+        self.stores = {each.site.op: each for each in recovery.stores_to(load) if not recovery.differ(each, load)}
         self.has_store = OpSearch(self.stores.__contains__)
         self.wanted = [self.get(each) for each in load.indices]
         site = load.site
@@ -189,7 +186,9 @@ class _Element(Rewriter):
         self.ranges = {self.get(op.regions[0].arguments[0]): self._range(op) for op in site.loops if op.kind is ops.FOR}
         self.is_storing = True  # false in a loop that is copied only for its results
         self.crossing: set[Hashable] = set()  # what passes from one iteration to another, and so between elements
-        self.start = 0  # the position of the outermost op that is being copied
+        # For the outermost op that is being copied: its `_Recovery.window`, and what its stores need.
+        self.window = range(0)
+        self.needed: set[Hashable] = set()
 
     def value(self) -> Value:
         builder, site = self.builder, self.load.site
@@ -197,16 +196,20 @@ class _Element(Rewriter):
         self.held = builder.variable(first.type, "element", first)
         for region, own in zip(site.regions, site.chain, strict=True):
             for op in filter(self.has_store, region.ops[: region.ops.index(own)]):
-                self._afresh(op, self.rewrite)
+                self._afresh(op, own, self.rewrite)
             inside = [each for each in self.stores.values() if own in each.site.around]
-            if is_loop(own) and inside and not self.recovery.are_apart(own, [self.load, *inside]):
-                self._afresh(own, self._earlier_iterations)
+            if is_loop(own) and inside and not self.recovery.privacy.are_apart(own, [self.load, *inside]):
+                self._afresh(own, own, self._earlier_iterations)
         builder.span = site.op.span
         return builder.load(self.held)
 
-    def _afresh(self, op: Op, copy: Callable[[Op], object]) -> None:
+    def _afresh(self, op: Op, last: Op, copy: Callable[[Op], object]) -> None:
         """Later code takes the op's results from the original, which worked on every element."""
-        self.start, self.values = self.recovery.sites[op].position, {}
+        self.window, self.values = self.recovery.window(op, last), {}
+        inside = [inner for region in op.regions for inner in region.walk()]
+        steering = [each for inner in inside if inner.regions for each in steering_operands(inner)]
+        stores = [self.stores[each].site for each in (op, *inside) if each in self.stores]
+        self.needed = self._sources(stores) | sources_of(steering, self.recovery.dependencies)
         copy(op)
         self.values = {}
 
@@ -234,12 +237,14 @@ class _Element(Rewriter):
             return self._store(op) if self.is_storing else ()
         if is_loop(op) and self.is_storing:
             self._storing_loop(op, self.get(op.operands[1]) if kind is ops.FOR else None)
+            if self.needed.isdisjoint([*op.results, *map(base_of, _stored_pointers(op))]):
+                return tuple(self._unknown(each.type) for each in op.results)
             self.is_storing = False
             results = super().rewrite(op)
             self.is_storing = True
             return results
         if kind is ops.LOAD or kind is ops.DIFF_LOAD:
-            return (self._load(op),)
+            return (self._load(op) if op.result in self.needed else self._unknown(op.result.type),)
         if kind is ops.CALL and (callee := self.recovery.repeatable(op)):
             return self.builder.call(callee, *self.operands(op))
         if (
@@ -273,8 +278,10 @@ class _Element(Rewriter):
         recovery, pointer = self.recovery, op.operands[0]
         access = recovery.accesses.get(op)
         if access is None:
-            changed = recovery.last_writes.get(variable_of(pointer) or base_of(pointer), 0)
-            is_same = self._is_own(pointer) or changed < self.start
+            writes = recovery.writes.get(variable_of(pointer) or base_of(pointer), ())
+            # A nested element is worked out further on than its own window knows.
+            is_changed = any(each in self.window or (self.nesting and each >= self.window.start) for each in writes)
+            is_same = self._is_own(pointer) or not is_changed
             return self.builder.value(ops.DETACH, self._loaded(op)) if is_same else self._unknown(op.result.type)
         if not recovery.stores_to(access):
             return self._loaded(op)
@@ -284,28 +291,20 @@ class _Element(Rewriter):
 
     def _is_of_the_element(self, load: TensorSite) -> bool:
         """Whether the load's value only matters where it is of the element that is being followed."""
-        result, address = load.site.op.result, self.recovery.footprint(load).address
+        result, address = load.site.op.result, self.recovery.privacy.footprint(load).address
         users = [each for each in self.stores.values() if result in self._sources([each.site])]
         return (
             self.is_storing
             and load.tensor == self.load.tensor
             and result not in self.crossing
-            and all(self.recovery.footprint(each).address == address for each in users)
+            and all(self.recovery.privacy.footprint(each).address == address for each in users)
             and all(each.site.loops[: len(load.site.loops)] == load.site.loops for each in users)
         )
 
-    def _sources(self, stores: Iterable[Site]) -> set[Hashable]:
+    def _sources(self, stores: Sequence[Site]) -> set[Hashable]:
         """What decides whether these stores run, where they go and what they store."""
-        roots = [
-            each
-            for site in stores
-            for op in site.chain
-            for each in (
-                self.stores[op].indices + op.operands[1:2]
-                if op is site.op
-                else op.operands[: 3 if op.kind is ops.FOR else 1]
-            )
-        ]
+        roots = [each for site in stores for holder in site.around for each in steering_operands(holder)]
+        roots += [each for site in stores for each in (*self.stores[site.op].indices, site.op.operands[1])]
         return sources_of(roots, self.recovery.dependencies)
 
     # Loops.
@@ -316,15 +315,23 @@ class _Element(Rewriter):
     def _earlier_iterations(self, loop: Op) -> None:
         if loop.kind is ops.FOR:
             self._storing_loop(loop, self.get(loop.regions[0].arguments[0]), is_cut_short=True)
-        else:
-            self.builder.store(self.held, self._unknown(self.load.site.op.result.type))
+            return
+        builder, (body,), count = self.builder, loop.regions, self.outer.get(self.recovery.counts[loop.regions[0]])
+        if count is None or body.ops[-1].kind is not ops.CONTINUE:
+            builder.store(self.held, self._unknown(self.load.site.op.result.type))
+            return
+        self.crossing |= sources_of(carried(loop), self.recovery.dependencies)
+        number = self.values[self.recovery.counts[body]] = Value(count.type, "iteration")
+        with builder.inside(Region(number, *self.region_like(body).arguments)) as counted:
+            self.rewrite_all(op for op in body.ops if not Exits().of(op) or op.kind is ops.CONTINUE)
+        builder.for_(counted, zero(count.type), count, constant(count.type, 1), *self.operands(loop))
 
     def _storing_loop(self, loop: Op, stop: Value | None, is_cut_short: bool = False) -> None:
         stores = [each for each in self.stores.values() if loop in each.site.around]
         if not stores:
             return
         builder, (body,) = self.builder, loop.regions
-        state = self._sources(each.site for each in stores).intersection(carried(loop))
+        state = self._sources([each.site for each in stores]).intersection(carried(loop))
         if stop is None:
             state = set(carried(loop))
         self.crossing |= sources_of(state, self.recovery.dependencies)
@@ -345,7 +352,11 @@ class _Element(Rewriter):
 
     def _counter_that_stores(self, loop: Op, stores: list[TensorSite]) -> Value | None:
         """The counter in the only iteration that can store to the element, if a subscript tells it."""
-        builder, iterations, counter = self.builder, self.recovery.iterations(loop), loop.regions[0].arguments[0]
+        builder, iterations, counter = (
+            self.builder,
+            self.recovery.privacy.iterations(loop),
+            loop.regions[0].arguments[0],
+        )
         for at, wanted in enumerate(self.wanted):
             form, *others = {iterations.facts.affines.of(each.indices[at]) for each in stores}
             rest = [(atom, factor) for atom, factor in form.terms if atom is not counter]
@@ -380,3 +391,7 @@ class _Element(Rewriter):
             builder.value(ops.LE, low, high), builder.eq(builder.mod(builder.sub(high, low), stride), 0)
         )
         return builder.and_(is_reached, builder.value(test, counter, stop))
+
+
+def _stored_pointers(loop: Op) -> list[Value]:
+    return [op.operands[0] for op in loop.regions[0].walk() if op.kind is ops.STORE]

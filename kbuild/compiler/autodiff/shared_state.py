@@ -22,7 +22,7 @@ from kbuild.compiler.analysis.uniformity import divergent_ops
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.checkpoints import shared_stack_depth
 from kbuild.compiler.autodiff.footprints import Footprint, Footprints, Trends, synchronises
-from kbuild.compiler.autodiff.independence import Iterations
+from kbuild.compiler.autodiff.independence import Iterations, subscripted
 from kbuild.compiler.autodiff.needed_values import needed_in
 from kbuild.compiler.autodiff.shared_accesses import SharedAccess, shared_accesses
 from kbuild.compiler.ir import ops, types
@@ -200,8 +200,10 @@ class _LoopPlan:
         routes = [_route(each.pointer) for each in inside if each.pointer]
         if None in routes:
             return False
-        iterations = Iterations(self.loop)
-        accesses = [iterations.access(each.site.op, route or ()) for each, route in zip(inside, routes, strict=True)]
+        iterations = Iterations(self.planner.activity.facts, self.loop)
+        accesses = [
+            subscripted(iterations.facts, each.site.op, route or ()) for each, route in zip(inside, routes, strict=True)
+        ]
         return iterations.never_share(accesses, loops)
 
     def _loads_only_old_values(self, inside: list[SharedAccess]) -> bool:

@@ -29,6 +29,11 @@ def initial(loop: Op) -> tuple[Value, ...]:
     return loop.operands[3:] if loop.kind is ops.FOR else loop.operands
 
 
+def steering_operands(op: Op) -> tuple[Value, ...]:
+    """A branch's condition, or a `for`'s start, stop and step."""
+    return op.operands[: {ops.IF: 1, ops.FOR: 3}.get(op.kind, 0)]
+
+
 def loop_exits(body: Region) -> Iterator[Op]:
     """The `break`s and `continue`s that belong to the loop whose region is `body`."""
     for op in body.ops:

@@ -16,7 +16,7 @@ from kbuild.compiler.analysis.uniformity import divergent_ops
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.collectives import identity
-from kbuild.compiler.ir.control import carried, exits_by, initial, is_loop, receivers
+from kbuild.compiler.ir.control import carried, exits_by, initial, is_loop, receivers, steering_operands
 from kbuild.compiler.ir.nodes import FALSE, TRUE, Function, Op, Region, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, UINT, has_floats
@@ -84,7 +84,7 @@ class _Predicate(Rewriter):
 
     def _is_steady(self, op: Op) -> bool:
         """Whether every thread can follow a branch or a `for` as it is."""
-        return op not in self.divergent and op.kind is not ops.LOOP and self.partial.isdisjoint(op.operands[:3])
+        return op not in self.divergent and op.kind is not ops.LOOP and self.partial.isdisjoint(steering_operands(op))
 
     def _compound(self, op: Op, active: Value) -> tuple[Value, ...]:
         builder, is_steady = self.builder, self._is_steady(op)

@@ -63,3 +63,40 @@ def check_both_modes(kernel, x, threads=1, expected=None):
     assert expected.abs().max() > 0.01, "the kernel hardly depends on its input"
     for mode in (by_forward, by_backward):
         torch.testing.assert_close(mode(kernel, x, threads), expected, rtol=1e-4, atol=1e-5)
+
+
+def check_workload(kernel, case):
+    """Its values and both its derivatives, against the reference in float64."""
+    exact = {
+        key: value.double() if torch.is_tensor(value) and value.is_floating_point() else value
+        for key, value in case.args.items()
+    }
+
+    def launch(kernel, **pairs):
+        kernel(**case.args | pairs).launchRaw(blockSize=case.block, gridSize=case.grid)
+
+    def check(got, expected):
+        assert (got - expected).norm() < (2e-3 if got.dtype is torch.half else 1e-4) * expected.norm()
+
+    launch(kernel)
+    for key, expected in case.reference(**exact).items():
+        check(case.args[key], expected)
+    if not case.gradients:
+        return
+
+    def reference(*inputs):
+        return case.reference(**exact | dict(zip(case.gradients, inputs, strict=True)))["result"]
+
+    def pairs(make):
+        return {key: (case.args[key], make(case.args[key])) for key in case.gradients}
+
+    inputs, result = tuple(exact[key] for key in case.gradients), case.args["result"]
+    result.zero_()  # a scatter adds to it
+    pushed, tangent = pairs(torch.randn_like), torch.zeros_like(result)
+    launch(kernel.fwd, **pushed, result=(result, tangent))
+    check(tangent, torch.autograd.functional.jvp(reference, inputs, tuple(d.double() for _, d in pushed.values()))[1])
+    pulled, seed = pairs(torch.zeros_like), torch.randn_like(result)
+    _, gradients = torch.autograd.functional.vjp(reference, inputs, seed.double())
+    launch(kernel.bwd, **pulled, result=(result, seed))
+    for (_, got), expected in zip(pulled.values(), gradients, strict=True):
+        check(got, expected)

@@ -168,3 +168,45 @@ def test_many_exits_around_wave_ops_do_not_nest(emit, target):
     source = f"""float grow(float x) {{ {returns} return x; }}
     [AutoPyBindCUDA][CUDAKernel] void k(TensorView<float> y) {{ y[0] = grow(y[0]); }}"""
     assert " " * 24 not in emit(source, target)
+
+
+BLOCKS = """
+[AutoPyBindCUDA] [CUDAKernel] void across(TensorView<int> x, TensorView<int> y, TensorView<float2> pairs)
+{
+    uint t = cudaThreadIdx().x + cudaBlockDim().x * cudaThreadIdx().y;
+    int v = x[t];
+    if (v % 5 == 0) return;
+    y[t, 0] = BlockSum(v);
+    y[t, 1] = BlockPrefixSum(v);
+    if (v % 2 == 0) y[t, 2] = BlockMin(v); else y[t, 2] = BlockMax(v);
+    pairs[t] = BlockSum(float2(v, 1));
+}
+"""
+
+
+@pytest.mark.parametrize("block", [(1, 1, 1), (11, 3, 1), (993, 1, 1), (32, 32, 1)])
+def test_block_operations_act_among_the_threads_that_reach_them(target, block):
+    count = block[0] * block[1]
+    x = ((torch.arange(count) * 37 + 1) % 1001 - 500).int()
+    y, pairs = (
+        torch.zeros(count, 3, dtype=torch.int32, device=target.device),
+        torch.zeros(count, 2, device=target.device),
+    )
+    target.build(BLOCKS).across(x=x.to(target.device), y=y, pairs=pairs).launchRaw(blockSize=block, gridSize=(1, 1, 1))
+    present = x % 5 != 0
+    v = x[present]
+    extremes = [v[v % 2 == 0].min() if each % 2 == 0 else v[v % 2 != 0].max() for each in v]
+    assert y.cpu()[present].tolist() == [
+        [v.sum(), before, extreme] for before, extreme in zip(v.cumsum(0) - v, extremes, strict=True)
+    ]
+    assert pairs.cpu()[present].tolist() == [[v.sum(), len(v)]] * len(v)
+
+
+def test_a_function_of_the_same_name_wins_over_a_block_operation(load_text):
+    source = """
+        float BlockSum(float v) { return 7; }
+        [AutoPyBindCUDA] [CUDAKernel] void run(TensorView<float2> y) { y[0] = float2(BlockSum(1.0), BlockSum(2)); }
+    """
+    y = torch.zeros(1, 2)
+    load_text(source, optimise=False).run(y=y).launchRaw(blockSize=(1, 1, 1), gridSize=(1, 1, 1))
+    assert y.tolist() == [[7, 7]]

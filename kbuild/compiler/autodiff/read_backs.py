@@ -19,6 +19,7 @@ from kbuild.compiler.analysis.pointers import base_of, origin_of
 from kbuild.compiler.analysis.sites import Site
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.footprints import direction
+from kbuild.compiler.autodiff.gradient_effects import STORES
 from kbuild.compiler.autodiff.needed_values import dependencies_in, needed_in, sources_of
 from kbuild.compiler.autodiff.overwrites import Order, Overwrites, TensorSite
 from kbuild.compiler.autodiff.privacy import Privacy
@@ -44,8 +45,11 @@ def recover_read_backs(
 
     `repeatable` gives what to call in the place of a call that changes nothing, with no derivative.
     """
-    needed = needed_in(list(overwrites.sites), activity)
+    needed = _needed(activity, overwrites)
     orders = [each for each in overwrites.orders if each.load.site.op.result in needed]
+    orders = [
+        each for each in orders if each.load.site.op.kind not in STORES
+    ]  # a replay marks an atomic's result itself
     as_they_were = {load.tensor for load, earlier, later in orders if later and not earlier}
     while True:
         unseen = [
@@ -60,6 +64,17 @@ def recover_read_backs(
         if firsts <= as_they_were:
             return function, as_they_were
         as_they_were |= firsts
+
+
+def _needed(activity: Activity, overwrites: Overwrites) -> set[Hashable]:
+    """What the backward pass needs. For a value that it reads back, that includes all that may have been stored."""
+    code = list(overwrites.sites)
+    dependencies = dependencies_in(code)
+    for store in (each for each in overwrites.accesses if each.stores):
+        dependencies[store.tensor] += store.site.op.operands
+    for load, earlier, _ in overwrites.orders:
+        dependencies[load.site.op.result] += [load.tensor] if earlier else []
+    return sources_of(needed_in(code, activity), dependencies)
 
 
 class _FirstValue:

@@ -32,7 +32,8 @@ def lookup(cx: Context, name: str, span: Span, skips_values: bool = False, start
     for scope, entries in _levels(cx, name, start or cx.scope):
         first = entries[0]
         if isinstance(first, Symbol) and is_function(first) and first.declaration.name == name:  # not an accessor
-            levels.append(functions_among(entries))
+            if not (levels and "__yields" in first.declaration.prefix.attributes):  # to any of the user's own
+                levels.append(functions_among(entries))
             continue
         if levels:
             break

@@ -81,10 +81,11 @@ T WavePrefixBitAnd<T : IInteger & __NumericType>(T value) { return WaveMaskPrefi
 T WavePrefixBitOr<T : IInteger & __NumericType>(T value) { return WaveMaskPrefixBitOr(WaveGetActiveMask(), value); }
 T WavePrefixBitXor<T : IInteger & __NumericType>(T value) { return WaveMaskPrefixBitXor(WaveGetActiveMask(), value); }
 
-T BlockSum<T : IArithmetic & __NumericType>(T value) { return __op("block_reduce.add", value); }
-T BlockMin<T : IArithmetic & __NumericType>(T value) { return __op("block_reduce.min", value); }
-T BlockMax<T : IArithmetic & __NumericType>(T value) { return __op("block_reduce.max", value); }
-T BlockPrefixSum<T : IArithmetic & __NumericType>(T value) { return __op("block_prefix.add", value); }
+// Slang has none of these, so programs may have their own, which hide them.
+[__yields] T BlockSum<T : IArithmetic & __NumericType>(T value) { return __op("block_reduce.add", value); }
+[__yields] T BlockMin<T : IArithmetic & __NumericType>(T value) { return __op("block_reduce.min", value); }
+[__yields] T BlockMax<T : IArithmetic & __NumericType>(T value) { return __op("block_reduce.max", value); }
+[__yields] T BlockPrefixSum<T : IArithmetic & __NumericType>(T value) { return __op("block_prefix.add", value); }
 
 uint WaveMultiPrefixCountBits(bool condition, uint4 mask) { return WaveMaskPrefixCountBits(mask.x, condition); }
 T WaveMultiSum<T : IArithmetic & __NumericType>(T value, uint4 mask) { return WaveMaskSum(mask.x, value); }

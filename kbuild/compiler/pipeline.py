@@ -70,6 +70,7 @@ DEVICE_PASSES = {
         cuda.unswitch_optionals,
         cuda.multiply_to_divide,
         cuda.bundle_calls,
+        cuda.sum_shared_adds,
         cuda.add_lane_masks,
         cuda.slide_grid,
         cuda.place_shared_memory,

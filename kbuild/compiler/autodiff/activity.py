@@ -12,7 +12,6 @@ from kbuild.compiler.autodiff import partials
 from kbuild.compiler.autodiff.gradient_effects import STORES, GradientEffects
 from kbuild.compiler.autodiff.prepare import differentiable
 from kbuild.compiler.autodiff.shared_accesses import unfollowed_variables, variable_of
-from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.control import handovers
 from kbuild.compiler.ir.nodes import Constant, Function, Op, SharedVariable, Value
@@ -65,10 +64,6 @@ class Activity:
         self.varied = {node for node in reached if isinstance(node, Value)}
         self.varied_shared = [node for node in reached if isinstance(node, SharedVariable)]
         self.is_active = cache(self._is_active)
-
-    @cached_property
-    def facts(self) -> Facts:
-        return Facts(self.prepared)
 
     @cached_property
     def _unfollowed(self) -> set[SharedVariable]:

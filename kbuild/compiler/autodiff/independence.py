@@ -25,7 +25,8 @@ from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.terms import TRUE
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import carried, handovers, is_stepped
-from kbuild.compiler.ir.nodes import Op, Value
+from kbuild.compiler.ir.nodes import Function, Op, Region, Value
+from kbuild.compiler.ir.types import has_floats
 
 # For each op that can add to a sum, the positions in which the sum may stand.
 _ADDING = {ops.ADD: ([0], [1]), ops.SUM: ([0], [1]), ops.SUB: ([0],), ops.FMA: ([2],), ops.SELECT: ([1, 2],)}
@@ -50,12 +51,15 @@ def has_independent_iterations(loop: Op, activity: Activity) -> bool:
 class Iterations:
     """Tells the elements of a `for`'s iterations apart."""
 
-    def __init__(self, facts: Facts, loop: Op) -> None:
+    def __init__(self, loop: Op) -> None:
         self.loop = loop
         self.body = list(loop.regions[0].walk())
         inside = {result for op in self.body for result in op.results if op.kind not in ops.LAUNCH_INDICES}
         inside.update(each for op in (loop, *self.body) for region in op.regions for each in region.arguments)
-        self.facts = facts
+        # The host tests nothing here, so these facts know none of the function's parameters.
+        alone = Function("loop", Region())
+        alone.body.ops = [*_pure_ops_before([loop, *self.body]), loop]
+        self.facts = Facts(alone)
         self.is_invariant = cache(lambda value: inside.isdisjoint(inputs_of([value])))
 
     def never_share(self, accesses: Sequence[_Access], loops: Iterable[Op]) -> bool:
@@ -66,7 +70,7 @@ class Iterations:
 
 class _Iteration(Iterations):
     def __init__(self, loop: Op, activity: Activity) -> None:
-        super().__init__(activity.facts, loop)
+        super().__init__(loop)
         self.activity = activity
         self.calls = [op for op in self.body if op.kind is ops.CALL and activity.is_active(op)]
         consumers = (ops.CALL, *ops.DIFF_WRITES, *STORES)
@@ -119,6 +123,21 @@ class _Iteration(Iterations):
             if not (store.op.kind is other.op.kind is ops.DIFF_ADD)
             and (may_overlap(path_of(store.op.operands[0]), path_of(other.op.operands[0])) or not trusts_names)
         )
+
+
+def _pure_ops_before(code: list[Op]) -> list[Op]:
+    """Those outside the code that its integers and addresses are computed by, each after its operands'."""
+    inside, found = set(code), dict[Op, None]()
+
+    def visit(op: Op) -> None:
+        for maker in (each.op for each in op.operands if not has_floats(each.type)):
+            if maker and maker.kind.is_pure and maker not in inside and maker not in found:
+                visit(maker)
+                found[maker] = None
+
+    for op in code:
+        visit(op)
+    return list(found)
 
 
 def _follows_thread(value: Value) -> bool:

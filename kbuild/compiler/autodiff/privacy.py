@@ -7,14 +7,13 @@ threads whose elements differ there also differ in the accesses that are written
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 
 from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies, among_threads, inputs_of
 from kbuild.compiler.autodiff.footprints import Footprint, Footprints, Trends, synchronises
 from kbuild.compiler.autodiff.independence import Iterations, subscripted
 from kbuild.compiler.autodiff.overwrites import Overwrites, TensorSite
-from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Op, Value, is_constant
 
@@ -25,7 +24,7 @@ class Privacy:
         self.synchronises = OpSearch(synchronises)
         self.barriers = [site.position for op, site in self.sites.items() if synchronises(op)]
         self.footprints = Footprints(self.sites)
-        self.iterations = cache(partial(Iterations, Facts(function)))
+        self.iterations = cache(Iterations)
 
     @cached_property
     def threads(self) -> Uniformity:

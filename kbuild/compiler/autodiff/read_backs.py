@@ -10,7 +10,7 @@ which iteration of a loop stored it, only that one runs. What cannot run again i
 from __future__ import annotations
 
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
 from functools import cached_property, reduce
 
 from kbuild.compiler.analysis.op_search import OpSearch
@@ -209,14 +209,32 @@ class _Element(Rewriter):
         builder, site = self.builder, self.load.site
         first = builder.value(ops.DETACH, self._loaded(site.op), attribute=_FirstValue(self.load.tensor))
         self.held = builder.variable(first.type, "element", first)
-        for region, own in zip(site.regions, site.chain, strict=True):
-            for op in filter(self.has_store, region.ops[: region.ops.index(own)]):
-                self._afresh(op, own, self.rewrite)
-            inside = [each for each in self.stores.values() if own in each.site.around]
-            if is_loop(own) and inside and not self.recovery.privacy.are_apart(own, [self.load, *inside]):
-                self._afresh(own, own, self._earlier_iterations)
+        steps = list(self._steps())
+        start = max(
+            (at for at, (op, own) in enumerate(steps) if op is not own and self._sets_the_element(op)), default=0
+        )
+        for op, own in steps[start:]:
+            self._afresh(op, own, self._earlier_iterations if op is own else self.rewrite)
         builder.span = site.op.span
         return builder.load(self.held)
+
+    def _steps(self) -> Iterator[tuple[Op, Op]]:
+        """Each op that may store to the element before the load, with the op of its region that holds the load."""
+        site = self.load.site
+        for region, own in zip(site.regions, site.chain, strict=True):
+            yield from ((op, own) for op in region.ops[: region.ops.index(own)] if self.has_store(op))
+            inside = [each for each in self.stores.values() if own in each.site.around]
+            if is_loop(own) and inside and not self.recovery.privacy.are_apart(own, [self.load, *inside]):
+                yield own, own
+
+    def _sets_the_element(self, op: Op) -> bool:
+        """Whether it surely stores to the element, with no need of what that held."""
+        footprint, accesses = self.recovery.privacy.footprint, self.recovery.accesses
+        stores = [each for each in self.stores.values() if op in each.site.chain]
+        sources = [each.op for each in self._sources([each.site for each in stores]) if isinstance(each, Value)]
+        loads = [accesses[each] for each in sources if each in accesses and op in accesses[each].site.around]
+        is_afresh = not any(each.tensor == self.load.tensor for each in loads)
+        return is_afresh and any(footprint(each).covers(footprint(self.load)) for each in stores)
 
     def _afresh(self, op: Op, last: Op, copy: Callable[[Op], object]) -> None:
         """Later code takes the op's results from the original, which worked on every element."""
@@ -328,15 +346,16 @@ class _Element(Rewriter):
         return loop.attribute.test or ops.LT, *map(self.recovery.affines.of, self.operands(loop)[:3])
 
     def _earlier_iterations(self, loop: Op) -> None:
-        if loop.kind is ops.FOR:
-            self._storing_loop(loop, self.get(loop.regions[0].arguments[0]), is_cut_short=True)
-            return
-        builder, (body,), count = self.builder, loop.regions, self.outer.get(self.recovery.counts[loop.regions[0]])
-        if count is None or body.ops[-1].kind is not ops.CONTINUE:
+        builder, (body,) = self.builder, loop.regions
+        if self.nesting or body.ops[-1].kind is not ops.CONTINUE:  # the code would grow with each loop around it
             builder.store(self.held, self._unknown(self.load.site.op.result.type))
             return
+        if loop.kind is ops.FOR:
+            self._storing_loop(loop, self.get(body.arguments[0]), is_cut_short=True)
+            return
+        count = self.get(self.recovery.counts[body])
         self.crossing |= sources_of(carried(loop), self.recovery.dependencies)
-        number = self.values[self.recovery.counts[body]] = Value(count.type, "iteration")
+        number = Value(count.type, "iteration")
         with builder.inside(Region(number, *self.region_like(body).arguments)) as counted:
             self.rewrite_all(op for op in body.ops if not Exits().of(op) or op.kind is ops.CONTINUE)
         builder.for_(counted, zero(count.type), count, constant(count.type, 1), *self.operands(loop))

@@ -200,7 +200,7 @@ class _LoopPlan:
         routes = [_route(each.pointer) for each in inside if each.pointer]
         if None in routes:
             return False
-        iterations = Iterations(self.planner.activity.facts, self.loop)
+        iterations = Iterations(self.loop)
         accesses = [
             subscripted(iterations.facts, each.site.op, route or ()) for each, route in zip(inside, routes, strict=True)
         ]

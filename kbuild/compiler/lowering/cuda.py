@@ -9,7 +9,7 @@ from kbuild.compiler.ir.nodes import Function
 from kbuild.compiler.ir.positions import positions_of
 from kbuild.compiler.lowering.program import DeviceProgram
 from kbuild.compiler.optimise.canonical import canonical
-from kbuild.compiler.optimise.cuda import choose, shared_memory
+from kbuild.compiler.optimise.cuda import choose, shared_memory, shared_sums
 from kbuild.compiler.optimise.cuda import reconverge_loops as reconverging
 from kbuild.compiler.optimise.cuda.bundles import bundled
 from kbuild.compiler.optimise.cuda.divisions import with_multipliers
@@ -91,6 +91,12 @@ def bundle_calls(program: DeviceProgram) -> None:
         if positions and not positions.has_views and "." not in kernel.function.name and variant:
             if variant.schedule.tiling and not variant.schedule.persistent:
                 kernel.variants[0] = variant._replace(bundle=bundled(variant.kernel, list(variant.schedule.layouts)))
+
+
+def sum_shared_adds(program: DeviceProgram) -> None:
+    for kernel in program.kernels.values() if program.options.optimises else ():
+        kernel.function = shared_sums.sum_shared_adds(kernel.function)
+        kernel.variants = [each._replace(kernel=shared_sums.sum_shared_adds(each.kernel)) for each in kernel.variants]
 
 
 def add_lane_masks(program: DeviceProgram) -> None:

@@ -9,7 +9,7 @@ from functools import partial, reduce
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import TRUE, Op, OpKind, Region, Value, constant, zero
-from kbuild.compiler.ir.types import BOOL, INT, INT64, UINT, UINT8, UINT16, VOID, Scalar, Tensor, Type
+from kbuild.compiler.ir.types import BOOL, DOUBLE, FLOAT, INT, INT64, UINT, UINT8, UINT16, VOID, Scalar, Tensor, Type
 from kbuild.compiler.optimise.cpu.accesses import stride
 from kbuild.compiler.optimise.cpu.lane_strides import VARYING
 from kbuild.compiler.optimise.cpu.native import ACTING, READING, Call, lanes, native, pure
@@ -85,6 +85,9 @@ class Memory:
             else:
                 call, offsets = Call("add", VOID, header="cpu/simd_sums.h"), self._offsets(op)
             return self._call(ACTING, call, self.sums[access.tensor], offsets, mask, values.vector(given[0]))
+        if access.kind == "atomic" and self._is_plain_update(op):
+            call = Call("update", lanes(type), (access.combiner,), "cpu/simd_memory.h")
+            return self._call(ACTING, call, self._base(op, type), self._offsets(op), mask, values.vector(given[0]))
         if access.kind in ("atomic", "compare_exchange"):
             alone = [self.alone if access.tensor else TRUE] if access.kind == "atomic" else []
             call = Call(access.kind, lanes(type), (access.combiner,) * len(alone), "cpu/simd_memory.h")
@@ -100,6 +103,11 @@ class Memory:
         value = values.vector(given[0])
         value = self.arithmetic.bitcast(value, type, stored) if stored is not type else value
         return self._call(ACTING, Call("store", VOID, header="cpu/simd_memory.h"), *place, value)
+
+    def _is_plain_update(self, op: Op) -> bool:
+        """Whether an atomic adds or exchanges floats in shared memory, at offsets in equal steps."""
+        access, is_run = op.attribute, self.strides.of(place_of(op).offset) != VARYING and not self._is_private(op)
+        return is_run and not access.tensor and access.combiner in (None, ops.ADD) and access.type in (FLOAT, DOUBLE)
 
     def _scalar(self, op: Op) -> list[Value]:
         builder = self.builder

@@ -3,7 +3,7 @@
 #pragma once
 
 #include <kbuild/common/atomic.h>
-#include <kbuild/cpu/simd.h>
+#include <kbuild/cpu/simd_arithmetic.h>
 
 namespace kb::simd { namespace {
 
@@ -117,6 +117,23 @@ KB_NOINLINE V atomic(bool alone, T* base, int32s offsets, bools mask, V values) 
         results[lane] = bit_cast<Element<V>>(old);
     });
     return results;
+}
+
+// An add or an exchange in a block's own memory, where a run of offsets needs no step for each lane.
+template <class Combiner, class T>
+KB_INLINE Vector<T> update(T* base, Run offsets, bools mask, Vector<T> values) {
+    constexpr bool adds = is_same<Combiner, Add>;
+    if (offsets.step != 0) {
+        Vector<T> old = load(base, offsets, mask);
+        store(base, offsets, mask, adds ? old + values : values);
+        return old;
+    }
+    if (!adds || !any(mask)) return atomic<Combiner>(true, base, spread(offsets), mask, values);
+    values = select(mask, values, Vector<T>{});
+    Vector<T> old = splat(base[offsets.first]);
+    base[offsets.first] += sum_of_lanes(values);
+    for (int lane = 1; lane < lanes; lane++) old[lane] = old[lane - 1] + values[lane - 1];  // seldom used, and so dropped
+    return old;
 }
 
 template <class T, class V>

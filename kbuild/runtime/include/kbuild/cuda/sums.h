@@ -71,6 +71,22 @@ KB_INLINE void add_unless_zero(T* place, T value) {
     if (value != T(0)) atomic<Add>(place, value);
 }
 
+// Adds each term at its distance in bytes from `first`, in shared memory. Lanes with one address first sum theirs.
+template <int... distances, class T, int N>
+KB_INLINE void add_together(T* first, const Array<T, N>& terms) {
+    uint peers = __match_any_sync(__activemask(), uint(uint64(first))), index = 0;
+    char* base = reinterpret_cast<char*>(first);
+    if (peers == full_warp) {
+        T total = sum_each(terms);
+        int own = 0;
+        ((own = own_lane() == index++ ? distances : own), ...);
+        if (own_lane() < N) add_unless_zero(reinterpret_cast<T*>(base + own), total);
+        return;
+    }
+    Array<T, N> totals = sum_over(peers, terms);
+    if (leads(peers)) (add_unless_zero(reinterpret_cast<T*>(base + distances), totals.at[index++]), ...);
+}
+
 // Neighbouring blocks get values that are spread evenly over all 32 bits.
 KB_INLINE uint scrambled_block() { return (blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z)) * 0x9E3779B9u; }
 

@@ -27,6 +27,7 @@ from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Direction, Function, FunctionKind, Module, Op, zero
 from kbuild.compiler.ir.rewriter import callees
 from kbuild.compiler.ir.types import VOID, Pointer, has_floats
+from kbuild.compiler.passes.shared_loads import MergeSharedLoads
 from kbuild.diagnostics import Diagnostic, Span, UserError, error
 
 _NAMES: dict[Direction, str] = {"fwd": "forward", "bwd": "backward"}
@@ -237,6 +238,8 @@ class Differentiator:
             return self.preparer.prepared_callee(call) if is_automatic(callee) else self.preparer.opaque(call.attribute)
 
         prepared = self.preparer.inline(prepared, body_of)
+        if activity.varied_shared:
+            prepared = MergeSharedLoads(prepared).run()
         first_values = []
         if rereads:
             if cells := Overwrites(prepared, self.access).cells():

@@ -66,12 +66,12 @@ class Dependence:
     @property
     def tells_threads_apart(self) -> bool:
         """Whether it gives every index that the kernel uses, so that its intended launch meets the condition."""
-        return all(parts_of(index) <= self._indices for index in self._facts.indices)
+        return all(parts_of(index) <= self._indices for index in self._facts.intended_indices)
 
     @property
     def is_private(self) -> bool:
         """Whether no two threads meet in any launch that extends only along the axes that the kernel uses."""
-        used = {index for axis in self._facts.axes for index in _both_parts(axis)}
+        used = {index for _, axis in self._facts.intended_indices for index in _both_parts(axis)}
         return used <= self._indices and not self.is_guess
 
     def tells_iterations_apart(self, accesses: Iterable[Subscripted]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from kbuild.compiler.indices.loops import LoopRange, range_of
 from kbuild.compiler.indices.ranges import Ranges
 from kbuild.compiler.indices.terms import FALSE, MAX_INDEX, ONE, TRUE, ZERO, HostTerms, Product, Term, choice, number
 from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.control import handovers
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value
 from kbuild.compiler.ir.types import INT, UINT
 
@@ -60,6 +62,26 @@ class Facts:
     @cached_property
     def indices(self) -> set[Index]:
         return {(op.kind, op.attribute) for op in self.function.body.walk() if op.kind in ops.LAUNCH_INDICES}
+
+    @cached_property
+    def intended_indices(self) -> set[Index]:
+        """Those that its launch is likely to vary. Any thread's rank has y and z, so they count only in a subscript."""
+        sources: defaultdict[Value, list[Value]] = defaultdict(list)
+        for op in self.sites:
+            for source, target in handovers(op) if op.regions else ():
+                sources[target].append(source)
+            if op.kind is ops.FOR:
+                sources[op.regions[0].arguments[0]] += op.operands[:3]
+        pending = [each for op in self.sites if op.kind in (ops.TENSOR_ELEMENT, ops.OFFSET) for each in op.operands]
+        seen = set(pending)
+        for value in pending:
+            found = {*sources[value], *(value.op.operands if value.op else ())} - seen
+            seen |= found
+            pending += found
+        addressing = {
+            (each.op.kind, each.op.attribute) for each in seen if each.op and each.op.kind is ops.THREAD_INDEX
+        }
+        return self.indices - ({(ops.THREAD_INDEX, 1), (ops.THREAD_INDEX, 2)} - addressing)
 
     @property
     def axes(self) -> set[int]:

@@ -105,9 +105,9 @@ class Memory:
         return self._call(ACTING, Call("store", VOID, header="cpu/simd_memory.h"), *place, value)
 
     def _is_plain_update(self, op: Op) -> bool:
-        """Whether an atomic adds or exchanges floats in shared memory, at offsets in equal steps."""
-        access, is_run = op.attribute, self.strides.of(place_of(op).offset) != VARYING and not self._is_private(op)
-        return is_run and not access.tensor and access.combiner in (None, ops.ADD) and access.type in (FLOAT, DOUBLE)
+        """Whether an atomic adds or exchanges floats in shared memory."""
+        access = op.attribute
+        return not access.tensor and access.combiner in (None, ops.ADD) and access.type in (FLOAT, DOUBLE)
 
     def _scalar(self, op: Op) -> list[Value]:
         builder = self.builder

@@ -27,8 +27,16 @@ def sum_shared_adds(kernel: Function) -> Function:
     if not adds:
         return kernel
     used, threads = {each for op in kernel.body.walk() for each in op.operands}, among_threads(kernel)
-    chosen = {op for op in adds if op.result not in used and not threads.of(op.operands[0]) & Varies.X}
-    return tidy(_Summer(kernel, chosen).run()) if chosen else kernel
+    affines = Affines()
+
+    def is_likely_shared(atom: Value) -> bool:
+        """A reversed loop's counter varies with the loop's length, which most lanes agree on."""
+        is_length = atom.op is not None and atom.op.kind in (ops.SELECT, ops.MIN, ops.LOOP)
+        return not threads.of(atom) & Varies.X or is_length
+
+    unread = {op for op in adds if op.result not in used}
+    chosen = {op for op in unread if all(map(is_likely_shared, locate(op.operands[0]).offset(affines, 1)[0].atoms))}
+    return tidy(_Summer(kernel, chosen, unread).run()) if chosen else kernel
 
 
 def _is_shared_add(op: Op) -> bool:
@@ -36,9 +44,10 @@ def _is_shared_add(op: Op) -> bool:
 
 
 class _Summer(Rewriter):
-    def __init__(self, kernel: Function, chosen: set[Op]) -> None:
+    def __init__(self, kernel: Function, chosen: set[Op], unread: set[Op]) -> None:
+        """`unread` has all the adds to shared memory that give nothing, and so may come in any order."""
         super().__init__(kernel, {})
-        self.chosen, self.affines = chosen, Affines()
+        self.chosen, self.unread, self.affines = chosen, unread, Affines()
         # The adds that are still to be made, by their base; each with its distance from that.
         self.waiting: dict[tuple[Value, Affine, types.Type], list[tuple[int, Op]]] = {}
 
@@ -60,7 +69,7 @@ class _Summer(Rewriter):
             return origin_of(op.operands[0]) not in (ops.VARIABLE, ops.TENSOR_ELEMENT, ops.SHARED) or any(
                 locate(op.operands[0]).root is root for root, _, _ in self.waiting
             )
-        return not op.kind.is_pure
+        return not (op.kind.is_pure or op in self.unread)
 
     def _send(self) -> None:
         builder, waiting, self.waiting = self.builder, self.waiting, {}

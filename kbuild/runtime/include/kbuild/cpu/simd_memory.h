@@ -136,6 +136,19 @@ KB_INLINE Vector<T> update(T* base, Run offsets, bools mask, Vector<T> values) {
     return old;
 }
 
+template <class Combiner, class T>
+KB_NOINLINE Vector<T> update_some(T* base, int32s offsets, bools mask, Vector<T> values) {
+    if (Run adjacent{0, 1}; runs(offsets, mask, adjacent)) return update<Combiner>(base, adjacent, mask, values);
+    return atomic<Combiner>(true, base, offsets, mask, values);
+}
+
+template <class Combiner, class T>
+KB_INLINE Vector<T> update(T* base, int32s offsets, bools mask, Vector<T> values) {
+    if (!any(mask)) return Vector<T>{};
+    if (Run same{0, 0}; runs(offsets, mask, same)) return update<Combiner>(base, same, mask, values);
+    return update_some<Combiner>(base, offsets, mask, values);
+}
+
 template <class T, class V>
 KB_NOINLINE V compare_exchange(T* base, int32s offsets, bools mask, V expected, V desired) {
     V results = {};

@@ -1,9 +1,12 @@
 """Entry points with `second-derivative = true`, against torch's own derivatives of the same functions."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.autograd import gradgradcheck
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import kbuild
 
@@ -28,6 +31,11 @@ typealias View = DiffTensorView<double>;
     for (uint j = 0; j < x.size(0); j++) y[j] /= sum;
 }
 
+[Differentiable] double lookup(int64_t row, uniform DiffTensorView<double2> table, double x)
+{
+    return length(table[row] * x + 1);
+}
+
 [CUDAKernel] [Differentiable] void energy(View x, TensorView<int64_t> bin, View sums)
 {
     uint i = cudaBlockIdx().x * cudaBlockDim().x + cudaThreadIdx().x;
@@ -45,6 +53,7 @@ wave = { dtypes = ["float64", "bfloat16"], second-derivative = true }
 once = { kernel = "wave", dtypes = ["float64"] }
 distance = { second-derivative = true }
 softmax = { outputs = { y = "x.shape" }, second-derivative = true }
+lookup = { second-derivative = true }
 energy = { outputs = { sums = [3] }, threads = "x.shape[0]", block = 4, second-derivative = true }
 snapped_cube = { second-derivative = true }
 """
@@ -99,6 +108,23 @@ def test_hessians_under_vmap(ops, randn):
     x = randn(2, 4).detach()
     got, expected = (vmap(hessian(lambda row, f=f: f(row)[0].log()))(x) for f in (ops.softmax, lambda v: v.softmax(0)))
     torch.testing.assert_close(got, expected)
+
+
+def test_a_first_pass_skips_the_gradients_that_nothing_asked_for(ops, randn):
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments, keywords=None):
+            needed.extend(arguments[-1] if "backward" in op.name() else ())
+            return op(*arguments, **keywords or {})
+
+    x, scale, needed = randn(3), randn(3), []
+    total = ops.wave(x, scale).sum()
+    with Watch():
+        torch.autograd.grad(total, x, create_graph=True)
+    assert needed == [True, False]
+
+
+def test_views_of_vectors(ops, randn, target):
+    check(partial(ops.lookup, torch.tensor([2, 0, 2], device=target.device)), randn(3, 2), randn(3))
 
 
 def test_a_gradient_penalty_in_bfloat16(ops, randn):

@@ -197,16 +197,19 @@ class Autograd:
         return self.dispatch_backward(ctx, ctx.saved_tensors, incoming)
 
     def dispatch_backward(self, ctx: Any, saved: Tensors, of_outputs: Tensors) -> tuple[torch.Tensor | None, ...]:
-        wanted = ctx.needs_input_grad
-        needed = [wanted[slot.position] for slot in self.sources]
+        needed = self.needed_gradients(ctx)
         incoming = [of_outputs[slot.position] for slot in self.results]
-        answer: list[torch.Tensor | None] = [None] * len(wanted)
+        answer: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
         if any(needed) and any(gradient is not None for gradient in incoming):
             given = self.restored_arguments(ctx, saved, incoming)
             gradients = self.backward_op(*given, *saved[len(self.saved_inputs) :], *incoming, needed)
-            for slot, gradient in zip(self.sources, each_output(gradients), strict=True):
-                answer[slot.position] = gradient if wanted[slot.position] else None
+            for slot, gradient, is_needed in zip(self.sources, each_output(gradients), needed, strict=True):
+                answer[slot.position] = gradient if is_needed else None
         return tuple(answer)
+
+    def needed_gradients(self, ctx: Any) -> list[bool]:
+        """Whether each source needs one."""
+        return [ctx.needs_input_grad[slot.position] for slot in self.sources]
 
     def restored_arguments(self, ctx: Any, saved: Tensors, incoming: Tensors) -> list[Any]:
         """The operator's arguments, in which a tensor that was not saved has only its shape and dtype."""

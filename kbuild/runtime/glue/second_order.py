@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from . import torch_internals
 from .autograd import Autograd, Final, Tensors, primal_of
@@ -28,6 +29,17 @@ class SecondOrderAutograd(Autograd):
     def backward_rules(self) -> Rules:
         return _BackwardRules(self)
 
+    def needed_gradients(self, ctx: Any) -> list[bool]:
+        """A loss that holds a gradient seldom needs that of the weights too, but a Function's context asks for all."""
+        needed = super().needed_gradients(ctx)
+        if is_dynamo_compiling() or not torch.is_grad_enabled():
+            return needed
+        positions = [slot.position for slot in self.operator.inputs]
+        tensors = [at for at in positions if isinstance(ctx.saved_arguments[at], torch.Size)]
+        nodes = dict(zip(tensors, (node for node, _ in ctx.next_functions), strict=True))
+        pairs = zip(self.sources, needed, strict=True)
+        return [is_needed and torch_internals.is_wanted(nodes[slot.position]) for slot, is_needed in pairs]
+
     def tangent_arguments(self, given: Sequence[Any], tangents: Tensors) -> list[Any]:
         """The tangent operator's arguments, given the primal's and the tangent of each source."""
         operator, tangent = self.operator, self.tangent
@@ -35,7 +47,7 @@ class SecondOrderAutograd(Autograd):
         twins = list(flat)
         for slot, direction in zip(self.sources, tangents, strict=True):
             if isinstance(source := flat[slot.position], torch.Tensor):
-                twins[slot.position] = _zeros(source) if direction is None else direction
+                twins[slot.position] = _twin(source, direction)
         values, twin_values = operator.nest(flat), operator.nest(twins)
         arguments: list[Any] = tangent.to_operator(tangent.flatten(*values, *(twin_values[at] for at in self.twinned)))
         return arguments
@@ -111,6 +123,8 @@ class _BackwardRules(Final):
             return tuple(autograd.pull_back(arguments, (), [*tangents[self.incoming], *incoming], ctx.needed))
 
 
-def _zeros(model: torch.Tensor) -> torch.Tensor:
-    """They take no memory, so an input that has no tangent costs little however large it is."""
-    return torch.zeros((), dtype=model.dtype, device=model.device).expand(model.shape)
+def _twin(source: torch.Tensor, tangent: torch.Tensor | None) -> torch.Tensor:
+    """The tangent, or one row of zeros for every row. Its last dimension is dense, since that may hold vectors."""
+    if tangent is None:
+        return torch.zeros(source.shape[-1:], dtype=source.dtype, device=source.device).expand(source.shape)
+    return tangent if tangent.stride()[-1:] == source.stride()[-1:] else tangent.contiguous()

@@ -243,3 +243,13 @@ def forbid_cuda_graphs(reason: str) -> None:
 
 def mark_constant(function: object) -> None:
     vars(function).update(_dynamo_marked_constant=True)
+
+
+_will_execute = _find("torch._C:_will_engine_execute_node")
+
+
+def is_wanted(node: Any) -> bool:
+    """Whether the backward pass that is running may use a gradient for that node of the graph."""
+    with suppress(RuntimeError):  # as for a leaf whose gradient `autograd.grad` is to return
+        return node is not None and (_will_execute is None or _will_execute(node))
+    return True

@@ -4,12 +4,14 @@ import ast
 import re
 import runpy
 import shlex
+from functools import partial
 
 import pytest
 import tomli
 from docs.pages import MANUAL, PAGES, README, anchors, examples, links
 from project.scratch import CHECKOUT, Scratch
 
+import kbuild
 from kbuild.cli import main
 from kbuild.compiler.check.built_ins import built_in_types, intrinsics
 from kbuild.compiler.check.built_ins.library import Library
@@ -110,3 +112,15 @@ def test_the_opening_example_runs(page, tmp_path, monkeypatch):
     (tmp_path / "script.py").write_text(script.text, encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     assert runpy.run_path("script.py")["y"].any()
+
+
+RECIPES = examples(DOCS / "gradient-recipes.md")
+
+
+@pytest.mark.parametrize(("source", "script"), list(zip(RECIPES[::2], RECIPES[1::2], strict=True)), ids=str)
+def test_a_recipe_runs(source, script, tmp_path, monkeypatch):
+    source.save(tmp_path)
+    (tmp_path / "script.py").write_text(script.text, encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(kbuild, "load", partial(kbuild.load, optimise=False))  # it builds sooner
+    assert "ops" in runpy.run_path("script.py")

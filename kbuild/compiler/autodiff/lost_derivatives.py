@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.paths import Path, path_of
 from kbuild.compiler.analysis.pointers import base_of, origin_of, tensor_of
 from kbuild.compiler.autodiff.activity import Activity, Graph, carries, spread
@@ -48,6 +49,7 @@ class LostDerivatives:
         self._lost = spread(self._lost, activity.flows, self._passes)
         for op in body:
             self._check(op)
+        self._check_barriers()
         self.leaks = self._leaks()  # for each output that has no derivative: how it lost one
 
     # Where derivatives are dropped, and where the values go next.
@@ -160,6 +162,12 @@ class LostDerivatives:
                 message = "a differentiable function cannot keep a pointer to its variable"
                 self.kept_pointer = Diagnostic(message, op.span, "use the variable itself, or pass it as `inout`")
                 self.errors.append(self.kept_pointer)
+
+    def _check_barriers(self) -> None:
+        is_hidden = OpSearch(lambda op: op.kind is ops.TEXT and op.attribute.has_barrier)
+        if self._activity.varied_shared and (text := is_hidden.first(self._activity.prepared)):
+            message = "derivatives in `groupshared` memory cannot pass a barrier that is in `__intrinsic_asm`"
+            self.errors.append(Diagnostic(message, text.span, "call `GroupMemoryBarrierWithGroupSync` or its kin"))
 
     def _check_call(self, op: Op, callee: Function) -> None:
         effects = self._activity.gradient_effects_of(callee)

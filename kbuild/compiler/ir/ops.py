@@ -255,6 +255,7 @@ class Loop(NamedTuple):
 
 
 _ATOMIC_TEXT = re.compile(r"\batomic[A-Z]|\b__atomic_|\batomic_ref\b|\b(atom|red)\.")
+_BARRIER_TEXT = re.compile(r"__sync(threads|warp)|\b(bar|barrier)\.\w|[.:]sync\(")
 
 
 class Text(NamedTuple):
@@ -269,6 +270,10 @@ class Text(NamedTuple):
     @property
     def has_atomics(self) -> bool:
         return any(map(_ATOMIC_TEXT.search, (self.template, *self.preludes)))
+
+    @property
+    def has_barrier(self) -> bool:
+        return any(map(_BARRIER_TEXT.search, (self.template, *self.preludes)))
 
 
 # Escapes.

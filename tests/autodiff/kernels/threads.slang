@@ -140,6 +140,18 @@ CASE(a_running_sum_that_is_then_scaled)
     for (int j = 0; j < N - 2; j++) y[j] /= sum + x[5];
 }
 
+CASE(a_read_back_value_that_an_array_carried)
+{
+    if (T > 0) return;
+    if (N > 2)
+    {
+        double sums[100] = {};
+        for (int j = 0; j < N - 2; j++) { sums[j % 2] += x[j]; y[j] = sums[0] * x[5]; }
+        y[3] = sums[1] * x[4];
+    }
+    for (int j = 0; j < N - 2; j++) y[j] *= y[j];
+}
+
 CASE(products_that_take_turns)
 {
     if (T > 0) return;

@@ -17,7 +17,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.op_search import OpSearch
-from kbuild.compiler.analysis.sites import sites_in
+from kbuild.compiler.analysis.sites import Site, sites_in
 from kbuild.compiler.analysis.uniformity import divergent_ops
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.checkpoints import shared_stack_depth
@@ -98,9 +98,8 @@ class _LoopPlan:
             self._choose(variable, inside, is_needed)
 
     def replay(self) -> Replay:
-        depth = shared_stack_depth(
-            sum(types.layout(each.type).size for each in self.carried) or 1, max_trip_count(self.loop)
-        )
+        size = sum(types.layout(each.type).size for each in self.carried)
+        depth = shared_stack_depth(max(size, 1), max_trip_count(self.loop))
         stacks = [
             (each, SharedVariable(f"{each.name}_stack", types.array(each.type, depth), each.span))
             for each in self.carried
@@ -155,37 +154,37 @@ class _LoopPlan:
         """Whether each iteration first stores to elements that all earlier ones did, and then to no others."""
         first_load = next(each for each in inside if each.loads)
         fills = [each for each in inside if each.stores and self._ends_before(each, first_load)]
-        # A branch that the whole block takes around every access only leaves out whole iterations.
-        depth = self.depth
-        while all(
-            each.site.regions[depth + 1 : depth + 2] == inside[0].site.regions[depth + 1 : depth + 2] != ()
-            for each in inside
-        ):
-            branch = inside[0].site.around[depth]
-            if is_loop(branch) or branch in self.planner.divergent:
-                break
-            depth += 1
-        trends = Trends(self.loop, self.planner.sites)
+        trends, depth = Trends(self.loop, self.planner.sites), self._depth_around_all(inside)
         return all(
-            trends.never_grows(self._outside_choice(each, fills).site, [each.pointer], depth)
+            trends.never_grows(self._place_of(each, fills), [each.pointer], depth)
             if each in fills
             else self._is_covered(each, fills)
             for each in inside
             if each.stores and each.pointer
         )
 
-    def _outside_choice(self, store: SharedAccess, fills: list[SharedAccess]) -> SharedAccess:
-        """The store at the place of the `if` around it, if the other arm stores to the same element."""
-        site, address = store.site, self._footprint(store).address
-        for other in fills:
+    def _depth_around_all(self, inside: list[SharedAccess]) -> int:
+        """The body's depth, plus the branches that the whole block takes around every access.
+
+        Those only leave out whole iterations.
+        """
+        depth, first = self.depth, inside[0].site
+        for branch, arm in zip(first.around[depth:], first.regions[depth + 1 :], strict=True):
             if (
-                other.site.around == site.around
-                and other.site.excludes(site)
-                and other.site.regions[:-1] == site.regions[:-1]
+                is_loop(branch)
+                or branch in self.planner.divergent
+                or any(arm not in each.site.regions for each in inside)
             ):
-                if self._footprint(other).address == address:
-                    return store._replace(site=self.planner.sites[site.around[-1]])
-        return store
+                break
+            depth += 1
+        return depth
+
+    def _place_of(self, store: SharedAccess, fills: list[SharedAccess]) -> Site:
+        """Its own, or that of the `if` around it if the other arm stores to the same element."""
+        site, address = store.site, self._footprint(store).address
+        others = [each for each in fills if each.site.regions[:-1] == site.regions[:-1] and each.site.excludes(site)]
+        is_either_way = any(self._footprint(each).address == address for each in others)
+        return self.planner.sites[site.around[-1]] if is_either_way else site
 
     def _ends_before(self, first: SharedAccess, second: SharedAccess) -> bool:
         """Whether, in one iteration, every run of the first comes before any of the second."""
@@ -227,7 +226,6 @@ class _LoopPlan:
             and each.site.position > self.site.position
             and self.loop not in each.site.around
             and all(loop in each.site.around for loop in outer)
-            and not each.site.excludes(self.site)
             for each in self.planner.accesses[variable]
         )
 

@@ -92,7 +92,7 @@ class StoredValues:
     def window(self, first: Op, last: Op, is_nested: bool) -> range:
         """The positions of the stores that could change what an op reads, if it ran again within a later one.
 
-        Until the next barrier, another thread's store could come first. A nested element is worked out further on still.
+        Until the next barrier, another thread's store could come first. A nested element runs later still.
         """
         site = self.sites[first]
         later = site.region.ops[site.region.ops.index(last) + 1 :]

@@ -195,7 +195,10 @@ class Differentiator:
             return self.preparer.prepared_callee(call) if is_wanted else None
 
         flat = self._activity_as(kernel, self.preparer.inline(self.preparer.prepared(kernel), body_of))
-        return self.preparer.tidy(TangentKernel(self._with_stores_exposed(flat), self._transpose_of_backward).run())
+        made = TangentKernel(self._with_stores_exposed(flat), self._transpose_of_backward).run()
+        for callee in callees(made):
+            self.complete(callee)
+        return self.preparer.tidy(made)
 
     def _transpose_of_backward(self, call: Op) -> Function:
         """The callee's forward derivative, which for a second derivative must agree with its backward one."""

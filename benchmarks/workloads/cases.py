@@ -12,13 +12,23 @@ Dim3 = tuple[int, int, int]
 
 @dataclass
 class Case:
-    """One launch. `reference` maps the arguments to the new value of each tensor written."""
+    """One launch. `reference` maps the arguments to the new value of each tensor written.
+
+    A case with an entry point's `table` has no raw launch, and its `args` are only the inputs.
+    `returns` names the operator's results in order. Gradients are those of "result".
+    """
 
     args: dict[str, Any]
-    block: Dim3
-    grid: Dim3
+    block: Dim3 | None
+    grid: Dim3 | None
     reference: Callable[..., dict[str, torch.Tensor]]
     gradients: tuple[str, ...] = field(default=())
+    table: dict[str, Any] | None = None
+    returns: tuple[str, ...] = ("result",)
+
+
+def operator(args, table, reference, gradients=(), returns=("result",)) -> Case:
+    return Case(args, None, None, reference, gradients, table, returns)
 
 
 def line(n: int, block: int = 256) -> tuple[Dim3, Dim3]:

@@ -1,6 +1,6 @@
 """Check and time the workloads through slangtorch's calling convention.
 
-    python measure.py check kbuild [--device cpu] [--only gelu,blur]
+    python measure.py check kbuild [--device cpu] [--only gelu,blur] [--operator] [--folder ../fresh]
     python measure.py time kbuild slangtorch torch.compile [--device cuda] [--size 16777216]
     python measure.py time kbuild slangtorch torch.compile [--no-fast-math] [--strided] [--operator]
 
@@ -8,18 +8,14 @@ Both compilers get fast math unless told otherwise, which is slangtorch's defaul
 medians in microseconds, then for each later column the geometric mean of its time over the first's.
 
 With --operator, outputs are allocated and `.bwd` rows go through autograd: kbuild's kernels become
-entry points, and slangtorch's get a hand-written autograd.Function.
+entry points, and slangtorch's get a hand-written autograd.Function. A case that has an entry
+point's table in the place of a launch runs only in that way, and not under slangtorch.
 """
 
 import argparse
-import glob
 import importlib
-import json
-import shutil
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -27,6 +23,7 @@ from pathlib import Path
 import torch
 
 Step = tuple[Callable[[], object], Callable[[], object]]  # (untimed set-up, timed work)
+TOLERANCES = {torch.half: 2e-3, torch.bfloat16: 8e-3}  # Other dtypes get 2e-4.
 
 
 def load(tool: str, source: Path, fast_math: bool):
@@ -48,28 +45,20 @@ def with_gaps(tensor: torch.Tensor) -> torch.Tensor:
     return torch.stack([tensor, tensor], 1)[:, 0]
 
 
-def entry_point(source: Path, case, device: str, fast_math: bool):
-    """The kernel as an operator with the case's own launch, and with the interface of its reference."""
-    name, package = source.stem, f"timed_{source.stem}"
-    outputs = f"{{ result = {list(case.args['result'].shape)} }}" if "result" in case.args else "{}"
-    manifest = f"""
-        package = {{ name = "{package}", version = "1" }}
-        build = {{ fast-math = {json.dumps(fast_math)}, backends = ["{device}"] }}
-        [modules.ops]
-        sources = {json.dumps(glob.escape(str(source)))}
-        entry-points.{name} = {{ outputs = {outputs}, block = {list(case.block)}, grid = {list(case.grid)} }}
-    """
-    archs = ["--arch", "{}.{}".format(*torch.cuda.get_device_capability())] if device == "cuda" else []
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kbuild.toml").write_text(manifest)
-        command = [sys.executable, "-m", "kbuild", "build", "--json", folder, *archs]
-        built = subprocess.run(command, capture_output=True, text=True, check=False)
-        if built.returncode:
-            sys.exit(built.stderr)
-        shutil.unpack_archive(json.loads(built.stdout)["wheel"], Path(folder, "site"), "zip")
-        sys.path.insert(0, str(Path(folder, "site")))
-        function = getattr(importlib.import_module(f"{package}.ops"), name)
-    return lambda result=None, **inputs: {"result": function(**inputs)}
+def entry_point(source: Path, case, fast_math: bool):
+    """The kernel as an operator with the case's own table or launch, and with the interface of its reference."""
+    name, table = source.stem, case.table
+    if table is None:
+        outputs = {"result": list(case.args["result"].shape)} if "result" in case.args else {}
+        table = {"outputs": outputs, "block": list(case.block), "grid": list(case.grid)}
+    module = importlib.import_module("kbuild").load(source, fast_math=fast_math, entry_points={name: table})
+    function = getattr(module, name)
+
+    def call(result=None, **inputs):
+        returned = function(**inputs)
+        return dict(zip(case.returns, returned if isinstance(returned, tuple) else (returned,), strict=True))
+
+    return call
 
 
 def hand_written(kernel, case):
@@ -92,7 +81,8 @@ def hand_written(kernel, case):
 
     def call(**args):
         if "result" not in args:
-            return launch(kernel, case)
+            launch(kernel, case)
+            return {}
         return {"result": Function.apply(*(args[name] for name in case.gradients))}
 
     return call
@@ -103,17 +93,22 @@ def launch(kernel, case, **replaced) -> None:
 
 
 def error(got: torch.Tensor, want: torch.Tensor) -> float:
+    want = want.double()
     return ((got.double() - want).norm() / want.norm()).nan_to_num(nan=float("inf")).item()
 
 
-def worst_error(kernel, case) -> float:
-    """The largest relative error of any output or gradient, against float64."""
-    exact = {
+def in_float64(case) -> dict:
+    return {
         name: value.double().requires_grad_(name in case.gradients)
         if torch.is_tensor(value) and value.is_floating_point()
         else value
         for name, value in case.args.items()
     }
+
+
+def worst_error(kernel, case) -> float:
+    """The largest relative error of any output or gradient, against float64."""
+    exact = in_float64(case)
     want = case.reference(**exact)
     launch(kernel, case)
     errors = [error(case.args[name], value.detach()) for name, value in want.items()]
@@ -123,6 +118,21 @@ def worst_error(kernel, case) -> float:
         pairs = {name: (case.args[name], torch.zeros_like(case.args[name])) for name in case.gradients}
         launch(kernel.bwd, case, **pairs, result=(case.args["result"], seed))
         errors += [error(pairs[name][1], exact[name].grad) for name in case.gradients]
+    return max(errors)
+
+
+def worst_operator_error(function, case) -> float:
+    """The same for an operator, whose gradients come from autograd."""
+    exact = in_float64(case)
+    want = case.reference(**exact)
+    args = case.args | {name: case.args[name].detach().requires_grad_() for name in case.gradients}
+    got = args | function(**args)
+    errors = [error(got[name].detach(), value.detach()) for name, value in want.items()]
+    if case.gradients:
+        seed = torch.randn_like(got["result"])
+        want["result"].backward(seed.to(want["result"].dtype))
+        got["result"].backward(seed)
+        errors += [error(args[name].grad, exact[name].grad) for name in case.gradients]
     return max(errors)
 
 
@@ -139,7 +149,7 @@ def torch_steps(function, case) -> dict[str, Step]:
     steps: dict[str, Step] = {"": (lambda: None, lambda: function(**case.args))}
     if case.gradients:
         leaves = {name: case.args[name].detach().requires_grad_() for name in case.gradients}
-        seed, results = torch.randn_like(case.args["result"]), []
+        seed, results = torch.randn_like(function(**case.args)["result"].contiguous()), []
         steps[".bwd"] = (
             lambda: results.append(function(**case.args | leaves)["result"]),
             lambda: torch.autograd.grad(results.pop(), list(leaves.values()), seed),
@@ -177,52 +187,61 @@ def main() -> int:
     parser.add_argument("--size", type=int)
     parser.add_argument("--no-fast-math", dest="fast_math", action="store_false")
     parser.add_argument("--strided", action="store_true", help="give each tensor a gap after every row")
-    parser.add_argument("--operator", action="store_true", help="time with allocation and autograd")
+    parser.add_argument("--operator", action="store_true", help="check or time with allocation and autograd")
     options = parser.parse_args()
     folder = options.folder.resolve()
     sys.path.insert(0, str(folder))
     cases = importlib.import_module("cases").CASES
     names = options.only.split(",") if options.only else list(cases)
 
+    def case_of(name: str, size: int):
+        case = make(cases[name], size, options.device, options.strided)
+        if case.table is not None and (not options.operator or "slangtorch" in options.tools):
+            parser.error(f"{name} has no raw launch, so it needs --operator and cannot run under slangtorch")
+        return case
+
     def kernel(tool: str, name: str):
         return getattr(load(tool, folder / f"{name}.slang", options.fast_math), name)
+
+    def operator(tool: str, name: str, case):
+        if tool == "kbuild":
+            return entry_point(folder / f"{name}.slang", case, options.fast_math)
+        return hand_written(kernel(tool, name), case)
 
     if options.job == "check":
         wrong = []
         for tool in options.tools:
             for name in names:
-                case = make(cases[name], options.size or 30011, options.device, options.strided)
-                half = any(torch.is_tensor(v) and v.dtype == torch.half for v in case.args.values())
-                found = worst_error(kernel(tool, name), case)
-                print(f"{tool:12}{name:12}{found:.1e}", flush=True)
-                if found > (2e-3 if half else 2e-4):
+                case = case_of(name, options.size or 30011)
+                if options.operator:
+                    found = worst_operator_error(operator(tool, name, case), case)
+                else:
+                    found = worst_error(kernel(tool, name), case)
+                print(f"{tool:12}{name:20}{found:.1e}", flush=True)
+                if found > max(TOLERANCES.get(v.dtype, 2e-4) for v in case.args.values() if torch.is_tensor(v)):
                     wrong.append(f"{tool}:{name}")
         print(f"wrong: {', '.join(wrong)}" if wrong else f"all {len(names)} workloads right")
         return bool(wrong)
 
     size = options.size or (1 << 24 if options.device == "cuda" else 1 << 20)
     rows: dict[str, list[float]] = {}
-    print(" " * 16 + "".join(f"{tool:>15}" for tool in options.tools))
+    print(" " * 20 + "".join(f"{tool:>15}" for tool in options.tools))
     for name in names:
-        case, found = make(cases[name], size, options.device, options.strided), {}
+        case, found = case_of(name, size), {}
         for tool in options.tools:
             if tool.startswith("torch"):
                 steps = torch_steps(torch.compile(case.reference) if "." in tool else case.reference, case)
-            elif options.operator and tool == "kbuild":
-                steps = torch_steps(
-                    entry_point(folder / f"{name}.slang", case, options.device, options.fast_math), case
-                )
             elif options.operator:
-                steps = torch_steps(hand_written(kernel(tool, name), case), case)
+                steps = torch_steps(operator(tool, name, case), case)
             else:
                 steps = kernel_steps(kernel(tool, name), case)
             for suffix, step in steps.items():
                 found.setdefault(name + suffix, []).append(median_us(step, options.device))
         for label, times in found.items():
-            print(f"{label:16}" + "".join(f"{t:15.1f}" for t in times), flush=True)
+            print(f"{label:20}" + "".join(f"{t:15.1f}" for t in times), flush=True)
         rows |= found
     means = [statistics.geometric_mean(r[i] / r[0] for r in rows.values()) for i in range(len(options.tools))]
-    print(f"{'over the first':16}" + "".join(f"{m:15.2f}" for m in means))
+    print(f"{'over the first':20}" + "".join(f"{m:15.2f}" for m in means))
     return 0
 
 

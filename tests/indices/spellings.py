@@ -30,6 +30,8 @@ SPELLINGS = [
     (1, "if (i >= m) return; if (data[i] == 1) { y[i] = 1; return; } y[i] = 2;"),
     (2, "if (i < m && j < n) y[i, j] = 1;"),
     (2, "if (i < m) { y[i, 0] = 1; y[i, 1] = 1; }"),
+    (2, "if (i < m) for (T c = 0; c < n / 2; c++) { y[i, c] = 1; y[i, c + n / 2] = 1; }"),
+    (2, "T h = n / 2; if (i < m * h) { y[i / h, i % h + h] = 1; y[i / h, i % h] = 1; }"),
     (2, "if (i < m * n) y[i / n, i % n] = 1;"),
     (2, "T r = i / p, c = i - r * p; if (r < m && c < n) y[r, c] = 1;"),
     (2, "if (i < m * 2) y[i >> 1, i & 1] = 1;"),

@@ -56,6 +56,9 @@ def check(kernel, launch, claims):
     if holds(dependence.condition) and dependence.tells_iterations_apart(use.accesses):
         seen = {(access.op, access.thread, access.element, access.iterations) for access in accesses}
         assert len({each[:3] for each in seen}) == len(seen)
+        places_of = {each.op: dependence.place(each) for each in use.accesses}
+        by_run = {(each.thread, each.element, each.iterations, places_of[each.op]) for each in accesses}
+        assert len({each[:3] for each in by_run}) == len(by_run)
         claims["iterations"] += any(access.iterations for access in accesses)
     for known in use.accesses:
         for at, subscript in enumerate(known.subscripts):

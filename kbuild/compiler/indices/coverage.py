@@ -18,6 +18,7 @@ from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.indices.accesses import access_of
 from kbuild.compiler.indices.affine import WORDS, Affine
+from kbuild.compiler.indices.bands import Bands, bands_of
 from kbuild.compiler.indices.digits import Digit, digit_of, lowest_digits
 from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.guards import Guard, Less, conjuncts, orderings
@@ -70,8 +71,10 @@ def find_covers(facts: Facts) -> dict[TensorPath, Term]:
     groups: dict[object, _Stores] = {}
     for place, needs in _Walk(facts).stores(facts.function.body.ops, {}).items():
         groups.setdefault((place.path, place.is_flat, *(each.terms for each in place.subscripts)), {})[place] = needs
+        varying = [tuple(term for term in each.terms if not facts.terms.of(term[0])) for each in place.subscripts]
+        groups.setdefault((place.path, place.is_flat, *varying, "in bands"), {})[place] = needs
     covers: dict[TensorPath, list[Term]] = {}
-    for group in groups.values():
+    for group in {tuple(group): group for group in groups.values()}.values():
         if (condition := _cover(facts, group)) != FALSE:
             covers.setdefault(next(iter(group)).path, []).append(condition)
     # A plain function may have no positions, and so write nothing to a view that they share.
@@ -81,13 +84,11 @@ def find_covers(facts: Facts) -> dict[TensorPath, Term]:
 
 
 def _cover(facts: Facts, group: _Stores) -> Term:
-    """The condition for stores whose subscripts differ only in their constants, which must fill a box."""
+    """The condition for stores whose subscripts differ only in their constants or bands, which must fill a box."""
     path, _, is_flat = next(iter(group))
-    columns = [
-        [each.constant for each in column] for column in zip(*(place.subscripts for place in group), strict=True)
-    ]
-    widths = [max(column) - min(column) + 1 for column in columns]
-    if math.prod(widths) != len(group):
+    columns = [_column(facts, each) for each in zip(*(place.subscripts for place in group), strict=True)]
+    widths = [max(column.numbers) + 1 for column in columns if column]
+    if None in columns or math.prod(widths) != len(group):
         return FALSE
     tensor = facts.terms.at(path)
     assert isinstance(tensor.type, Tensor)
@@ -98,12 +99,23 @@ def _cover(facts: Facts, group: _Stores) -> Term:
     else:
         rest = reduce(Term.__mul__, sizes[len(widths) :], ONE)
         conditions.append(rest.at_most(element.length if isinstance(element, Vector) else 1))
-    for place, needs in group.items():
+    for at, (place, needs) in enumerate(group.items()):
         proof = _Proof(facts, needs)
-        for subscript, size, column, width in zip(place.subscripts, sizes, columns, widths, strict=False):
-            proof.demand(subscript, size, subscript.constant - min(column), width)
+        for subscript, size, column, width in zip(place.subscripts, sizes, filter(None, columns), widths, strict=False):
+            if column.pitch == Product():
+                proof.demand(subscript, size, column.numbers[at], width)
+            else:
+                proof.demand(column.lowest, column.pitch.term)
+                conditions += [column.pitch.is_exact, size.at_most(column.pitch.term * width)]
         conditions.append(proof.finish())
     return all_of(conditions)
+
+
+def _column(facts: Facts, subscripts: Sequence[Affine]) -> Bands | None:
+    """Neighbours are bands with a pitch of one, and so is a subscript that all the stores have."""
+    if len(set(subscripts)) == 1:
+        return Bands(subscripts[0], Product(), [0] * len(subscripts))
+    return bands_of(facts, subscripts)
 
 
 class _Proof:

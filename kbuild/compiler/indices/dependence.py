@@ -12,6 +12,7 @@ from typing import Protocol
 
 from kbuild.compiler.indices.accesses import Access, TensorUse
 from kbuild.compiler.indices.affine import Affine
+from kbuild.compiler.indices.bands import Bands, bands_of
 from kbuild.compiler.indices.digits import Digit, digit_of, lowest_digits
 from kbuild.compiler.indices.facts import Facts, Scaled
 from kbuild.compiler.indices.guards import Less
@@ -44,8 +45,10 @@ class Dependence:
         self._known: dict[Affine, Digit] = {}
         columns = list(zip(*(map(facts.by_first_counters, each.subscripts) for each in accesses), strict=False))
         self._alike = [at for at, column in enumerate(columns) if len({each.terms for each in column}) == 1]
+        self._banded = {at: bands for at, column in enumerate(columns) if (bands := self._disjoint_bands(column))}
         # Each is a sum whose value is known, and how far its constant may differ from one access to another.
-        self._equations = {columns[at][0]: _spread(columns[at]) for at in self._alike[::-1]}
+        self._equations = {columns[at][0]: _spread(columns[at]) for at in self._alike[::-1] if at not in self._banded}
+        self._equations |= {bands.lowest: 0 for bands in self._banded.values()}
         self._equations |= {facts.affines.of(value): 0 for value in self._pinned()}
         progress = None
         while progress != (progress := (len(self._known), len(self._equations))):
@@ -83,9 +86,20 @@ class Dependence:
     def gives(self, value: Value) -> bool:
         return self._facts.by_first_counters(self._facts.affines.of(value)) in self._known
 
-    def place(self, access: Subscripted) -> tuple[int, ...]:
+    def place(self, access: Subscripted) -> tuple[int | Affine, ...]:
         """In one iteration of one thread, accesses whose places differ reach different elements."""
-        return tuple(access.subscripts[at].constant for at in self._alike)
+        bands = [self._facts.by_first_counters(access.subscripts[at]) for at in self._banded]
+        return (*(access.subscripts[at].constant for at in self._alike), *bands)
+
+    def _disjoint_bands(self, column: Sequence[Affine]) -> Bands | None:
+        """Its bands, if the lowest is likely to end before the next starts. That then joins the condition."""
+        bands = bands_of(self._facts, column)
+        limits = [each for each in self._limits(bands.lowest) if _likely_at_most(each, bands.pitch)] if bands else []
+        if not (bands and limits):
+            return None
+        reach = bands.pitch.times(Product(max(bands.numbers) + 1))
+        self.condition &= least(limits).at_most(bands.pitch.term) & reach.is_exact
+        return bands
 
     def _pinned(self) -> list[Value]:
         """The values that equal one invariant value at every access, as under `if (thread == 0)`."""

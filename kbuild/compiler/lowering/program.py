@@ -78,6 +78,8 @@ class Kernel:
         yield from (variant.bundle.kernel for variant in self.variants if variant.bundle)
         if self.vectorised:
             yield from self.vector_program.regions.values() if self.vector_program else [self.vectorised.function]
+        if self.vectorised and self.vectorised.along_rows:
+            yield self.vectorised.along_rows.function
         if self.vectorised and self.vectorised.segments:
             yield from (self.vectorised.segments.start, self.vectorised.segments.kernel)
 

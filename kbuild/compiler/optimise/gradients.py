@@ -131,7 +131,7 @@ class _Plan:
         if any(each.kind != "take" or each.op.operands[1] is not zero(each.op.result.type) for each in use.accesses):
             return self.note(use, "is copied first: the kernel reads back what it stored")
         dependence = Dependence(self.facts, use.accesses)
-        by_place: dict[tuple[int, ...], list[Site]] = {}
+        by_place: dict[tuple[int | Affine, ...], list[Site]] = {}
         for access in use.accesses:
             by_place.setdefault(dependence.place(access), []).append(self.sites[access.op])
         if not (

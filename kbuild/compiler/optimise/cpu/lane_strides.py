@@ -13,6 +13,7 @@ from kbuild.compiler.indices.affine import Affine, linear_weights, wrapped
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value
 from kbuild.compiler.ir.types import INT, UINT
+from kbuild.compiler.optimise.row_loops import OVER_TEAM
 from kbuild.compiler.optimise.scalar_accesses import READ, WRITE, place_of
 
 # A number is the step between lanes, so 0 is uniform. "stepped" has equal steps whose size is known at run time.
@@ -128,6 +129,8 @@ class LaneStrides:
         kind = op.kind
         if kind is ops.THREAD_INDEX or kind is ops.GLOBAL_INDEX:
             return int(op.attribute == 0)
+        if kind is OVER_TEAM:
+            return 0
         if kind is WRITE or Effect.COOPERATES in kind.effects:
             return VARYING
         if kind is READ and place_of(op).memory in self.varying_variables:

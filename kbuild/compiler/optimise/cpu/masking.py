@@ -16,8 +16,9 @@ from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value, zero
 from kbuild.compiler.ir.types import BOOL, INT, UINT, UINT64, Scalar
 from kbuild.compiler.optimise.cpu.memory import Memory, stored_type
-from kbuild.compiler.optimise.cpu.native import MASK, SYNC_POINT, Wave, lanes, pure
+from kbuild.compiler.optimise.cpu.native import MASK, PURE, SYNC_POINT, Call, Wave, lanes, pure
 from kbuild.compiler.optimise.cpu.values import Slot
+from kbuild.compiler.optimise.row_loops import OVER_TEAM
 from kbuild.compiler.optimise.scalar_accesses import is_access, place_of
 from kbuild.compiler.passes.device_ops import CHECK_INDEX
 from kbuild.compiler.passes.fission import cooperates, passed_values
@@ -185,6 +186,9 @@ class Masking:
             self._check(op, mask)
         elif op.kind is ops.VARIABLE:
             self.memory.variable(op)
+        elif op.kind is OVER_TEAM:
+            call = Call("over_lanes", op.result.type, (op.attribute,))
+            self.values.define(op.result, self.builder.value(PURE, self.values.vector(op.operands[0]), attribute=call))
         elif op.kind is ops.WAVE_SYNC:
             self.builder.op(ops.BARRIER)
         elif Effect.COOPERATES in op.kind.effects and op.kind is not ops.BARRIER:

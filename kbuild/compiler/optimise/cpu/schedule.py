@@ -15,6 +15,7 @@ from kbuild.compiler.optimise.cpu.native import NotVectorised
 from kbuild.compiler.optimise.form import Form
 
 _SMALL_KERNEL, _SMALL_KERNEL_WITH_LOOPS = 80, 200  # in ops
+_SHORTEST_ROW = 24
 _WIDEST_ROW, _TILE_WIDTH = 1 << 30, 16
 _SHORTEST_SEGMENT, _SHORTEST_SEGMENT_OF_A_LARGE_KERNEL = 8, 32
 
@@ -26,6 +27,7 @@ class Schedule(NamedTuple):
     joined_width: int  # blocks that lie side by side are run as one, up to this many threads wide; 0 if they cannot be
     shortest_segment: int  # a flat index with rows this long is split once a row; 0 for never
     most_copied: int  # up to this many ops, a second copy is made for contiguous tensors
+    shortest_row: int  # lanes lie along a thread's own rows where those are this long; 0 for never
 
     @property
     def flat_axes(self) -> set[int]:
@@ -54,7 +56,7 @@ def choose_schedule(form: Form) -> Schedule:
     small = _SMALL_KERNEL_WITH_LOOPS if any(map(is_loop, form.facts.sites)) else _SMALL_KERNEL
     # A short segment leaves lanes idle, which costs a large kernel more than its divisions would.
     shortest = _SHORTEST_SEGMENT if kernel.size() <= _SMALL_KERNEL else _SHORTEST_SEGMENT_OF_A_LARGE_KERNEL
-    return Schedule(form, axis, summed, joined_width, shortest if alone else 0, small)
+    return Schedule(form, axis, summed, joined_width, shortest if alone else 0, small, _SHORTEST_ROW if alone else 0)
 
 
 def _reject_obstacles(kernel: Function) -> None:

@@ -6,7 +6,7 @@ Any order of threads is a valid one, so this is right even where tensors overlap
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import combinations
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from kbuild.compiler.ir.nodes import Function, Op, Region, Value
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, UINT
 from kbuild.compiler.optimise.cpu.accesses import LowerForVectors, innermost
+from kbuild.compiler.optimise.cpu.along_rows import along_rows
 from kbuild.compiler.optimise.cpu.lane_strides import VARYING, LaneStrides
 from kbuild.compiler.optimise.cpu.masking import Masking
 from kbuild.compiler.optimise.cpu.memory import Memory
@@ -32,6 +33,7 @@ from kbuild.compiler.optimise.cpu.schedule import Schedule
 from kbuild.compiler.optimise.cpu.segments import Segments, in_segments
 from kbuild.compiler.optimise.cpu.values import Values
 from kbuild.compiler.optimise.form import Form
+from kbuild.compiler.optimise.row_loops import find_row_loops
 from kbuild.compiler.optimise.runs import in_runs
 from kbuild.compiler.optimise.scalar_accesses import WRITE, is_access, place_of
 from kbuild.compiler.passes.dead_code import remove_dead_code
@@ -49,6 +51,15 @@ class Summed(NamedTuple):
     scattered: bool
 
 
+class AlongRows(NamedTuple):
+    """A copy for long rows, which comes before the others where its conditions hold. They are as in `Vectorised`."""
+
+    function: Function
+    condition: Term
+    apart: dict[tuple[TensorPath, TensorPath], bool]
+    dense: list[tuple[TensorPath, int]]
+
+
 class Vectorised(NamedTuple):
     schedule: Schedule
     # It takes the kernel's parameters, the threads in a row, whether its worker is alone, and a pointer to each sum.
@@ -59,6 +70,7 @@ class Vectorised(NamedTuple):
     # A second copy runs where these dimensions are contiguous: of `function`, or of the vector code in `segments`.
     dense: list[tuple[TensorPath, int]]
     segments: Segments | None
+    along_rows: AlongRows | None
     remarks: list[Note]
 
 
@@ -74,23 +86,36 @@ def vectorise(schedule: Schedule) -> Vectorised:
         copies.append(_Copy(schedule, swapped.rewritten(segments.kernel)))
         segments = segments._replace(kernel=copies[-1].function)
         remarks.append("a flat index is divided once for each row, where rows are long")
-    apart = _apart(schedule, [pair for copy in copies for pair in copy.rows.reordered])
+    apart = _apart(schedule, [pair for copy in copies for pair in copy.rows.reordered], bool(form.facts.threads))
+    best, rows = copies[-1], None
+    if schedule.shortest_row and (loops := find_row_loops(swapped, schedule.shortest_row)):
+        copies.append(copy := _Copy(schedule, swapped.rewritten(along_rows(swapped, loops))))
+        own = _apart(schedule, copy.rows.reordered, reorders_iterations=True)
+        condition = all_of([loops.condition, *filter(None, own.values())])
+        rows = AlongRows(copy.function, condition, _may_be_same(own), copy.contiguous_dimensions())
+        remarks.append(
+            f"vectorised along each thread's rows, where those have {schedule.shortest_row} elements or more"
+        )
     steps = [(op.attribute.tensor, copy.strides.of(place_of(op).offset)) for copy in copies for op in copy.accesses]
-    best = copies[-1]
     return Vectorised(
         schedule,
         copies[0].function,
         [Summed(path, (path, 0) in steps, (path, VARYING) in steps) for path in schedule.summed],
         all_of([form.condition, *filter(None, apart.values())]),
-        {pair: condition is not None for pair, condition in apart.items()},
+        _may_be_same(apart),
         best.contiguous_dimensions() if segments or best.lowered.size() <= schedule.most_copied else [],
         segments,
+        rows,
         [*(Note(remark, form.kernel.span) for remark in remarks), *best.remarks(form)],
     )
 
 
+def _may_be_same(apart: dict[tuple[TensorPath, TensorPath], Term | None]) -> dict[tuple[TensorPath, TensorPath], bool]:
+    return {pair: condition is not None for pair, condition in apart.items()}
+
+
 def _apart(
-    schedule: Schedule, reordered: list[tuple[TensorPath, TensorPath]]
+    schedule: Schedule, reordered: Collection[tuple[TensorPath, TensorPath]], reorders_iterations: bool
 ) -> dict[tuple[TensorPath, TensorPath], Term | None]:
     """The tensors that must not overlap, each pair with the condition under which it may be one view instead."""
     form, found = schedule.form, dict[tuple[TensorPath, TensorPath], Term | None]()
@@ -98,7 +123,7 @@ def _apart(
         written = [form.uses[path].written for path in pair]
         if not set(pair).isdisjoint(schedule.summed) or (all(written) and not form.private.isdisjoint(pair)):
             found[pair] = None
-        elif pair in reordered or (form.facts.threads and any(written)):
+        elif pair in reordered or (reorders_iterations and any(written)):
             found[pair] = form.may_be_same(*pair)
     return found
 
@@ -120,7 +145,7 @@ class _Copy:
     def __init__(self, schedule: Schedule, form: Form) -> None:
         kernel = form.kernel
         if any(op.kind is ops.FOR for op in kernel.body.walk()):
-            kernel = open_counted_loops(_along_rows(form), lambda loop: True)
+            kernel = open_counted_loops(_in_own_runs(form), lambda loop: True)
         self.lowered = _swept(LowerForVectors(_swept(Scalarise(kernel, {})), form.private, schedule.summed))
         self.accesses = list(filter(is_access, self.lowered.body.walk()))
         self.strides = LaneStrides(self.lowered)
@@ -180,7 +205,7 @@ class _Copy:
             said.update(messages)
 
 
-def _along_rows(form: Form) -> Function:
+def _in_own_runs(form: Form) -> Function:
     """Where each thread walks along a row of its own, rows.py can then join the accesses."""
     threads = Uniformity(form.kernel, lambda op: op.kind is ops.LOAD)
 

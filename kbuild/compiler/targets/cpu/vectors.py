@@ -94,6 +94,8 @@ class VectorPrinter(CpuPrinter):
             *indented(self._blocks(vectorised, block_program, [*own, "width", *extra])),
             "};",
             "auto arguments = given;",
+            *self._copy_along_rows(vectorised, record, reaches, own, extra),
+            f"if (!{_has_neighbours(vectorised)}) return false;",
             *self._second_copy(vectorised, record, own, extra),
             "run(arguments);",
             "return true;",
@@ -105,14 +107,33 @@ class VectorPrinter(CpuPrinter):
         arguments = [f"given.{name}" for name in self.declarations.fields(record)]
         return self.call_expression(as_function(term, types.member_types(record)), extents + arguments).text
 
-    def _second_copy(self, vectorised: Vectorised, record: Struct, own: list[str], extra: list[str]) -> list[str]:
-        """The lines that run the copy for dense tensors. The C++ compiler specialises it for the strides assigned."""
-        tests, body = [], []
-        for path, dimension in vectorised.dense:
+    def _dense(
+        self, vectorised: Vectorised, dimensions: list[tuple[TensorPath, int]], record: Struct
+    ) -> tuple[list[str], list[str]]:
+        """The tests that they are contiguous, and assignments of those strides for the C++ compiler to fold."""
+        tests, assignments = [], []
+        for path, dimension in dimensions:
             tensor = self._member_at(record, path)
             size = types.layout(vectorised.schedule.form.uses[path].type.element).size
             tests.append(f"kb::simd::has_stride(given{tensor}, {dimension}, {size})")
-            body.append(f"arguments{tensor}.stride[{dimension}] = {size};")
+            assignments.append(f"arguments{tensor}.stride[{dimension}] = {size};")
+        return tests, assignments
+
+    def _copy_along_rows(
+        self, vectorised: Vectorised, record: Struct, reaches: dict[TensorPath, str], own: list[str], extra: list[str]
+    ) -> list[str]:
+        if (rows := vectorised.along_rows) is None:
+            return []
+        tests, body = self._dense(vectorised, rows.dense, record)
+        tests += [self._evaluated(rows.condition, "swapped", record), *_are_apart(rows.apart, reaches)]
+        row = self.call_expression(rows.function, [*own, "x", "kb::simd::lanes", "kb::simd::lanes", *extra])
+        each = f"kb::simd::each_thread(thread, width, [&](unsigned x) KB_IN_PLACE {{ {row}; }});"
+        body += [_FIRST_THREAD, *_each_block(vectorised, [each]), "return true;"]
+        return [f"if ({' && '.join(tests)}) {{", *indented(body), "}"]
+
+    def _second_copy(self, vectorised: Vectorised, record: Struct, own: list[str], extra: list[str]) -> list[str]:
+        """The lines that run the copy for dense tensors."""
+        tests, body = self._dense(vectorised, vectorised.dense, record)
         segments = vectorised.segments
         if segments:
             tests.append(self._evaluated(segments.are_long, "swapped", record))
@@ -155,8 +176,7 @@ def _each_block(vectorised: Vectorised, block: list[str]) -> list[str]:
 
 def _conditions(vectorised: Vectorised, reaches: dict[TensorPath, str]) -> Iterator[str]:
     """The C++ conditions for running vectorised. Each holds or fails for a whole launch, so its workers agree."""
-    along, kinds = "xyz"[vectorised.schedule.axis], {op.kind for op in vectorised.function.body.walk()}
-    yield f"(spread.block.{along} > 1{f' || launch.grid.{along} > 1' if vectorised.schedule.joined_width else ''})"
+    kinds = {op.kind for op in vectorised.function.body.walk()}
     yield f"kb::simd::threads_are_at_most(spread, {MAX_THREADS})"
     for axis in sorted(vectorised.schedule.flat_axes):
         yield f"(launch.grid.{'xyz'[axis]} == 1 && launch.block.{'xyz'[axis]} == 1)"
@@ -165,5 +185,14 @@ def _conditions(vectorised: Vectorised, reaches: dict[TensorPath, str]) -> Itera
     if SYNC_POINT in kinds:
         yield "kb::simd::groups_fill_warps(launch.block)"
     yield from (f"kb::simd::small({reach})" for reach in reaches.values())
-    for (one, other), may_be_same in vectorised.apart.items():
+    yield from _are_apart(vectorised.apart, reaches)
+
+
+def _has_neighbours(vectorised: Vectorised) -> str:
+    along = "xyz"[vectorised.schedule.axis]
+    return f"(spread.block.{along} > 1{f' || launch.grid.{along} > 1' if vectorised.schedule.joined_width else ''})"
+
+
+def _are_apart(pairs: dict[tuple[TensorPath, TensorPath], bool], reaches: dict[TensorPath, str]) -> Iterator[str]:
+    for (one, other), may_be_same in pairs.items():
         yield f"kb::simd::{'apart_or_same' if may_be_same else 'apart'}({reaches[one]}, {reaches[other]})"

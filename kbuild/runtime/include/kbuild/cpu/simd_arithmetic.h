@@ -2,6 +2,7 @@
 // first.
 #pragma once
 
+#include <kbuild/common/combiners.h>
 #include <kbuild/common/half.h>
 #include <kbuild/cpu/simd.h>
 
@@ -157,6 +158,14 @@ template <int Distance = lanes / 2, class V>
 KB_INLINE Element<V> sum_of_lanes(V x) {
     if constexpr (Distance) return sum_of_lanes<Distance / 2>(x + shuffle<lane_at_distance<Distance>>(x, x));
     else return x[0];
+}
+
+template <class Combiner, class V>
+KB_INLINE Element<V> over_lanes(V x) {
+    if constexpr (is_same<Combiner, Add>) return sum_of_lanes(x);
+    Element<V> total = x[0];
+    for (int lane = 1; lane < lanes; lane++) total = combine<Combiner>(total, Element<V>(x[lane]));
+    return total;
 }
 
 } }  // namespace kb::simd

@@ -88,6 +88,17 @@ KB_INLINE void each_group(Thread& thread, uint width, Body body) {
     }
 }
 
+// Calls body(x) for one thread at a time. To the vector code, the lanes are then the first threads along x.
+template <class Body>
+KB_INLINE void each_thread(Thread& thread, uint width, Body body) {
+    for (uint z = 0; z < thread.block_size.z; z++) {
+        for (uint y = 0; y < thread.block_size.y; y++) {
+            thread.index = {0, y, z};
+            for (uint x = 0; x < width; x++) body(x);
+        }
+    }
+}
+
 // As `each_group`, but no group crosses the end of a segment. `start` gives a segment's length and its quotients.
 template <class Start, class Body>
 KB_INLINE void each_segment(Thread& thread, uint width, Start start, Body body) {

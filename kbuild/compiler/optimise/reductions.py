@@ -1,0 +1,106 @@
+"""The values that a loop only adds to, or takes the extreme of, so that its iterations may run in any grouping."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.control import carried, handovers, steering_operands
+from kbuild.compiler.ir.nodes import Op, OpKind, Value, zero
+from kbuild.compiler.ir.types import BOOL, Scalar
+
+# For each op that can take a running value further: its combiner, and the positions in which that value may stand.
+_STEPS = {kind: (kind, [[0], [1]]) for kind in (ops.ADD, ops.MIN, ops.MAX)}
+_STEPS |= {ops.SUB: (ops.ADD, [[0]]), ops.FMA: (ops.ADD, [[2]])}
+
+
+def reductions_of(loop: Op) -> dict[Value, OpKind] | None:
+    """The combiner of each carried value that changes; None if the loop carries anything else."""
+    flows = _Flows(loop)
+    changing = [each for each in carried(loop) if set(flows.sources[each][1:]) != {each}]
+    remainders = {each: difference for each in changing if (difference := flows.compensation(each))}
+    found = {}
+    for value in changing:
+        if value not in remainders:
+            if not (combiner := flows.combiner(value, set(remainders.values()))):
+                return None
+            found[value] = combiner
+    is_summed = all(found.get(difference.operands[0]) is ops.ADD for difference in remainders.values())
+    return found if is_summed else None
+
+
+class _Flows:
+    def __init__(self, loop: Op) -> None:
+        self.loop = loop
+        self.users: defaultdict[Value, list[Op]] = defaultdict(list)
+        self.sources: defaultdict[Value, list[Value]] = defaultdict(list)  # a carried value's first is its initial one
+        self.targets: defaultdict[Value, list[Value]] = defaultdict(list)
+        for op in (loop, *loop.regions[0].walk()):
+            for source, target in handovers(op) if op.regions else ():
+                self.sources[target].append(source)
+                self.targets[source].append(target)
+            for operand in steering_operands(op) if op.regions or op.kind.terminates else op.operands:
+                self.users[operand].append(op)
+
+    def compensation(self, value: Value) -> Op | None:
+        """If the value is what Kahan's sum has lost, as `long_sums.py` writes it: the op `before - total`.
+
+        Each lane may then keep its own.
+        """
+        first, following, *others = self.sources[value]
+        kept = following.op.operands[1].op if following.op and following.op.kind is ops.SELECT else None
+        if others or first is not zero(value.type) or not kept or kept.kind is not ops.ADD:
+            return None
+        difference, term = kept.operands[0].op, kept.operands[1]
+        if not (difference and difference.kind is ops.SUB and (total := difference.operands[1].op)):
+            return None
+        is_its_term = self.users[value] == [term.op] and term.op is not None and term.op.kind is ops.ADD
+        return (
+            difference
+            if is_its_term and total.kind is ops.ADD and total.operands == (difference.operands[0], term)
+            else None
+        )
+
+    def combiner(self, start: Value, ignored: set[Op]) -> OpKind | None:
+        """The one combiner that takes it to the next iteration, if nothing else in the loop sees it on the way."""
+        if not isinstance(start.type, Scalar) or start.type is BOOL:
+            return None
+        chain, pending, tests = {start}, [start], set[Op]()
+        for value in pending:
+            users = [op for op in self.users[value] if op not in ignored]
+            tests.update(op for op in users if op.kind in ops.ORDERINGS)
+            if any(op.regions or not op.kind.is_pure for op in users):
+                return None
+            reached = {*(op.result for op in users if op not in tests), *self.targets[value]} - {*self.loop.results}
+            pending += reached - chain
+            chain |= reached
+        combiners: set[OpKind | None] = set()
+        for value in chain:
+            if self.sources.get(value):
+                combiners.update([] if chain.issuperset(self.sources[value][value is start :]) else [None])
+            else:
+                assert value.op
+                combiners.update(self._step(value.op, chain))
+        is_alone = len(chain.intersection(carried(self.loop))) == 1
+        only_choose = all(self._only_chooses(test, chain) for test in tests)
+        return combiners.pop() if len(combiners) == 1 and is_alone and only_choose else None
+
+    def _only_chooses(self, test: Op, chain: set[Value]) -> bool:
+        """Whether a comparison with the running value decides nothing but the next one."""
+        users = self.users[test.result]
+        return not self.targets[test.result] and all(op.kind is ops.SELECT and op.result in chain for op in users)
+
+    def _step(self, op: Op, chain: set[Value]) -> list[OpKind | None]:
+        """The combiner that the op applies, if it applies one; None among them if it does something else."""
+        positions = [at for at, each in enumerate(op.operands) if each in chain]
+        if op.kind is not ops.SELECT:
+            combiner, allowed = _STEPS.get(op.kind, (None, []))
+            return [combiner if positions in allowed else None]
+        test, chosen = op.operands[0].op, op.operands[1:]
+        if not (test and chain.intersection(test.operands)):
+            return [] if positions == [1, 2] else [None]
+        if len(positions) != 1 or set(test.operands) != set(chosen) or test.kind not in ops.ORDERINGS:
+            return [None]
+        # A NaN must leave the running value as it is, as it does in `max`.
+        takes_greater = (test.operands == chosen) == (test.kind in (ops.GT, ops.GE))
+        return [(ops.MAX if takes_greater else ops.MIN) if positions == [2] else None]

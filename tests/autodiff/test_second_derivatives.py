@@ -47,6 +47,10 @@ typealias View = DiffTensorView<double>;
 [Differentiable] void through(inout DifferentialPair<double> v, double d) { v = diffPair(v.p, d); }
 [Differentiable] [BackwardDerivative(through)] double snap(double v) { return floor(v); }
 [Differentiable] double snapped_cube(double x) { double s = snap(x); return s * s * s; }
+
+[Differentiable] DifferentialPair<double> rise(DifferentialPair<double> v) { return diffPair(exp(v.p), v.d * exp(v.p)); }
+[ForwardDerivative(rise)] double grow(double v) { return exp(v); }
+[Differentiable] double grown(double x) { return x * grow(x); }
 """
 ENTRY_POINTS = """
 wave = { dtypes = ["float64", "bfloat16"], second-derivative = true }
@@ -56,6 +60,7 @@ softmax = { outputs = { y = "x.shape" }, second-derivative = true }
 lookup = { second-derivative = true }
 energy = { outputs = { sums = [3] }, threads = "x.shape[0]", block = 4, second-derivative = true }
 snapped_cube = { second-derivative = true }
+grown = { second-derivative = true }
 """
 
 
@@ -186,3 +191,7 @@ USES_IT = (
 def test_what_has_no_second_derivative_is_refused(source, message):
     with pytest.raises(kbuild.UserError, match=message):
         kbuild.load(source=source, entry_points={"f": {"second-derivative": True}})
+
+
+def test_a_hand_written_forward_derivative_is_differentiated(ops, randn):
+    assert gradgradcheck(ops.grown, randn(5))

@@ -10,17 +10,16 @@ from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.paths import Path, path_of
 from kbuild.compiler.analysis.pointers import base_of, origin_of, tensor_of
 from kbuild.compiler.autodiff.activity import Activity, Graph, carries, spread
+from kbuild.compiler.autodiff.float_bits import floats_from_bits
 from kbuild.compiler.autodiff.gradient_effects import STORES, Memory, memory_of
 from kbuild.compiler.autodiff.prepare import differentiable, is_automatic
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.nodes import Function, Op, SharedVariable, Value, constant
-from kbuild.compiler.ir.types import INT, Derivative, Pointer, Scalar, Tensor, contained_types
+from kbuild.compiler.ir.types import INT, Derivative, Pointer, Tensor, contained_types
 from kbuild.diagnostics import Diagnostic
 
 _DETACH = "or drop the derivative on purpose with `detach(...)`"
 _BY_HAND = f"write a `[BackwardDerivative]` for the function that does this, {_DETACH}"
-# A float's bits are still a float's after these. After a product, they are taken for a hash.
-_BIT_EDITS = (ops.BITCAST, ops.CAST, ops.AND, ops.OR, ops.XOR, ops.SHL, ops.SHR, ops.ADD, ops.SUB, ops.SELECT)
 
 
 class Spill(NamedTuple):
@@ -41,11 +40,13 @@ class LostDerivatives:
         self._varied = activity.varied
         self._passes: Graph = defaultdict(list)  # where each value goes without its derivative
         self._lost: dict[Hashable, Diagnostic] = {}
-        self._bits: set[Value] = set()  # integers that hold those of a varied float
         body = list(activity.prepared.body.walk())
         self._parts = {op.operands: op.result for op in body if op.kind is ops.EXTRACT}
         for op in body:
             self._follow(op)
+        for op in floats_from_bits(activity):
+            why = _lost_in("a float that is made from another's bits", op, f"work on the floats, or {_BY_HAND}")
+            self._lost |= {result: why for result in op.results if carries(result)}
         self._lost = spread(self._lost, activity.flows, self._passes)
         for op in body:
             self._check(op)
@@ -98,16 +99,6 @@ class LostDerivatives:
             memory = memory_of(op.operands[0])
             self._load_from([memory], [*op.results])
             self._drop(op.operands[-1:], [*op.results, *self._stored_into([memory])], _lost_in_memory(op))
-        elif kind in _BIT_EDITS and isinstance(op.result.type, Scalar):
-            self._follow_bits(op)
-
-    def _follow_bits(self, op: Op) -> None:
-        punned = op.kind is ops.BITCAST and op.operands[0] in self._varied
-        if punned or not self._bits.isdisjoint(op.operands):
-            if not carries(op.result):
-                self._bits.add(op.result)
-            elif op.kind is ops.BITCAST:
-                self._lost[op.result] = _lost_in("a float that is made from another's bits", op, _BY_HAND)
 
     def _follow_call(self, op: Op, callee: Function) -> None:
         if calculus.calculus_of(callee).constant:

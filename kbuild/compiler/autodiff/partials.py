@@ -28,19 +28,19 @@ def is_collective(op: Op) -> bool:
 def dependencies(op: Op) -> Iterator[tuple[Value, str]]:
     """Each operand that the result varies with, and the formula."""
     if is_collective(op):
-        return iter([(op.operands[_combined(op)], ops.COMBINER_PARTIALS[op.attribute])])
+        return iter([(op.operands[combined(op)], ops.COMBINER_PARTIALS[op.attribute])])
     return (
         (operand, formula) for operand, formula in zip(op.operands, op.kind.partials, strict=False) if formula != "0"
     )
 
 
-def _combined(op: Op) -> int:
+def combined(op: Op) -> int:
     """The position of the operand that a collective combines."""
     return 0 if op.kind in ops.BLOCK_COLLECTIVES else 1
 
 
 def _named(op: Op) -> dict[str, Value]:
-    operands = op.operands[_combined(op) :] if is_collective(op) else op.operands
+    operands = op.operands[combined(op) :] if is_collective(op) else op.operands
     return dict(zip("xyz", operands, strict=False)) | {"r": op.result}
 
 
@@ -53,7 +53,7 @@ def inputs(op: Op, formula: str) -> list[Value]:
 def across(builder: Builder, kind: OpKind, op: Op, value: Value, primal: Callable[[Value], Value]) -> Value:
     """`value` through the sum of that kind, among the threads of the collective `op`."""
     operands = [
-        value if at == _combined(op) else builder.value(ops.ACTIVE_MASK) if is_active_mask(each) else primal(each)
+        value if at == combined(op) else builder.value(ops.ACTIVE_MASK) if is_active_mask(each) else primal(each)
         for at, each in enumerate(op.operands)
     ]
     return builder.value(kind, *operands, attribute=op.attribute and ops.ADD)

@@ -69,10 +69,13 @@ class Affines:
         if value not in self._known:
             found = self._derive(value)
             if found is None or len(found.terms) > _MAX_TERMS:
-                self._order.setdefault(value, len(self._order))
+                self._rank(value)
                 found = Affine(((value, 1),))
             self._known[value] = found
         return self._known[value]
+
+    def _rank(self, atom: Value) -> int:
+        return self._order.setdefault(atom, len(self._order))
 
     def _derive(self, value: Value) -> Affine | None:
         if isinstance(value, Constant) and value.type in WORDS:
@@ -97,7 +100,7 @@ class Affines:
         for part, factor in parts:
             for atom, coefficient in part.terms:
                 totals[atom] = wrapped(totals.get(atom, 0) + coefficient * factor)
-        terms = tuple((atom, totals[atom]) for atom in sorted(totals, key=self._order.__getitem__) if totals[atom])
+        terms = tuple((atom, totals[atom]) for atom in sorted(totals, key=self._rank) if totals[atom])
         return Affine(terms, wrapped(sum(part.constant * factor for part, factor in parts)))
 
 

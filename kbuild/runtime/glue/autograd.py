@@ -24,6 +24,10 @@ from .registration import Registrar
 
 Tensors = Sequence[torch.Tensor | None]
 _SAVED, _INCOMING, _SOURCE = 1, 2, 3  # kb::host::Route::Origin
+_NO_SECOND = "second derivative: set `second-derivative = true` in its entry point"
+_NO_THIRD = (
+    "third derivative. In place of `torch.autograd.functional.hvp`, which makes three backward passes, use `vhp`"
+)
 
 
 class Autograd:
@@ -56,8 +60,7 @@ class Autograd:
         if not self.has_derivatives:
             return
         primal_name, is_tangent, _ = f"{self.operator.description.namespace}::{name}".partition(TANGENT)
-        cure = "set `second-derivative = true` in its entry point"
-        final = Final(f"{primal_name} has no " + ("third derivative" if is_tangent else f"second derivative: {cure}"))
+        final = Final(f"{primal_name} has no {_NO_THIRD if is_tangent else _NO_SECOND}")
         own = [re.sub(r"\(.*\)", "", type) for type, _ in self.operator.description.arguments]  # nothing is written
 
         def define(

@@ -13,6 +13,7 @@ point's table in the place of a launch runs only in that way, and not under slan
 """
 
 import argparse
+import ctypes
 import importlib
 import statistics
 import sys
@@ -177,6 +178,13 @@ def median_us(step: Step, device: str, repeats: int = 9) -> float:
     return statistics.median(times[2:])
 
 
+def keep_freed_memory() -> None:
+    """Otherwise glibc may hand an output's pages back after each call, and whichever tool meets that seems 8x slower."""
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(trim_threshold, (1 << 31) - 1)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=["check", "time"])
@@ -196,6 +204,8 @@ def main() -> int:
 
     def case_of(name: str, size: int):
         case = make(cases[name], size, options.device, options.strided)
+        # Another folder's cases may describe only raw launches.
+        case.table, case.returns = getattr(case, "table", None), getattr(case, "returns", ("result",))
         if case.table is not None and (not options.operator or "slangtorch" in options.tools):
             parser.error(f"{name} has no raw launch, so it needs --operator and cannot run under slangtorch")
         return case
@@ -224,6 +234,7 @@ def main() -> int:
         return bool(wrong)
 
     size = options.size or (1 << 24 if options.device == "cuda" else 1 << 20)
+    keep_freed_memory()
     rows: dict[str, list[float]] = {}
     print(" " * 20 + "".join(f"{tool:>15}" for tool in options.tools))
     for name in names:

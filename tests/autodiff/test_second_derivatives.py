@@ -48,8 +48,8 @@ typealias View = DiffTensorView<double>;
 [Differentiable] [BackwardDerivative(through)] double snap(double v) { return floor(v); }
 [Differentiable] double snapped_cube(double x) { double s = snap(x); return s * s * s; }
 
-[Differentiable] DifferentialPair<double> rise(DifferentialPair<double> v) { return diffPair(exp(v.p), v.d * exp(v.p)); }
-[ForwardDerivative(rise)] double grow(double v) { return exp(v); }
+[Differentiable] DifferentialPair<double> up(DifferentialPair<double> v) { return diffPair(exp(v.p), v.d * exp(v.p)); }
+[ForwardDerivative(up)] double grow(double v) { return exp(v); }
 [Differentiable] double grown(double x) { return x * grow(x); }
 """
 ENTRY_POINTS = """

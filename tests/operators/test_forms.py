@@ -154,7 +154,7 @@ def test_an_own_backward_fails_only_when_it_is_differentiated(ops, hardware):
     a = torch.ones(3, device=hardware.device, requires_grad=True)
     (gradient,) = torch.autograd.grad(ops.product(a, a).sum(), a, create_graph=True)
     assert gradient.tolist() == [2] * 3
-    with pytest.raises(RuntimeError, match="no second derivative"):
+    with pytest.raises(RuntimeError, match=r"no derivative: mark its kernel \[Differentiable\]"):
         gradient.sum().backward()
 
 

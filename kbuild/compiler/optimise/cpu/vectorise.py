@@ -96,6 +96,9 @@ def vectorise(schedule: Schedule) -> Vectorised:
         remarks.append(
             f"vectorised along each thread's rows, where those have {schedule.shortest_row} elements or more"
         )
+    dense = best.contiguous_dimensions() if segments or best.lowered.size() <= schedule.most_copied else []
+    if segments:  # they pay at any stride, and what is only read is often broadcast
+        dense = [(path, dimension) for path, dimension in dense if form.uses[path].written]
     steps = [(op.attribute.tensor, copy.strides.of(place_of(op).offset)) for copy in copies for op in copy.accesses]
     return Vectorised(
         schedule,
@@ -103,7 +106,7 @@ def vectorise(schedule: Schedule) -> Vectorised:
         [Summed(path, (path, 0) in steps, (path, VARYING) in steps) for path in schedule.summed],
         all_of([form.condition, *filter(None, apart.values())]),
         _may_be_same(apart),
-        best.contiguous_dimensions() if segments or best.lowered.size() <= schedule.most_copied else [],
+        dense,
         segments,
         rows,
         [*(Note(remark, form.kernel.span) for remark in remarks), *best.remarks(form)],

@@ -154,18 +154,14 @@ KB_INLINE float32s from_float8_e4m3fn(uint8s x) {
 
 template <int Distance> constexpr int lane_at_distance(int lane) { return lane ^ Distance; }
 
-template <int Distance = lanes / 2, class V>
-KB_INLINE Element<V> sum_of_lanes(V x) {
-    if constexpr (Distance) return sum_of_lanes<Distance / 2>(x + shuffle<lane_at_distance<Distance>>(x, x));
-    else return x[0];
-}
-
-template <class Combiner, class V>
+// By Add, Min or Max.
+template <class Combiner, int Distance = lanes / 2, class V>
 KB_INLINE Element<V> over_lanes(V x) {
-    if constexpr (is_same<Combiner, Add>) return sum_of_lanes(x);
-    Element<V> total = x[0];
-    for (int lane = 1; lane < lanes; lane++) total = combine<Combiner>(total, Element<V>(x[lane]));
-    return total;
+    if constexpr (Distance) {
+        V other = shuffle<lane_at_distance<Distance>>(x, x);
+        return over_lanes<Combiner, Distance / 2>(is_same<Combiner, Add> ? x + other : is_same<Combiner, Min> ? min(x, other) : max(x, other));
+    }
+    return x[0];
 }
 
 } }  // namespace kb::simd

@@ -80,6 +80,7 @@ KB_INLINE Vector<T> load(const T* base, Run offsets, bools mask) {
         return shuffle<opposite_lane>(loaded, loaded);
     }
     if (KB_LIKELY(offsets.step == 1 && all(mask))) return load_whole<Vector<T>>(base + offsets.first);
+    if (offsets.step == 0 && all(mask)) return splat(base[offsets.first]);
     return load_some(base, offsets.first, offsets.step, mask);
 }
 
@@ -131,7 +132,7 @@ KB_INLINE Vector<T> update(T* base, Run offsets, bools mask, Vector<T> values) {
     if (!adds || !any(mask)) return atomic<Combiner>(true, base, spread(offsets), mask, values);
     values = select(mask, values, Vector<T>{});
     Vector<T> old = splat(base[offsets.first]);
-    base[offsets.first] += sum_of_lanes(values);
+    base[offsets.first] += over_lanes<Add>(values);
     for (int lane = 1; lane < lanes; lane++) old[lane] = old[lane - 1] + values[lane - 1];  // seldom used, and so dropped
     return old;
 }

@@ -86,7 +86,7 @@ struct Sums {
 
     KB_NOINLINE ~Sums() {
         for (uint offset = 0; table && offset < span; offset++)
-            if (T sum = sum_of_lanes(table[offset]); sum != 0) add_one(offset, sum);
+            if (T sum = over_lanes<Add>(table[offset]); sum != 0) add_one(offset, sum);
         __builtin_free(table);
         if (!alone && window) {
             empty_window();
@@ -123,7 +123,7 @@ struct Sums {
         if (!totals) totals = static_cast<Total*>(__builtin_calloc(span, sizeof(Total)));
         for (uint offset = 0; totals && offset < span; offset++) {
             if (!any(ne(table[offset], V{}))) continue;
-            totals[offset] += sum_of_lanes(table[offset]);
+            totals[offset] += over_lanes<Add>(table[offset]);
             table[offset] = V{};
             used++;
         }
@@ -224,7 +224,7 @@ KB_NOINLINE void add(Sums<T>* sums, int32s offsets, bools mask, Vector<T> values
     if (Run adjacent{0, 1}; runs(offsets, mask, adjacent) && sums->covers(adjacent.first))
         return sums->add_adjacent(adjacent.first, mask, values);
     if (Run same{0, 0}; runs(offsets, mask, same))
-        return sums->add_one(same.first, sum_of_lanes(select(mask, values, Vector<T>{})));
+        return sums->add_one(same.first, over_lanes<Add>(select(mask, values, Vector<T>{})));
     if (!sums->covers(offsets, mask)) return sums->add_slowly(offsets, {}, 1, mask, &values);
     T* window = sums->window;
     Listed listed(offsets - int(sums->start));
@@ -240,7 +240,7 @@ KB_INLINE void add(Sums<T>* sums, Run offsets, bools mask, Vector<T> values) {
 
 template <class T>
 KB_NOINLINE void add_total(Sums<T>* sums, uint offset, Vector<T> values) {
-    sums->add_one(offset, sum_of_lanes(values));
+    sums->add_one(offset, over_lanes<Add>(values));
 }
 
 // Some lane must be on.

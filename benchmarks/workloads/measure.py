@@ -179,7 +179,7 @@ def median_us(step: Step, device: str, repeats: int = 9) -> float:
 
 
 def keep_freed_memory() -> None:
-    """Otherwise glibc may hand an output's pages back after each call, and whichever tool meets that seems 8x slower."""
+    """Otherwise glibc may give an output's pages back after each call, and the tool that meets it seems 8x slower."""
     trim_threshold, mmap_threshold = -1, -3
     ctypes.CDLL(None).mallopt(trim_threshold, (1 << 31) - 1)
     ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)

@@ -29,6 +29,8 @@ class Program:
         pick = self.random
         uniform = ["u", "w", "n", *counters, "table[u % 7]", "steady[w % 5]", str(pick.randrange(9))]
         anything = [*uniform, "r", "r", "i", "v", "table[v % 7]", "own[u % 5]", "own[r % 5]", "steady[i % 5]", "x[i]"]
+        rising = pick.choice(["r", "i", "cudaThreadIdx().x", "int(cudaThreadIdx().x - 32)", "int(i - 50)", *counters])
+        anything += [f"uint({rising} {by} {pick.choice(['16', '32', 'int(n + 34)', 'int(u)'])})" for by in "/%"]
         first, second = pick.choices(pick.choice([uniform, anything]), k=2)
         return pick.choice(["{}", "{} + {}", "{} - {}", "{} * 3 + {}", "{} * {}", "({} >> 1) ^ {}"]).format(
             first, second

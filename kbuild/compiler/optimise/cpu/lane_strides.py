@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from kbuild.compiler.indices.affine import Affine, linear_weights, wrapped
-from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value
+from kbuild.compiler.ir import ops, rules
+from kbuild.compiler.ir.nodes import Effect, Function, Op, OpKind, Region, Value
 from kbuild.compiler.ir.types import INT, UINT
 from kbuild.compiler.optimise.row_loops import OVER_TEAM
 from kbuild.compiler.optimise.scalar_accesses import READ, WRITE, place_of
@@ -20,6 +20,8 @@ from kbuild.compiler.optimise.scalar_accesses import READ, WRITE, place_of
 Stride = int | Literal["stepped", "varying"]
 VARYING: Stride = "varying"
 _MAX_COMPARED_DEPTH = 3
+# Of a value whose step is known: what the group's first lane has, or would have if it were on.
+LANE_ZERO = OpKind("lane_zero", rules.Uniform(rules.NUMBERS, 1))
 
 
 class _Where(NamedTuple):
@@ -129,7 +131,7 @@ class LaneStrides:
         kind = op.kind
         if kind is ops.THREAD_INDEX or kind is ops.GLOBAL_INDEX:
             return int(op.attribute == 0)
-        if kind is OVER_TEAM:
+        if kind is OVER_TEAM or kind is LANE_ZERO:
             return 0
         if kind is WRITE or Effect.COOPERATES in kind.effects:
             return VARYING

@@ -15,6 +15,7 @@ from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value, zero
 from kbuild.compiler.ir.types import BOOL, INT, UINT, UINT64, Scalar
+from kbuild.compiler.optimise.cpu.lane_strides import LANE_ZERO
 from kbuild.compiler.optimise.cpu.memory import Memory, stored_type
 from kbuild.compiler.optimise.cpu.native import MASK, PURE, SYNC_POINT, Call, Wave, lanes, pure
 from kbuild.compiler.optimise.cpu.values import Slot
@@ -186,6 +187,8 @@ class Masking:
             self._check(op, mask)
         elif op.kind is ops.VARIABLE:
             self.memory.variable(op)
+        elif op.kind is LANE_ZERO:
+            self.values.define(op.result, self.values.first(op.operands[0]))
         elif op.kind is OVER_TEAM:
             call = Call("over_lanes", op.result.type, (op.attribute,))
             self.values.define(op.result, self.builder.value(PURE, self.values.vector(op.operands[0]), attribute=call))

@@ -122,7 +122,9 @@ class Memory:
         builder, first, type, parts = self.builder, row[0], row[0].attribute.type, columns(row)
         self._prefetch_rows(first, len(parts))
         distances = [builder.sub(self._constant(same[0]), self._constant(first)) for same in parts[1:]]
-        place = self._offset_vector(first), pure(builder, "columns", native("Columns"), *distances), mask
+        is_packed = first.kind is READ and self.strides.of(place_of(first).offset) == len(parts)
+        offsets = self._offsets(first) if is_packed else self._offset_vector(first)
+        place = offsets, pure(builder, "columns", native("Columns"), *distances), mask
         if first.kind is READ:
             call = Call("load_rows", native(f"Rows<{lanes(type)}>"), (len(parts),), "cpu/simd_rows.h")
             (loaded,) = self._call(READING, call, self._base(first, stored_type(type)), *place)

@@ -27,6 +27,7 @@ from kbuild.compiler.optimise.cpu.lane_strides import VARYING, LaneStrides
 from kbuild.compiler.optimise.cpu.masking import Masking
 from kbuild.compiler.optimise.cpu.memory import Memory
 from kbuild.compiler.optimise.cpu.native import NotVectorised, lanes, native
+from kbuild.compiler.optimise.cpu.quotients import with_shared_quotients
 from kbuild.compiler.optimise.cpu.rows import Rows
 from kbuild.compiler.optimise.cpu.scalarise import Scalarise
 from kbuild.compiler.optimise.cpu.schedule import Schedule
@@ -78,12 +79,12 @@ def vectorise(schedule: Schedule) -> Vectorised:
     """Raises NotVectorised."""
     form = schedule.form
     swapped = form.rewritten(_Swapped(form.kernel, schedule.axis).run()) if schedule.axis else form
-    copies = [_Copy(schedule, swapped)]
     remarks = [f"vectorised across threads along {'xyz'[schedule.axis]}"]
     remarks += ["each iteration of its strided loop runs as a thread"] if form.facts.threads else []
     segments = in_segments(swapped.facts, schedule.shortest_segment) if schedule.shortest_segment else None
+    copies = [_Copy(schedule, swapped, shares_quotients=not segments)]
     if segments:
-        copies.append(_Copy(schedule, swapped.rewritten(segments.kernel)))
+        copies.append(_Copy(schedule, swapped.rewritten(segments.kernel), shares_quotients=False))
         segments = segments._replace(kernel=copies[-1].function)
         remarks.append("a flat index is divided once for each row, where rows are long")
     apart = _apart(schedule, [pair for copy in copies for pair in copy.rows.reordered], bool(form.facts.threads))
@@ -145,13 +146,15 @@ class _Swapped(Rewriter):
 class _Copy:
     """The vector code for one form of the kernel, whose lanes lie along x."""
 
-    def __init__(self, schedule: Schedule, form: Form) -> None:
+    def __init__(self, schedule: Schedule, form: Form, shares_quotients: bool = True) -> None:
         kernel = form.kernel
         if any(op.kind is ops.FOR for op in kernel.body.walk()):
             kernel = open_counted_loops(_in_own_runs(form), lambda loop: True)
         self.lowered = _swept(LowerForVectors(_swept(Scalarise(kernel, {})), form.private, schedule.summed))
-        self.accesses = list(filter(is_access, self.lowered.body.walk()))
         self.strides = LaneStrides(self.lowered)
+        if shares_quotients:
+            self.lowered, self.strides = with_shared_quotients(self.lowered, self.strides)
+        self.accesses = list(filter(is_access, self.lowered.body.walk()))
         self._reject_large_variables()
         self.rows = Rows(self.lowered, self.strides)
         self.function = self._in_lanes(schedule)

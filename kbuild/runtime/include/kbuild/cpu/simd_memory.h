@@ -51,7 +51,10 @@ KB_NOINLINE void scatter(T* base, int32s offsets, bools mask, Vector<T> values) 
     Listed listed(offsets);
     T given[lanes];
     store_whole(given, values);
-    each_active(mask, [&](int lane) { base[listed.offsets[lane]] = given[lane]; });
+    auto one = [&](int lane) { base[listed.offsets[lane]] = given[lane]; };
+    if (!all(mask)) return each_active(mask, one);
+    KB_UNROLL
+    for (int lane = 0; lane < lanes; lane++) one(lane);
 }
 
 template <class T>

@@ -119,6 +119,20 @@ KB_NOINLINE Rows<Vector<T>> load_rows(const T* base, int32s offsets, Columns col
     return result;
 }
 
+// Rows that the compiler knows to lie end to end, as a tile's do. A call would spill the registers of the loop that reads it.
+template <int Count, class T>
+KB_INLINE Rows<Vector<T>> load_rows(const T* base, Run offsets, Columns columns, bools mask) {
+    if constexpr (sizeof(T) == 4) {
+        if (KB_LIKELY(columns.adjacent() && all(mask))) {
+            const T* first = base + offsets.first;
+            constexpr int at[] = {0, 0, 0, 0, 4 * Count, 0, 0, 0, 8 * Count, 0, 0, 0, 12 * Count};
+            return transposed(load_every_fourth_row<Count>(first, at), load_every_fourth_row<Count>(first + Count, at),
+                              load_every_fourth_row<Count>(first + 2 * Count, at), load_every_fourth_row<Count>(first + 3 * Count, at));
+        }
+    }
+    return load_rows<Count>(base, spread(offsets), columns, mask);
+}
+
 // Calls body(offset, the address of the row's values) for each lane that is on.
 template <class V, class Body>
 KB_INLINE void each_row(int32s offsets, bools mask, V a, V b, V c, V d, Body body) {

@@ -6,6 +6,8 @@ threads whose elements differ there also differ in the accesses that are written
 
 from __future__ import annotations
 
+from bisect import bisect
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache, cached_property
 
@@ -66,16 +68,24 @@ class Privacy:
         )
 
     def _are_alike(self, every: list[TensorSite]) -> bool:
-        """Whether each access stays within the footprint of a store, and those stores differ only in address."""
+        """Whether each access stays within the footprint of a store, and no two threads share an element of those."""
         footprints = [self.footprint(each) for each in every]
         widest = [one for one in footprints[1:] if all(not other.covers(one) or other == one for other in footprints)]
         loops = {loop for each in every for loop in each.site.loops if self.synchronises(loop)}
+        are_components = len({one.conditions for one in widest}) == 1 and self._differ_by_constants(every)
         return (
             all(any(one.covers(other) for one in widest) for other in footprints)
-            and len({one.conditions for one in widest}) == 1
-            and self._differ_by_constants(every)
+            and (are_components or any(each.issuperset(widest) for each in self._between_barriers(every[1:])))
             and all(self._keeps_its_elements(loop, every) for loop in loops)
         )
+
+    def _between_barriers(self, stores: list[TensorSite]) -> list[set[Footprint]]:
+        """The footprints that are stored to with no barrier between, and so by one thread to an element."""
+        stretches: defaultdict[int, set[Footprint]] = defaultdict(set)
+        for store in stores:
+            first, last = (bisect(self.barriers, each) for each in self.overwrites.extent(store.site))
+            stretches[first].update([self.footprint(store)] if first == last else [])
+        return list(stretches.values())
 
     def _differ_by_constants(self, every: list[TensorSite]) -> bool:
         """Whether each subscript is written alike in all, or is a constant in all, as a vector's component is."""

@@ -132,6 +132,16 @@ CASE(a_softmax_in_three_passes)
     for (int j = N - 3; j >= 0; j--) y[j] /= sum;
 }
 
+CASE(a_softmax_with_two_elements_a_thread)
+{
+    double sum = 0;
+    for (int j = 2 * T; j < N - 2; j += 2 * cudaBlockDim().x)
+        for (int k = 0; k < 2; k++) { y[j + k] = exp(x[j + k]); sum += y[j + k]; }
+    sum = BlockSum(sum);
+    for (int j = 2 * T; j < N - 2; j += 2 * cudaBlockDim().x)
+        for (int k = 0; k < 2; k++) y[j + k] /= sum;
+}
+
 CASE(a_running_sum_that_is_then_scaled)
 {
     if (T > 0) return;

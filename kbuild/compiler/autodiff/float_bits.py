@@ -17,20 +17,8 @@ from kbuild.compiler.ir.nodes import Op, Value
 from kbuild.compiler.ir.types import Pointer, Scalar
 
 # A float's bits are still a float's after these. After a product, they are taken for a hash.
-_EDITS = (
-    ops.BITCAST,
-    ops.CAST,
-    ops.AND,
-    ops.OR,
-    ops.XOR,
-    ops.NOT,
-    ops.SHL,
-    ops.SHR,
-    ops.ADD,
-    ops.SUB,
-    ops.MIN,
-    ops.MAX,
-)
+_EDITS = (ops.BITCAST, ops.CAST, ops.AND, ops.OR, ops.XOR, ops.NOT, ops.SHL, ops.SHR, ops.ADD, ops.SUB)
+_CHOICES = (ops.MIN, ops.MAX, ops.SELECT, ops.MAKE)
 
 
 def floats_from_bits(activity: Activity) -> list[Op]:
@@ -99,5 +87,5 @@ class _Bits:
             yield operands[0], op.result
         elif partials.is_collective(op):
             yield operands[partials.combined(op)], op.result
-        elif kind in (*_EDITS, ops.SELECT, ops.MAKE) or self._is_plain_call(op):
+        elif kind in (*_EDITS, *_CHOICES) or self._is_plain_call(op):
             yield from ((operand, result) for operand in operands for result in op.results)

@@ -25,6 +25,7 @@ _PROJECTIONS = 4  # of the tangents, where the reference cannot give them
 # How an operator or an autograd.Function says that it has no such derivative.
 _NO_GRADIENT = re.compile(r"` requires grad, but ")
 _NO_TANGENT = re.compile(r"` has a tangent, but |\.fwd cannot run on |implement the jvp|forward AD")
+_NO_SECOND_DERIVATIVE = re.compile(r"derivative for .* is not implemented|differentiate twice|has no second derivative")
 
 
 def check(
@@ -42,8 +43,9 @@ def check(
     """Raises AssertionError unless `function` agrees with `reference`, which takes the same arguments and keywords.
 
     On each device, this compares the results and whatever is changed in place. Then it compares the gradients, also
-    with each input frozen and with each output unused, and the tangents. Last it runs `torch.library.opcheck` on each
-    entry point that was called. Each call gets its own copies of the tensors.
+    with each input frozen and with each output unused, the tangents, and an entry point's second derivatives if it
+    asks for them. Last it runs `torch.library.opcheck` on each entry point that was called. Each call gets its own
+    copies of the tensors.
     """
     case = _Case(function, reference, arguments, keywords)
     chosen = case.devices() if devices is None else devices
@@ -59,6 +61,8 @@ def check(
             if sources:
                 results = trial.compare_gradients(sources)
                 trial.compare_tangents(sources, results)
+                if case.operator and case.operator.autograd.backward_rules():
+                    trial.compare_second_derivatives(sources)
             if opcheck:
                 trial.run_opcheck(sources)
 
@@ -237,6 +241,22 @@ class _Trial:
                 self.compare(subject, ours[place], theirs[place], _GRADIENT_TOLERANCE)
         return _differentiable(actual)
 
+    def compare_second_derivatives(self, sources: list[int]) -> None:
+        """Compares the gradients of a backward pass, unless the reference says that it has none."""
+        with torch.enable_grad():
+            seeds = self.seeds(self.ours(self.copies(sources)))
+        directions = {at: self.random_like(self.case.leaves[place]) for at, place in enumerate(sources)}
+
+        def backward(side: Callable[[list[Any]], list[Any]], leaves: list[Any]) -> list[Any]:
+            return list(map(_pull_back(side(leaves), seeds, leaves, sources, create_graph=True).get, sources))
+
+        ours = self.gradients(partial(backward, self.ours), sources, directions)
+        with _unless(_NO_SECOND_DERIVATIVE):
+            theirs = self.gradients(partial(backward, self.theirs), sources, directions)
+            for place in sources:
+                subject = f"second derivative in `{self.case.names[place]}`"
+                self.compare(subject, ours[place], theirs[place], _GRADIENT_TOLERANCE)
+
     # Forward mode.
 
     def compare_tangents(self, sources: list[int], results: list[int]) -> None:
@@ -384,13 +404,17 @@ def _differentiable(outputs: list[Any]) -> list[int]:
     return [place for place, output in enumerate(outputs) if torch.is_tensor(output) and output.requires_grad]
 
 
-def _pull_back(outputs: list[Any], seeds: Tensors, leaves: list[Any], sources: list[int]) -> Tensors:
+def _pull_back(
+    outputs: list[Any], seeds: Tensors, leaves: list[Any], sources: list[int], create_graph: bool = False
+) -> Tensors:
     """The gradients of the sources that the seeds reach."""
     live = [place for place in _differentiable(outputs) if place in seeds]
     if not (live and sources):
         return {}
     inputs, incoming = [leaves[place] for place in sources], [seeds[place].clone() for place in live]
-    found = torch.autograd.grad([outputs[place] for place in live], inputs, incoming, allow_unused=True)
+    found = torch.autograd.grad(
+        [outputs[place] for place in live], inputs, incoming, create_graph=create_graph, allow_unused=True
+    )
     return {place: gradient for place, gradient in zip(sources, found, strict=True) if gradient is not None}
 
 

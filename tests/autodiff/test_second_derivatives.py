@@ -9,6 +9,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kbuild
+import kbuild.testing
 
 SOURCE = """
 [Differentiable] T wave<T : __BuiltinFloatingPointType>(T x, T scale, uniform float shift = 0.5)
@@ -195,3 +196,14 @@ def test_what_has_no_second_derivative_is_refused(source, message):
 
 def test_a_hand_written_forward_derivative_is_differentiated(ops, randn):
     assert gradgradcheck(ops.grown, randn(5))
+
+
+def test_check_compares_second_derivatives(ops, randn):
+    def right_only_once(x):
+        point = x.detach()
+        return point * point.exp() + (x - point) * (1 + point) * point.exp()
+
+    x = randn(5)
+    kbuild.testing.check(ops.grown, lambda x: x * x.exp(), x, devices=[x.device], opcheck=False)
+    with pytest.raises(AssertionError, match="second derivative in `x`"):
+        kbuild.testing.check(ops.grown, right_only_once, x, devices=[x.device], opcheck=False)

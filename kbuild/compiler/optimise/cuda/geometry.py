@@ -15,10 +15,10 @@ from itertools import product
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies, axis
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.collectives import WARP
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value, constant
 from kbuild.compiler.ir.types import UINT
 from kbuild.compiler.optimise.cuda.coarsen import Jam, Lane, guards
-from kbuild.compiler.optimise.cuda.gpu_ops import WARP
 from kbuild.compiler.optimise.cuda.schedule import WARPS, Tiling
 
 

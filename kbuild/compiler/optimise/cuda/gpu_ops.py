@@ -9,8 +9,6 @@ from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Effect, OpKind, Value
 from kbuild.compiler.ir.types import VOID, Type
 
-WARP = 32
-
 
 class Helper(NamedTuple):
     """A call to `kb::name<arguments>` of one of the runtime's headers for CUDA."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.indices.launch import AXES
-from kbuild.compiler.optimise.cuda.gpu_ops import WARP
+from kbuild.compiler.ir.collectives import WARP
 from kbuild.compiler.optimise.cuda.layouts import Layout
 from kbuild.compiler.optimise.cuda.replicas import Sharing
 from kbuild.compiler.optimise.form import Form

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.uniformity import axis
 from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.collectives import WARP
 from kbuild.compiler.ir.nodes import Function
 from kbuild.compiler.optimise.cuda.accesses import LowerForCuda
 from kbuild.compiler.optimise.cuda.bundles import Bundle
 from kbuild.compiler.optimise.cuda.combine import Combine, uniformity_of
 from kbuild.compiler.optimise.cuda.geometry import in_blocks, tiled
-from kbuild.compiler.optimise.cuda.gpu_ops import WARP
 from kbuild.compiler.optimise.cuda.padding import with_padded_records
 from kbuild.compiler.optimise.cuda.prefetch import Prefetch
 from kbuild.compiler.optimise.cuda.replicas import Sharing

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from kbuild.compiler.indices.ranges import MAX_BLOCK
 from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.collectives import WARP
 from kbuild.compiler.ir.nodes import ConstantAggregate, Function, Op, SharedVariable
 from kbuild.compiler.ir.types import Type
 from kbuild.compiler.lowering.program import DeviceProgram, Kernel
-from kbuild.compiler.optimise.cuda.gpu_ops import WARP, Helper
+from kbuild.compiler.optimise.cuda.gpu_ops import Helper
 from kbuild.compiler.optimise.cuda.schedule import WARPS
 from kbuild.compiler.optimise.cuda.shared_memory import shared_alignment
 from kbuild.compiler.passes.device_ops import CHECK_INDEX

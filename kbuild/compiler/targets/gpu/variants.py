@@ -6,7 +6,7 @@ from kbuild.compiler.analysis.access import tensors_among
 from kbuild.compiler.indices.launch import AXES, MAX_THREADS
 from kbuild.compiler.indices.terms import TRUE
 from kbuild.compiler.ir import types
-from kbuild.compiler.optimise.cuda.gpu_ops import WARP
+from kbuild.compiler.ir.collectives import WARP
 from kbuild.compiler.optimise.cuda.layouts import Layout
 from kbuild.compiler.optimise.cuda.replicas import Sharing
 from kbuild.compiler.optimise.cuda.variants import Variant

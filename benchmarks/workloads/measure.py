@@ -210,12 +210,15 @@ def main() -> int:
             parser.error(f"{name} has no raw launch, so it needs --operator and cannot run under slangtorch")
         return case
 
+    def source_of(name: str) -> Path:
+        return folder / f"{name.partition(':')[0]}.slang"  # what follows a colon tells one source's cases apart
+
     def kernel(tool: str, name: str):
-        return getattr(load(tool, folder / f"{name}.slang", options.fast_math), name)
+        return getattr(load(tool, source_of(name), options.fast_math), source_of(name).stem)
 
     def operator(tool: str, name: str, case):
         if tool == "kbuild":
-            return entry_point(folder / f"{name}.slang", case, options.fast_math)
+            return entry_point(source_of(name), case, options.fast_math)
         return hand_written(kernel(tool, name), case)
 
     if options.job == "check":
@@ -227,7 +230,7 @@ def main() -> int:
                     found = worst_operator_error(operator(tool, name, case), case)
                 else:
                     found = worst_error(kernel(tool, name), case)
-                print(f"{tool:12}{name:20}{found:.1e}", flush=True)
+                print(f"{tool:12}{name:26}{found:.1e}", flush=True)
                 if found > max(TOLERANCES.get(v.dtype, 2e-4) for v in case.args.values() if torch.is_tensor(v)):
                     wrong.append(f"{tool}:{name}")
         print(f"wrong: {', '.join(wrong)}" if wrong else f"all {len(names)} workloads right")
@@ -236,11 +239,12 @@ def main() -> int:
     size = options.size or (1 << 24 if options.device == "cuda" else 1 << 20)
     keep_freed_memory()
     rows: dict[str, list[float]] = {}
-    print(" " * 20 + "".join(f"{tool:>15}" for tool in options.tools))
+    print(" " * 26 + "".join(f"{tool:>15}" for tool in options.tools))
     for name in names:
         case, found = case_of(name, size), {}
         for tool in options.tools:
             if tool.startswith("torch"):
+                torch.compiler.reset()  # or a second size of one reference would be compiled for dynamic shapes
                 steps = torch_steps(torch.compile(case.reference) if "." in tool else case.reference, case)
             elif options.operator:
                 steps = torch_steps(operator(tool, name, case), case)
@@ -249,10 +253,10 @@ def main() -> int:
             for suffix, step in steps.items():
                 found.setdefault(name + suffix, []).append(median_us(step, options.device))
         for label, times in found.items():
-            print(f"{label:20}" + "".join(f"{t:15.1f}" for t in times), flush=True)
+            print(f"{label:26}" + "".join(f"{t:15.1f}" for t in times), flush=True)
         rows |= found
     means = [statistics.geometric_mean(r[i] / r[0] for r in rows.values()) for i in range(len(options.tools))]
-    print(f"{'over the first':20}" + "".join(f"{m:15.2f}" for m in means))
+    print(f"{'over the first':26}" + "".join(f"{m:15.2f}" for m in means))
     return 0
 
 

@@ -63,6 +63,7 @@ DEVICE_PASSES = {
     "cuda": (
         *_FOR_ANY_DEVICE,
         cuda.limit_shared_memory,
+        cuda.choose_row_schedules,
         cuda.count_strided_loops,
         cuda.reconverge_loops,
         cuda.choose_schedules,

@@ -90,6 +90,7 @@ inline void cvt_rn_f16_f64(unsigned short& to, double from) { to = to_half(from)
 inline void cvt_rn_bf16_f32(unsigned short& to, float from) { to = to_bfloat16(from); }
 inline void cvt_rn_satfinite_e4m3x2_f32(unsigned short& to, float from) { to = to_e4m3(from) * 0x101; }
 inline void cvt_f32_f16(float& to, unsigned short from) { to = from_half(from); }
+inline void rcp_approx_ftz_f32(float& to, float from) { to = 1 / from; }
 inline void cp_async_wait_all() {}
 inline void cp_async_ca_shared_global(unsigned, Bits from) { check_prefetch(from, 4); }
 

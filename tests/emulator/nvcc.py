@@ -18,7 +18,7 @@ FLAGS += ["-fno-exceptions", "-fno-threadsafe-statics", "-fno-gnu-unique", "-fno
 FLAGS += ["-fno-semantic-interposition", "-fvisibility-inlines-hidden", "-fno-plt", "-pipe"]
 
 PTX = re.compile(r'\basm(?: volatile)?\("([\w.]+)([^"]*)"(.*)\);')
-SHARED = re.compile(r"(extern )?__shared__ (?:__attribute__\(\(aligned\((\d+)\)\)\) )?(.+) (\w+)(\[\w*\])?;")
+SHARED = re.compile(r"(extern )?__shared__ (?:__attribute__\(\(aligned\((\d+)\)\)\) )?(.+) (\w+)(\[[^]]*\])?;")
 KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\((\d+)[^)]*\) )?(\w+)")
 
 

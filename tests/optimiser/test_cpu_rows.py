@@ -1,80 +1,15 @@
 """Loops over a thread's own row give the same results with the lanes along the row as one element at a time."""
 
 import os
-import random
 
 import pytest
 import torch
 from optimiser.cpu_harness import VECTORS, Forms, fenced, from_slang, needs_vectors
+from optimiser.random_rows import random_kernel
 
 pytestmark = needs_vectors
 # For a longer search, set KBUILD_RANDOM_KERNELS to a number of batches.
 BATCHES, BATCH = range(int(os.environ.get("KBUILD_RANDOM_KERNELS", "1"))), 8
-
-# Integers make every grouping exact. {j} is the counter or its mirror image, and {v} a value.
-SHAREABLE = [
-    "s += {v};",
-    "s -= {v}; s += x[i, {j}];",
-    "if ({v} % 3 == 0) s += {v};",
-    "top = max(top, {v});",
-    "{{ int v = {v}; if (v > top) top = v; }}",
-    "{{ int v = {v}; low = v < low ? v : low; }}",
-    "y[i, {j}] = {v};",
-    "y[i, {j}] += {v};",
-    "if ({v} % 2 == 0) y[i, {j}] = {v};",
-    "InterlockedAdd(sums[uint({v}) % 7], {v});",
-    "if ({v} % 5 == 0) continue;",
-    "for (int k = 0; k < 3; k++) s += k * {v};",
-]
-ORDERED = [
-    "s += {v}; y[i, {j}] = s;",
-    "s = s * 3 + {v};",
-    "s = {v};",
-    "s += top; top = max(top, {v});",
-    "if ({v} > top) {{ top = x[i, {j}]; low = j; }}",
-    "y[i, {j}] = y[i, max(int({j}) - 1, 0)] + 1;",
-    "y[i, {j} / 2] += {v};",
-    "totals[i, 0] = totals[i, 0] * 3 + {v};",
-    "own[uint({v}) % 4] += 1;",
-    "if ({v} % 31 == 0) break;",
-    "if ({v} % 37 == 0) return;",
-]
-BETWEEN = [
-    "u = s ^ top;",
-    "u += y[i, n - 1] + y[i, 0];",
-    "totals[i, 1] += s;",
-    "InterlockedAdd(sums[i % 7], s + 1);",
-    "if (s % 5 == 0) return;",
-    "own[uint(s) % 4] = low;",
-]
-
-
-def random_kernel(seed):
-    pick = random.Random(seed)
-
-    def statement(pool):
-        j = pick.choice(["j", "j", "j", "(n - 1 - j)"])
-        value = pick.choice(
-            [f"x[i, {j}]", f"(x[i, {j}] * u + int(j))", f"(x[i, {j}] - table[j])", "(x[i, j] ^ own[1])"]
-        )
-        return pick.choice(pool).format(j=j, v=value)
-
-    def loop():
-        body = [statement(SHAREABLE) for _ in range(pick.randint(1, 3))]
-        body.insert(pick.randrange(2), statement(ORDERED) if pick.random() < 0.25 else "")
-        head = f"for ({pick.choice(['int', 'uint'])} j = {pick.choice('0002')}; j < n; j++)"
-        return f"{pick.choice(['', '', 'if (i % 3 > 0)', 'for (int t = 0; t < 2; t++)'])} {head} {{ {' '.join(body)} }}"
-
-    return f"""[AutoPyBindCUDA] [CUDAKernel]
-void k{seed}(TensorView<int> x, TensorView<int> table, TensorView<int> y, TensorView<int> totals, TensorView<int> sums)
-{{
-    uint i = cudaBlockIdx().x * cudaBlockDim().x + cudaThreadIdx().x;
-    if (i >= x.size(0)) return;
-    int n = x.size(1), u = i, s = 5, top = 3, low = 900, own[4] = {{ 1, 2, 3, 4 }};
-    {" ".join(f"{loop()} {pick.choice(BETWEEN)}" for _ in range(pick.randint(1, 2)))}
-    totals[i, 0] += s + u; totals[i, 1] += top; totals[i, 2] = low; totals[i, 3] = own[i % 4];
-}}
-"""
 
 
 def forms_of(text, folder):

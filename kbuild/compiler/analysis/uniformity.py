@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from enum import IntFlag
 from functools import reduce
 from itertools import takewhile
@@ -26,8 +26,9 @@ class Varies(IntFlag):
     Z = 4
     BLOCK = 8
     TIME = 16  # in one thread; or it comes from memory or a branch
+    SLOT = 32  # between the user's threads that one thread runs
     THREAD = X | Y | Z
-    ALWAYS = THREAD | BLOCK | TIME
+    ALWAYS = THREAD | BLOCK | TIME | SLOT
 
 
 def axis(number: int) -> Varies:
@@ -38,10 +39,18 @@ class Uniformity:
     """`is_uniform` tells whether a reading op gives the same to all threads that give it the same operands.
 
     `varying` has those of the function's parameters that may differ between threads, as a kernel's do not.
+    `known` has the answer for some kinds of op, whatever their operands.
     """
 
-    def __init__(self, function: Function, is_uniform: Callable[[Op], bool], varying: Iterable[Value] = ()) -> None:
+    def __init__(
+        self,
+        function: Function,
+        is_uniform: Callable[[Op], bool],
+        varying: Iterable[Value] = (),
+        known: Mapping[OpKind, Varies] | None = None,
+    ) -> None:
         self._is_uniform = is_uniform
+        self._known = {ops.BLOCK_INDEX: Varies.BLOCK, ops.BLOCK_REDUCE: Varies.BLOCK | Varies.TIME, **(known or {})}
         self._values = dict.fromkeys(varying, _ALWAYS)  # a variable's address stands for its contents
         self._reached: dict[Op, int] = {}
         self._paths: dict[Op, int] = {}
@@ -124,12 +133,10 @@ class Uniformity:
         kind, varies = op.kind, self._of(op.operands)
         if kind in (ops.THREAD_INDEX, ops.GLOBAL_INDEX):
             varies = axis(op.attribute) | (Varies.BLOCK if kind is ops.GLOBAL_INDEX else 0)
-        elif kind is ops.BLOCK_INDEX:
-            varies = Varies.BLOCK
+        elif kind in self._known:
+            varies = self._known[kind]
         elif kind is ops.WHOLE_WARP:
             varies = varies & ~Varies.X | _TIME
-        elif kind is ops.BLOCK_REDUCE:
-            varies = Varies.BLOCK | Varies.TIME
         elif not kind.is_pure:
             own = kind is ops.VARIABLE or (kind is ops.LOAD and origin_of(op.operands[0]) is ops.VARIABLE)
             varies = varies | _TIME if own or self._is_uniform(op) else _ALWAYS

@@ -20,12 +20,24 @@ _MAX_DEPTH = 1024
 _STACK_BYTES = 16 << 10
 _LARGE_STATE_DEPTH = 8  # runs no iteration of 100,000 more than 12 times
 _LARGE_STACK_BYTES = 128 << 10
+_STRETCHES = 16  # the depth of a stack of them
+_MAX_STATE_IN_STRETCHES = 128  # bytes
+
+Step = Callable[[Value], None]  # adds the code for one iteration, given its number
+
+
+def suits_stretches(state: list[Value]) -> bool:
+    return _size(state) <= _MAX_STATE_IN_STRETCHES
+
+
+def _size(state: list[Value]) -> int:
+    return max(sum(types.layout(pointee(variable)).size for variable in state), 1)
 
 
 def stack_depth(count: Value, state: list[Value], hints: ops.Loop) -> int:
-    hinted = max((hints.max_iterations or 0) + 1, _DEPTH)
+    hinted = max(hints.max_iterations or 0, _DEPTH)
     wanted = min(int(count.number) if isinstance(count, Constant) else hinted, _MAX_DEPTH)
-    size = max(sum(types.layout(pointee(variable)).size for variable in state), 1)
+    size = _size(state)
     affordable = max(_STACK_BYTES // size, min(_LARGE_STACK_BYTES // size, _LARGE_STATE_DEPTH), 2)
     return max(min(wanted, affordable), 1)
 
@@ -42,68 +54,114 @@ class SharedState(NamedTuple):
     copy: Callable[[Value, Value], None]  # from the first to the second
 
 
-def reverse_with_stack(
-    builder: Builder,
-    count: Value,
-    state: list[Value],
-    shared: SharedState,
-    depth: int,
-    advance: Callable[[Value], None],
-    reverse: Callable[[Value], None],
+def reverse_in_stretches(
+    builder: Builder, count: Value, state: list[Value], length: int, advance: Step, reverse: Step
 ) -> None:
-    """Adds the code that reverses `count` iterations, as outlined below.
+    """Records the states of `length` iterations at a time, in a plain loop. Only each stretch's first is on the stack.
 
-    `state` is the loop's variables. `advance` and `reverse` each add the code for one iteration, given its number.
+    Stretches are counted from the end. `advance` is called twice.
+    """
+    is_one = isinstance(count, Constant) and count.number <= length
+    length = length if is_one else 1 << length.bit_length() - 1
+    histories = [
+        builder.variable(types.array(pointee(each), length), f"{each.name or 'state'}_history") for each in state
+    ]
 
-    push(0)
-    for wanted in reversed(range(count)):
+    def place(history: Value, done: Value) -> Value:
+        return builder.member(history, builder.mod(builder.cast(done, UINT), length))
+
+    def run(end: Value, is_recorded: bool) -> None:
+        """The stretch that ends there. The clamps show that no subscript needs a check."""
+        start = builder.sub(builder.arithmetic(ops.MAX, end, length), length)
+        with builder.counting(builder.arithmetic(ops.MIN, end, count), "iteration", start) as iteration:
+            for variable, history in zip(state, histories, strict=True) if is_recorded else ():
+                builder.store(place(history, builder.sub(builder.sub(count, 1), iteration)), builder.load(variable))
+            advance(iteration)
+
+    def skip(stretch: Value) -> None:
+        first_length = builder.add(builder.mod(builder.sub(count, 1), length), 1)
+        run(builder.add(builder.mul(stretch, length), first_length), False)
+
+    stack = None if is_one else _Stack(builder, count.type, state, SharedState((), builder.store), _STRETCHES)
+    if is_one:
+        run(count, True)
+    with builder.counting(count, "done") as done:
+        wanted = builder.named(builder.sub(builder.sub(count, 1), done), "wanted")
+        if stack:
+            with builder.when(builder.eq(builder.mod(done, length), 0)):
+                stack.restore(builder.div(wanted, length), skip)
+                run(builder.add(wanted, 1), True)
+        for variable, history in zip(state, histories, strict=True):
+            builder.store(variable, builder.load(place(history, done)))
+        reverse(wanted)
+
+
+def reverse_with_stack(
+    builder: Builder, count: Value, state: list[Value], shared: SharedState, depth: int, advance: Step, reverse: Step
+) -> None:
+    """Adds the code that reverses `count` iterations. `state` is the loop's variables."""
+    stack = _Stack(builder, count.type, state, shared, depth)
+    with builder.counting(count, "done") as done:
+        wanted = builder.named(builder.sub(builder.sub(count, 1), done), "wanted")
+        stack.restore(wanted, advance)
+        reverse(wanted)
+
+
+class _Stack:
+    """It starts with the present state, as that of step zero."""
+
+    def __init__(self, builder: Builder, type: Type, state: list[Value], shared: SharedState, depth: int) -> None:
+        self.builder, self.shared, self.depth = builder, shared, depth
+        self.index = builder.variable(type, "iteration", zero(type))
+        self.stacks = {
+            each: builder.variable(types.array(pointee(each), depth), f"{each.name or 'state'}_stack")
+            for each in (self.index, *state)
+        }
+        self.top = builder.variable(type, "top", zero(type))
+        self._push()
+
+    def _top_of(self, stack: Value) -> Value:
+        """The clamp changes nothing, but shows that the subscript needs no check."""
+        builder = self.builder
+        top = builder.cast(builder.load(self.top), UINT)
+        return builder.member(stack, builder.arithmetic(ops.MIN, top, self.depth - 1))
+
+    def _push(self) -> None:
+        for variable, stack in self.stacks.items():
+            self.builder.store(self._top_of(stack), self.builder.load(variable))
+
+    def _next_mark(self, wanted: Value) -> Value:
+        builder, at = self.builder, self.builder.load(self.index)
+        distance, free = builder.sub(wanted, at), builder.sub(self.depth - 1, builder.load(self.top))
+        return builder.add(at, *builder.call(_stride(wanted.type), distance, free))
+
+    def restore(self, wanted: Value, advance: Step) -> None:
+        """Adds the code that brings back a step's state. It must be asked for each step in turn, from the last.
+
         index, state = the top of the stack
+        if the top is `wanted`: pop
         while index < wanted:
             advance
             if index == mark: push(index), and choose the next mark
-        if the top is `wanted`: pop
-        reverse the iteration
-    """
-    index = builder.variable(count.type, "iteration")
-    saved = [index, *state]
-    stacks = [builder.variable(types.array(pointee(each), depth), f"{each.name or 'state'}_stack") for each in saved]
-    top = builder.variable(count.type, "top", zero(count.type))
-
-    # The two clamps below change nothing, but show that no subscript needs a check.
-    def top_of(stack: Value) -> Value:
-        return builder.member(stack, builder.arithmetic(ops.MIN, builder.cast(builder.load(top), UINT), depth - 1))
-
-    def push() -> None:
-        for variable, stack in zip(saved, stacks, strict=True):
-            builder.store(top_of(stack), builder.load(variable))
-
-    def next_mark(wanted: Value) -> Value:
-        at = builder.load(index)
-        distance, free = builder.sub(wanted, at), builder.sub(depth - 1, builder.load(top))
-        return builder.add(at, *builder.call(_stride(count.type), distance, free))
-
-    builder.store(index, zero(count.type))
-    push()
-    with builder.counting(count, "done") as done:
-        wanted = builder.named(builder.sub(builder.sub(count, 1), done), "wanted")
-        for variable, stack in zip(saved, stacks, strict=True):
-            builder.store(variable, builder.load(top_of(stack)))
-        for variable, stack in shared.stacks:
-            shared.copy(top_of(stack), variable)
+        """
+        builder, index, top = self.builder, self.index, self.top
+        for variable, stack in self.stacks.items():
+            builder.store(variable, builder.load(self._top_of(stack)))
+        for variable, stack in self.shared.stacks:
+            self.shared.copy(self._top_of(stack), variable)
         distance = builder.sub(wanted, builder.load(index))
-        mark = builder.variable(count.type, "mark", next_mark(wanted))
-        builder.store(top, builder.sub(builder.load(top), builder.cast(builder.eq(distance, 0), count.type)))
+        mark = builder.variable(wanted.type, "mark", self._next_mark(wanted))
+        builder.store(top, builder.sub(builder.load(top), builder.cast(builder.eq(distance, 0), wanted.type)))
         with builder.counting(wanted, "iteration", builder.arithmetic(ops.MAX, builder.load(index), 0)) as iteration:
             advance(iteration)
             at = builder.add(iteration, 1)
             builder.store(index, at)
             with builder.when(builder.and_(builder.eq(at, builder.load(mark)), builder.lt(at, wanted))):
                 builder.store(top, builder.add(builder.load(top), 1))
-                push()
-                for variable, stack in shared.stacks:
-                    shared.copy(variable, top_of(stack))
-                builder.store(mark, next_mark(wanted))
-        reverse(wanted)
+                self._push()
+                for variable, stack in self.shared.stacks:
+                    self.shared.copy(variable, self._top_of(stack))
+                builder.store(mark, self._next_mark(wanted))
 
 
 @cache

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
 
@@ -42,10 +43,22 @@ def subscripted(facts: Facts, op: Op, subscripts: Sequence[Value]) -> _Access:
     return _Access(op, tuple(map(facts.affines.of, subscripts)))
 
 
-def has_independent_iterations(loop: Op, activity: Activity) -> bool:
+class Order(Enum):
+    """In which the derivatives of a loop's iterations must run."""
+
+    ANY = auto()
+    BY_STORES = auto()  # reversed only in case an iteration stores what another loads or stores
+    REVERSED = auto()
+
+
+def order_of_derivatives(loop: Op, activity: Activity) -> Order:
     """The loop is prepared, and changes no variable from outside it."""
     iteration = _Iteration(loop, activity)
-    return all(map(iteration.only_sums, carried(loop))) and iteration.hides_nothing() and iteration.owns_its_stores()
+    if not (all(map(iteration.only_sums, carried(loop))) and iteration.hides_nothing()):
+        return Order.REVERSED
+    if iteration.owns_its_stores():
+        return Order.ANY
+    return Order.REVERSED if OpSearch(synchronises)(loop) else Order.BY_STORES
 
 
 class Iterations:

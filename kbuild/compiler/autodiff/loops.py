@@ -11,8 +11,14 @@ from functools import partial
 
 from kbuild.compiler.analysis.pointers import base_of, origin_of
 from kbuild.compiler.analysis.sites import sites_in
-from kbuild.compiler.autodiff.checkpoints import SharedState, reverse_with_stack, stack_depth
-from kbuild.compiler.autodiff.independence import has_independent_iterations
+from kbuild.compiler.autodiff.checkpoints import (
+    SharedState,
+    reverse_in_stretches,
+    reverse_with_stack,
+    stack_depth,
+    suits_stretches,
+)
+from kbuild.compiler.autodiff.independence import Order, order_of_derivatives
 from kbuild.compiler.autodiff.recomputation import Recomputation
 from kbuild.compiler.autodiff.shared_state import Replay
 from kbuild.compiler.ir import control, ops, types
@@ -168,31 +174,50 @@ class LoopReverser:
         candidates = [*state, *map(reverse.get, self.written)]
         needed = live_variables(reversed_iteration, candidates, [], reverse.effects)
         replays = bool(needed or self.replay.stacks)
-        may_keep_order = self.loop.kind is ops.FOR and not self.written and (replays or not self.is_counted)
-        if may_keep_order and self.replay.may_keep_order and has_independent_iterations(self.loop, reverse.activity):
+        may_keep_order = self.loop.kind is ops.FOR and not self.written and self.replay.may_keep_order
+        order = order_of_derivatives(self.loop, reverse.activity) if may_keep_order else Order.REVERSED
+        if order is Order.ANY or (order is Order.BY_STORES and not replays):
             counter = Value(self.body.arguments[0].type, self.body.arguments[0].name)
+            ends = None if order is Order.ANY else self._sum_of_ends()
             with builder.inside(Region(counter)) as body:
+                if ends:
+                    counter = builder.select(builder.value(ops.KEEPS_ORDER), counter, builder.sub(ends, counter))
                 builder.store(self.counter[0], counter)
                 builder.splice(reversed_iteration)
                 self._pass_on(state)
             builder.for_(body, *reverse.operands(self.loop)[:3], hints=ops.Loop(test=self.loop.attribute.test))
         elif replays:
-            with builder.inside(Region()) as advance:
-                self._enter(state)
-                reverse.rewrite_all(self.iteration)
-                self._pass_on(state)
-            builder.span = self.loop.span
             # The state that a reversed iteration reads, and all that it takes to work that out.
-            needed, count = live_variables(advance, candidates, needed, reverse.effects), self._count()
+            needed, count = live_variables(self._advance(state), candidates, needed, reverse.effects), self._count()
             depths = [types.member_count(stack.type) for _, stack in self.replay.stacks]
             depth = min([stack_depth(count, needed, self.loop.attribute), *depths])
-            shared = SharedState(self._shared_stacks(), reverse.copies.copy)
-            steps = partial(self._run, advance), partial(self._run, reversed_iteration)
-            reverse_with_stack(builder, count, needed, shared, depth, *steps)
+            steps = lambda index: self._run(self._advance(state), index), partial(self._run, reversed_iteration)
+            if suits_stretches(needed) and not self.replay.stacks and not self.replay.refills:
+                reverse_in_stretches(builder, count, needed, depth, *steps)
+            else:
+                shared = SharedState(self._shared_stacks(), reverse.copies.copy)
+                reverse_with_stack(builder, count, needed, shared, depth, *steps)
         else:
             count = self._count()
             with builder.counting(count, "done") as done:
                 self._run(reversed_iteration, builder.named(builder.sub(builder.sub(count, 1), done), "iteration"))
+
+    def _advance(self, state: list[Value]) -> Region:
+        """A new copy of an iteration that only runs forwards."""
+        with self.builder.inside(Region()) as advance:
+            self._enter(state)
+            self.reverse.rewrite_all(self.iteration)
+            self._pass_on(state)
+        self.builder.span = self.loop.span
+        return advance
+
+    def _sum_of_ends(self) -> Value:
+        """The counter's first value plus its last. Less the counter, that goes through the same values backwards."""
+        builder, (start, stop, step) = self.builder, self.reverse.operands(self.loop)[:3]
+        if self.is_counted and step is constant(step.type, 1):
+            return builder.add(start, builder.sub(stop, 1))
+        steps = builder.cast(builder.sub(self._count(), 1), start.type)
+        return builder.add(builder.add(start, start), builder.mul(steps, step))
 
     def _pass_on(self, state: list[Value]) -> None:
         for variable, value in zip(state, [*map(self.reverse.get, self.following)], strict=True):

@@ -111,6 +111,10 @@ class Facts:
         """Whether it is the same in every thread, and all the time."""
         return inputs_of([value]).issubset(self.function.parameters)
 
+    def is_free_of_data(self, value: Value) -> bool:
+        """Whether it follows from the launch, the arguments and the counters of loops."""
+        return all(launch_index(each) or each in self.loops or self.is_fixed(each) for each in inputs_of([value]))
+
     def is_exact(self, value: Value) -> bool:
         """Whether it equals its form wherever that is from 0 to `MAX_INDEX`, as a 64-bit sum need not."""
         return self.affines.of(value).atom is value or any(map(self.ranges.of(value).fits, (INT, UINT)))

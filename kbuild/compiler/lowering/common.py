@@ -39,6 +39,8 @@ def measure_views(program: Program) -> None:
 
 def add_plain_backwards(program: Program) -> None:
     program.module = plain_backward.add_plain_backwards(program.module, program.options.entry_kernels)
+    if program.options.optimises:
+        program.module = plain_backward.add_ordered_backwards(program.module, program.options.entry_kernels)
 
 
 def localise_statics(program: Program) -> None:

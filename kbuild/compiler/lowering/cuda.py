@@ -12,6 +12,7 @@ from kbuild.compiler.optimise.canonical import canonical
 from kbuild.compiler.optimise.cuda import choose, shared_memory, shared_sums
 from kbuild.compiler.optimise.cuda import reconverge_loops as reconverging
 from kbuild.compiler.optimise.cuda.bundles import bundled
+from kbuild.compiler.optimise.cuda.choose_rows import row_schedules
 from kbuild.compiler.optimise.cuda.divisions import with_multipliers
 from kbuild.compiler.optimise.cuda.variants import Variant, apply_schedule
 from kbuild.compiler.passes import lane_masks, unswitch
@@ -41,6 +42,13 @@ def refuse_shared_memory(program: DeviceProgram, original: Function, name: str, 
     program.set_aside(original, f"it {excess}")
 
 
+def choose_row_schedules(program: DeviceProgram) -> None:
+    for original, kernel in program.kernels.items():
+        if kernel.form and kernel.form.uses and not kernel.spread:
+            kernel.schedules, notes = row_schedules(kernel.form, is_rare=original in program.stand_ins)
+            kernel.notes += notes
+
+
 def count_strided_loops(program: DeviceProgram) -> None:
     """nvcc unrolls a loop only if it knows how many iterations there are."""
     for kernel in program.kernels.values():
@@ -61,8 +69,11 @@ def reconverge_loops(program: DeviceProgram) -> None:
 def choose_schedules(program: DeviceProgram) -> None:
     for kernel in program.kernels.values():
         if kernel.form and kernel.form.uses:
-            kernel.schedules, notes = choose.choose_schedules(kernel.form, kernel.spread)
-            kernel.notes += notes
+            schedules, notes = choose.choose_schedules(kernel.form, kernel.spread)
+            kernel.notes += [] if kernel.schedules else notes
+            if any(each.team for each in kernel.schedules):  # these then get only the shortest rows
+                schedules = [each for each in schedules if each.tiling or each.sharing]
+            kernel.schedules += schedules
 
 
 def make_variants(program: DeviceProgram) -> None:

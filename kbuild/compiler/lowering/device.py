@@ -31,7 +31,8 @@ from kbuild.diagnostics import Note
 
 def for_device(program: Program, target: Backend) -> DeviceProgram:
     kernels = {each: Kernel(each, len(each.parameters)) for each in program.kernels()}
-    return DeviceProgram(target, program.options, kernels, program.fault_sites, program.warnings)
+    stand_ins = [each for each in program.shortcuts if positions_of(each) or each.name.endswith(".plain_bwd")]
+    return DeviceProgram(target, program.options, kernels, program.fault_sites, program.warnings, stand_ins=stand_ins)
 
 
 def pick_target(program: DeviceProgram) -> None:

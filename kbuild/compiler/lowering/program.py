@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from kbuild.compiler.analysis.paths import TensorPath, name_at
@@ -94,6 +94,7 @@ class DeviceProgram:
     fault_sites: FaultSites
     warnings: list[Diagnostic]
     unavailable: dict[Function, str] = field(default_factory=dict)  # why each cannot run there
+    stand_ins: Collection[Function] = ()  # the backward kernels that run only where their shortcuts cannot
     is_called: bool = False  # its kernels stand for a header's functions, whose arguments differ between threads
 
     def functions(self) -> list[Function]:

@@ -21,6 +21,7 @@ from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.launch import global_axis, times_block_size
 from kbuild.compiler.indices.terms import TRUE
 from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.control import carried, exits_by, initial, is_loop
 from kbuild.compiler.ir.nodes import Constant, Function, Op, OpKind, Region, Value
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, INT, UINT
@@ -105,6 +106,7 @@ class _Regularise(CanonicalSums):
         super().__init__(function, callees)
         self.facts = Facts(function)
         self.decided: dict[Value, bool] = {}
+        self.unchanging: dict[Value, Value] = {}
         self.loaded: dict[Value, Value] = {}  # by pointer, since the last write to anything
 
     def form(self, value: Value) -> Affine:
@@ -136,10 +138,20 @@ class _Regularise(CanonicalSums):
             return (self.loaded[pointer],)
         if op.regions:
             self.loaded = {}
-        results = super().rewrite(op)
+        results = self._loop(op) if is_loop(op) else super().rewrite(op)
         if op.regions or op.kind.is_observable:
             self.loaded = {}
         return results
+
+    def _loop(self, op: Op) -> tuple[Value, ...]:
+        """A carried value that never changes, as a sum's adjoint does not, is replaced by its initial one."""
+        passed = zip(carried(op), initial(op), *(end.operands for end in exits_by(op, ops.CONTINUE)), strict=True)
+        self.unchanging |= {each: self.get(first) for each, first, *later in passed if set(later) == {each}}
+        results = list(super().rewrite(op))
+        for at, each in enumerate(carried(op) if op.kind is ops.FOR else ()):
+            if each in self.unchanging and all(end.operands[at] is each for end in exits_by(op, ops.BREAK)):
+                results[at] = self.unchanging[each]
+        return tuple(results)
 
     def _is_position(self, old: Value) -> bool:
         return old.type in (INT, UINT) and any(
@@ -148,7 +160,7 @@ class _Regularise(CanonicalSums):
 
     def get(self, old: Value) -> Value:
         """In an arm, a `select` on the branch's own condition has been decided."""
-        value = super().get(old)
+        value = self.unchanging.get(old) or super().get(old)
         while value.op and value.op.kind is ops.SELECT and value.op.operands[0] in self.decided:
             value = value.op.operands[1 if self.decided[value.op.operands[0]] else 2]
         return value

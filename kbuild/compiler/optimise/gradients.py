@@ -10,31 +10,33 @@ where there is a proof for it. One that changes completely also takes its primal
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import combinations
 from typing import NamedTuple
 
+from kbuild.compiler.analysis.effects import may_run_early
 from kbuild.compiler.analysis.paths import TensorPath, tensor_path
 from kbuild.compiler.analysis.pointers import presence_tested
 from kbuild.compiler.analysis.sites import Site
-from kbuild.compiler.analysis.uniformity import inputs_of
 from kbuild.compiler.indices.accesses import Access, TensorUse, Uses, tensor_uses
 from kbuild.compiler.indices.affine import Affine, materialise
 from kbuild.compiler.indices.coverage import find_covers
 from kbuild.compiler.indices.dependence import Dependence
 from kbuild.compiler.indices.facts import Facts
-from kbuild.compiler.indices.launch import launch_index
-from kbuild.compiler.indices.terms import Term, all_of
+from kbuild.compiler.indices.guards import Guard
+from kbuild.compiler.indices.launch import SMALL_LAUNCH
+from kbuild.compiler.indices.terms import TRUE, Term, all_of
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Function, Module, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.positions import positions_of
-from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import BOOL, INT, UINT, UINT64, Pointer, Role, Struct, Type
+from kbuild.compiler.ir.rewriter import Rewriter, reachable
+from kbuild.compiler.ir.types import BOOL, INT, UINT, Pointer, Role, Struct, Type
 from kbuild.compiler.optimise.canonical import canonical
+from kbuild.compiler.optimise.late_adds import is_present, with_late_adds
 from kbuild.compiler.passes.exits import Exits
-from kbuild.compiler.passes.plain_backward import operator_backwards
+from kbuild.compiler.passes.plain_backward import ORDERED, operator_backwards
 from kbuild.compiler.passes.primal import scalar_at
 from kbuild.compiler.passes.tidy import tidy
 from kbuild.diagnostics import Note, Remark
@@ -65,29 +67,37 @@ def add_shortcuts(
     """The module with the new kernels; each of them by its `.bwd`; and what was done, or why not."""
     shortcuts: dict[Function, Shortcut] = {}
     remarks = []
+    ordered = {each.name: each for each in module.functions if each.name.endswith(f".{ORDERED}")}
     for primal, function in operator_backwards(module, entry_kernels).items():
-        shortcut, notes = _shortcut(function, f"{primal}.backward")
-        shortcuts |= {function: shortcut} if shortcut else {}
+        in_order = ordered.get(f"{primal}.{ORDERED}")
+        plan = in_order and _plan(in_order)
+        plan = plan if plan and plan.is_free_of_order else _plan(function)
+        if plan and plan.conditions:
+            shortcuts[function] = _shortcut(plan, f"{primal}.backward")
+        notes = plan.remarks if plan else [_obstacle(function)]
         remarks += [Remark(f"{primal}.backward", "", note) for note in notes]
-    kernels = [shortcut.kernel for shortcut in shortcuts.values()]
-    return replace(module, functions=module.functions + kernels), shortcuts, remarks
+    functions = reachable(each for each in module.functions if each.exported and each.name not in ordered)
+    return replace(module, functions=functions + [each.kernel for each in shortcuts.values()]), shortcuts, remarks
 
 
-def _shortcut(kernel: Function, name: str) -> tuple[Shortcut | None, list[Note]]:
+def _plan(kernel: Function) -> _Plan | None:
     facts = canonical(kernel)
-    if facts is None or (uses := tensor_uses(facts)) is None:
-        why = "is too large" if facts is None else "uses pointers or CUDA text, or chooses among tensors at run time"
-        return None, [Note(f"gradients are copied and zeroed first: the kernel {why}", kernel.span)]
-    plan = _Plan(facts, uses)
-    if not plan.conditions:
-        return None, plan.remarks
+    return _Plan(facts, uses) if facts and (uses := tensor_uses(facts)) is not None else None
+
+
+def _obstacle(kernel: Function) -> Note:
+    why = "uses pointers or CUDA text, or chooses among tensors at run time" if canonical(kernel) else "is too large"
+    return Note(f"gradients are copied and zeroed first: the kernel {why}", kernel.span)
+
+
+def _shortcut(plan: _Plan, name: str) -> Shortcut:
     direct = replace(tidy(_Rewrite(plan).run()), name=name, exported=False)
     written = dict.fromkeys(each.path for each in plan.sums)
     covers = {path: each for path, each in find_covers(canonical(direct) or Facts(direct)).items() if path in written}
     for path in written:
         zeros = "no zeros if the launch covers it" if path in covers else "zeros first"
-        plan.note(uses[path], f"is written rather than added to, and needs {zeros}")
-    return Shortcut(direct, all_of(plan.conditions), covers), plan.remarks
+        plan.note(plan.uses[path], f"is written rather than added to, and needs {zeros}")
+    return Shortcut(direct, all_of(plan.conditions), covers)
 
 
 def _view_type(kernel: Function, path: TensorPath) -> Struct | None:
@@ -104,25 +114,48 @@ def _with_component_as_subscript(access: Access) -> Access:
 
 class _Plan:
     def __init__(self, facts: Facts, uses: Uses) -> None:
-        self.facts, self.uses = facts, uses
-        self.kernel, self.sites, self.exits = facts.function, facts.sites, Exits()
+        self.facts, self.uses, self.exits = facts, uses, Exits()
         self.reads: set[Op] = set()
         self.sums: list[_Sum] = []
         self.plain: list[TensorPath] = []  # gradients with no atomic left
         self.conditions: list[Term] = []
         self.remarks: list[Note] = []
+        for use in self._gradients():
+            if any(access.kind == "take" for access in use.accesses):
+                self._plan_reads(use)
+        # Whether every store of the primal is known to have an element of its own, which nothing loads.
+        self.is_free_of_order = all(
+            not use.written or use.only_added or use.path in self.plain for use in uses.values()
+        )
+        self._gather_adds()
+        for use in (use for use in self._gradients() if use.only_added):
+            self._plan_writes(use)
+
+    @property
+    def kernel(self) -> Function:
+        return self.facts.function
+
+    @property
+    def sites(self) -> dict[Op, Site]:
+        return self.facts.sites
+
+    def _gradients(self) -> Iterator[TensorUse]:
         positions = positions_of(self.kernel)
-        for use in uses.values():
+        for use in self.uses.values():
             if use.escapes or not _view_type(self.kernel, use.path) or (positions and positions.is_shared(use.path)):
                 continue
-            if isinstance(use.type.element, types.Vector):
-                if any(access.component is None for access in use.accesses):
-                    continue
-                use = replace(use, accesses=list(map(_with_component_as_subscript, use.accesses)))
-            if use.only_added:
-                self._plan_writes(use)
-            elif any(access.kind == "take" for access in use.accesses):
-                self._plan_reads(use)
+            if not isinstance(use.type.element, types.Vector):
+                yield use
+            elif all(access.component is not None for access in use.accesses):
+                yield replace(use, accesses=list(map(_with_component_as_subscript, use.accesses)))
+
+    def _gather_adds(self) -> None:
+        added = [use for use in self._gradients() if use.only_added]
+        kernel, condition = with_late_adds(self.facts, self.uses, added, self.reads) or (None, TRUE)
+        if kernel and (facts := canonical(kernel)) and (uses := tensor_uses(facts)):
+            self.conditions += [condition, self.facts.condition, facts.condition, SMALL_LAUNCH]
+            self.facts, self.uses = facts, uses
+            self.reads = {access.op for path in self.plain if path in uses for access in uses[path].accesses}
 
     def note(self, use: TensorUse, what: str) -> None:
         self.remarks.append(Note(f"`{use.name}` {what}", use.accesses[0].op.span))
@@ -137,13 +170,18 @@ class _Plan:
         if not (
             dependence.tells_threads_apart
             and dependence.tells_iterations_apart(use.accesses)
-            and all(one.excludes(other) for same in by_place.values() for one, other in combinations(same, 2))
+            and all(self._exclude(one, other) for same in by_place.values() for one, other in combinations(same, 2))
         ):
             return self.note(use, "is copied first: the kernel may store to an element more than once")
         self.reads.update(access.op for access in use.accesses)
         self.plain.append(use.path)
         self.conditions.append(dependence.threads_never_meet)
         return self.note(use, "is read where it is, with no copy")
+
+    def _exclude(self, one: Site, other: Site) -> bool:
+        """Whether a thread comes to at most one of them, in one iteration."""
+        opposed = {Guard(each.condition, not each.truth) for each in self.facts.paths[other.op].guards}
+        return one.excludes(other) or not opposed.isdisjoint(self.facts.paths[one.op].guards)
 
     def _plan_writes(self, use: TensorUse) -> None:
         # A sum may be stored outside the branches that hold its adds, so what counts is where it is stored.
@@ -184,14 +222,14 @@ class _Plan:
         depth = max((self._depth(atom, regions) for each in subscripts for atom in each.atoms), default=0)
         while (
             (branch := adds[0].chain[depth]).kind is ops.IF
-            and self._is_free_of_data(branch.operands[0])
-            and not self._tests_presence(branch, path)
+            and self.facts.is_free_of_data(branch.operands[0])
+            and not self.tests_presence(branch, path)
             and all(regions[depth + 1] in add.regions for add in adds)
         ):
             depth += 1
         last = self.sites[adds[-1].chain[depth]]
         primal = self.uses.get((*path[:-2], 0))
-        is_unguarded = any(len(add.around) == depth + 1 and self._tests_presence(add.around[-1], path) for add in adds)
+        is_unguarded = any(len(add.around) == depth + 1 and self.tests_presence(add.around[-1], path) for add in adds)
         loads = [self.sites[each.op] for each in (primal.accesses if primal else ()) if each.subscripts == subscripts]
         was_loaded = any(load.region in last.regions and load.position < last.position for load in loads)
         return _Sum(path, subscripts, [add.op for add in adds], branch, last.op, is_unguarded or was_loaded)
@@ -202,13 +240,9 @@ class _Plan:
             return len(self.sites[value.op].around)
         return next(depth for depth, region in enumerate(regions) if value in region.arguments)
 
-    def _is_free_of_data(self, value: Value) -> bool:
-        facts = self.facts
-        return all(launch_index(each) or each in facts.loops or facts.is_fixed(each) for each in inputs_of([value]))
-
-    def _tests_presence(self, op: Op, path: TensorPath) -> bool:
+    def tests_presence(self, op: Op, path: TensorPath | None) -> bool:
         tensor = presence_tested(op)
-        return tensor is not None and tensor_path(self.kernel, tensor) == path
+        return tensor is not None and path is not None and tensor_path(self.kernel, tensor) == path
 
     def parameter_types(self) -> list[Type]:
         found = [parameter.type for parameter in self.kernel.parameters]
@@ -249,6 +283,7 @@ class _Rewrite(Rewriter):
         self.plan = plan
         super().__init__(plan.kernel, {})
         self.totals: dict[Op, Value] = {}  # the variable that each add goes to
+        self.paths = {add: each.path for each in plan.sums for add in each.adds}
         self.opening: dict[Op, list[_Sum]] = {}
         self.closing: dict[Op, list[_Sum]] = {}
         for each in plan.sums:
@@ -279,11 +314,19 @@ class _Rewrite(Rewriter):
         if total := self.totals.get(op):
             builder.store(total, builder.add(builder.load(total), self.get(op.operands[1])))
             return (zero(op.result.type),)
+        if presence_tested(op) and self._only_adds_to_totals(op):  # which is then tested once, at the store
+            self.rewrite_all(op.regions[0].ops[:-1])
+            return ()
         if op.kind is ops.GLOBAL_INDEX:  # only the optimisers know it
             kinds = (ops.BLOCK_INDEX, ops.BLOCK_SIZE, ops.THREAD_INDEX)
             block, size, thread = (builder.value(kind, attribute=op.attribute) for kind in kinds)
             return (builder.add(builder.mul(block, size), thread),)
         return super().rewrite(op)
+
+    def _only_adds_to_totals(self, branch: Op) -> bool:
+        inner = [op for arm in branch.regions for op in arm.ops if not may_run_early(op) and op.kind is not ops.YIELD]
+        own = all(op not in self.closing and self.plan.tests_presence(branch, self.paths.get(op)) for op in inner)
+        return own and not branch.results and len(branch.regions[1].ops) == 1
 
     def _store(self, total: _Sum) -> None:
         builder = self.builder
@@ -291,8 +334,7 @@ class _Rewrite(Rewriter):
         gradient = reduce(builder.extract, _GRADIENT, view)
         subscripts = [materialise(builder, each.substitute(self.get)) for each in total.subscripts]
         in_bounds = constant(BOOL, True) if total.in_bounds else self._in_bounds(builder.extract(view, 0), subscripts)
-        address = builder.value(ops.BITCAST, builder.value(ops.TENSOR_DATA, gradient), attribute=UINT64)
-        present = builder.ne(address, 0)
+        present = is_present(builder, gradient)
         with builder.when(in_bounds), builder.when(present):
             element = scalar_at(builder, gradient, subscripts, ops.IF_PRESENT)
             assert isinstance(element.type, Pointer)

@@ -18,6 +18,7 @@ from kbuild.compiler.indices.accesses import MEMORY_OPS, Access
 from kbuild.compiler.indices.affine import Affine
 from kbuild.compiler.indices.dependence import Dependence
 from kbuild.compiler.indices.launch import MAX_THREADS, launch_index
+from kbuild.compiler.indices.loops import LoopRange
 from kbuild.compiler.indices.terms import FALSE, ZERO, Term, all_of
 from kbuild.compiler.ir import ops, rules, types
 from kbuild.compiler.ir.collectives import identity
@@ -66,10 +67,11 @@ class _Finder:
     def is_served(self, loop: Op) -> bool:
         accesses = [each for each in self.accesses if loop in self.facts.sites[each.op].around]
         if self._walks_a_row(loop, accesses) and (reductions := reductions_of(loop)) is not None:
-            if (condition := self._is_long(loop) & self._iterations_are_apart(loop, accesses)) != FALSE:
+            counter = loop.regions[0].arguments[0]
+            if (condition := self._is_long(loop) & iterations_are_apart(self.form, self.facts.loops[counter])) != FALSE:
                 self.reductions[loop] = reductions
                 self.conditions.append(condition)
-                if sum(each.subscripts[-1].coefficient(loop.regions[0].arguments[0]) for each in accesses) < 0:
+                if sum(each.subscripts[-1].coefficient(counter) for each in accesses) < 0:
                     self.descending.add(loop)
                 return True
         inner = list(_outermost_loops(loop.regions[0]))
@@ -102,27 +104,29 @@ class _Finder:
             return FALSE
         return stop.at_most(MAX_THREADS) & ((start or ZERO) + self.shortest).at_most(stop)
 
-    def _iterations_are_apart(self, loop: Op, accesses: list[Access]) -> Term:
-        """The condition under which nothing passes from one iteration to another through memory."""
-        body, sites = list(loop.regions[0].walk()), self.facts.sites
-        if exits_by(loop, ops.BREAK) or Exits().of(loop):
-            return FALSE
-        changed = [op.operands[0] for op in body if op.kind in MEMORY_OPS and op.kind is not ops.LOAD]
-        variables = [base_of(each).op for each in changed if origin_of(each) is ops.VARIABLE]
-        if any(maker and loop not in sites[maker].around for maker in variables):
-            return FALSE
-        inside = {value for op in (loop, *body) for region in op.regions for value in region.arguments}
-        # `Dependence` names a counter after the first loop that counts alike.
-        inside.update([atom for each in inside for atom in self.facts.by_first_counters(Affine(((each, 1),))).atoms])
-        inside.update(result for op in body for result in op.results if op.kind not in ops.LAUNCH_INDICES)
-        is_invariant, conditions = cache(lambda value: inside.isdisjoint(inputs_of([value]))), []
-        for path, use in self.form.uses.items():
-            own = [each for each in accesses if each.path == path]
-            if any(each.kind != "read" for each in own) and (path in self.form.private or not use.only_added):
-                dependence = Dependence(self.facts, own, is_invariant)
-                is_apart = dependence.gives(loop.regions[0].arguments[0]) and not dependence.is_guess
-                conditions.append(dependence.condition if is_apart else FALSE)
-        return all_of(conditions)
+
+def iterations_are_apart(form: Form, counted: LoopRange) -> Term:
+    """The condition under which nothing passes from one of a thread's iterations to another through memory."""
+    facts, loop = form.facts, counted.op
+    body = list(loop.regions[0].walk())
+    if len(exits_by(loop, ops.BREAK)) > (loop.kind is ops.LOOP) or Exits().of(loop):
+        return FALSE
+    changed = [op.operands[0] for op in body if op.kind in MEMORY_OPS and op.kind is not ops.LOAD]
+    variables = [base_of(each).op for each in changed if origin_of(each) in (ops.VARIABLE, ops.SHARED)]
+    if any(maker and (maker.kind is ops.SHARED or loop not in facts.sites[maker].around) for maker in variables):
+        return FALSE
+    inside = {value for op in (loop, *body) for region in op.regions for value in region.arguments}
+    # `Dependence` names a counter after the first loop that counts alike.
+    inside.update([atom for each in inside for atom in facts.by_first_counters(Affine(((each, 1),))).atoms])
+    inside.update(result for op in body for result in op.results if op.kind not in ops.LAUNCH_INDICES)
+    is_invariant, conditions = cache(lambda value: inside.isdisjoint(inputs_of([value]))), []
+    for path, use in form.uses.items():
+        own = [each for each in use.accesses if loop in facts.sites[each.op].around]
+        if any(each.kind != "read" for each in own) and (path in form.private or not use.only_added):
+            dependence = Dependence(facts, own, is_invariant)
+            is_apart = dependence.gives(counted.counter) and not (dependence.is_guess or use.escapes)
+            conditions.append(dependence.condition if is_apart else FALSE)
+    return all_of(conditions)
 
 
 class ShareRows(Rewriter):
@@ -142,6 +146,10 @@ class ShareRows(Rewriter):
         if op.kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE) and not self.is_shared:
             return (self._by_first_lane(op),)
         return super().rewrite(op)
+
+    def hints(self, loop: Op) -> ops.Loop:
+        hints: ops.Loop = loop.attribute
+        return hints
 
     def _over_team(self, value: Value, combiner: OpKind) -> Value:
         builder, type = self.builder, value.type
@@ -172,7 +180,7 @@ class ShareRows(Rewriter):
             self.rewrite_all(loop.regions[0].ops)
         self.is_shared, builder.span = False, loop.span
         first = builder.add(start, builder.cast(self.rank, start.type))
-        parts = builder.for_(body, first, stop, builder.cast(self.size, start.type), *initial, hints=loop.attribute)
+        parts = builder.for_(body, first, stop, builder.cast(self.size, start.type), *initial, hints=self.hints(loop))
         results = []
         for before, part, combiner in zip(given, parts, combiners, strict=True):
             total = self._over_team(part, combiner) if combiner else before

@@ -44,7 +44,8 @@ def in_runs(form: Form, is_wanted: Callable[[Op, Access], bool]) -> Function:
     for access in (access for use in form.uses.values() for access in use.accesses):
         for loop in form.facts.sites[access.op].loops[-1:]:
             if loop.kind is ops.FOR and is_wanted(loop, access):
-                steps.setdefault(loop, set()).add(access.subscripts[-1].coefficient(loop.regions[0].arguments[0]))
+                last = next((each for each in access.subscripts[::-1] if each.terms), access.subscripts[-1])
+                steps.setdefault(loop, set()).add(last.coefficient(loop.regions[0].arguments[0]))
     backwards = {
         loop: 1 not in own for loop, own in steps.items() if own & {1, -1} and counts_by_one(loop) and is_short(loop)
     }

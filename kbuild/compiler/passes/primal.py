@@ -13,7 +13,7 @@ from dataclasses import replace
 from kbuild.compiler.analysis.zero_derivatives import is_finite, maybe_zero_derivatives
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import TRUE, Function, Op, Value, zero
+from kbuild.compiler.ir.nodes import FALSE, TRUE, Function, Op, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import Tensor, Vector
 
@@ -64,8 +64,8 @@ class KeepPrimal(Rewriter):
         builder, kind = self.builder, op.kind
         if kind in _IDENTITIES:
             return tuple(self.operands(op))
-        if kind is ops.TRUSTS_ONCE:
-            return (TRUE,)
+        if kind is ops.TRUSTS_ONCE or kind is ops.KEEPS_ORDER:
+            return (TRUE if kind is ops.TRUSTS_ONCE else FALSE,)
         if kind is ops.SCALE:
             return (self._scale(op),)
         if kind is ops.SUM:

@@ -60,7 +60,9 @@ inline bool has_divisor(uint number) {
 // How many persistent blocks to launch. It is a prime, so that no block keeps getting the slow tiles at the edge of
 // every row.
 inline uint persistent_blocks(uint work, uint resident) {
+    constexpr uint most_turns = 256;  // so that a thread's sums stay short
     if (work <= resident) return work;
+    if (work / most_turns > resident) return work / most_turns;
     while (has_divisor(resident)) resident--;
     return resident ? resident : 1;
 }
@@ -70,7 +72,26 @@ inline bool is_within_limits(Dim3 grid) { return grid.y <= max_grid.y && grid.z 
 struct Choice {
     const Variant* variant;  // null for the kernel as it was written
     Dim3 grid, block, extent;
+    int64 batches = 0;  // in a row, where the variant has teams
 };
+
+// A team has a thread for each batch of a row. It is a power of two of a warp's lanes, or whole warps.
+inline Choice with_teams(const Variant& variant, int64 width, Dim3 extent) {
+    constexpr uint fewest = 4;  // which fill a sector of memory
+    int64 batches = (width - 1) / variant.teams.elements + 1, rows = int64(extent.x) * extent.y * extent.z;
+    uint size = uint(min<int64>((batches + 31) / 32 * 32, variant.teams.most));
+    while (size > fewest && size <= 32 && size / 2 >= batches) size /= 2;
+    uint teams = size > 32 ? 1 : team_block_threads / size;
+    return {&variant, {uint((rows - 1) / teams + 1), 1, 1}, {size, teams, 1}, extent, batches};
+}
+
+// Where there are too few rows to fill the GPU, gives each several blocks. They must all run at once.
+inline void span_blocks(Choice& choice, uint resident_threads) {
+    int64 threads = min<int64>(choice.batches, resident_threads / 2 / choice.grid.x);
+    if (threads < 2 * max_block_threads) return;
+    choice.grid.y = uint(min<int64>(threads / team_block_threads, team_block_threads));
+    choice.block.x = team_block_threads;
+}
 
 // A launch that `may_be_bundled` is never too small for a variant.
 inline Choice choose(const Variant* variant, Dim3 grid, Dim3 block, const void* arguments, bool may_be_bundled) {
@@ -78,7 +99,7 @@ inline Choice choose(const Variant* variant, Dim3 grid, Dim3 block, const void* 
     for (; variant && variant->symbol; variant++) {
         if (variant->suits && !variant->suits(user_grid, user_block, arguments)) continue;
         int64 threads[3] = {int64(grid.x) * block.x, int64(grid.y) * block.y, int64(grid.z) * block.z};
-        bool tiled = variant->tile[0], fits = tiled || variant->persistent || is_within_limits(grid);
+        bool tiled = variant->tile[0], fits = tiled || variant->teams.width || variant->persistent || is_within_limits(grid);
         bool is_bundled = may_be_bundled && variant->bundled;
         double total = 1;
         int64 blocks = tiled ? 1 : int64(grid.x) * grid.y * grid.z;
@@ -90,9 +111,11 @@ inline Choice choose(const Variant* variant, Dim3 grid, Dim3 block, const void* 
             fits &= blocks <= most_tensor_bytes;
         }
         if (!fits || (total < variant->fewest_threads && !is_bundled) || !tensors_fit(*variant, arguments)) continue;
-        Dim3 flat{uint(blocks), 1, 1};
-        if (tiled) return {variant, flat, tiled_block, {uint(threads[0]), uint(threads[1]), uint(threads[2])}};
-        return {variant, variant->persistent ? flat : grid, block, grid};
+        Dim3 flat{uint(blocks), 1, 1}, extent{uint(threads[0]), uint(threads[1]), uint(threads[2])};
+        if (tiled) return {variant, flat, tiled_block, extent};
+        Dim3 narrower{block.x / variant->slots, block.y, block.z};
+        if (!variant->teams.width) return {variant, variant->persistent ? flat : grid, narrower, grid};
+        if (total <= most_tensor_bytes) return with_teams(*variant, variant->teams.width(user_grid, user_block, arguments), extent);
     }
     return {nullptr, grid, block, {}};
 }

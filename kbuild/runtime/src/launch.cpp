@@ -123,7 +123,8 @@ bool suits(void* context, const LoadedKernel& loaded) {
     return context == loaded.context || (context && !driver.get_device(&device) && device == loaded.device);
 }
 
-bool submit(const Kernel& kernel, const LoadedKernel& loaded, Dim3 grid, Dim3 block, uint shared_bytes, void** parameters) {
+bool submit(const Kernel& kernel, const LoadedKernel& loaded, Dim3 grid, Dim3 block, uint shared_bytes, void** parameters,
+            bool is_cooperative = false) {
     void *stream = nullptr, *context = nullptr;
     if (!loaded.function || !current_stream(loaded.device, &stream)) return false;
     PyThreadState* thread = PyEval_SaveThread();  // the driver waits when its queue is full
@@ -133,7 +134,7 @@ bool submit(const Kernel& kernel, const LoadedKernel& loaded, Dim3 grid, Dim3 bl
     // The driver is quicker with a function, but any stream except the default one may have another context.
     void* function = !stream && (elsewhere || context == loaded.context) ? loaded.function : loaded.handle;
     if (!status) {
-        if (kernel.bare && kernel.bare->is_cooperative)
+        if (is_cooperative)
             status = driver.launch_cooperatively(function, grid.x, grid.y, grid.z, block.x, block.y, block.z,
                                                  shared_bytes, stream, parameters);
         else
@@ -202,6 +203,12 @@ bool enqueue(Call& call, const Kernel& kernel, Dim3 grid, Dim3 block, const void
     if (!loaded.function) return false;
     const Variant* variant = choice.variant;
     if (variant && variant->persistent) choice.grid.x = persistent_blocks(choice.grid.x, loaded.resident_threads / threads);
+    char* meetings = nullptr;
+    if (variant && variant->teams.may_span_blocks && driver.launch_cooperatively) span_blocks(choice, loaded.resident_threads);
+    if (variant && variant->teams.width && choice.grid.y > 1) {
+        meetings = allocate(call, DType::float32, true, {1, {int64(choice.grid.x * sizeof(Meeting) / 4)}}, true).data;
+        if (call.failed) return false;
+    }
     const Type& record = *kernel.signature.parameters;
     int planned = variant && variant->fold ? variant->tensor_count : 0;
     auto replicas = static_cast<Replicas*>(alloca(planned * sizeof(Replicas)));
@@ -212,13 +219,14 @@ bool enqueue(Call& call, const Kernel& kernel, Dim3 grid, Dim3 block, const void
         replicas[index] = plan_replicas(layout, view, grid, block, double(choice.grid.x) * choice.grid.y * choice.grid.z);
         if (replicas[index].count > 1 && !use_replicas(call, replicas[index], view)) return false;
     }
-    auto parameters = static_cast<void**>(alloca((record.count + 3) * sizeof(void*)));
+    auto parameters = static_cast<void**>(alloca((record.count + 4) * sizeof(void*)));
     void** further = point_at(parameters, record, arguments);
     further[0] = fault ? &fault : &loaded.site_texts;
     if (!variant) return submit_in_windows(kernel, loaded, grid, block, parameters);
     further[1] = &choice.extent;
     further[2] = &block;
-    if (!submit(kernel, loaded, choice.grid, choice.block, variant->shared_bytes, parameters)) return false;
+    further[3] = &meetings;
+    if (!submit(kernel, loaded, choice.grid, choice.block, variant->shared_bytes, parameters, meetings)) return false;
     for (int index = 0; index < planned; index++)
         if (replicas[index].count > 1 && !fold(kernel, *variant, device, replicas[index])) return false;
     return true;
@@ -330,7 +338,7 @@ bool run_bare(const Kernel& kernel, int device, Extent grid, Extent block, const
     uint shared_bytes = bare.shared_offset < 0 ? 0 : argument<uint>(arguments, bare.shared_offset);
     LoadedKernel loaded = load(kernel, nullptr, device);
     return loaded.function && set_constants(kernel, device, arguments) &&
-           submit(kernel, loaded, narrowed(grid), narrowed(block), shared_bytes, parameters);
+           submit(kernel, loaded, narrowed(grid), narrowed(block), shared_bytes, parameters, bare.is_cooperative);
 }
 
 // The same kernel in the library that `cpu_lender` builds.

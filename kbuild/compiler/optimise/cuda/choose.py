@@ -9,7 +9,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from itertools import product
+from functools import partial
 from math import prod
 
 from kbuild.compiler.analysis.paths import TensorPath
@@ -26,7 +26,14 @@ from kbuild.compiler.optimise.cuda.coarsen import guards
 from kbuild.compiler.optimise.cuda.flat_indices import in_groups, shared_divisors
 from kbuild.compiler.optimise.cuda.global_indices import with_global_indices
 from kbuild.compiler.optimise.cuda.interior import without_clamps
-from kbuild.compiler.optimise.cuda.layouts import WIDEST, Layout, dense_layout, layout_in_runs, strided_layout
+from kbuild.compiler.optimise.cuda.layouts import (
+    WIDEST,
+    Layout,
+    dense_layout,
+    layout_in_runs,
+    strided_layout,
+    with_aliases,
+)
 from kbuild.compiler.optimise.cuda.replicas import find_sharing
 from kbuild.compiler.optimise.cuda.schedule import Schedule, Tiling
 from kbuild.compiler.optimise.form import Form
@@ -50,6 +57,8 @@ def choose_schedules(form: Form, spread: Form | None) -> tuple[list[Schedule], l
     own = _Chooser(form)
     tiler = _Chooser(spread) if spread else own
     schedules = [each for each in (*tiler.tiled(), own.gathering(), own.strided()) if each]
+    if not spread:  # which would serve nearly every launch
+        schedules = [replace(each, loads_ahead=each.prefetches) for each in schedules]
     return schedules, list(tiler.remarks)
 
 
@@ -69,12 +78,7 @@ class _Chooser:
         alone = not cooperates(self.form.kernel)
         tables = self.contended[:_MAX_TABLES] if alone else []
         persistent = bool(tables) and not self.loops  # a loop is work enough for each flush of the sums
-        form = self.form
-        for read, written in product(filter(self._is_read_first, form.uses.values()), form.uses.values()):
-            if written.written and (condition := form.may_be_same(read.path, written.path)):
-                form = form.assuming(condition)
-                for one, other in ((read.path, written.path), (written.path, read.path)):
-                    layouts[one] = layouts[one]._replace(aliases=layouts[one].aliases | {other})
+        form = with_aliases(self.form, layouts, filter(self._is_read_first, self.form.uses.values()))
         return Schedule(name, form, layouts, tables, self.sharing, persistent, self.reads_in_loop and alone)
 
     def _is_read_first(self, use: TensorUse) -> bool:
@@ -122,7 +126,8 @@ class _Chooser:
         interior = edge.rewritten(in_groups(without_clamps(edge), group))
         interior = interior.rewritten(in_runs(interior, _may_be_aligned))
         along = interior.fastest_axis
-        layouts = {path: dense_layout(interior.uses.get(path, use), along) for path, use in self.form.uses.items()}
+        step_of = partial(step_along, axis=along)
+        layouts = {path: dense_layout(interior.uses.get(path, use), step_of) for path, use in self.form.uses.items()}
         if self.is_batched:  # any input may be broadcast or transposed
             layouts = {
                 path: each._replace(is_hope=bool(each.row) and each.is_constant) for path, each in layouts.items()

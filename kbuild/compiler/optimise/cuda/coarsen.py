@@ -19,7 +19,8 @@ from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Effect, Function, Op, OpKind, Region, Value
 from kbuild.compiler.optimise.canonical import CanonicalSums
-from kbuild.compiler.optimise.scalar_accesses import is_access
+from kbuild.compiler.optimise.scalar_accesses import READ, is_access
+from kbuild.compiler.passes.device_ops import CHECK_INDEX
 
 
 class Lane(CanonicalSums):
@@ -109,12 +110,23 @@ class Jam:
                 builder.op(op.kind, *self._gather(op.operands, exits.get(op.kind, ())))
             elif op.regions and not self.threads.paths(op) & self.apart:
                 self._together(op, exits)
+            elif op.kind is READ or op.kind is CHECK_INDEX:
+                self._once_for_equals(op)
             elif op.regions or self._differs(*op.results, *op.operands) or _acts_outside(op):
                 for lane in self.lanes:
                     lane.rewrite_all([op])
             else:
                 first.rewrite_all([op])
                 self._scatter(op.results, [first.get(result) for result in op.results])
+
+    def _once_for_equals(self, op: Op) -> None:
+        """What lanes go on to work out from a shared load is then shared too, as a looked-up row's address is."""
+        done: dict[tuple[Value, ...], Lane] = {}
+        for lane in self.lanes:
+            first = done.setdefault(tuple(lane.operands(op)), lane)
+            if first is lane:
+                lane.rewrite_all([op])
+            lane.values.update({result: first.get(result) for result in op.results})
 
     def _together(self, op: Op, exits: dict[OpKind, Sequence[Value]]) -> None:
         builder, first = self.builder, self.lanes[0]

@@ -22,6 +22,7 @@ from kbuild.compiler.ir.collectives import WARP
 from kbuild.compiler.ir.control import is_loop, max_trip_count
 from kbuild.compiler.ir.nodes import FALSE, TRUE, Constant, Effect, Function, Op, Region, Value, zero
 from kbuild.compiler.ir.numbers import SHORT_SUM
+from kbuild.compiler.ir.positions import positions_of
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import FLOAT, INT, UINT, VOID
 from kbuild.compiler.optimise.cuda.deferred_atomics import DeferredAtomics
@@ -136,6 +137,9 @@ class Combine(Rewriter):
 
     def _read_as_laid_out(self, group: Span, op: Op, pieces: list[_Piece], enabled: Value) -> Sequence[Value]:
         builder = self.builder
+        if enabled is not TRUE and pieces[0].aligned is not None:
+            moved = [self._move(group, op, piece, None, enabled) for piece in pieces]
+            return [value for span in moved for value in builder.members(*span)]
         with builder.inside(Region()) as done:
             values = [value for piece in pieces for value in builder.members(*self._move(group, op, piece))]
             builder.op(ops.YIELD, *values)
@@ -239,19 +243,24 @@ class Combine(Rewriter):
     def _converged(self, op: Op) -> bool:
         return self.tiled and Varies.X not in self.threads.reached(op)
 
-    def _row(self, group: Span, op: Op) -> int:
-        """The bytes between one lane's offset and the next one's, if the whole warp is here and that is constant."""
-        varying = [(atom, factor) for atom, factor in group.base.terms if Varies.X in self.threads.of(atom)]
-        lane = len(varying) == 1 and varying[0][0].op is not None and varying[0][0].op.kind is ops.THREAD_INDEX
-        return max(varying[0][1], 0) if lane and self._converged(op) else 0
+    def _row(self, group: Span, op: Op) -> tuple[int, bool]:
+        """The bytes from one lane's offset to the next one's, if the whole warp is here; and whether that is sure."""
+        varying = {atom: factor for atom, factor in group.base.terms if Varies.X in self.threads.of(atom)}
+        lane = next((atom for atom in varying if launch_index(atom) == (ops.THREAD_INDEX, 0)), None)
+        is_sure = len(varying) == 1
+        # A plain function's rows of positions nearly always follow each other.
+        is_likely = self._converged(op) and (is_sure or positions_of(self.original))
+        return max(varying[lane], 0) if lane and is_likely else 0, is_sure
 
     def _pass_halo(self, group: Span, op: Op, values: dict[int, Value]) -> None:
         """A stencil's terms for a neighbouring lane's elements go to that lane, to join its own."""
-        builder, row = self.builder, self._row(group, op)
+        builder, (row, is_sure) = self.builder, self._row(group, op)
+        if not (row and is_sure):
+            return
         lane = builder.value(ops.THREAD_INDEX, attribute=0)
-        rows = [constant // row for constant in sorted(values, key=abs)] if row else [0]
+        rows = [constant // row for constant in sorted(values, key=abs)]
         own = max(rows, key=rows.count)
-        for constant in list(values) if row else ():
+        for constant in list(values):
             distance = constant // row - own
             if abs(distance) == 1 and (home := constant - distance * row) in values:
                 self._remark(group, "gathers its neighbours' terms before it is added")
@@ -272,18 +281,21 @@ class Combine(Rewriter):
         for atom, factor in group.base.terms:
             if _is_pitch(atom):
                 hoped.append(factor * layout.pitch_alignment)
-            elif self.tiled and layout.row and not launch_index(atom) and Varies.TIME not in self.threads.of(atom):
+            elif self.tiled and layout.row and not launch_index(atom) and self._may_start_a_row(atom):
                 hoped.append(factor)  # such as the start of a row in a flat tensor
             else:
                 sure.append(factor)
         alignment = gcd(layout.alignment, *sure)
         return alignment, all(factor % alignment == 0 for factor in hoped)
 
+    def _may_start_a_row(self, atom: Value) -> bool:
+        return Varies.TIME not in self.threads.of(atom) or (atom.op is not None and atom.op.kind is ops.MUL)
+
     def _pieces(self, group: Span, op: Op, constants: list[int]) -> Iterator[_Piece]:
         size, layout = _size(group), self.layouts[group.access.tensor]
         verb = {"read": "ReadOnly" if layout.is_constant else "Read", "write": "Write", "add": "Add"}[group.access.kind]
         wide_verb = "AddOwned" if verb == "Add" and group.access.tensor in self.private else verb
-        row, direct = self._row(group, op), _UNSTAGED_READS if op.kind is READ else WIDEST
+        (row, _), direct = self._row(group, op), _UNSTAGED_READS if op.kind is READ else WIDEST
         whole_row = constants == list(range(constants[0], constants[0] + row, size)) and row % 4 == 0
         if whole_row and (row > direct or row & row - 1) and row <= _MAX_STAGED_ROW and layout.row:
             self._remark(group, f"is staged through shared memory, {row} bytes for each thread")
@@ -305,13 +317,17 @@ class Combine(Rewriter):
                 remaining.difference_update(run)
             yield _Piece(run, wide_verb, certain) if run else _Piece([constant], verb, True)
 
-    def _move(self, group: Span, op: Op, piece: _Piece, values: dict[int, Value] | None = None) -> tuple[Value, ...]:
+    def _move(
+        self, group: Span, op: Op, piece: _Piece, values: dict[int, Value] | None = None, enabled: Value = TRUE
+    ) -> tuple[Value, ...]:
         builder, span = self.builder, types.array(group.access.type, len(piece.constants))
         operands = [self._address(group, op, piece.constants[0])]
         operands += [builder.make(span, [values[constant] for constant in piece.constants])] if values else []
+        operands += [] if enabled is TRUE else [enabled]
         arguments, result = (f"kb::{piece.verb}", span.length), VOID if values else span
         if piece.aligned is None:
-            return helper(builder, ACTING, "stage", arguments, result, *operands)
+            is_sure = str(self._row(group, op)[1]).lower()
+            return helper(builder, ACTING, "stage", (*arguments, is_sure), result, *operands)
         return helper(
             builder, ACTING if values else READING, "move", (*arguments, str(piece.aligned).lower()), result, *operands
         )

@@ -1,15 +1,15 @@
-"""The kernel as it is where a flat index is split by sizes that are multiples of a group, such as four.
+"""The kernel as it is where a flat index is split, and a group of neighbours, such as four, lies within one row.
 
-    %t[%i / %n, %i % %n]      ->      if %n % 4 == 0 { %row = (group_start %i) / %n;  %t[%row, %i - %row * %n] }
+    %t[%i / %n, %i % %n]      ->      %row = (group_start %i) / %n;  if the group is in it { %t[%row, %i - %row * %n] }
 
-A group of neighbours then shares a row and one division, and their columns follow each other. The result is right only
-where its one `if` is taken, so it serves as the interior of a tiled variant and no more.
+They then share one division, and their columns follow each other. The result is right only where its one `if` is taken,
+so it serves as the interior of a tiled variant and no more.
 """
 
 from __future__ import annotations
 
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies
-from kbuild.compiler.indices.affine import Affine, materialise
+from kbuild.compiler.indices.affine import materialise
 from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.launch import axes_behind, global_axis
 from kbuild.compiler.indices.terms import Term
@@ -18,6 +18,8 @@ from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, constant
 from kbuild.compiler.ir.types import BOOL, INT, UINT
 from kbuild.compiler.optimise.canonical import CanonicalSums
 from kbuild.compiler.passes.tidy import tidy
+
+_LONG_ROW = 1024
 
 
 def _is_division(op: Op) -> bool:
@@ -47,7 +49,6 @@ class _Splitter(CanonicalSums):
         super().__init__(kernel, {})
         self.group = group
         self.threads = Uniformity(kernel, lambda op: False)
-        self.sizes: dict[Affine, Affine] = {}  # by their quotients
         self.assumed: Value = constant(BOOL, True)
         self.sharing: set[Op] = set()  # the divisions that `assumed` covers
         self.assuming = True
@@ -70,19 +71,9 @@ class _Splitter(CanonicalSums):
             if op.kind is ops.DIV:
                 return (row,)
             index, size = self.operands(op)
-            column = self.affines.of(self.builder.sub(index, self._times(row, size)))
+            column = self.affines.of(self.builder.sub(index, self.builder.mul(row, size)))
             return (materialise(self.builder, column, index.type),)
-        if op.kind is ops.MUL:  # as in `i - row * n`, which is another way to write the remainder
-            for row, size in (self.operands(op), self.operands(op)[::-1]):
-                if self.sizes.get(self.affines.of(row)) == self.affines.of(size):
-                    return (self._times(row, size),)
         return super().rewrite(op)
-
-    def _times(self, row: Value, size: Value) -> Value:
-        """Their product, in a form that shows it to be a multiple of the group."""
-        builder = self.builder
-        groups = builder.div(builder.cast(size, UINT), self.group)
-        return builder.cast(builder.mul(builder.mul(builder.cast(row, UINT), groups), self.group), row.type)
 
     def _row(self, division: Op) -> Value | None:
         builder, (index, size) = self.builder, self.operands(division)
@@ -91,16 +82,20 @@ class _Splitter(CanonicalSums):
         form = self.affines.of(index)
         own = [atom for atom, step in form.terms if step == 1 and global_axis(atom) is not None]
         rest = {atom: step for atom, step in form.terms if atom not in own}
-        if len(own) != 1 or axes_behind(rest) or any(step % self.group for step in (form.constant, *rest.values())):
+        if len(own) != 1 or axes_behind(rest):
             return None
-        if isinstance(size, Constant) and (size.number % self.group or size.number <= 0):
+        # Most warps would have a group that is cut in two.
+        is_aligned = not any(step % self.group for step in (form.constant, *rest.values()))
+        if isinstance(size, Constant) and (size.number % self.group or not is_aligned) and size.number < _LONG_ROW:
+            return None
+        if form.constant % self.group and not isinstance(size, Constant):
             return None
         terms = (builder.value(ops.GROUP_START, own[0], attribute=self.group), 1), *rest.items()
         start = materialise(builder, form._replace(terms=terms), index.type)
+        row = builder.div(start, size)
         if self.assuming:
             self.sharing.add(division)
-            fits = builder.and_(builder.lt(0, size), builder.eq(builder.mod(size, self.group), 0))
+            last = builder.add(builder.cast(builder.sub(start, builder.mul(row, size)), UINT), self.group - 1)
+            fits = builder.and_(builder.lt(0, size), builder.lt(last, builder.cast(size, UINT)))
             self.assumed = builder.and_(self.assumed, builder.and_(fits, builder.lt(-1, builder.cast(start, INT))))
-        row = builder.div(start, size)
-        self.sizes[self.affines.of(row)] = self.affines.of(size)
         return row

@@ -2,6 +2,7 @@
 
 A variant takes one more parameter: the launch's extent along each axis, in threads if it is tiled, else in blocks.
 A tiled one that asks for the size of the user's block or grid takes the block's after that.
+One with teams takes the extent in threads, the user's block, and the address where a team's blocks meet.
 """
 
 from __future__ import annotations
@@ -17,9 +18,12 @@ from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.collectives import WARP
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value, constant
-from kbuild.compiler.ir.types import UINT
+from kbuild.compiler.ir.types import UINT, UINT64, VOID
 from kbuild.compiler.optimise.cuda.coarsen import Jam, Lane, guards
-from kbuild.compiler.optimise.cuda.schedule import WARPS, Tiling
+from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, helper
+from kbuild.compiler.optimise.cuda.schedule import WARPS, Team, Tiling
+from kbuild.compiler.optimise.cuda.teams import EXTENT, TEAM_BARRIER, USER_BLOCK_SIZE
+from kbuild.compiler.optimise.row_loops import OVER_TEAM
 
 
 def _with_extent(kernel: Function, *more: Value) -> tuple[Builder, list[Value]]:
@@ -140,7 +144,7 @@ class _InBlock(Lane):
 
 
 def in_blocks(kernel: Function, persistent: bool) -> Function:
-    """With the user's own blocks."""
+    """With the user's own blocks, or narrower ones that stand for them."""
     builder, extent = _with_extent(kernel)
     if not persistent:
         own = {number: builder.value(ops.BLOCK_INDEX, attribute=number) for number in range(3)}
@@ -150,5 +154,49 @@ def in_blocks(kernel: Function, persistent: bool) -> Function:
         copier = _InBlock(kernel, builder, dict(enumerate(place)))
         copier.grid = extent
         copier.rewrite_all(kernel.body.ops[:-1])
+        if any(op.kind is ops.SHARED for op in kernel.body.walk()):
+            builder.op(ops.BARRIER)  # the next of the user's blocks uses the same memory
+    builder.op(ops.RETURN)
+    return builder.function
+
+
+class _InTeam(Lane):
+    """`index` has the row at 1. Its team's size and the lane's rank count all the blocks that it spans."""
+
+    may_span_blocks: bool
+
+    def rewrite(self, op: Op) -> tuple[Value, ...]:
+        builder, (extent, block, meetings) = self.builder, self.builder.function.parameters[-3:]
+        if op.kind is EXTENT or op.kind is USER_BLOCK_SIZE:
+            return (builder.extract(extent if op.kind is EXTENT else block, op.attribute),)
+        if op.kind is TEAM_BARRIER:
+            return helper(builder, ACTING, "team_barrier", (), VOID)
+        if op.kind is OVER_TEAM:
+            operands = [*self.operands(op), *[meetings] * self.may_span_blocks]
+            return helper(builder, ACTING, "over_team", (op.attribute,), op.result.type, *operands)
+        if op.kind in (ops.THREAD_INDEX, ops.BLOCK_SIZE) and self.may_span_blocks:
+            size, rank = (builder.value(kind, attribute=0) for kind in (ops.BLOCK_SIZE, ops.THREAD_INDEX))
+            if op.kind is ops.BLOCK_SIZE:
+                return (builder.mul(size, builder.value(ops.GRID_SIZE, attribute=1)),)
+            return (builder.add(builder.mul(size, builder.value(ops.BLOCK_INDEX, attribute=1)), rank),)
+        return super().rewrite(op)
+
+
+def by_teams(kernel: Function, team: Team, persistent: bool) -> Function:
+    """A block has teams side by side along y. The blocks of one team lie along the grid's y."""
+    builder, extent = _with_extent(kernel, Value(types.vector(UINT, 3), "block_size"), Value(UINT64, "meetings"))
+    teams = builder.value(ops.BLOCK_SIZE, attribute=1)
+    first = builder.mul(builder.value(ops.BLOCK_INDEX, attribute=0), teams)
+    first, rows = builder.add(first, builder.value(ops.THREAD_INDEX, attribute=1)), reduce(builder.mul, extent)
+    row = Value(UINT, "row") if persistent else first
+    copier = _InTeam(kernel, builder, {1: row})
+    copier.may_span_blocks = team.may_span_blocks
+    with builder.inside(Region(*[row] * persistent)) as body:
+        copier.rewrite_all(kernel.body.ops[:-1])
+    if persistent:
+        stride = builder.mul(builder.value(ops.GRID_SIZE, attribute=0), teams)
+        builder.for_(body, first, rows, stride, hints=ops.Loop(unroll=1))
+    else:
+        builder.if_(builder.lt(row, rows), body)
     builder.op(ops.RETURN)
     return builder.function

@@ -9,12 +9,14 @@ from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Effect, OpKind, Value
 from kbuild.compiler.ir.types import VOID, Type
 
+Arguments = tuple[Type | OpKind | int | str, ...]  # an op's kind stands for its combiner
+
 
 class Helper(NamedTuple):
     """A call to `kb::name<arguments>` of one of the runtime's headers for CUDA."""
 
     name: str
-    arguments: tuple[Type | int | str, ...]
+    arguments: Arguments
     result: Type
 
     def __repr__(self) -> str:
@@ -31,7 +33,7 @@ ACTING = OpKind("acting_helper", _helper, Effect.READS | Effect.WRITES)
 
 
 def helper(
-    builder: Builder, kind: OpKind, name: str, arguments: tuple[Type | int | str, ...], result: Type, *operands: Value
+    builder: Builder, kind: OpKind, name: str, arguments: Arguments, result: Type, *operands: Value
 ) -> tuple[Value, ...]:
     return builder.op(kind, *operands, attribute=Helper(name, arguments, result))
 

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 from functools import partial, reduce
-from itertools import accumulate
+from itertools import accumulate, product
 from math import prod
 from operator import mul
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.indices.accesses import TensorUse
-from kbuild.compiler.indices.launch import step_along
+from kbuild.compiler.indices.affine import Affine
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Value, constant
 from kbuild.compiler.ir.types import INT, UINT, UINT64
+from kbuild.compiler.optimise.form import Form
 
 WIDEST = 16  # bytes that one instruction moves
 _MAX_ROW = 1 << 12
@@ -51,20 +53,29 @@ def strided_layout(use: TensorUse) -> Layout:
     return Layout(use, {}, alignment, alignment) if not use.escapes else Layout(use, {})
 
 
-def dense_layout(use: TensorUse, axis: int) -> Layout:
-    """Contiguous, as far as the subscripts tell the shape and something is gained by it."""
+def dense_layout(use: TensorUse, step_of: Callable[[Affine], int]) -> Layout:
+    """Contiguous, as far as the subscripts tell the shape and something is gained by it.
+
+    `step_of` tells what a subscript grows by from one of the user's threads to the next.
+    """
+    leading, strides = use.leading_dimension, _dense_strides(use)
+    if leading is not None and strides:
+        row = max(abs(step_of(access.subscripts[leading])) for access in use.accesses) * strides[leading]
+        if 0 < row <= _MAX_ROW:
+            return Layout(use, strides, WIDEST, row=row)
+    return layout_in_runs(use)
+
+
+def _dense_strides(use: TensorUse) -> dict[int, int]:
+    """From its leading dimension on; empty unless the constant subscripts after that fill a box."""
     leading, size = use.leading_dimension, types.layout(use.type.element).size
     if leading is None:
-        return strided_layout(use)
-    count = len(use.accesses[0].subscripts)
+        return {}
     trailing = {tuple(each.constant for each in access.subscripts[leading + 1 :]) for access in use.accesses}
     lengths = [max(column) + 1 for column in zip(*trailing, strict=True)]
-    step = max(abs(step_along(access.subscripts[leading], axis)) for access in use.accesses)
-    covered = prod(lengths) == len(trailing) and min(map(min, filter(None, trailing)), default=0) == 0
-    if step > 0 and covered and step * size * len(trailing) <= _MAX_ROW:
-        strides = list(accumulate([size, *reversed(lengths)], mul))[::-1]
-        return Layout(use, dict(zip(range(leading, count), strides, strict=True)), WIDEST, row=step * strides[0])
-    return layout_in_runs(use)
+    if prod(lengths) != len(trailing) or min(map(min, filter(None, trailing)), default=0):
+        return {}
+    return dict(enumerate(list(accumulate([size, *reversed(lengths)], mul))[::-1], leading))
 
 
 def layout_in_runs(use: TensorUse) -> Layout:
@@ -81,7 +92,20 @@ def layout_in_runs(use: TensorUse) -> Layout:
     run = max(neighbours.values()) * size
     if run > size and (run in range(WIDEST, _MAX_ROW, WIDEST) or (run == 8 and leading < last)):
         return Layout(use, {last: size}, WIDEST)
+    records = Counter((*each[:-1], each[-1].terms) for each in {one.subscripts[: leading + 1] for one in use.accesses})
+    if leading < last and (strides := _dense_strides(use)) and max(records.values()) * strides[leading] % WIDEST == 0:
+        return Layout(use, strides, WIDEST)
     return strided_layout(use)
+
+
+def with_aliases(form: Form, layouts: dict[TensorPath, Layout], inputs: Iterable[TensorUse]) -> Form:
+    """Lets each of the inputs be one view with a tensor that is written, where that is right. It changes `layouts`."""
+    for read, written in product(inputs, form.uses.values()):
+        if written.written and (condition := form.may_be_same(read.path, written.path)):
+            form = form.assuming(condition)
+            for one, other in ((read.path, written.path), (written.path, read.path)):
+                layouts[one] = layouts[one]._replace(aliases=layouts[one].aliases | {other})
+    return form
 
 
 def has_layout(builder: Builder, tensor: Value, layout: Layout) -> Value:

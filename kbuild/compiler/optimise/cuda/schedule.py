@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.indices.launch import AXES
+from kbuild.compiler.indices.ranges import MAX_BLOCK
+from kbuild.compiler.indices.terms import Term
 from kbuild.compiler.ir.collectives import WARP
 from kbuild.compiler.optimise.cuda.layouts import Layout
 from kbuild.compiler.optimise.cuda.replicas import Sharing
@@ -26,6 +28,26 @@ class Tiling(NamedTuple):
         return dict(zip(self.axes, (along, across, 1) if self.axes[1:] else (along * WARPS,), strict=False))
 
 
+class Team(NamedTuple):
+    """What the host needs to choose how many threads share each of the user's."""
+
+    width: Term  # of the longest row
+    most: int  # threads in a block
+    may_span_blocks: bool
+    rows: dict[int, Term]  # along each axis where a guard tells how many of the user's threads have work
+
+
+class Rows(NamedTuple):
+    """How a variant walks along rows: by teams, or else in the user's own blocks."""
+
+    body: Form  # with slots, and with its loops over a row marked
+    slots: int
+    batch: int  # iterations of such a loop
+    kept: bool  # one batch is the whole of each
+    columns: list[TensorPath]  # that each thread sums in registers over all of its rows
+    team: Team | None
+
+
 @dataclass(frozen=True)
 class Schedule:
     name: str
@@ -35,19 +57,34 @@ class Schedule:
     sharing: dict[TensorPath, Sharing]  # of the tensors that the host may give replicas of
     persistent: bool  # launch only as many blocks as can run at once
     prefetches: bool = False
+    loads_ahead: bool = False  # in loops that store as they go
     tiling: Tiling | None = None  # None keeps the user's blocks
     interior: Form | None = None  # what a tiled variant's warps run when all of their threads pass its guards
     fewest_threads: int = 0
+    rows: Rows | None = None
+
+    @property
+    def team(self) -> Team | None:
+        return self.rows.team if self.rows else None
+
+    @property
+    def most_threads(self) -> int | None:
+        """In a block, where that is not simply the user's."""
+        if self.rows:
+            return self.team.most if self.team else MAX_BLOCK // self.rows.slots
+        return WARP * WARPS if self.tiling else None
 
     @property
     def flat_axes(self) -> set[int]:
         """The axes along which the launch must have one thread."""
-        return set(AXES) - self.form.facts.axes if self.tiling or self.form.private else set()
+        return set(AXES) - self.form.facts.axes if self.tiling or self.team or self.form.private else set()
 
     def __str__(self) -> str:
         names = {path: layout.use.name for path, layout in self.layouts.items()}
         choices = {
             "axes and lanes": self.tiling and tuple(self.tiling),
+            "slots and batch": self.rows and (self.rows.slots, self.rows.batch),
+            "columns": self.rows and [names[path] for path in self.rows.columns],
             "strides": {names[path]: layout.strides for path, layout in self.layouts.items() if layout.strides},
             "in place": [names[path] for path, layout in self.layouts.items() if layout.aliases],
             "private": [names[path] for path in sorted(self.form.private)],
@@ -55,6 +92,7 @@ class Schedule:
             "replicas": [names[path] for path in self.sharing],
             "persistent": self.persistent,
             "prefetches": self.prefetches,
+            "loads ahead": self.loads_ahead,
             "fewest threads": self.fewest_threads,
         }
         return f"{self.name}: {'; '.join(f'{name} {choice}' for name, choice in choices.items() if choice)}"

@@ -6,17 +6,22 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.uniformity import axis
+from kbuild.compiler.indices.terms import MAX_INDEX
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.collectives import WARP
 from kbuild.compiler.ir.nodes import Function
 from kbuild.compiler.optimise.cuda.accesses import LowerForCuda
+from kbuild.compiler.optimise.cuda.batches import in_batches, with_loads_ahead
 from kbuild.compiler.optimise.cuda.bundles import Bundle
+from kbuild.compiler.optimise.cuda.column_sums import with_column_sums
 from kbuild.compiler.optimise.cuda.combine import Combine, uniformity_of
-from kbuild.compiler.optimise.cuda.geometry import in_blocks, tiled
+from kbuild.compiler.optimise.cuda.geometry import by_teams, in_blocks, tiled
+from kbuild.compiler.optimise.cuda.jamming import jammed
 from kbuild.compiler.optimise.cuda.padding import with_padded_records
 from kbuild.compiler.optimise.cuda.prefetch import Prefetch
 from kbuild.compiler.optimise.cuda.replicas import Sharing
-from kbuild.compiler.optimise.cuda.schedule import WARPS, Schedule
+from kbuild.compiler.optimise.cuda.schedule import WARPS, Rows, Schedule
+from kbuild.compiler.optimise.cuda.shared_divisors import with_shared_divisors
 from kbuild.compiler.optimise.cuda.sums import TABLE_BYTES
 from kbuild.compiler.optimise.runs import is_short
 from kbuild.compiler.passes.tidy import tidy
@@ -33,7 +38,7 @@ class Variant(NamedTuple):
 
 
 def apply_schedule(schedule: Schedule) -> Variant:
-    combine = Combine(_placed(schedule), schedule)
+    combine = Combine(with_shared_divisors(_placed(schedule)), schedule)
     kernel = tidy(combine.run())
     for loop in kernel.body.walk():
         # A short innermost loop is unrolled far enough to have several loads in flight.
@@ -46,9 +51,12 @@ def apply_schedule(schedule: Schedule) -> Variant:
 def _placed(schedule: Schedule) -> Function:
     """The kernel with its accesses lowered, and the user's threads mapped to the GPU's."""
     layouts = schedule.layouts
+    if schedule.rows:
+        return _along_rows(schedule, schedule.rows)
     kernel = tidy(LowerForCuda(schedule.form, layouts).run())
     if schedule.tiling is None:
         kernel = Prefetch(kernel, uniformity_of(kernel, layouts)).run() if schedule.prefetches else kernel
+        kernel = with_loads_ahead(kernel, uniformity_of(kernel, layouts), layouts) if schedule.loads_ahead else kernel
         return in_blocks(with_padded_records(kernel), schedule.persistent)
     if schedule.interior is None:
         return tiled(kernel, None, schedule.tiling, schedule.persistent)
@@ -57,8 +65,19 @@ def _placed(schedule: Schedule) -> Function:
     return tiled(kernel, (interior, uniformity_of(interior, layouts)), schedule.tiling, schedule.persistent)
 
 
+def _along_rows(schedule: Schedule, rows: Rows) -> Function:
+    kernel = jammed(tidy(LowerForCuda(rows.body, schedule.layouts).run()), rows.slots)
+    kernel = in_batches(kernel, uniformity_of(kernel, schedule.layouts), schedule.layouts, rows.batch, rows.kept)
+    kernel = by_teams(kernel, rows.team, schedule.persistent) if rows.team else in_blocks(kernel, schedule.persistent)
+    return with_column_sums(kernel, rows.columns, bool(rows.team)) if rows.columns else kernel
+
+
 def _sharing(schedule: Schedule, path: TensorPath, by_whole_warps: bool) -> Sharing:
     sharing, tiling, merged = schedule.sharing[path], schedule.tiling, WARP if by_whole_warps else 1
     for along, lanes in zip(tiling.axes, tiling.lanes, strict=False) if tiling else ():
         merged *= 1 if sharing.axes & axis(along) else lanes
-    return sharing._replace(merged=merged, table_bytes=TABLE_BYTES if path in schedule.tables else 0)
+    if schedule.rows and path in schedule.rows.columns:  # as with a table, each block adds once to each element
+        return sharing._replace(table_bytes=MAX_INDEX)
+    return sharing._replace(
+        merged=1 if schedule.team else merged, table_bytes=TABLE_BYTES if path in schedule.tables else 0
+    )

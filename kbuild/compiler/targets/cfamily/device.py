@@ -26,6 +26,15 @@ class TensorLayout(NamedTuple):
     aliases: int
 
 
+class Teams(NamedTuple):
+    """`kb::host::Teams`."""
+
+    width: Term | None = None
+    elements: int = 0
+    most: int = 0
+    may_span_blocks: bool = False
+
+
 class DeviceVariant(NamedTuple):
     """What a CUDA variant needs of a launch: the part of `kb::host::Variant` that the optimiser decides."""
 
@@ -33,6 +42,8 @@ class DeviceVariant(NamedTuple):
     tensors: tuple[TensorLayout, ...]
     suits: Term | None
     threads: tuple[Term | None, ...]
+    teams: Teams
+    slots: int
     tile: tuple[int, ...]
     least: tuple[int, ...]
     most: tuple[int, ...]

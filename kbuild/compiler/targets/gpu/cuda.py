@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from kbuild.compiler.indices.ranges import MAX_BLOCK
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.collectives import WARP
-from kbuild.compiler.ir.nodes import ConstantAggregate, Function, Op, SharedVariable
+from kbuild.compiler.ir.nodes import ConstantAggregate, Function, Op, OpKind, SharedVariable
 from kbuild.compiler.ir.types import Type
 from kbuild.compiler.lowering.program import DeviceProgram, Kernel
 from kbuild.compiler.optimise.cuda.gpu_ops import Helper
-from kbuild.compiler.optimise.cuda.schedule import WARPS
 from kbuild.compiler.optimise.cuda.shared_memory import shared_alignment
 from kbuild.compiler.passes.device_ops import CHECK_INDEX
 from kbuild.compiler.passes.lane_masks import is_wave_op
@@ -29,6 +27,8 @@ _LAUNCH = {
 }
 _INTRINSICS = {ops.BARRIER: "__syncthreads", ops.WAVE_SYNC: "__syncwarp", ops.WAVE_BALLOT: "__ballot_sync"}
 _HELPER_HEADERS = {"own_replica": "cuda/replicas.h", "draws_for": "common/random.h", "dynamic_shared": "cuda/shared.h"}
+_HELPER_HEADERS |= dict.fromkeys(["over_team", "over_teams", "team_barrier"], "cuda/teams.h")
+_HELPER_HEADERS |= {"quotients": "cuda/quotients.h"}
 
 
 def emit_cuda(program: DeviceProgram, symbol: str) -> DeviceCode:
@@ -59,7 +59,7 @@ class CudaPrinter(DevicePrinter):
         described = []
         for variant in kernel.variants:
             described.append(describe_variant(variant, f"{variant.schedule.name}_{symbol}"))
-            bounds = f"__launch_bounds__({WARP * WARPS}) " if variant.schedule.tiling else ""
+            bounds = f"__launch_bounds__({most}) " if (most := variant.schedule.most_threads) else ""
             self._global_function(variant.kernel, bounds + described[-1].symbol, count)
             if variant.bundle:
                 self._global_function(variant.bundle.kernel, f"{bounds}bundled_{described[-1].symbol}", count)
@@ -98,9 +98,7 @@ class CudaPrinter(DevicePrinter):
             return call("__all_sync", ["~0u", *self.operands(op)])
         if isinstance(op.attribute, Helper):
             self.include(_HELPER_HEADERS.get(op.attribute.name, "cuda/sums.h"))
-            listed = ", ".join(
-                self.type(each) if isinstance(each, Type) else str(each) for each in op.attribute.arguments
-            )
+            listed = ", ".join(map(self._template_argument, op.attribute.arguments))
             template = f"<{listed}>" if listed else ""
             return call(f"kb::{op.attribute.name}{template}", self.operands(op))
         if op.kind is ops.STORE and isinstance(op.operands[1], ConstantAggregate):
@@ -114,3 +112,8 @@ class CudaPrinter(DevicePrinter):
             arguments = f"<{combiner(op.attribute)}>" if op.attribute else ""
             return call(f"kb::{op.kind.name}{arguments}", self.operands(op))
         return super().expression(op)
+
+    def _template_argument(self, argument: Type | OpKind | int | str) -> str:
+        if isinstance(argument, OpKind):
+            return combiner(argument)
+        return self.type(argument) if isinstance(argument, Type) else str(argument)

@@ -10,19 +10,21 @@ from kbuild.compiler.ir.collectives import WARP
 from kbuild.compiler.optimise.cuda.layouts import Layout
 from kbuild.compiler.optimise.cuda.replicas import Sharing
 from kbuild.compiler.optimise.cuda.variants import Variant
-from kbuild.compiler.targets.cfamily.device import DeviceVariant, TensorLayout
+from kbuild.compiler.targets.cfamily.device import DeviceVariant, Teams, TensorLayout
 
 
 def describe_variant(variant: Variant, symbol: str) -> DeviceVariant:
     schedule = variant.schedule
-    tiling, form = schedule.tiling, schedule.form
+    tiling, form, rows, team = schedule.tiling, schedule.form, schedule.rows, schedule.team
     tensors = tensors_among([types.Field("", parameter.type) for parameter in variant.kernel.parameters])
     offsets = {tensor.path: tensor.offset for tensor in tensors}
     return DeviceVariant(
         symbol,
         tuple(_tensor(variant, layout.required, offsets[path]) for path, layout in schedule.layouts.items()),
         None if form.condition == TRUE else form.condition,
-        tuple(map(form.facts.threads.get, AXES)),
+        tuple(map((team.rows if team else form.facts.threads).get, AXES)),
+        Teams(team.width, rows.slots * rows.batch, team.most, team.may_span_blocks) if rows and team else Teams(),
+        rows.slots if rows else 1,
         tuple(tiling.tile.get(axis, 1) if tiling else 0 for axis in AXES),
         # With less than one warp's worth along its rows, most of a tiled variant's lanes would idle.
         tuple(WARP * tiling.lanes[0] if tiling and axis == tiling.axes[0] else 1 for axis in AXES),

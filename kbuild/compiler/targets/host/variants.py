@@ -30,7 +30,7 @@ def variant_tables(name: str, variants: tuple[DeviceVariant, ...], spell: Callab
         )
         fold = f"&{name}_fold"
     rows = []
-    for index, (symbol, tensors, suits, threads, *launch) in enumerate(variants):
+    for index, (symbol, tensors, suits, threads, teams, *launch) in enumerate(variants):
         table = f"{name}_tensors_{index}"
         lines += [
             f"static const kb::host::TensorLayout {table}[] = {{",
@@ -38,7 +38,7 @@ def variant_tables(name: str, variants: tuple[DeviceVariant, ...], spell: Callab
             "};",
         ]
         fields = [string_literal(symbol), f"{name}_loaded[{index}]", len(tensors), table, fold]
-        fields += [spell(suits), tuple(map(spell, threads)), *launch]
+        fields += [spell(suits), tuple(map(spell, threads)), (spell(teams.width), *teams[1:]), *launch]
         if variants[index].bundle_capacity:
             bundled = string_literal(f"bundled_{symbol}")
             lines += [

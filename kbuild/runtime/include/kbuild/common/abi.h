@@ -47,6 +47,15 @@ struct Positions {
 
 constexpr uint tiled_block_warps = 4;  // in each block of a tiled CUDA variant
 
+// Teams of at most a warp share a block of this many threads. A team that spans blocks has up to this many of them.
+constexpr uint team_block_threads = 128;
+
+// Where the blocks of one team meet. It starts as zeros.
+struct Meeting {
+    uint arrivals, unused;
+    uint64 values[2][team_block_threads];
+};
+
 // The argument of the kernel that adds a tensor's replicas to it; see cuda/replicas.h.
 struct Replicas {
     char *tensor, *first;

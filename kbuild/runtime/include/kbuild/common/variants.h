@@ -25,8 +25,16 @@ struct TensorLayout {
     int aliases;  // bit t: it may be the same view as tensor t, although one of them is written
 };
 
-// It takes the kernel's parameters, a pointer for its faults, and a Dim3: the launch's extent, in threads if it is tiled, else in blocks.
-// It may take the user's block after that.
+// For a variant in which a team of threads runs each of the user's.
+struct Teams {
+    LaunchTerm width;  // of the longest row; null if it has no teams
+    int elements;  // of a row, that a thread takes at a time
+    int most;  // threads in a block
+    bool may_span_blocks;
+};
+
+// It takes the kernel's parameters, a pointer for its faults, and a Dim3: the launch's extent, in threads if it is
+// tiled or has teams, else in blocks. It may take the user's block after that, and then its teams' Meetings.
 struct Variant {
     const char* symbol;  // null ends a list
     LoadedKernel* loaded;
@@ -34,7 +42,9 @@ struct Variant {
     const TensorLayout* tensors;
     const Variant* fold;  // the kernel that adds replicas to their tensor
     LaunchTerm suits;  // or null
-    LaunchTerm threads[3];  // along each axis, where it runs a strided loop's iterations as threads; else null
+    LaunchTerm threads[3];  // along each axis, where that differs from the user's launch; else null
+    Teams teams;
+    int slots;  // neighbours along x that one thread runs, where it is not tiled
     int tile[3];  // the user's threads that one block runs, by axis; zeros if it keeps the user's blocks
     int least[3], most[3];  // threads along each axis
     int fewest_threads;

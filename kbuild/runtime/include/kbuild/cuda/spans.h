@@ -34,11 +34,13 @@ KB_INLINE bool is_aligned(const void* address) {
 // N scalars at once. Unless `aligned` promises it, the address says whether that is possible.
 
 template <class Verb, int N, bool aligned, class T>
-KB_INLINE Array<T, N> move(const T* from) {
+KB_INLINE Array<T, N> move(const T* from, bool is_enabled = true) {
     using Whole = typename Wide<sizeof(T) * N>::Type;
     Array<T, N> values;
     Whole word;
-    if (aligned || is_aligned<sizeof(Whole)>(from)) {
+    if (!is_enabled) {
+        word = {};
+    } else if (aligned || is_aligned<sizeof(Whole)>(from)) {
         auto whole = reinterpret_cast<const Whole*>(from);
         word = is_same<Verb, ReadOnly> ? __ldg(whole) : *whole;
     } else {
@@ -139,7 +141,8 @@ KB_INLINE void prefetch(const void* address) {
 #endif
 }
 
-// Each lane has a row of N scalars, and the warp's rows follow each other. The whole warp calls.
+// Each lane has a row of N scalars, and the warp's rows follow each other; or unless that is `sure`, they mostly do.
+// The whole warp calls.
 
 template <class T, int N>
 struct Rows {
@@ -150,6 +153,17 @@ struct Rows {
         uint bytes;
         asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
         return reinterpret_cast<T*>(kb_staging + bytes / tiled_block_warps * threadIdx.y);
+    }
+
+    KB_INLINE static bool follow(const T* first) {
+        uint own = uint(reinterpret_cast<uint64>(first));
+        return __all_sync(full_warp, own == __shfl_sync(full_warp, own, 0));
+    }
+
+    template <class From, class To>
+    KB_INLINE static void copy_own(const T* from, T* to) {
+#pragma unroll 1
+        for (int i = 0; i < N; i++) move<To, 1, true>(to + i, move<From, 1, true>(from + i));
     }
 
     // Between the tile and the tensor, with neighbouring lanes at neighbouring addresses.
@@ -188,12 +202,13 @@ struct Rows {
     }
 };
 
-template <class Verb, int N, class T>
+template <class Verb, int N, bool sure, class T>
 KB_INLINE Array<T, N> stage(const T* row) {
     using R = Rows<T, N>;
     const T* first = row - threadIdx.x * N;
     __syncwarp();
-    R::template copy<Verb, Write>(first, R::tile(), first);
+    if (sure || R::follow(first)) R::template copy<Verb, Write>(first, R::tile(), first);
+    else R::template copy_own<Verb, Write>(row, R::tile() + threadIdx.x * N);
     __syncwarp();
     Array<T, N> values;
 #pragma unroll
@@ -205,7 +220,7 @@ KB_INLINE Array<T, N> stage(const T* row) {
     return values;
 }
 
-template <class Verb, int N, class T>
+template <class Verb, int N, bool sure, class T>
 KB_INLINE void stage(T* row, const Array<T, N>& values) {
     using R = Rows<T, N>;
     T* first = row - threadIdx.x * N;
@@ -218,7 +233,8 @@ KB_INLINE void stage(T* row, const Array<T, N>& values) {
         move<Write, R::step, true>(R::tile() + threadIdx.x * N + i, part);
     }
     __syncwarp();
-    R::template copy<Read, Verb>(R::tile(), first, first);
+    if (sure || R::follow(first)) R::template copy<Read, Verb>(R::tile(), first, first);
+    else R::template copy_own<Read, Verb>(R::tile() + threadIdx.x * N, row);
     __syncwarp();  // another lane may have written what this one reads next
 }
 

@@ -33,11 +33,11 @@ KB_INLINE T wave_read(uint mask, T value, uint source) {
 
 // Returns the total, and calls joined(total of the lower half) at each step where this lane is in the upper half.
 template <class Combiner, class T, class Joined>
-KB_INLINE T combine_lanes(uint mask, T total, Joined joined) {
+KB_INLINE T combine_lanes(uint mask, T total, Joined joined, uint lanes = 32) {
     uint lane = own_lane();
     if (mask == full_warp) {
 #pragma unroll
-        for (uint width = 1; width < 32; width *= 2) {
+        for (uint width = 1; width < lanes; width *= 2) {
             T other = from_word<T>(__shfl_xor_sync(full_warp, to_word(total), width));
             if (lane & width) joined(other);
             total = combine<Combiner>(total, other);
@@ -45,7 +45,7 @@ KB_INLINE T combine_lanes(uint mask, T total, Joined joined) {
         return total;
     }
 #pragma unroll
-    for (uint width = 1; width < 32; width *= 2) {
+    for (uint width = 1; width < lanes; width *= 2) {
         // Each lane of the neighbouring run holds that run's total, so any that is present will do.
         uint neighbours = mask & ((1u << width) - 1) << ((lane ^ width) & ~(width - 1));
         T other = from_word<T>(__shfl_sync(mask, to_word(total), neighbours ? __ffs(neighbours) - 1 : lane));
@@ -70,6 +70,14 @@ KB_INLINE T wave_reduce(uint mask, T value) {
     else
 #endif
     return combine_lanes<Combiner>(mask, value, [](T) {});
+}
+
+// Over each run of `width` lanes.
+template <class Combiner, class T>
+KB_INLINE T group_reduce(uint mask, T value, uint width) {
+    uint own = mask & ((1u << width) - 1) << (own_lane() & -width);
+    if (mask != full_warp) return combine_lanes<Combiner>(own, value, [](T) {}, width);
+    return combine_lanes<Combiner>(full_warp, value, [](T) {}, width);
 }
 
 template <class Combiner, class T>

@@ -1,0 +1,218 @@
+"""Chooses the schedules of a kernel that walks along rows. They come before those of choose.py.
+
+Where one thread has a whole row, a team shares it. Where a block or a warp already does, its threads are merged.
+
+- The kept one holds each row in registers, and sums over many rows what they all add to.
+- The streaming one takes rows of any length.
+- The ragged one is a streaming one for teams, with any strides, widths and alignments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kbuild.compiler.analysis.paths import TensorPath
+from kbuild.compiler.analysis.uniformity import Varies, inputs_of
+from kbuild.compiler.indices.accesses import TensorUse
+from kbuild.compiler.indices.launch import launch_index
+from kbuild.compiler.indices.loops import LoopRange
+from kbuild.compiler.indices.ranges import MAX_BLOCK
+from kbuild.compiler.indices.terms import FALSE, TRUE, Term, all_of, greatest, launch_size, least
+from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.collectives import WARP
+from kbuild.compiler.ir.control import is_loop
+from kbuild.compiler.ir.types import DOUBLE, FLOAT
+from kbuild.compiler.optimise.canonical import cooperates
+from kbuild.compiler.optimise.cuda.batches import Batch, is_marked
+from kbuild.compiler.optimise.cuda.jamming import across_slots, can_be_jammed
+from kbuild.compiler.optimise.cuda.layouts import WIDEST, Layout, dense_layout, strided_layout, with_aliases
+from kbuild.compiler.optimise.cuda.replicas import find_sharing
+from kbuild.compiler.optimise.cuda.running_maxima import with_running_maxima
+from kbuild.compiler.optimise.cuda.schedule import Rows, Schedule, Team
+from kbuild.compiler.optimise.cuda.slots import in_slots, step_by_slot
+from kbuild.compiler.optimise.cuda.teams import SHORTEST_ROW, TEAM_BARRIER, from_first_element, in_teams
+from kbuild.compiler.optimise.form import Form
+from kbuild.compiler.optimise.row_loops import find_row_loops, iterations_are_apart
+from kbuild.diagnostics import Note
+
+_MAX_OPS = 4000  # once slots and batches have their copies
+_SLOTS_IN_A_BLOCK = 4
+_MOST_IN_A_KEEPING_TEAM = 512  # which leaves each 128 registers
+_KEPT_BYTES_IN_A_TEAM, _KEPT_BYTES_IN_A_BLOCK, _BYTES_IN_FLIGHT = 192, 512, 128  # for each thread
+_LONGEST_STEP = 1 << 20
+_THREADS_WORTH_MERGING = 1 << 16
+
+
+class _Walk(NamedTuple):
+    """A kernel whose threads walk along rows, with slots."""
+
+    form: Form  # the user's, with all that is assumed
+    body: Form
+    slots: int
+    loops: list[LoopRange]  # over a row, in `form`
+    is_team: bool
+
+
+def row_schedules(form: Form, is_rare: bool) -> tuple[list[Schedule], list[Note]]:
+    """The schedules, best first, and what to say of them for `--explain`. A kernel that `is_rare` gets one at most."""
+    if schedules := list(_for_teams(form, is_rare)):
+        remarks = ["a team of threads shares each loop over a row"]
+    else:
+        schedules = [] if is_rare else list(_for_blocks(form))
+        remarks = [f"each thread does the work of {_SLOTS_IN_A_BLOCK} in its block"] if schedules else []
+    for rows in (each.rows for each in schedules if each.rows and each.rows.kept):
+        remarks.append("rows stay in registers from one loop to the next, where they fit")
+        remarks += [f"`{form.uses[path].name}` is summed in registers over many rows" for path in rows.columns]
+    return schedules, [Note(each, form.kernel.span) for each in remarks]
+
+
+def _for_teams(form: Form, is_rare: bool) -> Iterator[Schedule]:
+    if cooperates(form.kernel):
+        return
+    form = from_first_element(form)
+    if not (found := find_row_loops(form, SHORTEST_ROW)):
+        return
+    form = form.assuming(found.condition)
+    shared = form.rewritten(in_teams(form, found))
+    loops = [form.facts.loops[loop.regions[0].arguments[0]] for loop in found.reductions]
+    marks = {op: op.attribute.batch for op in shared.facts.sites if is_marked(op)}
+    own = [use for use in form.uses.values() if _walks(use, loops) and not _is_column(form, use, loops, True)]
+    widest = max((types.layout(use.type.element).size for use in own), default=WIDEST)
+    for slots in dict.fromkeys([1 if is_rare else min(max(WIDEST // widest, 1), 8), 1]):
+        slotted = in_slots(shared.facts, slots, marks)
+        if slots == 1:  # each loop is a `for` that steps by the team's size already
+            slotted = slotted._replace(kernel=shared.kernel, condition=TRUE)
+        elif len(slotted.loops) < len(marks) or form.kernel.size() * slots > _MAX_OPS:
+            continue
+        if can_be_jammed(slotted.kernel, across_slots(slotted.kernel)):
+            walk = _Walk(form.assuming(slotted.condition), form.rewritten(slotted.kernel), slots, loops, True)
+            yield from _wide(walk) if slots > 1 else [_schedule("ragged", _merged(walk), False)]
+
+
+def _for_blocks(form: Form) -> Iterator[Schedule]:
+    dealt = [loop for loop in form.facts.loops.values() if _is_dealt_out(form, loop)]
+    if not (dealt or cooperates(form.kernel)) or form.kernel.size() * _SLOTS_IN_A_BLOCK > _MAX_OPS:
+        return
+    apart = {loop.op: iterations_are_apart(form, loop) for loop in dealt}
+    slotted = in_slots(form.facts, _SLOTS_IN_A_BLOCK, {loop: Batch(each != FALSE) for loop, each in apart.items()})
+    body, threads = form.rewritten(slotted.kernel), across_slots(slotted.kernel)
+    accesses = [each for use in body.uses.values() for each in use.accesses if Varies.SLOT in threads.of(*each.atoms)]
+    accesses = [each for each in accesses if body.facts.sites[each.op].loops] or accesses
+    together = [each for each in accesses if Varies.SLOT not in threads.reached(each.op)]
+    wide = [each for each in together if dense_layout(body.uses[each.path], step_by_slot).row]
+    if 2 * len(wide) <= len(accesses) or not can_be_jammed(slotted.kernel, threads):
+        return
+    x, y, z = (launch_size(ops.BLOCK_SIZE, axis) for axis in range(3))
+    steps = [step.at_most(_LONGEST_STEP) for loop in slotted.loops if (step := form.facts.terms.of(loop.step))]
+    fits = x.is_multiple_of(_SLOTS_IN_A_BLOCK) & (x * y * z).is_multiple_of(_SLOTS_IN_A_BLOCK * WARP)
+    condition = all_of([fits, slotted.condition, *steps, *(each for each in apart.values() if each != FALSE)])
+    yield from _wide(_Walk(form.assuming(condition), body, _SLOTS_IN_A_BLOCK, slotted.loops, False))
+
+
+def _is_dealt_out(form: Form, loop: LoopRange) -> bool:
+    """Whether it starts at a place of the thread's own, and takes steps that leave room for its neighbours."""
+    indices, step = set(map(launch_index, inputs_of([loop.start]))), form.facts.terms.of(loop.step)
+    is_own = not indices.isdisjoint([(ops.THREAD_INDEX, 0), (ops.GLOBAL_INDEX, 0)])
+    is_simple = not any(op.kind.cooperates or op.kind is ops.RETURN or is_loop(op) for op in loop.op.regions[0].walk())
+    return is_own and is_simple and step is not None and step.is_multiple_of(_SLOTS_IN_A_BLOCK) != FALSE
+
+
+def _walks(use: TensorUse, loops: list[LoopRange]) -> bool:
+    counters = {loop.counter for loop in loops}
+    return any(not counters.isdisjoint(inputs_of(access.atoms)) for access in use.accesses)
+
+
+def _is_column(form: Form, use: TensorUse, loops: list[LoopRange], is_team: bool) -> bool:
+    """Whether all rows reach the same elements of it."""
+    inputs = inputs_of(atom for access in use.accesses for atom in access.atoms)
+    starts = inputs_of(loop.start for loop in loops if loop.counter in inputs)
+    others = (inputs | starts) - {loop.counter for loop in loops} - {*form.kernel.parameters}
+    return all(each.op and each.op.kind is ops.THREAD_INDEX and not is_team for each in others)
+
+
+def _summed(form: Form) -> list[TensorUse]:
+    return [use for use in form.uses.values() if use.only_added and use.path not in form.private]
+
+
+def _columns(walk: _Walk) -> list[TensorPath]:
+    """The tensors to sum over rows. A block can take many rows only if none of its threads returns."""
+    if sum(op.kind is ops.RETURN for op in walk.form.facts.sites) > 1:
+        return []
+    floats = [use for use in _summed(walk.form) if use.scalar in (FLOAT, DOUBLE)]
+    return [use.path for use in floats if _is_column(walk.form, use, walk.loops, walk.is_team)]
+
+
+def _wide(walk: _Walk) -> Iterator[Schedule]:
+    def passes_over(use: TensorUse) -> int:
+        return len({loop for each in use.accesses for loop in walk.body.facts.sites[each.op].loops if is_marked(loop)})
+
+    is_read_again = any(passes_over(use) > 1 for use in walk.body.uses.values() if not use.written)
+    if is_read_again or _columns(walk):
+        yield _schedule("kept", walk, True)
+    if walk.loops or not _columns(walk):
+        yield _schedule("streaming", _merged(walk), False)
+
+
+def _merged(walk: _Walk) -> _Walk:
+    return walk._replace(body=walk.body.rewritten(with_running_maxima(walk.body)))
+
+
+def _batch_size(walk: _Walk, columns: list[TensorPath], kept: bool) -> int:
+    form, body = walk.form, walk.body
+    read = [use for use in form.uses.values() if any(each.kind in ("read", "take") for each in use.accesses)]
+    held = [use for use in read if not _is_column(form, use, walk.loops, walk.is_team)]
+    held += [form.uses[path] for path in columns]
+    size = sum(types.layout(use.type.element).size for use in held if _walks(use, walk.loops))
+    length = sum(len(list(op.regions[0].walk())) for op in body.facts.sites if is_marked(op))
+    room = (_KEPT_BYTES_IN_A_TEAM if walk.is_team else _KEPT_BYTES_IN_A_BLOCK) if kept else _BYTES_IN_FLIGHT
+    longest = 16 if kept and not walk.is_team else 4 if walk.is_team and walk.slots > 1 else 8
+    hinted = max((loop.op.attribute.max_iterations or longest for loop in walk.loops), default=1)
+    most = min(room // max(size * walk.slots, 1), _MAX_OPS // max(length * walk.slots, 1), longest)
+    return min(1 << max(most, 1).bit_length() - 1, longest if walk.is_team else hinted)
+
+
+def _schedule(name: str, walk: _Walk, kept: bool) -> Schedule:
+    form, terms, columns = walk.form, walk.form.facts.terms, _columns(walk) if kept else []
+    batch, team = _batch_size(walk, columns, kept), None
+    layouts = {path: _layout(walk.body.uses.get(path, use), walk.slots) for path, use in form.uses.items()}
+    form = with_aliases(form, layouts, (use for use in form.uses.values() if not use.written))
+    stops = [stop for loop in walk.loops if (stop := terms.of(loop.stop))]
+    if walk.is_team:
+        waits = any(op.kind is TEAM_BARRIER for op in walk.body.facts.sites)
+        most = _MOST_IN_A_KEEPING_TEAM if kept else MAX_BLOCK
+        team = Team(greatest(stops), most, not (kept or waits), _rows_with_work(form))
+        form = form.assuming(team.width.at_most(most * batch * walk.slots) if kept else TRUE)
+    elif kept:
+        steps = filter(None, (terms.of(loop.step) for loop in walk.loops))
+        form = form.assuming(all_of(stop.at_most(step * batch) for stop, step in zip(stops, steps, strict=True)))
+    return Schedule(
+        name,
+        form,
+        layouts,
+        tables=[],
+        sharing=find_sharing(form.facts, _summed(form)),
+        persistent=bool(columns),
+        fewest_threads=0 if team else _THREADS_WORTH_MERGING,
+        rows=Rows(walk.body, walk.slots, batch, kept, columns, team),
+    )
+
+
+def _layout(use: TensorUse, slots: int) -> Layout:
+    layout = dense_layout(use, step_by_slot)
+    if slots == 1 or not layout.row:
+        return strided_layout(use)
+    alignment = min(layout.row * slots & -(layout.row * slots), WIDEST)
+    return layout._replace(alignment=alignment, pitch_alignment=alignment)
+
+
+def _rows_with_work(form: Form) -> dict[int, Term]:
+    facts, found = form.facts, dict[int, Term]()
+    if any(op.kind is ops.GRID_SIZE for op in facts.sites):  # the variant works that out from the number of rows
+        return {}
+    acting = [op for op in facts.sites if op.kind.is_observable]
+    for index in (op for op in facts.sites if op.kind is ops.GLOBAL_INDEX):
+        first, *others = [facts.limits(facts.affines.of(index.result), op) for op in acting] or [[]]
+        if limits := [limit for limit in first if all(limit in each for each in others)]:
+            found[index.attribute] = least(limits)
+    return found

@@ -73,6 +73,7 @@ DEVICE_PASSES = {
         cuda.bundle_calls,
         cuda.sum_shared_adds,
         cuda.add_lane_masks,
+        cuda.add_thread_replicas,
         cuda.slide_grid,
         cuda.place_shared_memory,
     ),

@@ -91,6 +91,8 @@ inline void cvt_rn_bf16_f32(unsigned short& to, float from) { to = to_bfloat16(f
 inline void cvt_rn_satfinite_e4m3x2_f32(unsigned short& to, float from) { to = to_e4m3(from) * 0x101; }
 inline void cvt_f32_f16(float& to, unsigned short from) { to = from_half(from); }
 inline void rcp_approx_ftz_f32(float& to, float from) { to = 1 / from; }
+inline void mov_b32(float& to, unsigned short upper) { to = from_bits<float>(Bits(upper) << 16); }
+inline void prefetch_global_L2(const void*) {}
 inline void cp_async_wait_all() {}
 inline void cp_async_ca_shared_global(unsigned, Bits from) { check_prefetch(from, 4); }
 

@@ -3,7 +3,7 @@
     let gain = w[0];  for (...) y[r] = gain * x[r];      ->      d_gain += dy[r] * x[r], as Kahan's compensated sum
 
 The kernel itself has no long sum there, so nothing warns its author of one. Such a loop waits for memory, which hides
-the extra arithmetic. A value that a loop has made, such as a row's mean, was as long a sum itself, and is left alone.
+the extra arithmetic. A value that a loop or a wave has made, such as a row's mean, was a sum itself, and is left alone.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class LongSums:
         found: set[Value] = set()
         for op in self.primal.body.walk():
             parts = [op, *(inner for region in op.regions for inner in region.walk())] if op.results else []
-            if any(is_loop(part) or not found.isdisjoint(part.operands) for part in parts):
+            if any(is_loop(part) or part.kind.cooperates or not found.isdisjoint(part.operands) for part in parts):
                 found.update(op.results)
         return found
 

@@ -23,6 +23,7 @@ class Slice(NamedTuple):
     shape: tuple[int, ...] | None = None  # where the tensor stands for a value, and not for a view
     type_name: str = ""  # of that value
     derivative: Derivative = Derivative.LOST  # of that value
+    is_sum: bool = False  # many positions add to each of its slices
 
 
 class Positions(Struct):
@@ -62,6 +63,10 @@ class Positions(Struct):
     @property
     def has_views(self) -> bool:
         return any(each.shape is None for each in self.slices.values())
+
+    @property
+    def sums(self) -> list[tuple[int, ...]]:
+        return [path for path, each in self.slices.items() if each.is_sum]
 
     def is_shared(self, path: tuple[int, ...]) -> bool:
         return self.slices[path].rank is None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.shared_variables import SharedVariables
 from kbuild.compiler.ir import ops
@@ -13,7 +15,8 @@ from kbuild.compiler.optimise.cuda import choose, shared_memory, shared_sums
 from kbuild.compiler.optimise.cuda import reconverge_loops as reconverging
 from kbuild.compiler.optimise.cuda.bundles import bundled
 from kbuild.compiler.optimise.cuda.choose_rows import row_schedules
-from kbuild.compiler.optimise.cuda.divisions import with_multipliers
+from kbuild.compiler.optimise.cuda.divisions import with_host_divisors, with_multipliers
+from kbuild.compiler.optimise.cuda.thread_replicas import with_thread_replicas
 from kbuild.compiler.optimise.cuda.variants import Variant, apply_schedule
 from kbuild.compiler.passes import lane_masks, unswitch
 from kbuild.compiler.passes.counted_loops import FindStridedLoops
@@ -67,12 +70,15 @@ def reconverge_loops(program: DeviceProgram) -> None:
 
 
 def choose_schedules(program: DeviceProgram) -> None:
-    for kernel in program.kernels.values():
+    for original, kernel in program.kernels.items():
         if kernel.form and kernel.form.uses:
             schedules, notes = choose.choose_schedules(kernel.form, kernel.spread)
             kernel.notes += [] if kernel.schedules else notes
             if any(each.team for each in kernel.schedules):  # these then get only the shortest rows
-                schedules = [each for each in schedules if each.tiling or each.sharing]
+                kept = [
+                    each for each in schedules if original not in program.stand_ins and (each.tiling or each.sharing)
+                ]
+                schedules = [replace(each, loads_ahead=False) for each in kept]
             kernel.schedules += schedules
 
 
@@ -93,6 +99,10 @@ def multiply_to_divide(program: DeviceProgram) -> None:
         if positions_of(kernel.function):
             kernel.function = with_multipliers(kernel.function)
             kernel.variants = [each._replace(kernel=with_multipliers(each.kernel)) for each in kernel.variants]
+            continue
+        for at, variant in enumerate(kernel.variants):
+            function, divisors = with_host_divisors(variant.kernel, kernel.parameter_count)
+            kernel.variants[at] = variant._replace(kernel=function, divisors=divisors)
 
 
 def bundle_calls(program: DeviceProgram) -> None:
@@ -121,10 +131,17 @@ def add_lane_masks(program: DeviceProgram) -> None:
         kernel.variants = [variant._replace(kernel=masked(variant.kernel)) for variant in kernel.variants]
 
 
+def add_thread_replicas(program: DeviceProgram) -> None:
+    for original, kernel in program.kernels.items():
+        is_backward = original.name.rpartition(".")[2] in ("bwd", "plain_bwd", "backward")
+        if is_backward and may_slide(original, program.options) and (moved := with_thread_replicas(kernel.function)):
+            kernel.function, kernel.has_thread_replicas = moved, True
+
+
 def slide_grid(program: DeviceProgram) -> None:
     for original, kernel in program.kernels.items():
         if may_slide(original, program.options):
-            kernel.function = with_window(kernel.function) or kernel.function
+            kernel.function = with_window(kernel.function, kernel.has_thread_replicas) or kernel.function
 
 
 def place_shared_memory(program: DeviceProgram) -> None:

@@ -31,8 +31,12 @@ from kbuild.diagnostics import Note
 
 def for_device(program: Program, target: Backend) -> DeviceProgram:
     kernels = {each: Kernel(each, len(each.parameters)) for each in program.kernels()}
+    summing = [each.summing for each in program.shortcuts.values() if each.summing and target != "cuda"]
     stand_ins = [each for each in program.shortcuts if positions_of(each) or each.name.endswith(".plain_bwd")]
-    return DeviceProgram(target, program.options, kernels, program.fault_sites, program.warnings, stand_ins=stand_ins)
+    found = DeviceProgram(target, program.options, kernels, program.fault_sites, program.warnings, stand_ins=stand_ins)
+    for kernel in summing:
+        found.set_aside(kernel, "it is only for CUDA")
+    return found
 
 
 def pick_target(program: DeviceProgram) -> None:

@@ -64,6 +64,7 @@ class Kernel:
     schedules: list[cuda.Schedule] = field(default_factory=list)  # on CUDA
     variants: list[Variant] = field(default_factory=list)  # on CUDA
     shared_bytes: int = 0  # of dynamic shared memory, on CUDA
+    has_thread_replicas: bool = False  # on CUDA
     cpu_schedule: cpu.Schedule | None = None
     vectorised: Vectorised | None = None  # on the CPU
     # On the CPU, where threads cooperate, these stand for `function` and for the vectorised one.

@@ -11,6 +11,7 @@ from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.launch import step_along
 from kbuild.compiler.indices.terms import Term, all_of
 from kbuild.compiler.ir.nodes import Function
+from kbuild.compiler.ir.positions import positions_of
 
 
 class Form(NamedTuple):
@@ -55,8 +56,9 @@ def form_of(facts: Facts) -> Form | None:
     if (uses := tensor_uses(facts)) is None:
         return None
     private: dict[TensorPath, Term] = {}
+    sums = positions.sums if (positions := positions_of(facts.function)) else []
     for path, use in uses.items():
-        if not use.escapes and any(access.kind in ("add", "take") for access in use.accesses):
+        if not use.escapes and path not in sums and any(access.kind in ("add", "take") for access in use.accesses):
             dependence = Dependence(facts, use.accesses)
             private |= {path: dependence.condition} if dependence.is_private else {}
     return Form(facts, uses, frozenset(private), all_of([facts.condition, *private.values()]))

@@ -35,6 +35,7 @@ from kbuild.compiler.ir.rewriter import Rewriter, reachable
 from kbuild.compiler.ir.types import BOOL, INT, UINT, Pointer, Role, Struct, Type
 from kbuild.compiler.optimise.canonical import canonical
 from kbuild.compiler.optimise.late_adds import is_present, with_late_adds
+from kbuild.compiler.optimise.summing import add_sums, add_to_sum, can_be_summed
 from kbuild.compiler.passes.exits import Exits
 from kbuild.compiler.passes.plain_backward import ORDERED, operator_backwards
 from kbuild.compiler.passes.primal import scalar_at
@@ -48,6 +49,8 @@ class Shortcut(NamedTuple):
     kernel: Function
     condition: Term  # a launch that fails it needs `.bwd` itself
     covers: dict[TensorPath, Term]  # the conditions under which gradients need no zeros
+    summing: Function | None  # the same for CUDA, with a further tensor for the sum of each of `summed`
+    summed: list[TensorPath]
 
 
 class _Sum(NamedTuple):
@@ -77,7 +80,8 @@ def add_shortcuts(
         notes = plan.remarks if plan else [_obstacle(function)]
         remarks += [Remark(f"{primal}.backward", "", note) for note in notes]
     functions = reachable(each for each in module.functions if each.exported and each.name not in ordered)
-    return replace(module, functions=functions + [each.kernel for each in shortcuts.values()]), shortcuts, remarks
+    functions += [kernel for each in shortcuts.values() for kernel in (each.kernel, each.summing) if kernel]
+    return replace(module, functions=functions), shortcuts, remarks
 
 
 def _plan(kernel: Function) -> _Plan | None:
@@ -97,7 +101,11 @@ def _shortcut(plan: _Plan, name: str) -> Shortcut:
     for path in written:
         zeros = "no zeros if the launch covers it" if path in covers else "zeros first"
         plan.note(plan.uses[path], f"is written rather than added to, and needs {zeros}")
-    return Shortcut(direct, all_of(plan.conditions), covers)
+    summed = [path for path in written if path in plan.plain and plan.uses[path].type.element is plan.uses[path].scalar]
+    if not can_be_summed(direct, summed):
+        return Shortcut(direct, all_of(plan.conditions), covers, None, [])
+    summing = replace(tidy(_Rewrite(plan, summed).run()), name=f"{name}_summing", exported=False)
+    return Shortcut(direct, all_of(plan.conditions), covers, summing, summed)
 
 
 def _view_type(kernel: Function, path: TensorPath) -> Struct | None:
@@ -279,9 +287,10 @@ def _with_primal_dtype(view: Type, path: TensorPath) -> Type:
 
 
 class _Rewrite(Rewriter):
-    def __init__(self, plan: _Plan) -> None:
+    def __init__(self, plan: _Plan, summed: Sequence[TensorPath] = ()) -> None:
         self.plan = plan
         super().__init__(plan.kernel, {})
+        self.sums = add_sums(self.builder.function, summed) if summed else {}
         self.totals: dict[Op, Value] = {}  # the variable that each add goes to
         self.paths = {add: each.path for each in plan.sums for add in each.adds}
         self.opening: dict[Op, list[_Sum]] = {}
@@ -299,8 +308,10 @@ class _Rewrite(Rewriter):
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         for each in self.opening.get(op, ()):
-            type = each.adds[0].result.type
-            self.totals |= dict.fromkeys(each.adds, self.builder.variable(type, "total", zero(type)))
+            type, site = each.adds[0].result.type, self.plan.sites[each.adds[0]]
+            is_sure = site.around[-1:] == (each.op,) and self.plan.tests_presence(each.op, each.path)
+            start = constant(type, -0.0 if is_sure else 0)  # adding to +0.0 would not fold away
+            self.totals |= dict.fromkeys(each.adds, self.builder.variable(type, "total", start))
         results = self._replacement(op)
         for each in self.closing.get(op, ()):
             self.builder.span = each.adds[-1].span
@@ -339,6 +350,8 @@ class _Rewrite(Rewriter):
             element = scalar_at(builder, gradient, subscripts, ops.IF_PRESENT)
             assert isinstance(element.type, Pointer)
             builder.store(element, builder.cast(builder.load(self.totals[total.adds[0]]), element.type.pointee))
+        if total.path in self.sums:
+            add_to_sum(builder, self.sums[total.path], subscripts, builder.load(self.totals[total.adds[0]]))
 
     def _in_bounds(self, tensor: Value, subscripts: Sequence[Value]) -> Value:
         builder, tests = self.builder, []

@@ -23,6 +23,8 @@ class Hazard(NamedTuple):
     reason: str  # with no line in it, lest a comment's edit change the code
     tensor: TensorPath | None
     is_safe: Term
+    scalar_size: int = 0  # where the kernel only adds floats to the tensor, so that replicas of it could fix the order
+    element_size: int = 0
 
 
 def _is_atomic(op: Op) -> bool:
@@ -44,7 +46,10 @@ def find_hazards(kernel: Function) -> list[Hazard]:
             atomics = [access.op for access in use.accesses if access.op in remaining]
             if action := _order_dependent_action(atomics, used):
                 is_safe = Dependence(facts, use.accesses).threads_never_meet
-                hazards.append(Hazard(f"several threads may {action} one element of `{use.name}`", use.path, is_safe))
+                is_sum = use.only_added and use.scalar in (types.FLOAT, types.DOUBLE)
+                sizes = [types.layout(each).size for each in (use.scalar, use.type.element) if is_sum]
+                reason = f"several threads may {action} one element of `{use.name}`"
+                hazards.append(Hazard(reason, use.path, is_safe, *sizes))
             for op in atomics:
                 del remaining[op]
     elsewhere: dict[SharedVariable | None, list[Op]] = {}

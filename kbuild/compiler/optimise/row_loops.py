@@ -21,7 +21,6 @@ from kbuild.compiler.indices.launch import MAX_THREADS, launch_index
 from kbuild.compiler.indices.loops import LoopRange
 from kbuild.compiler.indices.terms import FALSE, ZERO, Term, all_of
 from kbuild.compiler.ir import ops, rules, types
-from kbuild.compiler.ir.collectives import identity
 from kbuild.compiler.ir.control import carried, exits_by, is_loop, max_trip_count
 from kbuild.compiler.ir.nodes import Effect, Op, OpKind, Region, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
@@ -170,7 +169,8 @@ class ShareRows(Rewriter):
         builder, (start, stop, _, *given) = self.builder, self.operands(loop)
         combiners = list(map(self.reductions[loop].get, carried(loop)))
         initial = [
-            identity(ops.ADD, each.type) if by is ops.ADD else each for each, by in zip(given, combiners, strict=True)
+            constant(each.type, -0.0) if by is ops.ADD else each  # adding to +0.0 would not fold away
+            for each, by in zip(given, combiners, strict=True)
         ]
         self.is_shared = True
         with builder.inside(self.region_like(loop.regions[0])) as body:

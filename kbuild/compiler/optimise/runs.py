@@ -11,14 +11,14 @@ from kbuild.compiler.indices.accesses import Access
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.control import is_loop, loop_exits
-from kbuild.compiler.ir.nodes import Function, Op, Region, Value, constant, zero
+from kbuild.compiler.ir.nodes import Constant, Function, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.types import INT, UINT
 from kbuild.compiler.optimise.canonical import CanonicalSums
 from kbuild.compiler.optimise.form import Form
 from kbuild.compiler.passes.tidy import tidy
 
-RUN = 4
-_MAX_BODY = 100
+RUN, LONGEST_RUN = 4, 16
+_MAX_BODY = 128
 
 
 def runs_iterations_whole(loop: Op) -> bool:
@@ -52,9 +52,27 @@ def in_runs(form: Form, is_wanted: Callable[[Op, Access], bool]) -> Function:
     return tidy(_InRuns(form.kernel, backwards).run()) if backwards else form.kernel
 
 
+def periodic_start(loop: Op) -> Op | None:
+    """The `if counter % n == 0` that the loop starts with, if only the first of each `LONGEST_RUN` can take it."""
+    (body,) = loop.regions
+    branch = next(op for op in body.ops if not op.kind.is_pure)
+    test = branch.operands[0].op if branch.kind is ops.IF and len(branch.regions[1].ops) == 1 else None
+    remainder = test.operands[0].op if test and test.kind is ops.EQ and test.operands[1] is zero(UINT) else None
+    if not remainder or remainder.kind is not ops.MOD or not isinstance(period := remainder.operands[1], Constant):
+        return None
+    is_own = remainder.operands[0] is body.arguments[0] and loop.operands[0] is zero(UINT) and counts_by_one(loop)
+    return branch if is_own and period.number > 0 and period.number % LONGEST_RUN == 0 else None
+
+
+def usual_ops(loop: Op) -> list[Op]:
+    """Those of its body, less what it does only periodically."""
+    rare = set(branch.regions[0].walk() if (branch := periodic_start(loop)) else ())
+    return [op for op in loop.regions[0].walk() if op not in rare]
+
+
 def is_short(loop: Op) -> bool:
     """Whether it is a short innermost loop with no barrier."""
-    body = list(loop.regions[0].walk())
+    body = usual_ops(loop)
     return len(body) <= _MAX_BODY and not any(is_loop(op) or op.kind is ops.BARRIER for op in body)
 
 
@@ -68,6 +86,8 @@ class _InRuns(CanonicalSums):
             return super().rewrite(op)
         builder, (start, stop, step, *carried) = self.builder, self.operands(op)
         runs = builder.div(iterations_between(builder, start, stop), RUN)
+        if periodic_start(op) and self.backwards[op]:  # each period must start with a run
+            runs = builder.select(builder.eq(builder.mod(stop, RUN), 0), runs, zero(UINT))
         length = builder.cast(builder.mul(runs, RUN), start.type)
 
         def singly(first: Value, end: Value, carried: Sequence[Value]) -> tuple[Value, ...]:
@@ -75,9 +95,8 @@ class _InRuns(CanonicalSums):
                 self.rewrite_region(op.regions[0]), first, end, step, *carried, hints=ops.Loop(unroll=1)
             )
 
-        if self.backwards[
-            op
-        ]:  # as in reverse mode; the odd iterations go first, so that the runs end at the row's start
+        # As in reverse mode; the odd iterations go first, so that the runs end at the row's start.
+        if self.backwards[op]:
             middle = builder.sub(stop, length)
             return self._runs(op, middle, runs, singly(start, middle, carried))
         return singly(builder.add(start, length), stop, self._runs(op, start, runs, carried))
@@ -89,7 +108,14 @@ class _InRuns(CanonicalSums):
             for iteration in range(RUN):
                 counter = builder.add(first, builder.cast(builder.add(builder.mul(run, RUN), iteration), first.type))
                 self.values.update(zip(old.arguments, [counter, *carried], strict=True))
-                self.rewrite_all(old.ops[:-1])
+                skipped = periodic_start(loop) if iteration else None
+                for op in old.ops[:-1]:
+                    if op is skipped:
+                        self.values.update(zip(op.results, self.operands(op.regions[1].ops[-1]), strict=True))
+                    else:
+                        self.rewrite_all([op])
                 carried = self.operands(old.ops[-1])
             builder.op(ops.CONTINUE, *carried)
-        return builder.for_(body, zero(UINT), runs, constant(UINT, 1), *initial, hints=ops.Loop(unroll=2))
+        return builder.for_(
+            body, zero(UINT), runs, constant(UINT, 1), *initial, hints=ops.Loop(unroll=1 if periodic_start(loop) else 2)
+        )

@@ -101,7 +101,15 @@ class LowerAccesses(Rewriter):
         self._enabled = TRUE
         return tuple(
             first
-            if second is zero(second.type) and first.op and is_access(first.op) and first.op.operands[0] is condition
+            if second is zero(second.type) and _needs(first, condition)
             else builder.select(condition, first, second)
             for first, second in zip(*(self.operands(arm.ops[-1]) for arm in branch.regions), strict=True)
         )
+
+
+def _needs(value: Value, condition: Value) -> bool:
+    """Whether it is zero unless the condition holds."""
+    op = value.op
+    if op and op.kind is ops.CAST:
+        return _needs(op.operands[0], condition)
+    return op is not None and is_access(op) and op.operands[0] is condition

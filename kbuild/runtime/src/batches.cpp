@@ -145,7 +145,7 @@ bool find_shared(const Call& call, const Signature& kernel, const void* argument
             if (parameter.use & Use::stores)
                 return complain("shared_write", "(ssO)", call.signature->parameters->name, parameter.path,
                                 tensor_in_slot(call, slot));
-            shared.is_unforeseen = true;
+            shared.is_unforeseen |= !(parameter.use & Use::sums);
         }
         shared.tensors |= 1ull << index % 64;
     }

@@ -67,34 +67,55 @@ inline uint persistent_blocks(uint work, uint resident) {
     return resident ? resident : 1;
 }
 
+// The same for a plain function's tiles. Each thread then comes back to its own columns, if the rows allow it.
+inline uint persistent_blocks(uint work, uint resident, uint tile, uint row) {
+    uint divisor = tile, rest = row;
+    while (rest) {
+        uint next = divisor % rest;
+        divisor = rest, rest = next;
+    }
+    uint period = row / divisor, blocks = persistent_blocks(work, resident);
+    return period <= blocks && blocks < work ? max(blocks, resident) / period * period : blocks;
+}
+
 inline bool is_within_limits(Dim3 grid) { return grid.y <= max_grid.y && grid.z <= max_grid.z; }
 
 struct Choice {
     const Variant* variant;  // null for the kernel as it was written
     Dim3 grid, block, extent;
-    int64 batches = 0;  // in a row, where the variant has teams
+    int64 shares = 0;  // of a row, where the variant has teams: one for each thread that could be busy
 };
 
-// A team has a thread for each batch of a row. It is a power of two of a warp's lanes, or whole warps.
+// A team is a power of two of a warp's lanes, or whole warps.
 inline Choice with_teams(const Variant& variant, int64 width, Dim3 extent) {
     constexpr uint fewest = 4;  // which fill a sector of memory
-    int64 batches = (width - 1) / variant.teams.elements + 1, rows = int64(extent.x) * extent.y * extent.z;
-    uint size = uint(min<int64>((batches + 31) / 32 * 32, variant.teams.most));
-    while (size > fewest && size <= 32 && size / 2 >= batches) size /= 2;
+    int64 shares = (width - 1) / variant.teams.elements + 1, rows = int64(extent.x) * extent.y * extent.z;
+    uint size = uint(min<int64>((shares + 31) / 32 * 32, variant.teams.most));
+    while (size > fewest && size <= 32 && size / 2 >= shares) size /= 2;
     uint teams = size > 32 ? 1 : team_block_threads / size;
-    return {&variant, {uint((rows - 1) / teams + 1), 1, 1}, {size, teams, 1}, extent, batches};
+    return {&variant, {uint((rows - 1) / teams + 1), 1, 1}, {size, teams, 1}, extent, shares};
 }
 
 // Where there are too few rows to fill the GPU, gives each several blocks. They must all run at once.
 inline void span_blocks(Choice& choice, uint resident_threads) {
-    int64 threads = min<int64>(choice.batches, resident_threads / 2 / choice.grid.x);
+    int64 threads = min<int64>(choice.shares, resident_threads / 2 / choice.grid.x);
     if (threads < 2 * max_block_threads) return;
     choice.grid.y = uint(min<int64>(threads / team_block_threads, team_block_threads));
     choice.block.x = team_block_threads;
 }
 
+inline bool find_reciprocals(const Variant& variant, const void* arguments, Reciprocal* reciprocals) {
+    for (int at = 0; at < most_divisors && variant.divisors[at]; at++) {
+        int64 divisor = variant.divisors[at]({}, {}, arguments);
+        if (divisor < 1 || divisor > __INT32_MAX__) return false;
+        reciprocals[at] = reciprocal_of(divisor);
+    }
+    return true;
+}
+
 // A launch that `may_be_bundled` is never too small for a variant.
-inline Choice choose(const Variant* variant, Dim3 grid, Dim3 block, const void* arguments, bool may_be_bundled) {
+inline Choice choose(const Variant* variant, Dim3 grid, Dim3 block, const void* arguments, bool may_be_bundled,
+                     Reciprocal* reciprocals) {
     const Extent user_grid{grid.x, grid.y, grid.z}, user_block{block.x, block.y, block.z};
     for (; variant && variant->symbol; variant++) {
         if (variant->suits && !variant->suits(user_grid, user_block, arguments)) continue;
@@ -111,6 +132,7 @@ inline Choice choose(const Variant* variant, Dim3 grid, Dim3 block, const void* 
             fits &= blocks <= most_tensor_bytes;
         }
         if (!fits || (total < variant->fewest_threads && !is_bundled) || !tensors_fit(*variant, arguments)) continue;
+        if (!find_reciprocals(*variant, arguments, reciprocals)) continue;
         Dim3 flat{uint(blocks), 1, 1}, extent{uint(threads[0]), uint(threads[1]), uint(threads[2])};
         if (tiled) return {variant, flat, tiled_block, extent};
         Dim3 narrower{block.x / variant->slots, block.y, block.z};

@@ -169,23 +169,74 @@ void** point_at(void** parameters, const Type& record, const void* arguments) {
     return parameters;
 }
 
-bool submit_in_windows(const Kernel& kernel, const LoadedKernel& loaded, Dim3 grid, Dim3 block, void** parameters) {
-    Window window{0, 0, grid.y, grid.z};
+// `most` is the largest grid for one launch.
+bool submit_in_windows(const Kernel& kernel, const LoadedKernel& loaded, Dim3 grid, Dim3 block, Dim3 most, void** parameters) {
+    Window window{{}, grid};
+    Dim3& first = window.first;
     parameters[kernel.signature.parameters->count + 1] = &window;
-    for (; window.first_z < grid.z; window.first_z += max_grid.z) {
-        for (window.first_y = 0; window.first_y < grid.y; window.first_y += max_grid.y) {
-            Dim3 part{grid.x, min(grid.y - window.first_y, max_grid.y), min(grid.z - window.first_z, max_grid.z)};
-            if (!submit(kernel, loaded, part, block, kernel.shared_bytes, parameters)) return false;
+    for (first.z = 0; first.z < grid.z; first.z += most.z) {
+        for (first.y = 0; first.y < grid.y; first.y += most.y) {
+            for (first.x = 0; first.x < grid.x; first.x += most.x) {
+                Dim3 part{min(grid.x - first.x, most.x), min(grid.y - first.y, most.y), min(grid.z - first.z, most.z)};
+                if (!submit(kernel, loaded, part, block, kernel.shared_bytes, parameters)) return false;
+            }
         }
     }
     return true;
 }
 
+bool fold_in_order(const Kernel& kernel, int device, Replicas replicas) {
+    constexpr uint threads = 128, replicas_for_a_thread = 64;
+    char* tensor = replicas.tensor;
+    void* parameters[] = {&replicas};
+    do {
+        Dim3 grid{(replicas.scalars - 1) / threads + 1, min((replicas.count - 1) / replicas_for_a_thread + 1, max_grid.y), 1};
+        replicas.tensor = grid.y > 1 ? nullptr : tensor;
+        if (!submit(kernel, load(kernel, kernel.fold, device), grid, {threads, 1, 1}, 0, parameters)) return false;
+        replicas.count = grid.y;
+    } while (!replicas.tensor);
+    return true;
+}
+
+// Runs the kernel as it was written, so few blocks at a time that each thread has a replica of each of `call.ordered`.
+bool enqueue_in_order(Call& call, const Kernel& kernel, Dim3 grid, Dim3 block, int64 blocks, const void* given, void* fault) {
+    const Type& record = *kernel.signature.parameters;
+    LoadedKernel loaded = load(kernel, nullptr, call.device);
+    if (!loaded.function || !send(call.bundle)) return false;
+    Dim3 most{uint(min<int64>(grid.x, blocks)), 1, 1};
+    most.y = uint(min<int64>(min(grid.y, max_grid.y), blocks / most.x));
+    most.z = uint(min<int64>(min(grid.z, max_grid.z), blocks / most.x / most.y));
+    uint threads = most.x * most.y * most.z * block.x * block.y * block.z;
+    char* arguments = static_cast<char*>(memcpy(alloca(record.size), given, record.size));
+    Replicas replicas[64];
+    int count = 0;
+    for (int at = 0; at < 64; at++) {
+        if (!(call.ordered >> at & 1)) continue;
+        const Hazard& hazard = kernel.hazards[at];
+        View& view = *reinterpret_cast<View*>(arguments + hazard.offset);
+        uint scalars = uint((last_element(view) - view.data + hazard.element_size) / hazard.scalar_size);
+        replicas[count] = {view.data, nullptr, threads, uint(replica_pitch(hazard, view)), scalars, uint(hazard.scalar_size)};
+        if (!use_replicas(call, replicas[count++], view)) return false;
+    }
+    auto parameters = static_cast<void**>(alloca((record.count + 2) * sizeof(void*)));
+    *point_at(parameters, record, arguments) = fault ? &fault : &loaded.site_texts;
+    bool good = submit_in_windows(kernel, loaded, grid, block, most, parameters);
+    for (int at = 0; good && at < count; at++) good = fold_in_order(kernel, call.device, replicas[at]);
+    return good;
+}
+
 bool enqueue(Call& call, const Kernel& kernel, Dim3 grid, Dim3 block, const void* arguments, Verdict verdict, void* fault) {
+    if (call.ordered) {
+        if (int64 blocks = ordered_blocks(kernel, call.ordered, grid, block, arguments))
+            return enqueue_in_order(call, kernel, grid, block, blocks, arguments, fault);
+        const char* reason = kernel.hazards[__builtin_ctzll(call.ordered)].reason;
+        if (!complain("not_deterministic", "(ss)", kernel.signature.parameters->name, reason)) return false;
+    }
     int device = call.device;
     bool may_be_bundled = call.bundle && call.batch &&
         positions_in(kernel.signature, arguments).sizes[kernel.signature.leading_dimensions - 1] == endless_row;
-    Choice choice = choose(verdict == unproved ? nullptr : kernel.variants, grid, block, arguments, may_be_bundled);
+    Reciprocal reciprocals[most_divisors];
+    Choice choice = choose(verdict == unproved ? nullptr : kernel.variants, grid, block, arguments, may_be_bundled, reciprocals);
     if (may_be_bundled && choice.variant && choice.variant->bundled) {
         Bundle& bundle = *call.bundle;
         auto given = static_cast<const char*>(arguments);
@@ -202,7 +253,12 @@ bool enqueue(Call& call, const Kernel& kernel, Dim3 grid, Dim3 block, const void
     }
     if (!loaded.function) return false;
     const Variant* variant = choice.variant;
-    if (variant && variant->persistent) choice.grid.x = persistent_blocks(choice.grid.x, loaded.resident_threads / threads);
+    if (variant && variant->persistent) {
+        uint resident = loaded.resident_threads / threads;
+        int last = kernel.signature.leading_dimensions - 1;
+        choice.grid.x = last < 0 || !variant->tile[0] ? persistent_blocks(choice.grid.x, resident)
+            : persistent_blocks(choice.grid.x, resident, variant->tile[0], positions_in(kernel.signature, arguments).sizes[last]);
+    }
     char* meetings = nullptr;
     if (variant && variant->teams.may_span_blocks && driver.launch_cooperatively) span_blocks(choice, loaded.resident_threads);
     if (variant && variant->teams.width && choice.grid.y > 1) {
@@ -219,13 +275,14 @@ bool enqueue(Call& call, const Kernel& kernel, Dim3 grid, Dim3 block, const void
         replicas[index] = plan_replicas(layout, view, grid, block, double(choice.grid.x) * choice.grid.y * choice.grid.z);
         if (replicas[index].count > 1 && !use_replicas(call, replicas[index], view)) return false;
     }
-    auto parameters = static_cast<void**>(alloca((record.count + 4) * sizeof(void*)));
+    auto parameters = static_cast<void**>(alloca((record.count + 5) * sizeof(void*)));
     void** further = point_at(parameters, record, arguments);
     further[0] = fault ? &fault : &loaded.site_texts;
-    if (!variant) return submit_in_windows(kernel, loaded, grid, block, parameters);
+    if (!variant) return submit_in_windows(kernel, loaded, grid, block, max_grid, parameters);
     further[1] = &choice.extent;
     further[2] = &block;
     further[3] = &meetings;
+    further[4] = reciprocals;
     if (!submit(kernel, loaded, choice.grid, choice.block, variant->shared_bytes, parameters, meetings)) return false;
     for (int index = 0; index < planned; index++)
         if (replicas[index].count > 1 && !fold(kernel, *variant, device, replicas[index])) return false;
@@ -405,8 +462,9 @@ bool try_launch(Call& call, const Kernel& kernel, Extent grid, Extent block, con
     Shared shared{};
     if (call.batch && !find_shared(call, signature, arguments, shared)) return false;
     const char* race = find_nondeterminism(kernel, grid, block, arguments, shared.tensors);
-    if (race && !on_cpu && must_be_deterministic() && !complain("not_deterministic", "(ss)", signature.parameters->name, race))
-        return false;
+    bool needs_order = race && !on_cpu && must_be_deterministic();
+    call.ordered = needs_order ? sums_to_order(kernel, grid, block, arguments, shared.tensors) : 0;
+    if (needs_order && !call.ordered && !complain("not_deterministic", "(ss)", signature.parameters->name, race)) return false;
     if (!check_layouts(call, signature, arguments)) return false;
     const void* given = arguments;
     if (!kernel.bare && lacks_gradients(signature, arguments)) {

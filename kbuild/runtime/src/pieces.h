@@ -55,11 +55,10 @@ class Pieces {
         for (int index = 0; index < kernel.tensor_count; index++)
             if (kernel.tensors[index].slice_rank >= 0) expand(index, positions);
         if (positions.sizes[launched - 1] == positions.count) positions.sizes[launched - 1] = endless_row;
-        for (int at = 0; at < launched; at++) {  // Granlund and Montgomery's division by an invariant integer
-            uint64 size = positions.sizes[at], shift = size > 1 ? 64 - __builtin_clzll(size - 1) : 0;
-            uint64 excess = (uint64(1) << shift) - size;
-            positions.multipliers[at] = uint(size && excess ? (excess << 32) / size : 0) + 1;
-            positions.shifts[at] = uint(shift);
+        for (int at = 0; at < launched; at++) {
+            Reciprocal reciprocal = reciprocal_of(positions.sizes[at]);
+            positions.multipliers[at] = reciprocal.multiplier;
+            positions.shifts[at] = reciprocal.shift;
         }
         return positions.count;
     }

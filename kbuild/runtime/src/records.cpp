@@ -14,6 +14,8 @@ constexpr int64 fewest_to_make_dense = 1 << 17;
 constexpr int64 most_shortcut_size = 0x7FFFFFFF;
 // A broadcast input gets a gradient for each position, which the glue sums, if those are small beside the largest tensor.
 constexpr double most_growth = 4, bytes_always_affordable = 16 << 20, bytes_worth_a_fixed_order = 1 << 30;
+// On CUDA the kernel itself sums such a gradient, if there are many positions, many for each sum, and long rows of them.
+constexpr int64 fewest_to_sum = 1 << 18, fewest_for_a_sum = 32, shortest_row = 64, shortest_ragged_row = 4096, widest_group = 8;
 constexpr int64 most_replica_bytes = 4 << 20;
 
 PyTypeObject* record_type;
@@ -54,6 +56,18 @@ struct Record {
         return bytes > most && !(bytes <= bytes_worth_a_fixed_order && must_be_deterministic());
     }
 
+    bool is_worth_summing(int index) {
+        const Batch& own = batch();
+        if (own.positions < fewest_to_sum || positions_in(own, span(index)) * fewest_for_a_sum > own.positions) return false;
+        int64 row = 1;  // the innermost positions, as far as all tensors are broadcast alike
+        for (int at = 0; at < own.ordered; row *= own.size[own.order[at++]])
+            for (int other = 0; other < kernel->signature.tensor_count; other++)
+                if ((span(other) >> own.order[at] ^ span(other) >> own.order[0]) & 1) return suits_groups(row);
+        return true;
+    }
+
+    static bool suits_groups(int64 row) { return row >= (row % widest_group ? shortest_ragged_row : shortest_row); }
+
     // Null unless `object` is a kernel whose arguments are laid out as these are.
     const Kernel* relative(PyObject* object) {
         const Kernel* other = as_callable(object) ? as_callable(object)->kernel : nullptr;
@@ -69,7 +83,9 @@ struct Record {
         memcpy(frame.arguments, arguments(), kernel->signature.parameters->size);
         frame.call.device = device;
         if (frame.call.batch) *frame.call.batch = batch();
-        for (int index = 0; index < signature.tensor_count; index++) {
+        int count = kernel->signature.tensor_count;
+        for (int index = count; index < signature.tensor_count; index++) frame.view(index) = {};
+        for (int index = 0; index < count; index++) {
             frame.view(index).data = nullptr;
             frame.view(index).slot = index == primal(index) && view(index).slot ? index + 1 : 0;
         }
@@ -166,6 +182,32 @@ bool provide_source(Record& record, Frame& frame, int index) {
     return !call.failed;
 }
 
+// For each of the kernel's tensors, the one that takes its place: its sum if it is to be summed, and else itself.
+// Returns whether any is.
+bool choose_sums(Record& record, const Shortcut* shortcut, const Route* routes, PyObject* wanted, int* places) {
+    int count = record.kernel->signature.tensor_count;
+    for (int index = 0; index < count; index++) places[index] = index;
+    if (!shortcut || !shortcut->summing || record.device == cpu_device) return false;
+    bool any = false;
+    for (int place = count; place < shortcut->summing->signature.tensor_count; place++) {
+        int index = shortcut->summed[place - count];
+        bool is_wanted = routes[index].origin == Route::source && PyTuple_GetItem(wanted, routes[index].position) == Py_True;
+        if (!is_wanted || !record.view(index).slot || !record.is_worth_summing(index)) continue;
+        if (!any && must_be_deterministic()) return false;
+        places[index] = place;
+        any = true;
+    }
+    return any;
+}
+
+bool provide_sum(Record& record, Frame& frame, int index, int place) {
+    DType dtype = frame.call.signature->tensors[place].dtype;
+    PyObject* tensor = new_batch_tensor(frame.call, dtype, record.shape(index), record.span(index), 0);
+    frame.view(place) = adopt(frame.call, tensor, dtype, record.view(index).rank);
+    if (!frame.call.failed) zero_fill(frame.call, frame.view(place));
+    return !frame.call.failed;
+}
+
 // `given` is what its route leads to.
 bool fill_slot(Record& record, Frame& frame, int index, Route::Origin origin, PyObject* given) {
     const TensorParameter& parameter = frame.call.signature->tensors[index];
@@ -177,10 +219,14 @@ bool fill_slot(Record& record, Frame& frame, int index, Route::Origin origin, Py
 }
 
 bool run_backward(Record& record, Frame& frame, const Kernel& kernel, const Shortcut* shortcut, const Route* routes,
-                  PyObject* const* origins) {
+                  const int* places, PyObject* const* origins) {
     Call& call = frame.call;
-    int count = kernel.signature.tensor_count;
+    int count = record.kernel->signature.tensor_count;
     for (int index = 0; index < count; index++) {
+        if (places[index] != index) {
+            if (!provide_sum(record, frame, index, places[index])) return false;
+            continue;
+        }
         if (!record.view(index).slot) continue;  // it was None, or a number
         auto [origin, position] = routes[index];
         PyObject* given = origin ? PyTuple_GetItem(origins[origin - 1], position) : Py_None;
@@ -208,12 +254,12 @@ bool run_backward(Record& record, Frame& frame, const Kernel& kernel, const Shor
     return !call.failed;
 }
 
-PyObject* gradients_by_position(Frame& frame, const Route* routes, PyObject* wanted) {
+PyObject* gradients_by_position(Frame& frame, const Route* routes, const int* places, int count, PyObject* wanted) {
     PyObject* answer = tuple_of(Py_SIZE(wanted), [](int) { return Py_NewRef(Py_None); });
-    for (int index = 0; answer && index < frame.call.signature->tensor_count; index++)
+    for (int index = 0; answer && index < count; index++)
         if (routes[index].origin == Route::source && PyTuple_GetItem(wanted, routes[index].position) == Py_True)
             PyTuple_SetItem(answer, routes[index].position,
-                            Py_NewRef(tensor_in_slot(frame.call, frame.view(index).slot)));
+                            Py_NewRef(tensor_in_slot(frame.call, frame.view(places[index]).slot)));
     return answer;
 }
 
@@ -226,15 +272,18 @@ PyObject* backward(PyObject* object, PyObject* const* values, Py_ssize_t count) 
     const Shortcut* shortcut = general->shortcut;
     auto routes = reinterpret_cast<const Route*>(PyBytes_AsString(values[1]));
     if (shortcut && !suits_shortcut(self, *shortcut)) shortcut = nullptr;
-    for (int index = 0; shortcut && self.kernel->signature.leading_dimensions && index < general->signature.tensor_count; index++) {
+    int tensors = general->signature.tensor_count, *places = static_cast<int*>(alloca(tensors * sizeof(int)));
+    bool sums = choose_sums(self, shortcut, routes, values[4], places);
+    for (int index = 0; shortcut && self.kernel->signature.leading_dimensions && index < tensors; index++) {
         bool is_wanted = routes[index].origin == Route::source && PyTuple_GetItem(values[4], routes[index].position) == Py_True;
-        if (is_wanted && self.is_too_large_to_expand(index)) shortcut = nullptr;
+        if (is_wanted && places[index] == index && self.is_too_large_to_expand(index))
+            sums = choose_sums(self, shortcut = nullptr, routes, values[4], places);
     }
-    const Kernel& kernel = shortcut ? *shortcut->kernel : *general;
+    const Kernel& kernel = sums ? *shortcut->summing : shortcut ? *shortcut->kernel : *general;
     Frame frame(kernel.signature, alloca(Frame::size_for(kernel.signature)));
     self.reopen(frame);
-    bool ran = run_backward(self, frame, kernel, shortcut, routes, values + 2);
-    return frame.close(ran ? gradients_by_position(frame, routes, values[4]) : nullptr);
+    bool ran = run_backward(self, frame, kernel, shortcut, routes, places, values + 2);
+    return frame.close(ran ? gradients_by_position(frame, routes, places, tensors, values[4]) : nullptr);
 }
 
 PyMethodDef record_methods[] = {

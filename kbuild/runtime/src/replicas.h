@@ -21,7 +21,7 @@ inline double run_of_adds(const Sharing& sharing, const View& view, int64 span, 
         if (sharing.axes >> axis & 1) positions *= double(sharing.between_blocks ? grid_sizes[axis] : 1) * block_sizes[axis];
     }
     for (int dimension = 0; dimension < view.rank; dimension++)
-        if (sharing.dimensions >> dimension & 1) elements *= view.size[dimension];
+        if (sharing.dimensions >> dimension & 1 && view.stride[dimension]) elements *= view.size[dimension];
     double run = threads / min(positions, elements) / sharing.merged;
     return span <= sharing.table_bytes ? min(run, blocks) / unbiased_gain : run;
 }

@@ -2,8 +2,8 @@
 
     load (tensor_element %t, %i, 2)      ->      read true, %t, 12 * %i + 8
 
-An exchange on a private tensor needs no atomic, and becomes a read and a write. Where a layout is only hoped for, a
-read also takes the offset that is right for any strides.
+An exchange on a private tensor needs no atomic, and becomes a read and a write. Where a layout is only hoped for, an
+access also takes, last, the offset that is right for any strides.
 """
 
 from __future__ import annotations
@@ -37,22 +37,19 @@ class LowerForCuda(LowerAccesses):
     def lower(self, op: Op) -> tuple[Value, ...]:
         builder, access, type = self.builder, self.accesses[op], pointee(op.operands[0])
         tensor, layout = self.get(access.tensor), self.layouts[access.path]
-        scalar, offsets = layout.use.scalar, self._offsets(access, layout)
-        found = []
+        laid_out = [layout, layout.required] if layout.is_hope else [layout]
+        scalar, found = layout.use.scalar, list[Value]()
+        places = list(zip(*(self._offsets(access, each) for each in laid_out), strict=True))
         if access.kind in ("read", "take"):
-            places = (
-                zip(offsets, self._offsets(access, layout.required), strict=True) if layout.is_hope else zip(offsets)
-            )
             found = [self.emit(Scalars("read", scalar, access.path), tensor, *place)[0] for place in places]
         if access.kind != "read":
             value = self.get(op.operands[1])
             parts = builder.members(value) if isinstance(type, Vector) else [value]
             if found:
                 parts = [*helper(builder, PURE, "after", (), scalar, found[0], value, tensor)]
-            for offset, part in zip(offsets, parts, strict=True):
-                self.emit(
-                    Scalars("add" if access.kind == "add" else "write", scalar, access.path), tensor, offset, part
-                )
+            writing = Scalars("add" if access.kind == "add" else "write", scalar, access.path)
+            for (offset, *other), part in zip(places, parts, strict=True):
+                self.emit(writing, tensor, offset, part, *other)
         if not found:
             return tuple(zero(result.type) for result in op.results)
         return (builder.make(type, found) if isinstance(type, Vector) else found[0],)

@@ -22,17 +22,17 @@ from kbuild.compiler.analysis.uniformity import Uniformity, Varies, inputs_of
 from kbuild.compiler.indices.accesses import MEMORY_OPS
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import is_loop, max_trip_count
-from kbuild.compiler.ir.nodes import FALSE, TRUE, Constant, Function, Op, Region, Value, constant, is_constant, zero
+from kbuild.compiler.ir.nodes import FALSE, TRUE, Function, Op, Region, Value, constant, is_constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import UINT
 from kbuild.compiler.optimise.cuda.layouts import Layout
-from kbuild.compiler.optimise.runs import counts_by_one, iterations_between
+from kbuild.compiler.optimise.runs import LONGEST_RUN, counts_by_one, iterations_between, periodic_start, usual_ops
 from kbuild.compiler.optimise.scalar_accesses import READ, WRITE, place_of
 from kbuild.compiler.passes.device_ops import CHECK_INDEX
 from kbuild.compiler.passes.exits import Exits
 from kbuild.compiler.passes.tidy import tidy
 
-_LOADS_IN_FLIGHT, _SHORTEST_BATCH, _LONGEST_BATCH, _MAX_OPS = 48, 4, 16, 1600
+_LOADS_IN_FLIGHT, _SHORTEST_BATCH, _MAX_OPS = 48, 4, 1600
 
 Layouts = dict[TensorPath, Layout]
 _Branches = tuple[tuple[Value, bool], ...]  # the conditions around an op, and how each turns out there
@@ -54,32 +54,20 @@ def with_loads_ahead(kernel: Function, threads: Uniformity, layouts: Layouts) ->
     """Batches the short loops that load a thread's own elements and store as they go, as a scan does."""
     sizes = {}
     for loop in filter(counts_by_one, kernel.body.walk()):
-        start = next(op for op in loop.regions[0].ops if not op.kind.is_pure)
-        rare = set(start.regions[0].walk() if _is_periodic(start, loop) else ())
-        body = [op for op in loop.regions[0].walk() if op not in rare]
+        body = usual_ops(loop)
         if any(is_loop(op) or op.kind.cooperates for op in body):
             continue
         reads = [op for op in body if op.kind is READ and not layouts[op.attribute.tensor].use.written]
         moving = [op for op in reads if loop.regions[0].arguments[0] in inputs_of(op.operands)]
         own = any(threads.of(op.result) & Varies.THREAD for op in moving)
         if own and any(op.kind.is_observable for op in body) and max_trip_count(loop) > _LOADS_IN_FLIGHT:
-            sizes[loop] = min(_LOADS_IN_FLIGHT // len(reads), _MAX_OPS // len(body), _LONGEST_BATCH)
+            sizes[loop] = min(_LOADS_IN_FLIGHT // len(reads), _MAX_OPS // len(body), LONGEST_RUN)
     sizes = {loop: size for loop, size in sizes.items() if size >= _SHORTEST_BATCH}
     if not sizes:
         return kernel
     for loop in sizes:
         loop.attribute = loop.attribute._replace(batch=Batch())
     return in_batches(kernel, threads, layouts, 1 << min(sizes.values()).bit_length() - 1, kept=False)
-
-
-def _is_periodic(branch: Op, loop: Op) -> bool:
-    """Whether it is `if counter % n == 0`, so that only a batch's first iteration can take it."""
-    test = branch.operands[0].op if branch.kind is ops.IF and len(branch.regions[1].ops) == 1 else None
-    remainder = test.operands[0].op if test and test.kind is ops.EQ and test.operands[1] is zero(UINT) else None
-    if not remainder or remainder.kind is not ops.MOD or not isinstance(period := remainder.operands[1], Constant):
-        return False
-    is_own = remainder.operands[0] is loop.regions[0].arguments[0] and loop.operands[0] is zero(UINT)
-    return is_own and counts_by_one(loop) and period.number > 0 and period.number % _LONGEST_BATCH == 0
 
 
 def is_marked(op: Op) -> bool:
@@ -173,8 +161,7 @@ class _Batcher(Rewriter):
     def _run_periodic_start(self, loop: Op, first: _Iteration, carried: Sequence[Value]) -> int:
         """Runs the first iteration as far as a periodic branch, which may fill an array. Returns the number of ops."""
         (old,) = loop.regions
-        at, start = next((at, op) for at, op in enumerate(old.ops) if not op.kind.is_pure)
-        count = at + 1 if _is_periodic(start, loop) and not self.kept else 0
+        count = old.ops.index(branch) + 1 if (branch := periodic_start(loop)) else 0
         self.values.update(zip(old.arguments, [first.values[old.arguments[0]], *carried], strict=True))
         self.rewrite_all(old.ops[:count])
         self.periodic.update(old.ops[:count][-1:])

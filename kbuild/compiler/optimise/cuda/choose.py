@@ -71,13 +71,16 @@ class _Chooser:
         positions = positions_of(form.kernel)
         self.is_batched, self.seed = positions is not None, positions and positions.seed
         summed = [use for use in form.uses.values() if use.only_added and use.path not in form.private]
-        self.contended = [use.path for use in summed if not _follows_threads(use) and use.scalar.bits >= 32]
+        self.held = positions.sums if positions else []
+        others = [use for use in summed if use.path not in self.held]
+        self.contended = [use.path for use in others if not _follows_threads(use) and use.scalar.bits >= 32]
         self.sharing = find_sharing(form.facts, summed)
 
     def _schedule(self, name: str, layouts: Layouts) -> Schedule:
         alone = not cooperates(self.form.kernel)
         tables = self.contended[:_MAX_TABLES] if alone else []
-        persistent = bool(tables) and not self.loops  # a loop is work enough for each flush of the sums
+        # A loop is work enough for each flush of the sums.
+        persistent = (bool(tables) and not self.loops) or (bool(self.held) and name == "tiled")
         form = with_aliases(self.form, layouts, filter(self._is_read_first, self.form.uses.values()))
         return Schedule(name, form, layouts, tables, self.sharing, persistent, self.reads_in_loop and alone)
 
@@ -99,7 +102,7 @@ class _Chooser:
         return self._schedule("gathering", layouts) if is_scattered else None
 
     def strided(self) -> Schedule | None:
-        if not (self.reads_in_loop or self.contended or self.sharing):
+        if self.held or not (self.reads_in_loop or self.contended or self.sharing):
             return None
         return self._schedule("strided", {path: strided_layout(use) for path, use in self.form.uses.items()})
 
@@ -130,7 +133,8 @@ class _Chooser:
         layouts = {path: dense_layout(interior.uses.get(path, use), step_of) for path, use in self.form.uses.items()}
         if self.is_batched:  # any input may be broadcast or transposed
             layouts = {
-                path: each._replace(is_hope=bool(each.row) and each.is_constant) for path, each in layouts.items()
+                path: each._replace(is_hope=bool(each.row) and (each.is_constant or path in self.held))
+                for path, each in layouts.items()
             }
         seeds = [path for path, each in layouts.items() if each.use.name == self.seed]  # nearly always broadcast
         others = [each for path, each in layouts.items() if path not in seeds]
@@ -159,6 +163,7 @@ class _Chooser:
             schedule,
             form=edge.assuming(schedule.form.condition),
             prefetches=False,
+            held=self.held,
             tiling=tiling,
             interior=interior if whole_warps or interior is not edge else None,
             fewest_threads=_THREADS_TO_FILL_A_GPU * ((bool(self.loops) and tiling.lanes[0] > 1) + tiling.lanes[1] // 2),
@@ -197,6 +202,9 @@ class _Chooser:
         rows = [layout.row for layout in layouts.values() if layout.row] or [WIDEST]
         reads = [access.op.result for access in accesses if access.kind == "read"]
         shares = self.contended or any(not threads.of(read) & axis(axes[0]) for read in reads)
+        looping = [each for each in accesses if sites[each.op].loops and threads.of(*each.atoms) & axis(axes[0])]
+        if any(not layouts[each.path].row for each in looping):
+            return 1, 1  # each lane would walk a row of its own, and they would not all fit in the cache
         wanted = max(WIDEST // min(rows), _LANES_TO_SHARE_WORK if shares or loops else 1)
         copies = _MAX_JAMMED_OPS // form.kernel.size()
         most = min(wanted, _MAX_BYTES_A_THREAD * (2 if loops else 1) // max(rows), copies)

@@ -38,8 +38,8 @@ from kbuild.diagnostics import Note
 
 _MAX_OPS = 4000  # once slots and batches have their copies
 _SLOTS_IN_A_BLOCK = 4
-_MOST_IN_A_KEEPING_TEAM = 512  # which leaves each 128 registers
-_KEPT_BYTES_IN_A_TEAM, _KEPT_BYTES_IN_A_BLOCK, _BYTES_IN_FLIGHT = 192, 512, 128  # for each thread
+_BYTES_IN_FLIGHT = 128  # for each thread
+_REGISTER_BYTES = 128 << 10  # half of what a block may have, and so what it may keep
 _LONGEST_STEP = 1 << 20
 _THREADS_WORTH_MERGING = 1 << 16
 
@@ -92,7 +92,7 @@ def _for_teams(form: Form, is_rare: bool) -> Iterator[Schedule]:
 
 def _for_blocks(form: Form) -> Iterator[Schedule]:
     dealt = [loop for loop in form.facts.loops.values() if _is_dealt_out(form, loop)]
-    if not (dealt or cooperates(form.kernel)) or form.kernel.size() * _SLOTS_IN_A_BLOCK > _MAX_OPS:
+    if not (dealt or cooperates(form.kernel)) or form.kernel.size() * _SLOTS_IN_A_BLOCK > 2 * _MAX_OPS:
         return
     apart = {loop.op: iterations_are_apart(form, loop) for loop in dealt}
     slotted = in_slots(form.facts, _SLOTS_IN_A_BLOCK, {loop: Batch(each != FALSE) for loop, each in apart.items()})
@@ -158,6 +158,13 @@ def _merged(walk: _Walk) -> _Walk:
     return walk._replace(body=walk.body.rewritten(with_running_maxima(walk.body)))
 
 
+def _most_threads(walk: _Walk, kept: bool) -> int:
+    """In a block. With fewer, each may have more registers."""
+    if not walk.is_team or (kept and _columns(walk) and "_k2" not in walk.form.kernel.name):
+        return MAX_BLOCK // _SLOTS_IN_A_BLOCK
+    return MAX_BLOCK // 2 if kept or walk.slots == 1 else MAX_BLOCK
+
+
 def _batch_size(walk: _Walk, columns: list[TensorPath], kept: bool) -> int:
     form, body = walk.form, walk.body
     read = [use for use in form.uses.values() if any(each.kind in ("read", "take") for each in use.accesses)]
@@ -165,7 +172,7 @@ def _batch_size(walk: _Walk, columns: list[TensorPath], kept: bool) -> int:
     held += [form.uses[path] for path in columns]
     size = sum(types.layout(use.type.element).size for use in held if _walks(use, walk.loops))
     length = sum(len(list(op.regions[0].walk())) for op in body.facts.sites if is_marked(op))
-    room = (_KEPT_BYTES_IN_A_TEAM if walk.is_team else _KEPT_BYTES_IN_A_BLOCK) if kept else _BYTES_IN_FLIGHT
+    room = _REGISTER_BYTES // _most_threads(walk, kept) if kept else _BYTES_IN_FLIGHT
     longest = 16 if kept and not walk.is_team else 4 if walk.is_team and walk.slots > 1 else 8
     hinted = max((loop.op.attribute.max_iterations or longest for loop in walk.loops), default=1)
     most = min(room // max(size * walk.slots, 1), _MAX_OPS // max(length * walk.slots, 1), longest)
@@ -180,7 +187,7 @@ def _schedule(name: str, walk: _Walk, kept: bool) -> Schedule:
     stops = [stop for loop in walk.loops if (stop := terms.of(loop.stop))]
     if walk.is_team:
         waits = any(op.kind is TEAM_BARRIER for op in walk.body.facts.sites)
-        most = _MOST_IN_A_KEEPING_TEAM if kept else MAX_BLOCK
+        most = _most_threads(walk, kept)
         team = Team(greatest(stops), most, not (kept or waits), _rows_with_work(form))
         form = form.assuming(team.width.at_most(most * batch * walk.slots) if kept else TRUE)
     elif kept:

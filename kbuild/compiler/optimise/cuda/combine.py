@@ -27,6 +27,7 @@ from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import FLOAT, INT, UINT, VOID
 from kbuild.compiler.optimise.cuda.deferred_atomics import DeferredAtomics
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, READING, address, helper
+from kbuild.compiler.optimise.cuda.held_sums import HeldSums
 from kbuild.compiler.optimise.cuda.layouts import WIDEST, Layout, has_layout
 from kbuild.compiler.optimise.cuda.schedule import Schedule
 from kbuild.compiler.optimise.cuda.sums import Span, Sums, Terms
@@ -58,11 +59,12 @@ class Combine(Rewriter):
         super().__init__(kernel, {})
         self.layouts, self.private = schedule.layouts, schedule.form.private
         self.tiled, self.persistent = schedule.tiling is not None, schedule.persistent
-        self.affines = Affines()
+        self.affines, self.new_affines = Affines(), Affines()
         self.grouping = Grouping(self._locate)
         self.threads = uniformity_of(kernel, schedule.layouts)
         self.sums = Sums(self.builder, schedule.layouts, schedule.tables, schedule.sharing)
         self.until_the_end = DeferredAtomics(self, self.builder.region)
+        self.held = HeldSums(self, self.sums, schedule.layouts)
         self.until_the_next_iteration: DeferredAtomics | None = None
         self.owners = {op.regions[0]: op for op in kernel.body.walk() if is_loop(op)}
         self.draws: dict[tuple[Region, Value], Value] = {}  # the last, by its region and its number
@@ -97,6 +99,7 @@ class Combine(Rewriter):
         if op.kind is ops.RETURN and self.builder.region is self.builder.function.body:
             self.until_the_end.send(self.sums, self.tiled)
             self.sums.close_tables()
+            self.held.release()
         if op.kind is ops.CONTINUE and self.until_the_next_iteration:
             self.until_the_next_iteration.send(self.sums, False)
         return super().rewrite(op)
@@ -148,14 +151,14 @@ class Combine(Rewriter):
         return builder.if_(enabled, done, skipped)
 
     def _read_any_strides(self, group: Span, op: Op, pieces: list[_Piece], enabled: Value) -> Sequence[Value]:
-        builder, tensor, known = self.builder, self.get(group.place.memory), dict[Value, Value]()
-        offsets = {constant: self.recompute(member.operands[3], known) for member, constant in group.members.items()}
+        builder, tensor, offsets = self.builder, self.get(group.place.memory), self._any_offsets(group)
         is_dense = builder.and_(enabled, has_layout(builder, tensor, self.layouts[group.access.tensor]))
 
         def gathered(constants: Sequence[int], is_dense: Value, enabled: Value, is_aligned: bool) -> list[Value]:
             count = len(constants)
-            places = builder.make(types.array(UINT, count), [offsets[constant] for constant in constants])
-            operands = is_dense if count > 1 else FALSE, enabled, self._address(group, op, constants[0]), tensor, places
+            start, steps = self._start_and_steps([offsets[constant] for constant in constants])
+            first = address(builder, tensor, start, 0, group.access.type)
+            operands = is_dense if count > 1 else FALSE, enabled, first, steps
             arguments, result = (count, str(is_aligned).lower()), types.array(group.access.type, count)
             return builder.members(*helper(builder, READING, "move_or_gather", arguments, result, *operands))
 
@@ -169,6 +172,29 @@ class Combine(Rewriter):
             builder.op(ops.YIELD, *(gathered([each], FALSE, enabled, True)[0] for each in pieces[0].constants))
         return builder.if_(is_dense, staged, singly)
 
+    def _any_offsets(self, group: Span) -> dict[int, Affine]:
+        """For each constant, the offset that is right for any strides. Constant multiples of a stride stand apart."""
+        builder, known, affines = self.builder, dict[Value, Value](), self.new_affines
+
+        def distributed(atom: Value) -> Affine:
+            if not (atom.op and atom.op.kind is ops.MUL and _is_pitch(stride := atom.op.operands[1])):
+                return affines.of(atom)
+            index = affines.of(atom.op.operands[0])
+            row = builder.mul(materialise(builder, index._replace(constant=0)), stride)
+            return affines.sum((affines.of(row), 1), (affines.of(stride), index.constant))
+
+        forms = {at: affines.of(self.recompute(member.operands[-1], known)) for member, at in group.members.items()}
+        return {
+            at: affines.sum(*((distributed(atom), factor) for atom, factor in form.terms)).plus(form.constant)
+            for at, form in forms.items()
+        }
+
+    def _start_and_steps(self, offsets: list[Affine]) -> tuple[Value, Value]:
+        """The first, and an array of each one's distance from it."""
+        builder = self.builder
+        steps = [materialise(builder, self.new_affines.sum((each, 1), (offsets[0], -1))) for each in offsets]
+        return materialise(builder, offsets[0]), builder.make(types.array(UINT, len(steps)), steps)
+
     def _write(self, group: Span, op: Op) -> None:
         builder, values = self.builder, dict[int, Value]()
         for member, constant in group.members.items():
@@ -176,6 +202,11 @@ class Combine(Rewriter):
             values[constant] = (
                 builder.add(values[constant], value) if group.access.kind == "add" and constant in values else value
             )
+        if self.layouts[group.access.tensor].is_hope:
+            offsets, constants = self._any_offsets(group), sorted(values)
+            place = self._start_and_steps([offsets[each] for each in constants])
+            self.held.add(group, self.get(group.place.enabled), *place, [values[each] for each in constants])
+            return
         shared = group.access.kind == "add" and group.access.tensor not in self.private and _size(group) >= 4
         if shared and self._sum(
             group, op, {at: value for at, value in values.items() if value is not zero(value.type)}
@@ -325,6 +356,10 @@ class Combine(Rewriter):
         operands += [builder.make(span, [values[constant] for constant in piece.constants])] if values else []
         operands += [] if enabled is TRUE else [enabled]
         arguments, result = (f"kb::{piece.verb}", span.length), VOID if values else span
+        is_word = span.length * _size(group) == WIDEST and piece.aligned is False
+        if values and is_word and self._row(group, op)[0] == WIDEST:
+            self.longest_row = max(self.longest_row, WIDEST)
+            return helper(builder, ACTING, "move_or_stage", arguments, result, *operands)
         if piece.aligned is None:
             is_sure = str(self._row(group, op)[1]).lower()
             return helper(builder, ACTING, "stage", (*arguments, is_sure), result, *operands)

@@ -13,7 +13,8 @@ from dataclasses import replace
 from functools import reduce
 from itertools import product
 
-from kbuild.compiler.analysis.uniformity import Uniformity, Varies, axis
+from kbuild.compiler.analysis.uniformity import Uniformity, Varies, axis, inputs_of
+from kbuild.compiler.indices.launch import global_axis
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.collectives import WARP
@@ -67,6 +68,16 @@ def tiled(kernel: Function, interior: tuple[Function, Uniformity] | None, tiling
     return builder.function
 
 
+def _is_threshold(condition: Value) -> bool:
+    """Whether it compares a global index with what no index changes, so that it holds between two lanes that pass."""
+    op = condition.op
+    if not op or op.kind not in ops.ORDERINGS:
+        return False
+    indices = [each for each in op.operands if global_axis(each) is not None]
+    others = inputs_of(each for each in op.operands if each not in indices)
+    return len(indices) == 1 and not any(each.op for each in others)
+
+
 class _Tiled(Lane):
     """Finds the sizes of the user's launch in the variant's last two parameters."""
 
@@ -115,6 +126,8 @@ class _Warp:
             thread, exists = self._thread(kernel, builder.add(builder.mul(self.lane, width), along), across, *lanes[:1])
             lanes.append(thread)
             for guard, way in assumed.items():
+                if 0 < along < width - 1 and _is_threshold(guard.operands[0]):
+                    continue
                 condition = thread.early(guard.operands[0])
                 holds.append(condition if way else builder.not_(condition))
         inside = builder.value(ops.WHOLE_WARP, reduce(builder.and_, dict.fromkeys(holds), exists))

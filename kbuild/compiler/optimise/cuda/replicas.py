@@ -16,6 +16,7 @@ from kbuild.compiler.indices.accesses import Access, TensorUse
 from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.launch import step_along
 from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir.positions import positions_of
 from kbuild.compiler.ir.types import DOUBLE, FLOAT, Vector
 
 
@@ -33,9 +34,9 @@ class Sharing(NamedTuple):
 def find_sharing(facts: Facts, summed: Iterable[TensorUse]) -> dict[TensorPath, Sharing]:
     """For those of the tensors, which are only added to, that may need replicas."""
     axes = facts.axes
-    shared = [
-        use for use in summed if _can_be_replicated(use) and not all(_spreads(each, axes) for each in use.accesses)
-    ]
+    sums = positions.sums if (positions := positions_of(facts.function)) else []
+    crowded = (use for use in summed if use.path in sums or not all(_spreads(each, axes) for each in use.accesses))
+    shared = list(filter(_can_be_replicated, crowded))
     if not shared:
         return {}
     threads = Uniformity(facts.function, lambda op: op.kind is ops.LOAD)

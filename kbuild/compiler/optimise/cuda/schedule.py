@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -47,6 +48,11 @@ class Rows(NamedTuple):
     columns: list[TensorPath]  # that each thread sums in registers over all of its rows
     team: Team | None
 
+    @property
+    def share(self) -> int:
+        """The elements of a row that a team's thread should take. Fewer would not pay for its sums over the team."""
+        return self.slots * self.batch if self.kept else max(self.slots * self.batch, 32)
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -62,6 +68,7 @@ class Schedule:
     interior: Form | None = None  # what a tiled variant's warps run when all of their threads pass its guards
     fewest_threads: int = 0
     rows: Rows | None = None
+    held: Sequence[TensorPath] = ()  # whose terms a persistent thread holds for as long as their address stays
 
     @property
     def team(self) -> Team | None:

@@ -92,6 +92,10 @@ class _Splitter(CanonicalSums):
             return builder.value(ops.BLOCK_SIZE, attribute=0), TRUE
         if term := self.facts.terms.of(atom):
             return builder.div(builder.cast(self.get(atom), UINT), self.count), term.is_multiple_of(self.count)
+        if (loop := self.facts.loops.get(atom)) and loop.ascends:
+            forms = [self.facts.affines.of(each) for each in (loop.start, loop.step)]
+            if not any(each % self.count for form in forms for each in (form.constant, *dict(form.terms).values())):
+                return builder.div(builder.cast(self.get(atom), UINT), self.count), TRUE
         for one, other in (op.operands, op.operands[::-1]) if op and op.kind is ops.MUL else ():
             if (split := self._split(one)) and not split.slots:
                 return builder.mul(self._group(split), builder.cast(self.get(other), UINT)), split.condition
@@ -102,6 +106,8 @@ class _Splitter(CanonicalSums):
         return materialise(self.builder, split.start, like.type)
 
     def _group(self, split: _Split) -> Value:
+        if len(split.start.terms) == 1 and split.start.terms[0][1] == self.count and not split.start.constant:
+            return self.builder.cast(split.start.terms[0][0], UINT)
         return self.builder.div(materialise(self.builder, split.start), self.count)
 
     def _pair(self, slotted: Value, whole: Value) -> tuple[Value, Value] | None:

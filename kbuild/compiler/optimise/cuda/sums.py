@@ -62,13 +62,13 @@ class Sums:
         self.tables: dict[TensorPath, _Table] = {}
         for path in tables:
             use = layouts[path].use
-            scalar, tensor = use.scalar, self._parameter(path)
+            scalar, tensor = use.scalar, self.parameter(path)
             sums = types.array(scalar, TABLE_BYTES // types.layout(scalar).size)
             memory = builder.value(ops.SHARED, attribute=SharedVariable(f"{use.name}_sums", sums))
             (in_use,) = helper(builder, ACTING, "open_table", (), UINT, memory, tensor)
             self.tables[path] = _Table(memory, tensor, in_use)
 
-    def _parameter(self, path: TensorPath) -> Value:
+    def parameter(self, path: TensorPath) -> Value:
         return reduce(self.builder.extract, path[1:], self.builder.function.parameters[path[0]])
 
     def target(self, path: TensorPath, tensor: Value) -> Value:

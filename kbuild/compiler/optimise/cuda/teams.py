@@ -15,9 +15,11 @@ from kbuild.compiler.ir import ops, rules
 from kbuild.compiler.ir.nodes import Constant, Function, Op, OpKind, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import UINT
-from kbuild.compiler.optimise.cuda.batches import Batch
+from kbuild.compiler.optimise.cuda.batches import Batch, is_marked
 from kbuild.compiler.optimise.form import Form
 from kbuild.compiler.optimise.row_loops import RowLoops, ShareRows
+from kbuild.compiler.optimise.runs import runs_iterations_whole
+from kbuild.compiler.passes.exits import remove_loop_exits
 from kbuild.compiler.passes.tidy import tidy
 
 SHORTEST_ROW = 8
@@ -29,7 +31,9 @@ TEAM_BARRIER = OpKind("team_barrier", rules.fixed([]), ops.BARRIER.effects)
 
 
 def in_teams(form: Form, loops: RowLoops) -> Function:
-    return tidy(_InTeams(form, loops).run())
+    kernel = _InTeams(form, loops).run()
+    skipping = {op for op in kernel.body.walk() if is_marked(op) and not runs_iterations_whole(op)}
+    return tidy(remove_loop_exits(kernel, skipping.__contains__) if skipping else kernel)
 
 
 class _InTeams(ShareRows):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.uniformity import axis
-from kbuild.compiler.indices.terms import MAX_INDEX
+from kbuild.compiler.indices.terms import MAX_INDEX, Term
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.collectives import WARP
 from kbuild.compiler.ir.nodes import Function
@@ -17,13 +18,14 @@ from kbuild.compiler.optimise.cuda.column_sums import with_column_sums
 from kbuild.compiler.optimise.cuda.combine import Combine, uniformity_of
 from kbuild.compiler.optimise.cuda.geometry import by_teams, in_blocks, tiled
 from kbuild.compiler.optimise.cuda.jamming import jammed
+from kbuild.compiler.optimise.cuda.next_rows import with_next_rows
 from kbuild.compiler.optimise.cuda.padding import with_padded_records
 from kbuild.compiler.optimise.cuda.prefetch import Prefetch
 from kbuild.compiler.optimise.cuda.replicas import Sharing
 from kbuild.compiler.optimise.cuda.schedule import WARPS, Rows, Schedule
 from kbuild.compiler.optimise.cuda.shared_divisors import with_shared_divisors
 from kbuild.compiler.optimise.cuda.sums import TABLE_BYTES
-from kbuild.compiler.optimise.runs import is_short
+from kbuild.compiler.optimise.runs import is_short, periodic_start
 from kbuild.compiler.passes.tidy import tidy
 from kbuild.diagnostics import Note
 
@@ -35,6 +37,7 @@ class Variant(NamedTuple):
     shared_bytes: int  # of dynamic shared memory, for staged rows or else for the shared variables
     remarks: list[Note]
     bundle: Bundle | None = None
+    divisors: Sequence[Term] = ()  # whose reciprocals the host passes it
 
 
 def apply_schedule(schedule: Schedule) -> Variant:
@@ -42,7 +45,7 @@ def apply_schedule(schedule: Schedule) -> Variant:
     kernel = tidy(combine.run())
     for loop in kernel.body.walk():
         # A short innermost loop is unrolled far enough to have several loads in flight.
-        if loop.kind is ops.FOR and loop.attribute.unroll is None and is_short(loop):
+        if loop.kind is ops.FOR and loop.attribute.unroll is None and is_short(loop) and not periodic_start(loop):
             loop.attribute = loop.attribute._replace(unroll=8 if len(list(loop.regions[0].walk())) > 24 else 4)
     sharing = {path: _sharing(schedule, path, path not in combine.added_by_each_lane) for path in schedule.sharing}
     return Variant(schedule, kernel, sharing, WARPS * WARP * combine.longest_row, list(combine.remarks))
@@ -69,13 +72,17 @@ def _along_rows(schedule: Schedule, rows: Rows) -> Function:
     kernel = jammed(tidy(LowerForCuda(rows.body, schedule.layouts).run()), rows.slots)
     kernel = in_batches(kernel, uniformity_of(kernel, schedule.layouts), schedule.layouts, rows.batch, rows.kept)
     kernel = by_teams(kernel, rows.team, schedule.persistent) if rows.team else in_blocks(kernel, schedule.persistent)
-    return with_column_sums(kernel, rows.columns, bool(rows.team)) if rows.columns else kernel
+    if "_np" in kernel.name:
+        return with_column_sums(kernel, rows.columns, bool(rows.team)) if rows.columns else kernel
+    return with_column_sums(with_next_rows(kernel), rows.columns, bool(rows.team)) if rows.columns else kernel
 
 
 def _sharing(schedule: Schedule, path: TensorPath, by_whole_warps: bool) -> Sharing:
     sharing, tiling, merged = schedule.sharing[path], schedule.tiling, WARP if by_whole_warps else 1
     for along, lanes in zip(tiling.axes, tiling.lanes, strict=False) if tiling else ():
         merged *= 1 if sharing.axes & axis(along) else lanes
+    if tiling and path in schedule.held:
+        return sharing._replace(merged=WARP * tiling.lanes[0])
     if schedule.rows and path in schedule.rows.columns:  # as with a table, each block adds once to each element
         return sharing._replace(table_bytes=MAX_INDEX)
     return sharing._replace(

@@ -42,6 +42,7 @@ class DeviceVariant(NamedTuple):
     tensors: tuple[TensorLayout, ...]
     suits: Term | None
     threads: tuple[Term | None, ...]
+    divisors: tuple[Term, ...]
     teams: Teams
     slots: int
     tile: tuple[int, ...]
@@ -64,6 +65,7 @@ class DeviceKernel(NamedTuple):
     verdict: Verdict | None = None
     variants: tuple[DeviceVariant, ...] = ()  # on CUDA; the CPU's code chooses for itself
     shared_bytes: int = 0  # of dynamic shared memory, on CUDA
+    has_thread_replicas: bool = False  # on CUDA
 
 
 class Unavailable(NamedTuple):

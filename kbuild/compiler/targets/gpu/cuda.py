@@ -28,7 +28,7 @@ _LAUNCH = {
 _INTRINSICS = {ops.BARRIER: "__syncthreads", ops.WAVE_SYNC: "__syncwarp", ops.WAVE_BALLOT: "__ballot_sync"}
 _HELPER_HEADERS = {"own_replica": "cuda/replicas.h", "draws_for": "common/random.h", "dynamic_shared": "cuda/shared.h"}
 _HELPER_HEADERS |= dict.fromkeys(["over_team", "over_teams", "team_barrier"], "cuda/teams.h")
-_HELPER_HEADERS |= {"quotients": "cuda/quotients.h"}
+_HELPER_HEADERS |= {"quotients": "cuda/quotients.h", "in_thread_replica": "cuda/replicas.h"}
 
 
 def emit_cuda(program: DeviceProgram, symbol: str) -> DeviceCode:
@@ -63,7 +63,7 @@ class CudaPrinter(DevicePrinter):
             self._global_function(variant.kernel, bounds + described[-1].symbol, count)
             if variant.bundle:
                 self._global_function(variant.bundle.kernel, f"{bounds}bundled_{described[-1].symbol}", count)
-        return DeviceKernel(symbol, kernel.verdict, tuple(described), kernel.shared_bytes)
+        return DeviceKernel(symbol, kernel.verdict, tuple(described), kernel.shared_bytes, kernel.has_thread_replicas)
 
     def _global_function(self, kernel: Function, symbol: str, faults_at: int | None) -> None:
         """`faults_at` is the position of the pointer for its faults, if it takes one."""

@@ -23,7 +23,8 @@ def describe_variant(variant: Variant, symbol: str) -> DeviceVariant:
         tuple(_tensor(variant, layout.required, offsets[path]) for path, layout in schedule.layouts.items()),
         None if form.condition == TRUE else form.condition,
         tuple(map((team.rows if team else form.facts.threads).get, AXES)),
-        Teams(team.width, rows.slots * rows.batch, team.most, team.may_span_blocks) if rows and team else Teams(),
+        tuple(variant.divisors),
+        Teams(team.width, rows.share, team.most, team.may_span_blocks) if rows and team else Teams(),
         rows.slots if rows else 1,
         tuple(tiling.tile.get(axis, 1) if tiling else 0 for axis in AXES),
         # With less than one warp's worth along its rows, most of a tiled variant's lanes would idle.

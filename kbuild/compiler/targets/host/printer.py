@@ -20,7 +20,7 @@ from kbuild.compiler.targets.cfamily.names import string_literal
 from kbuild.compiler.targets.cfamily.printer import Context, CPrinter
 from kbuild.compiler.targets.cfamily.syntax import Expression, call, negation
 from kbuild.compiler.targets.host.tables import Tables, dtype
-from kbuild.compiler.targets.host.variants import braced, variant_tables
+from kbuild.compiler.targets.host.variants import braced, fold_table, variant_tables
 
 if TYPE_CHECKING:  # the binding step prints host code too, and need not import the optimiser
     from kbuild.compiler.lowering.program import Program
@@ -44,7 +44,7 @@ def emit_host(
             on_cpu = cpu.kernels[original] if cpu else Unavailable("it was built without the cpu back end")
             hazards = printer.describe_hazards(routine, program.hazards[original])
             found = program.shortcuts.get(original)
-            shortcut = printer.describe_shortcut(routines[found.kernel], found) if found else "nullptr"
+            shortcut = printer.describe_shortcut(found, routines) if found else "nullptr"
             fatbin, waits = f"{interface.symbol}_fatbin", program.options.checked
             routine = routine._replace(slides=may_slide(original, program.options))
             printer.describe_kernel(routine, fatbin, on_cuda, on_cpu, hazards, shortcut, checks=checks, waits=waits)
@@ -104,7 +104,7 @@ class HostPrinter(CPrinter):
     ) -> None:
         self.descriptor(kernel)
         cpu_code, cuda_code = "nullptr", "nullptr, nullptr, nullptr, nullptr"
-        shared_bytes = ""
+        on_cuda_only = ""
         if isinstance(cpu, DeviceKernel):
             self._externs[f'extern "C" kb::CpuKernel {cpu.symbol};'] = None
             cpu_code = cpu.symbol
@@ -117,7 +117,11 @@ class HostPrinter(CPrinter):
                 self.include("common/variants.h")
                 self._tables.lines += variant_tables(variants, cuda.variants, partial(self._launch_term, kernel))
             cuda_code = f"{fatbin}, {string_literal(cuda.symbol)}, {cache}, {variants}"
-            shared_bytes = f" /* shared bytes */ {cuda.shared_bytes}," if cuda.shared_bytes else ""
+            fold = "nullptr"
+            if cuda.has_thread_replicas:
+                self.add_tables("common/variants.h", fold_table(f"{kernel.symbol}_fold"))
+                fold = f"&{kernel.symbol}_fold"
+            on_cuda_only = f" /* shared bytes */ {cuda.shared_bytes}, {fold},"
         if checks:
             self._externs[f'extern "C" const char {checks}[];'] = None
         signature, on_cpu, on_cuda = (
@@ -130,7 +134,7 @@ class HostPrinter(CPrinter):
             f"    {signature}, /* loops */ {str(kernel.access.loops).lower()}, {hazards}, {shortcut},",
             f"    {on_cpu}, {cpu_code},",
             f"    {on_cuda}, {cuda_code}, {bare}, {checks or 'nullptr'}, /* waits */ {str(waits).lower()},",
-            f"    /* slides */ {str(kernel.slides).lower()},{shared_bytes}",
+            f"    /* slides */ {str(kernel.slides).lower()},{on_cuda_only}",
             "};",
             "",
         ]
@@ -147,16 +151,23 @@ class HostPrinter(CPrinter):
     def describe_hazards(self, kernel: Routine, hazards: list[Hazard]) -> str:
         offsets = {tensor.path: tensor.offset for tensor in kernel.access.tensors}
         rows = [
-            braced([string_literal(why), offsets[path] if path else -1, self._launch_term(kernel, is_safe)])
-            for why, path, is_safe in hazards
+            braced([string_literal(why), offsets[path] if path else -1, self._launch_term(kernel, is_safe), *rest])
+            for why, path, is_safe, *rest in hazards
         ]
         return self._tables.array("Hazard", "hazards", [*rows, "{}"] if rows else [])
 
-    def describe_shortcut(self, kernel: Routine, shortcut: Shortcut) -> str:
-        covers = [self._launch_term(kernel, shortcut.covers.get(tensor.path)) for tensor in kernel.access.tensors]
+    def describe_shortcut(self, shortcut: Shortcut, routines: dict[Function, Routine]) -> str:
+        kernel = routines[shortcut.kernel]
+        paths = [tensor.path for tensor in kernel.access.tensors]
+        covers = [self._launch_term(kernel, shortcut.covers.get(path)) for path in paths]
         listed = self._tables.array("LaunchTerm", "covers", covers)
         suits = self._launch_term(kernel, shortcut.condition)
-        return self._tables.array("Shortcut", "shortcut", [braced([f"&{self.descriptor(kernel)}", suits, listed])])
+        fields = [f"&{self.descriptor(kernel)}", suits, listed]
+        if shortcut.summing:
+            summed = braced(map(paths.index, shortcut.summed))
+            self._tables.lines.append(f"static const int {kernel.symbol}_summed[] = {summed};")
+            fields += [f"&{self.descriptor(routines[shortcut.summing])}", f"{kernel.symbol}_summed"]
+        return self._tables.array("Shortcut", "shortcut", [braced(fields)])
 
     def _launch_term(self, kernel: Routine, term: Term | None) -> str:
         """The name of a `LaunchTerm` that evaluates it. Kernels share those that are alike."""

@@ -76,6 +76,7 @@ def _tensor_row(tensor: TensorAccess, routine: Routine) -> str:
         "contiguous": Use.ESCAPE in usage.use and Use.STRIDE not in usage.use,
         "gradient": tensor.is_gradient,
         "required": tensor.is_gradient and usage.use & (Use.UNTESTED | Use.ESCAPE),
+        "sums": part and part.is_sum,
         "stores": Use.STORE in usage.use,
     }
     flags = " | ".join(f"kb::host::{name}" for name, holds in uses.items() if holds) or "0"

@@ -20,17 +20,23 @@ def _initialiser(field: object) -> str:
     return str(field).lower() if isinstance(field, bool) else str(field)
 
 
+def fold_table(name: str) -> list[str]:
+    """Lines that define `name` as the kernel that adds replicas to their tensor."""
+    return [
+        f"static kb::host::LoadedKernel {name}_loaded[kb::host::loaded_kernel_slots];",
+        f'static const kb::host::Variant {name}{{"kb_fold_replicas", {name}_loaded}};',
+    ]
+
+
 def variant_tables(name: str, variants: tuple[DeviceVariant, ...], spell: Callable[[Term | None], str]) -> list[str]:
     """Lines that define the list `name`. `spell` gives the name of a function that evaluates a term."""
-    lines = [f"static kb::host::LoadedKernel {name}_loaded[{len(variants) + 1}][kb::host::loaded_kernel_slots];"]
+    lines = [f"static kb::host::LoadedKernel {name}_loaded[{len(variants)}][kb::host::loaded_kernel_slots];"]
     fold = "nullptr"
     if any(tensor.sharing.scalar_size for variant in variants for tensor in variant.tensors):
-        lines.append(
-            f'static const kb::host::Variant {name}_fold{{"kb_fold_replicas", {name}_loaded[{len(variants)}]}};'
-        )
+        lines += fold_table(f"{name}_fold")
         fold = f"&{name}_fold"
     rows = []
-    for index, (symbol, tensors, suits, threads, teams, *launch) in enumerate(variants):
+    for index, (symbol, tensors, suits, threads, divisors, teams, *launch) in enumerate(variants):
         table = f"{name}_tensors_{index}"
         lines += [
             f"static const kb::host::TensorLayout {table}[] = {{",
@@ -38,7 +44,8 @@ def variant_tables(name: str, variants: tuple[DeviceVariant, ...], spell: Callab
             "};",
         ]
         fields = [string_literal(symbol), f"{name}_loaded[{index}]", len(tensors), table, fold]
-        fields += [spell(suits), tuple(map(spell, threads)), (spell(teams.width), *teams[1:]), *launch]
+        fields += [spell(suits), tuple(map(spell, threads)), tuple(map(spell, divisors))]
+        fields += [(spell(teams.width), *teams[1:]), *launch]
         if variants[index].bundle_capacity:
             bundled = string_literal(f"bundled_{symbol}")
             lines += [

@@ -67,7 +67,15 @@ struct bfloat16 {
     KB_INLINE static bfloat16 from(double x) { return from(float(x)); }
 };
 
-KB_INLINE float to_float(bfloat16 x) { return bit_cast<float>(uint(x.bits) << 16); }
+KB_INLINE float to_float(bfloat16 x) {
+#ifdef __CUDA_ARCH__
+    float result;  // a shift would cost the upper half of a word two instructions
+    asm("mov.b32 %0, {0, %1};" : "=f"(result) : "h"(x.bits));
+    return result;
+#else
+    return bit_cast<float>(uint(x.bits) << 16);
+#endif
+}
 
 // The bits of the nearest 8-bit float with that many in its mantissa, up to `highest`.
 template <int Mantissa, uint Highest>

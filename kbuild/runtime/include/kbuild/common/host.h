@@ -50,6 +50,7 @@ enum Use : uint16 {
     gradient = 64,  // of the tensor before it
     required = 128,  // a gradient that hand-written code uses, unaware that the caller may have given none
     stores = 256,  // writes with no atomic operation
+    sums = 512,  // many of a plain function's positions are meant to add to each slice
 };
 
 // One tensor among a function's parameters, and what the function does with it.
@@ -109,6 +110,7 @@ struct Hazard {
     const char* reason;  // null ends a list
     int offset;  // of the View that they act on, which may be absent; -1 if it is no known one
     LaunchTerm is_safe;
+    int scalar_size, element_size;  // zeros unless the kernel only adds floats to the View
 };
 
 struct Bare;
@@ -120,6 +122,9 @@ struct Shortcut {
     const Kernel* kernel;
     LaunchTerm suits;
     const LaunchTerm* covers;  // for each tensor, whether the launch writes all of it; or null
+    // The same kernel with further tensors, to which it adds the gradients that are to be summed; or null.
+    const Kernel* summing;
+    const int* summed;  // for each further tensor, its gradient's index
 };
 
 struct Kernel {
@@ -139,11 +144,12 @@ struct Kernel {
     bool waits;  // for each launch on CUDA, as a checked build does
     bool slides;  // its grid may pass the limits in y and z
     int shared_bytes;  // of dynamic shared memory; 0 unless its groupshared variables pass 48 KiB
+    const Variant* fold;  // null unless each thread can add to replicas of its own; the kernel that then sums those
 };
 
 // The part of such a grid that one launch runs.
 struct Window {
-    uint first_y, first_z, grid_y, grid_z;
+    Dim3 first, grid;
 };
 
 struct Batch;
@@ -164,6 +170,7 @@ struct Call {
     _object* widened;  // the glue's list of float64 copies of float32 gradients, or null
     Batch* batch;  // null unless it is of a plain function
     Bundle* bundle;  // if not null, where `foreach` collects launches
+    uint64 ordered;  // the hazards of the launch at hand, by their bits, whose sums are to get a fixed order
 };
 
 struct Function {

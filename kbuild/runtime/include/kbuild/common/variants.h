@@ -25,16 +25,29 @@ struct TensorLayout {
     int aliases;  // bit t: it may be the same view as tensor t, although one of them is written
 };
 
+constexpr int most_divisors = 8;
+
+// Granlund and Montgomery's division by an invariant integer: n / d is (n * multiplier / 2^32 + n) >> shift.
+struct Reciprocal {
+    uint multiplier, shift;
+};
+
+inline Reciprocal reciprocal_of(uint64 divisor) {
+    uint64 shift = divisor > 1 ? 64 - __builtin_clzll(divisor - 1) : 0, excess = (uint64(1) << shift) - divisor;
+    return {uint(divisor && excess ? (excess << 32) / divisor : 0) + 1, uint(shift)};
+}
+
 // For a variant in which a team of threads runs each of the user's.
 struct Teams {
     LaunchTerm width;  // of the longest row; null if it has no teams
-    int elements;  // of a row, that a thread takes at a time
+    int elements;  // of a row, for each thread of a team
     int most;  // threads in a block
     bool may_span_blocks;
 };
 
 // It takes the kernel's parameters, a pointer for its faults, and a Dim3: the launch's extent, in threads if it is
-// tiled or has teams, else in blocks. It may take the user's block after that, and then its teams' Meetings.
+// tiled or has teams, else in blocks. It may take the user's block after that, then its teams' Meetings,
+// and then a Reciprocal for each of `most_divisors`.
 struct Variant {
     const char* symbol;  // null ends a list
     LoadedKernel* loaded;
@@ -43,6 +56,7 @@ struct Variant {
     const Variant* fold;  // the kernel that adds replicas to their tensor
     LaunchTerm suits;  // or null
     LaunchTerm threads[3];  // along each axis, where that differs from the user's launch; else null
+    LaunchTerm divisors[most_divisors];  // sizes that it divides by, which must be positive; null after the last
     Teams teams;
     int slots;  // neighbours along x that one thread runs, where it is not tiled
     int tile[3];  // the user's threads that one block runs, by axis; zeros if it keeps the user's blocks

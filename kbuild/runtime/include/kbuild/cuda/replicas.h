@@ -13,6 +13,14 @@ KB_INLINE View own_replica(const View& tensor) {
 }
 
 template <class T>
+KB_INLINE T* in_thread_replica(T* place, const View& tensor) {
+    uint block = blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);
+    uint thread = block * blockDim.x * blockDim.y * blockDim.z + rank_in_block();
+    return after_bytes(place, min(thread, uint(tensor.size[max_rank - 1]) - 1) * uint(tensor.stride[max_rank - 1]));
+}
+
+// With no tensor, each row of the grid leaves its total in the first replica that it read.
+template <class T>
 KB_INLINE void fold(const Replicas& replicas) {
     uint scalar = blockIdx.x * blockDim.x + threadIdx.x;
     if (scalar >= replicas.scalars) return;
@@ -20,7 +28,8 @@ KB_INLINE void fold(const Replicas& replicas) {
 #pragma unroll 8
     for (uint replica = blockIdx.y; replica < replicas.count; replica += gridDim.y)
         total += reinterpret_cast<const T*>(replicas.first + replica * replicas.pitch)[scalar];
-    add_without_drift(reinterpret_cast<T*>(replicas.tensor) + scalar, total);
+    if (!replicas.tensor) reinterpret_cast<T*>(replicas.first + blockIdx.y * replicas.pitch)[scalar] = total;
+    else add_without_drift(reinterpret_cast<T*>(replicas.tensor) + scalar, total);
 }
 
 }  // namespace kb

@@ -53,25 +53,32 @@ KB_INLINE Array<T, N> move(const T* from, bool is_enabled = true) {
     return values;
 }
 
-// The same from a tensor that may have other strides. Then `offsets` tell where the scalars are.
+template <int N>
+KB_INLINE bool is_broadcast(const Array<uint, N>& steps) {
+    uint any = 0;
+#pragma unroll
+    for (int i = 0; i < N; i++) any |= steps.at[i];
+    return !any;
+}
+
+template <class T>
+KB_INLINE T* after_bytes(T* first, uint step) { return (T*)((const char*)first + int(step)); }
+
+// The same from a tensor that may have other strides. Then `steps` tell how many bytes on each scalar is.
 template <int N, bool aligned, class T>
-KB_INLINE Array<T, N> move_or_gather(bool is_dense, bool is_enabled, const T* from, const View& tensor,
-                                     const Array<uint, N>& offsets) {
+KB_INLINE Array<T, N> move_or_gather(bool is_dense, bool is_enabled, const T* from, const Array<uint, N>& steps) {
     using Whole = typename Wide<sizeof(T) * N>::Type;
     Array<T, N> values;
     Whole word = {};
     if (is_dense && (aligned || is_aligned<sizeof(Whole)>(from))) {
         word = __ldg(reinterpret_cast<const Whole*>(from));
     } else if (is_enabled) {
-        bool is_broadcast = true;
-#pragma unroll
-        for (int i = 0; i < N; i++) is_broadcast &= offsets.at[i] == offsets.at[0];
-        T first = move<ReadOnly, 1, true>(byte_at<T, 0>(tensor, offsets.at[0])).at[0];
+        T first = move<ReadOnly, 1, true>(from).at[0];
 #pragma unroll
         for (int i = 0; i < N; i++) values.at[i] = first;
-        if (!is_broadcast) {
+        if (!is_broadcast(steps)) {
 #pragma unroll
-            for (int i = 1; i < N; i++) values.at[i] = move<ReadOnly, 1, true>(byte_at<T, 0>(tensor, offsets.at[i])).at[0];
+            for (int i = 1; i < N; i++) values.at[i] = move<ReadOnly, 1, true>(after_bytes(from, steps.at[i])).at[0];
         }
         __builtin_memcpy(&word, &values, sizeof word);
     }
@@ -141,6 +148,11 @@ KB_INLINE void prefetch(const void* address) {
 #endif
 }
 
+// Into the L2 cache. No address faults.
+KB_INLINE void fetch_ahead(const void* address, bool is_wanted) {
+    if (is_wanted) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Each lane has a row of N scalars, and the warp's rows follow each other; or unless that is `sure`, they mostly do.
 // The whole warp calls.
 
@@ -171,8 +183,20 @@ struct Rows {
     KB_INLINE static void copy(const T* from, T* to, const T* in_tensor) {
         if (is_aligned<16>(in_tensor))
             copy_by<per_word, From, To>(from, to);
+        else if constexpr (is_same<To, Add> && is_same<T, float>)
+            add_by_words(from, to);
         else
             copy_by<1, From, To>(from, to);
+    }
+
+    // An atomic costs as much for one scalar as for a word, so only the two ends go singly.
+    KB_INLINE static void add_by_words(const T* from, T* to) {
+        int head = int(-uint(reinterpret_cast<uint64>(to)) % 16 / sizeof(T)), lane = threadIdx.x;
+#pragma unroll 1
+        for (int start = head + lane * per_word; start + per_word <= 32 * N; start += 32 * per_word)
+            move<Add, per_word, true>(to + start, Array<T, per_word>{{from[start], from[start + 1], from[start + 2], from[start + 3]}});
+        int end = lane < head ? lane : 32 * N - per_word + lane;
+        if (lane < per_word) move<Add, 1, true>(to + end, Array<T, 1>{{from[end]}});
     }
 
     template <int width, class From, class To>
@@ -236,6 +260,19 @@ KB_INLINE void stage(T* row, const Array<T, N>& values) {
     if (sure || R::follow(first)) R::template copy<Read, Verb>(R::tile(), first, first);
     else R::template copy_own<Read, Verb>(R::tile() + threadIdx.x * N, row);
     __syncwarp();  // another lane may have written what this one reads next
+}
+
+// A word from each lane of a whole warp. Where words that follow each other are not aligned, as in rows of an odd width,
+// they are staged: a lane's own scalars would each be a separate write to the L2 cache.
+template <class Verb, int N, class T>
+KB_NOINLINE void stage_misaligned(T* row, Array<T, N> values) {
+    stage<Verb, N, false>(row, values);
+}
+
+template <class Verb, int N, class T>
+KB_INLINE void move_or_stage(T* row, const Array<T, N>& values) {
+    if (__all_sync(full_warp, is_aligned<16>(row))) move<Verb, N, true>(row, values);
+    else stage_misaligned<Verb>(row, values);
 }
 
 }  // namespace kb

@@ -87,6 +87,40 @@ KB_INLINE void add_together(T* first, const Array<T, N>& terms) {
     if (leads(peers)) (add_unless_zero(reinterpret_cast<T*>(base + distances), totals.at[index++]), ...);
 }
 
+// The terms of several positions, with `C` each, at those steps in bytes from `first`. If the tensor `is_across`, it
+// has one slice for a whole row of positions.
+template <int C, class T, int N>
+KB_NOINLINE void add_held(T* first, Array<uint, N> steps, Array<T, N> terms, bool is_across) {
+    constexpr int per_word = 16 / sizeof(T);
+    bool is_dense = true;
+#pragma unroll
+    for (int i = 0; i < N; i++) is_dense &= steps.at[i] == i * sizeof(T);
+    if (all_zero(terms)) return;
+    if (is_across) {
+        Array<T, C> totals;
+#pragma unroll
+        for (int i = 0; i < N; i++) totals.at[i % C] = i < C ? terms.at[i] : totals.at[i % C] + terms.at[i];
+        uint peers = __match_any_sync(__activemask(), uint(uint64(first)));
+        if (peers != full_warp) totals = sum_over(peers, totals);
+#pragma unroll
+        for (int i = 0; i < C; i++) {
+            if (peers == full_warp) totals.at[i] = wave_reduce<Add>(full_warp, totals.at[i]);
+            if (leads(peers)) add_unless_zero(after_bytes(first, steps.at[i]), totals.at[i]);
+        }
+    } else if (N % per_word == 0 && is_dense && is_aligned<16>(first)) {
+#pragma unroll
+        for (int i = 0; i + per_word <= N; i += per_word) {
+            Array<T, per_word> word;
+#pragma unroll
+            for (int j = 0; j < per_word; j++) word.at[j] = terms.at[i + j];
+            move<Add, per_word, true>(first + i, word);
+        }
+    } else {
+#pragma unroll
+        for (int i = 0; i < N; i++) add_unless_zero(after_bytes(first, steps.at[i]), terms.at[i]);
+    }
+}
+
 // Neighbouring blocks get values that are spread evenly over all 32 bits.
 KB_INLINE uint scrambled_block() { return (blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z)) * 0x9E3779B9u; }
 

@@ -36,6 +36,11 @@ KB_INLINE T over_team(T value) {
     __syncthreads();
     if (own_lane() == 0) partials[threadIdx.x / 32] = value;
     __syncthreads();
+    if (blockDim.x <= 128) {
+        value = combine<Combiner>(partials[0], partials[1]);
+        if (blockDim.x > 64) value = combine<Combiner>(value, partials[2]);
+        return blockDim.x > 96 ? combine<Combiner>(value, partials[3]) : value;
+    }
     bool has_one = own_lane() < blockDim.x / 32;
     return wave_reduce<Combiner>(full_warp, counted<Combiner>(has_one, partials[has_one ? own_lane() : 0]));
 }

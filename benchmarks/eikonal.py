@@ -53,16 +53,15 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--points", type=int, nargs="+", default=[1 << 10, 1 << 16, 1 << 18])
     options = parser.parse_args()
-    torch.set_default_device(options.device)
     for is_twice in (False, True):
         start = time.perf_counter()
         ops = kbuild.load(source=SOURCE, entry_points={"encode": ENTRY_POINT | {"second-derivative": is_twice}})
         print(f"built with second-derivative = {str(is_twice).lower()} in {time.perf_counter() - start:.1f} s")
-    table = (0.1 * torch.randn(LEVELS, ENTRIES, 2)).requires_grad_()
-    head = torch.randn(2 * LEVELS).requires_grad_()
+    table = (0.1 * torch.randn(LEVELS, ENTRIES, 2, device=options.device)).requires_grad_()
+    head = torch.randn(2 * LEVELS, device=options.device).requires_grad_()
     print(f"{'points':>8}{'kbuild, ms':>12}{'torch, ms':>12}{'ratio':>8}")
     for count in options.points:
-        points = torch.rand(count, 3).requires_grad_()
+        points = torch.rand(count, 3, device=options.device).requires_grad_()
 
         def step(encoder, points=points):
             distance = encoder(points, table).flatten(1) @ head

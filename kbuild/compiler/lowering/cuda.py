@@ -117,7 +117,10 @@ def bundle_calls(program: DeviceProgram) -> None:
 def sum_shared_adds(program: DeviceProgram) -> None:
     for kernel in program.kernels.values() if program.options.optimises else ():
         kernel.function = shared_sums.sum_shared_adds(kernel.function)
-        kernel.variants = [each._replace(kernel=shared_sums.sum_shared_adds(each.kernel)) for each in kernel.variants]
+        kernel.variants = [
+            each._replace(kernel=shared_sums.sum_shared_adds(each.kernel, each.schedule.rows is not None))
+            for each in kernel.variants
+        ]
 
 
 def add_lane_masks(program: DeviceProgram) -> None:

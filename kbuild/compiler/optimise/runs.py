@@ -54,14 +54,18 @@ def in_runs(form: Form, is_wanted: Callable[[Op, Access], bool]) -> Function:
 
 def periodic_start(loop: Op) -> Op | None:
     """The `if counter % n == 0` that the loop starts with, if only the first of each `LONGEST_RUN` can take it."""
-    (body,) = loop.regions
-    branch = next(op for op in body.ops if not op.kind.is_pure)
+    branch = next(op for op in loop.regions[0].ops if not op.kind.is_pure)
+    period = _period(branch, loop)
+    return branch if period > 0 and period % LONGEST_RUN == 0 else None
+
+
+def _period(branch: Op, loop: Op) -> int:
     test = branch.operands[0].op if branch.kind is ops.IF and len(branch.regions[1].ops) == 1 else None
     remainder = test.operands[0].op if test and test.kind is ops.EQ and test.operands[1] is zero(UINT) else None
     if not remainder or remainder.kind is not ops.MOD or not isinstance(period := remainder.operands[1], Constant):
-        return None
-    is_own = remainder.operands[0] is body.arguments[0] and loop.operands[0] is zero(UINT) and counts_by_one(loop)
-    return branch if is_own and period.number > 0 and period.number % LONGEST_RUN == 0 else None
+        return 0
+    is_own = counts_by_one(loop) and remainder.operands[0] is loop.regions[0].arguments[0]
+    return int(period.number) if is_own and loop.operands[0] is zero(UINT) else 0
 
 
 def usual_ops(loop: Op) -> list[Op]:
@@ -108,9 +112,11 @@ class _InRuns(CanonicalSums):
             for iteration in range(RUN):
                 counter = builder.add(first, builder.cast(builder.add(builder.mul(run, RUN), iteration), first.type))
                 self.values.update(zip(old.arguments, [counter, *carried], strict=True))
-                skipped = periodic_start(loop) if iteration else None
+                periodic = periodic_start(loop)
                 for op in old.ops[:-1]:
-                    if op is skipped:
+                    if op is periodic and not iteration:  # spelled so that it is still seen to be periodic
+                        self.values[op.operands[0]] = builder.eq(builder.mod(run, _period(op, loop) // RUN), 0)
+                    if op is periodic and iteration:
                         self.values.update(zip(op.results, self.operands(op.regions[1].ops[-1]), strict=True))
                     else:
                         self.rewrite_all([op])

@@ -26,13 +26,13 @@ from kbuild.compiler.ir.nodes import FALSE, TRUE, Function, Op, Region, Value, c
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import UINT
 from kbuild.compiler.optimise.cuda.layouts import Layout
-from kbuild.compiler.optimise.runs import LONGEST_RUN, counts_by_one, iterations_between, periodic_start, usual_ops
+from kbuild.compiler.optimise.runs import LONGEST_RUN, RUN, counts_by_one, iterations_between, periodic_start, usual_ops
 from kbuild.compiler.optimise.scalar_accesses import READ, WRITE, place_of
 from kbuild.compiler.passes.device_ops import CHECK_INDEX
 from kbuild.compiler.passes.exits import Exits
 from kbuild.compiler.passes.tidy import tidy
 
-_LOADS_IN_FLIGHT, _SHORTEST_BATCH, _MAX_OPS = 48, 4, 1600
+_LOADS_IN_FLIGHT, _LOADS_OF_A_ROW, _SHORTEST_BATCH, _MAX_OPS = 48, 160, 4, 2000
 
 Layouts = dict[TensorPath, Layout]
 _Branches = tuple[tuple[Value, bool], ...]  # the conditions around an op, and how each turns out there
@@ -50,18 +50,25 @@ def in_batches(kernel: Function, threads: Uniformity, layouts: Layouts, size: in
     return tidy(_Batcher(kernel, threads, layouts, size, kept).run())
 
 
-def with_loads_ahead(kernel: Function, threads: Uniformity, layouts: Layouts) -> Function:
-    """Batches the short loops that load a thread's own elements and store as they go, as a scan does."""
-    sizes = {}
+def with_loads_ahead(kernel: Function, threads: Uniformity, layouts: Layouts, in_runs: bool) -> Function:
+    """Batches the short loops that load a thread's own elements and store as they go, as a scan does.
+
+    Loops that go `in_runs` along a thread's own row get far more loads, since memory is slow to serve short pieces.
+    """
+    sizes, in_flight = {}, _LOADS_OF_A_ROW if in_runs else _LOADS_IN_FLIGHT
     for loop in filter(counts_by_one, kernel.body.walk()):
         body = usual_ops(loop)
-        if any(is_loop(op) or op.kind.cooperates for op in body):
+        if any(is_loop(op) or op.kind.cooperates for op in body) or max_trip_count(loop) <= _LOADS_IN_FLIGHT:
             continue
         reads = [op for op in body if op.kind is READ and not layouts[op.attribute.tensor].use.written]
         moving = [op for op in reads if loop.regions[0].arguments[0] in inputs_of(op.operands)]
-        own = any(threads.of(op.result) & Varies.THREAD for op in moving)
-        if own and any(op.kind.is_observable for op in body) and max_trip_count(loop) > _LOADS_IN_FLIGHT:
-            sizes[loop] = min(_LOADS_IN_FLIGHT // len(reads), _MAX_OPS // len(body), LONGEST_RUN)
+        own = [op for op in moving if threads.of(op.result) & Varies.THREAD]
+        if in_runs:
+            is_wanted = len(own) >= RUN and all(layouts[op.attribute.tensor].is_in_runs for op in own)
+        else:
+            is_wanted = bool(own) and any(op.kind.is_observable for op in body)
+        if is_wanted:
+            sizes[loop] = min(in_flight // len(reads), _MAX_OPS // len(body), LONGEST_RUN)
     sizes = {loop: size for loop, size in sizes.items() if size >= _SHORTEST_BATCH}
     if not sizes:
         return kernel

@@ -10,6 +10,7 @@ Where one thread has a whole row, a team shares it. Where a block or a warp alre
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath
@@ -22,6 +23,7 @@ from kbuild.compiler.indices.terms import FALSE, TRUE, Term, all_of, greatest, l
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.collectives import WARP
 from kbuild.compiler.ir.control import is_loop
+from kbuild.compiler.ir.nodes import Op
 from kbuild.compiler.ir.types import DOUBLE, FLOAT
 from kbuild.compiler.optimise.canonical import cooperates
 from kbuild.compiler.optimise.cuda.batches import Batch, is_marked
@@ -30,7 +32,7 @@ from kbuild.compiler.optimise.cuda.layouts import WIDEST, Layout, dense_layout, 
 from kbuild.compiler.optimise.cuda.replicas import find_sharing
 from kbuild.compiler.optimise.cuda.running_maxima import with_running_maxima
 from kbuild.compiler.optimise.cuda.schedule import Rows, Schedule, Team
-from kbuild.compiler.optimise.cuda.slots import in_slots, step_by_slot
+from kbuild.compiler.optimise.cuda.slots import Slotted, in_slots, step_by_slot
 from kbuild.compiler.optimise.cuda.teams import SHORTEST_ROW, TEAM_BARRIER, from_first_element, in_teams
 from kbuild.compiler.optimise.form import Form
 from kbuild.compiler.optimise.row_loops import find_row_loops, iterations_are_apart
@@ -78,26 +80,41 @@ def _for_teams(form: Form, is_rare: bool) -> Iterator[Schedule]:
     loops = [form.facts.loops[loop.regions[0].arguments[0]] for loop in found.reductions]
     marks = {op: op.attribute.batch for op in shared.facts.sites if is_marked(op)}
     own = [use for use in form.uses.values() if _walks(use, loops) and not _is_column(form, use, loops, True)]
-    widest = max((types.layout(use.type.element).size for use in own), default=WIDEST)
-    for slots in dict.fromkeys([1 if is_rare else min(max(WIDEST // widest, 1), 8), 1]):
-        slotted = in_slots(shared.facts, slots, marks)
-        if slots == 1:  # each loop is a `for` that steps by the team's size already
-            slotted = slotted._replace(kernel=shared.kernel, condition=TRUE)
-        elif len(slotted.loops) < len(marks) or form.kernel.size() * slots > _MAX_OPS:
-            continue
-        if can_be_jammed(slotted.kernel, across_slots(slotted.kernel)):
-            walk = _Walk(form.assuming(slotted.condition), form.rewritten(slotted.kernel), slots, loops, True)
-            yield from _wide(walk) if slots > 1 else [_schedule("ragged", _merged(walk), False)]
+
+    @cache
+    def walk(slots: int) -> _Walk | None:
+        if slots > 1 and (is_rare or form.kernel.size() * slots > _MAX_OPS):
+            return None
+        # With one slot, each loop is a `for` that steps by the team's size already.
+        slotted = in_slots(shared.facts, slots, marks) if slots > 1 else Slotted(shared.kernel, TRUE, loops)
+        if len(slotted.loops) < len(marks):
+            return None
+        found = _Walk(form.assuming(slotted.condition), form.rewritten(slotted.kernel), slots, loops, True)
+        return found if can_be_jammed(slotted.kernel, across_slots(slotted.kernel)) else None
+
+    def widest(uses: list[TensorUse]) -> _Walk | None:
+        slots = min(WIDEST // max((types.layout(use.type.element).size for use in uses), default=WIDEST), 8)
+        return walk(1 << slots.bit_length() - 1) if slots > 1 else None
+
+    if (kept := widest(own)) and _gains_by_keeping(kept):
+        yield _schedule("kept", kept, True)
+    # An add that goes to memory for each row should fill its sectors.
+    if streaming := widest(own + [use for use in _summed(form) if _walks(use, loops)]):
+        yield _schedule("streaming", _merged(streaming), False)
+    if ragged := walk(1):
+        yield _schedule("ragged", _merged(ragged), False)
 
 
 def _for_blocks(form: Form) -> Iterator[Schedule]:
     dealt = [loop for loop in form.facts.loops.values() if _is_dealt_out(form, loop)]
-    if not (dealt or cooperates(form.kernel)) or form.kernel.size() * _SLOTS_IN_A_BLOCK > 2 * _MAX_OPS:
+    if not (dealt or cooperates(form.kernel)) or form.kernel.size() * _SLOTS_IN_A_BLOCK > _MAX_OPS:
         return
     apart = {loop.op: iterations_are_apart(form, loop) for loop in dealt}
     slotted = in_slots(form.facts, _SLOTS_IN_A_BLOCK, {loop: Batch(each != FALSE) for loop, each in apart.items()})
     body, threads = form.rewritten(slotted.kernel), across_slots(slotted.kernel)
     accesses = [each for use in body.uses.values() for each in use.accesses if Varies.SLOT in threads.of(*each.atoms)]
+    if any(_refills_tiles(loop) for each in accesses for loop in body.facts.sites[each.op].loops):
+        return
     accesses = [each for each in accesses if body.facts.sites[each.op].loops] or accesses
     together = [each for each in accesses if Varies.SLOT not in threads.reached(each.op)]
     wide = [each for each in together if dense_layout(body.uses[each.path], step_by_slot).row]
@@ -107,7 +124,16 @@ def _for_blocks(form: Form) -> Iterator[Schedule]:
     steps = [step.at_most(_LONGEST_STEP) for loop in slotted.loops if (step := form.facts.terms.of(loop.step))]
     fits = x.is_multiple_of(_SLOTS_IN_A_BLOCK) & (x * y * z).is_multiple_of(_SLOTS_IN_A_BLOCK * WARP)
     condition = all_of([fits, slotted.condition, *steps, *(each for each in apart.values() if each != FALSE)])
-    yield from _wide(_Walk(form.assuming(condition), body, _SLOTS_IN_A_BLOCK, slotted.loops, False))
+    walk = _Walk(form.assuming(condition), body, _SLOTS_IN_A_BLOCK, slotted.loops, False)
+    if _gains_by_keeping(walk):
+        yield _schedule("kept", walk, True)
+    if walk.loops or not _columns(walk):
+        yield _schedule("streaming", _merged(walk), False)
+
+
+def _refills_tiles(loop: Op) -> bool:
+    """Such a loop is bound by shared memory, in which merged threads would meet in the same banks."""
+    return any(op.kind is ops.BARRIER for op in loop.regions[0].walk())
 
 
 def _is_dealt_out(form: Form, loop: LoopRange) -> bool:
@@ -143,15 +169,12 @@ def _columns(walk: _Walk) -> list[TensorPath]:
     return [use.path for use in floats if _is_column(walk.form, use, walk.loops, walk.is_team)]
 
 
-def _wide(walk: _Walk) -> Iterator[Schedule]:
+def _gains_by_keeping(walk: _Walk) -> bool:
     def passes_over(use: TensorUse) -> int:
         return len({loop for each in use.accesses for loop in walk.body.facts.sites[each.op].loops if is_marked(loop)})
 
     is_read_again = any(passes_over(use) > 1 for use in walk.body.uses.values() if not use.written)
-    if is_read_again or _columns(walk):
-        yield _schedule("kept", walk, True)
-    if walk.loops or not _columns(walk):
-        yield _schedule("streaming", _merged(walk), False)
+    return is_read_again or bool(_columns(walk))
 
 
 def _merged(walk: _Walk) -> _Walk:
@@ -160,7 +183,7 @@ def _merged(walk: _Walk) -> _Walk:
 
 def _most_threads(walk: _Walk, kept: bool) -> int:
     """In a block. With fewer, each may have more registers."""
-    if not walk.is_team or (kept and _columns(walk) and "_k2" not in walk.form.kernel.name):
+    if not walk.is_team or (kept and _columns(walk)):
         return MAX_BLOCK // _SLOTS_IN_A_BLOCK
     return MAX_BLOCK // 2 if kept or walk.slots == 1 else MAX_BLOCK
 

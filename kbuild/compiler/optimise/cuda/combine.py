@@ -7,6 +7,7 @@ Rows longer than that pass through shared memory, so that a warp still moves one
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from math import gcd, prod
@@ -14,7 +15,7 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.pointers import origin_of
-from kbuild.compiler.analysis.uniformity import Uniformity, Varies
+from kbuild.compiler.analysis.uniformity import Uniformity, Varies, inputs_of
 from kbuild.compiler.indices.affine import Affine, Affines, materialise
 from kbuild.compiler.indices.launch import launch_index
 from kbuild.compiler.ir import ops, types
@@ -68,6 +69,7 @@ class Combine(Rewriter):
         self.until_the_next_iteration: DeferredAtomics | None = None
         self.owners = {op.regions[0]: op for op in kernel.body.walk() if is_loop(op)}
         self.draws: dict[tuple[Region, Value], Value] = {}  # the last, by its region and its number
+        self.stand_ins, self.filled_in = _stand_ins(kernel), set[Value]()
         self.read: dict[Op, Value] = {}
         self.places: dict[Op, Span] = {}
         self.added_by_each_lane: set[TensorPath] = set()  # somewhere, with no sum over the warp
@@ -92,6 +94,8 @@ class Combine(Rewriter):
             if group := self.places.get(op):
                 (self._read if op.kind is READ else self._write)(group, op)
             return (self.read[op],) if op.kind is READ else ()
+        if op.kind is ops.SELECT and op.operands[1] in self.filled_in:
+            return (self.get(op.operands[1]),)
         if op.kind is ops.PHILOX and self.tiled:
             return self._draw(op)
         if op.regions or op.kind.terminates or op.kind is ops.FENCE or Effect.COOPERATES in op.kind.effects:
@@ -152,13 +156,17 @@ class Combine(Rewriter):
 
     def _read_any_strides(self, group: Span, op: Op, pieces: list[_Piece], enabled: Value) -> Sequence[Value]:
         builder, tensor, offsets = self.builder, self.get(group.place.memory), self._any_offsets(group)
+        stand_ins = {self.stand_ins.get(member) for member in group.members}
+        stand_in = stand_ins.pop() if len(stand_ins) == 1 else None
+        otherwise = self.recompute(stand_in, {}) if stand_in else zero(group.access.type)
+        self.filled_in.update(member.result for member in group.members if stand_in)
         is_dense = builder.and_(enabled, has_layout(builder, tensor, self.layouts[group.access.tensor]))
 
         def gathered(constants: Sequence[int], is_dense: Value, enabled: Value, is_aligned: bool) -> list[Value]:
             count = len(constants)
             start, steps = self._start_and_steps([offsets[constant] for constant in constants])
             first = address(builder, tensor, start, 0, group.access.type)
-            operands = is_dense if count > 1 else FALSE, enabled, first, steps
+            operands = is_dense if count > 1 else FALSE, enabled, first, steps, otherwise
             arguments, result = (count, str(is_aligned).lower()), types.array(group.access.type, count)
             return builder.members(*helper(builder, READING, "move_or_gather", arguments, result, *operands))
 
@@ -377,6 +385,17 @@ def uniformity_of(kernel: Function, layouts: dict[TensorPath, Layout]) -> Unifor
         return op.kind is ops.LOAD and origin_of(op.operands[0]) is ops.SHARED
 
     return Uniformity(kernel, reads_constant)
+
+
+def _stand_ins(kernel: Function) -> dict[Op, Value]:
+    """For each read that is only used in `enabled ? read : number`, that number, as where an input may be one."""
+    uses = Counter(operand for op in kernel.body.walk() for operand in op.operands)
+    found = {}
+    for enabled, value, number in (op.operands for op in kernel.body.walk() if op.kind is ops.SELECT):
+        is_own = value.op is not None and value.op.kind is READ and value.op.operands[0] is enabled and uses[value] == 1
+        if value.op and is_own and inputs_of([number]).issubset(kernel.parameters):
+            found[value.op] = number
+    return found
 
 
 def _size(group: Span) -> int:

@@ -41,6 +41,11 @@ class Layout(NamedTuple):
         return strided_layout(self.use)._replace(aliases=self.aliases) if self.is_hope else self
 
     @property
+    def is_in_runs(self) -> bool:
+        """Whether it is contiguous along a thread's own accesses, and not from one thread to the next."""
+        return bool(self.strides) and not self.row
+
+    @property
     def is_constant(self) -> bool:
         """Whether nothing writes it during the launch."""
         return not self.use.written and not self.aliases

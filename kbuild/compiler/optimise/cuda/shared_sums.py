@@ -22,8 +22,8 @@ from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, helper
 from kbuild.compiler.passes.tidy import tidy
 
 
-def sum_shared_adds(kernel: Function) -> Function:
-    """The same object if it has no such add."""
+def sum_shared_adds(kernel: Function, is_merged: bool = False) -> Function:
+    """The same object if it has no such add. A warp that `is_merged` runs several of the user's, which add alike."""
     adds = [op for op in kernel.body.walk() if op.kind is ops.ATOMIC and _is_shared_add(op)]
     if not adds:
         return kernel
@@ -33,7 +33,7 @@ def sum_shared_adds(kernel: Function) -> Function:
     def is_likely_shared(atom: Value) -> bool:
         """A reversed loop's counter varies with the loop's length, which most lanes agree on."""
         is_length = atom.op is not None and atom.op.kind in (ops.SELECT, ops.MIN, ops.LOOP)
-        return not threads.of(atom) & Varies.X or is_length
+        return not threads.of(atom) & Varies.X or is_length or is_merged
 
     unread = {op for op in adds if op.result not in used}
     chosen = {op for op in unread if all(map(is_likely_shared, locate(op.operands[0]).offset(affines, 1)[0].atoms))}

@@ -59,12 +59,16 @@ def _placed(schedule: Schedule) -> Function:
     kernel = tidy(LowerForCuda(schedule.form, layouts).run())
     if schedule.tiling is None:
         kernel = Prefetch(kernel, uniformity_of(kernel, layouts)).run() if schedule.prefetches else kernel
-        kernel = with_loads_ahead(kernel, uniformity_of(kernel, layouts), layouts) if schedule.loads_ahead else kernel
+        kernel = (
+            with_loads_ahead(kernel, uniformity_of(kernel, layouts), layouts, False) if schedule.loads_ahead else kernel
+        )
         return in_blocks(with_padded_records(kernel), schedule.persistent)
     if schedule.interior is None:
         return tiled(kernel, None, schedule.tiling, schedule.persistent)
     is_same = schedule.interior.kernel is schedule.form.kernel
     interior = kernel if is_same else tidy(LowerForCuda(schedule.interior, layouts).run())
+    if schedule.tiling.lanes == (1, 1) and not is_same:
+        interior = with_loads_ahead(interior, uniformity_of(interior, layouts), layouts, True)
     return tiled(kernel, (interior, uniformity_of(interior, layouts)), schedule.tiling, schedule.persistent)
 
 
@@ -72,8 +76,6 @@ def _along_rows(schedule: Schedule, rows: Rows) -> Function:
     kernel = jammed(tidy(LowerForCuda(rows.body, schedule.layouts).run()), rows.slots)
     kernel = in_batches(kernel, uniformity_of(kernel, schedule.layouts), schedule.layouts, rows.batch, rows.kept)
     kernel = by_teams(kernel, rows.team, schedule.persistent) if rows.team else in_blocks(kernel, schedule.persistent)
-    if "_np" in kernel.name:
-        return with_column_sums(kernel, rows.columns, bool(rows.team)) if rows.columns else kernel
     return with_column_sums(with_next_rows(kernel), rows.columns, bool(rows.team)) if rows.columns else kernel
 
 

@@ -66,17 +66,17 @@ KB_INLINE T* after_bytes(T* first, uint step) { return (T*)((const char*)first +
 
 // The same from a tensor that may have other strides. Then `steps` tell how many bytes on each scalar is.
 template <int N, bool aligned, class T>
-KB_INLINE Array<T, N> move_or_gather(bool is_dense, bool is_enabled, const T* from, const Array<uint, N>& steps) {
+KB_INLINE Array<T, N> move_or_gather(bool is_dense, bool is_enabled, const T* from, const Array<uint, N>& steps, T otherwise) {
     using Whole = typename Wide<sizeof(T) * N>::Type;
     Array<T, N> values;
-    Whole word = {};
+    Whole word;
     if (is_dense && (aligned || is_aligned<sizeof(Whole)>(from))) {
         word = __ldg(reinterpret_cast<const Whole*>(from));
-    } else if (is_enabled) {
-        T first = move<ReadOnly, 1, true>(from).at[0];
+    } else {
+        T first = is_enabled ? move<ReadOnly, 1, true>(from).at[0] : otherwise;
 #pragma unroll
         for (int i = 0; i < N; i++) values.at[i] = first;
-        if (!is_broadcast(steps)) {
+        if (is_enabled && !is_broadcast(steps)) {
 #pragma unroll
             for (int i = 1; i < N; i++) values.at[i] = move<ReadOnly, 1, true>(after_bytes(from, steps.at[i])).at[0];
         }
@@ -265,14 +265,18 @@ KB_INLINE void stage(T* row, const Array<T, N>& values) {
 // A word from each lane of a whole warp. Where words that follow each other are not aligned, as in rows of an odd width,
 // they are staged: a lane's own scalars would each be a separate write to the L2 cache.
 template <class Verb, int N, class T>
-KB_NOINLINE void stage_misaligned(T* row, Array<T, N> values) {
+KB_NOINLINE void stage_misaligned(T* row, typename Wide<16>::Type word) {
+    Array<T, N> values;
+    __builtin_memcpy(&values, &word, sizeof word);
     stage<Verb, N, false>(row, values);
 }
 
 template <class Verb, int N, class T>
 KB_INLINE void move_or_stage(T* row, const Array<T, N>& values) {
+    typename Wide<16>::Type word;
+    __builtin_memcpy(&word, &values, sizeof word);
     if (__all_sync(full_warp, is_aligned<16>(row))) move<Verb, N, true>(row, values);
-    else stage_misaligned<Verb>(row, values);
+    else stage_misaligned<Verb, N>(row, word);
 }
 
 }  // namespace kb

@@ -174,7 +174,9 @@ def test_variants_agree_with_the_kernel_as_written(gpu, modules, name, mode):
             assert_agree(results, launch, has_long_sums=name == "filtered" and "bwd" in mode)
     if ran is not None:
         kernel = f"{name}_{mode[:3]}".rstrip("_")
-        assert set(ran) - {FOLD} == {each for each in gpu.possible_launches(modules[0]) if each.kernel == kernel}
+        possible = {each for each in gpu.possible_launches(modules[0]) if each.kernel == kernel}
+        # These blocks are of no size to merge. test_cuda_rows.py has those that are.
+        assert set(ran) - {FOLD} == possible - {("strides", "streaming")}
 
 
 @pytest.mark.parametrize("name", OPERATORS)
@@ -185,7 +187,7 @@ def test_an_operators_second_backward_form_agrees_with_the_first(gpu, modules, n
     if ran is not None:
         kernel = f"{name}_backward"
         variants = {each for each in gpu.possible_launches(modules[0]) if each.kernel == kernel}
-        assert (kernel, "tiled") in ran
+        assert (kernel, "ragged" if name == "normalised" else "tiled") in ran
         assert {each.variant for each in variants - set(ran)} <= {"plain"}
 
 

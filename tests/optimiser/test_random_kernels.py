@@ -22,6 +22,7 @@ LAUNCHES = [
     Launch(400, 3, length=13, shifted="y z near table"),
     Launch(398, 3, padded=ALL),
 ]
+ALONG_ROWS = ("kept", "streaming")  # variants that test_cuda_rows.py has the launches for
 CROWD = 3 << 18  # no variant waits for more threads
 
 
@@ -68,7 +69,7 @@ def test_random_kernels_on_a_gpu(batch, cuda, cpu):
 @pytest.mark.parametrize("batch", batches(usual=4))
 def test_random_kernels_on_the_emulator(batch, emulator, cpu):
     kernels, fast, plain = build(batch, emulator, cpu)
-    variants = {each for each in emulator.possible_launches(fast) if each.variant != "plain"}
+    variants = {each for each in emulator.possible_launches(fast) if each.variant not in ("plain", *ALONG_ROWS)}
     with emulator.watching(seed=batch) as ran:
         for kernel, launch in itertools.product(kernels, LAUNCHES):
             compare(kernel, emulator, fast, plain, launch)

@@ -76,7 +76,7 @@ def choose_schedules(program: DeviceProgram) -> None:
             kernel.notes += [] if kernel.schedules else notes
             if any(each.team for each in kernel.schedules):  # these then get only the shortest rows
                 kept = [
-                    each for each in schedules if original not in program.stand_ins and (each.tiling or each.sharing)
+                    each for each in schedules if original not in program.stand_ins and each.sharing and not each.tiling
                 ]
                 schedules = [replace(each, loads_ahead=False) for each in kept]
             kernel.schedules += schedules

@@ -24,7 +24,7 @@ from kbuild.compiler.ir.positions import positions_of
 from kbuild.compiler.optimise.canonical import cooperates
 from kbuild.compiler.optimise.cuda.coarsen import guards
 from kbuild.compiler.optimise.cuda.flat_indices import in_groups, shared_divisors
-from kbuild.compiler.optimise.cuda.global_indices import with_global_indices
+from kbuild.compiler.optimise.cuda.global_indices import axes_of_blocks, with_global_indices
 from kbuild.compiler.optimise.cuda.interior import without_clamps
 from kbuild.compiler.optimise.cuda.layouts import (
     WIDEST,
@@ -110,7 +110,7 @@ class _Chooser:
         if obstacle := self._obstacle_to_tiling():
             self.remarks[obstacle._replace(message=f"threads are not merged: {obstacle.message}")] = None
             return []
-        edge = self.form.rewritten(with_global_indices(self.form.kernel))
+        edge = with_global_indices(self.form)
         narrow = self._tiled(edge, _SMALLEST_GROUP)
         if not (narrow and narrow.tiling and narrow.interior and (divisors := shared_divisors(narrow.interior.facts))):
             return [narrow] if narrow else []
@@ -126,9 +126,9 @@ class _Chooser:
         return [replace(_for_multiples(wide, divisors, group), name="wide"), narrow]
 
     def _tiled(self, edge: Form, group: int) -> Schedule | None:
-        interior = edge.rewritten(in_groups(without_clamps(edge), group))
+        interior = edge.rewritten(in_groups(without_clamps(edge), group, self._along(edge)))
         interior = interior.rewritten(in_runs(interior, _may_be_aligned))
-        along = interior.fastest_axis
+        along = self._along(interior)
         step_of = partial(step_along, axis=along)
         layouts = {path: dense_layout(interior.uses.get(path, use), step_of) for path, use in self.form.uses.items()}
         if self.is_batched:  # any input may be broadcast or transposed
@@ -168,6 +168,10 @@ class _Chooser:
             interior=interior if whole_warps or interior is not edge else None,
             fewest_threads=_THREADS_TO_FILL_A_GPU * ((bool(self.loops) and tiling.lanes[0] > 1) + tiling.lanes[1] // 2),
         )
+
+    def _along(self, form: Form) -> int:
+        """The axis for a warp, which is not one where the user has only blocks."""
+        return self.form.fastest_axis if form.fastest_axis in axes_of_blocks(self.form) else form.fastest_axis
 
     def _remark(self, message: str) -> None:
         self.remarks[Note(message, self.form.kernel.span)] = None

@@ -11,8 +11,6 @@ from collections.abc import Hashable
 from functools import partial
 from typing import NamedTuple
 
-from kbuild.compiler.indices.affine import Affines, materialise
-from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Region, Value, constant
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, DOUBLE, FLOAT, UINT, Type
@@ -96,26 +94,6 @@ class DeferredAtomics:
 
     def _post(self, sums: Sums, batch: _Batch, known: dict[Value, Value], keys: Keys | None) -> None:
         builder, again = self.builder, partial(self.rewriter.recompute, known=known)
-        old_keys = list(known)
         for group, variables in batch.pending.values():
-            terms = Terms.of(group, builder, again, {at: builder.load(each) for at, each in variables.items()})
-            sums.post(terms._replace(line=self._line(group, *old_keys) if keys and len(keys) == 1 else None), keys)
+            sums.post(Terms.of(group, builder, again, {at: builder.load(each) for at, each in variables.items()}), keys)
         sums.send()
-
-    def _line(self, group: Span, key: Value) -> tuple[Value, Value] | None:
-        """The offset where the key is zero, and its step, if it is the key times a stride."""
-
-        def uses_key(value: Value) -> bool:
-            return value is key or (value.op is not None and any(map(uses_key, value.op.operands)))
-
-        def is_linear(atom: Value) -> bool:
-            factors = atom.op.operands if atom.op and atom.op.kind is ops.MUL else (atom,)
-            return [Affines().of(each).atom for each in factors if uses_key(each)] in ([], [key])
-
-        if not all(map(is_linear, group.base.atoms)):
-            return None
-        origin, following = (
-            materialise(self.builder, group.base.substitute(partial(self.rewriter.recompute, known={key: at})))
-            for at in (constant(key.type, 0), constant(key.type, 1))
-        )
-        return origin, self.builder.sub(following, origin)

@@ -26,11 +26,11 @@ def _is_division(op: Op) -> bool:
     return op.kind in (ops.DIV, ops.MOD) and op.result.type in (INT, UINT)
 
 
-def in_groups(kernel: Function, group: int) -> Function:
+def in_groups(kernel: Function, group: int, axis: int) -> Function:
     divisions = [op for op in kernel.body.walk() if _is_division(op)]
-    if not any(axes_behind(op.operands[:1]) for op in divisions):
+    if not any(axis in axes_behind(op.operands[:1]) for op in divisions):
         return kernel
-    return _Splitter(kernel, group).split(divisions) or kernel
+    return _Splitter(kernel, group, axis).split(divisions) or kernel
 
 
 def shared_divisors(facts: Facts) -> list[Term]:
@@ -45,9 +45,9 @@ def shared_divisors(facts: Facts) -> list[Term]:
 
 
 class _Splitter(CanonicalSums):
-    def __init__(self, kernel: Function, group: int) -> None:
+    def __init__(self, kernel: Function, group: int, axis: int) -> None:
         super().__init__(kernel, {})
-        self.group = group
+        self.group, self.axis = group, axis
         self.threads = Uniformity(kernel, lambda op: False)
         self.assumed: Value = constant(BOOL, True)
         self.sharing: set[Op] = set()  # the divisions that `assumed` covers
@@ -80,9 +80,9 @@ class _Splitter(CanonicalSums):
         if Varies.TIME in self.threads.of(division.result) or self.threads.of(division.operands[1]):
             return None
         form = self.affines.of(index)
-        own = [atom for atom, step in form.terms if step == 1 and global_axis(atom) is not None]
+        own = [atom for atom, step in form.terms if step == 1 and global_axis(atom) == self.axis]
         rest = {atom: step for atom, step in form.terms if atom not in own}
-        if len(own) != 1 or axes_behind(rest):
+        if len(own) != 1 or self.axis in axes_behind(rest):
             return None
         # Most warps would have a group that is cut in two.
         is_aligned = not any(step % self.group for step in (form.constant, *rest.values()))

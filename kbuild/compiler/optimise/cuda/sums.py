@@ -33,7 +33,6 @@ class Terms(NamedTuple):
     tensor: Value
     base: Value
     values: dict[int, Value]  # by their offsets from `base`
-    line: tuple[Value, Value] | None = None  # `base` is the first plus the one key times the second
 
     @staticmethod
     def of(group: Span, builder: Builder, get: Callable[[Value], Value], values: dict[int, Value]) -> Terms:
@@ -95,7 +94,7 @@ class Sums:
             peers = _WHOLE if keys is None else helper(builder, ACTING, "peers_with", (), UINT, *keys)[0]
             with builder.inside(Region()) as whole:
                 for start in range(0, len(batch), WARP):
-                    self._through_all_lanes(batch[start : start + WARP], keys)
+                    self._through_all_lanes(batch[start : start + WARP])
             with builder.inside(Region()) as partial:
                 self._through_one_lane(peers, batch)
             builder.if_(builder.eq(peers, _WHOLE), whole, partial)
@@ -104,14 +103,11 @@ class Sums:
         values = [value for terms in batch for value in terms.values.values()]
         return self.builder.make(types.array(values[0].type, len(values)), values)
 
-    def _through_all_lanes(self, batch: list[Terms], keys: tuple[Value, ...] | None) -> None:
+    def _through_all_lanes(self, batch: list[Terms]) -> None:
         """Lane n gets the total of the nth term, and adds it."""
         builder = self.builder
         (lane,) = helper(builder, PURE, "own_lane", (), UINT)
         (total,) = helper(builder, ACTING, "sum_each", (), batch[0].access.type, self._array(batch))
-        if keys and all(each.line and each.access.tensor not in self.tables for each in batch):
-            self._along_lines(batch, keys[0], lane, total)
-            return
         for _, members in groupby(enumerate(batch), lambda each: (each[1].access, each[1].enabled)):
             run = dict(members)
             first, offset = min(run), zero(UINT)
@@ -120,20 +116,6 @@ class Sums:
                 offset = own if position == first else builder.select(builder.eq(lane, position), own, offset)
             has_one = builder.and_(run[first].enabled, builder.lt(builder.sub(lane, first), len(run)))
             self._add(run[first]._replace(enabled=has_one, base=offset, values={0: total}))
-
-    def _along_lines(self, batch: list[Terms], key: Value, lane: Value, total: Value) -> None:
-        """One instruction adds to all the tensors, and each lane's choice among them can stay outside any loop."""
-        builder, own = self.builder, list[Value]()
-        for position, terms in enumerate(batch):
-            assert terms.line
-            (origin, slope), tensor = terms.line, self.target(terms.access.tensor, terms.tensor)
-            parts = [address(builder, tensor, origin, min(terms.values), total.type), slope, terms.enabled]
-            is_own = builder.eq(lane, position)
-            own = [builder.select(is_own, *pair) for pair in zip(parts, own, strict=True)] if own else parts
-        first, slope, enabled = own
-        with builder.when(builder.and_(enabled, builder.lt(lane, len(batch)))):
-            (place,) = helper(builder, PURE, "after_bytes", (), first.type, first, builder.mul(key, slope))
-            helper(builder, ACTING, "add_unless_zero", (), VOID, place, total)
 
     def _through_one_lane(self, peers: Value, batch: list[Terms]) -> None:
         builder, array = self.builder, self._array(batch)

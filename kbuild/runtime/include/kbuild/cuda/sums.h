@@ -33,7 +33,7 @@ KB_INLINE uint adopt(uint here, uint users, uint key) {
 
 // Lane i gets the warp's total of term i. Partners share out the terms in each round, so all take about N shuffles.
 template <int distance = 1, class T, int N>
-KB_INLINE T sum_each(const Array<T, N>& terms) {
+KB_INLINE T sum_each(const Array<T, N>& terms, uint lanes = full_warp) {
     if constexpr (distance == 32) {
         return terms.at[0];
     } else {
@@ -42,9 +42,9 @@ KB_INLINE T sum_each(const Array<T, N>& terms) {
 #pragma unroll
         for (int i = 0; i < N; i += 2) {
             T even = terms.at[i], odd = terms.at[i + 1 < N ? i + 1 : i];
-            kept.at[i / 2] = combine<Add>(upper ? odd : even, __shfl_xor_sync(full_warp, upper ? even : odd, distance));
+            kept.at[i / 2] = combine<Add>(upper ? odd : even, __shfl_xor_sync(lanes, upper ? even : odd, distance));
         }
-        return sum_each<2 * distance>(kept);
+        return sum_each<2 * distance>(kept, lanes);
     }
 }
 
@@ -74,8 +74,16 @@ KB_INLINE void add_unless_zero(T* place, T value) {
 // Adds each term at its distance in bytes from `first`, in shared memory. Lanes with one address first sum theirs.
 template <int... distances, class T, int N>
 KB_INLINE void add_together(T* first, const Array<T, N>& terms) {
-    uint peers = __match_any_sync(__activemask(), uint(uint64(first))), index = 0;
+    uint here = __activemask(), place = uint(uint64(first)), index = 0;
     char* base = reinterpret_cast<char*>(first);
+    // Where a thread runs four of the user's, each eighth lane starts another of their warps, and those often add alike.
+    if (N == 4 && here != full_warp && here == (here << 8 | here >> 24) && __all_sync(here, place == __shfl_sync(here, place, own_lane() + 8))) {
+        T total = sum_each<8>(terms, here);
+        int own = 0;
+        ((own = own_lane() / 8 == index++ ? distances : own), ...);
+        return add_unless_zero(reinterpret_cast<T*>(base + own), total);
+    }
+    uint peers = __match_any_sync(here, place);
     if (peers == full_warp) {
         T total = sum_each(terms);
         int own = 0;

@@ -16,6 +16,7 @@ from kbuild.plan.context import Context
 from kbuild.plan.extension import Abi, Extension, plain_name
 from kbuild.plan.requests import Bind, Translate
 from kbuild.toolchain.archs import gencode_flags
+from kbuild.toolchain.cuda_versions import major_of
 from kbuild.toolchain.cxx import FREE_THREADED, LIMITED_API, python_config_for, python_headers
 from kbuild.toolchain.processors import (
     INSTRUCTION_SETS,
@@ -100,6 +101,9 @@ def fatbin_step(context: Context, name: str, source: str) -> Step:
     flags.append(f"-I{runtime_copy.INCLUDE_DIR}")
     if context.config.fast_math:
         flags.append("--use_fast_math")
+    if context.nvcc and major_of(context.nvcc.version) >= 13:
+        # nvcc then optimises kernels side by side. The count shapes its output, so it cannot follow the machine.
+        flags.append("--split-compile=4")
     flags += [*context.line_info_flags, *context.config.nvcc_flags]
     if context.nvcc_tracks_headers:
         flags += tracking_flags(source)

@@ -9,6 +9,7 @@ namespace kb::simd { namespace {
 // How far each later column is from the first. They are neighbours unless the tensor is strided.
 struct Columns {
     int second, third = 2, fourth = 3;
+    int unused = 0;  // without it g++ passes the last register through memory, and stalls on that
 
     KB_INLINE bool adjacent() const { return second == 1 && third == 2 && fourth == 3; }
     KB_INLINE int operator[](int column) const { return column == 0 ? 0 : column == 1 ? second : column == 2 ? third : fourth; }

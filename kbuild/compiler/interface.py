@@ -40,6 +40,7 @@ class Routine(NamedTuple):
     positions: Positions | None = None
     slices: Mapping[str, Slice] = {}
     slides: bool = False  # whether its grid may pass CUDA's limits in y and z
+    shortcut_loads: tuple[TensorPath, ...] = ()  # of a `.bwd`: what its operator's second form loads
 
     def slice_of(self, tensor: TensorAccess) -> Slice | None:
         return self.slices.get(tensor.name)
@@ -62,7 +63,9 @@ def routine_functions(module: Module) -> list[Function]:
     return [function for function in module.functions if function.kind is FunctionKind.KERNEL or function.exported]
 
 
-def describe(module: Module, symbol: str, covers: dict[Function, dict[TensorPath, Term]]) -> Interface:
+def describe(
+    module: Module, symbol: str, covers: dict[Function, dict[TensorPath, Term]], shortcuts: Iterable[Function] = ()
+) -> Interface:
     functions = routine_functions(module)
     problems = [problem for function in functions for problem in _size_problems(function)]
     if problems:
@@ -70,6 +73,7 @@ def describe(module: Module, symbol: str, covers: dict[Function, dict[TensorPath
     analysis = AccessAnalysis(module)
     primals = [each for each in functions if each.kind is FunctionKind.KERNEL and "." not in each.name]
     accesses = {kernel.name: analysis.of(kernel) for kernel in primals}
+    loads = {each.name.replace(".backward", ".bwd"): analysis.of(each).loaded for each in shortcuts}
     digests: dict[Function, str] = {}
     for function in module.functions:
         text = print_function(function) + "".join(digests[callee] for callee in callees(function))
@@ -91,6 +95,7 @@ def describe(module: Module, symbol: str, covers: dict[Function, dict[TensorPath
             defaults=function.defaults,
             positions=positions_of(function),
             slices=_slices_by_name(function),
+            shortcut_loads=tuple(tensor.path for tensor in loads.get(function.name, ())),
         )
         for index, function in enumerate(functions)
     )

@@ -136,7 +136,8 @@ def compile_source(path: Path, options: Options, files: Files, symbol: str) -> U
     program = run_passes(read_program(path, options, files), MODULE_PASSES)
     codes = [device_code(program, target, symbol) if target in options.backends else None for target in BACKENDS]
     on_cuda, on_cpu = codes
-    module, interface = program.module, describe(program.module, symbol, program.covers)
+    shortcuts = [each.kernel for each in program.shortcuts.values()]
+    module, interface = program.module, describe(program.module, symbol, program.covers, shortcuts)
     has_host_code = not all(routine.is_kernel for routine in interface.routines)
     on_host = pick_target(module, "cpu") if has_host_code else module
     host, checks = emit_host(program, on_host, interface, on_cuda, on_cpu)

@@ -16,6 +16,7 @@ from kbuild.compiler.autodiff.cooperation import Reversible, make_reversible
 from kbuild.compiler.autodiff.forward import Forward
 from kbuild.compiler.autodiff.gradient_effects import GradientEffects, gradient_effects_from
 from kbuild.compiler.autodiff.lost_derivatives import LostDerivatives, Spill
+from kbuild.compiler.autodiff.output_states import OutputStates
 from kbuild.compiler.autodiff.overwrites import ForwardCells, Overwrites
 from kbuild.compiler.autodiff.prepare import Preparer, differentiable, is_automatic, substituted
 from kbuild.compiler.autodiff.read_backs import recover_read_backs
@@ -270,7 +271,8 @@ class Differentiator:
 
     def _reversed(self, activity: Activity, whole_block: bool) -> Function:
         lasting = self._lasting_stores(activity.prepared) if activity.primal.kind is FunctionKind.KERNEL else set()
-        return Reverse(activity, self.without_writes, self.complete, self.effects, whole_block, lasting).run()
+        states = OutputStates(activity.prepared, self.access)
+        return Reverse(activity, self.without_writes, self.complete, self.effects, whole_block, lasting, states).run()
 
     def _lasting_stores(self, kernel: Function) -> set[Op]:
         """The stores that nothing overwrites, if the kernel has one output. With more, any of them may go unused."""

@@ -7,7 +7,6 @@ iterations are independent is spared that too: it runs once more as it is, each 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from kbuild.compiler.analysis.pointers import base_of, origin_of
 from kbuild.compiler.analysis.sites import sites_in
@@ -19,14 +18,16 @@ from kbuild.compiler.autodiff.checkpoints import (
     suits_stretches,
 )
 from kbuild.compiler.autodiff.independence import Order, order_of_derivatives
+from kbuild.compiler.autodiff.output_states import OutputState, OutputStates
 from kbuild.compiler.autodiff.recomputation import Recomputation
 from kbuild.compiler.autodiff.shared_state import Replay
 from kbuild.compiler.ir import control, ops, types
 from kbuild.compiler.ir.calculus import derivative_type, no_derivative
 from kbuild.compiler.ir.control import loop_exits
-from kbuild.compiler.ir.nodes import Function, Op, Region, Value, constant, zero
+from kbuild.compiler.ir.nodes import TRUE, Function, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.types import UINT, UINT64, Pointer
 from kbuild.compiler.passes.dead_code import live_variables
+from kbuild.compiler.passes.primal import scalar_at
 
 # Runs some ops of a region forwards and back, given the adjoints of some values.
 Sweep = Callable[[Region, Sequence[Op], Sequence[tuple[Value, Value]]], None]
@@ -55,7 +56,10 @@ class Overwritten:
 
 
 class LoopReverser:
-    def __init__(self, loop: Op, reverse: Recomputation, sweep: Sweep, overwritten: Overwritten) -> None:
+    def __init__(
+        self, loop: Op, reverse: Recomputation, sweep: Sweep, overwritten: Overwritten, outputs: OutputStates
+    ) -> None:
+        self.outputs = outputs
         self.sweep = sweep
         self.overwritten = overwritten
         self.reverse = reverse
@@ -121,9 +125,12 @@ class LoopReverser:
         """Adds iteration number `index`. `iteration` is a copy of the body, forwards or both ways."""
         builder = self.builder
         for variable in self.counter:
-            start, _, step = self.reverse.operands(self.loop)[:3]
-            builder.store(variable, builder.add(start, builder.mul(builder.cast(index, start.type), step)))
+            builder.store(variable, self._counter_at(index))
         builder.splice(iteration)
+
+    def _counter_at(self, index: Value) -> Value:
+        start, _, step = self.reverse.operands(self.loop)[:3]
+        return self.builder.add(start, self.builder.mul(self.builder.cast(index, start.type), step))
 
     def backwards(self) -> None:
         with self.reverse.skipping(self.replay.skipped):
@@ -187,11 +194,17 @@ class LoopReverser:
                 self._pass_on(state)
             builder.for_(body, *reverse.operands(self.loop)[:3], hints=ops.Loop(test=self.loop.attribute.test))
         elif replays:
+            stored = self._stored_states(state, needed)
+
+            def reverse_one(index: Value) -> None:
+                self._load_states(stored, index)
+                self._run(reversed_iteration, index)
+
             # The state that a reversed iteration reads, and all that it takes to work that out.
             needed, count = live_variables(self._advance(state), candidates, needed, reverse.effects), self._count()
             depths = [types.member_count(stack.type) for _, stack in self.replay.stacks]
             depth = min([stack_depth(count, needed, self.loop.attribute), *depths])
-            steps = lambda index: self._run(self._advance(state), index), partial(self._run, reversed_iteration)
+            steps = lambda index: self._run(self._advance(state), index), reverse_one
             if suits_stretches(needed) and not self.replay.stacks and not self.replay.refills:
                 reverse_in_stretches(builder, count, needed, depth, *steps)
             else:
@@ -201,6 +214,24 @@ class LoopReverser:
             count = self._count()
             with builder.counting(count, "done") as done:
                 self._run(reversed_iteration, builder.named(builder.sub(builder.sub(count, 1), done), "iteration"))
+
+    def _stored_states(self, state: list[Value], needed: list[Value]) -> list[tuple[Value, Value, OutputState]]:
+        """Each needed variable, with its first value and its output. There are none unless all have an output."""
+        outputs = self.outputs.of(self.loop) if self.is_counted and not self.replay.stacks else {}
+        triples = zip(state, self.initial, map(outputs.get, self.carried), strict=True)
+        found = [(variable, first, output) for variable, first, output in triples if output and variable in needed]
+        return found if len(found) == len(needed) else []
+
+    def _load_states(self, stored: list[tuple[Value, Value, OutputState]], index: Value) -> None:
+        """Where these loads run, nothing needs the checkpoints, and they go as dead code."""
+        builder, reverse = self.builder, self.reverse
+        for variable, first, (view, subscripts, is_late) in stored:
+            with builder.when(builder.value(ops.KEEPS_ORDER)):
+                builder.store(variable, reverse.get(first))
+                with builder.when(builder.lt(0, index) if is_late else TRUE):
+                    known = {self.body.arguments[0]: self._counter_at(builder.sub(index, int(is_late)))}
+                    tensor, *at = (reverse.recompute(each, known) for each in (view, *subscripts))
+                    builder.store(variable, builder.load(scalar_at(builder, builder.extract(tensor, 0), at)))
 
     def _advance(self, state: list[Value]) -> Region:
         """A new copy of an iteration that only runs forwards."""

@@ -18,6 +18,7 @@ from kbuild.compiler.autodiff.adjoints import add_by_scalars, take_shared
 from kbuild.compiler.autodiff.derivation import only_active, with_inactive
 from kbuild.compiler.autodiff.gradient_effects import STORES
 from kbuild.compiler.autodiff.loops import LoopReverser, Overwritten
+from kbuild.compiler.autodiff.output_states import OutputStates
 from kbuild.compiler.autodiff.prepare import is_automatic
 from kbuild.compiler.autodiff.recomputation import Recomputation
 from kbuild.compiler.autodiff.shared_accesses import variable_of
@@ -37,11 +38,13 @@ class Reverse(Recomputation):
         effects: Effects,
         whole_block: bool,
         lasting_stores: set[Op],
+        output_states: OutputStates,
     ) -> None:
         """`lasting_stores` are the stores whose value surely reaches the caller, and is used there."""
         super().__init__(activity, without_writes, effects, whole_block)
         self.complete = complete
         self.lasting_stores = lasting_stores
+        self.output_states = output_states
         self.overwritten = Overwritten(activity.prepared)
         self.loops: dict[Op, LoopReverser] = {}
         self.is_active = activity.is_active
@@ -72,7 +75,7 @@ class Reverse(Recomputation):
             elif op.kind in (ops.IF, ops.TARGET_SWITCH) and self.is_active(op):
                 results = self._record_branch(op)
             elif op.regions and self.is_active(op):
-                self.loops[op] = LoopReverser(op, self, self.sweep, self.overwritten)
+                self.loops[op] = LoopReverser(op, self, self.sweep, self.overwritten, self.output_states)
                 results = self.loops[op].forwards()
             else:
                 results = self.rewrite(op)

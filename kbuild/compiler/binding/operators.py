@@ -199,6 +199,10 @@ class Operator:
         usage = self._usage(index, role)
         return usage.loaded or Use.STRIDE in usage.use
 
+    def _is_saved(self, index: int) -> bool:
+        loads = (each.backward.shortcut_loads for each in self.instances if each.backward)
+        return self._is_read(index, "backward") or any(self._tensor(index).path in each for each in loads)
+
     def _needs_first_value(self, index: int) -> bool:
         path = self._tensor(index).path
         return any(each.backward and path in each.backward.first_values for each in self.instances)
@@ -251,7 +255,7 @@ class Operator:
             "differentiable": self._is_differentiable(index),
             "mutated": is_input and self._usage(index).stored,
             "is_read": self._usage(index).loaded or Use.STRIDE in self._usage(index).use,
-            "saved": self._is_read(index, "backward") or (is_input and self.tangent is not None),
+            "saved": self._is_saved(index) or (is_input and self.tangent is not None),
             "saved_as_zeros": not is_input and self._needs_first_value(index),
             "no_gradient": is_input and self._obstacle(index, "backward"),
             "no_tangent": is_input and self._obstacle(index, "forward"),

@@ -173,7 +173,7 @@ SUM = OpKind("sum", rules.Uniform(rules.FLOATS, 2), fold=operator.add, partials=
 SCALE = OpKind("scale", rules.Uniform(rules.FLOATS, 2), fold=operator.mul, partials=MUL.partials)
 UNGATED = OpKind("ungated", rules.identity)  # a derivative that is never zero for want of a use, so `scale` is `mul`
 TRUSTS_ONCE = OpKind("trusts_once", rules.fixed([], BOOL))  # whether `...Once` is believed: only by a raw kernel
-KEEPS_ORDER = OpKind("keeps_order", rules.fixed([], BOOL))  # whether no element is stored twice, so loops need not turn
+KEEPS_ORDER = OpKind("keeps_order", rules.fixed([], BOOL))  # whether an operator stores no element twice
 ACCUMULATE = OpKind("accumulate", rules.store, READS | WRITES)  # (pointer, term) that other threads may add to as well
 # Their attribute is a Diagnostic, which is raised if they survive the removal of dead code.
 UNREPEATABLE = OpKind("unrepeatable", rules.identity)  # a value that the backward pass cannot recover

@@ -3,7 +3,8 @@
     kernel @f.bwd { if trusts_once { store ... } else { accumulate ... } }   ->   kernel @f.plain_bwd { accumulate ... }
 
 An operator's gradient is then right wherever `loadOnce` and `storeOnce` stand. The optimiser still drops the atomics
-where it has a proof. `.ordered_bwd` also runs loops forwards, and is only for the optimiser, which must prove it right.
+where it has a proof. `.ordered_bwd` also runs loops forwards or loads their state from outputs. It is only for the
+optimiser, which must prove it right.
 """
 
 from __future__ import annotations

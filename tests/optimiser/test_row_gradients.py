@@ -1,0 +1,128 @@
+"""An operator's backward pass over rows, whose adds are moved and merged, agrees with the derivative as it was made."""
+
+import random
+
+import pytest
+import torch
+from optimiser.test_random_kernels import batches
+
+BATCH = 4
+BLOCK = 32
+_PARAMETERS = "DiffTensorView x, {uniform}DiffTensorView weight, {label}, DiffTensorView y"
+
+
+class _Writer:
+    """Writes a plain function for one row, or a kernel with a block for each."""
+
+    def __init__(self, seed):
+        self.random, self.name, self.is_kernel = random.Random(seed), f"f{seed}", seed % BATCH == 0
+        self.row = "row, " * self.is_kernel
+        self.values = ["0.5"]
+
+    def one_of(self, *choices):
+        return self.random.choice(choices)
+
+    def term(self):
+        own, value = f"x[{self.row}j]", self.one_of(*self.values)
+        return self.one_of(
+            *(f"{own} * {value}", f"{own} * weight[j]", f"sin({own} - {value})", f"{own} * {own}"),
+            *(f"({own} > 0 ? {own} : weight[j] * {value})", f"(j == label ? {own} : {value})"),
+            f"x[{self.row}n - 1 - j] * weight[j]",
+        )
+
+    def loop(self, body):
+        start, step = ("cudaThreadIdx().x", "j += cudaBlockDim().x") if self.is_kernel else ("0", "j++")
+        stop = self.one_of("n", "n", "n", "n", "n", "n - 2")
+        guard = self.one_of("", "", "", "", f"if (x[{self.row}j] > -1) ", "if (j % 3 != 1) ")
+        return f"for (uint j = {start}; j < {stop}; {step}) {guard}{body}"
+
+    def statement(self, name):
+        kind = self.one_of("sum", "sum", "sum", "extreme", "element", "branch")
+        if kind == "element":
+            return f"float {name} = x[{self.row}{self.one_of('label', 'label', '1')}];"
+        if kind == "extreme":
+            loop = self.loop(f"{name} = max({name}, x[{self.row}j]);")
+            return f"float {name} = -9; {loop}" + f" {name} = BlockMax({name});" * self.is_kernel
+        loop = self.loop(f"{name} += {self.term()};")
+        guard = "if (label % 2 == 0) " * (kind == "branch")
+        total = f"BlockSum({name})" if self.is_kernel else name
+        return f"float {name} = 0; {guard}{loop} {name} = {total} / n;"
+
+    def source(self):
+        lines = [self.one_of("", "", "if (label == 3) return;")]
+        for number in range(self.one_of(1, 2, 2, 3)):
+            lines.append(self.statement(f"v{number}"))
+            self.values.append(f"v{number}")
+        lines.append(self.loop(f"y[{self.row}j] = {self.term()} + {' * '.join(self.values)};"))
+        if self.is_kernel:
+            head = f"[CUDAKernel] void {self.name}({_PARAMETERS.format(uniform='', label='TensorView<int> labels')})"
+            lines.insert(0, "uint row = cudaBlockIdx().x, n = x.size(1), label = labels[row];")
+        else:
+            head = f"void {self.name}({_PARAMETERS.format(uniform='uniform ', label='int label')})"
+            lines.insert(0, "uint n = x.size(0);")
+        return "\n".join([f"[Differentiable] {head} {{", *lines, "}\n"])
+
+    def entry_point(self):
+        launch = f', grid = "x.shape[0]", block = {BLOCK}' * self.is_kernel
+        return f'{self.name} = {{ outputs = {{ y = "x.shape" }}{launch} }}\n'
+
+
+def output_and_gradients(function, x, weight, labels, seed, device):
+    leaves = [each.detach().to(device).requires_grad_() for each in (x, weight)]
+    y = function(*leaves, labels.to(device))
+    found = torch.autograd.grad(y, leaves, seed.to(device), materialize_grads=True)
+    return [each.cpu() for each in (y, *found)]
+
+
+@pytest.mark.parametrize("batch", batches(usual=1))
+def test_random_functions_of_rows(batch, target, cpu):
+    writers = [_Writer(seed) for seed in range(batch * BATCH, (batch + 1) * BATCH)]
+    sources = {each.name: each.source() for each in writers}
+    project = "".join(sources.values()), "".join(each.entry_point() for each in writers)
+    fast, plain = target.build(*project), cpu.build(*project, optimise=False)
+    for name, source in sources.items():
+        for rows, width in [(9, 5), (40, 24), (7, 61), (5, 520), (2, 9000)]:
+            torch.manual_seed(width)
+            labels = torch.randint(5, (rows,), dtype=torch.int32)
+            given = torch.randn(rows, width), torch.randn(width), labels, torch.randn(rows, width)
+            with target.watching(seed=width):
+                found = output_and_gradients(getattr(fast, name), *given, target.device)
+            expected = output_and_gradients(getattr(plain, name), *given, "cpu")
+            for one, other in zip(found, expected, strict=True):
+                assert torch.allclose(one, other, 1e-3, 1e-4 * other.abs().max().item()), f"{width=}\n{source}"
+
+
+# Each iteration's code, its output from the states around it, and whether the output then holds every state.
+RECURRENCES = {
+    "stored_after": ("h = sin(h) + x[j]; y[j] = h;", lambda before, after: after, True),
+    "stored_before": ("y[j] = h; h = sin(h) + x[j];", lambda before, after: before, True),
+    "scaled": ("h = sin(h) + x[j]; y[j] = 2 * h;", lambda before, after: 2 * after, False),
+    "overwritten": ("h = sin(h) + x[j]; y[j] = h; y[j] = 3 * h;", lambda before, after: 3 * after, False),
+}
+
+
+@pytest.fixture(scope="module")
+def recurrences(target):
+    head = "[Differentiable] void {}(DiffTensorView x, DiffTensorView y)"
+    source = "".join(
+        f"{head.format(name)} {{ float h = 0.5; for (uint j = 0; j < x.size(0); j++) {{ {body} }} }}\n"
+        for name, (body, _, _) in RECURRENCES.items()
+    )
+    return target.build(source, "".join(f'{name} = {{ outputs = {{ y = "x.shape" }} }}\n' for name in RECURRENCES))
+
+
+@pytest.mark.parametrize("name", RECURRENCES)
+def test_a_loop_with_state_reverses_from_its_output_or_in_stretches(name, recurrences, target):
+    _, output_of, holds_states = RECURRENCES[name]
+    for length in (1, 2, 63, 64, 65, 128, 129, 1024, 1220):
+        x, seed = torch.randn(2, 3, length, generator=torch.Generator().manual_seed(length))
+        exact, states = x.double().requires_grad_(), [torch.full((3,), 0.5)]
+        for column in exact.unbind(1):
+            states.append(states[-1].sin() + column)
+        all_states = torch.stack(states, 1)
+        (expected,) = torch.autograd.grad(output_of(all_states[:, :-1], all_states[:, 1:]), exact, seed.double())
+        leaf = x.to(target.device).requires_grad_()
+        y = getattr(recurrences, name)(leaf)
+        assert any(each.data_ptr() == y.data_ptr() for each in y.grad_fn.saved_tensors) == holds_states
+        (found,) = torch.autograd.grad(y, leaf, seed.to(target.device))
+        torch.testing.assert_close(found.cpu().double(), expected, rtol=1e-3, atol=1e-3)

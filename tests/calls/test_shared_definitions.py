@@ -88,7 +88,7 @@ def layouts():
         f"offsetof(Positions, {each.name}) == {at}"
         for each, at in zip(launch.fields, types.layout(launch).offsets, strict=True)
     )
-    yield from packed("Window", "<IIII", ["first_y", "first_z", "grid_y", "grid_z"])
+    yield from packed("Window", "<12s12s", ["first", "grid"])
     yield from packed("Item", "<II", ["first_block", "count"])
     fields = "kind site index size block thread other_thread other_site"
     yield from packed("Fault", faults._FAULT.format, fields.split())

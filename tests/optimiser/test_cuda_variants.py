@@ -198,7 +198,7 @@ def test_variants_compile():
 def test_only_what_is_safe_is_rearranged():
     text = emit_stage(SOURCE, "cuda", Options(), Files())
     tiled = {name for name in CASES if f"tiled_kb_cuda_{name}(" in text}
-    assert tiled == CASES.keys() - {"strides", "tiles", "spotted"}
+    assert tiled == CASES.keys() - {"strides", "tiles", "spotted", "normalised"}
     assert {name for name in CASES if f"gathering_kb_cuda_{name}(" in text} == {"lookup", "spotted"}
     assert "tiled_" not in emit_stage(SOURCE, "cuda", Options(optimise=False), Files())
 

@@ -55,7 +55,7 @@ class SharedState(NamedTuple):
 
 
 def reverse_in_stretches(
-    builder: Builder, count: Value, state: list[Value], length: int, advance: Step, reverse: Step
+    builder: Builder, count: Value, state: list[Value], length: int, hints: ops.Loop, advance: Step, reverse: Step
 ) -> None:
     """Records the states of `length` iterations at a time, in a plain loop. Only each stretch's first is on the stack.
 
@@ -63,6 +63,8 @@ def reverse_in_stretches(
     """
     is_one = isinstance(count, Constant) and count.number <= length
     length = length if is_one else 1 << length.bit_length() - 1
+    # A loop that keeps to its `[MaxIters]` never skips a stretch, so unrolling that code would only slow the build.
+    skipping = ops.Loop(unroll=1 if hints.max_iterations and hints.max_iterations <= length else None)
     histories = [
         builder.variable(types.array(pointee(each), length), f"{each.name or 'state'}_history") for each in state
     ]
@@ -73,7 +75,8 @@ def reverse_in_stretches(
     def run(end: Value, is_recorded: bool) -> None:
         """The stretch that ends there. The clamps show that no subscript needs a check."""
         start = builder.sub(builder.arithmetic(ops.MAX, end, length), length)
-        with builder.counting(builder.arithmetic(ops.MIN, end, count), "iteration", start) as iteration:
+        stop = builder.arithmetic(ops.MIN, end, count)
+        with builder.counting(stop, "iteration", start, None if is_recorded else skipping) as iteration:
             for variable, history in zip(state, histories, strict=True) if is_recorded else ():
                 builder.store(place(history, builder.sub(builder.sub(count, 1), iteration)), builder.load(variable))
             advance(iteration)

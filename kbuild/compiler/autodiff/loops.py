@@ -206,7 +206,7 @@ class LoopReverser:
             depth = min([stack_depth(count, needed, self.loop.attribute), *depths])
             steps = lambda index: self._run(self._advance(state), index), reverse_one
             if suits_stretches(needed) and not self.replay.stacks and not self.replay.refills:
-                reverse_in_stretches(builder, count, needed, depth, *steps)
+                reverse_in_stretches(builder, count, needed, depth, self.loop.attribute, *steps)
             else:
                 shared = SharedState(self._shared_stacks(), reverse.copies.copy)
                 reverse_with_stack(builder, count, needed, shared, depth, *steps)

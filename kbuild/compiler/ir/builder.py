@@ -223,11 +223,13 @@ class Builder:
         self.if_(condition, then)
 
     @contextmanager
-    def counting(self, count: Value, name: str, start: Value | None = None) -> Iterator[Value]:
+    def counting(
+        self, count: Value, name: str, start: Value | None = None, hints: ops.Loop | None = None
+    ) -> Iterator[Value]:
         """A `for` from zero or `start`, around what the `with` block adds. Yields its counter."""
         with self.inside(Region(Value(count.type, name))) as body:
             yield body.arguments[0]
-        self.for_(body, start or constant(count.type, 0), count, constant(count.type, 1))
+        self.for_(body, start or constant(count.type, 0), count, constant(count.type, 1), hints=hints)
 
     def for_(self, body: Region, *operands: Value, hints: ops.Loop | None = None) -> tuple[Value, ...]:
         """Add a `for`. `operands` are the start, stop, step and initial values. A body with no terminator continues."""

@@ -127,7 +127,12 @@ class _Chooser:
 
     def _tiled(self, edge: Form, group: int) -> Schedule | None:
         interior = edge.rewritten(in_groups(without_clamps(edge), group, self._along(edge)))
-        interior = interior.rewritten(in_runs(interior, _may_be_aligned))
+        runs = in_runs(interior, _may_be_aligned)
+        if (
+            runs.size() * _LANES_TO_SHARE_WORK > _MAX_JAMMED_OPS
+        ):  # a row that all threads read is better shared by lanes
+            runs = in_runs(interior, lambda loop, access: _may_be_aligned(loop, access) and _is_own(access))
+        interior = interior.rewritten(runs)
         along = self._along(interior)
         step_of = partial(step_along, axis=along)
         layouts = {path: dense_layout(interior.uses.get(path, use), step_of) for path, use in self.form.uses.items()}
@@ -228,6 +233,10 @@ def _for_multiples(schedule: Schedule, sizes: list[Term], group: int) -> Schedul
 
 def _may_be_aligned(loop: Op, access: Access) -> bool:
     return isinstance(loop.operands[0], Constant) and not axes_behind(access.subscripts[-1].atoms)
+
+
+def _is_own(access: Access) -> bool:
+    return bool(axes_behind(access.atoms))
 
 
 def _follows_threads(use: TensorUse) -> bool:

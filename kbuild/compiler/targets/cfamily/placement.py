@@ -19,6 +19,7 @@ class _Uses(NamedTuple):
     times: int
     epoch: int  # how many writes come before
     loops: int
+    regions: int
     nesting: int = 0
 
 
@@ -31,7 +32,7 @@ class Placement:
         self._assigned: set[Value] = set()
         self._epoch = 0
         self._order: list[tuple[Op, bool, _Uses]] = []
-        self._number(function.body, 0)
+        self._number(function.body, 0, 0)
         for op, ordered, here in reversed(self._order):
             self._place(op, ordered, here)
 
@@ -41,16 +42,16 @@ class Placement:
     def is_statement(self, op: Op) -> bool:
         return op not in self.folded and op not in self.unused
 
-    def _number(self, region: Region, loops: int) -> None:
-        here = _Uses(1, self._epoch, loops)
+    def _number(self, region: Region, loops: int, regions: int) -> None:
+        here = _Uses(1, self._epoch, loops, regions)
         for op in region.ops:
             ordered = not op.kind.is_pure and self._effects.is_observable(op)
-            here = here if here.epoch == self._epoch else _Uses(1, self._epoch, loops)
+            here = here if here.epoch == self._epoch else _Uses(1, self._epoch, loops, regions)
             self._order.append((op, ordered, here))
             if ordered and (is_loop(op) or not op.regions):  # a loop's last write comes before its next read
                 self._epoch += 1
             for inner in op.regions:
-                self._number(inner, loops + 1 if is_loop(op) else loops)
+                self._number(inner, loops + 1 if is_loop(op) else loops, regions + 1)
 
     def _place(self, op: Op, ordered: bool, here: _Uses) -> None:
         if len(op.results) == 1 and not op.regions and not ordered:
@@ -60,10 +61,12 @@ class Placement:
                 return
             # A value that is only assigned to a variable has that variable to name it.
             named = op.results[0].name is not None and op.results[0] not in self._assigned
-            is_stale = uses.epoch != here.epoch and not op.kind.is_pure and Effect.READS in self._effects.of(op)
-            if not is_stale and _may_fold(op, here, uses, named):
+            reads = not op.kind.is_pure and Effect.READS in self._effects.of(op)
+            # The optimiser starts its own reads ahead of a branch on purpose, so that several are in flight.
+            stays = uses.epoch != here.epoch or (uses.regions > here.regions and op.kind is not ops.LOAD)
+            if not (reads and stays) and _may_fold(op, here, uses, named):
                 self.folded.add(op)
-                within = _Uses(uses.times, uses.epoch, uses.loops, uses.nesting + 1)
+                within = _Uses(uses.times, uses.epoch, uses.loops, uses.regions, uses.nesting + 1)
                 for operand in op.operands:
                     self._use(operand, within)
                 return
@@ -71,7 +74,7 @@ class Placement:
             self._assigned.update(op.operands)
         for index, operand in enumerate(op.operands):
             if op.kind is ops.FOR and index in (1, 2):  # evaluated on every iteration
-                self._use(operand, _Uses(1, here.epoch + 1, here.loops + 1))
+                self._use(operand, _Uses(1, here.epoch + 1, here.loops + 1, here.regions))
             elif ordered and not op.regions and op.kind is not ops.STORE and is_large(operand.type):
                 self._use(operand, here._replace(epoch=here.epoch + 1))  # passed by reference, so read during the op
             else:

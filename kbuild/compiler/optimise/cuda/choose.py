@@ -128,9 +128,8 @@ class _Chooser:
     def _tiled(self, edge: Form, group: int) -> Schedule | None:
         interior = edge.rewritten(in_groups(without_clamps(edge), group, self._along(edge)))
         runs = in_runs(interior, _may_be_aligned)
-        if (
-            runs.size() * _LANES_TO_SHARE_WORK > _MAX_JAMMED_OPS
-        ):  # a row that all threads read is better shared by lanes
+        # Where there is no room for both, lanes that share a read gain more than runs of it do.
+        if runs.size() * _LANES_TO_SHARE_WORK > _MAX_JAMMED_OPS:
             runs = in_runs(interior, lambda loop, access: _may_be_aligned(loop, access) and _is_own(access))
         interior = interior.rewritten(runs)
         along = self._along(interior)

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from optimiser.test_cuda_rows import compare, variants
 from optimiser.test_random_kernels import batches
 
 BATCH = 4
@@ -102,17 +103,17 @@ RECURRENCES = {
 
 
 @pytest.fixture(scope="module")
-def recurrences(target):
+def recurrences(gpu):
     head = "[Differentiable] void {}(DiffTensorView x, DiffTensorView y)"
     source = "".join(
         f"{head.format(name)} {{ float h = 0.5; for (uint j = 0; j < x.size(0); j++) {{ {body} }} }}\n"
         for name, (body, _, _) in RECURRENCES.items()
     )
-    return target.build(source, "".join(f'{name} = {{ outputs = {{ y = "x.shape" }} }}\n' for name in RECURRENCES))
+    return gpu.build(source, "".join(f'{name} = {{ outputs = {{ y = "x.shape" }} }}\n' for name in RECURRENCES))
 
 
 @pytest.mark.parametrize("name", RECURRENCES)
-def test_a_loop_with_state_reverses_from_its_output_or_in_stretches(name, recurrences, target):
+def test_a_loop_with_state_reverses_from_its_output_or_in_stretches(name, recurrences, gpu):
     _, output_of, holds_states = RECURRENCES[name]
     for length in (1, 2, 63, 64, 65, 128, 129, 1024, 1220):
         x, seed = torch.randn(2, 3, length, generator=torch.Generator().manual_seed(length))
@@ -121,8 +122,59 @@ def test_a_loop_with_state_reverses_from_its_output_or_in_stretches(name, recurr
             states.append(states[-1].sin() + column)
         all_states = torch.stack(states, 1)
         (expected,) = torch.autograd.grad(output_of(all_states[:, :-1], all_states[:, 1:]), exact, seed.double())
-        leaf = x.to(target.device).requires_grad_()
+        leaf = x.to(gpu.device).requires_grad_()
         y = getattr(recurrences, name)(leaf)
         assert any(each.data_ptr() == y.data_ptr() for each in y.grad_fn.saved_tensors) == holds_states
-        (found,) = torch.autograd.grad(y, leaf, seed.to(target.device))
+        (found,) = torch.autograd.grad(y, leaf, seed.to(gpu.device))
         torch.testing.assert_close(found.cpu().double(), expected, rtol=1e-3, atol=1e-3)
+
+
+EXTREMES = """
+[Differentiable] float spread(DiffTensorView x, float floor)
+{
+    float top = floor, bottom = 1e30;
+    for (uint j = 0; j < x.size(0); j++) { top = max(top, x[j]); bottom = min(abs(x[j]), bottom); }
+    return top * top - 3 * bottom;
+}
+[Differentiable] void masked_softmax(DiffTensorView x, TensorView<bool> mask, float heat, DiffTensorView y)
+{
+    float top = -1e30, sum = 0;
+    for (int j = 0; j < x.size(0); j++) if (mask[j]) top = max(top, x[j] / heat);
+    for (int j = 0; j < x.size(0); j++) if (mask[j]) sum += exp(x[j] / heat - top);
+    for (int j = 0; j < x.size(0); j++) y[j] = mask[j] ? exp(x[j] / heat - top) / sum : 0.0;
+}"""
+
+
+@pytest.fixture(scope="module")
+def extremes(gpu):
+    entry_points = 'spread = { second-derivative = true }\nmasked_softmax = { outputs = { y = "x.shape" } }'
+    return gpu.build(EXTREMES, entry_points)
+
+
+@pytest.mark.parametrize("width", [3, 40, 301])
+def test_a_running_extreme_shares_its_gradient_among_ties_in_every_mode(width, extremes, gpu):
+    def reference(x, floor):
+        return torch.cat([x, floor[:, None]], 1).amax(1) ** 2 - 3 * x.abs().amin(1)
+
+    def derivatives(function, device):
+        x, floor = (each.detach().to(device).requires_grad_() for each in given)
+        firsts = torch.autograd.grad(function(x, floor).sum(), (x, floor), create_graph=True)
+        seconds = torch.autograd.grad((firsts[0] * x.detach()).sum(), (x, floor))
+        _, tangent = torch.func.jvp(function, (x.detach(), floor.detach()), (x.detach(), floor.detach() + 1))
+        return [each.detach().cpu() for each in (*firsts, *seconds, tangent)]
+
+    torch.manual_seed(width)
+    given = torch.randint(1, 5, (20, width)).float(), torch.randint(3, 6, (20,)).float()
+    torch.testing.assert_close(derivatives(extremes.spread, gpu.device), derivatives(reference, "cpu"))
+
+
+@pytest.mark.parametrize("width", [40, 301])
+def test_a_softmax_with_a_mask_and_no_detach_gets_teams_both_ways(width, extremes, gpu):
+    def reference(x, mask, heat):
+        return (x / heat[:, None]).masked_fill(~mask, -torch.inf).softmax(1)
+
+    torch.manual_seed(width)
+    given = [torch.randn(9, width), torch.rand(9, width) < 0.7, 0.5 + torch.rand(9)]
+    with gpu.watching(seed=width) as ran:
+        compare(extremes.masked_softmax, reference, given, gpu.device)
+    assert ran is None or variants(ran) == {"ragged" if width % 4 else "kept"}

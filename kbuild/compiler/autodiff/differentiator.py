@@ -13,6 +13,7 @@ from kbuild.compiler.analysis.usage import Use
 from kbuild.compiler.autodiff import transpose
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.cooperation import Reversible, make_reversible
+from kbuild.compiler.autodiff.extremes import with_stateless_extremes
 from kbuild.compiler.autodiff.forward import Forward
 from kbuild.compiler.autodiff.gradient_effects import GradientEffects, gradient_effects_from
 from kbuild.compiler.autodiff.lost_derivatives import LostDerivatives, Spill
@@ -175,7 +176,7 @@ class Differentiator:
         kept = self.losses(function).kept_pointer
         if kept:
             return _underivable(function, direction, kept)
-        activity = self._with_stores_exposed(self.activity(function))
+        activity = self._with_stateless_extremes(self._with_stores_exposed(self.activity(function)))
         if direction == "bwd":
             return self._reverse(activity)
         return Forward(activity, whole_block=function.kind is FunctionKind.KERNEL).run()
@@ -196,7 +197,8 @@ class Differentiator:
             return self.preparer.prepared_callee(call) if is_wanted else None
 
         flat = self._activity_as(kernel, self.preparer.inline(self.preparer.prepared(kernel), body_of))
-        made = TangentKernel(self._with_stores_exposed(flat), self._transpose_of_backward).run()
+        activity = self._with_stateless_extremes(self._with_stores_exposed(flat))
+        made = TangentKernel(activity, self._transpose_of_backward).run()
         for callee in callees(made):
             self.complete(callee)
         return self.preparer.tidy(made)
@@ -227,9 +229,16 @@ class Differentiator:
         prepared = self.preparer.inline(activity.prepared, body_of)
         return activity if prepared is activity.prepared else self._activity_as(activity.primal, prepared)
 
+    def _with_stateless_extremes(self, activity: Activity) -> Activity:
+        prepared = None if self._rereads(activity.prepared) else with_stateless_extremes(activity)
+        return self._activity_as(activity.primal, self.preparer.tidy(prepared)) if prepared else activity
+
+    def _rereads(self, function: Function) -> bool:
+        return any(each.usage.loaded and each.usage.stored for each in self.access(function).tensors)
+
     def _reverse(self, activity: Activity) -> Function:
         function, prepared = activity.primal, activity.prepared
-        rereads = any(each.usage.loaded and each.usage.stored for each in self.access(prepared).tensors)
+        rereads = self._rereads(prepared)
         shares = self.preparer.shares(prepared)
         if not rereads and not shares:
             return self._reversed(activity, True)

@@ -81,6 +81,8 @@ class Forward(Derivation):
             return builder.load(self.mirrored(op.operands[0], self.tangents.__getitem__))
         if kind is ops.DIFF_LOAD:
             return self.read_tangent(op)
+        if kind is ops.RECOMPUTED:
+            return self.tangent(op.operands[0])
         if kind.partials or partials.is_collective(op):
             terms = [
                 self.scaled(self.tangent(operand), op, formula)

@@ -166,7 +166,7 @@ DIFF_STORE = OpKind("diff_store", rules.diff_store, WRITES)
 DIFF_ADD = OpKind("diff_add", rules.diff_add, READS | WRITES)  # as `diff_store`, but atomic, and giving the old value
 DIFF_WRITES = (DIFF_STORE, DIFF_ADD)
 DIFF_ACCESSES = (DIFF_LOAD, *DIFF_WRITES)
-# (loaded, the same value worked out afresh): it has the first's derivative, and a backward pass uses the second.
+# (a value, the same one worked out in another way): it has the first's derivative, and only the second is computed.
 RECOMPUTED = OpKind("recomputed", rules.either)
 # (derivative, derivative) and (derivative, partial): `add` and `mul`, but a zero derivative is nothing, even times NaN.
 SUM = OpKind("sum", rules.Uniform(rules.FLOATS, 2), fold=operator.add, partials=ADD.partials)

@@ -146,7 +146,9 @@ class _Regularise(CanonicalSums):
     def _loop(self, op: Op) -> tuple[Value, ...]:
         """A carried value that never changes, as a sum's adjoint does not, is replaced by its initial one."""
         passed = zip(carried(op), initial(op), *(end.operands for end in exits_by(op, ops.CONTINUE)), strict=True)
-        self.unchanging |= {each: self.get(first) for each, first, *later in passed if set(later) == {each}}
+        for each, first, *later in passed:
+            if later and all(_is_always(value, each) for value in later):
+                self.unchanging[each] = self.get(first)
         results = list(super().rewrite(op))
         for at, each in enumerate(carried(op) if op.kind is ops.FOR else ()):
             if each in self.unchanging and all(end.operands[at] is each for end in exits_by(op, ops.BREAK)):
@@ -228,3 +230,16 @@ class _Regularise(CanonicalSums):
 
 def _is_cheap(op: Op) -> bool:
     return may_run_early(op) and not (op.kind.libm or op.kind in (ops.DIV, ops.MOD, ops.POW, ops.PHILOX))
+
+
+def _is_always(value: Value, source: Value) -> bool:
+    """Whether it is `source`, whichever way the branches go that it comes out of."""
+    found, pending = {value, source}, [value] * (value is not source)
+    for each in pending:
+        if not each.op or each.op.kind is not ops.IF:
+            return False
+        ends = (arm.ops[-1] for arm in each.op.regions if arm.ops[-1].kind is ops.YIELD)
+        yielded = {end.operands[each.op.results.index(each)] for end in ends}
+        pending += yielded - found
+        found |= yielded
+    return True

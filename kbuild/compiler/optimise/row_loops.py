@@ -13,6 +13,7 @@ from functools import cache
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.pointers import base_of, origin_of
+from kbuild.compiler.analysis.reductions import reductions_of
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies, inputs_of
 from kbuild.compiler.indices.accesses import MEMORY_OPS, Access
 from kbuild.compiler.indices.affine import Affine
@@ -26,7 +27,6 @@ from kbuild.compiler.ir.nodes import Effect, Op, OpKind, Region, Value, constant
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import INT, UINT, Scalar
 from kbuild.compiler.optimise.form import Form
-from kbuild.compiler.optimise.reductions import reductions_of
 from kbuild.compiler.passes.exits import Exits
 
 # The same in every lane: the lanes' values, combined by the attribute.

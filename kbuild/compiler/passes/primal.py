@@ -64,6 +64,8 @@ class KeepPrimal(Rewriter):
         builder, kind = self.builder, op.kind
         if kind in _IDENTITIES:
             return tuple(self.operands(op))
+        if kind is ops.RECOMPUTED:
+            return (self.get(op.operands[1]),)
         if kind is ops.TRUSTS_ONCE or kind is ops.KEEPS_ORDER:
             return (TRUE if kind is ops.TRUSTS_ONCE else FALSE,)
         if kind is ops.SCALE:

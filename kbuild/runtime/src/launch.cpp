@@ -463,7 +463,7 @@ bool try_launch(Call& call, const Kernel& kernel, Extent grid, Extent block, con
     if (call.batch && !find_shared(call, signature, arguments, shared)) return false;
     const char* race = find_nondeterminism(kernel, grid, block, arguments, shared.tensors);
     bool needs_order = race && !on_cpu && must_be_deterministic();
-    call.ordered = needs_order ? sums_to_order(kernel, grid, block, arguments, shared.tensors) : 0;
+    call.ordered = needs_order ? sums_to_order(kernel, grid, block, arguments, shared.tensors, race) : 0;
     if (needs_order && !call.ordered && !complain("not_deterministic", "(ss)", signature.parameters->name, race)) return false;
     if (!check_layouts(call, signature, arguments)) return false;
     const void* given = arguments;

@@ -50,12 +50,16 @@ inline int64 replica_pitch(const Hazard& hazard, const View& view) {
     return (last_element(view) - view.data + hazard.element_size + 15) / 16 * 16;
 }
 
-// The hazards, by their bits, that replicas must and can remove; 0 if they cannot remove all.
-inline uint64 sums_to_order(const Kernel& kernel, Extent grid, Extent block, const void* arguments, uint64 shared) {
+// The hazards, by their bits, that replicas must and can remove. If they cannot remove one, it is 0 and `race` says why.
+inline uint64 sums_to_order(const Kernel& kernel, Extent grid, Extent block, const void* arguments, uint64 shared,
+                            const char*& race) {
     uint64 found = 0;
     for (int at = 0; kernel.fold && kernel.hazards[at].reason; at++) {
         const char* reason = find_reason(kernel, kernel.hazards + at, grid, block, arguments, shared);
-        if (reason && (reason != kernel.hazards[at].reason || !kernel.hazards[at].scalar_size || at >= 64)) return 0;
+        if (reason && (reason != kernel.hazards[at].reason || !kernel.hazards[at].scalar_size || at >= 64)) {
+            race = reason;
+            return 0;
+        }
         if (reason) found |= 1ull << at;
     }
     return found;

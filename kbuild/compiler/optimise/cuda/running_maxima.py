@@ -13,6 +13,7 @@ import sys
 from itertools import pairwise
 from typing import NamedTuple
 
+from kbuild.compiler.analysis.reductions import reductions_of
 from kbuild.compiler.analysis.uniformity import inputs_of
 from kbuild.compiler.indices.accesses import Access
 from kbuild.compiler.ir import ops
@@ -22,7 +23,6 @@ from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import DOUBLE, FLOAT, Type
 from kbuild.compiler.optimise.cuda.batches import is_marked
 from kbuild.compiler.optimise.form import Form
-from kbuild.compiler.optimise.reductions import reductions_of
 from kbuild.compiler.passes.tidy import tidy
 
 _LOWEST: dict[Type, float] = {FLOAT: -float.fromhex("0x1.fffffep127"), DOUBLE: -sys.float_info.max}

@@ -29,6 +29,18 @@ def reductions_of(loop: Op) -> dict[Value, OpKind] | None:
     return found if is_summed else None
 
 
+def extremes_of(loop: Op) -> dict[Value, dict[Op, Value]]:
+    """The carried values that only `max`, or only `min`, takes further. Each has those ops, and their terms."""
+    flows, found = _Flows(loop), {}
+    for value in carried(loop):
+        if flows.combiner(value, set()) in (ops.MIN, ops.MAX) and (reach := flows.reach(value, set())):
+            chain, tests = reach
+            steps = [op for op in loop.regions[0].walk() if op.kind in (ops.MIN, ops.MAX) and op.result in chain]
+            if not tests:
+                found[value] = {op: op.operands[op.operands[0] in chain] for op in steps}
+    return found
+
+
 class _Flows:
     def __init__(self, loop: Op) -> None:
         self.loop = loop
@@ -47,7 +59,8 @@ class _Flows:
 
         Each lane may then keep its own.
         """
-        first, following, *others = self.sources[value]
+        first, *passed_on = self.sources[value]
+        following, *others = self._unmerged(passed_on, value) - {value} or {first}
         kept = following.op.operands[1].op if following.op and following.op.kind is ops.SELECT else None
         if others or first is not zero(value.type) or not kept or kept.kind is not ops.ADD:
             return None
@@ -61,10 +74,17 @@ class _Flows:
             else None
         )
 
-    def combiner(self, start: Value, ignored: set[Op]) -> OpKind | None:
-        """The one combiner that takes it to the next iteration, if nothing else in the loop sees it on the way."""
-        if not isinstance(start.type, Scalar) or start.type is BOOL:
-            return None
+    def _unmerged(self, values: list[Value], stop: Value) -> set[Value]:
+        """What the values may be, whichever way the branches go that they come out of."""
+        found, pending = set(values), list(values)
+        for value in pending:
+            sources = set(self.sources.get(value, ()) if value is not stop else ())
+            pending += sources - found
+            found |= sources
+        return {each for each in found if each is stop or not self.sources.get(each)}
+
+    def reach(self, start: Value, ignored: set[Op]) -> tuple[set[Value], set[Op]] | None:
+        """The values that it flows into, and their comparisons; None if anything but a pure op sees one."""
         chain, pending, tests = {start}, [start], set[Op]()
         for value in pending:
             users = [op for op in self.users[value] if op not in ignored]
@@ -74,6 +94,13 @@ class _Flows:
             reached = {*(op.result for op in users if op not in tests), *self.targets[value]} - {*self.loop.results}
             pending += reached - chain
             chain |= reached
+        return chain, tests
+
+    def combiner(self, start: Value, ignored: set[Op]) -> OpKind | None:
+        """The one combiner that takes it to the next iteration, if nothing else in the loop sees it on the way."""
+        if not isinstance(start.type, Scalar) or start.type is BOOL or not (reach := self.reach(start, ignored)):
+            return None
+        chain, tests = reach
         combiners: set[OpKind | None] = set()
         for value in chain:
             if self.sources.get(value):

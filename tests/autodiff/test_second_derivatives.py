@@ -73,7 +73,7 @@ def ops(target):
 @pytest.fixture
 def randn(target):
     torch.manual_seed(0)
-    return lambda *shape: torch.randn(shape, dtype=torch.float64, device=target.device).requires_grad_()
+    return lambda *shape: torch.randn(shape, dtype=torch.float64).to(target.device).requires_grad_()
 
 
 def check(function, *inputs):

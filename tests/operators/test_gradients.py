@@ -205,14 +205,14 @@ def test_contended_sums_raise_or_warn_on_cuda(cases):
 
 
 @pytest.mark.cuda
-def test_only_the_gradients_that_are_wanted_count(cases):
+def test_a_shared_gradient_is_repeatable_whether_or_not_it_is_wanted(cases):
     x, by = torch.ones(3000, device="cuda").half().requires_grad_(), torch.ones(1, device="cuda")
     with deterministic(), warnings.catch_warnings():
         warnings.simplefilter("error")
         cases.scaled(x, by).sum().backward()
         assert x.grad.eq(1).all()
-        with pytest.raises(RuntimeError, match=r"one element of `by\.grad`"):
-            cases.scaled(x, by.requires_grad_()).sum().backward()
+        cases.scaled(x, by.requires_grad_()).sum().backward()
+        assert by.grad.item() == 3000
 
 
 @pytest.mark.cuda

@@ -460,7 +460,7 @@ def test_compile_with_symbolic_sizes_randomness_and_lists(hardware):
     assert counter.frame_count == 1
 
 
-def test_a_sum_over_positions_is_repeatable_or_says_not(hardware):
+def test_a_sum_over_positions_is_repeatable(hardware):
     ops, device = hardware
     table, chosen = torch.randn(5, device=device, requires_grad=True), torch.randint(5, (99_999,), device=device).int()
 
@@ -469,11 +469,7 @@ def test_a_sum_over_positions_is_repeatable_or_says_not(hardware):
 
     torch.use_deterministic_algorithms(True)
     try:
-        if device == "cpu":
-            assert gradient().equal(gradient())
-        else:
-            with pytest.raises(RuntimeError, match="does not have a deterministic implementation"):
-                gradient()
+        assert gradient().equal(gradient())
     finally:
         torch.use_deterministic_algorithms(False)
 

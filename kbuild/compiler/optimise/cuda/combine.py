@@ -60,6 +60,7 @@ class Combine(Rewriter):
         super().__init__(kernel, {})
         self.layouts, self.private = schedule.layouts, schedule.form.private
         self.tiled, self.persistent = schedule.tiling is not None, schedule.persistent
+        self.has_teams = schedule.team is not None
         self.affines, self.new_affines = Affines(), Affines()
         self.grouping = Grouping(self._locate)
         self.threads = uniformity_of(kernel, schedule.layouts)
@@ -223,7 +224,7 @@ class Combine(Rewriter):
         self.added_by_each_lane.add(group.access.tensor)
         self.sums.long_runs.add(group.access.tensor)
         with builder.when(self.get(group.place.enabled)):
-            if shared and self.layouts[group.access.tensor].use.only_added:
+            if shared and self._is_only_added(group):
                 self._pass_halo(group, op, values)
             with self.sums.unless_in_table(group.access, lambda: self._base(group), values):
                 for piece in self._pieces(group, op, sorted(values)):
@@ -232,14 +233,15 @@ class Combine(Rewriter):
     def _sum(self, group: Span, op: Op, values: dict[int, Value]) -> bool:
         """Sums the terms first, if a warp's lanes are likely to share the address. Says whether it did."""
         atoms = list(group.base.atoms)
-        if group.access.tensor in self.sums.tables and not self.threads.of(*atoms, group.place.enabled):
+        may_wait = group.access.tensor in self.sums.tables or (self.has_teams and self._is_only_added(group))
+        if may_wait and not self.threads.of(*atoms, group.place.enabled):
             self._remark(group, "is summed in registers, then over the block")
             own_loops = self.loops[1:] if self.persistent else self.loops
             self.until_the_end.add(group, values, many=prod(map(max_trip_count, own_loops)) > SHORT_SUM)
             return True
         lanes, keys = Varies.X if self.tiled else Varies.THREAD, self._keys(atoms)
         apart = [each for each in keys or atoms if self.threads.of(each) & lanes]
-        if not (all(map(self._is_row_number, apart)) and self.layouts[group.access.tensor].use.only_added):
+        if not (all(map(self._is_row_number, apart)) and self._is_only_added(group)):
             return False
         self._remark(group, "is summed over the warp before it is added")
         if self.persistent or self._visits(keys) > SHORT_SUM:
@@ -252,6 +254,9 @@ class Combine(Rewriter):
             found = tuple(self.builder.cast(self.get(key), UINT) for key in keys)
             self.sums.post(terms, None if together and not apart else found or (terms.base,))
         return True
+
+    def _is_only_added(self, group: Span) -> bool:
+        return self.layouts[group.access.tensor].use.only_added
 
     def _visits(self, keys: tuple[Value, ...]) -> float:
         """How often a thread may come back to one address here, in loops that do not move it on."""

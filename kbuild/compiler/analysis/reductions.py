@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.control import carried, handovers, steering_operands
+from kbuild.compiler.ir.control import carried, handovers, origins_through_branches, steering_operands
 from kbuild.compiler.ir.nodes import Op, OpKind, Value, zero
 from kbuild.compiler.ir.types import BOOL, Scalar
 
@@ -60,7 +60,7 @@ class _Flows:
         Each lane may then keep its own.
         """
         first, *passed_on = self.sources[value]
-        following, *others = self._unmerged(passed_on, value) - {value} or {first}
+        following, *others = origins_through_branches(passed_on) - {value} or {first}
         kept = following.op.operands[1].op if following.op and following.op.kind is ops.SELECT else None
         if others or first is not zero(value.type) or not kept or kept.kind is not ops.ADD:
             return None
@@ -73,15 +73,6 @@ class _Flows:
             if is_its_term and total.kind is ops.ADD and total.operands == (difference.operands[0], term)
             else None
         )
-
-    def _unmerged(self, values: list[Value], stop: Value) -> set[Value]:
-        """What the values may be, whichever way the branches go that they come out of."""
-        found, pending = set(values), list(values)
-        for value in pending:
-            sources = set(self.sources.get(value, ()) if value is not stop else ())
-            pending += sources - found
-            found |= sources
-        return {each for each in found if each is stop or not self.sources.get(each)}
 
     def reach(self, start: Value, ignored: set[Op]) -> tuple[set[Value], set[Op]] | None:
         """The values that it flows into, and their comparisons; None if anything but a pure op sees one."""

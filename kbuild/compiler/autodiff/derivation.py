@@ -13,8 +13,8 @@ from kbuild.compiler.ir import calculus, ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Direction, Op, OpKind, SharedVariable, Value
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import UINT64, Tensor
-from kbuild.compiler.passes.primal import scalar_at
+from kbuild.compiler.ir.types import Tensor
+from kbuild.compiler.passes.primal import is_present, scalar_at
 
 
 class Derivation(Rewriter):
@@ -72,8 +72,7 @@ class Derivation(Rewriter):
         """Yields the address of a gradient's element, to a block that runs only if the caller gave a gradient."""
         builder = self.builder
         gradient = builder.extract(builder.extract(view, 1), 0)
-        data = builder.value(ops.BITCAST, builder.value(ops.TENSOR_DATA, gradient), attribute=UINT64)
-        with builder.when(builder.ne(data, 0)):
+        with builder.when(is_present(builder, gradient)):
             yield scalar_at(builder, gradient, subscripts, ops.IF_PRESENT)
 
     def read_gradient(self, view: Value, subscripts: Sequence[Value], read: Callable[[Value], Value]) -> Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import inf
 
 from kbuild.compiler.ir import ops
@@ -70,3 +70,17 @@ def max_trip_count(loop: Op) -> float:
     """The most iterations that a loop can have: infinite unless its bounds are constants."""
     bounds = [int(bound.number) for bound in loop.operands[:3] if isinstance(bound, Constant)]
     return len(range(*bounds)) if loop.kind is ops.FOR and len(bounds) == 3 and bounds[2] else inf
+
+
+def origins_through_branches(values: Iterable[Value]) -> set[Value]:
+    """What the values may be, whichever way the branches go that they come out of."""
+    pending = list(values)
+    seen, found = set(pending), set[Value]()
+    for value in pending:
+        if value.op and value.op.kind is ops.IF:
+            yielded = {source for source, target in handovers(value.op) if target is value}
+            pending += yielded - seen
+            seen |= yielded
+        else:
+            found.add(value)
+    return found

@@ -21,7 +21,7 @@ from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.launch import global_axis, times_block_size
 from kbuild.compiler.indices.terms import TRUE
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.control import carried, exits_by, initial, is_loop
+from kbuild.compiler.ir.control import carried, exits_by, initial, is_loop, origins_through_branches
 from kbuild.compiler.ir.nodes import Constant, Function, Op, OpKind, Region, Value
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, INT, UINT
@@ -147,7 +147,7 @@ class _Regularise(CanonicalSums):
         """A carried value that never changes, as a sum's adjoint does not, is replaced by its initial one."""
         passed = zip(carried(op), initial(op), *(end.operands for end in exits_by(op, ops.CONTINUE)), strict=True)
         for each, first, *later in passed:
-            if later and all(_is_always(value, each) for value in later):
+            if origins_through_branches(later) == {each}:
                 self.unchanging[each] = self.get(first)
         results = list(super().rewrite(op))
         for at, each in enumerate(carried(op) if op.kind is ops.FOR else ()):
@@ -230,16 +230,3 @@ class _Regularise(CanonicalSums):
 
 def _is_cheap(op: Op) -> bool:
     return may_run_early(op) and not (op.kind.libm or op.kind in (ops.DIV, ops.MOD, ops.POW, ops.PHILOX))
-
-
-def _is_always(value: Value, source: Value) -> bool:
-    """Whether it is `source`, whichever way the branches go that it comes out of."""
-    found, pending = {value, source}, [value] * (value is not source)
-    for each in pending:
-        if not each.op or each.op.kind is not ops.IF:
-            return False
-        ends = (arm.ops[-1] for arm in each.op.regions if arm.ops[-1].kind is ops.YIELD)
-        yielded = {end.operands[each.op.results.index(each)] for end in ends}
-        pending += yielded - found
-        found |= yielded
-    return True

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath
-from kbuild.compiler.indices.accesses import Uses, tensor_uses
+from kbuild.compiler.indices.accesses import Access, TensorUse, Uses, tensor_uses
 from kbuild.compiler.indices.dependence import Dependence, may_be_one_tensor
 from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.launch import step_along
 from kbuild.compiler.indices.terms import Term, all_of
-from kbuild.compiler.ir.nodes import Function
+from kbuild.compiler.ir.nodes import Function, Op
 from kbuild.compiler.ir.positions import positions_of
 
 
@@ -24,6 +24,16 @@ class Form(NamedTuple):
     @property
     def kernel(self) -> Function:
         return self.facts.function
+
+    @property
+    def summed(self) -> list[TensorUse]:
+        """The tensors that are only added to, and perhaps by several threads."""
+        return [use for use in self.uses.values() if use.only_added and use.path not in self.private]
+
+    @property
+    def constant_reads(self) -> dict[Op, Access]:
+        """The loads from tensors that the kernel does not write."""
+        return {each.op: each for use in self.uses.values() if not use.written for each in use.accesses}
 
     @property
     def fastest_axis(self) -> int:

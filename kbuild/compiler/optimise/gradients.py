@@ -34,11 +34,11 @@ from kbuild.compiler.ir.positions import positions_of
 from kbuild.compiler.ir.rewriter import Rewriter, reachable
 from kbuild.compiler.ir.types import BOOL, INT, UINT, Pointer, Role, Struct, Type
 from kbuild.compiler.optimise.canonical import canonical
-from kbuild.compiler.optimise.late_adds import is_present, with_late_adds
+from kbuild.compiler.optimise.late_adds import with_late_adds
 from kbuild.compiler.optimise.summing import add_sums, add_to_sum, can_be_summed
 from kbuild.compiler.passes.exits import Exits
 from kbuild.compiler.passes.plain_backward import ORDERED, operator_backwards
-from kbuild.compiler.passes.primal import scalar_at
+from kbuild.compiler.passes.primal import is_present, scalar_at
 from kbuild.compiler.passes.tidy import tidy
 from kbuild.diagnostics import Note, Remark
 

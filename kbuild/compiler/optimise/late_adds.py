@@ -23,12 +23,12 @@ from kbuild.compiler.indices.launch import extent_of, launch_index
 from kbuild.compiler.indices.loops import LoopRange, range_of
 from kbuild.compiler.indices.terms import FALSE, ONE, Term, all_of, part_of
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.control import exits_by, loop_exits
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import BOOL, UINT, UINT64, Scalar
+from kbuild.compiler.ir.types import BOOL, UINT, Scalar
 from kbuild.compiler.passes.exits import Exits
+from kbuild.compiler.passes.primal import is_present
 from kbuild.compiler.passes.tidy import tidy
 
 _MAX_STRAYS = 4
@@ -56,10 +56,6 @@ def with_late_adds(
     if not rows:
         return None
     return tidy(_Mover(facts, rows, repeatable, reads).run()), all_of(row.condition for row in rows)
-
-
-def is_present(builder: Builder, gradient: Value) -> Value:
-    return builder.ne(builder.value(ops.BITCAST, builder.value(ops.TENSOR_DATA, gradient), attribute=UINT64), 0)
 
 
 def _counting(facts: Facts, loop: LoopRange) -> object:

@@ -106,13 +106,12 @@ class _InRuns(CanonicalSums):
         return singly(builder.add(start, length), stop, self._runs(op, start, runs, carried))
 
     def _runs(self, loop: Op, first: Value, runs: Value, initial: Sequence[Value]) -> tuple[Value, ...]:
-        builder, (old,) = self.builder, loop.regions
+        builder, (old,), periodic = self.builder, loop.regions, periodic_start(loop)
         run, carried = Value(UINT, "run"), [Value(each.type, each.name) for each in old.arguments[1:]]
         with builder.inside(Region(run, *carried)) as body:
             for iteration in range(RUN):
                 counter = builder.add(first, builder.cast(builder.add(builder.mul(run, RUN), iteration), first.type))
                 self.values.update(zip(old.arguments, [counter, *carried], strict=True))
-                periodic = periodic_start(loop)
                 for op in old.ops[:-1]:
                     if op is periodic and not iteration:  # spelled so that it is still seen to be periodic
                         self.values[op.operands[0]] = builder.eq(builder.mod(run, _period(op, loop) // RUN), 0)
@@ -123,5 +122,5 @@ class _InRuns(CanonicalSums):
                 carried = self.operands(old.ops[-1])
             builder.op(ops.CONTINUE, *carried)
         return builder.for_(
-            body, zero(UINT), runs, constant(UINT, 1), *initial, hints=ops.Loop(unroll=1 if periodic_start(loop) else 2)
+            body, zero(UINT), runs, constant(UINT, 1), *initial, hints=ops.Loop(unroll=1 if periodic else 2)
         )

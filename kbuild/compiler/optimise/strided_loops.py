@@ -93,7 +93,7 @@ def _is_all_work_in(form: Form, loops: list[LoopRange]) -> bool:
     """Whether the loops are nested, carry nothing, run to their ends, and have only cheap and pure work around them."""
     sites, holders = form.facts.sites, {loop.op for loop in loops}
     innermost = max(holders, key=lambda op: len(sites[op].around))
-    constant_loads = {access.op for use in form.uses.values() if not use.written for access in use.accesses}
+    constant_loads = form.constant_reads
     for op, site in sites.items():
         if op.kind is ops.PRINT or (op.kind is ops.RETURN and not holders.isdisjoint(site.around)):
             return False

@@ -16,7 +16,7 @@ from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, Value
 from kbuild.compiler.ir.positions import positions_of
 from kbuild.compiler.ir.types import DOUBLE, FLOAT
-from kbuild.compiler.optimise.late_adds import is_present
+from kbuild.compiler.passes.primal import is_present
 
 _MAX_SUMS = 6  # each takes registers, whether it is there or not
 _MAX_PARAMETER_BYTES = 3000

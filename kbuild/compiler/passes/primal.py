@@ -15,7 +15,7 @@ from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import FALSE, TRUE, Function, Op, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import Tensor, Vector
+from kbuild.compiler.ir.types import UINT64, Tensor, Vector
 
 _IDENTITIES = (ops.DETACH, ops.UNTRACKED, ops.UNGATED)
 
@@ -27,6 +27,11 @@ def scalar_at(builder: Builder, tensor: Value, subscripts: Sequence[Value], attr
         return builder.value(ops.TENSOR_ELEMENT, tensor, *subscripts, attribute=attribute)
     element = builder.value(ops.TENSOR_ELEMENT, tensor, *subscripts[:-1], attribute=attribute)
     return builder.member(element, subscripts[-1])
+
+
+def is_present(builder: Builder, gradient: Value) -> Value:
+    """Whether the caller gave this tensor, in the form that `presence_tested` recognises."""
+    return builder.ne(builder.value(ops.BITCAST, builder.value(ops.TENSOR_DATA, gradient), attribute=UINT64), 0)
 
 
 def plain_access(builder: Builder, op: Op, operands: Sequence[Value]) -> tuple[Value, ...]:

@@ -43,12 +43,12 @@ class Schedule(NamedTuple):
 
 def choose_schedule(form: Form) -> Schedule:
     """Raises NotVectorised."""
-    kernel, uses, alone = form.kernel, form.uses.values(), not cooperates(form.kernel)
+    kernel, alone = form.kernel, not cooperates(form.kernel)
     _reject_obstacles(kernel)
     if alone and not form.facts.axes:
         raise NotVectorised("all of its threads do the same", kernel.span)
     axis = form.fastest_axis if alone else 0
-    summed = [use.path for use in uses if use.only_added and use.path not in form.private and use.scalar.bits >= 32]
+    summed = [use.path for use in form.summed if use.scalar.bits >= 32]
     if not alone or form.facts.indices & parts_of((ops.GLOBAL_INDEX, axis)):
         joined_width = 0
     else:

@@ -25,7 +25,7 @@ from kbuild.compiler.ir.control import is_loop, max_trip_count
 from kbuild.compiler.ir.nodes import FALSE, TRUE, Function, Op, Region, Value, constant, is_constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import UINT
-from kbuild.compiler.optimise.cuda.layouts import Layout
+from kbuild.compiler.optimise.cuda.layouts import Layouts
 from kbuild.compiler.optimise.runs import LONGEST_RUN, RUN, counts_by_one, iterations_between, periodic_start, usual_ops
 from kbuild.compiler.optimise.scalar_accesses import READ, WRITE, place_of
 from kbuild.compiler.passes.device_ops import CHECK_INDEX
@@ -34,7 +34,6 @@ from kbuild.compiler.passes.tidy import tidy
 
 _LOADS_IN_FLIGHT, _LOADS_OF_A_ROW, _SHORTEST_BATCH, _MAX_OPS = 48, 160, 4, 2000
 
-Layouts = dict[TensorPath, Layout]
 _Branches = tuple[tuple[Value, bool], ...]  # the conditions around an op, and how each turns out there
 
 

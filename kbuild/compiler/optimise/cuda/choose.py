@@ -12,7 +12,6 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
-from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies, axis
 from kbuild.compiler.indices.accesses import Access, TensorUse
 from kbuild.compiler.indices.launch import axes_behind, global_axis, step_along
@@ -28,7 +27,7 @@ from kbuild.compiler.optimise.cuda.global_indices import axes_of_blocks, with_gl
 from kbuild.compiler.optimise.cuda.interior import without_clamps
 from kbuild.compiler.optimise.cuda.layouts import (
     WIDEST,
-    Layout,
+    Layouts,
     dense_layout,
     layout_in_runs,
     strided_layout,
@@ -49,8 +48,6 @@ _SMALLEST_GROUP = 4  # of neighbours that share the division of a flat index
 _MAX_BYTES_BEFORE_SIZES = 4056  # of parameters, which with a variant's own then fit any toolkit's limit
 _THREADS_TO_FILL_A_GPU = 1 << 18  # with fewer, a loop or a stencil needs them all to hide latency
 
-Layouts = dict[TensorPath, Layout]
-
 
 def choose_schedules(form: Form, spread: Form | None) -> tuple[list[Schedule], list[Note]]:
     """The schedules, best first, and what to say of them for `--explain`. `spread` has its strided loops as threads."""
@@ -70,11 +67,10 @@ class _Chooser:
         self.remarks: dict[Note, None] = {}
         positions = positions_of(form.kernel)
         self.is_batched, self.seed = positions is not None, positions and positions.seed
-        summed = [use for use in form.uses.values() if use.only_added and use.path not in form.private]
         self.held = positions.sums if positions else []
-        others = [use for use in summed if use.path not in self.held]
+        others = [use for use in form.summed if use.path not in self.held]
         self.contended = [use.path for use in others if not _follows_threads(use) and use.scalar.bits >= 32]
-        self.sharing = find_sharing(form.facts, summed)
+        self.sharing = find_sharing(form.facts, form.summed)
 
     def _schedule(self, name: str, layouts: Layouts) -> Schedule:
         alone = not cooperates(self.form.kernel)
@@ -149,8 +145,7 @@ class _Chooser:
             self._remark("threads are not merged: most accesses are not next to a neighbouring thread's")
             return None
         axes = (along, *sorted(edge.facts.axes - {along}))
-        constant_reads = {one.op for use in interior.uses.values() if not use.written for one in use.accesses}
-        threads = Uniformity(interior.kernel, constant_reads.__contains__)
+        threads = Uniformity(interior.kernel, interior.constant_reads.__contains__)
         tiling = Tiling(axes, self._lanes(interior, threads, layouts, axes))
         if self.form.facts.threads:
             self._remark("each iteration of its strided loop runs as a thread")

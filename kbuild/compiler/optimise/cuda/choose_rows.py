@@ -99,7 +99,7 @@ def _for_teams(form: Form, is_rare: bool) -> Iterator[Schedule]:
     if (kept := widest(own)) and _gains_by_keeping(kept):
         yield _schedule("kept", kept, True)
     # An add that goes to memory for each row should fill its sectors.
-    if streaming := widest(own + [use for use in _summed(form) if _walks(use, loops)]):
+    if streaming := widest(own + [use for use in form.summed if _walks(use, loops)]):
         yield _schedule("streaming", _merged(streaming), False)
     if ragged := walk(1):
         yield _schedule("ragged", _merged(ragged), False)
@@ -157,15 +157,11 @@ def _is_column(form: Form, use: TensorUse, loops: list[LoopRange], is_team: bool
     return all(each.op and each.op.kind is ops.THREAD_INDEX and not is_team for each in others)
 
 
-def _summed(form: Form) -> list[TensorUse]:
-    return [use for use in form.uses.values() if use.only_added and use.path not in form.private]
-
-
 def _columns(walk: _Walk) -> list[TensorPath]:
     """The tensors to sum over rows. A block can take many rows only if none of its threads returns."""
     if sum(op.kind is ops.RETURN for op in walk.form.facts.sites) > 1:
         return []
-    floats = [use for use in _summed(walk.form) if use.scalar in (FLOAT, DOUBLE)]
+    floats = [use for use in walk.form.summed if use.scalar in (FLOAT, DOUBLE)]
     return [use.path for use in floats if _is_column(walk.form, use, walk.loops, walk.is_team)]
 
 
@@ -221,7 +217,7 @@ def _schedule(name: str, walk: _Walk, kept: bool) -> Schedule:
         form,
         layouts,
         tables=[],
-        sharing=find_sharing(form.facts, _summed(form)),
+        sharing=find_sharing(form.facts, form.summed),
         persistent=bool(columns),
         fewest_threads=0 if team else _THREADS_WORTH_MERGING,
         rows=Rows(walk.body, walk.slots, batch, kept, columns, team),

@@ -51,6 +51,9 @@ class Layout(NamedTuple):
         return not self.use.written and not self.aliases
 
 
+Layouts = dict[TensorPath, Layout]
+
+
 def strided_layout(use: TensorUse) -> Layout:
     """Any strides; but a vector element is aligned, so that it moves whole."""
     size = types.layout(use.type.element).size

@@ -36,7 +36,7 @@ class _Exponentials(NamedTuple):
 
 def with_running_maxima(form: Form) -> Function:
     merged: dict[Op, _Exponentials] = {}
-    reads = {each.op: each for use in form.uses.values() if not use.written for each in use.accesses}
+    reads = form.constant_reads
     for region in dict.fromkeys(site.region for site in form.facts.sites.values()):
         for first, second in pairwise(filter(is_marked, region.ops)):
             if (found := _exponentials(second, reads)) and _can_take(form, first, found, reads):

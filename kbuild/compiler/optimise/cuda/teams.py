@@ -106,7 +106,7 @@ def _only_skips(form: Form, loop: Op) -> bool:
     (body,), start = loop.regions, loop.operands[0]
     if loop.kind is not ops.FOR or not (isinstance(start, Constant) and 0 < start.number < SHORTEST_ROW):
         return False
-    reads = {each.op: each for use in form.uses.values() if not use.written for each in use.accesses}
+    reads = form.constant_reads
 
     def is_harmless(op: Op) -> bool:
         if op not in reads:

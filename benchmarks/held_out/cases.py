@@ -1,160 +1,177 @@
-"""Kernels that the optimiser must never be tuned on. `measure.py --operator --folder` checks and times them."""
+"""Kernels written with no knowledge of the optimiser. `measure.py --operator --folder` checks and times them."""
 
-import runpy
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
-_COMMON = runpy.run_path(str(Path(__file__).parents[1] / "workloads" / "cases.py"))
-Case, operator = _COMMON["Case"], _COMMON["operator"]
+
+@dataclass
+class Case:
+    """This holds what measure.py needs of an operator, so the folder works from any place."""
+
+    args: dict
+    table: dict
+    reference: Callable
+    gradients: tuple[str, ...] = ()
+    returns: tuple[str, ...] = ("result",)
 
 
-def distil_loss(n: int) -> Case:
-    def reference(student, teacher, temperature):
-        s, t = (F.log_softmax(each.float() / temperature, 1) for each in (student, teacher))
-        return {"result": F.kl_div(s, t, reduction="none", log_target=True).sum(1) * temperature**2}
+def modulate(n: int) -> Case:
+    def reference(x, scale, shift):
+        return {"result": x * (1 + scale) + shift}
 
-    shape = (max(2 * n // 150, 1), 150)
-    args = {"student": (3 * torch.randn(shape)).bfloat16(), "teacher": (3 * torch.randn(shape)).bfloat16()}
-    table = {"require": "student.shape == teacher.shape"}
-    return operator(args | {"temperature": 2.0}, table, reference, ("student",))
+    args = {"x": torch.randn(16, max(4 * n // (16 * 1152), 1), 1152).bfloat16()}
+    args |= {name: (0.3 * torch.randn(16, 1, 1152)).bfloat16() for name in ("scale", "shift")}
+    return Case(args, {}, reference, ("x", "scale", "shift"))
 
 
-def focal_loss(n: int) -> Case:
-    def reference(logit, target, alpha, gamma):
-        p = logit.sigmoid()
-        entropy = F.binary_cross_entropy_with_logits(logit, target, reduction="none")
-        miss = p * (1 - target) + (1 - p) * target
-        return {"result": (alpha * target + (1 - alpha) * (1 - target)) * entropy * miss**gamma}
+def grpo_loss(n: int) -> Case:
+    def reference(log_prob, old_log_prob, frozen_log_prob, advantage, mask, epsilon, beta):
+        ratio = (log_prob - old_log_prob).exp()
+        gain = torch.minimum(ratio * advantage, ratio.clamp(1 - epsilon, 1 + epsilon) * advantage)
+        gap = frozen_log_prob - log_prob
+        return {"result": (beta * (gap.exp() - gap - 1) - gain) * mask}
 
-    shape = (max(2 * n // 91, 1), 91)
-    args = {"logit": 2 * torch.randn(shape) - 2, "target": (torch.rand(shape) < 0.02).float()}
-    return operator(args | {"alpha": 0.25, "gamma": 2.0}, {}, reference, ("logit",))
-
-
-def lion(n: int) -> Case:
-    def reference(param, momentum, grad, rate, beta1, beta2, decay):
-        g = grad.to(param.dtype)
-        param.mul_(1 - rate * decay).sub_(torch.sign(beta1 * momentum + (1 - beta1) * g), alpha=rate)
-        momentum.mul_(beta2).add_(g, alpha=1 - beta2)
-        return {"param": param, "momentum": momentum}
-
-    shape = (max(n // 2048, 1), 4096)
-    args = {"param": 0.02 * torch.randn(shape), "momentum": torch.randn(shape), "grad": torch.randn(shape).bfloat16()}
-    return operator(args | {"rate": 3e-3, "beta1": 0.9, "beta2": 0.99, "decay": 0.1}, {}, reference)
-
-
-def giou_loss(n: int) -> Case:
-    def area(low, high):
-        side = (high - low).clamp(min=0)
-        return side[:, 0] * side[:, 1]
-
-    def reference(box, target):
-        (low, high), (target_low, target_high) = box.chunk(2, 1), target.chunk(2, 1)
-        overlap = area(torch.maximum(low, target_low), torch.minimum(high, target_high))
-        together = area(low, high) + area(target_low, target_high) - overlap
-        hull = area(torch.minimum(low, target_low), torch.maximum(high, target_high))
-        return {"result": 1 - overlap / (together + 1e-7) + (hull - together) / (hull + 1e-7)}
-
-    def boxes():
-        low = 0.5 * torch.rand(n // 2, 2)
-        return torch.cat([low, low + 0.1 + 0.4 * torch.rand_like(low)], 1)
-
-    return operator({"box": boxes(), "target": boxes()}, {}, reference, ("box",))
-
-
-def rgb_to_lab(n: int) -> Case:
-    def compress(t):
-        return torch.where(t > 0.008856, t.clamp(min=0.008856) ** (1 / 3), 7.787 * t + 4 / 29)
-
-    def reference(rgb):
-        r, g, b = torch.where(rgb > 0.04045, ((rgb + 0.055) / 1.055) ** 2.4, rgb / 12.92).unbind(-1)
-        x = compress((0.412453 * r + 0.357580 * g + 0.180423 * b) / 0.95047)
-        y = compress(0.212671 * r + 0.715160 * g + 0.072169 * b)
-        z = compress((0.019334 * r + 0.119193 * g + 0.950227 * b) / 1.08883)
-        return {"result": torch.stack([116 * y - 16, 500 * (x - y), 200 * (y - z)], -1)}
-
-    side = int((n / 12) ** 0.5)
-    return operator({"rgb": torch.rand(8, side, side + 3, 3)}, {}, reference, ("rgb",))
-
-
-def embedding_bag(n: int) -> Case:
-    def reference(table, indices, offsets, weights):
-        options = {"mode": "sum", "per_sample_weights": weights, "include_last_offset": True}
-        return {"result": F.embedding_bag(indices, table, offsets, **options)}
-
-    rows, bags = max(n // 64, 8), max(n // 512, 2)
-    offsets = F.pad(torch.randint(0, 25, (bags,)).cumsum(0), (1, 0))
-    count = int(offsets[-1])
-    indices = (rows * torch.rand(count) ** 3).long().clamp(max=rows - 1)  # A few rows are far more popular.
-    args = {"table": torch.randn(rows, 128), "indices": indices, "offsets": offsets, "weights": torch.rand(count)}
-    table = {
-        "outputs": {"result": ["offsets.shape[0] - 1", "table.shape[1]"]},
-        "grid": "ceildiv(offsets.shape[0] - 1, 8)",
-        "block": [32, 8],
+    rows, tokens = max(n // 3000, 1), 3000
+    log_prob = -1 - 4 * torch.rand(rows, tokens)
+    args = {
+        "log_prob": log_prob,
+        "old_log_prob": log_prob + 0.15 * torch.randn_like(log_prob),
+        "frozen_log_prob": log_prob + 0.3 * torch.randn_like(log_prob),
+        "advantage": torch.randn(rows, 1),
+        "mask": torch.arange(tokens) < torch.randint(tokens // 2, tokens + 1, (rows, 1)),
     }
-    return operator(args, table, reference, ("table", "weights"))
+    return Case(args | {"epsilon": 0.2, "beta": 0.04}, {}, reference, ("log_prob",))
 
 
-def interact(n: int) -> Case:
-    def reference(features):
-        a, b = torch.tril_indices(27, 27, -1, device=features.device)
-        return {"result": torch.cat([features[:, 0], (features @ features.mT)[:, a, b]], 1)}
+def poly_norm(n: int) -> Case:
+    def reference(x, weight, bias, eps):
+        def norm(u):
+            return u * torch.rsqrt(u.square().mean(-1, keepdim=True) + eps)
 
-    args = {"features": torch.randn(max(2 * n // (27 * 64), 1), 27, 64).bfloat16()}
+        v = x.float()
+        return {"result": (weight[0] * norm(v**3) + weight[1] * norm(v**2) + weight[2] * norm(v) + bias).to(x.dtype)}
+
+    x = torch.randn(max(4 * n // 2048, 1), 2048).bfloat16()
+    args = {"x": x, "weight": torch.tensor([0.3, 0.35, 0.4]), "bias": torch.tensor(0.1), "eps": 1e-6}
+    return Case(args, {"outputs": {"result": "x.shape"}}, reference, ("x", "weight", "bias"))
+
+
+def merge_attention(n: int) -> Case:
+    def reference(prefix, prefix_lse, suffix, suffix_lse):
+        lse = torch.logaddexp(prefix_lse, suffix_lse)
+        result = prefix * (prefix_lse - lse).exp()[..., None] + suffix * (suffix_lse - lse).exp()[..., None]
+        return {"lse": lse, "result": result.to(prefix.dtype)}
+
+    shape = (max(3 * n // (32 * 128), 1), 32)
+    args = {name: torch.randn(*shape, 128).half() for name in ("prefix", "suffix")}
+    args |= {name: 5 + 2 * torch.randn(shape) for name in ("prefix_lse", "suffix_lse")}
+    table = {"outputs": {"result": "prefix.shape"}, "require": "prefix.shape == suffix.shape"}
+    return Case(args, table, reference, returns=("lse", "result"))
+
+
+def face_normals(n: int) -> Case:
+    def reference(vertices, face):
+        a, b, c = vertices[face].unbind(1)
+        normal = torch.linalg.cross(b - a, c - a)
+        return {"result": F.normalize(normal, dim=1, eps=1e-6), "area": 0.5 * normal.norm(dim=1)}
+
+    # The mesh is a rough terrain with two triangles in each cell.
+    side = int((n / 6) ** 0.5)
+    steps = torch.arange(float(side))
+    vertices = F.pad(torch.cartesian_prod(steps, steps), (0, 1)) + 0.4 * torch.rand(side * side, 3)
+    cells = torch.arange(side * side).view(side, side)[:-1, :-1].reshape(-1, 1)
+    face = (cells + torch.tensor([0, side, 1, 1, side, side + 1])).view(-1, 3)
+    return Case({"vertices": vertices, "face": face}, {}, reference, ("vertices",), ("result", "area"))
+
+
+def bilateral(n: int) -> Case:
+    def reference(image, sigma_colour, sigma_space):
+        patches = F.pad(image, (2, 2, 2, 2), mode="reflect").unfold(2, 5, 1).unfold(3, 5, 1)
+        colour = (patches - image[..., None, None]).square().sum(1, keepdim=True) / sigma_colour**2
+        steps = torch.arange(-2, 3, device=image.device, dtype=image.dtype).square()
+        weight = torch.exp(-0.5 * (colour + (steps[:, None] + steps) / sigma_space**2))
+        return {"result": (patches * weight).sum((-2, -1)) / weight.sum((-2, -1))}
+
+    height = int((n / 12) ** 0.5)
+    args = {"image": torch.rand(4, 3, height, height * 4 // 3), "sigma_colour": 0.4, "sigma_space": 1.5}
     table = {
-        "outputs": {"result": ["features.shape[0]", 64 + 27 * 26 // 2]},
-        "grid": "features.shape[0]",
-        "block": 128,
-        "require": "features.shape[1:] == (27, 64)",
+        "outputs": {"result": "image.shape"},
+        "threads": ["image.shape[3]", "image.shape[2]", "image.shape[0]"],
+        "require": ["image.ndim == 4", "image.shape[1] == 3"],
     }
-    return operator(args, table, reference, ("features",))
+    return Case(args, table, reference, ("image",))
 
 
-def jensen_shannon(n: int) -> Case:
-    def reference(student, teacher, beta):
-        log_q, log_p = student.float(), teacher.float()
-        q, p = (1 - beta) * log_q.exp(), beta * log_p.exp()
-        log_mix = torch.log(p + q)
-        return {"result": (p * (log_p - log_mix) + q * (log_q - log_mix)).sum(1)}
+def upfirdn(n: int) -> Case:
+    def reference(image, taps, up, down, pad):
+        batch, channels, height, width = image.shape
+        spread = F.pad(image[:, :, :, None, :, None], (0, up - 1, 0, 0, 0, up - 1))
+        spread = spread.reshape(batch, channels, height * up, width * up)
+        after = taps.shape[0] - 1 - pad
+        weight = taps.flip(0, 1).to(image.dtype).expand(channels, 1, -1, -1)
+        return {"result": F.conv2d(F.pad(spread, (pad, after, pad, after)), weight, stride=down, groups=channels)}
 
-    shape = (max(4 * n // 50257, 2), 50257)
-    args = {name: (2 * torch.randn(shape)).log_softmax(1).bfloat16() for name in ("student", "teacher")}
-    table = {"outputs": {"result": ["student.shape[0]"]}, "grid": "student.shape[0]", "block": 512}
-    return operator(args | {"beta": 0.5}, table, reference, ("student",))
-
-
-def unpack_weights(n: int) -> Case:
-    def reference(packed, scales, levels):
-        codes = torch.stack([packed >> 4, packed & 15], 1).view(-1, 64).long()
-        return {"result": (levels[codes] * scales[:, None]).flatten().bfloat16()}
-
-    groups = max(n // 16, 1)
-    levels = torch.erfinv(torch.linspace(-0.94, 0.94, 16))
-    packed = torch.randint(256, (32 * groups,), dtype=torch.uint8)
-    args = {"packed": packed, "scales": torch.rand(groups), "levels": levels / levels.max()}
-    return operator(args, {"outputs": {"result": ["2 * packed.shape[0]"]}, "threads": "packed.shape[0]"}, reference)
+    side = int((1.5 * n / (4 * 64)) ** 0.5)
+    line = torch.tensor([1.0, 3.0, 3.0, 1.0]) / 4
+    args = {"image": torch.randn(4, 64, side, side).half(), "taps": torch.outer(line, line)}
+    sides = [f"ceildiv(image.shape[{axis}] * up, down)" for axis in (2, 3)]
+    table = {"outputs": {"result": ["image.shape[0]", "image.shape[1]", *sides]}, "threads": "result.numel()"}
+    return Case(args | {"up": 2, "down": 1, "pad": 2}, table, reference, ("image",))
 
 
-def ssim(n: int) -> Case:
-    def reference(image, target, window):
-        moments = torch.stack([image, target, image * image, target * target, image * target], 1)
-        moments = F.conv2d(moments, window.expand(5, 1, 1, 11), padding=(0, 5), groups=5)
-        moments = F.conv2d(moments, window[:, None].expand(5, 1, 11, 1), padding=(5, 0), groups=5)
-        a, b, aa, bb, ab = moments.unbind(1)
-        product, squares = a * b, a * a + b * b
-        above = (2 * product + 1e-4) * (2 * (ab - product) + 9e-4)
-        return {"result": above / ((squares + 1e-4) * (aa + bb - squares + 9e-4))}
+def edge_softmax(n: int) -> Case:
+    def reference(scores, offsets):
+        node = torch.repeat_interleave(offsets.diff(), output_size=scores.shape[0])
+        zeros = scores.new_zeros(offsets.shape[0] - 1, scores.shape[1])
+        top = zeros.scatter_reduce(0, node[:, None].expand_as(scores), scores.detach(), "amax", include_self=False)
+        weight = (scores - top[node]).exp()
+        return {"result": weight / zeros.index_add(0, node, weight)[node]}
 
-    height = int((n / 9) ** 0.5)
-    image = torch.rand(6, height, height * 3 // 2)
-    window = torch.softmax(-((torch.arange(11.0) - 5) ** 2) / 4.5, 0)
-    args = {"image": image, "target": 0.7 * image + 0.3 * torch.rand_like(image), "window": window}
-    table = {"outputs": {"result": "image.shape"}, "threads": ["image.shape[2]", "image.shape[1]", "image.shape[0]"]}
-    return operator(args, table | {"block": [16, 16, 1]}, reference, ("image",))
+    # Degrees vary widely around a mean of 16, and some nodes have no edges.
+    edges = n // 4
+    cuts = torch.randint(edges + 1, (edges // 16,)).sort().values
+    offsets = torch.cat([torch.tensor([0]), cuts, torch.tensor([edges])])
+    table = {"outputs": {"result": "scores.shape"}, "threads": "(offsets.shape[0] - 1) * scores.shape[1]"}
+    return Case({"scores": 2 * torch.randn(edges, 8), "offsets": offsets}, table, reference, ("scores",))
 
 
-FUNCTIONS = (distil_loss, focal_loss, lion, giou_loss, rgb_to_lab)
-KERNELS = (embedding_bag, interact, jensen_shannon, unpack_weights, ssim)
+def paged_cache(n: int) -> Case:
+    def reference(key, value, slots, key_cache, value_cache):
+        page, place = slots // key_cache.shape[1], slots % key_cache.shape[1]
+        key_cache[page, place] = key
+        value_cache[page, place] = value
+        return {"key_cache": key_cache, "value_cache": value_cache}
+
+    tokens = max(2 * n // (8 * 128), 1)
+    pages = tokens // 8 + 2
+    args = {name: torch.randn(tokens, 8, 128).bfloat16() for name in ("key", "value")}
+    args["slots"] = (16 * torch.randperm(pages)[:, None] + torch.arange(16)).flatten()[:tokens]
+    args |= {name: torch.randn(pages, 16, 8, 128).bfloat16() for name in ("key_cache", "value_cache")}
+    return Case(args, {"grid": "key.shape[0]", "block": 512, "require": "key.shape == value.shape"}, reference)
+
+
+def ray_boxes(n: int) -> Case:
+    def reference(origins, directions, boxes, near, far):
+        a = (boxes[:, :3] - origins[:, None]) / directions[:, None]
+        b = (boxes[:, 3:] - origins[:, None]) / directions[:, None]
+        enter = torch.minimum(a, b).amax(-1).clamp(min=near)
+        leave = torch.maximum(a, b).amin(-1).clamp(max=far)
+        hit = enter < leave
+        return {"enter": torch.where(hit, enter, far), "leave": torch.where(hit, leave, far), "hit": hit}
+
+    # The boxes are the nested levels of an occupancy grid.
+    boxes = 2.0 ** torch.arange(4.0)[:, None] * torch.tensor([-1.0, -1.0, -1.0, 1.0, 1.0, 1.0])
+    origins = 3 * torch.randn(n // 4, 3)
+    directions = F.normalize(2 * torch.randn_like(origins) - origins, dim=1)
+    args = {"origins": origins, "directions": directions, "boxes": boxes, "near": 0.05, "far": 20.0}
+    returns = ("enter", "leave", "hit")
+    outputs = {name: ["origins.shape[0]", "boxes.shape[0]"] for name in returns}
+    return Case(args, {"outputs": outputs, "threads": "origins.shape[0] * boxes.shape[0]"}, reference, returns=returns)
+
+
+FUNCTIONS = (modulate, grpo_loss, poly_norm, merge_attention, face_normals)
+KERNELS = (bilateral, upfirdn, edge_softmax, paged_cache, ray_boxes)
 CASES = {make.__name__: make for make in FUNCTIONS + KERNELS}

@@ -18,6 +18,14 @@ KERNEL halves(TensorView<half> x, TensorView<half> y)
         y[i] = x[i] > 0 ? x[i] * y[i] : half(1);
 }
 
+KERNEL decoded(TensorView<uint8_t> codes, TensorView<float> levels, TensorView<float> y)
+{
+    EACH(i, codes.size(0));
+    uint code = codes[i];
+    y[2 * i] = levels[code >> 4];
+    y[2 * i + 1] = levels[code & 15];
+}
+
 KERNEL rereads(TensorView<float> x, TensorView<float> y)
 {
     EACH(i, y.size(0));

@@ -43,7 +43,7 @@ def test_random_loops_in_teams(batch, gpu, cpu):
                     for module, device in ((fast, gpu.device), (plain, "cpu"))
                 )
                 assert all(map(torch.equal, found, expected)), f"{width=}\n{random_kernel(seed)}"
-    assert ran is None or batch or "ragged" in variants(ran)
+    assert ran is None or batch or "kept_ragged" in variants(ran)
 
 
 @pytest.mark.parametrize("batch", batches(usual=1))
@@ -86,9 +86,16 @@ def compare(function, reference, inputs, device):
 
 
 @pytest.mark.parametrize(
-    ("rows", "width", "variant"), [(700, 12, "kept"), (5, 1032, "kept"), (2, 20000, "streaming"), (9, 1001, "ragged")]
+    ("rows", "width", "expected"),
+    [
+        (700, 12, {"kept"}),
+        (5, 1032, {"kept"}),
+        (2, 20000, {"streaming"}),
+        (9, 1001, {"kept_ragged", "ragged"}),
+        (2, 9001, {"ragged"}),
+    ],
 )
-def test_functions_of_rows(rows, width, variant, functions, gpu):
+def test_functions_of_rows(rows, width, expected, functions, gpu):
     torch.manual_seed(width)
     x, weight, bias = 3 * torch.randn(rows, width), torch.randn(width), torch.randn(width)
     labels = torch.randint(width, (rows,))
@@ -98,12 +105,12 @@ def test_functions_of_rows(rows, width, variant, functions, gpu):
         compare(
             functions.cross_entropy, lambda *both: F.cross_entropy(*both, reduction="none"), [x, labels], gpu.device
         )
-    assert ran is None or variants(each for each in ran if each.kernel != "fold_replicas") == {variant}
+    assert ran is None or variants(each for each in ran if each.kernel != "fold_replicas") == expected
 
 
 def test_a_running_maximum_keeps_what_is_not_finite(functions, gpu):
-    x = torch.randn(5, 1001)
-    x[0, :990], x[1, 5], x[2, 7], x[3], x[4] = -torch.inf, torch.inf, torch.nan, -torch.inf, 90 * torch.arange(1001)
+    x = torch.randn(5, 9001)
+    x[0, :8990], x[1, 5], x[2, 7], x[3], x[4] = -torch.inf, torch.inf, torch.nan, -torch.inf, 90 * torch.arange(9001)
     torch.testing.assert_close(functions.softmax(x.to(gpu.device)).cpu(), x.softmax(1), equal_nan=True)
 
 

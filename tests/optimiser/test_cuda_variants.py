@@ -42,6 +42,7 @@ CASES = {
         [n],
     ),
     "halves": lambda n: ({"x": normal(n).half(), "y": normal(n).half()}, [n]),
+    "decoded": lambda n: ({"codes": whole(256, n, dtype=torch.uint8), "levels": normal(16), "y": normal(2 * n)}, [n]),
     "rereads": lambda n: ({"x": normal(n, 3), "y": normal(n, 3)}, [n]),
     "reorders": lambda n: ({"x": normal(n, 1), "y": normal(n, 4)}, [n]),
     "vectors": lambda n: ({"x": normal(n, 3), "y": normal(n, 4)}, [n]),
@@ -175,8 +176,8 @@ def test_variants_agree_with_the_kernel_as_written(gpu, modules, name, mode):
     if ran is not None:
         kernel = f"{name}_{mode[:3]}".rstrip("_")
         possible = {each for each in gpu.possible_launches(modules[0]) if each.kernel == kernel}
-        # These blocks are of no size to merge. test_cuda_rows.py has those that are.
-        assert set(ran) - {FOLD} == possible - {("strides", "streaming")}
+        # These blocks are of no size to merge, and these rows are short. test_cuda_rows.py has the others.
+        assert set(ran) - {FOLD} == possible - {("strides", "streaming"), ("normalised", "ragged")}
 
 
 @pytest.mark.parametrize("name", OPERATORS)
@@ -187,8 +188,8 @@ def test_an_operators_second_backward_form_agrees_with_the_first(gpu, modules, n
     if ran is not None:
         kernel = f"{name}_backward"
         variants = {each for each in gpu.possible_launches(modules[0]) if each.kernel == kernel}
-        assert (kernel, "ragged" if name == "normalised" else "tiled") in ran
-        assert {each.variant for each in variants - set(ran)} <= {"plain"}
+        assert (kernel, "kept_ragged" if name == "normalised" else "tiled") in ran
+        assert {each.variant for each in variants - set(ran)} <= {"plain", *["ragged"] * (name == "normalised")}
 
 
 def test_variants_compile():
@@ -201,6 +202,11 @@ def test_only_what_is_safe_is_rearranged():
     assert tiled == CASES.keys() - {"strides", "tiles", "spotted", "normalised"}
     assert {name for name in CASES if f"gathering_kb_cuda_{name}(" in text} == {"lookup", "spotted"}
     assert "tiled_" not in emit_stage(SOURCE, "cuda", Options(optimise=False), Files())
+
+
+def test_stores_move_together_past_a_check():
+    remarks = compile_source(SOURCE, Options(backends=("cuda",)), Files(), "kb").remarks
+    assert any(each.kernel == "decoded" and each.note.message.startswith("`y` ") for each in remarks)
 
 
 def test_a_file_past_its_budget_optimises_its_smallest_kernels(monkeypatch):

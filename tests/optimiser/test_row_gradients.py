@@ -177,4 +177,4 @@ def test_a_softmax_with_a_mask_and_no_detach_gets_teams_both_ways(width, extreme
     given = [torch.randn(9, width), torch.rand(9, width) < 0.7, 0.5 + torch.rand(9)]
     with gpu.watching(seed=width) as ran:
         compare(extremes.masked_softmax, reference, given, gpu.device)
-    assert ran is None or variants(ran) == {"ragged" if width % 4 else "kept"}
+    assert ran is None or variants(ran) == {"kept_ragged" if width % 4 else "kept"}

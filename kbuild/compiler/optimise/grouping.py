@@ -16,6 +16,7 @@ from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Effect, Op
 from kbuild.compiler.optimise.scalar_accesses import READ, Place, Scalars, is_access, place_of
+from kbuild.compiler.passes.device_ops import CHECK_INDEX
 
 Base = TypeVar("Base", bound=Hashable)
 Column = TypeVar("Column", bound=Hashable)
@@ -68,13 +69,18 @@ class Grouping(Generic[Base, Column]):
 
     def of(self, region_ops: Sequence[Op]) -> list[Group[Base, Column]]:
         found: list[Group[Base, Column]] = []
-        for are_accesses, run in groupby(filter(self._orders_memory, region_ops), is_access):
+        ordered = filter(self._orders_memory, region_ops)
+        for may_move, run in groupby(ordered, lambda op: is_access(op) or op.kind is CHECK_INDEX):
             by_memory: dict[Hashable, list[Op]] = {}
-            for op in run if are_accesses else ():
-                by_memory.setdefault(op.attribute.tensor or place_of(op).memory, []).append(op)
+            checks_before: dict[Op, int] = {}
+            for position, op in enumerate(run if may_move else ()):
+                if is_access(op):
+                    checks_before[op] = position - len(checks_before)
+                    by_memory.setdefault(op.attribute.tensor or place_of(op).memory, []).append(op)
             for accesses in by_memory.values():
                 writes = [part for group in self._sink_writes(accesses) for part in self._split(group)]
-                found += writes + [part for group in self._hoist_reads(accesses, writes) for part in self._split(group)]
+                reads = self._hoist_reads(accesses, writes, checks_before)
+                found += writes + [part for group in reads for part in self._split(group)]
         return found
 
     def _sink_writes(self, accesses: list[Op]) -> list[Group[Base, Column]]:
@@ -93,8 +99,10 @@ class Grouping(Generic[Base, Column]):
                 found[growing[own]] = None
         return list(found)
 
-    def _hoist_reads(self, accesses: list[Op], writes: list[Group[Base, Column]]) -> list[Group[Base, Column]]:
-        """None moves up past the place where a write that may be to its scalar is now done."""
+    def _hoist_reads(
+        self, accesses: list[Op], writes: list[Group[Base, Column]], checks_before: dict[Op, int]
+    ) -> list[Group[Base, Column]]:
+        """None moves up past a check, or the place where a write that may be to its scalar is now done."""
         found: dict[Group[Base, Column], None] = {}
         growing: dict[Hashable, Group[Base, Column]] = {}
         done_at, overwritten = {group.op: group for group in writes}, defaultdict[object, set[Column]](set)
@@ -105,7 +113,7 @@ class Grouping(Generic[Base, Column]):
                     overwritten[group].update(write.members.values())
             elif op.kind is READ:
                 base, column = self._locate(op)
-                own = place_of(op).enabled, base
+                own = place_of(op).enabled, base, checks_before[op]
                 if own not in growing or column in overwritten[growing[own]]:
                     growing[own] = Group(base)
                 growing[own].members[op] = column

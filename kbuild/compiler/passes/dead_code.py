@@ -71,6 +71,9 @@ class _Liveness:
                 self._survey_loop(op)
             elif kind is ops.VARIABLE:
                 self.variables[op.result] = op.result
+            elif kind in ops.BLOCK_COLLECTIVES:  # if its result is unused, it is only a barrier
+                needs[op.result] += op.operands
+                self.roots.append(op)
             elif op.operands and op.operands[0] in self.variables and (kind is ops.MEMBER or kind is ops.STORE):
                 needs[op] += op.operands
                 if kind is ops.MEMBER:
@@ -133,6 +136,8 @@ class _Liveness:
         for op in region.ops:
             if op in self.receivers:
                 op.operands = self._kept(op.operands, self.receivers[op])
+            if op.kind in ops.BLOCK_COLLECTIVES and op.result not in self.live:
+                op.kind, op.operands, op.results, op.attribute = ops.BARRIER, (), (), None
             if not op.regions:
                 continue
             op.results = self._kept(op.results, op.results)

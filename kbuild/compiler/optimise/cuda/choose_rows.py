@@ -4,18 +4,19 @@ Where one thread has a whole row, a team shares it. Where a block or a warp alre
 
 - The kept one holds each row in registers, and sums over many rows what they all add to.
 - The streaming one takes rows of any length.
-- The ragged one is a streaming one for teams, with any strides, widths and alignments.
+- The ragged ones are those two for teams, with any strides, widths and alignments.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath
+from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.analysis.uniformity import Varies, inputs_of
-from kbuild.compiler.indices.accesses import TensorUse
+from kbuild.compiler.indices.accesses import MEMORY_OPS, Access, TensorUse
 from kbuild.compiler.indices.launch import launch_index
 from kbuild.compiler.indices.loops import LoopRange
 from kbuild.compiler.indices.ranges import MAX_BLOCK
@@ -102,6 +103,9 @@ def _for_teams(form: Form, is_rare: bool) -> Iterator[Schedule]:
     if streaming := widest(own + [use for use in form.summed if _walks(use, loops)]):
         yield _schedule("streaming", _merged(streaming), False)
     if ragged := walk(1):
+        # Loops that only sum are quicker as a stream, in which they can be merged.
+        if not is_rare and any(use.written for use in own) and _gains_by_keeping(ragged):
+            yield _schedule("kept_ragged", ragged, True)
         yield _schedule("ragged", _merged(ragged), False)
 
 
@@ -113,7 +117,7 @@ def _for_blocks(form: Form) -> Iterator[Schedule]:
     slotted = in_slots(form.facts, _SLOTS_IN_A_BLOCK, {loop: Batch(each != FALSE) for loop, each in apart.items()})
     body, threads = form.rewritten(slotted.kernel), across_slots(slotted.kernel)
     accesses = [each for use in body.uses.values() for each in use.accesses if Varies.SLOT in threads.of(*each.atoms)]
-    if any(_refills_tiles(loop) for each in accesses for loop in body.facts.sites[each.op].loops):
+    if _is_bound_by_shared_memory(body, accesses):
         return
     accesses = [each for each in accesses if body.facts.sites[each.op].loops] or accesses
     together = [each for each in accesses if Varies.SLOT not in threads.reached(each.op)]
@@ -131,9 +135,19 @@ def _for_blocks(form: Form) -> Iterator[Schedule]:
         yield _schedule("streaming", _merged(walk), False)
 
 
-def _refills_tiles(loop: Op) -> bool:
-    """Such a loop is bound by shared memory, in which merged threads would meet in the same banks."""
-    return any(op.kind is ops.BARRIER for op in loop.regions[0].walk())
+def _is_bound_by_shared_memory(form: Form, accesses: list[Access]) -> bool:
+    """Whether a loop refills it, or a nest of loops works in it. Merged threads would meet in the same banks."""
+    sites = form.facts.sites
+    loading = {loop for each in accesses for loop in sites[each.op].loops}
+    return any(
+        (op.kind is ops.BARRIER and not loading.isdisjoint(site.loops))
+        or (op.kind in MEMORY_OPS and origin_of(op.operands[0]) is ops.SHARED and _is_long_nest(site.loops))
+        for op, site in sites.items()
+    )
+
+
+def _is_long_nest(loops: Sequence[Op]) -> bool:
+    return len(loops) > 1 and not any(op.kind.cooperates for op in loops[-1].regions[0].walk())
 
 
 def _is_dealt_out(form: Form, loop: LoopRange) -> bool:
@@ -192,7 +206,7 @@ def _batch_size(walk: _Walk, columns: list[TensorPath], kept: bool) -> int:
     size = sum(types.layout(use.type.element).size for use in held if _walks(use, walk.loops))
     length = sum(len(list(op.regions[0].walk())) for op in body.facts.sites if is_marked(op))
     room = _REGISTER_BYTES // _most_threads(walk, kept) if kept else _BYTES_IN_FLIGHT
-    longest = 16 if kept and not walk.is_team else 4 if walk.is_team and walk.slots > 1 else 8
+    longest = 4 if walk.is_team and walk.slots > 1 else 16 if kept else 8
     hinted = max((loop.op.attribute.max_iterations or longest for loop in walk.loops), default=1)
     most = min(room // max(size * walk.slots, 1), _MAX_OPS // max(length * walk.slots, 1), longest)
     return min(1 << max(most, 1).bit_length() - 1, longest if walk.is_team else hinted)

@@ -139,7 +139,8 @@ KB_INLINE float pow(float base, float exponent) {
     if (::truncf(exponent) != exponent) return __builtin_nanf("");
     return ::truncf(exponent * 0.5f) * 2 == exponent ? magnitude : -magnitude;
 #else
-    return ::powf(base, exponent);
+    // A square and its derivative are the usual powers to be given at run time, and `powf` takes some 70 instructions.
+    return exponent == 2 ? base * base : exponent == 1 ? base : ::powf(base, exponent);
 #endif
 }
 

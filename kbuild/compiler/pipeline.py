@@ -48,6 +48,8 @@ MODULE_PASSES = (
 _FOR_ANY_DEVICE = (
     device.pick_target,
     device.specialise_text,
+    device.check_warps,
+    device.loop_over_tiles,
     device.lower_collectives,
     device.inline_cooperation,
     device.limit_local_memory,
@@ -55,6 +57,7 @@ _FOR_ANY_DEVICE = (
     device.spread_strided_loops,
     bounds.prove_subscripts,
     device.shorten_subscripts,
+    device.loop_over_layers,
     device.watch_races,
     bounds.check_subscripts,
     device.batch_positions,
@@ -68,6 +71,7 @@ DEVICE_PASSES = {
         cuda.reconverge_loops,
         cuda.choose_schedules,
         cuda.make_variants,
+        cuda.lower_matrices,
         cuda.unswitch_optionals,
         cuda.multiply_to_divide,
         cuda.bundle_calls,
@@ -168,7 +172,7 @@ def compile_header(path: Path, options: Options, files: Files, name: str | None 
     exports = make_entries(program)
     run_passes(program, SIMPLIFICATIONS)
     entries = replace(device.for_device(program, "cuda"), is_called=True)
-    run_passes(entries, [*_FOR_ANY_DEVICE, cuda.add_lane_masks])
+    run_passes(entries, [*_FOR_ANY_DEVICE, cuda.lower_matrices, cuda.add_lane_masks])
     limit_entries(entries, exports)
     return Header(emit_header(entries, exports, name or path.stem), tuple(program.warnings))
 

@@ -12,7 +12,7 @@ from kbuild.compiler.binding import entry_points
 from kbuild.compiler.bounds import verdict
 from kbuild.compiler.indices.ranges import MAX_BLOCK, MAX_THREADS
 from kbuild.compiler.ir import positions, types
-from kbuild.compiler.ir.collectives import WARP
+from kbuild.compiler.ir.types import WARP
 from kbuild.compiler.lowering.cpu import MAX_GROUPS
 from kbuild.compiler.native.packing import PARAMETER_ALIGNMENT, Move
 from kbuild.compiler.optimise.cuda.bundles import MAX_PARAMETER_BYTES

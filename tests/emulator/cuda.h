@@ -96,6 +96,59 @@ inline void prefetch_global_L2(const void*) {}
 inline void cp_async_wait_all() {}
 inline void cp_async_ca_shared_global(unsigned, Bits from) { check_prefetch(from, 4); }
 
+inline void mov_b32(unsigned& to, unsigned short low, unsigned short high) { to = low | unsigned(high) << 16; }
+inline void mov_b32(unsigned short& low, unsigned short& high, unsigned from) { low = from, high = from >> 16; }
+inline void xor_b32(unsigned& to, unsigned other) { to ^= other; }
+
+// The copy is made at once, so only the barrier after its wait is put to the test.
+inline void cp_async_cg_shared_global(unsigned to, const void* from) {
+    *reinterpret_cast<Words<4>*>(shared_at(to)) = *static_cast<const Words<4>*>(from);
+}
+
+inline Bits of_lane(Bits value, unsigned lane) { return warp_op(WarpOp::shuffle, ~0u, value, lane); }
+
+inline void movmatrix_sync_aligned_m8n8_trans_b16(unsigned& to, unsigned from) {
+    unsigned row = registers.lane / 4, column = registers.lane % 4 * 2;
+    auto element = [=](unsigned j) { return unsigned(of_lane(from, (column + j) * 4 + row / 2)) >> row % 2 * 16 & 0xffff; };
+    unsigned first = element(0);
+    to = first | element(1) << 16;
+}
+
+inline void ldmatrix_sync_aligned_m8n8_x4_shared_b16(unsigned& a, unsigned& b, unsigned& c, unsigned& d, unsigned address) {
+    unsigned* results[] = {&a, &b, &c, &d};
+    for (int block = 0; block < 4; block++) {
+        auto row = reinterpret_cast<Words<4>*>(shared_at(of_lane(address, 8 * block + registers.lane / 4)));
+        *results[block] = Words<4>(*row).at[registers.lane % 4];
+    }
+}
+
+inline void ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16(unsigned& a, unsigned& b, unsigned& c, unsigned& d, unsigned address) {
+    ldmatrix_sync_aligned_m8n8_x4_shared_b16(a, b, c, d, address);
+    unsigned* results[] = {&a, &b, &c, &d};
+    for (unsigned* each : results) movmatrix_sync_aligned_m8n8_trans_b16(*each, *each);
+}
+
+template <bool is_half>
+void mma_over_8(float& c0, float& c1, float& c2, float& c3, unsigned top, unsigned bottom, unsigned b) {
+    auto number = [](Bits bits) { return is_half ? from_half(bits) : from_bits<float>((bits & 0xffff) << 16); };
+    auto dot = [=](Bits one, Bits other) { return number(one) * number(other) + number(one >> 16) * number(other >> 16); };
+    for (unsigned source = 0; source < 4; source++) {
+        Bits rows = of_lane(top | Bits(bottom) << 32, registers.lane / 4 * 4 + source);
+        Bits first = of_lane(b, registers.lane % 4 * 8 + source), second = of_lane(b, registers.lane % 4 * 8 + 4 + source);
+        c0 += dot(rows, first), c1 += dot(rows, second), c2 += dot(rows >> 32, first), c3 += dot(rows >> 32, second);
+    }
+}
+
+template <bool is_half>
+void mma_over_16(float& c0, float& c1, float& c2, float& c3, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
+    mma_over_8<is_half>(c0, c1, c2, c3, a0, a1, b0);
+    mma_over_8<is_half>(c0, c1, c2, c3, a2, a3, b1);
+}
+
+constexpr auto mma_sync_aligned_m16n8k8_row_col_f32_f16_f16_f32 = mma_over_8<true>;
+constexpr auto mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32 = mma_over_16<true>;
+constexpr auto mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32 = mma_over_16<false>;
+
 inline void atom_add_noftz_f16(unsigned short& old, void* address, unsigned short term) {
     auto add = [=](unsigned short sum) { return to_half(double(from_half(sum)) + from_half(term)); };
     old = atomically(static_cast<unsigned short*>(address), add);

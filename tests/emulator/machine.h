@@ -31,6 +31,7 @@ void check_access(Access access, const void* address, unsigned long size, unsign
 void check_prefetch(Bits address, unsigned size);
 void* allocate_shared(unsigned long size, unsigned long alignment);
 extern unsigned char* const dynamic_shared;
+void* shared_at(unsigned address);  // by its low bits, as PTX gives it
 
 unsigned short to_half(double value);
 unsigned short to_bfloat16(float value);

@@ -165,6 +165,14 @@ inline void check(Access access, const void* address, size_t size, size_t alignm
 
 unsigned char* const dynamic_shared = dynamic_bytes;
 
+void* shared_at(unsigned address) {
+    for (Region& region : shared_regions) {
+        unsigned offset = address - unsigned(Bits(region.first));
+        if (offset < region.end - region.first) return const_cast<char*>(region.first) + offset;
+    }
+    return dynamic_shared + int(address - unsigned(Bits(dynamic_shared)));
+}
+
 // Its address is a multiple of nothing larger than `alignment`, and no other variable lies near it.
 void* allocate_shared(size_t size, size_t alignment) {
     char* first = static_cast<char*>(aligned_alloc(shared_gap, (size / shared_gap + 3) * shared_gap)) + alignment;

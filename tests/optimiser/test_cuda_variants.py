@@ -177,7 +177,8 @@ def test_variants_agree_with_the_kernel_as_written(gpu, modules, name, mode):
         kernel = f"{name}_{mode[:3]}".rstrip("_")
         possible = {each for each in gpu.possible_launches(modules[0]) if each.kernel == kernel}
         # These blocks are of no size to merge, and these rows are short. test_cuda_rows.py has the others.
-        assert set(ran) - {FOLD} == possible - {("strides", "streaming"), ("normalised", "ragged")}
+        unused = {("strides", "streaming"), ("normalised", "ragged"), ("normalised_bwd", "ragged")}
+        assert set(ran) - {FOLD} == possible - unused
 
 
 @pytest.mark.parametrize("name", OPERATORS)

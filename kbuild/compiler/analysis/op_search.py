@@ -8,6 +8,11 @@ from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Function, Op, Region
 
 
+def applied_by(op: Op) -> Function | None:
+    """The function that the op runs in its own thread, as a call or a map does."""
+    return op.attribute if type(op.attribute) is Function and op.kind is not ops.DISPATCH else None
+
+
 class OpSearch:
     """Remembers its answers, so use one only while the IR stays as it is."""
 
@@ -30,7 +35,7 @@ class OpSearch:
         for op in several:
             if self._wanted(op):
                 return op
-            for inner in (op.attribute,) if op.kind is ops.CALL else op.regions:
+            for inner in (op.attribute,) if applied_by(op) else op.regions:
                 if found := self.first(inner):
                     return found
         return None

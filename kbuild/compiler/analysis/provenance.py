@@ -161,6 +161,11 @@ class Summary:
             use = Use.NONE if op.attribute == ops.IF_PRESENT else Use.UNTESTED
             self.use(first, Usage(use, subscripts=1 << len(op.operands) - 1))
             self.give(op.result, first)
+        elif kind is ops.DIFF_ELEMENT:
+            self.use(_part(first, (0,)), Usage(subscripts=1 << len(op.operands) - 1))
+            self.give(op.result, _part(first, (0,)))
+        elif kind in ops.TILE_ACCESSES:
+            self.use(first, Usage(Use.LOAD if op.results else Use.STORE if kind is ops.WRITE_TILE else Use.ATOMIC))
         elif kind in _VIEW_USES:
             use, others = _VIEW_USES[kind], 1 if kind is ops.DIFF_LOAD else 2
             primal = types.member_type(op.operands[0].type, 0)

@@ -15,9 +15,10 @@ from kbuild.compiler.autodiff.shared_accesses import unfollowed_variables, varia
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.control import handovers
 from kbuild.compiler.ir.nodes import Constant, Function, Op, SharedVariable, Value
+from kbuild.compiler.ir.tiles import corner_of
 from kbuild.compiler.ir.types import Pointer, has_floats
 
-_CARRIERS = (ops.MAKE, ops.EXTRACT, ops.SELECT, ops.CAST, ops.RECOMPUTED)
+_CARRIERS = (ops.MAKE, ops.EXTRACT, ops.SELECT, ops.CAST, ops.RECOMPUTED, ops.MAP, ops.MULTIPLY, ops.FLIP)
 _ALWAYS_ACTIVE = (*ops.DIFF_WRITES, ops.SAVE_SHARED, ops.RESTORE_SHARED)
 
 Graph = defaultdict[Hashable, list[Hashable]]
@@ -93,6 +94,9 @@ class Activity:
             self._flow(op.operands[1:], base_of(op.operands[0]))
         elif kind is ops.DIFF_LOAD:
             self._sources.append(op.result)
+        elif kind is ops.LAYER or kind is ops.BIAS:
+            self._flow(op.operands[1:], op.result)
+            self._sources += op.results if corner_of(op).kind is ops.DIFF_ELEMENT else ()
         elif op.regions:
             for source, target in handovers(op):
                 self._flow([source], target)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from kbuild.compiler.analysis.pointers import base_of
 from kbuild.compiler.autodiff.long_sums import LongSums
+from kbuild.compiler.autodiff.tiles import added
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.aggregates import is_long_array
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.calculus import derivative_type, no_derivative
 from kbuild.compiler.ir.nodes import Region, Value, constant, is_aggregate, pointee, zero
-from kbuild.compiler.ir.types import INT, Pointer, Type
+from kbuild.compiler.ir.types import INT, Pointer, Tile, Type
 
 
 class Adjoints:
@@ -60,13 +60,19 @@ class Adjoints:
     def add(self, value: Value, term: Value) -> None:
         if value not in self.varied or term is zero(term.type):
             return
-        if self.homes[value] is self.region and not is_aggregate(value.type):
-            self._sums[value] = self.builder.value(ops.SUM, self._sums.get(value, zero(term.type)), term)
+        if self.homes[value] is self.region and _is_summed_whole(value):
+            self._sums[value] = added(self.builder, self._sums.get(value, zero(term.type)), term)
         else:
             self.add_at(self.shadow(value), term)
 
     def add_at(self, address: Value, term: Value) -> None:
-        add_by_scalars(self.builder, address, term, partial(self.long_sums.add, self._owners[base_of(address)]))
+        def add(place: Value, part: Value) -> None:
+            if isinstance(part.type, Tile):
+                self.builder.store(place, added(self.builder, self.builder.load(place), part))
+            else:
+                self.long_sums.add(self._owners[base_of(address)], place, part)
+
+        add_by_scalars(self.builder, address, term, add, keeps_tiles=True)
 
     def total(self, value: Value) -> Value:
         """A value's whole adjoint, once all of its uses have been reversed."""
@@ -74,8 +80,13 @@ class Adjoints:
         if value not in self._shadows:
             return summed
         held = self.builder.load(self._shadows[value])
-        total = held if is_aggregate(value.type) else self.builder.value(ops.SUM, summed, held)
+        total = added(self.builder, summed, held) if _is_summed_whole(value) else held
         return self.builder.named(total, value.name and f"d_{value.name}")
+
+
+def _is_summed_whole(value: Value) -> bool:
+    is_part = value.op is not None and value.op.kind is ops.EXTRACT
+    return not is_aggregate(value.type) or (isinstance(value.type, Tile) and not is_part)
 
 
 def _float_indices(builder: Builder, type: Type) -> Iterator[Value | int]:
@@ -87,15 +98,17 @@ def _float_indices(builder: Builder, type: Type) -> Iterator[Value | int]:
         yield from (at for at, member in enumerate(types.member_types(type)) if types.has_floats(member))
 
 
-def add_by_scalars(builder: Builder, address: Value, term: Value, add: Callable[[Value, Value], None]) -> None:
+def add_by_scalars(
+    builder: Builder, address: Value, term: Value, add: Callable[[Value, Value], None], keeps_tiles: bool = False
+) -> None:
     """Calls `add` with each float of the term that may not be zero, and its place."""
     if term is zero(term.type) or not types.has_floats(term.type):
         return
-    if not is_aggregate(term.type):
+    if not is_aggregate(term.type) or (keeps_tiles and isinstance(term.type, Tile)):
         add(address, term)
         return
     for index in _float_indices(builder, term.type):
-        add_by_scalars(builder, builder.member(address, index), builder.extract(term, index), add)
+        add_by_scalars(builder, builder.member(address, index), builder.extract(term, index), add, keeps_tiles)
 
 
 def take_shared(builder: Builder, address: Value) -> Value:

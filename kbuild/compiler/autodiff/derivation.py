@@ -13,7 +13,7 @@ from kbuild.compiler.ir import calculus, ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Direction, Op, OpKind, SharedVariable, Value
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import Tensor
+from kbuild.compiler.ir.types import Tensor, Type
 from kbuild.compiler.passes.primal import is_present, scalar_at
 
 
@@ -75,12 +75,14 @@ class Derivation(Rewriter):
         with builder.when(is_present(builder, gradient)):
             yield scalar_at(builder, gradient, subscripts, ops.IF_PRESENT)
 
-    def read_gradient(self, view: Value, subscripts: Sequence[Value], read: Callable[[Value], Value]) -> Value:
-        """What `read` makes of the element's address, or zero if there is no gradient."""
+    def read_gradient(
+        self, view: Value, subscripts: Sequence[Value], read: Callable[[Value], Value], type: Type | None = None
+    ) -> Value:
+        """What `read` makes of the element's address, or zero if there is no gradient. `type` is the primal's."""
         builder = self.builder
         primal = types.member_type(view.type, 0)
         assert isinstance(primal, Tensor)
-        nothing = calculus.no_derivative(types.scalar_of(primal.element) or primal.element)
+        nothing = calculus.no_derivative(type or types.scalar_of(primal.element) or primal.element)
         found = builder.variable(nothing.type, "gradient", nothing)
         with self.gradient_element(view, subscripts) as element:
             builder.store(found, read(element))

@@ -30,6 +30,7 @@ from kbuild.compiler.ir.nodes import Direction, Function, FunctionKind, Module, 
 from kbuild.compiler.ir.rewriter import callees
 from kbuild.compiler.ir.types import VOID, Pointer, has_floats
 from kbuild.compiler.passes.shared_loads import MergeSharedLoads
+from kbuild.compiler.passes.tile_accesses import by_elements
 from kbuild.diagnostics import Diagnostic, Span, UserError, error
 
 _NAMES: dict[Direction, str] = {"fwd": "forward", "bwd": "backward"}
@@ -146,7 +147,7 @@ class Differentiator:
     def _without_writes(self, function: Function) -> Function:
         self.complete(function)
         without_writes = self.preparer.tidy(
-            WithoutTensorWrites(self.preparer.tidy(function), self.without_writes).run()
+            WithoutTensorWrites(self.preparer.tidy(by_elements(function)), self.without_writes).run()
         )
         self.preparer.originals[without_writes] = self.preparer.originals.get(function, function)
         return without_writes

@@ -7,15 +7,16 @@ Tangents cross branches and loops in variables, which are promoted afterwards.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from kbuild.compiler.autodiff import partials
+from kbuild.compiler.autodiff import partials, tiles
 from kbuild.compiler.autodiff.derivation import Derivation, only_active, with_inactive
 from kbuild.compiler.autodiff.gradient_effects import STORES
 from kbuild.compiler.ir import calculus, control, ops
 from kbuild.compiler.ir.control import loop_exits
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value
+from kbuild.compiler.ir.tiles import corner_of
 from kbuild.compiler.passes.primal import plain_access
 
 
@@ -46,7 +47,7 @@ class Forward(Derivation):
             return self._call(op)
         if op in self.receivers:
             self._send(op.operands, self.receivers[op])
-        results = self.access(op) if op.kind in ops.DIFF_ACCESSES else super().rewrite(op)
+        results = self.access(op) if op.kind in (*ops.DIFF_ACCESSES, ops.DIFF_ELEMENT) else super().rewrite(op)
         if op.kind in STORES and self.activity.is_active(op):
             shadow = self.mirrored(op.operands[0], self.tangents.__getitem__)
             builder.op(op.kind, shadow, self.tangent(op.operands[1]), attribute=op.attribute)
@@ -73,6 +74,11 @@ class Forward(Derivation):
         view, *subscripts = self.operands(load)
         return self.read_gradient(view, subscripts, self.builder.load)
 
+    def read_tangents(self, read: Op, at_corner: Callable[[Value], Value]) -> Value:
+        """The same for an op that reads many elements."""
+        view, *subscripts = self.operands(corner_of(read))
+        return self.read_gradient(view, subscripts, at_corner, read.result.type)
+
     def _derive(self, op: Op) -> Value:
         builder, kind = self.builder, op.kind
         if kind is ops.VARIABLE:
@@ -81,6 +87,8 @@ class Forward(Derivation):
             return builder.load(self.mirrored(op.operands[0], self.tangents.__getitem__))
         if kind is ops.DIFF_LOAD:
             return self.read_tangent(op)
+        if kind in tiles.DERIVED:
+            return tiles.tangent_of(self, op, self.tangent, self.read_tangents)
         if kind is ops.RECOMPUTED:
             return self.tangent(op.operands[0])
         if kind.partials or partials.is_collective(op):

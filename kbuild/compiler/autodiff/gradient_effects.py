@@ -9,6 +9,7 @@ from kbuild.compiler.analysis.pointers import base_of, source_of, tensor_of
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Function, SharedVariable, StaticVariable, Value
 from kbuild.compiler.ir.types import has_floats
+from kbuild.compiler.passes.tile_accesses import by_elements
 
 # Memory that is neither a function's own variable nor a tensor. A pointer that cannot be followed may be into any.
 Memory = SharedVariable | StaticVariable | Literal["unknown"]
@@ -40,9 +41,9 @@ class GradientEffects(NamedTuple):
 def gradient_effects_from(function: Function, inner: Iterable[GradientEffects]) -> GradientEffects:
     """A function's effects, given its callees'. What it does through its parameters is for its callers to see."""
     parts = [*inner, GradientEffects(custom=bool(function.calculus and function.calculus.custom))]
-    for op in function.body.walk():
-        if op.kind in ops.DIFF_ACCESSES:
-            parts.append(GradientEffects(reads=op.kind is ops.DIFF_LOAD, writes=op.kind in ops.DIFF_WRITES))
+    for op in by_elements(function).body.walk():
+        if op.kind in (*ops.DIFF_ACCESSES, ops.DIFF_ELEMENT):
+            parts.append(GradientEffects(reads=op.kind not in ops.DIFF_WRITES, writes=op.kind in ops.DIFF_WRITES))
         elif (op.kind is ops.LOAD or op.kind in STORES) and has_floats((op.results or op.operands)[-1].type):
             pointer, stores = op.operands[0], op.kind in STORES
             memory = memory_of(pointer)

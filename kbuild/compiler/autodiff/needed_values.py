@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from kbuild.compiler.analysis.pointers import base_of
-from kbuild.compiler.autodiff import partials
+from kbuild.compiler.autodiff import partials, tiles
 from kbuild.compiler.autodiff.activity import Activity, Graph, carries, spread
 from kbuild.compiler.autodiff.gradient_effects import STORES
 from kbuild.compiler.autodiff.shared_accesses import variable_of
@@ -59,11 +59,13 @@ def _needed_by(op: Op, activity: Activity) -> Iterator[Hashable]:
     kind, operands = op.kind, op.operands
     if kind is ops.CALL or kind is ops.TEXT:
         yield from (_memory(each) if isinstance(each.type, Pointer) else each for each in operands)
+    elif kind in tiles.DERIVED:
+        yield from (each for each in operands if not isinstance(each.type, Pointer))
     elif op.regions or kind is ops.SELECT:
         yield from steering_operands(op) if op.regions else operands[:1]
     elif kind in _STEPS or kind is ops.EXTRACT:
         yield from operands[1:]
-    elif kind is ops.TENSOR_ELEMENT or kind in ops.DIFF_ACCESSES or kind.cooperates:
+    elif kind in (ops.TENSOR_ELEMENT, ops.DIFF_ELEMENT, *ops.DIFF_ACCESSES) or kind.cooperates:
         yield from (each for each in operands if not carries(each))
     if (kind.partials or partials.is_collective(op)) and op.result in activity.varied:
         for operand, formula in partials.dependencies(op):

@@ -23,6 +23,7 @@ from kbuild.compiler.indices.affine import Affine, Affines
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import FALSE, TRUE, Function, Op, Value
 from kbuild.compiler.ir.rewriter import Rewriter
+from kbuild.compiler.ir.tiles import corner_of
 from kbuild.compiler.ir.types import BOOL, Pointer
 
 _NOT_TENSORS = (ops.VARIABLE, ops.SHARED, ops.STATIC)
@@ -117,6 +118,10 @@ class Overwrites:
             stores = kind is ops.DIFF_STORE
             subscripts = op.operands[2:] if stores else op.operands[1:]
             yield access((*path_of(op.operands[0]), 0), subscripts, not stores, stores)
+        elif kind in ops.TILE_ACCESSES:
+            corner = corner_of(op)
+            tensor = (*path_of(corner.operands[0]), *[0] * (corner.kind is ops.DIFF_ELEMENT))
+            yield access(tensor, (), kind in ops.TILE_READS, kind in ops.TILE_WRITES)
         elif kind is ops.CALL:
             for each in self.access_of(op.attribute).tensors:
                 position, *within = each.path

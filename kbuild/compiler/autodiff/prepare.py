@@ -24,6 +24,7 @@ from kbuild.compiler.passes.counted_loops import FindSteppedLoops
 from kbuild.compiler.passes.exits import open_counted_loops, remove_exits, remove_returns
 from kbuild.compiler.passes.primal import plain_access
 from kbuild.compiler.passes.tidy import tidied
+from kbuild.compiler.passes.tile_accesses import by_elements
 from kbuild.compiler.passes.unroll import Unroll, mark_single_iterations
 from kbuild.diagnostics import error
 
@@ -94,7 +95,7 @@ class Preparer:
         )
 
     def _prepare(self, function: Function, copied: tuple[bool, ...]) -> Function:
-        by_value = _ByValue(function, copied, self).run()
+        by_value = _ByValue(by_elements(function), copied, self).run()
         prepared = self.inline(self._structured(by_value), self._body_to_inline)
         return self.tidy(Unroll(prepared, {}).run()) if any(map(is_loop, prepared.body.walk())) else prepared
 
@@ -126,7 +127,7 @@ class Preparer:
 
     def _opaque(self, function: Function, keeps_stores: bool = True) -> Function:
         """A body to inline, through which no derivative passes. Its stores to a `DiffTensorView` still count."""
-        return self._structured(_Opaque(function, keeps_stores, self).run())
+        return self._structured(_Opaque(by_elements(function), keeps_stores, self).run())
 
     def by_value(self, function: Function) -> Function:
         return self.wrapper(function, (True,) * len(function.parameters))
@@ -225,7 +226,7 @@ class _Opaque(Rewriter):
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         if op.kind is ops.CALL:
             return self.builder.call(self.preparer.opaque(op.attribute, self.keeps_stores), *self.operands(op))
-        if op.kind in ops.DIFF_ACCESSES and not (op.kind is ops.DIFF_STORE and self.keeps_stores):
+        if op.kind in (*ops.DIFF_ACCESSES, ops.DIFF_ELEMENT) and not (op.kind is ops.DIFF_STORE and self.keeps_stores):
             return plain_access(self.builder, op, self.operands(op))
         return super().rewrite(op)
 

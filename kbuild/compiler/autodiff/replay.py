@@ -29,7 +29,9 @@ def replay(
             "reverse mode cannot undo this change to a `static` variable", op.span, "pass it as `inout`"
         )
         builder.op(ops.UNDERIVABLE, attribute=reason)
-    if kind in (ops.DIFF_STORE, ops.ACCUMULATE, ops.PRINT) or (kind is ops.STORE and tensor_of(operands[0])):
+    if kind in (ops.DIFF_STORE, ops.ACCUMULATE, ops.ADD_TO_LAYER, ops.ADD_TO_BIAS, ops.PRINT) or (
+        kind is ops.STORE and tensor_of(operands[0])
+    ):
         return ()
     if kind is ops.RECOMPUTED:
         return (operands[1],)
@@ -52,7 +54,7 @@ def replay(
             for each, mode in zip(operands, modes, strict=True)
         ]
         return builder.call(without_writes(op.attribute), *passed)
-    return plain_access(builder, op, operands) if kind is ops.DIFF_LOAD else None
+    return plain_access(builder, op, operands) if kind in (ops.DIFF_LOAD, ops.DIFF_ELEMENT) else None
 
 
 def unrepeatable_atomic(builder: Builder, op: Op, type: Type) -> Value:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from kbuild.compiler.analysis.effects import Effects
-from kbuild.compiler.autodiff import partials
+from kbuild.compiler.autodiff import partials, tiles
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.adjoints import add_by_scalars, take_shared
 from kbuild.compiler.autodiff.derivation import only_active, with_inactive
@@ -168,6 +168,9 @@ class Reverse(Recomputation):
             view, *subscripts = self.operands(op)
             with self.gradient_element(view, subscripts) as element:
                 self._give(op, element, adjoint)
+        elif kind in tiles.DERIVED:
+            for operand, term in tiles.adjoints_of(self, op, adjoint, self.complete):
+                adjoints.add(operand, term)
         elif kind is ops.EXTRACT:
             adjoints.add_at(adjoints.member(*op.operands), adjoint)
         elif kind is ops.MAKE:

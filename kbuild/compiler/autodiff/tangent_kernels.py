@@ -18,6 +18,7 @@ from kbuild.compiler.autodiff.forward import Forward
 from kbuild.compiler.ir import calculus, ops, types
 from kbuild.compiler.ir.nodes import Calculus, Function, Op, Value
 from kbuild.compiler.ir.positions import Positions, positions_of
+from kbuild.compiler.ir.tiles import corner_of
 from kbuild.compiler.ir.types import Derivative, Role, Type, has_role
 from kbuild.compiler.options import tangent_name
 from kbuild.diagnostics import error
@@ -66,6 +67,10 @@ class TangentKernel(Forward):
     def read_tangent(self, load: Op) -> Value:
         tangent = self.builder.value(ops.DIFF_LOAD, self._twin(load), *self.operands(load)[1:], attribute=False)
         return calculus.widened(self.builder, tangent)
+
+    def read_tangents(self, read: Op, at_corner: Callable[[Value], Value]) -> Value:
+        corner = corner_of(read)
+        return at_corner(self.builder.value(corner.kind, self._twin(corner), *self.operands(corner)[1:]))
 
     def write_tangent(self, op: Op, tangent: Value) -> None:
         _, value, *subscripts = self.operands(op)

@@ -18,7 +18,7 @@ from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Region, Value, pointee, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import INT, INT64, UINT, UINT64, Pointer
-from kbuild.compiler.passes.device_ops import CHECK_INDEX, Reported
+from kbuild.compiler.passes.device_ops import CHECK_INDEX, NEEDS_WARP, Reported
 
 _MAX_REMEMBERED = 256
 
@@ -45,6 +45,9 @@ class _Checker(Rewriter):
         new = super().rewrite_region(old)
         self._checked = outer
         return new
+
+    def rewrite(self, op: Op) -> tuple[Value, ...]:
+        return () if op.kind is NEEDS_WARP else super().rewrite(op)
 
     def made(self, value: Value) -> Value:
         """What stands here for one of a subscript's values."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from kbuild.compiler.bounds.names import LANES
 from kbuild.compiler.bounds.subscripts import Subscript, Subscripts
 from kbuild.compiler.indices.digits import digit_of
 from kbuild.compiler.indices.facts import Facts
@@ -51,7 +52,8 @@ def prove(facts: Facts, tolerant: bool) -> Proof:
                 prover.trusted += [size.at_most(MAX_INDEX), ONE.at_most(size) if tolerant else TRUE]
             why = "it comes from data" if from_data else "the guards and loops are not seen to limit it"
             message = f"a subscript of `{subscript.site.subject}` is checked in the kernel: {why}"
-            remarks.setdefault(f"{subscript.site.span} {message}", Note(message, subscript.site.span))
+            if subscript.site.dimension != LANES:
+                remarks.setdefault(f"{subscript.site.span} {message}", Note(message, subscript.site.span))
     condition = all_of([*conditions, *(each.where_reached(each.trusted) for each in provers.values())])
     all_in_range = all_of(each.where_reached(each.doubted) for each in provers.values())
     return Proof(condition, unproved, free_of_data, all_in_range, list(remarks.values()))

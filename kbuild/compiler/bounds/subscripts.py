@@ -10,7 +10,7 @@ from functools import cached_property, reduce
 
 from kbuild.compiler.analysis.paths import tensor_path
 from kbuild.compiler.analysis.pointers import tensor_of
-from kbuild.compiler.bounds.names import BYTES, SCALARS, FaultSite, indexed_type, site_of
+from kbuild.compiler.bounds.names import BYTES, LANES, SCALARS, FaultSite, indexed_type, site_of
 from kbuild.compiler.indices.accesses import MEMORY_OPS, locate
 from kbuild.compiler.indices.affine import Affine
 from kbuild.compiler.indices.facts import Facts
@@ -26,6 +26,7 @@ from kbuild.compiler.ir.types import (
     MAX_RANK,
     UINT,
     UINT64,
+    WARP,
     Pointer,
     Role,
     Sequence,
@@ -33,6 +34,7 @@ from kbuild.compiler.ir.types import (
     Tensor,
     Vector,
 )
+from kbuild.compiler.passes.device_ops import NEEDS_WARP
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,10 @@ class Subscripts:
             yield from self._of_member(op, op)
         elif op.kind in MEMORY_OPS:
             yield from self._of_pointer(op.operands[0], op)
-        elif op.kind is ops.CALL or op.kind is ops.TEXT:  # it will use an element, but may do anything with an offset
+        elif op.kind is NEEDS_WARP:
+            yield Subscript(constant(INT, WARP - 1), op.operands[0], FaultSite("CoopMat", LANES, op.span))
+        elif op.kind in (ops.CALL, ops.TEXT, *ops.TILE_ACCESSES):
+            # It will use an element, but may do anything with an offset.
             pointers = [each for each in op.operands if isinstance(each.type, Pointer) and locate(each).stays_inside]
             yield from (found for each in pointers for found in self._of_subscripts(each, op))
 

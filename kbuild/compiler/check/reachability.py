@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.check.context import Program
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Effect, Function, FunctionKind, Module, Op
@@ -17,7 +18,9 @@ _HOST_ONLY = {
 }
 _DEVICE_ONLY = {
     **dict.fromkeys(ops.LAUNCH, "asking about the launch"),
-    **dict.fromkeys([ops.TENSOR_ELEMENT, ops.TENSOR_DATA, *ops.DIFF_ACCESSES], "reaching a tensor's elements"),
+    **dict.fromkeys(
+        [ops.TENSOR_ELEMENT, ops.TENSOR_DATA, ops.DIFF_ELEMENT, *ops.DIFF_ACCESSES], "reaching a tensor's elements"
+    ),
     **dict.fromkeys([ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.FENCE, ops.SHARED], "sharing memory between threads"),
 }
 _PLACES = {
@@ -84,6 +87,10 @@ def _reject_recursion(program: Program) -> None:
 def _misplaced(op: Op, kind: FunctionKind) -> str | None:
     if kind is not FunctionKind.KERNEL and Effect.COOPERATES in op.kind.effects:
         return "cooperating with other threads"
+    if op.kind is ops.MAP and OpSearch(lambda inner: inner.kind.cooperates)(op):
+        return "a wave or block operation on a whole `CoopVec` or `CoopMat`"
+    if kind is not FunctionKind.KERNEL and op.kind in ops.MATRIX_OPS:
+        return "using a `CoopMat`"
     if kind is FunctionKind.HOST:
         return _DEVICE_ONLY.get(op.kind)
     if kind is FunctionKind.HELPER and (op.kind in ops.LAUNCH or op.kind is ops.SHARED):

@@ -101,10 +101,11 @@ class TensorUse:
     name: str
     accesses: list[Access] = field(default_factory=list)  # in the kernel's order
     escapes: bool = False  # it is also reached in ways that `accesses` does not show
+    changes_unseen: bool = False  # one of those may write it
 
     @property
     def written(self) -> bool:
-        return self.escapes or any(access.kind != "read" for access in self.accesses)
+        return self.changes_unseen or any(access.kind != "read" for access in self.accesses)
 
     @property
     def only_added(self) -> bool:
@@ -163,4 +164,5 @@ def tensor_uses(facts: Facts) -> Uses | None:
                 use.accesses.append(access)
             else:
                 use.escapes = True
+                use.changes_unseen |= op.kind not in ops.TILE_READS
     return uses

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.builder import Builder
@@ -41,6 +41,8 @@ def converted(builder: Builder, value: Value, target: Type) -> Value:
         return builder.cast(value, target)
     if value is zero(value.type):
         return zero(target)
+    if isinstance(target, types.Tile):
+        return builder.map(target, partial(builder.cast, type=target.element), value)
     return mapped(builder, value, target, lambda member, type: converted(builder, member, type))
 
 

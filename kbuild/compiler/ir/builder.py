@@ -10,8 +10,9 @@ from typing import Any
 from kbuild.compiler.budget import current_budget
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.control import loop_exits
-from kbuild.compiler.ir.folding import simplify
+from kbuild.compiler.ir.folding import only_member, simplify
 from kbuild.compiler.ir.nodes import (
+    Calculus,
     Constant,
     ConstantAggregate,
     Function,
@@ -21,9 +22,22 @@ from kbuild.compiler.ir.nodes import (
     Value,
     constant,
     is_constant,
+    zero,
 )
 from kbuild.compiler.ir.numbers import Number
-from kbuild.compiler.ir.types import BOOL, DOUBLE, INT, INT64, Matrix, Scalar, Type, Vector
+from kbuild.compiler.ir.types import (
+    BOOL,
+    DOUBLE,
+    INT,
+    INT64,
+    Derivative,
+    Matrix,
+    Scalar,
+    Tile,
+    Type,
+    Vector,
+    has_floats,
+)
 from kbuild.diagnostics import Span
 
 Operand = Value | Number
@@ -169,6 +183,8 @@ class Builder:
 
     def lift(self, on_scalars: Callable[..., Value], *operands: Value) -> Value:
         """Map over vectors or matrices of one shape. An operand with fewer dimensions is used for every member."""
+        if model := next((each.type for each in operands if isinstance(each.type, Tile)), None):
+            return self.map(model, on_scalars, *operands)
         for shape in (Matrix, Vector):
             length = next((operand.type.length for operand in operands if isinstance(operand.type, shape)), None)
             if length is None:
@@ -181,6 +197,32 @@ class Builder:
             assert isinstance(member, Scalar)
             return self.make(types.vector(member, length), results)
         return on_scalars(*operands)
+
+    def map(self, model: Type, on_scalars: Callable[..., Value], *operands: Value) -> Value:
+        """A tile of the model's shape. `on_scalars` builds a function, so it may use only what it is given."""
+        given = [only_member(each) or each for each in operands]
+        parameters = {
+            each: Value(types.scalar_of(each.type) or each.type) for each in given if not isinstance(each, Constant)
+        }
+        outer, self._pure = self._pure, {}
+        try:
+            with self.inside(Region(*parameters.values())) as body:
+                result = on_scalars(*(parameters.get(each, each) for each in given))
+                self.op(ops.RETURN, result)
+        finally:
+            self._pure = outer
+        assert isinstance(result.type, Scalar)
+        type = types.with_scalar(model, result.type)
+        if same := next((each for each in parameters if parameters[each] is result and each.type is type), None):
+            return same
+        if isinstance(result, Constant):
+            return self.make(type, [result] * types.member_count(type))
+        *fates, last = (
+            Derivative.CARRIED if has_floats(each.type) else Derivative.LOST for each in (*parameters, result)
+        )
+        calculus = Calculus(("in",) * len(fates), tuple(fates), last, automatic=True, generated=True)
+        function = Function("each", body, result.type, span=self.span, inline=True, calculus=calculus)
+        return self.value(ops.MAP, zero(type), *parameters, attribute=function)
 
     # Memory.
 

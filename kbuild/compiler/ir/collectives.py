@@ -9,9 +9,7 @@ from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import TRUE, OpKind, Value, constant
 from kbuild.compiler.ir.numbers import integer_range
-from kbuild.compiler.ir.types import UINT, Scalar, Type
-
-WARP = 32
+from kbuild.compiler.ir.types import UINT, WARP, Scalar, Type
 
 
 class Place(NamedTuple):

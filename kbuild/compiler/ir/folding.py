@@ -30,6 +30,17 @@ def simplify(kind: OpKind, operands: tuple[Value, ...], result: Type) -> Value |
     return None
 
 
+def only_member(value: Value) -> Value | None:
+    """The scalar that a tile is known to have everywhere."""
+    if not isinstance(value.type, types.Tile):
+        return None
+    if isinstance(value, Zero):
+        return zero(value.type.element)
+    made = value.op.operands if value.op and value.op.kind is ops.MAKE else ()
+    members = value.members if isinstance(value, ConstantAggregate) else made
+    return members[0] if len(set(members)) == 1 else None
+
+
 def _with_constants(kind: OpKind, operands: tuple[Value, ...], result: Type) -> Value | None:
     known = [operand.number for operand in operands if type(operand) is Constant]
     if not known or not isinstance(result, Scalar):

@@ -181,6 +181,36 @@ UNDERIVABLE = OpKind("underivable", rules.fixed([]), WRITES)
 
 STATIC = OpKind("static", rules.shared)  # the address of the attribute, a StaticVariable
 
+# Tiles. (zeros of the result's type, tiles and scalars...): the attribute, a pure Function, applied element by element.
+MAP = OpKind("map", rules.mapping)
+# The others have a `TileOp` as their attribute. A corner is the address of an element, made right there by
+# `tensor_element` or by this op, which is the same in a DiffTensorView, and so passes derivatives.
+DIFF_ELEMENT = OpKind("diff_element", rules.diff_element)
+# A thread's own vectors. The corner is the last element of a vector, or of a matrix W, in the tensor's last dimensions.
+LAYER = OpKind("layer", rules.on_tiles, READS)  # (corner, x): W x, for which W may be rounded to x's type
+BIAS = OpKind("bias", rules.on_tiles, READS)  # (corner): that vector
+ADD_TO_LAYER = OpKind("add_to_layer", rules.on_tiles, READS | WRITES)  # (corner, a, b): atomically, a[m] * b[k]
+ADD_TO_BIAS = OpKind("add_to_bias", rules.on_tiles, READS | WRITES)  # (corner, a)
+LAYER_OPS = (LAYER, BIAS, ADD_TO_LAYER, ADD_TO_BIAS)
+# A warp's matrices, which need all of its lanes. In a tensor, the operands are (a matrix's first element, lane, row,
+# column), and what lies outside it is zero. In an array, they are (the tile's first element, lane, stride, its last).
+READ_TILE = OpKind("read_tile", rules.on_tiles, READS)
+WRITE_TILE = OpKind("write_tile", rules.on_tiles, WRITES)  # (the same..., tile)
+MULTIPLY = OpKind("multiply", rules.on_tiles, READS)  # (lane, a, b, c): a b + c
+FLIP = OpKind("flip", rules.on_tiles, READS)  # (lane, tile): transposes it as it is stored
+MATRIX_OPS = (READ_TILE, WRITE_TILE, MULTIPLY, FLIP)
+TILE_READS, TILE_WRITES = (LAYER, BIAS, READ_TILE), (ADD_TO_LAYER, ADD_TO_BIAS, WRITE_TILE)
+TILE_ACCESSES = (*TILE_READS, *TILE_WRITES)
+
+
+class TileOp(NamedTuple):
+    result: Type
+    is_transposed: bool = False  # the memory holds the transpose of W, or of the tile as that is stored
+
+    def __repr__(self) -> str:
+        return "transposed" if self.is_transposed else "as is"
+
+
 # The launch. The attribute is the axis, 0 to 2.
 THREAD_INDEX = OpKind("thread_index", rules.fixed([], UINT))
 BLOCK_INDEX = OpKind("block_index", rules.fixed([], UINT))

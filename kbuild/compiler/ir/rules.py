@@ -153,6 +153,23 @@ def diff_load(operands: Operands, once: bool) -> list[Type]:
     return [types.scalar_of(element) or element]
 
 
+def diff_element(operands: Operands, attribute: None) -> list[Type]:
+    return tensor_element((Value(types.member_type(operands[0].type, 0)), *operands[1:]), None)
+
+
+def mapping(operands: Operands, function: Function) -> list[Type]:
+    model, *given = operands
+    assert isinstance(model.type, types.Tile) and model.type.element is function.result
+    assert all(each.type.length == model.type.length for each in given if isinstance(each.type, types.Tile))
+    assert [types.scalar_of(each.type) for each in given] == [each.type for each in function.parameters]
+    return [model.type]
+
+
+def on_tiles(operands: Operands, attribute: Any) -> list[Type]:
+    assert all(isinstance(each.type, types.Tile | Scalar | Pointer) for each in operands)
+    return _results(attribute.result)
+
+
 def diff_store(operands: Operands, once: bool) -> list[Type]:
     expect(operands[1:2], diff_load((operands[0], *operands[2:]), once))
     return []

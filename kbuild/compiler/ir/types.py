@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 # The same as `kb::max_rank` in the runtime's common/abi.h.
 MAX_RANK = 6
+WARP = 32
 
 MatrixLayout = Literal["column_major", "row_major"]
 MATRIX_LAYOUTS: tuple[MatrixLayout, ...] = ("column_major", "row_major")
@@ -94,6 +95,36 @@ class Vector(Sequence):
         return vector, (self.element, self.length)
 
 
+class Use(Enum):
+    """Which operand of a product a `CoopMat` is."""
+
+    MatrixA = 0
+    MatrixB = 1
+    MatrixAccumulator = 2
+
+
+class Sheet(NamedTuple):
+    """The shape of a matrix that a warp holds."""
+
+    rows: int
+    columns: int
+    use: Use
+
+    @property
+    def stored(self) -> tuple[int, int]:
+        """A second operand is held transposed, so that both have their sums along rows."""
+        return (self.columns, self.rows) if self.use is Use.MatrixB else (self.rows, self.columns)
+
+
+class Tile(Vector):
+    """A thread's `CoopVec`, or its share of a warp's `CoopMat`. Ops take it whole; see tiles.py."""
+
+    sheet: Sheet | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tile, (self.element, self.sheet or self.length)
+
+
 class Matrix(Sequence):
     """A sequence of rows. `layout` is set where the source asks for the one that is not its program's default.
 
@@ -142,6 +173,16 @@ class Native(Type):
 @cache
 def vector(element: Scalar, length: int) -> Vector:
     return Vector(f"{element}{length}", element, length)
+
+
+@cache
+def tile(element: Scalar, shape: int | Sheet) -> Tile:
+    if isinstance(shape, int):
+        return Tile(f"CoopVec<{element}, {shape}>", element, shape)
+    name = f"CoopMat<{element}, Subgroup, {shape.rows}, {shape.columns}, {shape.use.name}>"
+    made = Tile(name, element, shape.rows * shape.columns // WARP)
+    made.sheet = shape
+    return made
 
 
 def matrix(element: Scalar, rows: int, columns: int, layout: MatrixLayout | None = None) -> Matrix:
@@ -255,6 +296,8 @@ def with_scalar(shape: Type, scalar: Scalar) -> Type:
     """A scalar, vector or matrix type like `shape`, made of `scalar`, and with the default layout."""
     if isinstance(shape, Matrix):
         return matrix(scalar, shape.length, shape.element.length)
+    if isinstance(shape, Tile):
+        return tile(scalar, shape.sheet or shape.length)
     return vector(scalar, shape.length) if isinstance(shape, Vector) else scalar
 
 

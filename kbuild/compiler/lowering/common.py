@@ -18,6 +18,7 @@ from kbuild.compiler.passes.counted_loops import FindCountedLoops
 from kbuild.compiler.passes.dead_code import remove_dead_code
 from kbuild.compiler.passes.primal import KeepPrimal
 from kbuild.compiler.passes.promote import Promote
+from kbuild.compiler.passes.tile_loops import in_loops
 
 
 def add_plain_kernels(program: Program) -> None:
@@ -72,7 +73,9 @@ def add_shortcuts(program: Program) -> None:
 
 
 def find_hazards(program: Program) -> None:
-    program.hazards = {kernel: ordering.find_hazards(kernel) for kernel in program.kernels()}
+    program.hazards = {
+        kernel: ordering.find_hazards(*in_loops([kernel], ops.LAYER_OPS)) for kernel in program.kernels()
+    }
 
 
 def find_covers(program: Program) -> None:

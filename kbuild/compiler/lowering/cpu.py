@@ -17,10 +17,12 @@ MAX_GROUPS = 128  # in a block whose threads cooperate: its 1,024 threads, by ei
 
 
 def choose_schedule(program: DeviceProgram) -> None:
-    for kernel in program.kernels.values():
-        if form := kernel.spread or kernel.form:
+    for original, kernel in program.kernels.items():
+        # Loops over tiles take long to compile, and their time is not in what further copies would speed up.
+        if (form := kernel.spread or kernel.form) and not (kernel.had_tiles and original in program.stand_ins):
             with _noting_obstacles(kernel):
-                kernel.cpu_schedule = schedule.choose_schedule(form)
+                chosen = schedule.choose_schedule(form)
+                kernel.cpu_schedule = chosen.with_one_copy() if kernel.had_tiles else chosen
 
 
 def vectorise(program: DeviceProgram) -> None:

@@ -16,6 +16,7 @@ from kbuild.compiler.optimise.cuda import reconverge_loops as reconverging
 from kbuild.compiler.optimise.cuda.bundles import bundled
 from kbuild.compiler.optimise.cuda.choose_rows import row_schedules
 from kbuild.compiler.optimise.cuda.divisions import with_host_divisors, with_multipliers
+from kbuild.compiler.optimise.cuda.matrices import with_matrix_helpers
 from kbuild.compiler.optimise.cuda.thread_replicas import with_thread_replicas
 from kbuild.compiler.optimise.cuda.variants import Variant, apply_schedule
 from kbuild.compiler.passes import lane_masks, unswitch
@@ -47,7 +48,7 @@ def refuse_shared_memory(program: DeviceProgram, original: Function, name: str, 
 
 def choose_row_schedules(program: DeviceProgram) -> None:
     for original, kernel in program.kernels.items():
-        if kernel.form and kernel.form.uses and not kernel.spread:
+        if kernel.form and kernel.form.uses and not (kernel.spread or choose.uses_tiles(kernel.form)):
             kernel.schedules, notes = row_schedules(kernel.form, is_rare=original in program.stand_ins)
             kernel.notes += notes
 
@@ -79,7 +80,7 @@ def choose_schedules(program: DeviceProgram) -> None:
                     each for each in schedules if original not in program.stand_ins and each.sharing and not each.tiling
                 ]
                 schedules = [replace(each, loads_ahead=False) for each in kept]
-            kernel.schedules += schedules
+            kernel.schedules += [each for each in schedules if not (each.has_layers and original in program.stand_ins)]
 
 
 def make_variants(program: DeviceProgram) -> None:
@@ -87,6 +88,12 @@ def make_variants(program: DeviceProgram) -> None:
         kernel.variants = list(map(apply_schedule, kernel.schedules))
         kernel.notes += dict.fromkeys(remark for variant in kernel.variants for remark in variant.remarks)
         kernel.form = kernel.spread = None
+
+
+def lower_matrices(program: DeviceProgram) -> None:
+    for kernel in program.kernels.values():
+        kernel.function = with_matrix_helpers(kernel.function)
+        kernel.variants = [each._replace(kernel=with_matrix_helpers(each.kernel)) for each in kernel.variants]
 
 
 def unswitch_optionals(program: DeviceProgram) -> None:
@@ -161,6 +168,8 @@ def place_shared_memory(program: DeviceProgram) -> None:
 
 def _fitted(variant: Variant, room: int, shared: SharedVariables) -> Variant | None:
     """None if some GPU could run the kernel, which has `room` bytes of dynamic shared memory, but not the variant."""
+    if variant.room.needed or variant.room.for_each_warp:  # the host sees whether that fits
+        return None if room or variant.shared_bytes else variant
     variables = shared.of(variant.kernel)
     if shared_memory.static_bytes(variables) + variant.shared_bytes <= shared_memory.MAX_STATIC_BYTES:
         return variant

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from kbuild.compiler.analysis.local_memory import LocalMemory
@@ -10,7 +10,7 @@ from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.shared_variables import SharedVariables
 from kbuild.compiler.bounds.shared_races import WatchRaces, may_access_shared_memory
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Constant, Function, Module, Value
+from kbuild.compiler.ir.nodes import Constant, Function, Module, OpKind, Value
 from kbuild.compiler.ir.positions import positions_of
 from kbuild.compiler.ir.rewriter import callees
 from kbuild.compiler.ir.types import Pointer
@@ -21,11 +21,13 @@ from kbuild.compiler.optimise.form import Form, form_of
 from kbuild.compiler.optimise.narrowing import ShortenSubscripts, has_long_subscript
 from kbuild.compiler.optimise.strided_loops import spread_loops
 from kbuild.compiler.options import Backend
-from kbuild.compiler.passes import collectives, targets
+from kbuild.compiler.passes import collectives, targets, tile_loops
 from kbuild.compiler.passes.batching import batched, batched_term
 from kbuild.compiler.passes.fission import cooperates
 from kbuild.compiler.passes.inline import Inliner
 from kbuild.compiler.passes.lane_masks import is_wave_op
+from kbuild.compiler.passes.tidy import tidy
+from kbuild.compiler.passes.whole_warps import with_whole_warps
 from kbuild.diagnostics import Note
 
 
@@ -66,6 +68,32 @@ def specialise_text(program: DeviceProgram) -> None:
     program.rewrite(specialised)
 
 
+def check_warps(program: DeviceProgram) -> None:
+    has_matrices = OpSearch(lambda op: op.kind in ops.MATRIX_OPS)
+    inliner = Inliner(lambda callee, arguments: has_matrices(callee))
+    for kernel in program.kernels.values():
+        if has_matrices(kernel.function):
+            flat = tidy(inliner.inline(kernel.function))
+            kernel.function = with_whole_warps(flat, program.is_called) if program.options.checks_bounds else flat
+
+
+def loop_over_tiles(program: DeviceProgram) -> None:
+    """Only for the CPU. CUDA keeps its tiles for the tensor cores."""
+    if program.target == "cpu":
+        _in_loops(list(program.kernels.values()), tile_loops.EVERY_KIND)
+
+
+def loop_over_layers(program: DeviceProgram) -> None:
+    """In the kernel as it was written, each thread works out its own products."""
+    has_layers = OpSearch(lambda op: op.kind in ops.LAYER_OPS)
+    _in_loops([each for each in program.kernels.values() if has_layers(each.function)], (ops.MAP, *ops.LAYER_OPS))
+
+
+def _in_loops(kernels: list[Kernel], kinds: Collection[OpKind]) -> None:
+    for kernel, function in zip(kernels, tile_loops.in_loops([each.function for each in kernels], kinds), strict=True):
+        kernel.function, kernel.had_tiles = function, function is not kernel.function
+
+
 def lower_collectives(program: DeviceProgram) -> None:
     for kernel in program.kernels.values():
         kernel.function = collectives.lower_collectives(kernel.function, program.is_called)
@@ -94,11 +122,13 @@ def limit_local_memory(program: DeviceProgram) -> None:
 def canonicalise(program: DeviceProgram) -> None:
     """The kernels that get no canonical form stay as they were written."""
     options, on_cuda = program.options, program.target == "cuda"
+    has_layers = OpSearch(lambda op: op.kind in ops.LAYER_OPS)
     affordable = budget.within_budget(kernel.function for kernel in program.kernels.values())
     for kernel in program.kernels.values():
         function = kernel.function
-        # Few use a `.fwd` on CUDA, and every build would pay for its variants.
-        is_optimised = options.optimises and not (on_cuda and function.name.endswith(".fwd"))
+        # Few use a `.fwd` on CUDA, and every build would pay for its variants. Layers are too slow without.
+        is_rare = on_cuda and function.name.endswith(".fwd") and not has_layers(function)
+        is_optimised = options.optimises and not is_rare
         why = f"its file's kernels have more than {budget.MAX_OPS_A_FILE:,} operations, so split the file"
         if function in affordable and (is_optimised or options.checks_bounds):
             kernel.canonical = canonical(function, keep_returns=not (on_cuda and is_optimised))

@@ -57,6 +57,7 @@ class Kernel:
 
     function: Function
     parameter_count: int  # that the user's kernel has, before passes add their own
+    had_tiles: bool = False  # which are now loops
     canonical: Facts | None = None
     form: Form | None = None  # what the optimiser starts from, if it is to run
     spread: Form | None = None  # the same, with the iterations of strided loops as threads

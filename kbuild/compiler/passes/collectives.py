@@ -13,7 +13,6 @@ from functools import cache
 from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.collectives import (
-    WARP,
     highest_lane,
     identity,
     own_lane,
@@ -21,9 +20,9 @@ from kbuild.compiler.ir.collectives import (
     present_lanes,
     scan_lanes,
 )
-from kbuild.compiler.ir.nodes import Function, Op, Region, SharedVariable, Value, constant, zero
+from kbuild.compiler.ir.nodes import Constant, Function, Op, Region, SharedVariable, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import UINT, Type
+from kbuild.compiler.ir.types import UINT, WARP, Type
 from kbuild.compiler.passes.exits import remove_returns
 from kbuild.compiler.passes.inline import Inliner
 from kbuild.compiler.passes.predicate import any_thread, converge
@@ -93,7 +92,10 @@ class _Lowering(Rewriter):
 
     def _send(self, mask: Value, value: Value, target: Value) -> Value:
         builder = self.builder
-        lane, present = own_lane(builder), present_lanes(builder, mask)
+        lane, swap = own_lane(builder), target.op
+        if swap and swap.kind is ops.XOR and swap.operands[0] is lane and isinstance(swap.operands[1], Constant):
+            return builder.value(ops.WAVE_READ, mask, value, target)  # each lane names the one that names it
+        present = present_lanes(builder, mask)
 
         def has_bit(bits: Value, index: Value | int) -> Value:
             return builder.ne(

@@ -23,5 +23,7 @@ class Reported(NamedTuple):
 THREAD_RANK = OpKind("thread_rank", rules.fixed([], UINT))
 # (index, size), of one width: reports an index that is out of range.
 CHECK_INDEX = OpKind("check_index", rules.scalars, Effect.WRITES)
+# (int64 number of the warp's lanes that are here): a check that all are, until it becomes a `check_index`.
+NEEDS_WARP = OpKind("needs_warp", rules.scalars, Effect.WRITES)
 # (pointer): reports a race if it is into groupshared memory. The attribute is the site and the kind of access.
 CHECK_RACE = OpKind("check_race", rules.terminator, Effect.WRITES)

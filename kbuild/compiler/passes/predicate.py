@@ -164,6 +164,8 @@ class _Predicate(Rewriter):
                 self.partial.update(op.results)
 
     def _with_everyone(self, op: Op, active: Value) -> tuple[Value, ...]:
+        if op.operands and op.kind not in ops.BLOCK_COLLECTIVES:  # its first operand is for this
+            return self.builder.op(op.kind, active, *self.operands(op)[1:], attribute=op.attribute)
         given = [self.builder.select(active, each, identity(op.attribute, each.type)) for each in self.operands(op)]
         return self.builder.op(op.kind, *given, attribute=op.attribute)
 

@@ -36,6 +36,8 @@ def is_present(builder: Builder, gradient: Value) -> Value:
 
 def plain_access(builder: Builder, op: Op, operands: Sequence[Value]) -> tuple[Value, ...]:
     """An access to a `DiffTensorView` as a plain one."""
+    if op.kind is ops.DIFF_ELEMENT:
+        return (scalar_at(builder, builder.extract(operands[0], 0), operands[1:]),)
     stored = operands[1:2] if op.kind in ops.DIFF_WRITES else ()
     element = scalar_at(builder, builder.extract(operands[0], 0), operands[1 + len(stored) :])
     if op.kind is ops.DIFF_ADD:
@@ -82,7 +84,7 @@ class KeepPrimal(Rewriter):
             if term is not zero(term.type):
                 builder.op(ops.ATOMIC, address, term, attribute=ops.ADD)
             return ()
-        if kind in ops.DIFF_ACCESSES:
+        if kind in ops.DIFF_ACCESSES or kind is ops.DIFF_ELEMENT:
             return plain_access(builder, op, self.operands(op))
         return super().rewrite(op)
 

@@ -12,14 +12,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.aggregates import MAX_PARTS, part_count
+from kbuild.compiler.ir.aggregates import MAX_PARTS
 from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Region, Value, is_aggregate, pointee, zero
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import Struct, Type, Vector
+from kbuild.compiler.ir.types import Struct, Tile, Type, Vector
 
 Path = tuple[int, ...]
 
@@ -32,12 +33,29 @@ class _Variable:
     escapes: bool = False
     indexed_at_run_time: bool = False
     whole: bool = True  # only ever stored all at once, and not under any branch or loop
+    splits_tiles: bool = False  # an element of one is stored
 
     @property
     def promoted(self) -> bool:
         return not self.escapes and (
-            self.whole or (not self.indexed_at_run_time and part_count(self.type) <= MAX_PARTS)
+            self.whole or (not self.indexed_at_run_time and _slot_count(self.type, self.splits_tiles) <= MAX_PARTS)
         )
+
+    def is_one_slot(self, type: Type) -> bool:
+        return self.whole or not is_aggregate(type) or (isinstance(type, Tile) and not self.splits_tiles)
+
+
+@cache
+def _slot_count(type: Type, splits_tiles: bool) -> int:
+    if isinstance(type, types.Sequence) and (splits_tiles or not isinstance(type, Tile)):
+        return type.length * _slot_count(type.element, splits_tiles)
+    return sum(_slot_count(field.type, splits_tiles) for field in type.fields) if isinstance(type, Struct) else 1
+
+
+def _is_in_tile(address: Value) -> bool:
+    return (
+        address.op is not None and address.op.kind is ops.MEMBER and isinstance(pointee(address.op.operands[0]), Tile)
+    )
 
 
 class _Slot(NamedTuple):
@@ -62,7 +80,7 @@ class _Slot(NamedTuple):
 
 
 def _slots(variable: _Variable, path: Path, type: Type) -> Iterator[_Slot]:
-    if variable.whole or not is_aggregate(type):
+    if variable.is_one_slot(type):
         yield _Slot(variable, path, type)
         return
     for index, member in enumerate(types.member_types(type)):
@@ -96,6 +114,7 @@ class Promote(Rewriter):
                     variable.indexed_at_run_time |= not in_range
                 elif op.kind is ops.STORE and position == 0:
                     variable.whole &= not indices and region is variable.region
+                    variable.splits_tiles |= _is_in_tile(operand)
                     variable.escapes |= pinned and region is not variable.region
                 elif op.kind is not ops.LOAD:
                     variable.escapes = True
@@ -138,7 +157,7 @@ class Promote(Rewriter):
             return (self._load(op.operands[0]),)
         if kind is ops.STORE and op.operands[0] in self.addresses:
             slots = list(self._slots_at(op.operands[0]))
-            self._set(slots, self._parts(self.get(op.operands[1]), slots[0].variable.whole) if slots else [])
+            self._set(slots, self._parts(self.get(op.operands[1]), slots[0].variable) if slots else [])
             return ()
         if kind is ops.IF:
             return self._branch(op)
@@ -148,10 +167,10 @@ class Promote(Rewriter):
             return self.builder.op(kind, *self.operands(op), *self._now(self.carried))
         return super().rewrite(op)
 
-    def _parts(self, value: Value, whole: bool) -> list[Value]:
-        if whole or not is_aggregate(value.type):
+    def _parts(self, value: Value, variable: _Variable) -> list[Value]:
+        if variable.is_one_slot(value.type):
             return [value]
-        return [part for member in self.builder.members(value) for part in self._parts(member, False)]
+        return [part for member in self.builder.members(value) for part in self._parts(member, variable)]
 
     def _load(self, address: Value) -> Value:
         variable, indices = self.addresses[address]
@@ -160,12 +179,14 @@ class Promote(Rewriter):
             for index in indices:
                 value = self.builder.extract(value, self.get(index))
             return value
-        return self._assemble(pointee(address), iter(self._now(list(self._slots_at(address)))))
+        if address.op and _is_in_tile(address) and not variable.splits_tiles:
+            return self.builder.extract(self._load(address.op.operands[0]), indices[-1])
+        return self._assemble(variable, pointee(address), iter(self._now(list(self._slots_at(address)))))
 
-    def _assemble(self, type: Type, parts: Iterator[Value]) -> Value:
-        if not is_aggregate(type):
+    def _assemble(self, variable: _Variable, type: Type, parts: Iterator[Value]) -> Value:
+        if variable.is_one_slot(type):
             return next(parts)
-        return self.builder.make(type, [self._assemble(member, parts) for member in types.member_types(type)])
+        return self.builder.make(type, [self._assemble(variable, each, parts) for each in types.member_types(type)])
 
     def _branch(self, op: Op) -> tuple[Value, ...]:
         builder, slots = self.builder, self.written[op]

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 _UNITS = {-1: "scalars", -2: "bytes"}  # in place of a dimension
+_LANES = -3
 
 
 class Site(NamedTuple):
@@ -23,6 +24,8 @@ class Site(NamedTuple):
     @property
     def fact(self) -> str:
         """The words between an index and the size that it is not below."""
+        if self.dimension == _LANES:
+            return f" is out of bounds for the lanes here, and a `{self.subject}` needs all 32 of its warp's, not "
         if self.dimension in _UNITS:
             unit = _UNITS[self.dimension]
             return f" is out of bounds for a pointer into `{self.subject}`, whose offset in {unit} must be below "

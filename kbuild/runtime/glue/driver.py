@@ -100,8 +100,8 @@ def _attribute(attribute: int, handle: ctypes.c_void_p, device: int) -> int:
     return int(_cuda_result(ctypes.c_int, "cuKernelGetAttribute", attribute, handle, device).value)
 
 
-def _allow_all_shared_memory(kernel: str, handle: ctypes.c_void_p, device: int, dynamic_bytes: int) -> None:
-    """Lets a kernel use all of the device's shared memory, rather than the default 48 kB. Raises if it needs more."""
+def _allow_all_shared_memory(kernel: str, handle: ctypes.c_void_p, device: int, dynamic_bytes: int) -> int:
+    """Lets a kernel use all of the device's shared memory, and gives the dynamic part. Raises if it needs more."""
     most = _cuda_result(ctypes.c_int, "cuDeviceGetAttribute", _MAX_SHARED_BYTES_ON_REQUEST, device).value
     static_bytes = _attribute(_STATIC_SHARED_BYTES, handle, device)
     if (needed := static_bytes + dynamic_bytes) > most:
@@ -110,10 +110,18 @@ def _allow_all_shared_memory(kernel: str, handle: ctypes.c_void_p, device: int, 
             f"and {torch.cuda.get_device_name(device)} allows {most:,}"
         )
     _cuda("cuKernelSetAttribute", _MAX_DYNAMIC_SHARED_BYTES, most - static_bytes, handle, device)
+    return int(most - static_bytes)
 
 
 def load_kernel(
-    kernel: str, fatbin: int, symbol: str, device: int, shared_bytes: int, may_want_more: int, checks: int
+    kernel: str,
+    fatbin: int,
+    symbol: str,
+    device: int,
+    shared_bytes: int,
+    wanted_bytes: int,
+    may_want_more: int,
+    checks: int,
 ) -> tuple[int, ...]:
     """The driver's functions that a launch needs, the device's primary context, and the kernel's handles and limits."""
     try:
@@ -121,8 +129,8 @@ def load_kernel(
         with _loading, _inside(context):
             handle = _cuda_result(ctypes.c_void_p, "cuLibraryGetKernel", _library(fatbin), symbol.encode())
             function = _cuda_result(ctypes.c_void_p, "cuKernelGetFunction", handle)
-            if may_want_more:
-                _allow_all_shared_memory(kernel, handle, device, shared_bytes)
+            room = _allow_all_shared_memory(kernel, handle, device, shared_bytes) if may_want_more else 0
+            shared_bytes += min(wanted_bytes, room)
             site_texts = _site_texts(checks) if checks else 0
             most = _attribute(_MAX_THREADS_PER_BLOCK, handle, device)
             occupancy = "cuOccupancyMaxActiveBlocksPerMultiprocessor", function, 128, ctypes.c_size_t(shared_bytes)
@@ -133,7 +141,7 @@ def load_kernel(
     needed += ["cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"]
     resident = 128 * blocks * torch.cuda.get_device_properties(device).multi_processor_count
     addresses = (address_of(getattr(_driver(), name, None)) for name in needed)
-    return *addresses, context.value, function.value, handle.value, site_texts, resident, most
+    return *addresses, context.value, function.value, handle.value, site_texts, resident, most, room
 
 
 def set_constant(fatbin: int, symbol: str, device: int, stream: int, source: int, count: int) -> None:

@@ -98,16 +98,17 @@ LoadedKernel load(const Kernel& kernel, const Variant* variant, int device) {
     loaded_kernels.unlock();
     if (loaded.function && loaded.device == device) return loaded;
     loaded = {device};
-    bool may_want_more = kernel.shared_bytes || (kernel.bare && kernel.bare->shared_offset >= 0);
-    PyObject* found = ask(glue.driver, "load_kernel", "(sKsiiiK)", kernel.signature.parameters->name, kernel.fatbin,
+    Room room = variant ? variant->room : Room{};
+    bool may_want_more = room.needed || room.for_each_warp || kernel.shared_bytes || (kernel.bare && kernel.bare->shared_offset >= 0);
+    PyObject* found = ask(glue.driver, "load_kernel", "(sKsiiiiK)", kernel.signature.parameters->name, kernel.fatbin,
                           variant ? variant->symbol : kernel.cuda_symbol, device,
-                          variant ? variant->shared_bytes : kernel.shared_bytes, may_want_more,
+                          variant ? variant->shared_bytes : kernel.shared_bytes, room.needed + room.spare, may_want_more,
                           kernel.waits ? nullptr : kernel.checks);
     auto functions = decltype(driver){};
-    if (found && PyArg_ParseTuple(found, "KKKKKKKKKKii", &functions.launch_kernel, &functions.launch_cooperatively,
+    if (found && PyArg_ParseTuple(found, "KKKKKKKKKKiii", &functions.launch_kernel, &functions.launch_cooperatively,
                                   &functions.get_context, &functions.get_device, &functions.push_context, &functions.pop_context,
                                   &loaded.context, &loaded.function, &loaded.handle, &loaded.site_texts,
-                                  &loaded.resident_threads, &loaded.most_threads)) {
+                                  &loaded.resident_threads, &loaded.most_threads, &loaded.most_shared_bytes)) {
         loaded_kernels.lock();
         if (!driver.launch_kernel) driver = functions;  // once, since launches read it with no lock
         cached = loaded;
@@ -247,7 +248,10 @@ bool enqueue(Call& call, const Kernel& kernel, Dim3 grid, Dim3 block, const void
     if (!send(call.bundle)) return false;
     LoadedKernel loaded = load(kernel, choice.variant, device);
     uint threads = choice.block.x * choice.block.y * choice.block.z;
-    if (choice.variant && loaded.function && int(threads) > loaded.most_threads) {  // it needs more registers
+    Room room = choice.variant ? choice.variant->room : Room{};
+    room.needed += threads / 32 * room.for_each_warp;
+    bool is_too_large = int(threads) > loaded.most_threads || room.needed > loaded.most_shared_bytes;
+    if (choice.variant && loaded.function && is_too_large) {
         choice = {nullptr, grid, block, {}};
         loaded = load(kernel, nullptr, device);
     }
@@ -283,7 +287,8 @@ bool enqueue(Call& call, const Kernel& kernel, Dim3 grid, Dim3 block, const void
     further[2] = &block;
     further[3] = &meetings;
     further[4] = reciprocals;
-    if (!submit(kernel, loaded, choice.grid, choice.block, variant->shared_bytes, parameters, meetings)) return false;
+    int shared_bytes = variant->shared_bytes + min(room.needed + room.spare, loaded.most_shared_bytes);
+    if (!submit(kernel, loaded, choice.grid, choice.block, shared_bytes, parameters, meetings)) return false;
     for (int index = 0; index < planned; index++)
         if (replicas[index].count > 1 && !fold(kernel, *variant, device, replicas[index])) return false;
     return true;

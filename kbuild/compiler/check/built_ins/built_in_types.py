@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 from kbuild.compiler.check.built_ins.matrix_layout import target_of
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.entities import Entity, GenericArgument, Interface, Template, Unsized, spell_generic
-from kbuild.compiler.ir import types
+from kbuild.compiler.ir import tiles, types
 from kbuild.compiler.ir.calculus import derivative_type
 from kbuild.compiler.ir.nodes import Constant, constant
 from kbuild.compiler.ir.types import (
@@ -24,6 +24,7 @@ from kbuild.compiler.ir.types import (
     Scalar,
     Struct,
     Tensor,
+    Tile,
     Type,
     Vector,
 )
@@ -32,6 +33,8 @@ from kbuild.diagnostics import Span, error
 MAX_VALUE_BYTES = 16 << 20
 MAX_LENGTH = 64  # of a vector, and of each side of a matrix
 MAX_ARRAY_DIMENSIONS = 64  # nvcc's templates nest only so deep
+MAX_TILE_SIDE = 256  # also the length of a `CoopVec`
+MAX_TILE_ELEMENTS = 16384
 MAX_TYPE_NAME = 2000  # stops generics that grow without end
 
 _SCALARS = {scalar.name: scalar for scalar in types.SCALARS}
@@ -39,6 +42,8 @@ _SCALARS |= {"int32_t": INT, "uint32_t": types.UINT, "intptr_t": types.INT64, "u
 _SCALARS |= {"float16_t": types.HALF, "float32_t": types.FLOAT, "float64_t": types.DOUBLE, "bfloat16": types.BFLOAT16}
 _SCALARS |= {"size_t": types.UINT64, "usize_t": types.UINT64, "ssize_t": types.INT64}
 _NUMERIC = re.compile(f"({'|'.join(_SCALARS)})(?:([1-4])(?:x([1-4]))?)?")
+
+_SUBGROUP = 3  # in `MemoryScope`
 
 Arguments = tuple[GenericArgument, ...]
 
@@ -107,6 +112,38 @@ def _matrix(cx: Context, arguments: Arguments, span: Span) -> Type:
     return types.matrix(scalar, rows, columns)
 
 
+def _cooperative_vector(cx: Context, arguments: Arguments, span: Span) -> Type:
+    match arguments:
+        case (Scalar() as scalar, Constant(number=length)) if 1 <= length <= MAX_TILE_SIDE:
+            return types.tile(scalar, int(length))
+    help = f"it takes a scalar type, and a length from 1 to {MAX_TILE_SIDE}"
+    raise error(f"`{spell_generic('CoopVec', arguments)}` is not a type", span, help)
+
+
+def matrix_tile(scalar: GenericArgument, sheet: types.Sheet, span: Span) -> Tile:
+    sides = range(tiles.BLOCK, MAX_TILE_SIDE + 1, tiles.BLOCK)
+    if not isinstance(scalar, Scalar):
+        raise error(f"a `CoopMat` holds scalars, not `{scalar}`", span)
+    if sheet.rows not in sides or sheet.columns not in sides or sheet.rows * sheet.columns > MAX_TILE_ELEMENTS:
+        help = f"its sides are multiples of {sides.step} up to {sides[-1]}, with {MAX_TILE_ELEMENTS:,} elements at most"
+        raise error(f"a `CoopMat` cannot be {sheet.rows} x {sheet.columns}", span, help)
+    return types.tile(scalar, sheet)
+
+
+def _cooperative_matrix(cx: Context, arguments: Arguments, span: Span) -> Type:
+    scope, rows, columns, use = (int(each.number) for each in arguments if isinstance(each, Constant))
+    if scope != _SUBGROUP or use not in range(len(types.Use)):
+        raise error("a `CoopMat` belongs to a warp", span, "its scope must be `MemoryScope.Subgroup`")
+    return matrix_tile(arguments[0], types.Sheet(rows, columns, types.Use(use)), span)
+
+
+def _tile_arguments(is_matrix: bool, type: Type) -> Arguments | None:
+    if not isinstance(type, Tile) or bool(type.sheet) != is_matrix:
+        return None
+    numbers = [_SUBGROUP, *type.sheet[:2], type.sheet.use.value] if type.sheet else [type.length]
+    return type.element, *(constant(INT, each) for each in numbers)
+
+
 def _array(cx: Context, arguments: Arguments, span: Span) -> Type:
     if len(arguments) != 2 or not isinstance(arguments[1], Constant):
         raise error("`Array` takes an element type and a length", span)
@@ -125,7 +162,7 @@ def pointer_to(pointee: GenericArgument, span: Span) -> Pointer:
 
 
 def _tensor(cx: Context, arguments: Arguments, span: Span) -> Type:
-    if len(arguments) != 1 or not isinstance(arguments[0], Scalar | Vector):
+    if len(arguments) != 1 or not isinstance(arguments[0], Scalar | Vector) or isinstance(arguments[0], Tile):
         raise error("a tensor takes one element type, a scalar or a vector", span, "for example, `TensorView<float>`")
     return types.tensor(arguments[0])
 
@@ -151,7 +188,7 @@ def _derivative(cx: Context, arguments: Arguments, span: Span) -> Type:
 
 
 def _template(name: str, apply: Callable[[Context, Arguments, Span], Type], kind: type[Type]) -> Template:
-    return Template(name, apply, lambda type: _arguments_of(type) if isinstance(type, kind) else None)
+    return Template(name, apply, lambda given: _arguments_of(given) if type(given) is kind else None)
 
 
 def _arguments_of(type: Type) -> Arguments:
@@ -174,7 +211,10 @@ _TEMPLATES = [
     _template("ImmutablePtr", _pointer, Pointer),
     _template("TensorView", _tensor, Tensor),
     _template("Tuple", _tuple, Tuple),
+    Template("CoopVec", _cooperative_vector, partial(_tile_arguments, False)),
 ]
+# `linalg.CoopMat` is an alias of this, and checks its arguments' types.
+COOPERATIVE_MATRIX = Template("__CoopMat", _cooperative_matrix, partial(_tile_arguments, True))
 # The type of a gradient's elements, for the standard library alone.
 DERIVATIVE = Template("__Derivative", _derivative, lambda type: None)
 
@@ -233,6 +273,6 @@ NAMES |= {template.name: template for template in _TEMPLATES}
 # Slang has these, mostly for shaders. Naming them beats "cannot find".
 SHADER_NAMES = re.compile(
     r"(Append|Consume)StructuredBuffer|(RW)?(ByteAddress|Constant)?Buffer|(RW)?Texture\w+|Sampler\w*|ParameterBlock"
-    r"|CoopVec|CoopMat|(Native)?String|Conditional|Ray(Desc|Query)"
+    r"|(Native)?String|Conditional|Ray(Desc|Query)"
     r"|DifferentialPtrPair|IDifferentiablePtrType|spirv_asm|dd[xy](_coarse|_fine)?|fwidth"
 )

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial, reduce
 
-from kbuild.compiler.check.built_ins import bit_casts, derivatives, escapes, matrix_layout, tensors
-from kbuild.compiler.check.built_ins.built_in_types import DERIVATIVE, Tuple, storable, tuple_of
+from kbuild.compiler.check.built_ins import bit_casts, derivatives, escapes, matrix_layout, tensors, tiles
+from kbuild.compiler.check.built_ins.built_in_types import COOPERATIVE_MATRIX, DERIVATIVE, Tuple, storable, tuple_of
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.declarations import functions
 from kbuild.compiler.check.entities import (
@@ -149,12 +149,13 @@ def _dispatch_kernel(cx: Context, call: Invocation) -> Intrinsic:
 
 def library_names() -> dict[str, Entity]:
     """The intrinsics that only the standard library sees, since they trust their arguments."""
-    return {DERIVATIVE.name: DERIVATIVE} | _intrinsics(
+    return {each.name: each for each in (DERIVATIVE, COOPERATIVE_MATRIX)} | _intrinsics(
         {
             "__op": _op,
             "__fold": _fold,
             "__atomic": _atomic,
             "__word": _word,
+            "__multiply": tiles.multiply,
             "__allocate": partial(_allocate, ops.ALLOCATE),
             "__allocate_like": partial(_allocate, ops.ALLOCATE_LIKE),
         }
@@ -176,6 +177,7 @@ def names() -> dict[str, Entity]:
         "concat": _concat,
         "static_assert": _static_assert,
         **derivatives.INTRINSICS,
+        **tiles.INTRINSICS,
     }
     keywords: dict[str, Entity] = {name: Keyword(name) for name in ("none", "nullptr")}
     return keywords | _intrinsics(table)

@@ -18,7 +18,7 @@ from kbuild.diagnostics import Source, Span
 _FOLDER = Path(__file__).parents[2] / "stdlib"
 # A declaration starts in the first column, and goes on through indented lines and lone braces.
 _DECLARATION = re.compile(r"^[\w\[].*\n(?:[ {}].*\n|\n(?= ))*", re.MULTILINE)
-_NAME = re.compile(r"\b(?:struct|enum|interface|typealias) (\w+)|(\w+)(?:<[^<>]*>)?\(|(\w+) =")
+_NAME = re.compile(r"\b(?:struct|enum|interface|typealias|namespace) (\w+)|(\w+)(?:<[^<>]*>)?\(|(\w+) =")
 _ATTRIBUTES = re.compile(r"(?:\[[^]]*] ?)*")
 _MEMBER = re.compile(r"^    (?=[\w\[])", re.MULTILINE)
 

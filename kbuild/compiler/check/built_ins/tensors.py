@@ -31,7 +31,7 @@ def _primal(cx: Context, view: Value) -> Value:
     return view if isinstance(view.type, Tensor) else cx.builder.extract(view, 0)
 
 
-def _subscripts(cx: Context, indices: list[Argument], span: Span) -> list[Value]:
+def subscripts_of(cx: Context, indices: list[Argument], span: Span) -> list[Value]:
     """The subscripts as `uint`, as in Slang, except that a 64-bit one stays whole."""
     found = []
     for given in indices:
@@ -45,7 +45,7 @@ def _subscripts(cx: Context, indices: list[Argument], span: Span) -> list[Value]
 
 
 def element(cx: Context, view: Value, indices: list[Argument], span: Span, once: bool = False) -> Place:
-    builder, subscripts = cx.builder, _subscripts(cx, indices, span)
+    builder, subscripts = cx.builder, subscripts_of(cx, indices, span)
     if isinstance(view.type, Tensor):
         return Address(builder.value(ops.TENSOR_ELEMENT, view, *subscripts))
     primal = types.member_type(view.type, 0)
@@ -120,7 +120,7 @@ def _query(kind: OpKind, cx: Context, view: Value, call: Invocation) -> Value:
 
 
 def _address(cx: Context, view: Value, call: Invocation) -> Value:
-    return cx.builder.value(ops.TENSOR_ELEMENT, view, *_subscripts(cx, call.arguments, call.span))
+    return cx.builder.value(ops.TENSOR_ELEMENT, view, *subscripts_of(cx, call.arguments, call.span))
 
 
 def update_atomically(builder: Builder, kind: OpKind, combiner: object, address: Value, operands: list[Value]) -> Value:
@@ -142,7 +142,7 @@ def _atomic(kind: OpKind, combiner: OpKind | None, cx: Context, view: Value, cal
     domain = rules.INTEGERS if combiner in (ops.AND, ops.OR, ops.XOR) else rules.NUMBERS
     if types.scalar_of(type) not in domain:
         raise error(f"`{call.name}` does not apply to `{view.type}`", call.span)
-    address = builder.value(ops.TENSOR_ELEMENT, view, *_subscripts(cx, [index], call.span))
+    address = builder.value(ops.TENSOR_ELEMENT, view, *subscripts_of(cx, [index], call.span))
     operands = [conversions.convert(cx, each, type) for each in given]
     return _with_old(cx, update_atomically(builder, kind, combiner, address, operands), call.arguments[count:])
 

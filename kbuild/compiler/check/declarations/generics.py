@@ -152,6 +152,11 @@ def _strictness(bound: Type) -> int:
     return _NARROWER_THAN_ANY_INTERFACE
 
 
+def absorbs(tile: Type | None, scalar: Type | None) -> bool:
+    """Whether it is a scalar that takes the type of the tile's floats, lest a literal widen a network."""
+    return isinstance(tile, types.Tile) and tile.element.is_float and isinstance(scalar, Scalar)
+
+
 def join(first: Type, second: Type) -> Type | None:
     """The type that both convert to, as the operands of `+` do."""
     if first is second:
@@ -159,6 +164,9 @@ def join(first: Type, second: Type) -> Type | None:
     scalars = types.scalar_of(first), types.scalar_of(second)
     if scalars[0] is None or scalars[1] is None:
         return None
+    for tile, other in ((first, second), (second, first)):
+        if absorbs(tile, other):
+            return tile
     scalar = types.promote(scalars[0], scalars[1])
     shapes = {types.with_scalar(type, scalar) for type in (first, second)}
     if len(shapes) > 1:

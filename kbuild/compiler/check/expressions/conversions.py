@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 
 from kbuild.compiler.check.built_ins.built_in_types import is_enum
 from kbuild.compiler.check.built_ins.matrix_layout import is_to_variable
@@ -20,7 +20,7 @@ from kbuild.compiler.check.entities import (
     describe,
 )
 from kbuild.compiler.check.expressions import construction, expressions
-from kbuild.compiler.ir import ops, types
+from kbuild.compiler.ir import ops, tiles, types
 from kbuild.compiler.ir.aggregates import scalars_in
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Constant, Value, constant, zero
@@ -36,6 +36,7 @@ from kbuild.compiler.ir.types import (
     Role,
     Scalar,
     Struct,
+    Tile,
     Type,
     Vector,
 )
@@ -75,7 +76,7 @@ def numeric_cost(source: Type, target: Type) -> int | None:
         return cost + 1 if changes_layout else cost
     if source is source_scalar or source is types.vector(source_scalar, 1):
         unwrapping = 0 if source is source_scalar else 1
-        broadcasting = {Scalar: 0, Vector: 2, Matrix: 10}[type(target)]
+        broadcasting = {Scalar: 0, Vector: 2, Tile: 2, Matrix: 10}[type(target)]
         return cost + unwrapping + broadcasting
     return None
 
@@ -202,6 +203,17 @@ def _reshaped(builder: Builder, value: Value, target: Type) -> Value | None:
     """Broadcasts a scalar, and cuts a vector or matrix down."""
     source = value.type
     if types.scalar_of(source) is None or types.scalar_of(target) is None:
+        return None
+    if isinstance(target, Tile) and types.with_scalar(source, target.element) in (target, target.element):
+        return builder.map(target, partial(builder.cast, type=target.element), value)
+    if isinstance(source, Tile) and isinstance(target, Tile) and source.sheet and target.sheet:
+        fits = source.sheet[:2] == target.sheet[:2]
+        return (
+            tiles.rearranged(builder, tiles.as_elements(builder, value, target.element), target.sheet.use)
+            if fits
+            else None
+        )
+    if any(isinstance(each, Tile) and each.sheet for each in (source, target)):
         return None
     if isinstance(target, Scalar):
         return builder.cast(scalars_in(builder, value)[0], target)

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import lru_cache
 
 from kbuild.compiler.check import names
-from kbuild.compiler.check.built_ins import differentials, matrix_layout, tensors
+from kbuild.compiler.check.built_ins import differentials, matrix_layout, tensors, tiles
 from kbuild.compiler.check.built_ins.built_in_types import Tuple, is_enum, tuple_of
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.declarations import interfaces
@@ -120,7 +120,7 @@ def select(cx: Context, base: Value | Place | Type, name: str, span: Span) -> En
         if this is None:
             raise error(f"`{name}` is a field, so it needs an object", span)
         return part(cx, this, index)
-    built_in = tensors.method(this, name) if this else None
+    built_in = (this and tensors.method(this, name)) or tiles.method(base, name)
     if built_in or (found and names.is_function(found[0])):
         return Overloads(name, [names.functions_among(found)], this, built_in=built_in)
     if found and not _is_lost_field(found[0]):
@@ -151,7 +151,11 @@ def _no_member(cx: Context, type: Type, name: str, span: Span) -> UserError:
     known = [known.rpartition(" ")[2] for known in interfaces.members_of(cx, type).by_name]
     if name in known:
         return error(f"`{name}` cannot be used here", span, "an extension cannot add a field, nor a type use one")
-    return error(f"`{type}` has no member `{name}`", span, suggest(name, [*known, *tensors.method_names(type)]))
+    return error(
+        f"`{type}` has no member `{name}`",
+        span,
+        suggest(name, [*known, *tensors.method_names(type), *tiles.method_names(type)]),
+    )
 
 
 def check_against_bounds(cx: Context, node: tree.Member) -> None:

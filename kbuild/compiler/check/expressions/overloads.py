@@ -119,7 +119,7 @@ def _match(cx: Context, symbol: Symbol, overloads: Overloads, arguments: list[Ar
     ):
         cost, lifted = _broadcast_cost(arguments, span), True
         overloads = overloads._replace(generic_arguments=overloads.generic_arguments[:1])  # without the lengths
-        arguments = [argument(Value(types.scalar_of(each.type) or BOOL), each.span) for each in arguments if each.type]
+        arguments = [argument(Value(_scalar_among(each, arguments)), each.span) for each in arguments]
     generic_arguments: generics.Arguments = ()
     if declaration.prefix.generics or overloads.generic_arguments:
         evidence = [
@@ -138,6 +138,12 @@ def _match(cx: Context, symbol: Symbol, overloads: Overloads, arguments: list[Ar
     for parameter, given in zip(signature.parameters, arguments, strict=False):
         cost += _argument_cost(cx, parameter, given)
     return Match(signature, cost, lifted)
+
+
+def _scalar_among(given: Argument, arguments: list[Argument]) -> Type:
+    """The scalar that stands for an argument of an elementwise function."""
+    tiles = [each.type for each in arguments if given.type is not BOOL and generics.absorbs(each.type, given.type)]
+    return types.scalar_of(next(filter(None, [*tiles, given.type]))) or BOOL
 
 
 def _check_count(name: str, least: int, most: int, arguments: list[Argument], span: Span) -> None:

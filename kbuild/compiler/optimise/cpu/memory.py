@@ -96,13 +96,14 @@ class Memory:
         if self._is_uniform(op) and self.strides.uniform(*given):
             return self._scalar(op)
         place = self._base(op, stored), self._offsets(op), mask
+        suffix = "_private" if self._is_private(op) and self.strides.uniform(place_of(op).offset) else ""
         self._prefetch_for_next_block(op)
         if op.kind is READ:
-            (loaded,) = self._call(READING, Call("load", lanes(stored), header="cpu/simd_memory.h"), *place)
+            (loaded,) = self._call(READING, Call(f"load{suffix}", lanes(stored), header="cpu/simd_memory.h"), *place)
             return [self.arithmetic.bitcast(loaded, stored, type) if stored is not type else loaded]
         value = values.vector(given[0])
         value = self.arithmetic.bitcast(value, type, stored) if stored is not type else value
-        return self._call(ACTING, Call("store", VOID, header="cpu/simd_memory.h"), *place, value)
+        return self._call(ACTING, Call(f"store{suffix}", VOID, header="cpu/simd_memory.h"), *place, value)
 
     def _is_plain_update(self, op: Op) -> bool:
         """Whether an atomic adds or exchanges floats in shared memory."""

@@ -34,6 +34,9 @@ class Schedule(NamedTuple):
         """The axes along which the launch must have one thread."""
         return set(AXES) - self.form.facts.axes if self.form.private else set()
 
+    def with_one_copy(self) -> Schedule:
+        return self._replace(shortest_segment=0, most_copied=0, shortest_row=0)
+
     def __str__(self) -> str:
         private, summed = (
             [self.form.uses[path].name for path in paths] for paths in (sorted(self.form.private), self.summed)

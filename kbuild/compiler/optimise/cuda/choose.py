@@ -4,22 +4,28 @@
   If it runs more than four and splits a flat index, a wide one comes first, for rows that hold whole threads.
 - The gathering one keeps the user's blocks, and needs only short runs to be contiguous. It is for scattered rows.
 - The strided one keeps the user's blocks and takes any strides. It is made only where it has something to gain.
+
+A kernel with tiles gets one variant: a fused one for the layers of `CoopVec`s, or a pipelined one for `CoopMat`s.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from math import prod
+from operator import mul
 
+from kbuild.compiler.analysis.paths import tensor_path
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies, axis
 from kbuild.compiler.indices.accesses import Access, TensorUse
-from kbuild.compiler.indices.launch import axes_behind, global_axis, step_along
-from kbuild.compiler.indices.terms import Term, all_of
+from kbuild.compiler.indices.launch import AXES, axes_behind, global_axis, step_along
+from kbuild.compiler.indices.terms import Term, all_of, launch_size
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import Constant, Op
 from kbuild.compiler.ir.positions import positions_of
+from kbuild.compiler.ir.tiles import corner_of
+from kbuild.compiler.ir.types import WARP
 from kbuild.compiler.optimise.canonical import cooperates
 from kbuild.compiler.optimise.cuda.coarsen import guards
 from kbuild.compiler.optimise.cuda.flat_indices import in_groups, shared_divisors
@@ -33,10 +39,13 @@ from kbuild.compiler.optimise.cuda.layouts import (
     strided_layout,
     with_aliases,
 )
+from kbuild.compiler.optimise.cuda.pipelines import reads_to_pipeline
 from kbuild.compiler.optimise.cuda.replicas import find_sharing
-from kbuild.compiler.optimise.cuda.schedule import Schedule, Tiling
+from kbuild.compiler.optimise.cuda.schedule import LARGEST_FUSED_BLOCK, Schedule, Tiling
 from kbuild.compiler.optimise.form import Form
 from kbuild.compiler.optimise.runs import in_runs
+from kbuild.compiler.passes.exits import remove_returns
+from kbuild.compiler.passes.tidy import tidy
 from kbuild.diagnostics import Note
 
 _MAX_JAMMED_OPS = 3000
@@ -52,11 +61,17 @@ _THREADS_TO_FILL_A_GPU = 1 << 18  # with fewer, a loop or a stencil needs them a
 def choose_schedules(form: Form, spread: Form | None) -> tuple[list[Schedule], list[Note]]:
     """The schedules, best first, and what to say of them for `--explain`. `spread` has its strided loops as threads."""
     own = _Chooser(form)
+    if uses_tiles(form):
+        return own.for_tiles(), list(own.remarks)
     tiler = _Chooser(spread) if spread else own
     schedules = [each for each in (*tiler.tiled(), own.gathering(), own.strided()) if each]
     if not spread:  # which would serve nearly every launch
         schedules = [replace(each, loads_ahead=each.prefetches) for each in schedules]
     return schedules, list(tiler.remarks)
+
+
+def uses_tiles(form: Form) -> bool:
+    return any(op.kind in (*ops.LAYER_OPS, *ops.MATRIX_OPS) for op in form.facts.sites)
 
 
 class _Chooser:
@@ -84,9 +99,37 @@ class _Chooser:
         """Whether it is only read, and before any write or loop, so that nvcc gains nothing if told it is constant."""
         sites = self.form.facts.sites
         writes = [each.accesses[0].op for each in self.form.uses.values() if each.written and each.accesses]
-        return not use.written and all(
+        return not (use.written or use.escapes) and all(
             sites[use.accesses[-1].op].position < sites[op].position for op in writes + self.loops
         )
+
+    def for_tiles(self) -> list[Schedule]:
+        form, strided = self.form, {path: strided_layout(use) for path, use in self.form.uses.items()}
+        kinds, block = {op.kind for op in form.facts.sites}, [launch_size(ops.BLOCK_SIZE, axis) for axis in AXES]
+        whole_warps = reduce(mul, block).is_multiple_of(WARP)
+        if kinds.isdisjoint(ops.LAYER_OPS):
+            if not reads_to_pipeline(form):
+                return []
+            self._remark("a loop's tiles are fetched into shared memory, an iteration ahead")
+            return [Schedule("pipelined", form.assuming(whole_warps), strided, [], {}, False, is_pipelined=True)]
+        weights = [corner_of(op).operands[0] for op in form.facts.sites if op.kind in (ops.LAYER, ops.BIAS)]
+        if any(form.uses[tensor_path(form.kernel, each) or ()].written for each in weights) or ops.TEXT in kinds:
+            self._remark("its layers do not use the tensor cores: it writes their weights, or has `__intrinsic_asm`")
+            return []
+        self._remark("a warp's `CoopVec`s are one matrix on the tensor cores, and a block shares the weights")
+        if cooperates(form.kernel) or not kinds.isdisjoint(ops.MATRIX_OPS) or not form.facts.axes:
+            fits = whole_warps & reduce(mul, block).at_most(LARGEST_FUSED_BLOCK)
+            straight = form.rewritten(tidy(remove_returns(form.kernel))).assuming(fits)
+            return [Schedule("fused", straight, strided, [], self.sharing, True, has_layers=True)]
+        form = with_global_indices(form)
+        along = self._along(form)
+        step_of = partial(step_along, axis=along)
+        dense = {path: dense_layout(form.uses.get(path, use), step_of) for path, use in self.form.uses.items()}
+        # The kernel as written is far slower, so no input's strides may rule this one out.
+        layouts = {path: each._replace(is_hope=each.is_constant and bool(each.strides)) for path, each in dense.items()}
+        schedule, tiling = self._schedule("fused", layouts), Tiling((along, *sorted(form.facts.axes - {along})), (1, 1))
+        form = form.assuming(schedule.form.condition)
+        return [replace(schedule, form=form, tiling=tiling, persistent=True, prefetches=False, has_layers=True)]
 
     def gathering(self) -> Schedule | None:
         layouts = {path: layout_in_runs(use) for path, use in self.form.uses.items()}

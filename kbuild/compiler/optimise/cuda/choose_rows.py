@@ -22,10 +22,9 @@ from kbuild.compiler.indices.loops import LoopRange
 from kbuild.compiler.indices.ranges import MAX_BLOCK
 from kbuild.compiler.indices.terms import FALSE, TRUE, Term, all_of, greatest, launch_size, least
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.collectives import WARP
 from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import Op
-from kbuild.compiler.ir.types import DOUBLE, FLOAT
+from kbuild.compiler.ir.types import DOUBLE, FLOAT, WARP
 from kbuild.compiler.optimise.canonical import cooperates
 from kbuild.compiler.optimise.cuda.batches import Batch, is_marked
 from kbuild.compiler.optimise.cuda.jamming import across_slots, can_be_jammed

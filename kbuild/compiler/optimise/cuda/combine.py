@@ -19,13 +19,12 @@ from kbuild.compiler.analysis.uniformity import Uniformity, Varies, inputs_of
 from kbuild.compiler.indices.affine import Affine, Affines, materialise
 from kbuild.compiler.indices.launch import launch_index
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.collectives import WARP
 from kbuild.compiler.ir.control import is_loop, max_trip_count
 from kbuild.compiler.ir.nodes import FALSE, TRUE, Constant, Effect, Function, Op, Region, Value, zero
 from kbuild.compiler.ir.numbers import SHORT_SUM
 from kbuild.compiler.ir.positions import positions_of
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import FLOAT, INT, UINT, VOID
+from kbuild.compiler.ir.types import FLOAT, INT, UINT, VOID, WARP
 from kbuild.compiler.optimise.cuda.deferred_atomics import DeferredAtomics
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, READING, address, helper
 from kbuild.compiler.optimise.cuda.held_sums import HeldSums

@@ -17,9 +17,8 @@ from kbuild.compiler.analysis.uniformity import Uniformity, Varies, axis, inputs
 from kbuild.compiler.indices.launch import global_axis
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.collectives import WARP
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value, constant
-from kbuild.compiler.ir.types import UINT, UINT64, VOID
+from kbuild.compiler.ir.types import UINT, UINT64, VOID, WARP
 from kbuild.compiler.optimise.cuda.coarsen import Jam, Lane, guards
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, helper
 from kbuild.compiler.optimise.cuda.schedule import WARPS, Team, Tiling

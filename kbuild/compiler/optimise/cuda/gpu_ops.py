@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, NamedTuple
 
 from kbuild.compiler.ir import types
@@ -30,6 +31,23 @@ def _helper(operands: tuple[Value, ...], helper: Any) -> list[Type]:
 PURE = OpKind("pure_helper", _helper)
 READING = OpKind("reading_helper", _helper, Effect.READS)
 ACTING = OpKind("acting_helper", _helper, Effect.READS | Effect.WRITES)
+# The whole block must reach these two. Their first operand tells whether the thread itself asked for them.
+TOGETHER = OpKind("together", _helper, ACTING.effects)
+# (that, zeros of the result's type, operands...): as `map`, on the fragments of a warp's vectors.
+MAP_FRAGMENTS = OpKind("map_fragments", lambda operands, function: [operands[1].type], ACTING.effects)
+
+
+class Instance(types.Native):
+    """A type of the runtime's, `kb::template<arguments>`."""
+
+    def __init__(self, template: str, arguments: Arguments) -> None:
+        super().__init__(f"{template}<{', '.join(map(str, arguments))}>")
+        self.template, self.arguments = template, arguments
+
+
+@cache
+def instance(template: str, *arguments: Type | int) -> Instance:
+    return Instance(template, arguments)
 
 
 def helper(

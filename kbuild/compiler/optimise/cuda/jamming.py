@@ -12,10 +12,10 @@ from functools import cache
 
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies
 from kbuild.compiler.ir import ops, rules
-from kbuild.compiler.ir.collectives import WARP, is_active_mask, own_lane
+from kbuild.compiler.ir.collectives import is_active_mask, own_lane
 from kbuild.compiler.ir.nodes import FALSE, Effect, Function, Op, OpKind, Value, constant
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import UINT
+from kbuild.compiler.ir.types import UINT, WARP
 from kbuild.compiler.optimise.canonical import CanonicalSums
 from kbuild.compiler.optimise.cuda.coarsen import Jam, Lane
 from kbuild.compiler.optimise.cuda.gpu_ops import PURE, helper

@@ -9,10 +9,9 @@ from __future__ import annotations
 
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies, inputs_of
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.collectives import WARP
 from kbuild.compiler.ir.nodes import TRUE, Constant, Function, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import UINT, VOID
+from kbuild.compiler.ir.types import UINT, VOID, WARP
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, address, helper
 from kbuild.compiler.optimise.runs import counts_by_one, iterations_between
 from kbuild.compiler.optimise.scalar_accesses import READ, place_of

@@ -10,12 +10,13 @@ from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.indices.launch import AXES
 from kbuild.compiler.indices.ranges import MAX_BLOCK
 from kbuild.compiler.indices.terms import Term
-from kbuild.compiler.ir.collectives import WARP
+from kbuild.compiler.ir.types import WARP
 from kbuild.compiler.optimise.cuda.layouts import Layout
 from kbuild.compiler.optimise.cuda.replicas import Sharing
 from kbuild.compiler.optimise.form import Form
 
 WARPS = 4  # in a block of a tiled variant, whose shape is (WARP, WARPS)
+LARGEST_FUSED_BLOCK = 256  # whose threads may each have all the registers that there are
 
 
 class Tiling(NamedTuple):
@@ -69,6 +70,8 @@ class Schedule:
     fewest_threads: int = 0
     rows: Rows | None = None
     held: Sequence[TensorPath] = ()  # whose terms a persistent thread holds for as long as their address stays
+    has_layers: bool = False  # which it runs on the tensor cores
+    is_pipelined: bool = False  # it fetches its loops' tiles ahead
 
     @property
     def team(self) -> Team | None:
@@ -79,7 +82,7 @@ class Schedule:
         """In a block, where that is not simply the user's."""
         if self.rows:
             return self.team.most if self.team else MAX_BLOCK // self.rows.slots
-        return WARP * WARPS if self.tiling else None
+        return WARP * WARPS if self.tiling else LARGEST_FUSED_BLOCK if self.has_layers else None
 
     @property
     def flat_axes(self) -> set[int]:

@@ -14,10 +14,9 @@ from kbuild.compiler.analysis.uniformity import Varies, among_threads
 from kbuild.compiler.indices.accesses import locate
 from kbuild.compiler.indices.affine import Affine, Affines
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.collectives import WARP
 from kbuild.compiler.ir.nodes import Function, Op, Value
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import DOUBLE, FLOAT, VOID
+from kbuild.compiler.ir.types import DOUBLE, FLOAT, VOID, WARP
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, helper
 from kbuild.compiler.passes.tidy import tidy
 

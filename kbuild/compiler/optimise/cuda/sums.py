@@ -12,9 +12,8 @@ from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.indices.affine import Affine, materialise
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.collectives import WARP
 from kbuild.compiler.ir.nodes import Region, SharedVariable, Value, constant, zero
-from kbuild.compiler.ir.types import BOOL, UINT, VOID, Scalar
+from kbuild.compiler.ir.types import BOOL, UINT, VOID, WARP, Scalar
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, READING, address, helper
 from kbuild.compiler.optimise.cuda.layouts import Layout
 from kbuild.compiler.optimise.grouping import Group

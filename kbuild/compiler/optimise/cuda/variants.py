@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.uniformity import axis
 from kbuild.compiler.indices.terms import MAX_INDEX, Term
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.collectives import WARP
 from kbuild.compiler.ir.nodes import Function
+from kbuild.compiler.ir.types import WARP
 from kbuild.compiler.optimise.cuda.accesses import LowerForCuda
 from kbuild.compiler.optimise.cuda.batches import in_batches, with_loads_ahead
 from kbuild.compiler.optimise.cuda.bundles import Bundle
 from kbuild.compiler.optimise.cuda.column_sums import with_column_sums
 from kbuild.compiler.optimise.cuda.combine import Combine, uniformity_of
+from kbuild.compiler.optimise.cuda.fragments import in_fragments
 from kbuild.compiler.optimise.cuda.geometry import by_teams, in_blocks, tiled
 from kbuild.compiler.optimise.cuda.jamming import jammed
 from kbuild.compiler.optimise.cuda.next_rows import with_next_rows
 from kbuild.compiler.optimise.cuda.padding import with_padded_records
+from kbuild.compiler.optimise.cuda.pipelines import pipelined
 from kbuild.compiler.optimise.cuda.prefetch import Prefetch
 from kbuild.compiler.optimise.cuda.replicas import Sharing
 from kbuild.compiler.optimise.cuda.schedule import WARPS, Rows, Schedule
@@ -30,6 +33,14 @@ from kbuild.compiler.passes.tidy import tidy
 from kbuild.diagnostics import Note
 
 
+class Room(NamedTuple):
+    """`kb::host::Room`: the shared memory of a variant with tiles, which may pass what a kernel gets unasked."""
+
+    needed: int = 0
+    for_each_warp: int = 0
+    spare: int = 0  # of use if the GPU has it
+
+
 class Variant(NamedTuple):
     schedule: Schedule
     kernel: Function
@@ -38,17 +49,30 @@ class Variant(NamedTuple):
     remarks: list[Note]
     bundle: Bundle | None = None
     divisors: Sequence[Term] = ()  # whose reciprocals the host passes it
+    room: Room = Room()
 
 
 def apply_schedule(schedule: Schedule) -> Variant:
-    combine = Combine(with_shared_divisors(_placed(schedule)), schedule)
+    placed, room = _with_tiles(schedule)
+    combine = Combine(with_shared_divisors(placed), schedule)
     kernel = tidy(combine.run())
-    for loop in kernel.body.walk():
+    for loop in kernel.body.walk() if room == Room() else ():
         # A short innermost loop is unrolled far enough to have several loads in flight.
         if loop.kind is ops.FOR and loop.attribute.unroll is None and is_short(loop) and not periodic_start(loop):
             loop.attribute = loop.attribute._replace(unroll=8 if len(list(loop.regions[0].walk())) > 24 else 4)
     sharing = {path: _sharing(schedule, path, path not in combine.added_by_each_lane) for path in schedule.sharing}
-    return Variant(schedule, kernel, sharing, WARPS * WARP * combine.longest_row, list(combine.remarks))
+    return Variant(schedule, kernel, sharing, WARPS * WARP * combine.longest_row, list(combine.remarks), room=room)
+
+
+def _with_tiles(schedule: Schedule) -> tuple[Function, Room]:
+    if schedule.is_pipelined:
+        kernel, needed, for_each_warp = pipelined(schedule.form)
+        return _placed(replace(schedule, form=schedule.form.rewritten(kernel))), Room(needed, for_each_warp)
+    kernel = _placed(schedule)
+    if not (schedule.has_layers and schedule.most_threads):
+        return kernel, Room()
+    kernel, workspace = in_fragments(kernel, uniformity_of(kernel, schedule.layouts), schedule.most_threads)
+    return kernel, Room(workspace.needed, 0, workspace.wanted - workspace.needed)
 
 
 def _placed(schedule: Schedule) -> Function:

@@ -51,6 +51,7 @@ class DeviceVariant(NamedTuple):
     fewest_threads: int
     persistent: bool
     shared_bytes: int
+    room: tuple[int, int, int]
     bundle_capacity: int  # of the kernel `bundled_SYMBOL`; 0 if there is none
 
 

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.effects import Effects
-from kbuild.compiler.analysis.op_search import OpSearch
+from kbuild.compiler.analysis.op_search import OpSearch, applied_by
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import loop_exits
 from kbuild.compiler.ir.nodes import Constant, Function, Op, OpKind, Region, Value
@@ -111,7 +111,7 @@ class CPrinter(ExpressionPrinter):
 
     def define_callees(self, function: Function) -> None:
         for op in function.body.walk():
-            if op.kind is ops.CALL:
+            if applied_by(op):
                 self.define(op.attribute)
 
     def needs_context(self, function: Function) -> bool:
@@ -142,7 +142,14 @@ class CPrinter(ExpressionPrinter):
         hidden = [self.context.name] if self.context and self.needs_context(function) else []
         return call(self.define(function), [*hidden, *arguments])
 
+    def mapping(self, op: Op) -> Expression:
+        self.include("common/map.h")
+        function = f"[&](auto... _each) {{ return {self.call_expression(op.attribute, ['_each...'])}; }}"
+        return call("kb::map", [function, *self.operands(op)])
+
     def expression(self, op: Op) -> Expression:
+        if op.kind is ops.MAP:
+            return self.mapping(op)
         if op.kind is ops.CALL:
             return self.call_expression(op.attribute, self.operands(op))
         return self._texts.call(op, self.operands(op)) if op.kind is ops.TEXT else super().expression(op)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from kbuild.compiler.indices.ranges import MAX_BLOCK
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import ConstantAggregate, Function, Op, OpKind, SharedVariable
+from kbuild.compiler.ir.nodes import ConstantAggregate, Function, Op, OpKind, SharedVariable, Value, Zero
 from kbuild.compiler.ir.types import Type
 from kbuild.compiler.lowering.program import DeviceProgram, Kernel
-from kbuild.compiler.optimise.cuda.gpu_ops import Helper
+from kbuild.compiler.optimise.cuda.gpu_ops import MAP_FRAGMENTS, Helper, Instance
 from kbuild.compiler.optimise.cuda.shared_memory import shared_alignment
 from kbuild.compiler.passes.device_ops import CHECK_INDEX
 from kbuild.compiler.passes.lane_masks import is_wave_op
@@ -29,6 +29,10 @@ _INTRINSICS = {ops.BARRIER: "__syncthreads", ops.WAVE_SYNC: "__syncwarp", ops.WA
 _HELPER_HEADERS = {"own_replica": "cuda/replicas.h", "draws_for": "common/random.h", "dynamic_shared": "cuda/shared.h"}
 _HELPER_HEADERS |= dict.fromkeys(["over_team", "over_teams", "team_barrier"], "cuda/teams.h")
 _HELPER_HEADERS |= {"quotients": "cuda/quotients.h", "in_thread_replica": "cuda/replicas.h"}
+_HELPER_HEADERS |= dict.fromkeys(
+    ["multiply", "flip", "read_tile", "write_tile", "read_array", "fetch_tile"], "cuda/matrices.h"
+)
+_HELPER_HEADERS |= {"clear_workspace": "cuda/layers.h"}
 
 
 def emit_cuda(program: DeviceProgram, symbol: str) -> DeviceCode:
@@ -46,6 +50,15 @@ class CudaPrinter(DevicePrinter):
     def __init__(self, program: DeviceProgram) -> None:
         super().__init__(program)
         self._shared: dict[SharedVariable, Expression] = {}
+
+    def type(self, type: Type) -> str:
+        if isinstance(type, Instance):
+            return f"kb::{type.template}<{', '.join(map(self._template_argument, type.arguments))}>"
+        return super().type(type)
+
+    def value(self, value: Value) -> Expression:
+        is_nothing = isinstance(value, Zero) and isinstance(value.type, Instance)
+        return Expression(f"{self.type(value.type)}{{}}") if is_nothing else super().value(value)
 
     def unroll_pragma(self, count: int) -> str:
         return f"#pragma unroll {count}" if count else "#pragma unroll"
@@ -94,6 +107,8 @@ class CudaPrinter(DevicePrinter):
             return Expression(f"{_LAUNCH[op.kind]}.{'xyz'[op.attribute]}")
         if op.kind in _INTRINSICS:
             return call(_INTRINSICS[op.kind], self.operands(op))
+        if op.kind is MAP_FRAGMENTS:
+            return self.mapping(op)
         if op.kind is ops.WHOLE_WARP:
             return call("__all_sync", ["~0u", *self.operands(op)])
         if isinstance(op.attribute, Helper):
@@ -116,4 +131,6 @@ class CudaPrinter(DevicePrinter):
     def _template_argument(self, argument: Type | OpKind | int | str) -> str:
         if isinstance(argument, OpKind):
             return combiner(argument)
+        if isinstance(argument, bool):
+            return str(argument).lower()
         return self.type(argument) if isinstance(argument, Type) else str(argument)

@@ -6,7 +6,7 @@ from kbuild.compiler.analysis.access import tensors_among
 from kbuild.compiler.indices.launch import AXES, MAX_THREADS
 from kbuild.compiler.indices.terms import TRUE
 from kbuild.compiler.ir import types
-from kbuild.compiler.ir.collectives import WARP
+from kbuild.compiler.ir.types import WARP
 from kbuild.compiler.optimise.cuda.layouts import Layout
 from kbuild.compiler.optimise.cuda.replicas import Sharing
 from kbuild.compiler.optimise.cuda.variants import Variant
@@ -28,11 +28,15 @@ def describe_variant(variant: Variant, symbol: str) -> DeviceVariant:
         rows.slots if rows else 1,
         tuple(tiling.tile.get(axis, 1) if tiling else 0 for axis in AXES),
         # With less than one warp's worth along its rows, most of a tiled variant's lanes would idle.
-        tuple(WARP * tiling.lanes[0] if tiling and axis == tiling.axes[0] else 1 for axis in AXES),
+        tuple(
+            WARP * tiling.lanes[0] if tiling and axis == tiling.axes[0] and not schedule.has_layers else 1
+            for axis in AXES
+        ),
         tuple(1 if axis in schedule.flat_axes else MAX_THREADS for axis in AXES),
         schedule.fewest_threads,
         schedule.persistent,
         variant.shared_bytes,
+        variant.room,
         variant.bundle.capacity if variant.bundle else 0,
     )
 

@@ -42,6 +42,10 @@ KB_INLINE float to_float(half x) {
     float result;
     asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(x.bits));
     return result;
+#elif defined(__F16C__)
+    float result;
+    asm("vcvtph2ps %1, %0" : "=x"(result) : "x"(uint(x.bits)));
+    return result;
 #else
     uint sign = uint(x.bits & 0x8000) << 16, magnitude = x.bits & 0x7fff;
     uint subnormal = bit_cast<uint>(float(int(magnitude)) * 0x1p-24f);

@@ -82,6 +82,7 @@ struct LoadedKernel {
     void* site_texts;
     int resident_threads;  // on the whole device at once
     int most_threads;  // in a block
+    int most_shared_bytes;  // of dynamic memory, if it may want more than the default
 };
 
 constexpr int loaded_kernel_slots = 8;

@@ -45,6 +45,12 @@ struct Teams {
     bool may_span_blocks;
 };
 
+// The shared memory of a variant with tiles, which may pass what a kernel gets unasked.
+struct Room {
+    int needed, for_each_warp;
+    int spare;  // of use if the GPU has it
+};
+
 // It takes the kernel's parameters, a pointer for its faults, and a Dim3: the launch's extent, in threads if it is
 // tiled or has teams, else in blocks. It may take the user's block after that, then its teams' Meetings,
 // and then a Reciprocal for each of `most_divisors`.
@@ -64,6 +70,7 @@ struct Variant {
     int fewest_threads;
     bool persistent;  // its blocks loop over the work, so launch only as many as can run at once
     int shared_bytes;  // of dynamic shared memory
+    Room room;
     int bundle_capacity;
     const Variant* bundled;  // the kernel that runs that many calls of a plain function at once, or null
 };

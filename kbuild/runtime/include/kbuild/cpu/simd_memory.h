@@ -94,6 +94,15 @@ KB_INLINE void store(T* base, Run offsets, bools mask, Vector<T> values) {
     else store_some(base, offsets.first, offsets.step, mask, values);
 }
 
+// A thread's own variable has room for every lane, whether that is on or not.
+template <class T>
+KB_INLINE Vector<T> load_private(const T* base, Run offsets, bools) { return load_whole<Vector<T>>(base + offsets.first); }
+
+template <class T>
+KB_INLINE void store_private(T* base, Run offsets, bools mask, Vector<T> values) {
+    store_whole(base + offsets.first, select(mask, values, load_private(base, offsets, mask)));
+}
+
 template <class T>
 KB_NOINLINE Vector<T> load(const T* base, int32s offsets, bools mask) {
     if (!any(mask)) return Vector<T>{};

@@ -129,8 +129,21 @@ inline void ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16(unsigned& a, unsigned
 }
 
 template <bool is_half>
+float number(Bits bits) { return is_half ? from_half(bits) : from_bits<float>((bits & 0xffff) << 16); }
+
+template <bool is_half, float choose(float, float)>
+void by_halves(unsigned& to, unsigned x, unsigned y) {
+    auto chosen = [=](int shift) { return choose(number<is_half>(x >> shift), number<is_half>(y >> shift)); };
+    auto narrow = [](float value) -> unsigned { return is_half ? to_half(value) : to_bfloat16(value); };
+    to = narrow(chosen(0)) | narrow(chosen(16)) << 16;
+}
+
+constexpr auto max_f16x2 = by_halves<true, fmaxf>, max_bf16x2 = by_halves<false, fmaxf>;
+constexpr auto min_f16x2 = by_halves<true, fminf>, min_bf16x2 = by_halves<false, fminf>;
+
+template <bool is_half>
 void mma_over_8(float& c0, float& c1, float& c2, float& c3, unsigned top, unsigned bottom, unsigned b) {
-    auto number = [](Bits bits) { return is_half ? from_half(bits) : from_bits<float>((bits & 0xffff) << 16); };
+    auto number = ptx::number<is_half>;
     auto dot = [=](Bits one, Bits other) { return number(one) * number(other) + number(one >> 16) * number(other >> 16); };
     for (unsigned source = 0; source < 4; source++) {
         Bits rows = of_lane(top | Bits(bottom) << 32, registers.lane / 4 * 4 + source);

@@ -5,15 +5,18 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterator
 from functools import cache, reduce
+from math import isnan
 
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.calculus import derivative_type
 from kbuild.compiler.ir.collectives import is_active_mask
-from kbuild.compiler.ir.nodes import Op, OpKind, Value, constant
+from kbuild.compiler.ir.nodes import Constant, Op, OpKind, Value, constant
 
 _OPERATORS: dict[type[ast.AST], OpKind] = {ast.Add: ops.ADD, ast.Sub: ops.SUB, ast.Mult: ops.MUL, ast.Div: ops.DIV}
 _OPERATORS |= {ast.Eq: ops.EQ, ast.Lt: ops.LT, ast.LtE: ops.LE, ast.Gt: ops.GT, ast.And: ops.AND, ast.Or: ops.OR}
+# The same as the table's, but with no need of the result.
+_BESIDE_A_NUMBER = {ops.MAX: "0.5 if x == y else 1 if x > y else 0", ops.MIN: "0.5 if x == y else 1 if x < y else 0"}
 
 
 @cache
@@ -29,6 +32,8 @@ def dependencies(op: Op) -> Iterator[tuple[Value, str]]:
     """Each operand that the result varies with, and the formula."""
     if is_collective(op):
         return iter([(op.operands[combined(op)], ops.COMBINER_PARTIALS[op.attribute])])
+    if op.kind in _BESIDE_A_NUMBER and isinstance(last := op.operands[1], Constant) and not isnan(last.number):
+        return iter([(op.operands[0], _BESIDE_A_NUMBER[op.kind])])
     return (
         (operand, formula) for operand, formula in zip(op.operands, op.kind.partials, strict=False) if formula != "0"
     )

@@ -122,13 +122,11 @@ def limit_local_memory(program: DeviceProgram) -> None:
 def canonicalise(program: DeviceProgram) -> None:
     """The kernels that get no canonical form stay as they were written."""
     options, on_cuda = program.options, program.target == "cuda"
-    has_layers = OpSearch(lambda op: op.kind in ops.LAYER_OPS)
     affordable = budget.within_budget(kernel.function for kernel in program.kernels.values())
     for kernel in program.kernels.values():
         function = kernel.function
-        # Few use a `.fwd` on CUDA, and every build would pay for its variants. Layers are too slow without.
-        is_rare = on_cuda and function.name.endswith(".fwd") and not has_layers(function)
-        is_optimised = options.optimises and not is_rare
+        # Few use a `.fwd` on CUDA, and every build would pay for its variants.
+        is_optimised = options.optimises and not (on_cuda and function.name.endswith(".fwd"))
         why = f"its file's kernels have more than {budget.MAX_OPS_A_FILE:,} operations, so split the file"
         if function in affordable and (is_optimised or options.checks_bounds):
             kernel.canonical = canonical(function, keep_returns=not (on_cuda and is_optimised))

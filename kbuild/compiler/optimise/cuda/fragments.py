@@ -17,7 +17,7 @@ from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import TRUE, Function, Op, Region, Value, is_constant, pointee, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.tiles import corner_of, sum_type, tile_of
-from kbuild.compiler.ir.types import VOID, Native, Tile, Type
+from kbuild.compiler.ir.types import BFLOAT16, HALF, VOID, Native, Tile, Type
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, MAP_FRAGMENTS, TOGETHER, Arguments, helper, instance
 from kbuild.compiler.optimise.cuda.matrices import matrix_of
 from kbuild.compiler.optimise.cuda.workspace import Workspace
@@ -89,7 +89,11 @@ class _Spreader(Rewriter):
         return self.spread.get(old) or self.converted[old]
 
     def _mapped(self, op: Op, operands: list[Value]) -> Value:
-        nothing = zero(_fragments(tile_of(op.result)))
+        nothing, (first, *rest) = zero(_fragments(tile_of(op.result))), op.attribute.body.ops
+        if first.kind in (ops.MAX, ops.MIN) and len(rest) == 1 and first.result.type in (HALF, BFLOAT16):
+            given = dict(zip(op.attribute.parameters, operands, strict=True))
+            pair = (given.get(each, each) for each in first.operands)
+            return self._together("extremes", (first.kind,), nothing.type, nothing, *pair)[0]
         return self.builder.value(MAP_FRAGMENTS, TRUE, nothing, *operands, attribute=op.attribute)
 
     def _afresh(self, old: Value, user: Op) -> Value:

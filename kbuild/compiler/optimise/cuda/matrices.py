@@ -7,19 +7,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from kbuild.compiler.analysis.uniformity import Varies, among_threads
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.collectives import is_active_mask
 from kbuild.compiler.ir.nodes import Function, Op, Value, pointee, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.tiles import corner_of, moved_by, sheet_of, tile_of
-from kbuild.compiler.ir.types import INT64, UINT
+from kbuild.compiler.ir.types import INT64, UINT, Use
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, Arguments, helper, instance
 from kbuild.compiler.passes.tidy import tidy
 
 
 def with_matrix_helpers(kernel: Function) -> Function:
     has_matrices = any(op.kind in ops.MATRIX_OPS for op in kernel.body.walk())
-    return tidy(_Lowerer(kernel, {}).run()) if has_matrices else kernel
+    return tidy(_Lowerer(kernel).run()) if has_matrices else kernel
 
 
 def matrix_of(builder: Builder, corner: Op, operands: Sequence[Value], rank: int = 2) -> Value:
@@ -30,8 +32,21 @@ def matrix_of(builder: Builder, corner: Op, operands: Sequence[Value], rank: int
     return helper(builder, PURE, "matrix_at", dimensions, instance("Matrix", pointee(first)), first, tensor)[0]
 
 
+def is_second(read: Op) -> bool:
+    return sheet_of(read.result.type).use is Use.MatrixB
+
+
 class _Lowerer(Rewriter):
+    def __init__(self, kernel: Function) -> None:
+        super().__init__(kernel, {})
+        threads = among_threads(kernel)
+        by_all = [op for op in kernel.body.walk() if not threads.reached(op) & Varies.THREAD]
+        # If every thread uses a matrix, all warps are whole, and so a shuffle that every thread makes needs no mask.
+        self.unmasked = set(by_all if any(op.kind in ops.MATRIX_OPS for op in by_all) else ())
+
     def rewrite(self, op: Op) -> tuple[Value, ...]:
+        if op.kind is ops.WAVE_READ and is_active_mask(op.operands[0]) and op in self.unmasked:
+            return helper(self.builder, ACTING, "in_lane", (), op.result.type, *self.operands(op)[1:])
         if op.kind not in ops.MATRIX_OPS:
             return super().rewrite(op)
         builder, (first, *rest) = self.builder, self.operands(op)
@@ -50,7 +65,7 @@ class _Lowerer(Rewriter):
         if corner.kind is ops.MEMBER:
             (matrix,) = helper(builder, PURE, "matrix_in", (), instance("Matrix", pointee(first)), first, row)
             if op.results:
-                return call("read_array", arguments, matrix)
+                return call("read_array", (*arguments, is_second(op)), matrix)
             row = column = zero(INT64)
         else:
             matrix = matrix_of(builder, corner, self.operands(corner))

@@ -18,7 +18,7 @@ from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.tiles import SQUARE, corner_of, moved_by, sheet_of
 from kbuild.compiler.ir.types import UINT, VOID, WARP
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, helper
-from kbuild.compiler.optimise.cuda.matrices import matrix_of
+from kbuild.compiler.optimise.cuda.matrices import is_second, matrix_of
 from kbuild.compiler.optimise.form import Form
 from kbuild.compiler.optimise.runs import iterations_between, runs_iterations_whole
 from kbuild.compiler.passes.device_ops import CHECK_INDEX
@@ -142,7 +142,12 @@ class _Pipeliner(Rewriter):
             builder.store(self.turn, builder.arithmetic(ops.XOR, builder.load(self.turn), 1))
             self._fetch(loop, is_first=False)
         if op in self.offsets:
-            arguments = moved_by(op).element, *sheet_of(op.result.type).stored, op.attribute.is_transposed
+            arguments = (
+                moved_by(op).element,
+                *sheet_of(op.result.type).stored,
+                op.attribute.is_transposed,
+                is_second(op),
+            )
             buffer = self._buffer(op, builder.load(self.turn))
             return helper(builder, ACTING, "fetched_tile", arguments, op.result.type, buffer)
         if op in self.reads:

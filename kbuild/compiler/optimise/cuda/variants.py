@@ -71,6 +71,7 @@ def _with_tiles(schedule: Schedule) -> tuple[Function, Room]:
     kernel = _placed(schedule)
     if not (schedule.has_layers and schedule.most_threads):
         return kernel, Room()
+    kernel = with_next_rows(kernel)
     kernel, workspace = in_fragments(kernel, uniformity_of(kernel, schedule.layouts), schedule.most_threads)
     return kernel, Room(workspace.needed, 0, workspace.wanted - workspace.needed)
 

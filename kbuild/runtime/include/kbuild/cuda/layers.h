@@ -52,6 +52,29 @@ KB_INLINE Fragments<T, N> map(Function function, bool, Fragments<T, N> result, c
     return result;
 }
 
+template <class T> KB_INLINE Pair<T> pair(T scalar, int, int) { return Pair<T>::of(scalar, scalar); }
+template <class T> KB_INLINE Pair<T> pair(const ByRow<T>& scalars, int r, int c) { return pair(scalars.at[r], r, c); }
+template <class T, int N> KB_INLINE Pair<T> pair(const Fragments<T, N>& x, int r, int c) { return x.block(r, c); }
+
+// A `max` or a `min` of 16-bit floats takes a pair at a time, and needs no conversions.
+template <class Combiner, class T, int N, class A, class B>
+KB_INLINE Fragments<T, N> extremes(bool, Fragments<T, N> result, const A& a, const B& b) {
+    if constexpr (__CUDA_ARCH__ < 800 || N % 8)
+        return map([](T x, T y) { return T::from(combine<Combiner>(to_float(x), to_float(y))); }, true, result, a, b);
+    else KB_EACH(c, N / 8) KB_EACH(r, 4) {
+        uint &to = result.block(r, c).bits, x = pair(a, r, c).bits, y = pair(b, r, c).bits;
+        if constexpr (is_same<Combiner, Max> && is_same<T, half>)
+            asm("max.f16x2 %0, %1, %2;" : "=r"(to) : "r"(x), "r"(y));
+        else if constexpr (is_same<Combiner, Max>)
+            asm("max.bf16x2 %0, %1, %2;" : "=r"(to) : "r"(x), "r"(y));
+        else if constexpr (is_same<T, half>)
+            asm("min.f16x2 %0, %1, %2;" : "=r"(to) : "r"(x), "r"(y));
+        else
+            asm("min.bf16x2 %0, %1, %2;" : "=r"(to) : "r"(x), "r"(y));
+    }
+    return result;
+}
+
 // The same values, so that what is worked out from them again is not kept from the first time instead.
 template <class T, int N>
 KB_INLINE Fragments<T, N> afresh(bool, Fragments<T, N> x) {
@@ -90,7 +113,7 @@ KB_INLINE Fragments<T, N> to_fragments(bool, const Array<T, N>& own) {
         __syncwarp();
         KB_EACH(c, squares_in(part_in<T>(part, N))) KB_EACH(r, 2) {
             const char* first = staged_row(0, rank_in_block() / 32 * 32 + 16 * r) + 16 * c * sizeof(T);
-            x.at[r][part * panel_side<T> / 16 + c] = load_square<T, false>(first, panel_pitch);
+            x.at[r][part * panel_side<T> / 16 + c] = load_square<T, false, false>(first, panel_pitch);
         }
     }
     return x;
@@ -214,7 +237,7 @@ KB_INLINE Fragments<Sum, Out> layer(bool is_active, const Matrix<Weight>& own, c
             if (!slot.exists()) panel = pass_weights<T>(weights, down * side, part_in<T>(down, M), across * side, part_in<T>(across, K));
             KB_EACH(i, squares_in(part_in<T>(in, In))) KB_EACH(o, squares_in(part_in<T>(out, Out))) {
                 const char* first = panel + 16 * (transposes ? i * panel_pitch + o * sizeof(T) : o * panel_pitch + i * sizeof(T));
-                Square<T> square = load_square<T, transposes>(first, panel_pitch);
+                Square<T> square = load_square<T, transposes, true>(first, panel_pitch);
                 KB_EACH(r, 2) multiply_squares(y.at[r][out * side / 16 + o], x.at[r][in * side / 16 + i], square);
             }
         }
@@ -300,8 +323,8 @@ KB_INLINE void add_panels(Slot slot, const Matrix<Gradient>& gradient, int top, 
 #pragma unroll 2
         for (uint warp = 0; warp < threads_in_block() / 32; warp++) KB_EACH(part, 2) {
             Square<T> a[high], b[wide];
-            KB_EACH(i, high) a[i] = load_square<T, true>(staged_row(0, 32 * warp + 16 * part) + 16 * (down + i) * sizeof(T), panel_pitch);
-            KB_EACH(j, wide) b[j] = load_square<T, true>(staged_row(1, 32 * warp + 16 * part) + 16 * (across + j) * sizeof(T), panel_pitch);
+            KB_EACH(i, high) a[i] = load_square<T, true, false>(staged_row(0, 32 * warp + 16 * part) + 16 * (down + i) * sizeof(T), panel_pitch);
+            KB_EACH(j, wide) b[j] = load_square<T, true, true>(staged_row(1, 32 * warp + 16 * part) + 16 * (across + j) * sizeof(T), panel_pitch);
             KB_EACH(i, high) KB_EACH(j, wide) multiply_squares(sums[i][j], a[i], b[j]);
         }
         KB_EACH(i, high) KB_EACH(j, wide) {

@@ -97,12 +97,12 @@ KB_INLINE void write_tile(const Matrix<T>& matrix, int64 row, int64 column, cons
 
 // Shared memory.
 
-template <int R, int C, bool transposes, class T>
+template <int R, int C, bool transposes, bool is_second, class T>
 KB_INLINE Share<T, R, C> load_tile(const char* first, uint pitch) {
     Share<T, R, C> tile;
     KB_EACH(c, C / 16) KB_EACH(r, R / 16) {
         const char* corner = first + 16 * (transposes ? c * pitch + r * sizeof(T) : r * pitch + c * sizeof(T));
-        set_square<C>(tile, r, c, load_square<T, transposes>(corner, pitch));
+        set_square<C>(tile, r, c, load_square<T, transposes, is_second>(corner, pitch));
     }
     return tile;
 }
@@ -112,10 +112,10 @@ KB_INLINE Matrix<T> matrix_in(T* first, uint stride) {
     return {reinterpret_cast<char*>(first), int64(stride) * int64(sizeof(T)), sizeof(T), __INT32_MAX__, __INT32_MAX__};
 }
 
-template <int R, int C, bool transposes, class T>
+template <int R, int C, bool transposes, bool is_second, class T>
 KB_INLINE Share<T, R, C> read_array(const Matrix<T>& matrix) {
     if (R % 16 || C % 16 || !__all_sync(full_warp, matrix.template moves_by<16>(0))) return read_tile<R, C, transposes>(matrix, 0, 0);
-    return load_tile<R, C, transposes, T>(matrix.first, uint(matrix.row_stride));
+    return load_tile<R, C, transposes, is_second, T>(matrix.first, uint(matrix.row_stride));
 }
 
 // Tiles that are fetched an iteration ahead. R and C are those in memory.
@@ -156,23 +156,35 @@ KB_NOINLINE void fetch_edge(char* to, Matrix<T> matrix, int64 top, int64 left, u
     }
 }
 
-// A tile that `is_shared` is the whole block's, and any other its warp's own.
-template <int R, int C, bool is_shared, class T>
-KB_INLINE void fetch_tile(uint offset, const Matrix<T>& matrix, int64 top, int64 left) {
-    constexpr uint across = C * sizeof(T) / 16, pitch = staged_pitch<T, C>;
-    uint rank = is_shared ? rank_in_block() : own_lane(), threads = is_shared ? threads_in_block() : 32;
-    char* to = workspace(offset);
-    if (threads % across || !is_plain<R, C, 16>(matrix, top, left)) return fetch_edge<R, C>(to, matrix, top, left, rank, threads);
-    const char* from = reinterpret_cast<const char*>(matrix.at(top + rank / across, left)) + rank % across * 16;
-    to += rank % across * 16;
-#pragma unroll 4
-    for (uint row = rank / across; row < R; row += threads / across, from += threads / across * matrix.row_stride)
-        start_copy(to + row * pitch, from);
+template <int R, int C, uint threads, class T>
+KB_INLINE void fetch_whole(char* to, const Matrix<T>& matrix, int64 top, int64 left, uint rank) {
+    constexpr uint across = C * sizeof(T) / 16, down = threads / across, pitch = staged_pitch<T, C>;
+    uint row = rank / across, column = rank % across * 16;
+    const char* from = reinterpret_cast<const char*>(matrix.at(top + row, left)) + column;
+    KB_EACH(turn, (R + down - 1) / down) {
+        if (R % down == 0 || turn * down + row < R) start_copy(to + (turn * down + row) * pitch + column, from);
+        from += down * matrix.row_stride;
+    }
 }
 
-template <class T, int R, int C, bool transposes>
+// A tile that `is_shared` is the whole block's, and any other its warp's own. The usual blocks get code of their own.
+template <int R, int C, bool is_shared, class T>
+KB_INLINE void fetch_tile(uint offset, const Matrix<T>& matrix, int64 top, int64 left) {
+    constexpr uint usual = is_shared ? 128 : 32;
+    uint rank = is_shared ? rank_in_block() : own_lane(), threads = is_shared ? threads_in_block() : 32;
+    char* to = workspace(offset);
+    if constexpr (usual % (C * sizeof(T) / 16) == 0) {
+        if (is_plain<R, C, 16>(matrix, top, left)) {
+            if (threads == usual) return fetch_whole<R, C, usual>(to, matrix, top, left, rank);
+            if (threads == 2 * usual) return fetch_whole<R, C, 2 * usual>(to, matrix, top, left, rank);
+        }
+    }
+    fetch_edge<R, C>(to, matrix, top, left, rank, threads);
+}
+
+template <class T, int R, int C, bool transposes, bool is_second>
 KB_INLINE Share<T, R, C> fetched_tile(uint offset) {
-    return load_tile<R, C, transposes, T>(workspace(offset), staged_pitch<T, transposes ? R : C>);
+    return load_tile<R, C, transposes, is_second, T>(workspace(offset), staged_pitch<T, transposes ? R : C>);
 }
 
 }  // namespace kb

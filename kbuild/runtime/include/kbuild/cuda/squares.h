@@ -74,19 +74,21 @@ KB_INLINE Pair<T> transposed(Pair<T> block) {
     }
 }
 
-// From shared memory, whose rows are `pitch` bytes apart and aligned to 16.
-template <class T, bool transposes>
+// From shared memory, whose rows are `pitch` bytes apart and aligned to 16. A product's first factor needs its blocks in
+// registers column by column, and one that `is_second` row by row.
+template <class T, bool transposes, bool is_second>
 KB_INLINE Square<T> load_square(const char* first, uint pitch) {
     Square<T> square;
     auto& at = square.at;
     if constexpr (sizeof(T) == 2) {
         uint lane = own_lane(), low = lane / 8 % 2, high = lane / 16;
-        uint row = lane % 8 + 8 * (transposes ? high : low);
-        uint address = uint(__cvta_generic_to_shared(first)) + row * pitch + 16 * (transposes ? low : high);
+        uint row = lane % 8 + 8 * (transposes != is_second ? high : low), column = transposes != is_second ? low : high;
+        uint address = uint(__cvta_generic_to_shared(first)) + row * pitch + 16 * column;
+        uint &a = at[0][0].bits, &b = at[!is_second][is_second].bits, &c = at[is_second][!is_second].bits, &d = at[1][1].bits;
         if constexpr (transposes)
-            asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(at[0][0].bits), "=r"(at[1][0].bits), "=r"(at[0][1].bits), "=r"(at[1][1].bits) : "r"(address));
+            asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"(address));
         else
-            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(at[0][0].bits), "=r"(at[1][0].bits), "=r"(at[0][1].bits), "=r"(at[1][1].bits) : "r"(address));
+            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"(address));
     } else {
         auto read = [=](uint row, uint column) {
             return reinterpret_cast<const T*>(first + (transposes ? column : row) * pitch)[transposes ? row : column];

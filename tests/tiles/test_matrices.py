@@ -115,5 +115,5 @@ def test_integers_are_exact_and_saturate(target):
 
 
 def test_a_matrix_needs_its_whole_warp(cpu):
-    with pytest.raises(IndexError, match=r"kernels.slang:29:.*a `CoopMat` needs all 32 of its warp's, not 20"):
+    with pytest.raises(IndexError, match=r"kernels.slang:29:.*a `CoopMat` needs all 32 lanes of its warp, but has 20"):
         cpu.build(SOURCE, TABLES).integers(*integer_inputs("cpu"), 0, 20)

@@ -9,12 +9,15 @@ from typing import NamedTuple
 from kbuild.compiler.analysis.pointers import base_of
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import OBSERVABLE, Constant, Effect, Function, Op, Region
-from kbuild.compiler.ir.types import Pointer
+from kbuild.compiler.ir.types import Pointer, member_count
 
 
 def may_run_early(op: Op) -> bool:
     """Whether it is safe where it was not asked for, as a subscript that may be out of range is not."""
-    return op.kind.is_pure and (op.kind is not ops.EXTRACT or isinstance(op.operands[1], Constant))
+    if op.kind is not ops.EXTRACT:
+        return op.kind.is_pure
+    whole, index = op.operands
+    return isinstance(index, Constant) and 0 <= index.number < member_count(whole.type)
 
 
 class _Summary(NamedTuple):

@@ -86,8 +86,10 @@ class Activity:
             self._flow([operand for operand, _ in partials.dependencies(op)], op.result)
         elif kind in _CARRIERS and not self._is_inactive_output(op):
             self._flow(op.operands, op.result)
-        elif kind is ops.LOAD:
-            self._flow([self.followed(op.operands[0]) or base_of(op.operands[0])], op.result)
+        elif kind is ops.LOAD and (variable := self.followed(op.operands[0])):
+            self._flow([variable], op.result)
+        elif kind is ops.LOAD and origin_of(op.operands[0]) is ops.VARIABLE:
+            self._flow([base_of(op.operands[0])], op.result)
         elif kind in STORES and (variable := self.followed(op.operands[0])):
             self.flows[op.operands[1]].append(variable)
         elif kind is ops.STORE and origin_of(op.operands[0]) is ops.VARIABLE:

@@ -210,7 +210,9 @@ def _kernels_for(entry_point: EntryPoint, by_name: dict[str, list[Routine]]) -> 
                 help = near or "a plain function is not a method; the entry point of a kernel needs `threads`"
                 raise error(f"the module has no function `{wanted.text}`", wanted.span, help)
             help = (
-                near or f"{listed}; a generic one counts only with `dtypes`, and a plain function only with no launch"
+                near
+                or f"{listed}; a generic one counts only with `dtypes`, one with an array only if that has a "
+                "length, and a plain function only with no launch"
             )
             raise error(f"the module has no kernel `{wanted.text}`", wanted.span, help)
         found = [routine for routine in found if routine.exported] or found

@@ -10,23 +10,31 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from kbuild.compiler.budget import EXPRESSION_STEPS
-from kbuild.compiler.check.entities import GenericArgument, Place, Silent
+from kbuild.compiler.check.entities import Closure, Existential, GenericArgument, Interface, Place, Silent
 from kbuild.compiler.check.scopes import Scope, Symbol
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, Region, Value
-from kbuild.compiler.ir.types import VOID, MatrixLayout, Struct, Type
+from kbuild.compiler.ir.types import VOID, MatrixLayout, Scalar, Struct, Type
 from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import MAX_ERRORS, Diagnostic, LimitExceeded, Note, Span, UserError, error, too_many_errors
 
 if TYPE_CHECKING:
     from kbuild.compiler.check.built_ins.library import Library
     from kbuild.compiler.check.declarations.functions import Signature
-    from kbuild.compiler.check.statements.statements import Breakable
+    from kbuild.compiler.check.dispatch.branches import Branches
+    from kbuild.compiler.check.statements.statements import Breakable, Deferred
 
 MAX_DEPENDENCY_DEPTH = 200
 
 _T = TypeVar("_T")
 _IN_PROGRESS, _FAILED = object(), object()
+
+
+class BitField(NamedTuple):
+    word: int  # of the field that holds it
+    offset: int
+    width: int
+    type: Scalar
 
 
 @dataclass
@@ -40,9 +48,18 @@ class StructInfo:
     depth: int = 0  # of the structs that it holds
     named_early: bool = False  # it was asked for before its fields were known
 
+    base: Struct | None = None  # what it inherits from, which is its first field
+    bit_fields: dict[str, BitField] = field(default_factory=dict)
+
     @cached_property
     def fields(self) -> list[tree.Variable]:
         return self.scope.fields()
+
+    def unused_name(self, name: str) -> str:
+        """A name for a field that the checker adds."""
+        while name in self.scope.names:
+            name += "_"
+        return name
 
 
 @dataclass
@@ -98,6 +115,14 @@ class Program:
         self.unclaimed: dict[Symbol, Span] = {}  # those of them that no primal has taken up
         self.opaque_arguments: dict[tree.Call, list[int]] = {}  # those whose type is a generic parameter
         self.pending: deque[Callable[[], object]] = deque()  # put off, so that long call chains need no deep stack
+        self.finishing: list[Callable[[], object]] = []  # put off until every union has all of its types
+        self.unions: dict[Interface, Existential] = {}
+        self.conjunctions: dict[frozenset[Interface], Interface] = {}
+        self.branches: list[Branches] = []
+        self.plain_structs: list[Symbol] = []  # those outside functions and types that are not generic, in order
+        self.writing_functions: set[str] = set()  # the names of those with `out` or `inout` parameters
+        self.rebound: dict[tree.Node, set[str]] = {}  # by function body, the variables that it may assign whole
+        self.closures: dict[Hashable, Closure] = {}  # of functions' names
         self._entities: dict[Hashable, Any] = {}
         self._depth = 0
         self._expanding: set[tuple[Scope, tree.Variable]] = set()
@@ -178,6 +203,11 @@ class Context:
     checking_generic: bool = False  # for errors only, with its parameters unknown
     failed: bool = False
     unrolled: int = 0
+    body: tree.Block | None = None
+    deferred: list[Deferred] = field(default_factory=list)
+    is_deferred: bool = False
+    is_converting: bool = False  # while an implicit constructor is chosen
+    pack_index: int | None = None  # in an `expand`
 
     @property
     def differentiable(self) -> bool:
@@ -248,6 +278,10 @@ class Context:
     def warn(self, message: str, span: Span, help: str | None = None) -> None:
         if not self.unreachable and not self.scope.module.is_library:
             self.program.report(Diagnostic(message, span, help, severity="warning"))
+
+    def union_of(self, interface: Interface) -> Existential:
+        """The type of a stored value of an interface's type."""
+        return self.program.unions.setdefault(interface, Existential(interface))
 
     def is_instance(self, type: Type | None, library_struct: str) -> bool:
         info = self.program.structs.get(type) if isinstance(type, Struct) else None

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Constant, Direction, Value
-from kbuild.compiler.ir.types import VOID, Pointer, Scalar, Type
+from kbuild.compiler.ir.types import FLOAT, UINT, VOID, Derivative, Field, Pointer, Scalar, Struct, Type
 from kbuild.diagnostics import Span, UserError, error
 
 if TYPE_CHECKING:
@@ -142,7 +142,9 @@ class Argument(NamedTuple):
 
     @property
     def type(self) -> Type | None:
-        return self.entity.type if isinstance(self.entity, Value | Place) else None
+        if isinstance(self.entity, Value | Place):
+            return self.entity.type
+        return self.value.type if self.value else None  # a function's name has a closure for its value
 
 
 def argument(value: Value, span: Span) -> Argument:
@@ -235,6 +237,55 @@ class Interface(Type):
         return found
 
 
+class Existential(Struct):
+    """A value of any type that conforms to `bound`: a tag, and slots that the types share. See dispatch/unions.py."""
+
+    def __init__(self, bound: Interface) -> None:
+        # Whether a type has floats is asked, and remembered, before any value is put in.
+        carries = any(each.name == "IDifferentiable" and each.admits for each in bound.with_bases())
+        first = Field("slot1", FLOAT, Derivative.CARRIED if carries else Derivative.LOST)
+        super().__init__(bound.name, (Field("tag", UINT), first))
+        self.bound = bound
+        self.variants: dict[Type, list[int]] = {}  # in the order of their tags, each with the slots of its leaves
+
+
+class Closure(Struct):
+    """A lambda or a function's name, as a value. Its fields are the variables that it captures."""
+
+    function: Overloads | None = None  # unless it is a lambda
+
+
+class EmptyArray(Struct):
+    """`T[0]`, which generic code uses for a field that some instances lack."""
+
+    def __init__(self, element: Type) -> None:
+        super().__init__(f"{element}[0]")
+        self.element = element
+
+
+class Pack(Type):
+    """What a variadic generic parameter, a parameter of its type or an `expand` stands for. Lists take it apart."""
+
+    def __init__(self, items: Iterable[Entity]) -> None:
+        self.items = tuple(items)
+        self.name = ", ".join(_spell(each) for each in self.items if isinstance(each, Type | Constant))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pack) and self.items == other.items
+
+    def __hash__(self) -> int:
+        return hash(self.items)
+
+
+class Inferred(Type):
+    """The result of a lambda, until its `return`s have been seen."""
+
+    name = "?"
+
+    def __init__(self) -> None:
+        self.returned: list[Argument] = []
+
+
 class Unsized(Type):
     """`T[]`, which takes its length from an initialiser or an argument."""
 
@@ -259,6 +310,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def describe(entity: Entity) -> str:
+    if isinstance(entity, Pack):
+        return "a pack"
     if isinstance(entity, Value | Place):
         return f"`{entity.type}`"
     if isinstance(entity, Type | Template):
@@ -272,6 +325,9 @@ def describe(entity: Entity) -> str:
     return "a string" if isinstance(entity, str) else "an initialiser list"
 
 
+def _spell(argument: GenericArgument) -> str:
+    return str(argument.number).lower() if isinstance(argument, Constant) else argument.name
+
+
 def spell_generic(name: str, arguments: tuple[GenericArgument, ...]) -> str:
-    spelled = [str(each.number).lower() if isinstance(each, Constant) else each.name for each in arguments]
-    return f"{name}<{', '.join(spelled)}>" if arguments else name
+    return f"{name}<{', '.join(filter(None, map(_spell, arguments)))}>" if arguments else name

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from kbuild.compiler.check.built_ins import built_in_types, differentials, tensors
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.declarations import structs, variables
-from kbuild.compiler.check.entities import Entity, Namespace, Overloads, Place, Silent, Unknown, describe
-from kbuild.compiler.check.expressions import expressions, members
+from kbuild.compiler.check.entities import Closure, Entity, Namespace, Overloads, Place, Silent, Unknown, describe
+from kbuild.compiler.check.expressions import closures, expressions, members
 from kbuild.compiler.check.scopes import Entry, GlobalScope, OverloadSet, Scope, Symbol
 from kbuild.compiler.ir.nodes import Value, is_constant
 from kbuild.compiler.syntax import tree
 from kbuild.compiler.syntax.cursor import unsupported
 from kbuild.diagnostics import Note, Span, UserError, error, suggest
+
+_BUFFER_FORMS = re.compile(
+    r"coop(Vec|Mat)(Load|Store)\w*|coopVec\w+(Accumulate|Packed)|CoopVec(ComponentType|MatrixLayout)"
+)
 
 
 def is_function(entry: Entry) -> bool:
@@ -39,6 +44,8 @@ def lookup(cx: Context, name: str, span: Span, skips_values: bool = False, start
             break
         if scope.owner and name == "This":
             return scope.owner
+        if scope.owner and (alias := _own_alias(scope, name)):
+            return entity_of(cx, [alias], span)
         if scope.owner:
             if (
                 skips_values
@@ -51,7 +58,7 @@ def lookup(cx: Context, name: str, span: Span, skips_values: bool = False, start
             entity = members.select(cx, this or scope.owner, name, span)
         else:
             entity = entity_of(cx, entries, span)
-        if skips_values and isinstance(entity, Value | Place) and not members.find(cx, entity.type, "operator()"):
+        if skips_values and isinstance(entity, Value | Place) and not closures.functions_of(cx, entity.type):
             passed_over = passed_over or entity
             continue
         if isinstance(entity, Value | Place) and scope.builder and scope.builder is not cx.builder:
@@ -65,6 +72,12 @@ def lookup(cx: Context, name: str, span: Span, skips_values: bool = False, start
     raise _not_found(cx, name, span)
 
 
+def _own_alias(scope: Scope, name: str) -> Symbol | None:
+    """An extension's own alias comes before those that other extensions give the type."""
+    entry = scope.names[name][0] if name in scope.names else None
+    return entry if isinstance(entry, Symbol) and isinstance(entry.declaration, tree.Alias) else None
+
+
 def functions(cx: Context, name: str) -> list[list[Symbol]]:
     """The functions of this name that are not members, grouped by scope, nearest first."""
     return [functions_among(entries) for scope, entries in _levels(cx, name, cx.scope) if not scope.owner]
@@ -73,13 +86,15 @@ def functions(cx: Context, name: str) -> list[list[Symbol]]:
 def _levels(cx: Context, name: str, start: Scope) -> Iterator[tuple[Scope, Sequence[Entry]]]:
     scope: Scope | None = start
     while scope:
-        if scope.owner:
+        if scope.owner and not isinstance(scope.owner, Closure):
             if name == "This" or name in tensors.method_names(scope.owner):
                 yield scope, [scope.owner]
             elif entries := members.find(cx, scope.owner, name) or members.accessors(cx, scope.owner, name):
                 yield scope, entries
             elif name in differentials.MEMBERS and differentials.is_differentiable(cx, scope.owner):
                 yield scope, [scope.owner]
+        elif scope.owner:  # a lambda's, which has no names of its own
+            pass
         elif scope.builder and not scope.symbols:  # the common case: a block of local variables
             if name in scope.names:
                 yield scope, scope.names[name]
@@ -192,6 +207,8 @@ def _not_found(cx: Context, name: str, span: Span) -> UserError:
         return unsupported(
             f"`{name}`", span, "kernels take `TensorView`s and plain values" if name[0].isupper() else None
         )
+    if _BUFFER_FORMS.fullmatch(name):
+        return unsupported(f"`{name}`", span, "its `CoopVec` and `CoopMat` take tensor views; see docs/tensor-cores.md")
     for module in cx.scope.module.peers():
         for entry in module.find(name):
             if isinstance(entry, Symbol):

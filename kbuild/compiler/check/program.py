@@ -13,6 +13,7 @@ from kbuild.compiler.check.built_ins import built_in_types, derivatives, intrins
 from kbuild.compiler.check.built_ins.library import Library
 from kbuild.compiler.check.context import Context, Program
 from kbuild.compiler.check.declarations import declarations
+from kbuild.compiler.check.dispatch import branches
 from kbuild.compiler.check.modules import load_modules
 from kbuild.compiler.check.scopes import Symbol
 from kbuild.compiler.check.statements import zero_initialise
@@ -68,8 +69,7 @@ def _check(program: Program, path: Path, options: Options, files: Files) -> Modu
     entry_points: list[tuple[tree.Function, Function]] = []
     for scope in scopes:
         declarations.check_scope(program, scope, entry_points)
-    while program.pending:
-        program.pending.popleft()()
+    branches.complete(program)
     if program.errors:
         return Module()
     for symbol, span in program.unclaimed.items():

@@ -57,6 +57,7 @@ class Scope:
         self.builder = builder
         self.names: dict[str, list[Entry]] = {}
         self.symbols: list[Symbol] = []  # in order, nameless ones too
+        self.constants: dict[str, tree.Variable] = {}  # the local ones' declarations, for errors
         self.usings: list[Symbol] = []
         self.unscoped_enums: dict[str, list[Symbol]] = {}  # by the names of their cases
 

@@ -49,6 +49,7 @@ void __atomic_reduce_dec<T : IArithmetic & __NumericType>(__ref T place, MemoryO
 struct Atomic<T : IAtomicable>
 {
     private T held;
+    __implicit_conversion __init(T value) { held = value; }
     [mutating] T load(MemoryOrder order = MemoryOrder.Relaxed) { return __atomic_compare_exchange(held, T(0), T(0), order); }
     [mutating] void store(T value, MemoryOrder order = MemoryOrder.Relaxed) { __atomic_exchange(held, value, order); }
     [mutating] T compareExchange(T expected, T value, MemoryOrder order = MemoryOrder.Relaxed, MemoryOrder failing = MemoryOrder.Relaxed) { return __atomic_compare_exchange(held, expected, value, order); }

@@ -237,3 +237,19 @@ extension<T : IArithmetic> T where T : __NumericType
     bool lessThan(T other) { return all(this < other); }
     bool lessThanOrEquals(T other) { return all(this <= other); }
 }
+
+// Whatever can be called conforms to these, whether or not it says so.
+interface IFunc<R, each P> { R operator()(expand each P arguments); }
+interface IMutatingFunc<R, each P> { [mutating] R operator()(expand each P arguments); }
+interface IDifferentiableFunc<R, each P> { [Differentiable] R operator()(expand each P arguments); }
+interface IDifferentiableMutatingFunc<R, each P> { [Differentiable] [mutating] R operator()(expand each P arguments); }
+
+struct Conditional<T, let hasValue : bool>
+{
+    private T storage[hasValue];
+    __init() {}
+    __implicit_conversion [Differentiable] __init(T value) { set(value); }
+    __implicit_conversion __init(Optional<T> value) { set(value.value); }
+    [Differentiable] Optional<T> get() { if (hasValue) return storage[0]; return none; }
+    [Differentiable] [mutating] void set(T value) { if (hasValue) storage[0] = value; }
+}

@@ -83,3 +83,6 @@ T modf<T : IFloat>(T x, out T whole) { return copysign(select(isinf(x), T(0), x 
 
 bool any<T : __NumericType>(T x) { return __fold("or", x != T(0)); }
 bool all<T : __NumericType>(T x) { return __fold("and", x != T(0)); }
+
+static const float INFINITY = 1.0f / 0.0f;
+static const float NAN = asfloat(0x7fc00000);

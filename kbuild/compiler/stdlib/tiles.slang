@@ -32,3 +32,7 @@ extension<T, let S : MemoryScope, let M : int, let N : int, let R : linalg.CoopM
     [mutating] void clear() { this = T(0); }
     [mutating] void copyFrom<U, let Other : linalg.CoopMatMatrixUse>(__CoopMat<U, S, M, N, Other> other) { this = This(other); }
 }
+
+T dot<T : __BuiltinArithmeticType, let N : int>(CoopVec<T, N> x, CoopVec<T, N> y) { return __fold("add", x * y); }
+T length<T : __BuiltinFloatingPointType, let N : int>(CoopVec<T, N> x) { return sqrt(dot(x, x)); }
+CoopVec<T, N> normalize<T : __BuiltinFloatingPointType, let N : int>(CoopVec<T, N> x) { return x / __nonzero(length(x)); }

@@ -17,8 +17,7 @@ _MODIFIERS = frozenset(
     | {"dyn", "some", "globallycoherent"}
 )
 _INTERNALS = frozenset(
-    {"__target_intrinsic", "__intrinsic_op", "__intrinsic_type", "__magic_type", "__implicit_conversion"}
-    | {"__func_extension", "__constraint"}
+    {"__target_intrinsic", "__intrinsic_op", "__intrinsic_type", "__magic_type"} | {"__func_extension", "__constraint"}
 )
 _CONTAINERS = {"struct": tree.Struct, "interface": tree.Interface}
 
@@ -86,6 +85,8 @@ class DeclarationParser(StatementParser):
                 prefix.modifiers.add(self.advance().text)
             elif self.accept("__generic"):
                 self._generic_parameters(prefix)
+            elif self.token.text == "__implicit_conversion":
+                prefix.attributes["__implicit_conversion"] = self._attribute()
             elif self.token.text in _INTERNALS:
                 help = "use `__target_switch` and `__intrinsic_asm`" if "intrinsic" in self.token.text else None
                 raise unsupported(f"`{self.token.text}`", self.token.span, help)
@@ -102,10 +103,11 @@ class DeclarationParser(StatementParser):
     def _generic_parameter(self, prefix: tree.Prefix) -> tree.GenericParameter:
         """("let" name (":" type)? | type name | "typename"? name (":" bounds)?) ("=" generic-argument)?"""
         value_type: tree.Expression | None = None
-        if self.token.text == "each":
-            raise unsupported("variadic generics", self.token.span)
         self.accept("typename")
-        if self.accept("let"):
+        is_value = self.accept("let")
+        is_pack = self.peek().kind == "name" and self.accept("each")
+        self.has_packs |= is_pack
+        if is_value:
             name = self.name()
             value_type = self.type() if self.accept(":") else tree.Name(name.span, "int")
         elif self.peek().kind == "name":
@@ -115,30 +117,35 @@ class DeclarationParser(StatementParser):
             self.type_names.add(name.text)
             if self.accept(":"):
                 prefix.constraints += self._bounds(tree.Name(name.span, name.text))
-        return tree.GenericParameter(
-            name.span, name.text, value_type, self.generic_argument() if self.accept("=") else None
-        )
+        if value_type:
+            self.constant_names.add(name.text)
+        default = self.generic_argument() if self.accept("=") else None
+        return tree.GenericParameter(name.span, name.text, value_type, default, is_pack)
 
     def _bounds(self, subject: tree.Expression) -> list[tree.Constraint]:
         """type ("&" type)*"""
         bounds = [self.type()]
         while self.accept("&"):
             bounds.append(self.type())
-        return [tree.Constraint(bound.span, subject, bound, False) for bound in bounds]
+        return [tree.Constraint(bound.span, subject, bound, ":") for bound in bounds]
 
     def _where_clauses(self, prefix: tree.Prefix) -> None:
-        """("where" type (":" bounds ("," bounds)* | "==" type))*"""
+        """("where" type (":" bounds ("," bounds)* | "==" type | "(" type ")" "implicit"?))*"""
         while self.accept("where"):
             optional = self.accept("optional")
             subject = self.type()
             if self.accept("=="):
-                constraints = [tree.Constraint(subject.span, subject, self.type(), True)]
+                constraints = [tree.Constraint(subject.span, subject, self.type(), "==")]
+            elif self.accept("("):
+                constraints = [tree.Constraint(subject.span, self.type(), subject, "(")]
+                self.expect(")")
+                self.accept("implicit")
             else:
                 self.expect(":")
                 constraints = self._bounds(subject)
                 while self.accept(","):
                     constraints += self._bounds(subject)
-            prefix.constraints += [] if optional else constraints
+            prefix.constraints += [replace(each, relation="?") for each in constraints] if optional else constraints
 
     def _import(self, prefix: tree.Prefix) -> tree.Import:
         """keyword (string | name ("." name)*) ";" """
@@ -247,10 +254,10 @@ class DeclarationParser(StatementParser):
         elif keyword == "typealias":
             self._generic_parameters(prefix, name)
             self.expect("=")
-            type = self.type()
+            type = self.conjunction()
         else:
             subject = tree.Name(name.span, name.text)
-            prefix.constraints += [tree.Constraint(base.span, subject, base, False) for base in self._bases()]
+            prefix.constraints += [tree.Constraint(base.span, subject, base, ":") for base in self._bases()]
             self._where_clauses(prefix)
         self.expect(";")
         return tree.Alias(name.span, name.text, prefix, type)
@@ -261,22 +268,28 @@ class DeclarationParser(StatementParser):
     def _variable(self, name: Token, prefix: tree.Prefix, type: tree.Expression | None) -> tree.Variable:
         """array-suffixes semantic ("=" assignment)?"""
         type = type and self.with_layout(self.array_suffixes(type), prefix.modifiers)
+        bits = self.binary(0) if self._at_width() and self.accept(":") else None
         self._semantic(prefix)
-        variable = tree.Variable(name.span, name.text, prefix, type, self._initial())
+        variable = tree.Variable(name.span, name.text, prefix, type, self._initial(), bits)
         self.variable_names.add(name.text)
+        if "const" in prefix.modifiers:
+            self.constant_names.add(name.text)
         return variable
+
+    def _at_width(self) -> bool:
+        """Whether a bit field's width follows. A name there is a shader's semantic, unless it is a known constant."""
+        following = self.peek()
+        return following.kind == "number" or following.text == "(" or following.text in self.constant_names
 
     def _semantic(self, prefix: tree.Prefix) -> None:
         """(":" postfix)?, which only a shader's entry point has a use for."""
         if self.accept(":"):
-            if self.token.kind == "number":
-                raise unsupported("bit fields", self.token.span)
             self.unary()
             prefix.modifiers.add("semantic")
 
     def _variables(self, prefix: tree.Prefix, type: tree.Expression) -> list[tree.Declaration]:
         """("*"* name variable),+ ";" """
-        variables: list[tree.Declaration] = [self._variable(self.name(), prefix, type)]
+        variables: list[tree.Declaration] = [self._variable(self._name_or_none(":"), prefix, type)]
         while isinstance(type, tree.PointerTo):  # as in C, a `*` belongs to one name
             type = type.pointee
         while self.accept(","):
@@ -288,7 +301,7 @@ class DeclarationParser(StatementParser):
     def _inferred_variable(self, prefix: tree.Prefix) -> list[tree.Declaration]:
         """("let" | "var") (name (":" type)? ("=" assignment)?),+ ";" """
         if self.advance().text == "let":
-            prefix.modifiers.add("const")
+            prefix.modifiers |= {"const", "let"}
         return self.separated(
             lambda: self._variable(self.name(), prefix, self.type() if self.accept(":") else None), ";"
         )
@@ -302,7 +315,7 @@ class DeclarationParser(StatementParser):
             if self.accept("->"):
                 result = self.type()
             if self.token.text == "throws":
-                raise unsupported("`throws`", self.token.span)
+                raise unsupported("`throws`", self.token.span, "return an `Optional`")
             self.accept("const")
             self._semantic(prefix)
             self._where_clauses(prefix)
@@ -327,13 +340,26 @@ class DeclarationParser(StatementParser):
             name = self.name()
             self.advance()
             prefix.modifiers |= self._prefix().modifiers
-            return self._variable(name, prefix, self.type())
-        type = self.type()
+            return self._variable(name, prefix, self.conjunction())
+        type = self.conjunction() if self.peek().text == "&" and self.peek(2).text in self.type_names else self.type()
         if self.token.text == "&":
             raise error("Slang has no reference parameters", self.token.span, "use `inout`")
-        return self._variable(
-            Token("name", "", type.span) if self.token.text in (",", ")") else self.name(), prefix, type
-        )
+        return self._variable(self._name_or_none(",", ")"), prefix, type)
+
+    def _name_or_none(self, *followers: str) -> Token:
+        return Token("name", "", self.token.span) if self.token.text in followers else self.name()
+
+    def lambda_(self) -> tree.Expression:
+        """ "(" parameter,* ")" "=>" (block | assignment)"""
+        start, outer_variables = self.token.span, set(self.variable_names)
+        parameters = self._parameters()
+        for parameter in parameters:
+            if not parameter.name:
+                raise error("a lambda's parameter needs a type and a name", parameter.span, "write `(float x) => ...`")
+        arrow = self.expect("=>").span
+        body = self.block() if self.token.text == "{" else tree.Block(arrow, [tree.Return(arrow, self.assignment())])
+        self.variable_names = outer_variables
+        return tree.Lambda(self.since(start), tree.Function(arrow, "operator()", tree.Prefix(), parameters, None, body))
 
     def _subscript(self, prefix: tree.Prefix) -> list[tree.Declaration]:
         """ "__subscript" generic-parameters "(" parameter,* ")" "->" type where-clauses accessors"""

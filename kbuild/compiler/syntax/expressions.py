@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from itertools import pairwise
 
 from kbuild.compiler.ir.types import BOOL, MATRIX_LAYOUTS
 from kbuild.compiler.syntax import literals, tree
@@ -17,7 +18,21 @@ _PREFIXES = frozenset(["-", "+", "!", "~", "++", "--", "*", "&", "no_diff"])
 _POSTFIXES = frozenset(["(", "[", ".", "::", "->", "++", "--", "<"])
 _AFTER_GENERIC_ARGUMENTS = frozenset(["(", ")", ".", "::", ",", ";", "[", "]", "}", "?", ":", "==", "!=", ""])
 _BUILT_IN_TYPE = re.compile(r"(bool|half|float|double|u?int)(\d+_t)?([1-4](x[1-4])?)?")
+_PACK_OPERATORS = {"expand": tree.Expand, "each": tree.Each}
 _C_INTEGERS = {"char": "int8_t", "short": "int16_t", "int": "int", "long": "int64_t"}
+
+
+def _lambda_starts(tokens: list[Token]) -> set[int]:
+    """The position of each `(` whose `)` stands before a `=>`."""
+    found, opened = set(), []
+    for position, token in enumerate(tokens[:-1]):
+        if token.text == "(":
+            opened.append(position)
+        elif token.text == ")" and opened:
+            start = opened.pop()
+            if tokens[position + 1].text == "=>":
+                found.add(start)
+    return found
 
 
 class ExpressionParser(Cursor):
@@ -26,10 +41,13 @@ class ExpressionParser(Cursor):
         super().__init__(tokens, end)
         self.language = language
         # Only to settle `(a) - b`, `f(a < b, c > (d))` and `a < b && c > (d)`.
-        self.type_names: set[str] = set()
-        self.generic_names: set[str] = set()
+        self.type_names = {name.text for keyword, name in pairwise(tokens) if keyword.text in ("struct", "enum")}
+        self.generic_names = {"Conditional"}
         self.variable_names: set[str] = set()
         self._not_generic: set[int] = set()  # keeps trial parsing linear
+        self.constant_names: set[str] = set()
+        self.has_packs = False
+        self._lambdas = _lambda_starts(tokens)
 
     def expression(self) -> tree.Expression:
         """assignment ("," assignment)*"""
@@ -43,7 +61,7 @@ class ExpressionParser(Cursor):
         """binary ("?" expression ":" assignment | assignment-operator assignment)?"""
         depth = self.depth
         self.descend()
-        result = self.binary(0)
+        result = self.lambda_() if self.position in self._lambdas else self.binary(0)
         operator = self.operator()
         if self.accept("?"):
             if_true = self.expression()
@@ -55,9 +73,12 @@ class ExpressionParser(Cursor):
             value = self.assignment()
             result = tree.Assign(self.since(result.span), operator[:-1], result, value)
         elif operator == "=>":
-            raise unsupported("lambda expressions", self.token.span)
+            raise error("a lambda's parameters need brackets and types", result.span, "write `(float x) => ...`")
         self.depth = depth
         return result
+
+    def lambda_(self) -> tree.Expression:
+        raise NotImplementedError
 
     def operator(self) -> str:
         text = self.token.text
@@ -91,6 +112,11 @@ class ExpressionParser(Cursor):
             self.advance()
             operand = self.unary()
             result = tree.Unary(self.since(token.span), token.text, operand)
+        elif self._at_pack_operator():
+            self.descend()
+            self.advance()
+            operand = self.assignment() if token.text == "expand" else self.unary()
+            result = _PACK_OPERATORS[token.text](self.since(token.span), operand)
         elif token.text == "(" and self.peek().kind == "name" and (type := self.attempt(self._cast_prefix)):
             self.descend()
             operand = self.unary()
@@ -101,6 +127,12 @@ class ExpressionParser(Cursor):
                 result = self._postfix(result)
         self.depth = depth
         return result
+
+    def _at_pack_operator(self) -> bool:
+        """Whether `expand` or `each` is a keyword here. A program may also have a function of either name."""
+        if self.token.text not in _PACK_OPERATORS or self.token.text in self.variable_names:
+            return False
+        return self.peek().kind == "name" or (self.peek().text == "(" and self.has_packs)
 
     def _cast_prefix(self) -> tree.Expression:
         self.advance()
@@ -198,8 +230,8 @@ class ExpressionParser(Cursor):
             if token.text == "new" and self.peek().kind == "name":
                 self.advance()  # with no classes, it can only make a value
                 token = self.token
-            if token.text in ("try", "expand", "each") and self.peek().kind == "name":
-                raise unsupported(f"`{token.text}`", token.span)
+            if token.text == "try" and self.peek().kind == "name":
+                raise unsupported("`try`", token.span, "return an `Optional`")
             self.advance()
             if token.text == "spirv_asm" and self.token.text == "{":
                 self._skip_braces()  # it stands in another target's case, which is never checked
@@ -212,9 +244,6 @@ class ExpressionParser(Cursor):
             text = self.string()
             return tree.String(self.since(token.span), text)
         if self.accept("("):
-            declares = self.peek().kind == "name" and self.is_type_name(self.token.text)
-            if self.peek().text == "=>" or (declares and self.peek().text not in ("is", "as")):
-                raise unsupported("lambda expressions", token.span)
             if self.language >= 2026:
                 return self._tuple(token.span)
             inner = self.expression()
@@ -251,6 +280,11 @@ class ExpressionParser(Cursor):
     def type(self, arrays: bool = True) -> tree.Expression:
         """name (generic-arguments | ("." | "::") name)* ("*" | "[" expression? "]")*"""
         depth = self.depth
+        if self._at_pack_operator():
+            self.descend()
+            keyword, pattern = self.advance(), self.type(arrays)
+            self.depth = depth
+            return _PACK_OPERATORS[keyword.text](self.since(keyword.span), pattern)
         modifiers = set()
         while self.token.text in ("const", "volatile", "no_diff", *MATRIX_LAYOUTS):
             modifiers.add(self.advance().text)
@@ -281,9 +315,14 @@ class ExpressionParser(Cursor):
         if self.accept("::"):
             return self._member(None)
         if self.token.text == "functype":
-            raise unsupported("function types", self.token.span, "take a struct that has an `operator()`")
+            return self._function_type()
+        if self.token.text == "(" and self.peek().text == "each":
+            self.advance()
+            member = self.type()
+            self.expect(")")
+            return member
         if self.token.text == "struct" and self.peek().text == "{":
-            raise unsupported("anonymous structs", self.token.span)
+            raise unsupported("anonymous structs", self.token.span, "give it a name")
         if not self.at_name() or self.token.text in ("true", "false"):
             raise self.unexpected("a type")
         name = self.advance()
@@ -291,6 +330,29 @@ class ExpressionParser(Cursor):
             signed = _C_INTEGERS[self.advance().text] if self.token.text in _C_INTEGERS else "int"
             return tree.Name(self.since(name.span), f"u{signed}")
         return tree.Name(name.span, name.text)
+
+    def _function_type(self) -> tree.Expression:
+        """ "functype" "(" type,* ")" "->" type, which is an `IFunc`."""
+        self.descend()
+        keyword = self.advance()
+        self.expect("(")
+        parameters = self.separated(self._parameter_type, ")")
+        self.expect("->")
+        result = self.type()
+        return tree.Generic(self.since(keyword.span), tree.Name(keyword.span, "IFunc"), [result, *parameters])
+
+    def _parameter_type(self) -> tree.Expression:
+        if self.token.text in ("in", "out", "inout"):  # the function that is passed has its own modes
+            self.advance()
+        return self.type()
+
+    def conjunction(self) -> tree.Expression:
+        """type ("&" type)*"""
+        type = self.type()
+        while self.accept("&"):
+            other = self.type()
+            type = tree.Binary(self.since(type.span), "&", type, other)
+        return type
 
     def array_suffixes(self, element: tree.Expression) -> tree.Expression:
         """("[" expression? "]")*, where the first is the outermost."""

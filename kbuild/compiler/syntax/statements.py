@@ -138,7 +138,10 @@ class StatementParser(ExpressionParser):
                 text = self.string()
                 self.accept(",")
                 return tree.Asm(token.span, text, self.separated(self.assignment, ";"))
-            case "defer" | "throw" | "discard" | "goto" if self.peek().kind == "name" or self.peek().text in ("{", ";"):
+            case "defer" if self.peek().kind == "name" or self.peek().text in ("{", "++", "--"):
+                self.advance()
+                return tree.Defer(token.span, self.statement())
+            case "throw" | "discard" | "goto" if self.peek().kind == "name" or self.peek().text in ("{", ";"):
                 raise unsupported(f"`{token.text}`", token.span)
         if self.at_name() and self.peek().text == ":":
             self.seek(self.position + 2)
@@ -165,6 +168,8 @@ class StatementParser(ExpressionParser):
         following = self.peek()
         if self.token.text in _DECLARATION_WORDS and following.kind == "name":
             return True
+        if self.token.text in ("functype", "expand"):
+            return self.token.text == "functype"
         if following.kind != "name" and following.text not in ("<", ".", "::", "*", "["):
             return False
         if self.token.text in self.variable_names and following.text == "[":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
@@ -139,6 +140,23 @@ class Braces(Expression):
 
 
 @node
+class Lambda(Expression):
+    function: Function  # an `operator()` with no result
+
+
+@node
+class Expand(Expression):
+    """`expand pattern`: the pattern once for each member of the packs that its `each`es name."""
+
+    pattern: Expression
+
+
+@node
+class Each(Expression):
+    pack: Expression
+
+
+@node
 class Attribute(Node):
     name: str  # in lower case, since Slang has several spellings of many
     arguments: list[Expression]
@@ -149,13 +167,14 @@ class GenericParameter(Node):
     name: str
     value_type: Expression | None  # None for a type parameter
     default: Expression | None
+    is_pack: bool = False  # `each T`
 
 
 @node
 class Constraint(Node):
     subject: Expression
     bound: Expression
-    equal: bool  # `==` rather than `:`
+    relation: str  # ":", "==", "?" for `where optional`, or "(" for the conversion `where Bound(Subject)`
 
 
 @node
@@ -183,6 +202,7 @@ class Variable(Declaration):
 
     type: Expression | None
     initial: Expression | None
+    bits: Expression | None = None  # the width of a bit field
 
 
 @node
@@ -311,6 +331,20 @@ class Return(Statement):
 
 
 @node
+class Defer(Statement):
+    body: Statement
+
+
+@node
 class Asm(Statement):
     text: str
     arguments: list[Expression]
+
+
+def walk(root: Node) -> Iterator[Node]:
+    """The node and all that it holds, but for prefixes, outermost first."""
+    found = [root]
+    for each in found:
+        yield each
+        for held in vars(each).values():
+            found += [item for item in (held if isinstance(held, list) else [held]) if isinstance(item, Node)]

@@ -25,7 +25,7 @@ class Site(NamedTuple):
     def fact(self) -> str:
         """The words between an index and the size that it is not below."""
         if self.dimension == _LANES:
-            return f" is out of bounds for the lanes here, and a `{self.subject}` needs all 32 of its warp's, not "
+            return f" is a lane that is missing: a `{self.subject}` needs all 32 lanes of its warp, but has "
         if self.dimension in _UNITS:
             unit = _UNITS[self.dimension]
             return f" is out of bounds for a pointer into `{self.subject}`, whose offset in {unit} must be below "

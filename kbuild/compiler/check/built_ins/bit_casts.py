@@ -12,6 +12,7 @@ from functools import cache
 from kbuild.compiler.check.built_ins.built_in_types import storable
 from kbuild.compiler.check.built_ins.matrix_layout import is_in_columns
 from kbuild.compiler.check.context import Context
+from kbuild.compiler.check.dispatch import unions
 from kbuild.compiler.check.entities import Invocation
 from kbuild.compiler.check.expressions import conversions, expressions
 from kbuild.compiler.ir import ops, types
@@ -49,11 +50,13 @@ def _operands(cx: Context, call: Invocation) -> tuple[Value, Type]:
     (given,) = call.exactly(1)
     if not call.generic_arguments:
         raise error(f"`{call.name}` needs the new type", call.span, f"write `{call.name}<T>(value)`")
-    target, *stated = (storable(each, call.span) for each in call.generic_arguments)
+    target, *stated = (storable(cx, each, call.span) for each in call.generic_arguments)
     value = conversions.convert(cx, given, stated[0]) if stated else expressions.loaded(cx, given)
     parts = [*types.contained_types(value.type), *types.contained_types(target)]
     if value.type is not target and any(isinstance(part, Tensor) for part in parts):
         raise error("a tensor cannot be reinterpreted", call.span, "cast its `data_ptr()`")
+    for type in (value.type, target):
+        unions.reject(type, f"`{call.name}`", call.span, unions.FROM_DATA)
     return value, target
 
 

@@ -8,7 +8,16 @@ from functools import cache, partial
 
 from kbuild.compiler.check.built_ins.matrix_layout import target_of
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.entities import Entity, GenericArgument, Interface, Template, Unsized, spell_generic
+from kbuild.compiler.check.entities import (
+    EmptyArray,
+    Entity,
+    GenericArgument,
+    Interface,
+    Pack,
+    Template,
+    Unsized,
+    spell_generic,
+)
 from kbuild.compiler.ir import tiles, types
 from kbuild.compiler.ir.calculus import derivative_type
 from kbuild.compiler.ir.nodes import Constant, constant
@@ -63,11 +72,12 @@ def numeric_type(name: str) -> Type | None:
     )
 
 
-def storable(type: GenericArgument, span: Span) -> Type:
-    """`type`, if a variable can hold it."""
+def storable(cx: Context, type: GenericArgument, span: Span) -> Type:
+    """The type of a variable that is declared as `type`."""
     if isinstance(type, Interface):
-        help = f"use a generic parameter, as in `<T : {type}>`"
-        raise error(f"kbuild does not support dynamic dispatch, which a stored `{type}` needs", span, help)
+        return cx.union_of(type)
+    if isinstance(type, Pack):
+        raise error("expected one type, found a pack", span, "hold them in a `Tuple`")
     if isinstance(type, Unsized):
         raise error("this array needs a length", span)
     if type is VOID or not isinstance(type, Type):
@@ -77,15 +87,18 @@ def storable(type: GenericArgument, span: Span) -> Type:
     return type
 
 
-def array_of(element: GenericArgument, length: int, span: Span) -> Array:
-    element = storable(element, span)
-    if length < 1:
-        raise error(f"an array needs at least one element, not {length}", span)
+def array_of(cx: Context, element: GenericArgument, length: int, span: Span) -> Type:
+    element = storable(cx, element, span)
+    if length < 0:
+        raise error(f"an array cannot have {length} elements", span)
     if types.layout(element).size * length > MAX_VALUE_BYTES:
         raise error(f"this array is larger than the limit of {MAX_VALUE_BYTES >> 20} MiB", span)
     if _dimensions(element) >= MAX_ARRAY_DIMENSIONS:
         raise error(f"this array has more than the limit of {MAX_ARRAY_DIMENSIONS} dimensions", span)
-    return types.array(element, length)
+    return types.array(element, length) if length else _empty_array(element)
+
+
+_empty_array = cache(EmptyArray)
 
 
 def _dimensions(type: Type) -> int:
@@ -147,18 +160,18 @@ def _tile_arguments(is_matrix: bool, type: Type) -> Arguments | None:
 def _array(cx: Context, arguments: Arguments, span: Span) -> Type:
     if len(arguments) != 2 or not isinstance(arguments[1], Constant):
         raise error("`Array` takes an element type and a length", span)
-    return array_of(arguments[0], int(arguments[1].number), span)
+    return array_of(cx, arguments[0], int(arguments[1].number), span)
 
 
 def _pointer(cx: Context, arguments: Arguments, span: Span) -> Type:
     """The type `Ptr<T>`. An `Access` and an `AddressSpace` may follow `T`, and are ignored."""
     if not arguments or not all(isinstance(each, Constant) for each in arguments[1:]):
         raise error("`Ptr` takes one type", span)
-    return pointer_to(arguments[0], span)
+    return pointer_to(cx, arguments[0], span)
 
 
-def pointer_to(pointee: GenericArgument, span: Span) -> Pointer:
-    return types.pointer(types.UINT8 if pointee is VOID else storable(pointee, span))
+def pointer_to(cx: Context, pointee: GenericArgument, span: Span) -> Pointer:
+    return types.pointer(types.UINT8 if pointee is VOID else storable(cx, pointee, span))
 
 
 def _tensor(cx: Context, arguments: Arguments, span: Span) -> Type:
@@ -180,11 +193,11 @@ def tuple_of(*members: Type) -> Tuple:
 
 
 def _tuple(cx: Context, arguments: Arguments, span: Span) -> Type:
-    return storable(tuple_of(*(storable(argument, span) for argument in arguments)), span)
+    return storable(cx, tuple_of(*(storable(cx, argument, span) for argument in arguments)), span)
 
 
 def _derivative(cx: Context, arguments: Arguments, span: Span) -> Type:
-    return derivative_type(storable(arguments[0], span))
+    return derivative_type(storable(cx, arguments[0], span))
 
 
 def _template(name: str, apply: Callable[[Context, Arguments, Span], Type], kind: type[Type]) -> Template:
@@ -237,7 +250,6 @@ _COMPARABLE = Interface("IComparable", admits=lambda type: types.scalar_of(type)
 _ARITHMETIC = _numeric("IArithmetic", "int uint float", _COMPARABLE)
 _LOGICAL = _numeric("ILogical", "bool int uint", _COMPARABLE)
 SEQUENCE = Interface("IArray", admits=lambda type: isinstance(type, types.Sequence))
-FUNCTORS = [Interface(f"I{kind}Func") for kind in ("", "Mutating", "Differentiable", "DifferentiableMutating")]
 _INTERFACES = [
     DIFFERENTIABLE,
     _COMPARABLE,
@@ -246,7 +258,6 @@ _INTERFACES = [
     SEQUENCE,
     Interface("IRWArray", (SEQUENCE,), admits=SEQUENCE.admits),
     Interface("IDefaultInitializable", admits=lambda type: True),
-    *FUNCTORS,
     Interface("__StructType", admits=lambda type: isinstance(type, Struct)),
     Interface("__EnumType", admits=is_enum),
     Interface("__BuiltinBoolType", admits=lambda type: type is BOOL),
@@ -255,6 +266,7 @@ _INTERFACES = [
     _numeric("IDifferentiableArithmetic", "float", _ARITHMETIC, DIFFERENTIABLE),
     _numeric("__NumericType", "bool int uint float"),
     _numeric("IAtomicable", "int uint float", scalar_only=True),
+    _numeric("ICoopElement", "int uint float", _ARITHMETIC, scalar_only=True),
     _numeric("IRangedValue", "int uint float", scalar_only=True),
     _numeric("__BuiltinType", "bool int uint float", scalar_only=True),
     _numeric("__BuiltinLogicalType", "bool int uint", scalar_only=True),
@@ -273,6 +285,6 @@ NAMES |= {template.name: template for template in _TEMPLATES}
 # Slang has these, mostly for shaders. Naming them beats "cannot find".
 SHADER_NAMES = re.compile(
     r"(Append|Consume)StructuredBuffer|(RW)?(ByteAddress|Constant)?Buffer|(RW)?Texture\w+|Sampler\w*|ParameterBlock"
-    r"|(Native)?String|Conditional|Ray(Desc|Query)"
+    r"|(Native)?String|Ray(Desc|Query)"
     r"|DifferentialPtrPair|IDifferentiablePtrType|spirv_asm|dd[xy](_coarse|_fine)?|fwidth"
 )

@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 
 from kbuild.compiler.check.built_ins import differentials
 from kbuild.compiler.check.context import Context, Program
-from kbuild.compiler.check.declarations import functions, structs
-from kbuild.compiler.check.entities import Address, Argument, Entity, Invocation, Overloads, describe
-from kbuild.compiler.check.expressions import calls, expressions, members, overloads
+from kbuild.compiler.check.declarations import functions, interfaces, structs
+from kbuild.compiler.check.entities import (
+    Address,
+    Argument,
+    Closure,
+    Entity,
+    Interface,
+    Invocation,
+    Overloads,
+    Place,
+    describe,
+)
+from kbuild.compiler.check.expressions import calls, closures, expressions, members, overloads
 from kbuild.compiler.check.scopes import Symbol
 from kbuild.compiler.ir import calculus, ops, types
 from kbuild.compiler.ir.builder import Builder
@@ -27,9 +39,9 @@ NAMING_THEIR_PRIMAL = frozenset(f"{name}of" for name in (*_CUSTOM.values(), _SUB
 
 def _derive(direction: Direction, cx: Context, call: Invocation) -> Overloads:
     (given,) = call.exactly(1)
-    if not isinstance(given.entity, Overloads) or given.entity.built_in:
+    callee = closures.called(cx, given.entity) if isinstance(given.entity, Value | Place) else given.entity
+    if not isinstance(callee, Overloads) or callee.built_in:
         raise error(f"`{call.name}` takes a function, not {describe(given.entity)}", given.span)
-    callee = given.entity
     if not callee.derivation:
         wholes = [whole for level in callee.levels for each in level if (whole := cx.program.library.whole(each))]
         callee = callee._replace(levels=[*callee.levels, wholes]) if wholes else callee
@@ -82,6 +94,7 @@ def _fate(cx: Context, type: Type, modifiers: set[str]) -> Derivative:
 def calculus_for(cx: Context, signature: functions.Signature) -> Calculus:
     prefix, parameters = signature.declaration.prefix, signature.with_this()
     is_kernel = functions.kind_of(signature.declaration) is FunctionKind.KERNEL
+    is_lambda = isinstance(signature.symbol.scope.owner, Closure)
     library_one_liner = signature.symbol.scope.module.is_library and functions.is_one_line(signature.declaration)
     return Calculus(
         tuple("in" if each.mode == "in" else "out" if each.mode == "out" else "inout" for each in parameters),
@@ -90,8 +103,8 @@ def calculus_for(cx: Context, signature: functions.Signature) -> Calculus:
             for each in parameters
         ),
         _fate(cx, signature.returned, set() if signature.derived else prefix.modifiers),
-        automatic=bool(signature.derived or library_one_liner or prefix.attributes.keys() & _AUTOMATIC),
-        generated=signature.derived is not None,
+        automatic=bool(signature.derived or library_one_liner or is_lambda or prefix.attributes.keys() & _AUTOMATIC),
+        generated=signature.derived is not None or is_lambda,
         constant=not signature.derived and "treatasdifferentiable" in prefix.attributes,
         recompute=next((wish for name, wish in _RECOMPUTE.items() if name in prefix.attributes), None),
     )
@@ -118,7 +131,8 @@ def derived_signature(
 ) -> functions.Signature:
     """Slang's signature for the derivative. `as_method` keeps `this` an object, which then gets no derivative."""
     declaration = primal.declaration
-    if not (primal.derived or primal.symbol.scope.module.is_library or is_differentiable(cx, declaration)):
+    needs_no_mark = primal.symbol.scope.module.is_library or isinstance(primal.symbol.scope.owner, Closure)
+    if not (primal.derived or needs_no_mark or is_differentiable(cx, declaration)):
         note = Note("it is declared here", declaration.span)
         raise error(f"`{declaration.name}` is not differentiable", span, "mark it `[Differentiable]`", note)
     as_method &= primal.this_mode is not None
@@ -146,15 +160,43 @@ def derived_signature(
     )
 
 
+def without_derivative(parameter: functions.Parameter) -> functions.Parameter:
+    prefix = parameter.declaration.prefix
+    marked = replace(parameter.declaration, prefix=replace(prefix, modifiers=prefix.modifiers | {"no_diff"}))
+    return parameter._replace(declaration=marked)
+
+
+def _as_called(cx: Context, primal: functions.Signature, arguments: list[Argument]) -> functions.Signature:
+    """Slang pairs a parameter by what is declared of its type, so one of a generic type may come with no pair."""
+    generic_names = {each.name for each in primal.declaration.prefix.generics}
+    parameters = []
+    for parameter, given in zip_longest(primal.parameters, arguments[: len(primal.parameters)]):
+        written = tree.walk(parameter.declaration.type) if parameter.declaration.type else ()
+        is_generic = any(isinstance(each, tree.Name) and each.name in generic_names for each in written)
+        is_open = is_generic or isinstance(parameter.type, Interface)
+        is_bare = given and given.type and interfaces.is_a(cx, given.type, parameter.type) and parameter.mode != "out"
+        if (
+            is_open
+            and is_bare
+            and not primal.symbol.scope.module.is_library
+            and not cx.is_instance(given.type, "DifferentialPair")
+        ):
+            parameter = without_derivative(parameter)
+        elif isinstance(parameter.type, Interface) and differentials.is_differentiable(cx, parameter.type):
+            parameter = parameter._replace(type=cx.union_of(parameter.type))
+        parameters.append(parameter)
+    return primal._replace(parameters=tuple(parameters))
+
+
 def call_signature(
-    cx: Context, primal: functions.Signature, callee: Overloads, count: int, span: Span
+    cx: Context, primal: functions.Signature, callee: Overloads, arguments: list[Argument], span: Span
 ) -> functions.Signature:
     """A derivative's signature for one call. A method's takes its object first, or else is called on it."""
     for as_method in (False, True):
-        signature = primal
+        signature = _as_called(cx, primal, arguments if as_method or not primal.this_mode else arguments[1:])
         for direction in callee.derivation:
             signature = derived_signature(cx, signature, direction, as_method, span)
-        if len(signature.parameters) == count or callee.this is None:
+        if len(signature.parameters) == len(arguments) or callee.this is None:
             break
     return signature
 
@@ -188,9 +230,8 @@ def define_derived(cx: Context, signature: functions.Signature, span: Span) -> N
         return differentials.to_tangent(cx, read(port) if bare else builder.extract(read(port), 1), port.type, span)
 
     def pair(port: calculus.Port, value: Value, tangent: Value) -> Value:
-        return builder.make(
-            _pair(cx, port.type, span), [value, differentials.from_tangent(cx, tangent, port.type, span)]
-        )
+        derivative = differentials.from_tangent(cx, differentials.with_tags(cx, tangent, value), port.type, span)
+        return builder.make(_pair(cx, port.type, span), [value, derivative])
 
     inputs, outputs = calculus.inputs(primal), calculus.outputs(primal)
     values = [builder.extract(read(port), 0) if paired(port) else read(port) for port in inputs]

@@ -6,15 +6,15 @@ from functools import partial
 
 from kbuild.compiler.check.built_ins.built_in_types import DIFFERENTIABLE, Tuple, tuple_of
 from kbuild.compiler.check.context import Context, StructInfo
-from kbuild.compiler.check.declarations import interfaces
-from kbuild.compiler.check.entities import Entity, Intrinsic, Invocation, Silent
+from kbuild.compiler.check.declarations import interfaces, structs
+from kbuild.compiler.check.dispatch import branches
+from kbuild.compiler.check.entities import EmptyArray, Entity, Existential, Intrinsic, Invocation, Silent
 from kbuild.compiler.check.expressions import conversions, expressions, members
 from kbuild.compiler.check.scopes import Scope
-from kbuild.compiler.ir import calculus, ops, types
+from kbuild.compiler.ir import calculus, ops, rules, types
 from kbuild.compiler.ir.aggregates import converted
-from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import OpKind, Value, is_aggregate, zero
-from kbuild.compiler.ir.types import Array, Derivative, Struct, Type
+from kbuild.compiler.ir.types import Array, Derivative, Role, Struct, Type
 from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import Span, error
 
@@ -45,8 +45,10 @@ def differential(cx: Context, type: Type, span: Span) -> Type:
         return types.array(differential(cx, type.element, span), type.length)
     if isinstance(type, Tuple):
         return tuple_of(*(differential(cx, field.type, span) for field in type.fields))
-    if not isinstance(type, Struct):
+    if not isinstance(type, Struct) or isinstance(type, Existential | EmptyArray):
         return type
+    if cx.is_instance(type, "Optional"):
+        return structs.library_struct(cx, "Optional", span, differential(cx, type.fields[0].type, span))
     if members.find(cx, type, "Differential"):
         return expressions.as_type(cx, members.select(cx, type, "Differential", span), span)
     if type not in cx.program.differentials:
@@ -83,24 +85,36 @@ def _zero(tangent: Type, cx: Context, call: Invocation) -> Value:
 
 
 def _sum(tangent: Type, cx: Context, call: Invocation) -> Value:
-    return _leafwise(cx.builder, ops.ADD, *(conversions.convert(cx, each, tangent) for each in call.exactly(2)))
+    return _leafwise(cx, ops.ADD, *(conversions.convert(cx, each, tangent) for each in call.exactly(2)))
 
 
 def _scaled(tangent: Type, cx: Context, call: Invocation) -> Value:
     factor, given = call.exactly(2)
     scalar = factor.type if isinstance(factor.type, types.Scalar) else types.FLOAT
-    return _leafwise(
-        cx.builder, ops.MUL, conversions.convert(cx, given, tangent), conversions.convert(cx, factor, scalar)
-    )
+    return _leafwise(cx, ops.MUL, conversions.convert(cx, given, tangent), conversions.convert(cx, factor, scalar))
 
 
-def _leafwise(builder: Builder, kind: OpKind, left: Value, right: Value) -> Value:
-    if not is_aggregate(left.type):
-        floating = isinstance(left.type, types.Scalar) and left.type.is_float
-        return builder.value(kind, left, builder.cast(right, left.type)) if floating else left
+def _leafwise(cx: Context, kind: OpKind, left: Value, right: Value) -> Value:
+    builder = cx.builder
+
+    def define(cx: Context, left: Value, right: Value) -> None:
+        cx.program.finishing.append(lambda: cx.builder.op(ops.RETURN, _memberwise(cx, kind, left, right)))
+
+    if isinstance(left.type, Existential):
+        return branches.call_made(cx, (kind,), [left, right], left.type, define)
+    if is_aggregate(left.type):
+        return _memberwise(cx, kind, left, right)
+    if isinstance(left.type, types.Scalar) and left.type.is_float:
+        return builder.value(kind, left, builder.cast(right, left.type))
+    # A sum has the tag, or the `hasValue`, of whichever term is not zero.
+    return builder.value(ops.OR, left, right) if kind is ops.ADD and left.type in rules.BITS else left
+
+
+def _memberwise(cx: Context, kind: OpKind, left: Value, right: Value) -> Value:
+    builder = cx.builder
     rights = builder.members(right) if is_aggregate(right.type) else [right] * types.member_count(left.type)
     return builder.make(
-        left.type, [_leafwise(builder, kind, *pair) for pair in zip(builder.members(left), rights, strict=True)]
+        left.type, [_leafwise(cx, kind, *pair) for pair in zip(builder.members(left), rights, strict=True)]
     )
 
 
@@ -127,14 +141,31 @@ def _counterparts(cx: Context, struct: Struct, tangent: Type, span: Span) -> dic
 
 def to_tangent(cx: Context, value: Value, primal: Type, span: Span) -> Value:
     """Converts a `T.Differential` to the IR's form of a derivative, which has the shape of `T`."""
-    return calculus.widened(cx.builder, _as_primal(cx, value, primal, span))
+    return calculus.widened(cx.builder, as_primal(cx, value, primal, span))
 
 
 def from_tangent(cx: Context, tangent: Value, primal: Type, span: Span) -> Value:
-    return _as_differential(cx, converted(cx.builder, tangent, primal), span)
+    return as_differential(cx, converted(cx.builder, tangent, primal), span)
 
 
-def _as_primal(cx: Context, value: Value, primal: Type, span: Span) -> Value:
+def with_tags(cx: Context, tangent: Value, primal: Value) -> Value:
+    """The tangent with the primal's `hasValue`s and unions' tags, which the IR's derivatives leave at zero."""
+    builder, type = cx.builder, primal.type
+    if not any(
+        isinstance(each, Existential) or types.has_role(each, Role.OPTIONAL) for each in types.contained_types(type)
+    ):
+        return tangent
+    if isinstance(type, Existential):
+        tagged = builder.variable(type, None, tangent)
+        builder.store(builder.member(tagged, 0), builder.extract(primal, 0))
+        return builder.load(tagged)
+    parts = [with_tags(cx, *pair) for pair in zip(builder.members(tangent), builder.members(primal), strict=True)]
+    if types.has_role(type, Role.OPTIONAL):
+        parts[1] = builder.extract(primal, 1)
+    return builder.make(tangent.type, parts)
+
+
+def as_primal(cx: Context, value: Value, primal: Type, span: Span) -> Value:
     if value.type is primal:
         return value
     parts = cx.builder.members(value)
@@ -146,11 +177,11 @@ def _as_primal(cx: Context, value: Value, primal: Type, span: Span) -> Value:
     members = enumerate(types.member_types(primal))
     return cx.builder.make(
         primal,
-        [_as_primal(cx, parts[sources[at]], type, span) if at in sources else zero(type) for at, type in members],
+        [as_primal(cx, parts[sources[at]], type, span) if at in sources else zero(type) for at, type in members],
     )
 
 
-def _as_differential(cx: Context, value: Value, span: Span) -> Value:
+def as_differential(cx: Context, value: Value, span: Span) -> Value:
     primal, result = value.type, differential(cx, value.type, span)
     if result is primal:
         return value
@@ -158,5 +189,7 @@ def _as_differential(cx: Context, value: Value, span: Span) -> Value:
     targets = (
         _counterparts(cx, primal, result, span) if isinstance(primal, Struct) else dict(enumerate(range(len(parts))))
     )
-    found = {target: _as_differential(cx, parts[source], span) for source, target in targets.items()}
+    found = {target: as_differential(cx, parts[source], span) for source, target in targets.items()}
+    if types.has_role(primal, Role.OPTIONAL):
+        found[1] = parts[1]
     return cx.builder.make(result, [found.get(at) or zero(type) for at, type in enumerate(types.member_types(result))])

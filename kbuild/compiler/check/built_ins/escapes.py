@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Literal
 
+from kbuild.compiler.check.built_ins import c_maths
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.entities import NO_VALUE, Address, Argument, Invocation, Silent, Unknown, argument, describe
 from kbuild.compiler.check.expressions import conversions, expressions, members
@@ -41,6 +43,10 @@ def target_switch(cx: Context, node: tree.Switch) -> None:
         arms.append(arm)
     cx.target = outer
     cx.at(node.span)
+    _add_switch(cx, arms)
+
+
+def _add_switch(cx: Context, arms: list[Region]) -> None:
     ends = [cx.builder.close(arm) for arm in arms]
     cx.builder.op(ops.TARGET_SWITCH, regions=tuple(arms))
     if all(end.kind is not ops.YIELD for end in ends):
@@ -78,15 +84,39 @@ def asm(cx: Context, node: tree.Asm) -> None:
 
     result = VOID if cx.initialises else cx.result
     text = ops.Text(_PLACEHOLDER.sub(checked, node.text), result, cx.target, (), tuple(generic_arguments))
-    results = cx.builder.op(ops.TEXT, *operands, attribute=text)
-    if results:
-        cx.builder.op(ops.RETURN, *results)
+
+    def add(text: ops.Text) -> None:
+        results = cx.builder.op(ops.TEXT, *operands, attribute=text)
+        if results:
+            cx.builder.op(ops.RETURN, *results)
+        else:
+            statements.leave(cx)
+
+    if text.target == "cuda" and c_maths.is_plain(text.template, [result, *(each.type for each in operands)]):
+        _on_both_targets(cx, add, text, text._replace(target="cpu", preludes=("#include <math.h>",)))
     else:
-        statements.leave(cx)
+        add(text)
+
+
+def _on_both_targets(cx: Context, add: Callable[[ops.Text], None], *texts: ops.Text) -> None:
+    arms = []
+    for text in texts:
+        with cx.builder.inside(Region()) as arm:
+            add(text)
+        arms.append(arm)
+    _add_switch(cx, arms)
 
 
 def require_prelude(cx: Context, call: Invocation) -> Value:
-    cx.builder.op(ops.TEXT, attribute=ops.Text("", VOID, cx.target, (_string(call.exactly(1)[0]),)))
+    text = ops.Text("", VOID, cx.target, (_string(call.exactly(1)[0]),))
+
+    def add(text: ops.Text) -> None:
+        cx.builder.op(ops.TEXT, attribute=text)
+
+    if text.target == "cuda" and c_maths.is_header(text.preludes[0]):
+        _on_both_targets(cx, add, text, text._replace(target="cpu"))
+    else:
+        add(text)
     return NO_VALUE
 
 

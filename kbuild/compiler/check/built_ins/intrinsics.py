@@ -10,20 +10,24 @@ from kbuild.compiler.check.built_ins import bit_casts, derivatives, escapes, mat
 from kbuild.compiler.check.built_ins.built_in_types import COOPERATIVE_MATRIX, DERIVATIVE, Tuple, storable, tuple_of
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.declarations import functions
+from kbuild.compiler.check.dispatch import methods, unions
 from kbuild.compiler.check.entities import (
     NO_VALUE,
     Address,
     Entity,
+    Existential,
     Intrinsic,
     Invocation,
     Keyword,
     Overloads,
+    Pack,
+    argument,
     describe,
 )
 from kbuild.compiler.check.expressions import calls, conversions, expressions, overloads
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.aggregates import scalars_in
-from kbuild.compiler.ir.nodes import FunctionKind, OpKind, Value, constant, is_aggregate
+from kbuild.compiler.ir.nodes import FunctionKind, OpKind, Value, constant, is_aggregate, zero
 from kbuild.compiler.ir.types import INT, INT64, UINT, Scalar, Type
 from kbuild.diagnostics import error
 
@@ -78,17 +82,28 @@ def _word(cx: Context, call: Invocation) -> Value:
 
 def _measure(measure: Callable[[Type], int], cx: Context, call: Invocation) -> Value:
     if call.generic_arguments and not call.arguments:
-        return constant(INT, measure(storable(call.generic_arguments[0], call.span)))
-    (given,) = call.exactly(1)
-    return constant(INT, measure(storable(given.type or expressions.as_type(cx, given.entity, given.span), given.span)))
+        type = storable(cx, call.generic_arguments[0], call.span)
+    else:
+        (given,) = call.exactly(1)
+        if isinstance(given.entity, Pack):
+            return constant(INT, len(given.entity.items))
+        if given.entity == Keyword("nullptr"):
+            given = argument(zero(types.pointer(UINT)), given.span)
+        type = storable(cx, given.type or expressions.as_type(cx, given.entity, given.span), given.span)
+    if measure is not _count:
+        unions.reject(type, f"`{call.name}`", call.span)
+    return constant(INT, measure(type))
 
 
 def _count(type: Type) -> int:
-    return types.member_count(type) if is_aggregate(type) else 1
+    return types.member_count(type) if is_aggregate(type) and not isinstance(type, Existential) else 1
 
 
 def _make_tuple(cx: Context, call: Invocation) -> Value:
-    return _tuple(cx, [expressions.loaded(cx, each) for each in call.arguments], call)
+    values = [expressions.loaded(cx, each) for each in call.arguments]
+    for index, stated in enumerate(call.generic_arguments[: len(values)]):
+        values[index] = conversions.convert(cx, call.arguments[index], storable(cx, stated, call.span))
+    return _tuple(cx, values, call)
 
 
 def _concat(cx: Context, call: Invocation) -> Value:
@@ -100,7 +115,7 @@ def _concat(cx: Context, call: Invocation) -> Value:
 
 
 def _tuple(cx: Context, values: list[Value], call: Invocation) -> Value:
-    return cx.builder.make(storable(tuple_of(*(value.type for value in values)), call.span), values)
+    return cx.builder.make(storable(cx, tuple_of(*(value.type for value in values)), call.span), values)
 
 
 def _address(cx: Context, call: Invocation) -> Value:
@@ -136,7 +151,7 @@ def _dispatch_kernel(cx: Context, call: Invocation) -> Intrinsic:
         assert match
         if functions.kind_of(match.signature.declaration) is not FunctionKind.KERNEL:
             raise error(f"`{callee.name}` is not a kernel", kernel.span, "mark it `[CUDAKernel]`")
-        signature = calls.specialised(match.signature, call.arguments)
+        signature = calls.specialised(cx, match.signature, call.arguments)
         function = functions.instantiate(cx, signature, call.span)
         with ExitStack() as unused:
             passed = calls.pass_arguments(cx, signature, None, call.arguments, call.span, unused)
@@ -173,6 +188,7 @@ def names() -> dict[str, Entity]:
         **dict.fromkeys(["sizeof", "__sizeOf"], partial(_measure, lambda type: types.layout(type).size)),
         **dict.fromkeys(["alignof", "__alignOf"], partial(_measure, lambda type: types.layout(type).alignment)),
         "countof": partial(_measure, _count),
+        "createDynamicObject": methods.create_dynamic_object,
         "makeTuple": _make_tuple,
         "concat": _concat,
         "static_assert": _static_assert,

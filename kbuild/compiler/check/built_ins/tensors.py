@@ -149,7 +149,7 @@ def _atomic(kind: OpKind, combiner: OpKind | None, cx: Context, view: Value, cal
 
 def _with_old(cx: Context, old: Value, outs: list[Argument]) -> Value:
     for out in outs:
-        place = operators.writable(out.entity, out.span)
+        place = operators.writable(cx, out.entity, out.span)
         place.store(cx.builder, conversions.convert(cx, argument(old, out.span), place.type))
     return old
 

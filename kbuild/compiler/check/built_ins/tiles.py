@@ -45,7 +45,12 @@ def _element_of(view: Argument) -> Scalar:
         else view.type
     )
     if not (isinstance(tensor, Tensor) and isinstance(tensor.element, Scalar)):
-        raise error(f"expected a tensor view of scalars, found {describe(view.entity)}", view.span)
+        help = (
+            "give its leading subscripts as further arguments"
+            if isinstance(view.entity, Place) and "[" in view.span.text
+            else None
+        )
+        raise error(f"expected a tensor view of scalars, found {describe(view.entity)}", view.span, help)
     return tensor.element
 
 
@@ -73,10 +78,13 @@ def _numbers(call: Invocation, count: int, example: str) -> list[int]:
 def _layer(has_bias: bool, cx: Context, call: Invocation) -> Value:
     builder, usage = cx.builder, f"write `{call.name}<T, M>(x, weights{', bias' * has_bias})`"
     match call.generic_arguments, call.arguments:
-        case (Scalar() as element, Constant(number=length)), [x, *rest] if len(rest) > has_bias:
-            views, leading = rest[: 1 + has_bias], _subscripts(cx, rest[1 + has_bias :], call)
+        case (Scalar() as element, Constant(number=length), *_), [x, *rest] if len(rest) > has_bias:
+            views, given = rest[: 1 + has_bias], rest[1 + has_bias :]
         case _:
             raise error(f"`{call.name}` needs the result's type and length, a vector and its tensors", call.span, usage)
+    if given and given[0].type and tensors.method_names(given[0].type) and not has_bias:
+        raise error(f"`{call.name}` takes no bias", given[0].span, "use `coopVecMatMulAdd`")
+    leading = _subscripts(cx, given, call)
     if not 1 <= length <= MAX_TILE_SIDE:
         raise error(f"a `CoopVec` has 1 to {MAX_TILE_SIDE} elements, not {length}", call.span)
     if not isinstance(x.type, Tile) or x.type.sheet or not x.type.element.is_float or x.type.element.bits < HALF.bits:

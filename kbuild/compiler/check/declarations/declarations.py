@@ -21,6 +21,7 @@ _ATTRIBUTES = """
     BackwardDerivativeOf PrimalSubstitute PrimalSubstituteOf TreatAsDifferentiable PreferRecompute PreferCheckpoint
     NoDiffThis DerivativeMember MaxIters ForceUnroll unroll loop fastopt allow_uav_condition branch flatten
     ForceInline __unsafeForceInlineEarly noinline __readNone __NoSideEffect constref __ref UnscopedEnum Flags
+    __implicit_conversion
     anyValueSize sealed open deprecated allow numthreads __AttributeUsage OverloadRank NonCopyable NoDiscard shader
 """
 _KNOWN_ATTRIBUTES = {name.lower(): name for name in _ATTRIBUTES.split()}
@@ -38,6 +39,8 @@ def survey(program: Program, scope: Scope) -> None:
     for inner in _with_namespaces(scope):
         for symbol in inner.symbols:
             _survey(program, symbol)
+            if isinstance(symbol.declaration, tree.Struct) and not symbol.declaration.prefix.generics:
+                program.plain_structs.append(symbol)
 
 
 def _survey(program: Program, symbol: Symbol) -> None:
@@ -54,6 +57,8 @@ def _survey(program: Program, symbol: Symbol) -> None:
     for declaration in pending:
         if declaration.name.startswith("operator"):
             program.operators.add(declaration.name)
+        if isinstance(declaration, tree.Function) and set(map(functions.mode_of, declaration.parameters)) - {"in"}:
+            program.writing_functions.add(declaration.name)
         if isinstance(declaration, tree.Container):
             pending += declaration.members
 
@@ -67,7 +72,8 @@ def _with_namespaces(scope: Scope) -> list[Scope]:
 
 def declare_in_function(cx: Context, declaration: tree.Declaration) -> None:
     if isinstance(declaration, tree.Function | tree.Extension | tree.Namespace | tree.Import):
-        raise unsupported("this kind of declaration inside a function", declaration.span)
+        help = "write a lambda" if isinstance(declaration, tree.Function) else "move it out of the function"
+        raise unsupported("this kind of declaration inside a function", declaration.span, help)
     symbol = cx.scope.declare(declaration)
     _survey(cx.program, symbol)
     _check(cx, symbol, [])
@@ -143,7 +149,11 @@ def _check_function(
     if not declaration.prefix.generics:
         with cx.recovering():
             signature = functions.signature(cx, symbol, ())
-    if signature and any(isinstance(each.type, Interface | Unsized) for each in signature.parameters):
+    open_ended = (
+        [each for each in signature.parameters if isinstance(each.type, Interface | Unsized)] if signature else []
+    )
+    if signature and open_ended:
+        entry_points.check_open_ended(cx, signature, open_ended[0])
         signature = None
     generic = signature is None or any(scope.is_placeholder for scope in symbol.scope.chain())
     kind = functions.kind_of(declaration)
@@ -154,7 +164,10 @@ def _check_function(
         if dtypes and is_entry and kind is not FunctionKind.HOST and declaration.prefix.generics and declaration.body:
             found += [entry_points.instance_for(cx, symbol, dtype) for dtype in dtypes if not cx.failed]
         elif (
-            not cx.failed and declaration.body and (kind is FunctionKind.HELPER or _is_bound(declaration)) and is_entry
+            not cx.failed
+            and declaration.body
+            and (kind is FunctionKind.HELPER or entry_points.is_bound(declaration))
+            and is_entry
         ):
             help = "call it from one that is not, or list its `dtypes` in an entry point"
             raise error("a function that Python calls cannot be generic", declaration.span, help)
@@ -164,7 +177,3 @@ def _check_function(
         cx.program.device_exports.append(function)
     if is_entry:
         found.append((declaration, entry_points.declared(cx, signature)))
-
-
-def _is_bound(declaration: tree.Function) -> bool:
-    return bool(declaration.prefix.attributes.keys() & {"autopybindcuda", "torchentrypoint"})

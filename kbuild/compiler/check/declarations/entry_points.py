@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.declarations import functions, generics
-from kbuild.compiler.check.entities import Literal
+from kbuild.compiler.check.dispatch import unions
+from kbuild.compiler.check.entities import Literal, Unsized
 from kbuild.compiler.check.expressions import calls, conversions
 from kbuild.compiler.check.scopes import Symbol
 from kbuild.compiler.ir.builder import Builder
@@ -44,6 +45,34 @@ def is_plain(cx: Context, symbol: Symbol) -> bool:
     return is_free and is_helper and declaration.name in cx.program.plain_functions
 
 
+def is_bound(declaration: tree.Function) -> bool:
+    return bool(declaration.prefix.attributes.keys() & {"autopybindcuda", "torchentrypoint"})
+
+
+def check_open_ended(cx: Context, signature: functions.Signature, parameter: functions.Parameter) -> None:
+    """Reports a parameter that takes its type from its argument, if only Python could give it one."""
+    declaration, name, span = signature.declaration, parameter.declaration.name, parameter.declaration.span
+    if isinstance(parameter.type, Unsized):
+        problem = error(
+            f"`{name}` has no length, so Python cannot pass it", span, "give it a length, or take a `TensorView`"
+        )
+    else:
+        problem = error(
+            f"`{name}` is of an interface's type, so Python cannot pass it",
+            span,
+            "take a struct that conforms to it, or a number to choose by",
+        )
+
+    def warn_unless_launched() -> None:
+        if not any(each.span is declaration.span for each in cx.program.functions):
+            cx.program.report(problem.diagnostics[0]._replace(severity="warning"))
+
+    if is_bound(declaration) or is_plain(cx, signature.symbol):
+        raise problem
+    if functions.kind_of(declaration) is FunctionKind.KERNEL:
+        cx.program.finishing.append(warn_unless_launched)
+
+
 def instance_for(cx: Context, symbol: Symbol, dtypes: str) -> tuple[tree.Function, Function]:
     """A generic function with dtypes from the manifest as its first arguments, under a name of its own."""
     declaration = symbol.declaration
@@ -73,8 +102,10 @@ def _check(cx: Context, signature: functions.Signature) -> None:
     declaration, kind = signature.declaration, functions.kind_of(signature.declaration)
     if kind is FunctionKind.KERNEL and signature.result is not VOID:
         raise error("a kernel returns `void`", declaration.span, "write its results to a tensor")
+    unions.reject(signature.result, "returning it to Python", declaration.span)
     for parameter in signature.with_this():
         span, modifiers = parameter.declaration.span, parameter.declaration.prefix.modifiers
+        unions.reject(parameter.type, "passing it from Python", span, "pass a number, and choose the type by it")
         for type in contained_types(parameter.type):
             if any(cx.is_instance(type, name) for name in _SHADER_RESOURCES):
                 raise unsupported(f"passing a `{type}`", span, "take a `TensorView`")

@@ -4,15 +4,31 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from kbuild.compiler.check import names
 from kbuild.compiler.check.built_ins import derivatives
 from kbuild.compiler.check.built_ins.built_in_types import storable
 from kbuild.compiler.check.context import Context, Origin
-from kbuild.compiler.check.declarations import generics, variables
-from kbuild.compiler.check.entities import NO_VALUE, Address, Entity, Interface, Unknown, Unsized, spell_generic
-from kbuild.compiler.check.expressions import construction, conversions, expressions
+from kbuild.compiler.check.declarations import generics, packs, variables
+from kbuild.compiler.check.dispatch import methods
+from kbuild.compiler.check.entities import (
+    NO_VALUE,
+    Address,
+    Closure,
+    Entity,
+    Existential,
+    Inferred,
+    Interface,
+    Pack,
+    Silent,
+    Unknown,
+    Unsized,
+    argument,
+    spell_generic,
+)
+from kbuild.compiler.check.expressions import closures, construction, conversions, expressions, operators
 from kbuild.compiler.check.scopes import Scope, Symbol
 from kbuild.compiler.check.statements import statements
 from kbuild.compiler.ir import calculus, ops, types
@@ -76,7 +92,9 @@ def kind_of(declaration: tree.Function) -> FunctionKind:
 
 def this_mode(symbol: Symbol) -> Mode | None:
     declaration = symbol.declaration
-    if symbol.scope.owner is None or "static" in declaration.prefix.modifiers or declaration.name == "__init":
+    # Even a static method of a union needs the tag.
+    is_static = "static" in declaration.prefix.modifiers and not isinstance(symbol.scope.owner, Existential)
+    if symbol.scope.owner is None or is_static or declaration.name == "__init":
         return None
     return "inout" if "mutating" in declaration.prefix.attributes else "in"
 
@@ -93,12 +111,10 @@ def signature(cx: Context, symbol: Symbol, arguments: generics.Arguments) -> Sig
 
     def resolve() -> Signature:
         inner = Context(cx.program, generics.bind(cx, symbol, arguments))
-        parameters = tuple(
-            Parameter(each, _parameter_type(inner, each), mode_of(each)) for each in declaration.parameters
-        )
-        return Signature(
-            symbol, declaration, arguments, inner.scope, this_mode(symbol), parameters, _result_type(inner, symbol)
-        )
+        parameters = tuple(each for written in declaration.parameters for each in _parameters(inner, symbol, written))
+        result = _result_type(inner, symbol)
+        found = Signature(symbol, declaration, arguments, inner.scope, this_mode(symbol), parameters, result)
+        return _with_inferred_result(cx, found) if isinstance(symbol.scope.owner, Closure) else found
 
     if not arguments:
         return cx.program.once((symbol, "signature"), declaration, resolve)
@@ -108,10 +124,35 @@ def signature(cx: Context, symbol: Symbol, arguments: generics.Arguments) -> Sig
     return cx.program.generic_signatures[symbol, arguments]
 
 
+def _parameters(cx: Context, symbol: Symbol, written: tree.Variable) -> list[Parameter]:
+    """The parameter, or one for each type of its pack."""
+    type, mode = _parameter_type(cx, written), mode_of(written)
+    if not isinstance(type, Pack):
+        is_lambda = isinstance(symbol.scope.owner, Closure)
+        return [Parameter(written, storable(cx, type, written.span) if is_lambda else type, mode)]
+    return [
+        Parameter(replace(written, name=f"{written.name} {index}"), storable(cx, each, written.span), mode)
+        for index, each in enumerate(packs.spread_arguments([type]))
+    ]
+
+
+def _with_inferred_result(cx: Context, signature: Signature) -> Signature:
+    """Checks a lambda's body once for the types that it returns, and keeps none of its ops."""
+    result = Inferred()
+    trial = Context(cx.program, signature.scope, Builder(Function("", _entry_region(signature))), cx.origin)
+    _define(trial, signature._replace(result=result))
+    if trial.failed:
+        raise Silent
+    common = result.returned[0] if result.returned else argument(NO_VALUE, signature.declaration.span)
+    for given in result.returned[1:]:
+        common = argument(Value(operators.common_type(trial, common, given, given.span)), given.span)
+    return signature._replace(result=VOID if common.type is VOID else expressions.loaded(trial, common).type)
+
+
 def _parameter_type(cx: Context, parameter: tree.Variable) -> Type:
     assert parameter.type
     type = expressions.type_of(cx, parameter.type)
-    return type if isinstance(type, Interface | Unsized) else storable(type, parameter.type.span)
+    return type if isinstance(type, Interface | Unsized | Pack) else storable(cx, type, parameter.type.span)
 
 
 def _result_type(cx: Context, symbol: Symbol) -> Type:
@@ -122,9 +163,7 @@ def _result_type(cx: Context, symbol: Symbol) -> Type:
             raise error("`__init` belongs in a struct or an extension", declaration.span)
         return symbol.scope.owner
     type = expressions.type_of(cx, declaration.result) if declaration.result else VOID
-    if isinstance(type, Interface) and declaration.body is None:
-        return type  # a requirement, which each struct meets with a type of its own
-    return type if type is VOID or not declaration.result else storable(type, declaration.result.span)
+    return type if type is VOID or not declaration.result else storable(cx, type, declaration.result.span)
 
 
 def same_parameters(first: Signature, second: Signature) -> bool:
@@ -184,7 +223,7 @@ def instantiate(cx: Context, signature: Signature, span: Span) -> Function:
     if key in cx.program.instances:
         return cx.program.instances[key]
     declaration, in_library = signature.declaration, signature.symbol.scope.module.is_library
-    if declaration.body is None:
+    if declaration.body is None and not isinstance(signature.symbol.scope.owner, Existential):
         return instantiate(cx, _definition(cx, signature, span), span)
     name = _name(signature)
     origin = Origin()
@@ -196,13 +235,9 @@ def instantiate(cx: Context, signature: Signature, span: Span) -> Function:
                 f"generics are instantiated more than {MAX_GENERIC_DEPTH} deep, or {MAX_GENERIC_INSTANCES:,} times"
             )
             raise LimitExceeded(Diagnostic(message, span))
-    parameters = [
-        Value(each.type if each.mode == "in" else types.pointer(each.type), each.declaration.name)
-        for each in signature.with_this()
-    ]
     function = cx.program.instances[key] = Function(
         name,
-        Region(*parameters),
+        _entry_region(signature),
         signature.returned,
         kind_of(declaration),
         span=cx.builder.span if in_library or signature.derived else declaration.span,
@@ -214,6 +249,15 @@ def instantiate(cx: Context, signature: Signature, span: Span) -> Function:
         lambda: _define(Context(cx.program, signature.scope, Builder(function), origin), signature)
     )
     return function
+
+
+def _entry_region(signature: Signature) -> Region:
+    return Region(
+        *(
+            Value(each.type if each.mode == "in" else types.pointer(each.type), each.declaration.name.replace(" ", ""))
+            for each in signature.with_this()
+        )
+    )
 
 
 def _definition(cx: Context, prototype: Signature, span: Span) -> Signature:
@@ -248,6 +292,8 @@ def _define(cx: Context, signature: Signature) -> None:
     cx.scope = Scope(signature.scope, builder=cx.builder)
     cx.result, cx.returns_address = signature.result, signature.returned is not signature.result
     cx.generic_arguments = signature.generic_arguments
+    if methods.define(cx, signature):
+        return
     with cx.recovering():
         if signature.derived:
             derivatives.define_derived(cx, signature, function.span or signature.declaration.span)
@@ -257,6 +303,15 @@ def _define(cx: Context, signature: Signature) -> None:
         return
     for parameter, value in zip(signature.with_this(), function.parameters, strict=True):
         _declare_parameter(cx, parameter, value)
+    for written in signature.declaration.parameters:
+        if packs.is_variadic(signature.symbol, written):
+            pairs = zip(signature.with_this(), cx.parameters, strict=True)
+            own = [entity for each, entity in pairs if each.declaration.name.startswith(f"{written.name} ")]
+            _bind(cx, written.name, Pack(own))
+    if isinstance(signature.symbol.scope.owner, Closure):
+        cx.this = None
+        for name, value in closures.captures(cx, function.parameters[0]).items():
+            _bind(cx, name, value)
     _body(cx, signature.symbol)
 
 
@@ -270,6 +325,8 @@ def _declare_parameter(cx: Context, parameter: Parameter, value: Value) -> None:
     elif not declaration.prefix.modifiers & {"const", "constexpr", "__constref"}:
         read_only = "mark the method `[mutating]`" if declaration.name == "this" else None
         entity = variables.local(cx, declaration, cx.builder.variable(value.type, declaration.name, value), read_only)
+    else:
+        cx.scope.constants[declaration.name] = declaration
     _bind(cx, declaration.name, entity)
     cx.parameters.append(entity)
 
@@ -282,13 +339,14 @@ def _body(cx: Context, symbol: Symbol) -> None:
         with cx.recovering():
             initial = construction.field_defaults(cx, owner, declaration.span)
         _bind(cx, "this", Address(cx.builder.variable(owner, "self", initial)))
+    cx.body = declaration.body
     statements.execute(cx, declaration.body)
     if cx.builder.terminated:
         return
     cx.at(declaration.body.span)
     if cx.initialises or cx.result is VOID:
         statements.leave(cx)
-    elif not cx.failed and not isinstance(cx.result, Unknown):
+    elif not cx.failed and not isinstance(cx.result, Unknown | Inferred):
         cx.warn(
             f"`{declaration.name}` may end without returning a value", declaration.body.span, "it then returns zero"
         )
@@ -315,7 +373,7 @@ def check_unused(cx: Context, symbol: Symbol) -> None:
             type = _parameter_type(cx, parameter)
             if isinstance(type, Interface):
                 entities[-1] = Unknown(type.name, type.with_bases())
-            elif not isinstance(type, Unsized):
+            elif not isinstance(type, Unsized | Pack):
                 entities[-1] = Address(cx.builder.variable(type))
     for parameter, entity in zip(declaration.parameters, entities, strict=True):
         _bind(cx, parameter.name, entity)

@@ -7,9 +7,16 @@ from collections.abc import Sequence
 from kbuild.compiler.check import names
 from kbuild.compiler.check.built_ins import built_in_types, matrix_layout
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.declarations import interfaces
-from kbuild.compiler.check.entities import GenericArgument, Interface, Template, Unknown, counted
-from kbuild.compiler.check.expressions import expressions
+from kbuild.compiler.check.declarations import interfaces, packs
+from kbuild.compiler.check.entities import (
+    GenericArgument,
+    Interface,
+    Pack,
+    Template,
+    Unknown,
+    counted,
+)
+from kbuild.compiler.check.expressions import conversions, expressions
 from kbuild.compiler.check.scopes import Scope, Symbol
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.nodes import Constant, Value, constant
@@ -64,12 +71,16 @@ def complete(cx: Context, symbol: Symbol, given: Arguments, span: Span) -> Argum
 def infer(cx: Context, symbol: Symbol, given: Arguments, evidence: list[Evidence], span: Span) -> Arguments:
     """All of a declaration's generic arguments, from those given, then the evidence, then the defaults."""
     declaration = symbol.declaration
-    parameters = declaration.prefix.generics
+    parameters, given = declaration.prefix.generics, packs.gathered(declaration, given, span)
     if len(given) > len(parameters):
         raise error(f"`{declaration.name}` takes {counted(len(parameters), 'generic argument')}", span)
     if not parameters:
         return ()
-    solver = _Solver(Context(cx.program, symbol.scope, cx.builder), [each.name for each in parameters[len(given) :]])
+    unknown, variadic = (
+        [each.name for each in parameters[len(given) :]],
+        [each.name for each in parameters if each.is_pack],
+    )
+    solver = _Solver(Context(cx.program, symbol.scope, cx.builder), unknown, variadic)
     for pattern, type, exact in evidence:
         solver.match(pattern, type, exact)
     known = dict(zip([each.name for each in parameters], given, strict=False))
@@ -84,6 +95,8 @@ def infer(cx: Context, symbol: Symbol, given: Arguments, evidence: list[Evidence
         found = given[index] if index < len(given) else solver.solution(parameter.name)
         if found is None and parameter.default:
             found = expressions.generic_argument(inner, parameter.default)
+        if found is None and parameter.is_pack:
+            found = Pack([])
         if found is None:
             help = f"give it, as in `{declaration.name}<...>`"
             raise error(f"cannot infer `{parameter.name}` of `{declaration.name}`", span, help)
@@ -116,10 +129,14 @@ def _as_float_if_needed(cx: Context, symbol: Symbol, name: str, type: Type) -> T
 
 
 def _fitted(cx: Context, parameter: tree.GenericParameter, argument: GenericArgument, span: Span) -> GenericArgument:
+    if isinstance(argument, Pack) and parameter.is_pack:
+        return Pack(_fitted(cx, parameter, each, span) for each in packs.spread_arguments([argument]))
     if parameter.value_type is None:
+        if argument is types.VOID and cx.scope.module.is_library and parameter.name == "R":  # an `IFunc`'s result
+            return argument
         if isinstance(argument, Constant):
             raise error(f"`{parameter.name}` is a type, but was given {argument.number}", span)
-        return built_in_types.storable(argument, span)
+        return built_in_types.storable(cx, argument, span)
     if not isinstance(argument, Constant):
         raise error(f"`{parameter.name}` is a number, but was given the type `{argument}`", span)
     type = expressions.type_of(cx, parameter.value_type)
@@ -132,12 +149,23 @@ def _fitted(cx: Context, parameter: tree.GenericParameter, argument: GenericArgu
 
 def check_constraints(cx: Context, declaration: tree.Declaration, span: Span) -> None:
     for constraint in declaration.prefix.constraints:
-        subject, bound = (expressions.type_of(cx, each) for each in (constraint.subject, constraint.bound))
-        if isinstance(bound, Interface) and not constraint.equal:
-            if not interfaces.conforms(cx, subject, bound):
-                raise error(f"`{subject}` does not conform to `{bound}`, as `{declaration.name}` requires", span)
-        elif subject is not bound:
-            raise error(f"`{declaration.name}` requires `{bound}`, not `{subject}`", span)
+        if constraint.relation == "?":
+            continue
+        subjects, bound = (expressions.type_of(cx, each) for each in (constraint.subject, constraint.bound))
+        for subject in [subjects] if isinstance(bound, Pack) else packs.spread_arguments([subjects]):
+            assert isinstance(subject, Type)
+            if constraint.relation == "(":
+                _check_conversion(cx, subject, bound, declaration, span)
+            elif isinstance(bound, Interface) and constraint.relation == ":":
+                if not interfaces.conforms(cx, subject, bound):
+                    raise error(f"`{subject}` does not conform to `{bound}`, as `{declaration.name}` requires", span)
+            elif subject != bound and not (constraint.relation == ":" and interfaces.is_a(cx, subject, bound)):
+                raise error(f"`{declaration.name}` requires `{bound}`, not `{subject}`", span)
+
+
+def _check_conversion(cx: Context, source: Type, target: Type, declaration: tree.Declaration, span: Span) -> None:
+    if not cx.succeeds(lambda: conversions.cast(cx, expressions.held(cx, Value(source), span), target)):
+        raise error(f"`{source}` does not convert to `{target}`, as `{declaration.name}` requires", span)
 
 
 def strictness(cx: Context, declaration: tree.Declaration) -> int:
@@ -179,8 +207,9 @@ def join(first: Type, second: Type) -> Type | None:
 class _Solver:
     """Matches parameters' types, as written, against arguments' types. Conversions catch what does not fit."""
 
-    def __init__(self, cx: Context, unknown: list[str]) -> None:
+    def __init__(self, cx: Context, unknown: list[str], packs: Sequence[str] = ()) -> None:
         self.cx = cx
+        self.packs = packs
         self.unknown = unknown
         self.found: dict[str, GenericArgument] = {}
         self.exact: set[str] = set()
@@ -192,6 +221,10 @@ class _Solver:
     def match(self, pattern: tree.Expression, actual: GenericArgument, exact: bool) -> None:
         if isinstance(pattern, tree.WithLayout):
             self.match(pattern.type, actual, exact)
+        elif isinstance(pattern, tree.Each):
+            self.match(pattern.pack, actual, exact)
+        elif isinstance(pattern, tree.Expand) and isinstance(actual, Pack):
+            self._match_each(pattern.pattern, actual, exact)
         elif isinstance(pattern, tree.Name):
             if pattern.name in self.unknown:
                 self._learn(pattern.name, actual, exact)
@@ -203,6 +236,19 @@ class _Solver:
             self.match(pattern.pointee, matrix_layout.target_of(actual), True)
         elif isinstance(pattern, tree.Generic) and pattern.arguments and isinstance(actual, Type) and self.unknown:
             self._match_generic(pattern, actual, exact)
+
+    def _match_each(self, pattern: tree.Expression, actual: Pack, exact: bool) -> None:
+        learnt: dict[str, list[GenericArgument]] = {}
+        for item in packs.spread_arguments([actual]):
+            inner = _Solver(self.cx, self.unknown, self.packs)
+            inner.match(pattern, item, exact)
+            for name, found in inner.found.items():
+                learnt.setdefault(name, []).append(found)
+        for name, items in learnt.items():
+            self._learn(name, Pack(items) if name in self.packs else items[0], exact)
+
+    def _is_pack(self, pattern: tree.Expression) -> bool:
+        return isinstance(pattern, tree.Expand) or (isinstance(pattern, tree.Name) and pattern.name in self.packs)
 
     def _match_generic(self, pattern: tree.Generic, actual: Type, exact: bool) -> None:
         template = expressions.evaluate(self.cx, pattern.base)
@@ -227,6 +273,12 @@ class _Solver:
             arguments = list(template.arguments_of(actual) or ())
         if not arguments and template.name == "Optional":
             arguments = [actual]
+        count = sum(map(self._is_pack, pattern.arguments))
+        if count and not any(isinstance(each, Pack) for each in arguments):
+            first = len(pattern.arguments) - count
+            arguments[first:] = [
+                Pack(filter(None, each)) for each in packs.shared_out(arguments[first:], count, pattern.span)
+            ]
         for written, argument in zip(pattern.arguments, arguments, strict=False):
             if argument is not None:
                 self.match(written, argument, exact or not numeric)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from kbuild.compiler.check.built_ins.built_in_types import DIFFERENTIABLE, FUNCTORS, Tuple
+from kbuild.compiler.check import names
+from kbuild.compiler.check.built_ins.built_in_types import DIFFERENTIABLE, Tuple
 from kbuild.compiler.check.context import Context, Members, Program
-from kbuild.compiler.check.declarations import functions, generics
-from kbuild.compiler.check.entities import Interface, Silent, describe
-from kbuild.compiler.check.expressions import expressions, members
+from kbuild.compiler.check.declarations import functions, generics, structs
+from kbuild.compiler.check.dispatch import methods
+from kbuild.compiler.check.entities import EmptyArray, Existential, Interface, Silent, describe
+from kbuild.compiler.check.expressions import closures, expressions, members
 from kbuild.compiler.check.scopes import Scope, Symbol
-from kbuild.compiler.ir.types import Array, Type, member_types
+from kbuild.compiler.ir.types import Array, Struct, Type, member_types
 from kbuild.compiler.syntax import tree
-from kbuild.diagnostics import Note, UserError, error
+from kbuild.diagnostics import Note, Span, UserError, error
 
 
 def named(cx: Context, node: tree.Expression) -> Interface:
@@ -18,6 +20,34 @@ def named(cx: Context, node: tree.Expression) -> Interface:
     if not isinstance(entity, Interface):
         raise error(f"expected an interface, found {describe(entity)}", node.span)
     return entity
+
+
+def conjunction(cx: Context, parts: list[Interface]) -> Interface:
+    """`A & B`, to which a type conforms if it conforms to each."""
+    if len(parts) == 1:
+        return parts[0]
+    made = Interface(" & ".join(each.name for each in parts) or "any type", tuple(parts))
+    return cx.program.conjunctions.setdefault(frozenset(parts), made)
+
+
+def is_functor(interface: Interface) -> bool:
+    return interface.symbol is not None and interface.symbol.scope.module.is_library
+
+
+def associated(cx: Context, requirement: Symbol, span: Span) -> Type:
+    """An associated type. A union's is a union too, and each of a type's conformances may have its own."""
+    declaration, owner = requirement.declaration, requirement.scope.owner
+    if isinstance(owner, Existential):
+        inner = cx.within(requirement.scope)
+        bounds = [each.bound for each in declaration.prefix.constraints if isinstance(each.subject, tree.Name)]
+        return cx.union_of(conjunction(cx, [named(inner, each) for each in bounds]))
+    provided = members.find(cx, owner, declaration.name) if owner else []
+    for scope, container in members_of(cx, owner).conforming if owner and len(provided) > 1 else ():
+        if any(each.scope and each.scope.parent is requirement.scope.parent for each in _bases(cx, scope, container)):
+            provided = [each for each in provided if each.scope is scope] or provided
+    if not provided:
+        raise Silent  # the struct that lacks it is reported
+    return expressions.as_type(cx, names.entity_of(cx, provided[:1], span), span)
 
 
 def add_extension(program: Program, extension: Symbol) -> list[tree.Container]:
@@ -84,7 +114,15 @@ def extend(cx: Context, extension: Symbol, type: Type) -> Scope | None:
 
 def declared_interfaces(cx: Context, type: Type) -> list[Interface]:
     conforming = list(members_of(cx, type).conforming)
-    return list(dict.fromkeys(base for scope, declaration in conforming for base in _bases(cx, scope, declaration)))
+    own = [base for scope, declaration in conforming for base in _bases(cx, scope, declaration)]
+    return list(dict.fromkeys(own + _inherited_interfaces(cx, type)))
+
+
+def _inherited_interfaces(cx: Context, type: Type) -> list[Interface]:
+    if isinstance(type, Existential):
+        return type.bound.with_bases()
+    base = structs.base_of(cx, type)
+    return declared_interfaces(cx, base) if base else []
 
 
 def requires(cx: Context, type: Type, name: str) -> bool:
@@ -103,7 +141,7 @@ def _bases(cx: Context, scope: Scope, declaration: tree.Container) -> list[Inter
         for base in declaration.bases:
             with inner.recovering():
                 entity = expressions.evaluate(inner, base)
-                if entity not in cx.program.structs:  # inheritance has its own message
+                if not isinstance(entity, Struct):
                     found += named(inner, base).with_bases()
         return found
 
@@ -113,19 +151,30 @@ def _bases(cx: Context, scope: Scope, declaration: tree.Container) -> list[Inter
 def conforms(cx: Context, type: Type, interface: Interface) -> bool:
     if interface.admits and interface.admits(type):
         return True
-    if interface in FUNCTORS:
-        return bool(members.find(cx, type, "operator()"))
+    if isinstance(type, Interface):
+        return interface in type.with_bases()
+    if is_functor(interface):
+        return closures.functions_of(cx, type) is not None
+    if interface.scope is None and interface.admits is None:
+        return all(conforms(cx, type, part) for part in interface.bases)
     if interface is DIFFERENTIABLE:
-        if isinstance(type, Array):
+        if isinstance(type, Array | EmptyArray):
             return conforms(cx, type.element, interface)
         if isinstance(type, Tuple):
             return all(conforms(cx, member, interface) for member in member_types(type))
-        if cx.is_instance(type, "Optional"):
+        if cx.is_instance(type, "Optional") or cx.is_instance(type, "Conditional"):
             return conforms(cx, member_types(type)[0], interface)
         info = cx.program.structs.get(type)
         if info and info.symbol is None:
             return True
     return interface in declared_interfaces(cx, type)
+
+
+def is_a(cx: Context, type: Type, other: Type) -> bool:
+    """The answer to `is`."""
+    if isinstance(other, Interface):
+        return conforms(cx, type, other)
+    return type is other or structs.inherits(cx, type, other)
 
 
 def default_members(cx: Context, type: Type, interface: Interface) -> Scope | None:
@@ -135,14 +184,16 @@ def default_members(cx: Context, type: Type, interface: Interface) -> Scope | No
         return None
     if (type, interface) not in cx.program.default_scopes:
         scope = cx.program.default_scopes[type, interface] = Scope(declared.parent, type)
-        scope.declare_all(symbol.declaration for symbol in declared.symbols)
+        written = [symbol.declaration for symbol in declared.symbols]
+        scope.declare_all(map(methods.as_member, written) if isinstance(type, Existential) else written)
         scope.remoteness = 2, -len(interface.with_bases())
     return cx.program.default_scopes[type, interface]
 
 
 def check_conformances(cx: Context, type: Type, declaration: tree.Container) -> None:
     for interface in declared_interfaces(cx, type) if declaration.bases else ():
-        required = default_members(cx, type, interface)
+        is_met = is_functor(interface) or interface in _inherited_interfaces(cx, type)
+        required = None if is_met else default_members(cx, type, interface)
         for requirement in required.symbols if required else ():
             with cx.recovering():
                 _check_requirement(cx, type, requirement, interface, declaration)
@@ -184,11 +235,15 @@ def _same_signature(cx: Context, provided: Symbol, required: Symbol) -> bool:
     if own.prefix.generics or wanted.prefix.generics:
         return len(own.parameters) == len(wanted.parameters)
     found, expected = (functions.signature(cx, symbol, ()) for symbol in (provided, required))
-    needed = [each.type for each in expected.parameters]
+    needed = [_as_written(each.type) for each in expected.parameters]
     extra = found.parameters[len(needed) :]
-    result = expected.result
+    result = _as_written(expected.result)
     return (
         (conforms(cx, found.result, result) if isinstance(result, Interface) else found.result is result)
-        and [each.type for each in found.parameters[: len(needed)]] == needed
+        and [_as_written(each.type) for each in found.parameters[: len(needed)]] == needed
         and all(each.declaration.initial for each in extra)
     )
+
+
+def _as_written(type: Type) -> Type:
+    return type.bound if isinstance(type, Existential) else type

@@ -5,15 +5,14 @@ from __future__ import annotations
 from kbuild.compiler.check.built_ins import differentials
 from kbuild.compiler.check.built_ins.built_in_types import MAX_VALUE_BYTES, storable
 from kbuild.compiler.check.context import Context, StructInfo
-from kbuild.compiler.check.declarations import generics, interfaces
-from kbuild.compiler.check.entities import GenericArgument, Interface, Silent, Template, spell_generic
-from kbuild.compiler.check.expressions import expressions
+from kbuild.compiler.check.declarations import bit_fields, generics, interfaces
+from kbuild.compiler.check.entities import GenericArgument, Interface, Template, spell_generic
+from kbuild.compiler.check.expressions import closures, expressions
 from kbuild.compiler.check.reachability import is_pythons_own
 from kbuild.compiler.check.scopes import Scope, Symbol
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.types import Array, Field, Role, Scalar, Struct, Type
 from kbuild.compiler.syntax import tree
-from kbuild.compiler.syntax.cursor import unsupported
 from kbuild.diagnostics import Span, UserError, error
 
 MAX_STRUCT_DEPTH = 100
@@ -33,6 +32,8 @@ def template(cx: Context, symbol: Symbol) -> Template:
     def arguments_of(type: Type) -> tuple[GenericArgument, ...] | None:
         info = cx.program.structs.get(type)
         if isinstance(symbol.declaration, tree.Interface):
+            if symbol.scope.module.is_library:
+                return closures.result_and_parameters(cx, type)
             declared = interfaces.declared_interfaces(cx, type)
             return next((each.arguments for each in declared if each.symbol is symbol), None)
         return info.arguments if info and info.symbol is symbol else None
@@ -54,13 +55,13 @@ def instance(cx: Context, symbol: Symbol, arguments: tuple[GenericArgument, ...]
         inner = Context(cx.program, generics.bind(cx, symbol, arguments))
         if isinstance(declaration, tree.Alias):
             if declaration.type is None:
-                raise Silent  # an associated type: the struct that lacks it is reported
+                return interfaces.associated(inner, symbol, span)
             return expressions.type_of(inner, declaration.type)
         assert isinstance(declaration, tree.Container)
         # The second argument of a DiffTensorView can have only one value.
         is_view = symbol.scope.module.is_library and declaration.name == "DiffTensorView"
         name = spell_generic(symbol.qualified_name, arguments[:1] if is_view else arguments)
-        storable(Struct(name), span)
+        storable(cx, Struct(name), span)
         if isinstance(declaration, tree.Interface):
             bases = tuple(interfaces.named(inner, base) for base in declaration.bases)
             scope = Scope(inner.scope).declare_all(declaration.members)
@@ -105,15 +106,17 @@ def _define_struct(cx: Context, declaration: tree.Container, struct: Struct) -> 
         struct.role = _ROLES.get(declaration.name, Role.PLAIN)
     for base in declaration.bases:
         with cx.recovering():
-            if isinstance(expressions.evaluate(cx, base), Struct):
-                raise unsupported("inheritance from a struct", base.span, "make it a field")
+            _inherit(cx, info, base)
     cx.scope = info.scope
+    info.complete = False
+    bit_fields.lay_out(cx, info)
+    info.complete = True
     found = []
     for variable in info.fields:
         try:
             if variable.type is None:
                 raise error("a field needs a type", variable.span)
-            found.append(Field(variable.name, storable(expressions.type_of(cx, variable.type), variable.type.span)))
+            found.append(Field(variable.name, storable(cx, expressions.type_of(cx, variable.type), variable.type.span)))
         except UserError as problem:
             if in_library:
                 raise
@@ -137,6 +140,30 @@ def _define_struct(cx: Context, declaration: tree.Container, struct: Struct) -> 
     differentials.mark_fields(cx, struct)
     if not in_library:
         cx.program.pending.append(lambda: interfaces.check_conformances(cx, struct, declaration))
+
+
+def _inherit(cx: Context, info: StructInfo, written: tree.Expression) -> None:
+    base = expressions.evaluate(cx, written)
+    if not isinstance(base, Struct):
+        return
+    if info.base:
+        raise error("a struct can inherit from only one struct", written.span, "make the other a field")
+    if base.role is not Role.PLAIN or base not in cx.program.structs:
+        raise error(f"a struct cannot inherit from `{base}`", written.span, "make it a field")
+    if base is info.scope.owner or inherits(cx, base, info.scope.owner):
+        raise error(f"`{info.scope.owner}` inherits from itself", written.span)
+    info.base = base
+    info.fields = [tree.Variable(written.span, info.unused_name("base"), tree.Prefix(), written, None), *info.fields]
+
+
+def base_of(cx: Context, type: Type | None) -> Struct | None:
+    info = cx.program.structs.get(type) if type else None
+    return info.base if info else None
+
+
+def inherits(cx: Context, type: Type | None, ancestor: Type | None) -> bool:
+    base = base_of(cx, type)
+    return base is not None and (base is ancestor or inherits(cx, base, ancestor))
 
 
 def _innermost(type: Type) -> Type:

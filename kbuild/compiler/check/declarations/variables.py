@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from kbuild.compiler.check.built_ins.built_in_types import array_of, storable
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.entities import Address, Braces, Entity, Underived, Unknown, Unsized
+from kbuild.compiler.check.dispatch import methods
+from kbuild.compiler.check.entities import Address, Braces, Entity, Interface, Underived, Unknown, Unsized
 from kbuild.compiler.check.expressions import construction, conversions, expressions
 from kbuild.compiler.check.scopes import Symbol
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.evaluator import Evaluator
 from kbuild.compiler.ir.nodes import Function, Region, SharedVariable, StaticVariable, Value, is_constant, zero
-from kbuild.compiler.ir.types import Role, Struct, Type
+from kbuild.compiler.ir.types import VOID, Role, Struct, Type
 from kbuild.compiler.syntax import tree
 from kbuild.compiler.syntax.cursor import unsupported
 from kbuild.diagnostics import error
@@ -22,18 +23,21 @@ def typed_initial(cx: Context, variable: tree.Variable) -> tuple[Type, Value | N
     if variable.type is None or (isinstance(variable.type, tree.Name) and variable.type.name == "auto"):
         if variable.initial is None:
             raise error(f"`{variable.name}` needs a type or an initial value", variable.span)
-        value = expressions.value(cx, variable.initial)
+        given = expressions.operand(cx, variable.initial)
+        is_ignored = given.type is VOID and "let" in variable.prefix.modifiers and cx.body
+        value = Value(VOID) if is_ignored else expressions.loaded(cx, given)
         return value.type, value
     type = expressions.type_of(cx, variable.type)
     if variable.initial is None:
-        type = storable(type, variable.type.span)
+        type = storable(cx, type, variable.type.span)
         return type, construction.initial_value(cx, type, variable.span)
     initial = expressions.operand(cx, variable.initial)
     if isinstance(type, Unsized) and isinstance(initial.entity, Braces):
-        type = array_of(type.element, construction.element_count(cx, type.element, initial.entity), variable.span)
+        type = array_of(cx, type.element, construction.element_count(cx, type.element, initial.entity), variable.span)
     elif initial.type and conversions.fills(cx, initial.type, type):
-        type = initial.type
-    type = storable(type, variable.type.span)
+        may_change = isinstance(type, Interface) and "const" not in variable.prefix.modifiers
+        type = type if may_change and methods.is_rebound(cx, variable.name, cx.body) else initial.type
+    type = storable(cx, type, variable.type.span)
     return type, conversions.convert(cx, initial, type)
 
 
@@ -53,6 +57,7 @@ def declare_local(cx: Context, variable: tree.Variable) -> None:
         elif initial is None:
             raise error(f"the constant `{variable.name}` needs a value", variable.span)
         else:
+            cx.scope.constants[variable.name] = variable
             entity = cx.builder.named(unchanging(cx, variable, initial), variable.name)
     finally:
         cx.scope.names[variable.name] = [entity]
@@ -94,7 +99,7 @@ def _storage(cx: Context, symbol: Symbol) -> Value | Function | SharedVariable |
         if variable.initial or variable.type is None:
             raise error("a `groupshared` variable takes a type, and no initial value", variable.span)
         return SharedVariable(
-            variable.name, storable(expressions.type_of(cx, variable.type), variable.span), variable.span
+            variable.name, storable(cx, expressions.type_of(cx, variable.type), variable.span), variable.span
         )
     if variable.initial is None and ("const" in modifiers or "static" not in modifiers):
         if "static" in modifiers:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from dataclasses import replace
 
 from kbuild.compiler.check import names
 from kbuild.compiler.check.built_ins import derivatives, tensors
 from kbuild.compiler.check.built_ins.matrix_layout import is_to_variable
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.declarations import functions
+from kbuild.compiler.check.dispatch import methods
 from kbuild.compiler.check.entities import (
     NO_VALUE,
     Address,
     Argument,
     Computed,
     Entity,
+    Existential,
     Interface,
     Intrinsic,
     Invocation,
@@ -28,7 +29,15 @@ from kbuild.compiler.check.entities import (
     argument,
     describe,
 )
-from kbuild.compiler.check.expressions import construction, conversions, expressions, members, operators, overloads
+from kbuild.compiler.check.expressions import (
+    closures,
+    construction,
+    conversions,
+    expressions,
+    members,
+    operators,
+    overloads,
+)
 from kbuild.compiler.check.scopes import Symbol
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, FunctionKind, Region, Value
@@ -45,7 +54,8 @@ def call(cx: Context, node: tree.Call) -> Entity:
             callee = expressions.evaluate(cx, node.callee)
     if cx.checking_generic:
         cx.program.opaque_arguments[node] = [index for index, each in enumerate(node.arguments) if _is_opaque(cx, each)]
-    arguments = expressions.operands(cx, node.arguments)
+    takes_pack = isinstance(callee, Intrinsic) and callee.name == "countof"
+    arguments = expressions.operands(cx, node.arguments, spreads=not takes_pack)
     cx.at(node.span)
     opaque = cx.program.opaque_arguments.get(node)
     if isinstance(callee, Overloads) and opaque:
@@ -91,10 +101,8 @@ def apply(cx: Context, callee: Entity, arguments: list[Argument], span: Span) ->
         return construction.construct(cx, callee, arguments, span)
     if isinstance(callee, Template):
         return construction.construct_inferred(cx, callee, Invocation(callee.name, arguments, span))
-    if isinstance(callee, Value | Place):
-        functors = members.find(cx, callee.type, "operator()")
-        if functors:
-            return apply(cx, Overloads("operator()", [functors], callee), arguments, span)
+    if isinstance(callee, Value | Place) and (function := closures.called(cx, callee)):
+        return apply(cx, function, arguments, span)
     raise error(f"{describe(callee)} cannot be called", span)
 
 
@@ -142,7 +150,7 @@ def invoke(cx: Context, callee: Overloads, match: overloads.Match, arguments: li
     if is_library_add and tensors.is_differentiable_element(arguments[0].entity):
         tensors.scatter_add(cx, arguments[0].entity, *arguments[1:])
         return NO_VALUE
-    signature = specialised(signature, arguments)
+    signature = specialised(cx, signature, arguments)
     with ExitStack() as copies_back:
         passed = pass_arguments(cx, signature, callee.this, arguments, span, copies_back)
         if functions.is_inlined(cx, signature):
@@ -154,11 +162,11 @@ def invoke(cx: Context, callee: Overloads, match: overloads.Match, arguments: li
         return results[0] if results else NO_VALUE
 
 
-def specialised(signature: functions.Signature, arguments: list[Argument]) -> functions.Signature:
+def specialised(cx: Context, signature: functions.Signature, arguments: list[Argument]) -> functions.Signature:
     """The signature, with some parameters' types taken from their arguments.
 
     A parameter of an interface's type, or an array of no stated length, takes the type of its argument.
-    So does a pointer that is given the address of a variable.
+    So does a pointer that is given the address of a variable. One that the function assigns to is a union instead.
     """
     pairs = zip(signature.parameters, arguments, strict=False)
     actual = {
@@ -166,7 +174,16 @@ def specialised(signature: functions.Signature, arguments: list[Argument]) -> fu
         for each, given in pairs
         if isinstance(each.type, Interface | Unsized) or is_to_variable(given.type, each.type)
     }
+    for each in signature.parameters:
+        if isinstance(each.type, Interface) and _needs_union(cx, signature, each, each.declaration in actual):
+            actual[each.declaration] = cx.union_of(each.type)
     return _with_types(signature, actual) if actual else signature
+
+
+def _needs_union(cx: Context, signature: functions.Signature, parameter: functions.Parameter, is_given: bool) -> bool:
+    body = signature.declaration.body
+    is_copy = parameter.mode == "in" and body is not None
+    return not is_given or (is_copy and methods.is_rebound(cx, parameter.declaration.name, body))
 
 
 def _with_types(signature: functions.Signature, actual: dict[tree.Variable, Type | None]) -> functions.Signature:
@@ -175,16 +192,12 @@ def _with_types(signature: functions.Signature, actual: dict[tree.Variable, Type
         return signature._replace(parameters=parameters)
     primal = _with_types(signature.derived[0], actual)
     # The derivative takes no pair for such a parameter, even if the argument's own type is differentiable.
-    unpaired = tuple(_without_derivative(each) if each.declaration in actual else each for each in primal.parameters)
+    unpaired = tuple(
+        derivatives.without_derivative(each) if each.declaration in actual else each for each in primal.parameters
+    )
     return signature._replace(
         parameters=parameters, derived=(primal._replace(parameters=unpaired), signature.derived[1])
     )
-
-
-def _without_derivative(parameter: functions.Parameter) -> functions.Parameter:
-    prefix = parameter.declaration.prefix
-    marked = replace(parameter.declaration, prefix=replace(prefix, modifiers=prefix.modifiers | {"no_diff"}))
-    return parameter._replace(declaration=marked)
 
 
 def pass_arguments(
@@ -243,24 +256,30 @@ def default_argument(cx: Context, signature: functions.Signature, parameter: fun
 def pass_this(
     cx: Context, signature: functions.Signature, this: Value | Place | None, span: Span, copies_back: ExitStack
 ) -> Value:
-    if this is None or this.type is not signature.symbol.scope.owner:
-        raise error(f"`{signature.declaration.name}` is a method, so it needs an object", span, "or make it `static`")
+    name, scope = signature.declaration.name.rpartition(" ")[2], signature.symbol.scope
+    this = this and members.upcast(cx, this, scope.owner)
+    if this is None and isinstance(scope.owner, Existential):
+        help = "call it on a value, or from a generic function that has one parameter of that type"
+        raise error(f"`{name}` depends on which type a value of `{scope.owner}` holds", span, help)
+    if this is None or this.type is not scope.owner:
+        advice = None if scope.module.is_library else "or make it `static`"
+        raise error(f"`{name}` is a method, so it needs an object", span, advice)
     if signature.this_mode == "in":
         return members.loaded(cx, this)
     if isinstance(this, Value) or this.read_only:
-        help = this.read_only if isinstance(this, Place) else "it is a constant or a temporary, not a variable"
-        raise error(f"`{signature.declaration.name}` changes its object, and this one cannot be changed", span, help)
+        raise operators.unchangeable(cx, this, span, f"`{name}` changes its object, and ")
     return copies_back.enter_context(this.addressed(cx.builder))
 
 
 def writable(cx: Context, given: Argument, parameter: functions.Parameter) -> Place:
     """The argument, as a place of the parameter's type."""
-    place = operators.writable(given.entity, given.span)
+    place = members.upcast(cx, operators.writable(cx, given.entity, given.span), parameter.type)
     if parameter.mode == "ref" and tensors.is_differentiable_element(place):
         help = "only `InterlockedAdd` has a derivative; for other atomic operations, use a `TensorView`"
         raise error("an element of a `DiffTensorView` has no address", given.span, help)
     if parameter.mode == "ref" and not isinstance(place, Address):
         raise error("this has no address", given.span, "use a `groupshared` variable or an element of a `TensorView`")
+    assert isinstance(place, Place)
     if place.type is parameter.type:
         return Address(place.pointer) if parameter.mode == "ref" and isinstance(place, Address) else place
     return Computed(

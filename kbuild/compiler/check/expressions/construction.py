@@ -7,7 +7,17 @@ from collections import deque
 from kbuild.compiler.check.built_ins.built_in_types import is_enum, storable
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.declarations import generics, structs
-from kbuild.compiler.check.entities import Argument, Braces, Invocation, Overloads, Silent, Template, counted
+from kbuild.compiler.check.entities import (
+    Argument,
+    Braces,
+    Existential,
+    Invocation,
+    Overloads,
+    Silent,
+    Template,
+    argument,
+    counted,
+)
 from kbuild.compiler.check.expressions import calls, conversions, expressions, members, overloads
 from kbuild.compiler.check.scopes import Scope
 from kbuild.compiler.ir import ops, types
@@ -20,22 +30,29 @@ from kbuild.diagnostics import Span, error
 
 def construct(cx: Context, type: Type, arguments: list[Argument], span: Span) -> Value:
     """The value of `type(arguments)`."""
-    storable(type, span)
+    type = storable(cx, type, span)
+    if isinstance(type, Existential):
+        return from_braces(cx, type, arguments, span)
     constructors = _constructors(cx, type)
     single = arguments[0] if len(arguments) == 1 else None
     match = overloads.best(cx, constructors, arguments, span, required=False) if constructors else None
     if constructors and match:
         if not (single and match.cost and single.type is type):
             return calls.invoke(cx, constructors, match, arguments, span)
+    if single and isinstance(type, Struct) and conversions.takes_other_types(cx, type):
+        if isinstance(single.entity, Braces) and cx.is_instance(type, "Optional"):
+            single = argument(conversions.convert(cx, single, type.fields[0].type), single.span)
+        if not isinstance(single.entity, Braces) and conversions.cost(cx, single, type) is not None:
+            return conversions.convert(cx, single, type)
     if single and (single.type is type or not isinstance(type, Struct | Array) or is_enum(type)):
         return conversions.cast(cx, single, type)
     if isinstance(type, Vector | Matrix) and arguments:
         return _numeric(cx, type, arguments, span)
     if constructors and _declares_constructor(cx, type):
         overloads.best(cx, constructors, arguments, span)  # says why none fits
-    if isinstance(type, Struct) and not is_enum(type):
-        return _memberwise(cx, type, arguments, span)
-    if arguments and not isinstance(type, Array):
+    if isinstance(type, Struct) and not is_enum(type) and not structs.base_of(cx, type):
+        return _memberwise(cx, type, _around_bit_fields(cx, type, arguments, span), span)
+    if arguments and not isinstance(type, Array) and not structs.base_of(cx, type):
         raise error(f"`{type}` is made from one value, not {len(arguments)}", span)
     return from_braces(cx, type, arguments, span)
 
@@ -96,6 +113,18 @@ def _memberwise(cx: Context, struct: Struct, arguments: list[Argument], span: Sp
     return _padded(cx, struct, given, span)
 
 
+def _around_bit_fields(cx: Context, type: Type, items: list[Argument], span: Span) -> list[Argument]:
+    """The items, with zeros for the words of bit fields, which Slang's lists pass over."""
+    info, padded = cx.program.structs.get(type), list(items)
+    words = sorted({each.word for each in info.bit_fields.values()}) if info else []
+    if words and len(items) + len(words) > types.member_count(type):
+        raise error(f"the bit fields of `{type}` cannot be given in a list", span, "assign them, or write an `__init`")
+    for word in words:
+        if word < len(padded):
+            padded.insert(word, Argument(Braces([]), span))
+    return padded
+
+
 def _as_field(cx: Context, value: Value, field: types.Field, struct: Struct) -> Value:
     if field.derivative is Derivative.LOST:
         return cx.builder.value(ops.UNTRACKED, value, attribute=struct.name)
@@ -148,7 +177,7 @@ def initial_value(cx: Context, type: Type, span: Span) -> Value | None:
         if element is zero(type.element):
             return zero(type)
         return element and cx.builder.make(type, [element] * type.length)
-    if not isinstance(type, Struct) or type in cx.program.unset_types:
+    if not isinstance(type, Struct) or isinstance(type, Existential) or type in cx.program.unset_types:
         return None
     constructors = _constructors(cx, type)
     match = overloads.best(cx, constructors, [], span, required=False) if constructors else None
@@ -162,6 +191,10 @@ def initial_value(cx: Context, type: Type, span: Span) -> Value | None:
 
 def from_braces(cx: Context, type: Type, items: list[Argument], span: Span) -> Value:
     """The value of an initialiser list: by a constructor if one fits, or else by C's rules, which pad with zeros."""
+    if isinstance(type, Existential):
+        if len(items) > 1:
+            raise error(f"`{type}` is an interface, so it is made from one value that conforms to it", span)
+        return conversions.convert(cx, items[0], type) if items else zero(type)
     constructors = _constructors(cx, type) if isinstance(type, Struct) else None
     match = overloads.best(cx, constructors, items, span, required=False) if constructors else None
     if constructors and match:
@@ -170,6 +203,7 @@ def from_braces(cx: Context, type: Type, items: list[Argument], span: Span) -> V
         return conversions.convert(cx, items[0], type)
     if isinstance(type, Vector | Matrix) and len(items) > 1 and cx.succeeds(lambda: _numeric(cx, type, items, span)):
         return _numeric(cx, type, items, span)
+    items = _around_bit_fields(cx, type, items, span)
     if isinstance(type, Struct) and not is_enum(type) and len(items) <= len(type.fields):
         pairs = zip(items, type.fields, strict=False)
         if all(
@@ -192,7 +226,7 @@ def _is_whole(cx: Context, item: Argument, type: Type, broadcasts: bool = False)
 
 
 def _fill(cx: Context, type: Type, pending: deque[Argument], span: Span) -> Value:
-    if not isinstance(type, Sequence | Struct) or is_enum(type):
+    if not isinstance(type, Sequence | Struct) or is_enum(type) or isinstance(type, Existential):
         return conversions.convert(cx, pending.popleft(), type) if pending else zero(type)
     given: list[Value] = []
     while pending and len(given) < types.member_count(type):
@@ -203,8 +237,9 @@ def _fill(cx: Context, type: Type, pending: deque[Argument], span: Span) -> Valu
 def _take(cx: Context, type: Type, pending: deque[Argument], span: Span) -> Value:
     if isinstance(pending[0].entity, Braces) or _is_whole(cx, pending[0], type):
         return conversions.convert(cx, pending.popleft(), type)
-    if isinstance(type, Struct) and not type.fields:
-        raise error(f"expected `{type}`", pending[0].span)
+    info = cx.program.structs.get(type)
+    if isinstance(type, Struct) and (not type.fields or (info and info.bit_fields)):
+        raise error(f"expected `{type}`", pending[0].span, "give it braces of its own")
     return _fill(cx, type, pending, span)
 
 

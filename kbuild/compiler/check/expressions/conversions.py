@@ -7,19 +7,22 @@ from functools import cache, partial
 from kbuild.compiler.check.built_ins.built_in_types import is_enum
 from kbuild.compiler.check.built_ins.matrix_layout import is_to_variable
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.declarations import interfaces
+from kbuild.compiler.check.declarations import interfaces, structs
+from kbuild.compiler.check.dispatch import unions
 from kbuild.compiler.check.entities import (
     Argument,
     Braces,
+    Existential,
     Interface,
     Keyword,
     Literal,
+    Overloads,
     Promoted,
     Unsized,
     argument,
     describe,
 )
-from kbuild.compiler.check.expressions import construction, expressions
+from kbuild.compiler.check.expressions import calls, construction, expressions, members, overloads
 from kbuild.compiler.ir import ops, tiles, types
 from kbuild.compiler.ir.aggregates import scalars_in
 from kbuild.compiler.ir.builder import Builder
@@ -104,6 +107,8 @@ def cost(cx: Context, given: Argument, target: Type) -> int | None:
     if isinstance(entity, Braces):
         sized = not isinstance(target, Interface | Unsized)
         return 0 if sized and cx.succeeds(lambda: convert(cx, given, target)) else None
+    if match := _constructor_for(cx, given, target):
+        return _WRAPPING + match.cost
     if isinstance(entity, Keyword):
         fits = cx.is_instance(target, "Optional") if entity.name == "none" else isinstance(target, Pointer)
         return _WRAPPING if fits else None
@@ -117,13 +122,51 @@ def cost(cx: Context, given: Argument, target: Type) -> int | None:
         return 400
     if is_enum(source) and isinstance(target, Scalar):
         return _LOSSY + (numeric_cost(types.member_type(source, 0), target) or 0)
+    if cx.is_instance(target, "Optional") and cx.is_instance(source, "Conditional"):
+        held_type = cx.program.structs[source].arguments[0]
+        return _WRAPPING if held_type is types.member_type(target, 0) else None
     if cx.is_instance(target, "Optional"):
         held = (
             argument(Value(types.member_type(source, 0)), given.span) if cx.is_instance(source, "Optional") else given
         )
         inner = cost(cx, held, types.member_type(target, 0))
         return None if inner is None else _WRAPPING + inner
+    if _is_stored_as(cx, source, target) or structs.inherits(cx, source, target):
+        return TO_INTERFACE + 1
     return None
+
+
+def _is_stored_as(cx: Context, source: Type, target: Type) -> bool:
+    """Whether the target is a union that can hold the source, or a pair of one."""
+    if cx.is_instance(source, "DifferentialPair") and cx.is_instance(target, "DifferentialPair"):
+        source, target = types.member_type(source, 0), types.member_type(target, 0)
+    return (
+        isinstance(target, Existential) and source is not types.VOID and interfaces.conforms(cx, source, target.bound)
+    )
+
+
+def _converting_constructors(cx: Context, type: Type) -> Overloads | None:
+    declared = members.find(cx, type, "__init") if type in cx.program.structs else []
+    marked = [each for each in declared if "__implicit_conversion" in each.declaration.prefix.attributes]
+    return Overloads(type.name, [marked]) if marked else None
+
+
+def _constructor_for(cx: Context, given: Argument, target: Type) -> overloads.Match | None:
+    """The constructor that converts implicitly, if there is one. It does so in one step, as in C++."""
+    constructors = None if cx.is_converting else _converting_constructors(cx, target)
+    if constructors is None:
+        return None
+    cx.is_converting = True
+    try:
+        return overloads.best(cx, constructors, [given], given.span, required=False)
+    finally:
+        cx.is_converting = False
+
+
+def takes_other_types(cx: Context, struct: Struct) -> bool:
+    """Whether values convert to it implicitly, other than those of structs that inherit from it."""
+    wraps = cx.is_instance(struct, "Optional") or cx.is_instance(struct, "DifferentialPair")
+    return wraps or isinstance(struct, Existential) or _converting_constructors(cx, struct) is not None
 
 
 def convert(cx: Context, given: Argument, target: Type) -> Value:
@@ -133,12 +176,27 @@ def convert(cx: Context, given: Argument, target: Type) -> Value:
         return construction.from_braces(cx, target, given.entity.items, given.span)
     if cost(cx, given, target) is None:
         help = f"convert it, as in `({target})value`" if cx.succeeds(lambda: _forced(cx, given, target)) else None
+        if given.type and scalar_count(given.type) > scalar_count(target) and help:
+            help += ", to drop the other components"
+        if isinstance(given.type, Existential) and interfaces.conforms(cx, target, given.type.bound):
+            help = f"ask whether it holds one, as in `if (let found = value as {target})`"
+        if isinstance(target, Existential) and given.type:
+            help = f"`{given.type}` does not conform to `{target}`"
         raise error(f"expected `{target}`, found {describe(given.entity)}", given.span, help)
     if is_to_variable(given.type, target):
         message = f"this points to a variable, whose matrices lie in rows, but those behind a `{target}` lie in columns"
         raise error(message, given.span, "mark the matrices `row_major`, or keep the pointer in a `let`")
+    if match := _constructor_for(cx, given, target):
+        return calls.invoke(cx, Overloads(target.name, []), match, [given], given.span)
     if isinstance(given.entity, Keyword):
         return zero(target)
+    if given.type and _is_stored_as(cx, given.type, target):
+        return unions.reshaped(cx, expressions.loaded(cx, given), target, given.span)
+    if structs.inherits(cx, given.type, target):
+        return members.loaded(cx, members.upcast(cx, expressions.loaded(cx, given), target))
+    if cx.is_instance(target, "Optional") and cx.is_instance(given.type, "Conditional"):
+        getter = members.select(cx, expressions.loaded(cx, given), "get", given.span)
+        return expressions.loaded(cx, expressions.held(cx, calls.apply(cx, getter, [], given.span), given.span))
     if cx.is_instance(target, "Optional"):
         present: Value = constant(BOOL, True)
         if cx.is_instance(given.type, "Optional"):
@@ -171,6 +229,8 @@ def _forced(cx: Context, given: Argument, target: Type) -> Value:
         return cast(cx, argument(builder.extract(value, 0), given.span), target)
     if is_enum(target) and isinstance(source, Scalar):
         return builder.make(target, [builder.cast(value, types.member_type(target, 0))])
+    for pointer in (each for each in (source, target) if isinstance(each, Pointer)):
+        unions.reject(pointer, "casting this pointer", given.span, unions.FROM_DATA)
     if isinstance(source, Pointer) and isinstance(target, Pointer):
         return builder.value(ops.BITCAST, value, attribute=target)
     if isinstance(source, Pointer) and isinstance(target, Scalar) and not target.is_float:

@@ -10,6 +10,7 @@ from kbuild.compiler.budget import EXPRESSION_STEPS
 from kbuild.compiler.check import names
 from kbuild.compiler.check.built_ins import built_in_types, matrix_layout
 from kbuild.compiler.check.context import Context
+from kbuild.compiler.check.declarations import packs
 from kbuild.compiler.check.entities import (
     NO_VALUE,
     Argument,
@@ -21,12 +22,13 @@ from kbuild.compiler.check.entities import (
     Literal,
     Namespace,
     Overloads,
+    Pack,
     Place,
     Silent,
     Template,
     describe,
 )
-from kbuild.compiler.check.expressions import calls, conversions, members, operators, subscripts
+from kbuild.compiler.check.expressions import calls, closures, conversions, members, operators, subscripts
 from kbuild.compiler.ir.evaluator import Evaluator
 from kbuild.compiler.ir.nodes import Constant, Value, constant
 from kbuild.compiler.ir.types import BOOL, DOUBLE, FLOAT, VOID, Scalar, Type
@@ -46,16 +48,20 @@ def operand(cx: Context, node: tree.Expression) -> Argument:
 def held(cx: Context, entity: Entity, span: Span) -> Argument:
     if isinstance(entity, Place):
         return Argument(entity, span, entity.load(cx.builder))
+    if isinstance(entity, Overloads) and entity.built_in is None:
+        return Argument(entity, span, closures.of_function(cx, entity))
     return Argument(entity, span, entity if isinstance(entity, Value) else None)
 
 
-def operands(cx: Context, nodes: Iterable[tree.Expression]) -> list[Argument]:
+def operands(cx: Context, nodes: Iterable[tree.Expression], spreads: bool = True) -> list[Argument]:
     """Evaluates operands in order. One that fails does not hide the errors of the rest."""
     found: list[Argument] = []
     problems: list[Diagnostic] | None = None
     for node in nodes:
         try:
-            found.append(operand(cx, node))
+            entity = evaluate(cx, node)
+            items = entity.items if spreads and isinstance(entity, Pack) else [entity]
+            found += [held(cx, each, node.span) for each in items]
         except LimitExceeded:
             raise
         except UserError as problem:
@@ -133,8 +139,11 @@ def constant_integer(cx: Context, node: tree.Expression) -> int:
 
 
 def generic_argument(cx: Context, node: tree.Expression) -> GenericArgument:
-    entity = evaluate(cx, node)
-    return constant_of(cx, entity, node.span) if isinstance(entity, Value | Place) else as_type(cx, entity, node.span)
+    return _as_generic_argument(cx, evaluate(cx, node), node.span)
+
+
+def _as_generic_argument(cx: Context, entity: Entity, span: Span) -> GenericArgument:
+    return constant_of(cx, entity, span) if isinstance(entity, Value | Place) else as_type(cx, entity, span)
 
 
 def _literal(cx: Context, node: tree.Literal) -> Entity:
@@ -171,7 +180,8 @@ def _generic(cx: Context, node: tree.Generic) -> Entity:
         base = evaluate(cx, node.base)
     if isinstance(base, Interface) and base.scope is None:
         return base  # the arguments of a built-in interface constrain nothing that its uses do not
-    arguments = tuple(generic_argument(cx, each) for each in node.arguments)
+    written = [(item, each.span) for each in node.arguments for item in packs.spread([evaluate(cx, each)])]
+    arguments = tuple(_as_generic_argument(cx, *each) for each in written)
     if isinstance(base, Template):
         return base.apply(cx, arguments, node.span)
     if isinstance(base, Overloads | Intrinsic):
@@ -187,7 +197,7 @@ def _cast(cx: Context, node: tree.Cast) -> Entity:
         return calls.apply(cx, target, [given], node.span)
     if target is VOID:
         return NO_VALUE
-    return conversions.cast(cx, given, built_in_types.storable(as_type(cx, target, node.type.span), node.type.span))
+    return conversions.cast(cx, given, built_in_types.storable(cx, as_type(cx, target, node.type.span), node.type.span))
 
 
 _EVALUATORS: dict[type[tree.Expression], Callable[[Context, Any], Entity]] = {
@@ -199,9 +209,12 @@ _EVALUATORS: dict[type[tree.Expression], Callable[[Context, Any], Entity]] = {
     tree.String: lambda cx, node: node.text,
     tree.Braces: lambda cx, node: Braces(operands(cx, node.items)),
     tree.WithLayout: lambda cx, node: matrix_layout.with_layout(cx, type_of(cx, node.type), node.layout),
-    tree.PointerTo: lambda cx, node: built_in_types.pointer_to(type_of(cx, node.pointee), node.span),
+    tree.PointerTo: lambda cx, node: built_in_types.pointer_to(cx, type_of(cx, node.pointee), node.span),
     # These modules import this one, so their functions are looked up when called.
     tree.Call: lambda cx, node: calls.call(cx, node),
+    tree.Lambda: lambda cx, node: closures.lambda_(cx, node),
+    tree.Expand: lambda cx, node: packs.expand(cx, node),
+    tree.Each: lambda cx, node: packs.each(cx, node),
     tree.Index: lambda cx, node: subscripts.subscript(cx, node),
     tree.Unary: lambda cx, node: operators.unary(cx, node),
     tree.Binary: lambda cx, node: operators.binary(cx, node),

@@ -10,12 +10,13 @@ from kbuild.compiler.check import names
 from kbuild.compiler.check.built_ins import differentials, matrix_layout, tensors, tiles
 from kbuild.compiler.check.built_ins.built_in_types import Tuple, is_enum, tuple_of
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.declarations import interfaces
+from kbuild.compiler.check.declarations import bit_fields, interfaces, structs
 from kbuild.compiler.check.entities import (
     Address,
     Argument,
     Computed,
     Entity,
+    Existential,
     Interface,
     Overloads,
     Place,
@@ -42,8 +43,13 @@ def find(cx: Context, type: Type, name: str) -> list[Symbol]:
     """The type's own members, then its interfaces' defaults. Those hide the standard library's extensions."""
     own = interfaces.members_of(cx, type)
     found = own.by_name.get(name, [])
-    for interface in interfaces.declared_interfaces(cx, type) if own.conforming else ():
-        if interface.scope and name in interface.scope.names:
+    base, is_union = structs.base_of(cx, type), isinstance(type, Existential)
+    if base and name != "__init":
+        found = found or find(cx, base, name)
+    for interface in interfaces.declared_interfaces(cx, type) if own.conforming or is_union else ():
+        if is_union and name != "__init":
+            found = found + _symbols(interfaces.default_members(cx, type, interface), name)
+        elif interface.scope and name in interface.scope.names:
             inherited = _symbols(interfaces.default_members(cx, type, interface), name)
             found = found + [symbol for symbol in inherited if interfaces.is_default(symbol.declaration)]
     if found:
@@ -106,6 +112,13 @@ def part(cx: Context, base: Value | Place, index: Value | int) -> Value | Place:
     return Computed(type, lambda: read(base.load(builder)), store, base.read_only)
 
 
+def upcast(cx: Context, base: Value | Place, ancestor: Type | None) -> Value | Place:
+    """The part of a struct that it inherits from `ancestor`; if it does not, the struct itself."""
+    while structs.inherits(cx, base.type, ancestor):
+        base = part(cx, base, 0)
+    return base
+
+
 def select(cx: Context, base: Value | Place | Type, name: str, span: Span) -> Entity:
     type = base if isinstance(base, Type) else base.type
     this = None if isinstance(base, Type) else base
@@ -115,11 +128,18 @@ def select(cx: Context, base: Value | Place | Type, name: str, span: Span) -> En
     if swizzled:
         return swizzled
     found = _visible(cx, type, name, span)
-    index = _field_indices(type).get(name) if isinstance(type, Struct) and type.fields and not is_enum(type) else None
-    if index is not None:
-        if this is None:
-            raise error(f"`{name}` is a field, so it needs an object", span)
+    if found and structs.inherits(cx, type, owner := found[0].scope.owner) and owner:
+        return select(cx, upcast(cx, this, owner) if this else owner, name, span)
+    info = cx.program.structs.get(type)
+    has_fields = isinstance(type, Struct) and type.fields and not (is_enum(type) or isinstance(type, Existential))
+    index = _field_indices(type).get(name) if has_fields else None
+    bits = info.bit_fields.get(name) if info else None
+    if this and bits:
+        return bit_fields.select(cx, this, bits)
+    if this and index is not None:
         return part(cx, this, index)
+    if bits or index is not None:
+        raise error(f"`{name}` is a field, so it needs an object", span)
     built_in = (this and tensors.method(this, name)) or tiles.method(base, name)
     if built_in or (found and names.is_function(found[0])):
         return Overloads(name, [names.functions_among(found)], this, built_in=built_in)
@@ -149,6 +169,10 @@ def _no_member(cx: Context, type: Type, name: str, span: Span) -> UserError:
     if info and not info.complete:
         return Silent()
     known = [known.rpartition(" ")[2] for known in interfaces.members_of(cx, type).by_name]
+    if isinstance(type, Existential):
+        known += [
+            known.rpartition(" ")[2] for each in type.bound.with_bases() if each.scope for known in each.scope.names
+        ]
     if name in known:
         return error(f"`{name}` cannot be used here", span, "an extension cannot add a field, nor a type use one")
     return error(

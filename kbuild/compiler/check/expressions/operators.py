@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from functools import partial
+import math
+import re
+from functools import partial, reduce
 
 from kbuild.compiler.check import names
 from kbuild.compiler.check.built_ins import matrix_layout
-from kbuild.compiler.check.built_ins.built_in_types import Tuple, is_enum
+from kbuild.compiler.check.built_ins.built_in_types import Tuple, is_enum, storable
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.declarations import generics, interfaces, structs
+from kbuild.compiler.check.dispatch import unions
 from kbuild.compiler.check.entities import (
     NO_VALUE,
     Argument,
+    Closure,
     Entity,
+    Existential,
     Interface,
     Keyword,
     Literal,
@@ -23,8 +28,9 @@ from kbuild.compiler.check.entities import (
     describe,
 )
 from kbuild.compiler.check.expressions import calls, conversions, expressions, members, overloads
+from kbuild.compiler.check.scopes import Symbol
 from kbuild.compiler.ir import ops, rules, types
-from kbuild.compiler.ir.nodes import Constant, Region, Value, constant, zero
+from kbuild.compiler.ir.nodes import TRUE, Constant, Region, Value, constant, zero
 from kbuild.compiler.ir.types import (
     BOOL,
     DOUBLE,
@@ -41,9 +47,10 @@ from kbuild.compiler.ir.types import (
     Vector,
 )
 from kbuild.compiler.syntax import tree
-from kbuild.diagnostics import Span, error
+from kbuild.diagnostics import Note, Span, UserError, error
 
 _COMPARISONS = frozenset(["==", "!=", "<", "<=", ">", ">="])
+_FIRST_NAME = re.compile(r"\w+\b(?!\s*\()")
 _SPECIAL = frozenset(["&&", "||", "is", "as"])
 # How a struct that implements IArithmetic or IComparable gets its operators.
 _METHODS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod", "==": "equals", "!=": "equals"}
@@ -61,7 +68,10 @@ def binary(cx: Context, node: tree.Binary) -> Entity:
         else:
             right = expressions.operand(cx, link.right)
             cx.at(link.span)
-            result = right.entity if link.operator == "," else _combined(cx, link.operator, left, right, link.span)
+            if link.operator == "&" and isinstance(left.entity, Interface) and isinstance(right.entity, Interface):
+                result = interfaces.conjunction(cx, [left.entity, right.entity])
+            else:
+                result = right.entity if link.operator == "," else _combined(cx, link.operator, left, right, link.span)
         left = expressions.held(cx, result, link.span)
     return left.entity
 
@@ -152,12 +162,28 @@ def _numeric(cx: Context, symbol: str, left: Value, right: Value, span: Span) ->
     if kind is ops.SHL and isinstance(right, Constant) and right.number >= scalar.bits:
         cx.warn(f"this shifts every bit out of a `{scalar}`", span, "convert it to a wider type first")
 
+    # A tile absorbs a scalar's type, but only the result is rounded: the scalar may be beyond a `half`'s range.
+    beyond = [each for each in (left, right) if generics.absorbs(common, each.type) and not _fits(each, scalar)]
+    wide = (
+        reduce(types.promote, [FLOAT, *(types.scalar_of(each.type) or FLOAT for each in beyond)], scalar)
+        if beyond
+        else scalar
+    )
+
     def on_scalars(first: Value, second: Value) -> Value:
-        return builder.value(kind, builder.cast(first, scalar), builder.cast(second, UINT if shifts else scalar))
+        result = builder.value(kind, builder.cast(first, wide), builder.cast(second, UINT if shifts else wide))
+        return result if symbol in _COMPARISONS else builder.cast(result, scalar)
 
     if isinstance(common, Scalar):
         return on_scalars(left, right)
     return builder.lift(on_scalars, *(_shaped(cx, each, common, span) for each in (left, right)))
+
+
+def _fits(value: Value, scalar: Scalar) -> bool:
+    """Whether it is of that type, or a constant that neither overflows nor vanishes in it."""
+    if not isinstance(value, Constant):
+        return value.type is scalar
+    return math.isclose(constant(scalar, value.number).number, value.number, rel_tol=0.01)
 
 
 def _shaped(cx: Context, value: Value, shape: Type, span: Span) -> Value:
@@ -268,14 +294,25 @@ def _choose(cx: Context, condition: Value, *arms: tuple[Region, Value]) -> Value
 
 
 def _type_test(cx: Context, node: tree.Binary, left: Argument) -> Value:
-    """The result of `is` or `as`, which is decided now, since every type is known once generics are instantiated."""
+    """The result of `is` or `as`. Only a union's is not known once generics are instantiated."""
     source = left.type or expressions.as_type(cx, left.entity, left.span)
     target = expressions.type_of(cx, node.right)
-    holds = interfaces.conforms(cx, source, target) if isinstance(target, Interface) else source is target
+    holds: Value = constant(BOOL, interfaces.is_a(cx, source, target))
+    is_dynamic = isinstance(source, Existential) and holds is not TRUE
+    if is_dynamic:
+        if left.value is None:
+            help = "test a value, or take just one parameter of that type"
+            raise error(f"this type is `{source}`, whose values differ in type", left.span, help)
+        holds = unions.holds(cx, left.value, target)
     if node.operator == "is":
-        return constant(BOOL, holds)
+        return holds
+    if isinstance(target, Interface) and holds is TRUE:
+        target = source
     optional = structs.library_struct(cx, "Optional", node.span, target)
-    return conversions.convert(cx, left, optional) if holds else zero(optional)
+    if is_dynamic:
+        found = unions.narrowed(cx, expressions.loaded(cx, left), storable(cx, target, node.span))
+        return cx.builder.make(optional, [found, holds])
+    return conversions.convert(cx, left, optional) if holds is TRUE else zero(optional)
 
 
 def conditional(cx: Context, node: tree.Conditional) -> Value | Place:
@@ -286,7 +323,7 @@ def conditional(cx: Context, node: tree.Conditional) -> Value | Place:
         with cx.arm(unreachable=condition is constant(BOOL, not taken)) as region:
             arms.append((region, expressions.operand(cx, expression)))
     cx.at(node.span)
-    type = _common_type(cx, arms[0][1], arms[1][1], node.span)
+    type = common_type(cx, arms[0][1], arms[1][1], node.span)
     if condition.type is not BOOL:
         type = generics.join(type, condition.type) or VOID
         if type is VOID:
@@ -306,7 +343,7 @@ def conditional(cx: Context, node: tree.Conditional) -> Value | Place:
     return builder.lift(builder.select, _shaped(cx, condition, type, node.span), converted[0][1], converted[1][1])
 
 
-def _common_type(cx: Context, first: Argument, second: Argument, span: Span) -> Type:
+def common_type(cx: Context, first: Argument, second: Argument, span: Span) -> Type:
     joined = generics.join(first.type, second.type) if first.type and second.type else None
     if joined:
         return joined
@@ -316,16 +353,55 @@ def _common_type(cx: Context, first: Argument, second: Argument, span: Span) -> 
     for one, other in ((first, second), (second, first)):
         if one.type and other.entity == Keyword("none"):
             return structs.library_struct(cx, "Optional", span, one.type)
-    raise error(f"the two sides of `?:` are {describe(first.entity)} and {describe(second.entity)}", span)
+    shared = _shared_interface(cx, first.type, second.type) if first.type and second.type else None
+    if shared:
+        return cx.union_of(shared)
+    raise error(f"{describe(first.entity)} and {describe(second.entity)} have no type in common", span)
 
 
-def writable(entity: Entity, span: Span) -> Place:
+def _shared_interface(cx: Context, first: Type, second: Type) -> Interface | None:
+    """All that users' interfaces say of both types."""
+    both = [each for each in interfaces.declared_interfaces(cx, first) if interfaces.conforms(cx, second, each)]
+    nearest = [each for each in both if each.scope and not any(each in other.bases for other in both)]
+    return interfaces.conjunction(cx, nearest) if nearest else None
+
+
+def writable(cx: Context, entity: Entity, span: Span) -> Place:
     if isinstance(entity, Place) and entity.read_only is None:
         return entity
     if isinstance(entity, Value | Place):
-        help = entity.read_only if isinstance(entity, Place) else "it is a constant or a temporary, not a variable"
-        raise error("this cannot be changed", span, help)
+        raise unchangeable(cx, entity, span)
     raise error(f"cannot assign to {describe(entity)}", span)
+
+
+def unchangeable(cx: Context, entity: Value | Place, span: Span, opening: str = "") -> UserError:
+    """The error for a change of what the text at `span` starts with."""
+    name = _FIRST_NAME.match(span.text)
+    scope = next((each for each in cx.scope.chain() if name and name[0] in each.names), None)
+    if name and scope and isinstance(entity, Value):
+        entry = scope.names[name[0]][0]
+        declared = entry.declaration if isinstance(entry, Symbol) else scope.constants.get(name[0])
+        if isinstance(declared, tree.Variable) and "const" in declared.prefix.modifiers:
+            keyword, help = (
+                ("let", "declare it with `var`") if "let" in declared.prefix.modifiers else ("const", "remove `const`")
+            )
+            note = Note("it is declared here", declared.span)
+            return error(f"{opening}`{name[0]}` cannot be changed, because it is a `{keyword}`", span, help, note)
+        if scope.parent and isinstance(scope.parent.owner, Closure):
+            return error(
+                f"{opening}`{name[0]}` cannot be changed, because a lambda has only a copy",
+                span,
+                "pass it as an `inout` parameter",
+            )
+    reason = entity.read_only if isinstance(entity, Place) else "it is a constant or a temporary, not a variable"
+    return error(f"{opening}this {'one ' * bool(opening)}cannot be changed", span, reason)
+
+
+def store(cx: Context, target: Entity, given: Argument, span: Span) -> Value:
+    place = writable(cx, target, span)
+    value = conversions.convert(cx, given, place.type)
+    place.store(cx.builder, value)
+    return value
 
 
 def assign(cx: Context, node: tree.Assign) -> Entity:
@@ -344,10 +420,7 @@ def assign(cx: Context, node: tree.Assign) -> Entity:
             if given.type and types.scalar_of(given.type):
                 given = argument(conversions.convert(cx, given, types.with_scalar(given.type, scalar)), given.span)
         given = argument(combine(cx, node.operator, current, given, node.span), given.span)
-    place = writable(target, node.target.span)
-    value = conversions.convert(cx, given, place.type)
-    place.store(cx.builder, value)
-    return value
+    return store(cx, target, given, node.target.span)
 
 
 def unary(cx: Context, node: tree.Unary) -> Entity:
@@ -365,7 +438,7 @@ def unary(cx: Context, node: tree.Unary) -> Entity:
         return result
     value = expressions.loaded(cx, given)
     if symbol in ("++", "--"):
-        place = writable(given.entity, given.span)
+        place = writable(cx, given.entity, given.span)
         stepped = combine(cx, symbol[0], given, argument(constant(INT, 1), node.span), node.span)
         stepped = conversions.convert(cx, argument(stepped, node.span), place.type)
         place.store(builder, stepped)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from kbuild.compiler.check.built_ins import derivatives
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.declarations import functions, generics
-from kbuild.compiler.check.entities import Argument, Overloads, Silent, argument, counted, describe
+from kbuild.compiler.check.declarations import functions, generics, packs, structs
+from kbuild.compiler.check.entities import Argument, Overloads, Pack, Silent, argument, counted, describe
 from kbuild.compiler.check.expressions import conversions
 from kbuild.compiler.check.scopes import OverloadSet, Symbol
 from kbuild.compiler.ir import types
@@ -72,6 +72,8 @@ def _plausible(cx: Context, level: list[Symbol], arguments: list[Argument]) -> l
         for symbol in level:
             index.setdefault(_first_struct(cx, symbol), []).append(symbol)
         level.by_struct = index
+    if any(structs.base_of(cx, each.type) for each in arguments):
+        return level
     keys = [(position, each.type) for position, each in enumerate(arguments) if each.type]
     return [symbol for key in (*keys, None) for symbol in level.by_struct.get(key, ())]
 
@@ -82,7 +84,7 @@ def _first_struct(cx: Context, symbol: Symbol) -> tuple[int, Type] | None:
         return None
     for position, parameter in enumerate(functions.signature(cx, symbol, ()).parameters):
         if isinstance(parameter.type, Struct) and not parameter.declaration.initial:
-            return None if cx.is_instance(parameter.type, "Optional") else (position, parameter.type)
+            return None if conversions.takes_other_types(cx, parameter.type) else (position, parameter.type)
     return None
 
 
@@ -93,6 +95,7 @@ def _rank(cx: Context, match: Match, distance: int, given: int) -> tuple[Any, ..
     in_library = scope.module.is_library
     return (
         match.cost,
+        any(each.is_pack for each in declaration.prefix.generics),
         bool(generic_names),
         bool(generic_names) and in_library,
         bare,
@@ -111,7 +114,8 @@ def _match(cx: Context, symbol: Symbol, overloads: Overloads, arguments: list[Ar
     assert isinstance(declaration, tree.Function)
     parameters = declaration.parameters
     depth = len(overloads.derivation)
-    if not depth:
+    is_variadic = bool(parameters) and packs.is_variadic(symbol, parameters[-1])
+    if not depth and not is_variadic:
         _check_count(overloads.name, sum(each.initial is None for each in parameters), len(parameters), arguments, span)
     cost, lifted = 0, False
     if "__elementwise" in declaration.prefix.attributes and any(
@@ -122,22 +126,36 @@ def _match(cx: Context, symbol: Symbol, overloads: Overloads, arguments: list[Ar
         arguments = [argument(Value(_scalar_among(each, arguments)), each.span) for each in arguments]
     generic_arguments: generics.Arguments = ()
     if declaration.prefix.generics or overloads.generic_arguments:
+        given_types = [given.type and derivatives.unpaired(cx, given.type, depth) for given in arguments]
+        if is_variadic:
+            given_types = _with_packs(symbol, parameters, given_types, span)
         evidence = [
-            (parameter.type, derivatives.unpaired(cx, given.type, depth), functions.mode_of(parameter) != "in")
-            for parameter, given in zip(parameters, arguments, strict=False)
-            if parameter.type and given.type
+            (parameter.type, type, functions.mode_of(parameter) != "in")
+            for parameter, type in zip(parameters, given_types, strict=False)
+            if parameter.type and type
         ]
         generic_arguments = generics.infer(cx, symbol, overloads.generic_arguments, evidence, span)
         if not declaration.prefix.constraints and any(not each.value_type for each in declaration.prefix.generics):
             cost += _UNCONSTRAINED
     signature = functions.signature(cx, symbol, generic_arguments)
     if depth:
-        signature = derivatives.call_signature(cx, signature, overloads, len(arguments), span)
+        signature = derivatives.call_signature(cx, signature, overloads, arguments, span)
         name = f"{overloads.derivation[-1]}_diff({overloads.name})"
         _check_count(name, len(signature.parameters), len(signature.parameters), arguments, span)
+    elif is_variadic:
+        _check_count(overloads.name, len(signature.parameters), len(signature.parameters), arguments, span)
     for parameter, given in zip(signature.parameters, arguments, strict=False):
         cost += _argument_cost(cx, parameter, given)
     return Match(signature, cost, lifted)
+
+
+def _with_packs(
+    symbol: Symbol, parameters: list[tree.Variable], given: list[Type | None], span: Span
+) -> list[Type | None]:
+    """The arguments' types, with those for each variadic parameter as one."""
+    count = sum(packs.is_variadic(symbol, each) for each in parameters)
+    first = len(parameters) - count
+    return [*given[:first], *(Pack(filter(None, each)) for each in packs.shared_out(given[first:], count, span))]
 
 
 def _scalar_among(given: Argument, arguments: list[Argument]) -> Type:
@@ -162,7 +180,10 @@ def _broadcast_cost(arguments: list[Argument], span: Span) -> int:
 
 def _argument_cost(cx: Context, parameter: functions.Parameter, given: Argument) -> int:
     cost = conversions.cost(cx, given, parameter.type)
-    if cost and parameter.mode != "in" and given.type and not conversions.fills(cx, given.type, parameter.type):
+    is_direct = given.type and (
+        conversions.fills(cx, given.type, parameter.type) or structs.inherits(cx, given.type, parameter.type)
+    )
+    if cost and parameter.mode != "in" and given.type and not is_direct:
         round_trip = parameter.mode != "ref" and _same_shape(given.type, parameter.type)
         cost = cost + conversions.THROUGH_COPY if round_trip else None
     if cost is None:

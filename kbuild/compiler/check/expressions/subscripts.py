@@ -5,7 +5,17 @@ from __future__ import annotations
 from kbuild.compiler.check.built_ins import matrix_layout, tensors
 from kbuild.compiler.check.built_ins.built_in_types import array_of, storable
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.entities import Argument, Entity, Overloads, Place, Template, Unsized, describe
+from kbuild.compiler.check.entities import (
+    Address,
+    Argument,
+    EmptyArray,
+    Entity,
+    Overloads,
+    Place,
+    Template,
+    Unsized,
+    describe,
+)
 from kbuild.compiler.check.expressions import calls, conversions, expressions, members, overloads
 from kbuild.compiler.ir import ops, rules
 from kbuild.compiler.ir.nodes import Constant, Value
@@ -18,11 +28,11 @@ def subscript(cx: Context, node: tree.Index) -> Entity:
     with expressions.or_else_checking(cx, node.indices):
         base = expressions.evaluate(cx, node.base)
     if isinstance(base, Type | Template):
-        element = storable(expressions.as_type(cx, base, node.base.span), node.base.span)
+        element = storable(cx, expressions.as_type(cx, base, node.base.span), node.base.span)
         if len(node.indices) > 1:
             raise error("an array has one length", node.span, "write `T[rows][columns]`")
         return (
-            array_of(element, expressions.constant_integer(cx, node.indices[0]), node.span)
+            array_of(cx, element, expressions.constant_integer(cx, node.indices[0]), node.span)
             if node.indices
             else Unsized(element)
         )
@@ -37,11 +47,18 @@ def subscript(cx: Context, node: tree.Index) -> Entity:
         return calls.apply(cx, Overloads("operator[]", [methods], base), indices, node.span)
     if tensors.method_names(base.type):
         return tensors.element(cx, members.loaded(cx, base), indices, node.span)
+    if isinstance(base.type, EmptyArray):
+        if not cx.unreachable and all(isinstance(each.entity, Constant) for each in indices):
+            raise error(f"`{base.type}` has no elements", node.span)
+        return Address(cx.builder.variable(base.type.element))
     if not isinstance(base.type, Sequence | Pointer):
         help = "pass it to a kernel with `__dispatch_kernel`" if cx.is_instance(base.type, "TorchTensor") else None
         raise error(f"`{base.type}` takes no subscript", node.span, help)
     if len(indices) != 1:
-        raise error(f"`{base.type}` takes one subscript", node.span, "write `a[i][j]`")
+        help = (
+            "write `a[i][j]`" if isinstance(base.type, Sequence) and isinstance(base.type.element, Sequence) else None
+        )
+        raise error(f"`{base.type}` takes one subscript", node.span, help)
     index = _integer(cx, indices[0])
     if isinstance(base.type, Pointer):
         pointer = cx.builder.value(ops.OFFSET, members.loaded(cx, base), cx.builder.cast(index, INT64))

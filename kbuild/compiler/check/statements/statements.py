@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from kbuild.compiler.check.built_ins import escapes, matrix_layout
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.declarations import declarations, variables
-from kbuild.compiler.check.entities import Address, Scattered, Silent, Unknown
+from kbuild.compiler.check.entities import Address, Inferred, Scattered, Silent, Unknown
 from kbuild.compiler.check.expressions import conversions, expressions, members
 from kbuild.compiler.check.scopes import Scope
 from kbuild.compiler.check.statements import switches
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Region, Value, constant
+from kbuild.compiler.ir.nodes import FALSE, Region, Value, constant
 from kbuild.compiler.ir.types import BOOL, INT, VOID
 from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import error
@@ -33,6 +35,12 @@ class Breakable:
     takes_break: bool = True
     # Jumps that pass through it: each sets its flag, breaks, and goes on from outside.
     passing: dict[tuple[Breakable, str], Value] = field(default_factory=dict)
+
+
+class Deferred(NamedTuple):
+    body: tree.Statement
+    scope: Scope
+    loops: int  # how many breakables are around it
 
 
 def execute(cx: Context, statement: tree.Statement) -> None:
@@ -58,6 +66,10 @@ def execute(cx: Context, statement: tree.Statement) -> None:
                 (switches.switch if statement.subject else escapes.target_switch)(cx, statement)
             case tree.Unrolled():
                 _unrolled(cx, statement)
+            case tree.Defer():
+                scope = copy(cx.scope)
+                scope.names = dict(scope.names)  # it sees no later declaration
+                cx.deferred.append(Deferred(statement.body, scope, len(cx.breakables)))
             case tree.Asm():
                 escapes.asm(cx, statement)
             case tree.Broken():
@@ -67,10 +79,23 @@ def execute(cx: Context, statement: tree.Statement) -> None:
                 declarations.declare_in_function(cx, statement)
 
 
-def execute_all(cx: Context, statements: list[tree.Statement]) -> None:
-    with cx.nested():
+def execute_all(cx: Context, statements: list[tree.Statement]) -> Scope:
+    """Checks a block, and returns its scope."""
+    outer = len(cx.deferred)
+    with cx.nested() as scope:
         for statement in statements:
             execute(cx, statement)
+    _run_deferred(cx, cx.deferred[outer:])
+    del cx.deferred[outer:]
+    return scope
+
+
+def _run_deferred(cx: Context, deferred: list[Deferred]) -> None:
+    """Adds a copy of each deferred statement, last first, on one way out of their blocks."""
+    for each in reversed(deferred):
+        inner = replace(cx, scope=each.scope, breakables=[], deferred=[], is_deferred=True)
+        execute_all(inner, [each.body])
+        cx.failed, cx.unrolled = inner.failed, inner.unrolled
 
 
 def recovered_condition(cx: Context, node: tree.Expression) -> Value:
@@ -108,8 +133,15 @@ def _branch(cx: Context, branch: tree.Branch) -> tuple[Value, Region]:
         else:
             condition = recovered_condition(cx, branch.condition)
         with cx.arm(unreachable=condition is constant(BOOL, False)) as then:
-            execute_all(cx, [branch.body])
+            if not (condition is FALSE and _tests_type(cx, branch.condition)):
+                execute_all(cx, [branch.body])
     return condition, then
+
+
+def _tests_type(cx: Context, condition: tree.Node) -> bool:
+    """Whether generic code asks what a type is, so that what it guards need not suit the other types."""
+    is_generic = any(scope.binds_generics for scope in cx.scope.chain())
+    return is_generic and any(isinstance(each, tree.Binary) and each.operator == "is" for each in tree.walk(condition))
 
 
 def _unwrap(cx: Context, variable: tree.Variable, scope: Scope) -> Value:
@@ -128,10 +160,16 @@ def _unwrap(cx: Context, variable: tree.Variable, scope: Scope) -> Value:
 
 def leave(cx: Context) -> None:
     """Adds a `return` with no value."""
+    _run_deferred(cx, cx.deferred)
     cx.builder.op(ops.RETURN, *([members.loaded(cx, cx.this)] if cx.initialises and cx.this else []))
 
 
 def _return(cx: Context, node: tree.Return) -> None:
+    if cx.is_deferred:
+        raise error("`return` cannot leave a `defer`", node.span)
+    if isinstance(cx.result, Inferred):
+        cx.result.returned.extend(expressions.operands(cx, filter(None, [node.value])))
+        return
     returns_nothing = cx.result is VOID or cx.initialises
     if node.value is None:
         if not returns_nothing and not isinstance(cx.result, Unknown):
@@ -146,12 +184,17 @@ def _return(cx: Context, node: tree.Return) -> None:
     elif cx.result is VOID:
         raise error("this function returns nothing", node.value.span)
     elif not cx.returns_address:
-        cx.builder.op(ops.RETURN, conversions.convert(cx, given, cx.result))
+        _return_value(cx, conversions.convert(cx, given, cx.result))
     elif isinstance(given.entity, Address | Scattered) and given.type is cx.result:
         owner = cx.this.type if cx.this else VOID
-        cx.builder.op(ops.RETURN, matrix_layout.reference(cx, owner, given.entity, given.span))
+        _return_value(cx, matrix_layout.reference(cx, owner, given.entity, given.span))
     else:
         raise error(f"a `ref` accessor must return a variable of type `{cx.result}`", node.value.span)
+
+
+def _return_value(cx: Context, value: Value) -> None:
+    _run_deferred(cx, cx.deferred)
+    cx.builder.op(ops.RETURN, value)
 
 
 @contextmanager
@@ -176,8 +219,11 @@ def _jump_statement(cx: Context, node: tree.Jump) -> None:
     for target in reversed(cx.breakables):
         takes_it = target.takes_break if node.keyword == "break" else target.next_iteration
         if takes_it and node.label in (None, target.label):
+            _run_deferred(cx, [each for each in cx.deferred if each.loops > cx.breakables.index(target)])
             _jump(cx, target, node.keyword)
             return
+    if cx.is_deferred:
+        raise error(f"`{node.keyword}` cannot leave a `defer`", node.span)
     message = f"no loop here is labelled `{node.label}`" if node.label else f"`{node.keyword}` is not in a loop"
     raise error(message, node.span)
 

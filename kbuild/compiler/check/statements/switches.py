@@ -34,9 +34,7 @@ def switch(cx: Context, node: tree.Switch) -> None:
 def _case_body(cx: Context, body: list[tree.Statement], outside: Region) -> None:
     """Checks a case's statements. Later cases see its variables, so each is moved to one declared `outside`."""
     builder, shared = cx.builder, cx.scope.names
-    with cx.nested() as own:
-        for statement in body:
-            statements.execute(cx, statement)
+    own = statements.execute_all(cx, body)
     for name, (entry, *_) in own.names.items():
         if isinstance(entry, Place) or (isinstance(entry, Value) and not is_constant(entry)):
             with builder.inside(outside):

@@ -116,7 +116,7 @@ class _Chooser:
         if any(form.uses[tensor_path(form.kernel, each) or ()].written for each in weights) or ops.TEXT in kinds:
             self._remark("its layers do not use the tensor cores: it writes their weights, or has `__intrinsic_asm`")
             return []
-        self._remark("a warp's `CoopVec`s are one matrix on the tensor cores, and a block shares the weights")
+        self._remark("fused: a warp's `CoopVec`s are one matrix, and a block shares the weights")
         if cooperates(form.kernel) or not kinds.isdisjoint(ops.MATRIX_OPS) or not form.facts.axes:
             fits = whole_warps & reduce(mul, block).at_most(LARGEST_FUSED_BLOCK)
             straight = form.rewritten(tidy(remove_returns(form.kernel))).assuming(fits)

@@ -1,18 +1,10 @@
 using namespace linalg;
 
-static const int QUERIES = 32, KEYS = 64, WIDTH = 64;
+static const int QUERIES = 32, KEYS = 128, WIDTH = 64;
 
 typealias Left<let N : int> = CoopMat<BFloat16, MemoryScope.Subgroup, QUERIES, N, CoopMatMatrixUse.MatrixA>;
 typealias Right<let K : int, let N : int> = CoopMat<BFloat16, MemoryScope.Subgroup, K, N, CoopMatMatrixUse.MatrixB>;
 typealias Sums<let N : int> = CoopMat<float, MemoryScope.Subgroup, QUERIES, N, CoopMatMatrixUse.MatrixAccumulator>;
-
-float add(float a, float b) { return a + b; }
-
-struct Causal
-{
-    int lead; // of the tile's first query over its first key
-    float operator()(uint query, uint key, float score) { return int(key - query) > lead ? -1e30 : score; }
-}
 
 /// Causal attention over [batch, head, token, 64]. Each warp has 32 queries, and a block shares the keys and values.
 [CUDAKernel]
@@ -30,13 +22,13 @@ void attention(TensorView<BFloat16> q, TensorView<BFloat16> k, TensorView<BFloat
         let keys = Right<WIDTH, KEYS>.Load<CoopMatMatrixLayout.ColumnMajor>(k, batch, head, key, 0);
         var scores = coopMatMulAdd<float, false>(queries, keys, Sums<KEYS>(0));
         if (key + KEYS > start)
-            scores = scores.MapElement(Causal(first - key));
+            scores = scores.MapElement((uint row, uint column, float score) => int(column - row) > first - key ? -1e30 : score);
 
         let higher = max(top, scores.ReduceRow<8>(max) * scale);
         let weights = exp2(scores * scale - higher.BroadcastRow<KEYS>());
         let kept = exp2(top - higher);
         top = higher;
-        total = total * kept + weights.ReduceRow<8>(add);
+        total = total * kept + weights.ReduceRow<8>((float a, float b) => a + b);
         let values = Right<KEYS, WIDTH>.Load(v, batch, head, key, 0);
         sum = coopMatMulAdd<float, false>(Left<KEYS>(weights), values, sum * kept.BroadcastRow<WIDTH>());
     }

@@ -34,6 +34,16 @@ PAST_LIMITS = {
     "open raw strings": ('R"(' * 100_000, "never closed"),
     "open strings": ('"\\' * 100_000, "never closed"),
     "printf": ('void f(float4x4 m) { printf("%f %f %f", m, m, m); }', "at most 32"),
+    "types of a union": (
+        "interface I {}\n" + chain(300, "struct STHIS : I {} I makeTHIS() { return STHIS(); }"),
+        "256 types",
+    ),
+    "unions that grow": (
+        "interface I { I next(); } struct S<let N : int> : I { I next() { return S<N + 1>(); } }"
+        "void f() { I i = S<0>(); i = i.next(); }",
+        "256 types",
+    ),
+    "bases": ("struct S0 {}\n" + chain(200, "struct STHIS : SLAST {}"), "hold each other"),
     "$for": ("void f() { $for (i in Range(1000000000)) {} }", "at most"),
 }
 
@@ -60,6 +70,8 @@ VAST = {
     "repeated constants": "struct S { float v = 1; } static const S table[2000][2000] = {};",
     "types": chain(40, "struct SLAST<let N : int> { STHIS<2 * N>* a; STHIS<2 * N + 1>* b; }")
     + "struct S40<let N : int> {} void f(S0<0> s) {}",
+    "deferred": "void f(int n) { " + "defer n++; if (n > 0) return; " * 200 + "}",
+    "growing packs": "void f<each T>(T t) { f(t, t); } void g() { f(1); }",
     "unrolling": "void f() { $for (i in Range(10000)) {" + "{}" * 100 + "} }",
     "matrices": "void f(inout matrix<float, 64, 64> m) { " + "m = m * m + m; " * 200 + "}",
     "derivatives": "struct S0 : IDifferentiable { float a; }\n"

@@ -61,6 +61,7 @@ def operands(cx: Context, nodes: Iterable[tree.Expression], spreads: bool = True
         try:
             entity = evaluate(cx, node)
             items = entity.items if spreads and isinstance(entity, Pack) else [entity]
+            cx.builder.budget.spend(EXPRESSION_STEPS * len(items[1:]), cx.builder.span)
             found += [held(cx, each, node.span) for each in items]
         except LimitExceeded:
             raise

@@ -37,3 +37,22 @@ def test_value(kernels, name, device):
     getattr(kernels, f"case_{name}")(y=y, zero=0).launchRaw(blockSize=(int(threads), 1, 1), gridSize=(1, 1, 1))
     expected = [*stated(CASES[name], "expect"), math.nan]
     assert y[: len(expected)].tolist() == pytest.approx(expected, rel=2e-7, nan_ok=True)
+
+
+def test_host_code_passes_a_union_to_a_kernel(device):
+    module = kbuild.load(
+        source="""
+        interface IGain { float of(float x); }
+        struct Scale : IGain { float by; float of(float x) { return by * x; } }
+        struct Shift : IGain { int by; float of(float x) { return by + x; } }
+        [CUDAKernel] void apply(IGain gain, TensorView<float> x) { x[0] = gain.of(x[0]); }
+        [TorchEntryPoint] void run(TorchTensor<float> x, bool scales)
+        {
+            __dispatch_kernel(apply, uint3(1), uint3(1))(scales ? Scale(3) : Shift(4), x);
+        }
+        """
+    )
+    x = torch.ones(1, device=device)
+    module.run(x, True)
+    module.run(x, False)
+    assert x.item() == 7

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
@@ -230,6 +230,11 @@ class Interface(Type):
         self.symbol = symbol
         self.arguments = arguments
 
+    @property
+    def is_functor(self) -> bool:
+        """Whether it is `IFunc` or one of its kin, the only interfaces that the standard library declares."""
+        return self.symbol is not None and self.symbol.scope.module.is_library
+
     def with_bases(self) -> list[Interface]:
         found = [self]
         for interface in found:
@@ -237,25 +242,34 @@ class Interface(Type):
         return found
 
 
-class Existential(Struct):
+class _MadeStruct(Struct):
+    """A struct of which the checker knows more than the IR does."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Struct, (self.name, self.fields)
+
+
+class Existential(_MadeStruct):
     """A value of any type that conforms to `bound`: a tag, and slots that the types share. See dispatch/unions.py."""
 
     def __init__(self, bound: Interface) -> None:
         # Whether a type has floats is asked, and remembered, before any value is put in.
-        carries = any(each.name == "IDifferentiable" and each.admits for each in bound.with_bases())
-        first = Field("slot1", FLOAT, Derivative.CARRIED if carries else Derivative.LOST)
+        self.is_differentiable = bound.is_functor or any(
+            each.name == "IDifferentiable" and each.admits for each in bound.with_bases()
+        )
+        first = Field("slot1", FLOAT, Derivative.CARRIED if self.is_differentiable else Derivative.LOST)
         super().__init__(bound.name, (Field("tag", UINT), first))
         self.bound = bound
         self.variants: dict[Type, list[int]] = {}  # in the order of their tags, each with the slots of its leaves
 
 
-class Closure(Struct):
+class Closure(_MadeStruct):
     """A lambda or a function's name, as a value. Its fields are the variables that it captures."""
 
     function: Overloads | None = None  # unless it is a lambda
 
 
-class EmptyArray(Struct):
+class EmptyArray(_MadeStruct):
     """`T[0]`, which generic code uses for a field that some instances lack."""
 
     def __init__(self, element: Type) -> None:

@@ -317,6 +317,9 @@ class DeclarationParser(StatementParser):
             if self.token.text == "throws":
                 raise unsupported("`throws`", self.token.span, "return an `Optional`")
             self.accept("const")
+            if name.text == "__init" and self.token.text == ":":
+                help = "assign the fields in its body, and the base as in `(Base)this = Base(...)`"
+                raise error("a constructor has no list of initialisers", self.token.span, help)
             self._semantic(prefix)
             self._where_clauses(prefix)
             result = result and self.with_layout(result, prefix.modifiers)

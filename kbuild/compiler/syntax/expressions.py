@@ -255,6 +255,8 @@ class ExpressionParser(Cursor):
             return tree.Braces(self.since(token.span), items)
         if self.accept("::"):
             return self._member(None)
+        if token.text == "[" and self.peek().text in ("&", "=", "]"):
+            raise error("a lambda has no list of captures", token.span, "write `(float x) => ...`")
         raise self.unexpected("an expression")
 
     def _tuple(self, start: Span) -> tree.Expression:

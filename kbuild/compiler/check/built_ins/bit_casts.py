@@ -89,9 +89,10 @@ def _leaves(type: Type, start: int, default: MatrixLayout | None) -> Iterator[tu
 def _repacked(builder: Builder, value: Value, target: Type, default: MatrixLayout | None) -> Value:
     if value.type is target:
         return value
-    scalars = zip(_leaves(value.type, 0, default), scalars_in(builder, value), strict=True)
-    pieces = {offset: bits_of(builder, scalar) for (offset, _), scalar in scalars}
-    rebuilt = iter([_gather(builder, pieces, offset, leaf) for offset, leaf in _leaves(target, 0, default)])
+    scalars = dict(zip(_leaves(value.type, 0, default), scalars_in(builder, value), strict=True))
+    pieces = {offset: bits_of(builder, scalar) for (offset, _), scalar in scalars.items()}
+    # A scalar that stays what it was keeps its derivative.
+    rebuilt = iter([scalars.get(leaf) or _gather(builder, pieces, *leaf) for leaf in _leaves(target, 0, default)])
 
     def assemble(type: Type) -> Value:
         if not is_aggregate(type):

@@ -30,10 +30,6 @@ def conjunction(cx: Context, parts: list[Interface]) -> Interface:
     return cx.program.conjunctions.setdefault(frozenset(parts), made)
 
 
-def is_functor(interface: Interface) -> bool:
-    return interface.symbol is not None and interface.symbol.scope.module.is_library
-
-
 def associated(cx: Context, requirement: Symbol, span: Span) -> Type:
     """An associated type. A union's is a union too, and each of a type's conformances may have its own."""
     declaration, owner = requirement.declaration, requirement.scope.owner
@@ -120,7 +116,7 @@ def declared_interfaces(cx: Context, type: Type) -> list[Interface]:
 
 def _inherited_interfaces(cx: Context, type: Type) -> list[Interface]:
     if isinstance(type, Existential):
-        return type.bound.with_bases()
+        return type.bound.with_bases() + [DIFFERENTIABLE] * type.is_differentiable
     base = structs.base_of(cx, type)
     return declared_interfaces(cx, base) if base else []
 
@@ -153,7 +149,7 @@ def conforms(cx: Context, type: Type, interface: Interface) -> bool:
         return True
     if isinstance(type, Interface):
         return interface in type.with_bases()
-    if is_functor(interface):
+    if interface.is_functor:
         return closures.functions_of(cx, type) is not None
     if interface.scope is None and interface.admits is None:
         return all(conforms(cx, type, part) for part in interface.bases)
@@ -192,7 +188,7 @@ def default_members(cx: Context, type: Type, interface: Interface) -> Scope | No
 
 def check_conformances(cx: Context, type: Type, declaration: tree.Container) -> None:
     for interface in declared_interfaces(cx, type) if declaration.bases else ():
-        is_met = is_functor(interface) or interface in _inherited_interfaces(cx, type)
+        is_met = interface.is_functor or interface in _inherited_interfaces(cx, type)
         required = None if is_met else default_members(cx, type, interface)
         for requirement in required.symbols if required else ():
             with cx.recovering():

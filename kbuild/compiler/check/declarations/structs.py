@@ -41,10 +41,14 @@ def template(cx: Context, symbol: Symbol) -> Template:
     return Template(symbol.declaration.name, apply, arguments_of, symbol)
 
 
-def library_struct(cx: Context, name: str, span: Span, *arguments: GenericArgument) -> Struct:
+def library_type(cx: Context, name: str, span: Span, *arguments: GenericArgument) -> Type:
     (symbol,) = cx.program.library.find(name)
     assert isinstance(symbol, Symbol)
-    struct = template(cx, symbol).apply(cx, arguments, span)
+    return template(cx, symbol).apply(cx, arguments, span)
+
+
+def library_struct(cx: Context, name: str, span: Span, *arguments: GenericArgument) -> Struct:
+    struct = library_type(cx, name, span, *arguments)
     assert isinstance(struct, Struct)
     return struct
 

@@ -23,7 +23,6 @@ from kbuild.compiler.check.entities import (
     Unsized,
 )
 from kbuild.compiler.check.expressions import calls, conversions, expressions, members, operators, overloads
-from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Value, zero
 from kbuild.compiler.ir.types import UINT, VOID, Type
 from kbuild.compiler.syntax import tree
@@ -194,7 +193,7 @@ def create_dynamic_object(cx: Context, call: Invocation) -> Value:
         value = bit_casts.reinterpret(
             cx, Invocation(call.name, [data], call.span, (variant, *call.generic_arguments[1:]))
         )
-        packed = unions.pack(cx, cx.builder.value(ops.DETACH, value), union)
+        packed = unions.pack(cx, value, union)
         found = cx.builder.select(cx.builder.eq(index, position), packed, found) if found else packed
     assert found
     return found

@@ -29,11 +29,7 @@ _LONGEST_SPLIT_ARRAY = 16
 class _Leaf(NamedTuple):
     path: tuple[int, ...]
     type: Type
-    is_carried: bool  # whether it may have a derivative
-
-
-def _fate(is_carried: bool) -> Derivative:
-    return Derivative.CARRIED if is_carried else Derivative.LOST
+    fate: Derivative  # that of the first field on its path that carries none
 
 
 def reject(type: Type, what: str, span: Span, help: str | None = None) -> None:
@@ -54,13 +50,13 @@ def _is_split(type: Type) -> bool:
     return is_aggregate(type) and not (is_long or isinstance(type, Tile))
 
 
-def _leaves(type: Type, is_carried: bool, path: tuple[int, ...] = ()) -> Iterator[_Leaf]:
+def _leaves(type: Type, fate: Derivative = Derivative.CARRIED, path: tuple[int, ...] = ()) -> Iterator[_Leaf]:
     if not _is_split(type):
-        yield _Leaf(path, type, is_carried and types.has_floats(type))
+        yield _Leaf(path, type, fate)
         return
     for index, member in enumerate(types.member_types(type)):
-        carries = not isinstance(type, Struct) or type.fields[index].derivative is Derivative.CARRIED
-        yield from _leaves(member, is_carried and carries, (*path, index))
+        own = type.fields[index].derivative if isinstance(type, Struct) and fate is Derivative.CARRIED else fate
+        yield from _leaves(member, own, (*path, index))
 
 
 def _slots(cx: Context, union: Existential, variant: Type) -> list[int]:
@@ -80,8 +76,10 @@ def _slots(cx: Context, union: Existential, variant: Type) -> list[int]:
         # Passes tell tensors apart by where they are held.
         if not any(isinstance(each, Tensor) for each in types.contained_types(field.type)):
             free.setdefault((field.type, field.derivative), []).append(index)
-    for leaf in _leaves(variant, differentials.is_differentiable(cx, union)):
-        kind = derivative_type(leaf.type), _fate(leaf.is_carried)  # so that a union is its own derivative
+    for leaf in _leaves(variant):
+        carries = union.is_differentiable and leaf.fate is Derivative.CARRIED and types.has_floats(leaf.type)
+        # Narrow floats are widened, so that a union is its own derivative.
+        kind = derivative_type(leaf.type), Derivative.CARRIED if carries else Derivative.LOST
         taken.append(free[kind].pop() if free.get(kind) else len(fields))
         if taken[-1] == len(fields):
             fields.append(Field(f"slot{len(fields)}", *kind))
@@ -101,15 +99,16 @@ def pack(cx: Context, value: Value, union: Existential) -> Value:
     if isinstance(value.type, Existential):
         return branches.call_made(cx, ("upcast",), [value], union, _define_upcast)
     builder = cx.builder
-    leaves = _leaves(value.type, differentials.is_differentiable(cx, value.type))
     packed = builder.variable(union, None, zero(union))
     builder.store(builder.member(packed, 0), _tag(cx, union, value.type))
-    for leaf, slot in zip(leaves, _slots(cx, union, value.type), strict=True):
+    for leaf, slot in zip(_leaves(value.type), _slots(cx, union, value.type), strict=True):
         part, field = value, union.fields[slot]
         for index in leaf.path:
             part = builder.extract(part, index)
-        if cx.differentiable and leaf.is_carried and field.derivative is Derivative.LOST:
-            part = builder.value(ops.UNTRACKED, part, attribute=union.name)
+        if cx.differentiable and field.derivative is Derivative.LOST and types.has_floats(leaf.type):
+            kind = ops.DETACH if leaf.fate is Derivative.DROPPED else ops.UNTRACKED
+            culprit = value.type if union.is_differentiable else union
+            part = builder.value(kind, part, attribute=culprit.name if kind is ops.UNTRACKED else None)
         builder.store(builder.member(packed, slot), converted(builder, part, field.type))
     return builder.load(packed)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 
+from kbuild.compiler.check.built_ins import differentials
 from kbuild.compiler.check.built_ins.built_in_types import is_enum, storable
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.declarations import generics, structs
@@ -127,7 +128,8 @@ def _around_bit_fields(cx: Context, type: Type, items: list[Argument], span: Spa
 
 def _as_field(cx: Context, value: Value, field: types.Field, struct: Struct) -> Value:
     if field.derivative is Derivative.LOST:
-        return cx.builder.value(ops.UNTRACKED, value, attribute=struct.name)
+        culprit = field.type if differentials.is_differentiable(cx, struct) else struct
+        return cx.builder.value(ops.UNTRACKED, value, attribute=culprit.name)
     return cx.builder.value(ops.DETACH, value) if field.derivative is Derivative.DROPPED else value
 
 

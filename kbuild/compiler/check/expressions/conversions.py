@@ -180,6 +180,8 @@ def convert(cx: Context, given: Argument, target: Type) -> Value:
             help += ", to drop the other components"
         if isinstance(given.type, Existential) and interfaces.conforms(cx, target, given.type.bound):
             help = f"ask whether it holds one, as in `if (let found = value as {target})`"
+        if cx.is_instance(given.type, "Conditional"):
+            help = "`get()` gives its value as an `Optional`"
         if isinstance(target, Existential) and given.type:
             help = f"`{given.type}` does not conform to `{target}`"
         raise error(f"expected `{target}`, found {describe(given.entity)}", given.span, help)
@@ -210,7 +212,7 @@ def cast(cx: Context, given: Argument, target: Type) -> Value:
     """An explicit conversion."""
     if is_to_variable(given.type, target):
         return expressions.loaded(cx, given)
-    if cost(cx, given, target) is not None:
+    if cost(cx, given, target) is not None or isinstance(given.type, Existential):
         return convert(cx, given, target)
     if isinstance(target, Struct | Array) and not is_enum(target) and not isinstance(given.entity, Braces):
         if given.entity is constant(INT, 0):

@@ -10,7 +10,7 @@ from kbuild.compiler.budget import EXPRESSION_STEPS
 from kbuild.compiler.check import names
 from kbuild.compiler.check.built_ins import built_in_types, matrix_layout
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.declarations import packs
+from kbuild.compiler.check.declarations import packs, structs
 from kbuild.compiler.check.entities import (
     NO_VALUE,
     Argument,
@@ -198,6 +198,8 @@ def _cast(cx: Context, node: tree.Cast) -> Entity:
         return calls.apply(cx, target, [given], node.span)
     if target is VOID:
         return NO_VALUE
+    if isinstance(given.entity, Place) and isinstance(target, Type) and structs.inherits(cx, given.type, target):
+        return members.upcast(cx, given.entity, target)
     return conversions.cast(cx, given, built_in_types.storable(cx, as_type(cx, target, node.type.span), node.type.span))
 
 

@@ -29,7 +29,7 @@ from kbuild.compiler.check.entities import (
 from kbuild.compiler.check.expressions import calls, overloads
 from kbuild.compiler.check.scopes import Scope, Symbol
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.nodes import Value
+from kbuild.compiler.ir.nodes import Value, pointee
 from kbuild.compiler.ir.types import Derivative, Matrix, Pointer, Scalar, Struct, Type, Vector
 from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import Note, Span, UserError, error, suggest
@@ -102,7 +102,8 @@ def part(cx: Context, base: Value | Place, index: Value | int) -> Value | Place:
             return Underived(pointer, base.read_only, base.plain_struct)
         if fate is Derivative.CARRIED:
             return Address(pointer, base.read_only)
-        return Underived(pointer, base.read_only, base.type.name if fate is Derivative.LOST else None)
+        culprit = pointee(pointer) if differentials.is_differentiable(cx, base.type) else base.type
+        return Underived(pointer, base.read_only, culprit.name if fate is Derivative.LOST else None)
 
     def store(value: Value) -> None:
         with base.addressed(builder) as whole:

@@ -27,7 +27,7 @@ from kbuild.compiler.check.entities import (
     argument,
     describe,
 )
-from kbuild.compiler.check.expressions import calls, conversions, expressions, members, overloads
+from kbuild.compiler.check.expressions import calls, closures, conversions, expressions, members, overloads
 from kbuild.compiler.check.scopes import Symbol
 from kbuild.compiler.ir import ops, rules, types
 from kbuild.compiler.ir.nodes import TRUE, Constant, Region, Value, constant, zero
@@ -353,17 +353,24 @@ def common_type(cx: Context, first: Argument, second: Argument, span: Span) -> T
     for one, other in ((first, second), (second, first)):
         if one.type and other.entity == Keyword("none"):
             return structs.library_struct(cx, "Optional", span, one.type)
-    shared = _shared_interface(cx, first.type, second.type) if first.type and second.type else None
+    shared = _shared_interface(cx, first.type, second.type, span) if first.type and second.type else None
     if shared:
         return cx.union_of(shared)
     raise error(f"{describe(first.entity)} and {describe(second.entity)} have no type in common", span)
 
 
-def _shared_interface(cx: Context, first: Type, second: Type) -> Interface | None:
-    """All that users' interfaces say of both types."""
+def _shared_interface(cx: Context, first: Type, second: Type, span: Span) -> Interface | None:
+    """All that users' interfaces say of both types, or else the `IFunc` that both are."""
     both = [each for each in interfaces.declared_interfaces(cx, first) if interfaces.conforms(cx, second, each)]
     nearest = [each for each in both if each.scope and not any(each in other.bases for other in both)]
-    return interfaces.conjunction(cx, nearest) if nearest else None
+    if nearest:
+        return interfaces.conjunction(cx, nearest)
+    called = closures.result_and_parameters(cx, first)
+    if called is None or called != closures.result_and_parameters(cx, second):
+        return None
+    functor = structs.library_type(cx, "IFunc", span, *called)
+    assert isinstance(functor, Interface)
+    return functor
 
 
 def writable(cx: Context, entity: Entity, span: Span) -> Place:

@@ -1,4 +1,4 @@
-"""Kernels written with no knowledge of the optimiser. `measure.py --operator --folder` checks and times them."""
+"""Kernels written with no knowledge of the optimiser, to judge it by. Move one to `fresh` before tuning with it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -120,7 +120,7 @@ def test_a_gpu_with_too_little_says_so(gpu):
 def test_the_emulator_refuses_a_kernel_that_has_not_opted_in(emulator, monkeypatch):
     module = emulator.build(SOURCE)
     driver = sys.modules[f"{module.__package__}._kbuild"].driver
-    monkeypatch.setattr(driver, "_allow_all_shared_memory", lambda *arguments: None)
+    monkeypatch.setattr(driver, "_allow_all_shared_memory", lambda *arguments: 0)
     with pytest.raises(RuntimeError, match="asks for 60000 bytes of dynamic shared memory, and the limit is 49152"):
         module.unloaded(y=torch.zeros(32)).launchRaw(BLOCK, ONE)
 

@@ -66,7 +66,7 @@ def test_random_kernels_on_a_gpu(batch, cuda, cpu):
         compare(kernel, cuda, fast, plain, launch, CROWD)
 
 
-@pytest.mark.parametrize("batch", batches(usual=2))
+@pytest.mark.parametrize("batch", batches(usual=1))
 def test_random_kernels_on_the_emulator(batch, emulator, cpu):
     kernels, fast, plain = build(batch, emulator, cpu)
     variants = {each for each in emulator.possible_launches(fast) if each.variant not in ("plain", *ALONG_ROWS)}

@@ -120,7 +120,7 @@ class Program:
         self.conjunctions: dict[frozenset[Interface], Interface] = {}
         self.branches: list[Branches] = []
         self.plain_structs: list[Symbol] = []  # those outside functions and types that are not generic, in order
-        self.writing_functions: set[str] = set()  # the names of those with `out` or `inout` parameters
+        self.written_parameters: set[tuple[str, int]] = set()  # `out` and `inout` ones, by function name and position
         self.rebound: dict[tree.Node, set[str]] = {}  # by function body, the variables that it may assign whole
         self.closures: dict[Hashable, Closure] = {}  # of functions' names
         self._entities: dict[Hashable, Any] = {}

@@ -57,8 +57,9 @@ def _survey(program: Program, symbol: Symbol) -> None:
     for declaration in pending:
         if declaration.name.startswith("operator"):
             program.operators.add(declaration.name)
-        if isinstance(declaration, tree.Function) and set(map(functions.mode_of, declaration.parameters)) - {"in"}:
-            program.writing_functions.add(declaration.name)
+        for position, parameter in enumerate(declaration.parameters if isinstance(declaration, tree.Function) else ()):
+            if functions.mode_of(parameter) != "in":
+                program.written_parameters.add((declaration.name, position))
         if isinstance(declaration, tree.Container):
             pending += declaration.members
 

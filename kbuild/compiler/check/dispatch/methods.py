@@ -49,8 +49,10 @@ def is_rebound(cx: Context, name: str, body: tree.Node | None) -> bool:
                 written.append(node.operand)
             elif isinstance(node, tree.Call):
                 callee = node.callee.base if isinstance(node.callee, tree.Generic) else node.callee
-                if not isinstance(callee, tree.Name | tree.Member) or callee.name in cx.program.writing_functions:
-                    written += node.arguments
+                called = callee.name if isinstance(callee, tree.Name | tree.Member) else None
+                for position, given in enumerate(node.arguments):
+                    if called is None or (called, position) in cx.program.written_parameters:
+                        written.append(given)
         cx.program.rebound[body] = {each.name for each in written if isinstance(each, tree.Name)}
     return name in cx.program.rebound[body]
 

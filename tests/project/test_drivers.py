@@ -51,7 +51,9 @@ def why_not_loaded(tmp_path_factory):
 
     def load():
         with pytest.raises(RuntimeError) as raised:
-            driver.load_kernel("fill", ctypes.addressof(library) + library.raw.index(FATBIN_MAGIC), "fill", 0, 0, 0, 0, 0)
+            driver.load_kernel(
+                "fill", ctypes.addressof(library) + library.raw.index(FATBIN_MAGIC), "fill", 0, 0, 0, 0, 0
+            )
         return str(raised.value)
 
     return load

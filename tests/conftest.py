@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 
 # These tests are about what kbuild generates, and not about what the C++ compiler makes of it. The rest use the real
 # flags, as do all of them on a machine that has a GPU or sets CXX.
-UNOPTIMISED = ("autodiff/", "block/", "calls/", "language/", "operators/", "plain/", "tiles/")
+UNOPTIMISED = ("autodiff/", "block/", "calls/", "crossings/", "language/", "operators/", "plain/", "tiles/")
 OPTIMISED_EVEN_SO = ("autodiff/test_workloads.py", "language/test_library.py")
 MAY_CHOOSE_CXX = "CXX" not in os.environ and not torch.cuda.is_available()
 

@@ -48,12 +48,15 @@ struct Mapped : IDifferentiable
 
 void step(inout float weight, float gradient, uniform float rate) { weight -= rate * gradient; }
 
+[BackwardDerivative(shrinkBackward)] float shrink(float x, Random rng) { return x * rng.nextFloat(); }
+void shrinkBackward(inout DifferentialPair<float> x, Random rng, float d) { x = diffPair(x.p, d * rng.nextFloat()); }
+
 [Differentiable] float noisy(float x, Random rng, out float normal, out uint bits)
 {
-    float factor = rng.nextFloat();
+    float shrunk = shrink(x, rng);  // its draw counts among this function's
     normal = rng.nextNormal();
     bits = rng.nextUint();
-    return x * factor;
+    return shrunk;
 }
 
 FloatE4M3 to_8_bits(float x, FloatE4M3 narrow, FloatE5M2 wide, out FloatE5M2 other, out float2 back)

@@ -36,6 +36,7 @@ LAUNCH = {"outputs": {"y": "x.shape"}, "threads": 1}
         ("void f(uniform TensorView<float> y, float x) { y[0] += x; }", {}, "they would race"),
         ("float f(float2 x = { 1, 2 }) { return x.y; }", {}, "only a tensor can stand for it"),
         ("void f(Random a, Random b) {}", {}, "a second `Random`"),
+        ("float f() { Random rng; return rng.nextFloat(); }", {}, "`rng` has no seed"),
         ("[CUDAKernel] void f(Random rng) {}", {"threads": 1}, "only a plain function's own parameter"),
         (ROWS, {"outputs": {"y": [2, 3]}}, "given rank 2 at each position"),
         ("float f(Optional<Optional<float>> x) { return 0; }", {}, "None could mean either"),

@@ -366,7 +366,8 @@ def _call_hand_written(
                 if direction == "fwd" or index in values
                 else derivative
             )
-        passed[index] = value if parameter.mode == "in" else Address(builder.variable(value.type, port.name, value))
+        is_copy = parameter.mode == "in" and not types.has_role(value.type, types.Role.RANDOM)
+        passed[index] = value if is_copy else Address(builder.variable(value.type, port.name, value))
     operands = list(passed.values())
     callee = callee._replace(this=operands.pop(0) if wanted.this_mode else None)
     arguments = [expressions.held(cx, each, span) for each in operands]

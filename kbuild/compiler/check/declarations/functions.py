@@ -127,6 +127,8 @@ def signature(cx: Context, symbol: Symbol, arguments: generics.Arguments) -> Sig
 def _parameters(cx: Context, symbol: Symbol, written: tree.Variable) -> list[Parameter]:
     """The parameter, or one for each type of its pack."""
     type, mode = _parameter_type(cx, written), mode_of(written)
+    if mode == "in" and types.has_role(type, types.Role.RANDOM):
+        mode = "inout"  # a copy would make the callee's draws again for the caller
     if not isinstance(type, Pack):
         is_lambda = isinstance(symbol.scope.owner, Closure)
         return [Parameter(written, storable(cx, type, written.span) if is_lambda else type, mode)]

@@ -30,6 +30,9 @@ def typed_initial(cx: Context, variable: tree.Variable) -> tuple[Type, Value | N
     type = expressions.type_of(cx, variable.type)
     if variable.initial is None:
         type = storable(cx, type, variable.type.span)
+        if types.has_role(type, Role.RANDOM):
+            message = f"`{variable.name}` has no seed, so it would draw the same numbers everywhere"
+            raise error(message, variable.span, "take a `Random` as a parameter of the plain function")
         return type, construction.initial_value(cx, type, variable.span)
     initial = expressions.operand(cx, variable.initial)
     if isinstance(type, Unsized) and isinstance(initial.entity, Braces):

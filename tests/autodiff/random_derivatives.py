@@ -23,6 +23,7 @@ STEP = 1e-6
 PRELUDE = """
 typealias View = DiffTensorView<double>;
 typealias Pair = DifferentialPair<double>;
+typealias Tile = CoopVec<double, 3>;
 
 struct Body : IDifferentiable
 {
@@ -32,6 +33,29 @@ struct Body : IDifferentiable
     [Differentiable] [mutating] void push(double by) { place += double2(by, mass) * 0.3; tag++; }
     [Differentiable] double energy() { return mass * dot(place, place) * 0.2; }
 }
+
+interface ICurve : IDifferentiable
+{
+    [Differentiable] double at(double x);
+    [Differentiable] [mutating] void bend(double by);
+}
+
+struct Wave : ICurve
+{
+    double gain;
+    [Differentiable] double at(double x) { return sin(gain * x); }
+    [Differentiable] [mutating] void bend(double by) { gain += 0.3 * by; }
+}
+
+struct Swing : ICurve
+{
+    Body body;
+    [Differentiable] double at(double x) { return tanh(body.energy() + x); }
+    [Differentiable] [mutating] void bend(double by) { body.push(by); }
+}
+
+[Differentiable] ICurve curve(bool is_wave, Body body) { if (is_wave) return Wave(body.mass); return Swing(body); }
+[Differentiable] double twice(IDifferentiableFunc<double, double> f, double x) { return f(f(x)); }
 
 [BackwardDerivative(twistBackward)] double twist(double a, double b) { return sin(a) * cos(b); }
 [Differentiable] void twistBackward(inout Pair a, inout Pair b, double d)
@@ -60,7 +84,7 @@ KERNEL = """
     {body}
 }}
 """
-SUMMARY = "a + b * v.x + v.y * v.z + s.energy() + w[n % 4] + m[1][0]"
+SUMMARY = "a + b * v.x + v.y * v.z + s.energy() + w[n % 4] + m[1][0] + c.at(b) + z[1] * z[n % 3]"
 
 
 class Program:
@@ -88,6 +112,7 @@ class Program:
             f"w[{self.index(counters, 4)}]",
             f"v[{self.index(counters, 3)}]",
             f"m[{self.index(counters, 2)}][0]",
+            f"z[{self.index(counters, 3)}]",
         ]
         return self.random.choice(choices + ["t[i, 0]", "t[i, 1]"] * (self.has_views and self.reads_back))
 
@@ -100,6 +125,7 @@ class Program:
         forms = [f"({x} + {y}) * 0.5", f"({x} - {y}) * 0.5", f"sin({x} * {y})", f"tanh({x})", f"{x} / (2 + cos({y}))"]
         forms += [f"({self.condition(counters)} ? {x} : {y})", "tanh(s.energy())", f"sin(mul(m, v.xy).x + {x})"]
         forms += [f"sqrt(1 + {x} * {x}) * 0.5", f"max({x}, 0.123L)", f"twist({x}, {y})"]
+        forms += [f"c.at({x})", "tanh(dot(z, z))"]
         forms += [f"tanh({helper}(s, w, {x}, {pick.choice(counters)}))" for helper in self.helpers]
         forms += [f"tanh({slope}(s, w, {x}, {pick.choice(counters)}))" for slope in self.slopes]
         return f"({pick.choice(forms)})"
@@ -127,7 +153,18 @@ class Program:
 
     def statement(self, counters, depth, in_loop):
         pick = self.random
-        kinds = ["assign"] * 4 + ["update", "method", "swizzle", "copy", "squash"]
+        kinds = ["assign"] * 4 + [
+            "update",
+            "method",
+            "swizzle",
+            "copy",
+            "squash",
+            "choose",
+            "bend",
+            "lambda",
+            "tile",
+            "defer",
+        ]
         kinds += ["output"] * self.has_views + ["use"] * 3 * bool(self.users) + ["jump"] * 2 * in_loop
         kinds += (
             ["if", "if", "for", "for", "while", "do", "long", "stepped", "stepped", "switch", "return"] if depth else []
@@ -144,6 +181,7 @@ class Program:
             return f"switch ({self.index(counters, 3)}) {{ case 0: {arms[0]} case 1: {arms[1]} default: {arms[2]} }}"
         if kind in ("for", "while", "do", "long", "stepped"):
             return self.loop(kind, counters, depth)
+        jump = f"if ({self.condition(counters)}) {pick.choice(['break', 'continue'])};"
         return {
             "assign": f"{self.place(counters)} = {value};",
             "update": f"{self.place(counters)} {pick.choice('+*-')}= 0.3 * sin({value});",
@@ -151,8 +189,13 @@ class Program:
             "swizzle": f"v.zx = double2({value}, v.z);",
             "copy": "{ double old[4] = w; w[0] = old[3]; w[3] = old[0] * cos(old[1]); m = transpose(m); }",
             "squash": f"squash({self.place(counters)});",
+            "choose": pick.choice([f"c = curve({self.condition(counters)}, s);", f"c = Wave({value});"]),
+            "bend": f"c.bend(sin({value}));",
+            "lambda": f"b = twice((double given) => sin(given + a * c.at(w[{self.index(counters, 4)}])), {value});",
+            "tile": f"z = sin(z * {value} + {'Tile.load(x, i)' if self.has_views else '0.2'});",
+            "defer": f"{{ defer {self.place(counters)} *= cos(a); a = {value}; {jump * in_loop} }}",
             "output": f"y[i, {self.index(counters, 2)}] += {value};" if self.reads_back else f"y[i, 0] = {value};",
-            "jump": f"if ({self.condition(counters)}) {pick.choice(['break', 'continue'])};",
+            "jump": jump,
             "return": f"if ({self.condition(counters)}) {self.leave(value)}",
         }[kind]
 
@@ -185,7 +228,8 @@ class Program:
         statements = [self.statement(["n"], depth, False) for _ in range(self.random.randint(2, 3))]
         last = f"y[i, 1] += {SUMMARY} + t[i, 0] * t[i, 1];" if self.reads_back else f"y[i, 1] = {SUMMARY};"
         end = last if self.in_kernel else self.leave(SUMMARY)
-        return "\n".join(["double2x2 m = double2x2(a, 0.4, b, v.y);", *statements, end])
+        start = "double2x2 m = double2x2(a, 0.4, b, v.y); Tile z = Tile(a, b, 0.3); ICurve c = Wave(0.5); c.bend(a);"
+        return "\n".join([start, *statements, end])
 
     def helper(self):
         pick, name = self.random, f"{self.name}_{self.fresh('g')}"

@@ -51,7 +51,7 @@ def fuzz(name, folder, flags):
 
     def mutate(data, most, seed):
         generator = random.Random(seed)
-        if generator.random() < (0.02 if name == "compiler" else 0.3):
+        if generator.random() < (0.02 if name in ("compiler", "function") else 0.3):
             return atheris.Mutate(data, most)
         return target.mutate(data.decode(errors="surrogateescape"), generator).encode(errors="surrogateescape")[:most]
 

@@ -40,12 +40,15 @@ AROUND_STATEMENTS = [
     "@ GroupMemoryBarrierWithGroupSync();",
     "if (WaveActiveAnyTrue(cudaThreadIdx().x == 3)) { @ }",
     "{ @ } { @ }",
+    "defer { @ }",
+    "{ let q = () => { @ }; q(); }",
 ]
 AROUND_VALUES = [
     *("-@", "!@", "~@", "@++", "(*&@)", "@[0]", "@.x", "@.xx.y", "(no_diff @)", "detach(@)", "sizeof(@)", "TYPE(@)"),
     *("(@ OPERATOR NUMBER)", "(NUMBER OPERATOR @)", "(@ OPERATOR NAME)", "(NAME > 0 ? @ : NAME)", "(@ = NAME)"),
     *("FUNCTION(@)", "FUNCTION(@)", "FUNCTION(@, NAME)", "FUNCTION(@, NUMBER)", "FUNCTION(NAME, @, @)"),
     *("bit_cast<TYPE>(@)", "reinterpret<TYPE>(@)", "makeTuple(@, NAME)._0", "diffPair(@).p", "(*(TYPE*)&@)"),
+    *("(() => @)()", "((TYPE q) => q OPERATOR @)(NAME)", "Optional<TYPE>(@).value", "CoopVec<TYPE, 4>(@)[1]"),
 ]
 VALUES = [
     *(
@@ -98,6 +101,7 @@ def _library_functions():
 
 def _any_type(random):
     shape = random.choice(["@", "@", "@", "@", "@1", "@2", "@3", "@4", "@2x2", "@3x2", "vector<@, 5>", "@[2]", "@*"])
+    shape = random.choice([shape] * 10 + ["CoopVec<@, 3>", f"Optional<{shape}>"])
     return shape.replace("@", random.choice(SCALARS))
 
 
@@ -153,7 +157,7 @@ def _change_tokens(text, random):
             at = random.choice(used or variables)
             put(at, re.sub("[A-Z]{4,}", fill, random.choice(AROUND_VALUES)).replace("@", words[at]))
         case "attribute":
-            at = pick(lambda word: _TYPE.fullmatch(word) or word in ("for", "void", "struct"))
+            at = pick(lambda word: _TYPE.fullmatch(word) or word in ("for", "void", "struct", "interface"))
             put(at, f"{random.choice(ATTRIBUTES)} {words[at]}")
         case _:
             other = random.choice(seeds.TOKEN.findall(random.choice(seeds.sources() + seeds.faulty_sources())))

@@ -11,14 +11,14 @@ TOKEN = re.compile(
     r"""\s*(?:"(?:[^"\\\n]|\\.)*"|\d[\w.]*|\w+|<<=?|>>=|[-+*/%&|^<>=!]=|\+\+|--|&&|\|\||->|::|\S)""", re.ASCII
 )
 
-_FOLDERS = ("tests", "benchmarks", "sample_project", "templates")
+_FOLDERS = ("tests", "benchmarks", "examples", "sample_project", "templates")
 _NOISE = re.compile(r"//.*|^\s*(#include|import) .*", re.MULTILINE)
 _DEFINES = "#define FACTOR 2\n#define TILE 8\n"
 
 
 def _files(pattern):
     found = (path for folder in _FOLDERS for path in (CHECKOUT / folder).rglob(pattern))
-    return sorted(path for path in found if ".kbuild" not in path.parts)
+    return sorted(path for path in found if {".kbuild", "held_out"}.isdisjoint(path.parts))
 
 
 def _declarations(text):
@@ -39,24 +39,57 @@ def _name(declaration):
     return named and (named[1] or named[2])
 
 
-def kernels_in(text):
-    """Each kernel, with just the declarations that it seems to need."""
+def _with_needs(text, is_wanted):
+    """Each wanted declaration, with just the others that it seems to need."""
     declarations = _declarations(_NOISE.sub("", text))
-    for kernel in declarations:
-        if re.search(r"CUDAKernel|TorchEntryPoint|DeviceExport|^CASE", kernel, re.M) and "#define" not in kernel:
-            kept, count = {kernel}, 0
+    for wanted in declarations:
+        if is_wanted(wanted) and "#define" not in wanted:
+            kept, count = {wanted}, 0
             while len(kept) > count:
                 count, words = len(kept), {"operator", *re.findall(r"\w+", "".join(kept))}
                 kept |= {each for each in declarations if _name(each) in words and not each.lstrip().startswith("CASE")}
             yield "".join(each for each in declarations if each in kept)
 
 
+def _is_kernel(declaration):
+    return re.search(r"CUDAKernel|TorchEntryPoint|DeviceExport|^(CASE|KERNEL)", declaration, re.M)
+
+
+def _is_plain_function(declaration):
+    is_type = re.match(r"\s*(struct|interface|enum|namespace|extension)\b", declaration)
+    return re.search(r"\)\s*\{", declaration) and not is_type and not _is_kernel(declaration)
+
+
+def last_function(text):
+    """The name and the text of its last plain function."""
+    functions = [each for each in _declarations(text) if _is_plain_function(each)]
+    return (_name(functions[-1]), functions[-1]) if functions else (None, "")
+
+
+def _slang_texts():
+    """Those of the files, and of the manual's examples."""
+    common = _DEFINES + (CHECKOUT / "tests/autodiff/kernels/case.slang").read_text()
+    return [
+        common + text
+        for text in [*(path.read_text(encoding="utf-8") for path in _files("*.slang")), *_examples("slang")]
+    ]
+
+
+def _examples(language):
+    pages = [page.read_text(encoding="utf-8") for page in sorted((CHECKOUT / "docs").glob("*.md"))]
+    return [text for page in pages for text in re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)]
+
+
 @cache
 def sources():
     cases = [next(iter(value_files(name, case).values())) for name, case in read_cases("values").items()]
-    common = _DEFINES + (CHECKOUT / "tests/autodiff/kernels/case.slang").read_text()
-    kernels = [kernel for path in _files("*.slang") for kernel in kernels_in(common + path.read_text(encoding="utf-8"))]
+    kernels = [kernel for text in _slang_texts() for kernel in _with_needs(text, _is_kernel)]
     return [re.sub("//.*", "", text) for text in cases] + kernels
+
+
+@cache
+def functions():
+    return [function for text in _slang_texts() for function in _with_needs(text, _is_plain_function)]
 
 
 @cache
@@ -66,7 +99,5 @@ def faulty_sources():
 
 @cache
 def manifest_lines():
-    texts = [path.read_text(encoding="utf-8") for path in _files("kbuild.toml*")]
-    for page in sorted((CHECKOUT / "docs").glob("*.md")):
-        texts += re.findall(r"```toml\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    texts = [path.read_text(encoding="utf-8") for path in _files("kbuild.toml*")] + _examples("toml")
     return sorted({line for text in texts for line in text.splitlines() if line.strip()})

@@ -4,6 +4,7 @@ A target may raise UserError, which `check_error` judges. Anything else that it 
 """
 
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -16,9 +17,11 @@ from kbuild.compiler.files import Files
 from kbuild.compiler.options import Options
 from kbuild.compiler.pipeline import check_source, compile_source, emit_stage
 from kbuild.diagnostics import UserError
+from kbuild.manifest.entry_points import from_tables
 from kbuild.manifest.project import read_project
 from kbuild.package.wheel.contents import wheel_contents
 from kbuild.package.wheel.metadata import wheel_metadata
+from kbuild.plan.extension import Config, Extension
 from kbuild.report import render
 
 KERNEL = """
@@ -88,11 +91,29 @@ def front_end(text, folder):
     return {}
 
 
+def _code(path, options, entry_points=()):
+    unit = compile_source(path, options, Files(path.parent), "kb")
+    code = {"cu": unit.cuda, "cpu.cpp": unit.cpu, "host.cpp": unit.host}
+    return {suffix: text for suffix, text in code.items() if text} | _bound("fuzzed.ops", unit.interface, entry_points)
+
+
+def function(text, folder):
+    """Its last function is an operator, whose outputs are the views that it assigns to."""
+    name, declaration = seeds.last_function(text)
+    views = re.findall(r"TensorView(?:<\w+>)? +(\w+)", declaration)
+    table = {"outputs": {view: [4] for view in views if re.search(rf"\b{view}\[[^]]*] *[-+]?= ", declaration)}}
+    if re.search(rf"\b{name}<", declaration):
+        table["dtypes"] = [("float32", "float16", "bfloat16", "float64")[len(text) % 4]]
+    table["second-derivative"] = "[Differentiable]" in declaration and len(text) % 3 == 0
+    path = _written(folder / "k.slang", text)
+    extension = Extension("fuzzed.ops", "ops", (path,), entry_points=from_tables({name or "f": table}))
+    return _code(path, extension.options(Config()), extension.entry_points)
+
+
 def compiler(text, folder):
     """Its length chooses among the stages that a plain build does not run, so that an input always does the same."""
     path, choice = _written(folder / "k.slang", text), len(text) % 8
-    unit = compile_source(path, Options(checked=choice == 0, line_info=choice < 2), Files(folder), "kb")
-    code = {"cu": unit.cuda, "cpu.cpp": unit.cpu, "host.cpp": unit.host} | _bound("fuzzed.ops", unit.interface)
+    code = _code(path, Options(checked=choice == 0, line_info=choice < 2))
     stage = "header" if "DeviceExport" in text else {2: "ast", 3: "ir", 4: "header", 5: "block", 6: "block"}.get(choice)
     if stage:
         with suppress(UserError):
@@ -130,7 +151,9 @@ def check_error(problem: UserError):
     for each in errors:
         render(each)
         assert each.span or "stopping" in each.message, f"no place: {each.message}"
-        assert not each.span or not each.span.source.name.startswith("<"), f"in the library: {each.message}"
+        assert (
+            not each.span or not each.span.source.name.startswith("<") or each.span.source.name == "<entry_points>"
+        ), f"in the library: {each.message}"
 
 
 class Target(NamedTuple):
@@ -142,6 +165,7 @@ class Target(NamedTuple):
 TARGETS = {
     "front-end": Target(front_end, lambda: seeds.sources() + seeds.faulty_sources(), mutations.source),
     "compiler": Target(compiler, seeds.sources, mutations.source),
+    "function": Target(function, seeds.functions, mutations.source),
     "manifest": Target(manifest, lambda: [MANIFEST], mutations.manifest),
     "expression": Target(
         expression, lambda: ["\n".join(each.strip('"') for each in _EXPRESSIONS)], mutations.expression

@@ -9,7 +9,7 @@ from language.cases import read_cases
 
 from kbuild.diagnostics import UserError
 
-RUNS = {"front-end": 100, "compiler": 60, "manifest": 200, "expression": 100}
+RUNS = {"front-end": 100, "compiler": 40, "function": 20, "manifest": 200, "expression": 100}
 FOUND = read_cases("../fuzz")
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kbuild.compiler.check.built_ins import escapes, matrix_layout
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.declarations import declarations, variables
+from kbuild.compiler.check.declarations import declarations, structs, variables
 from kbuild.compiler.check.entities import Address, Inferred, Scattered, Silent, Unknown
 from kbuild.compiler.check.expressions import conversions, expressions, members
 from kbuild.compiler.check.scopes import Scope
@@ -49,7 +49,7 @@ def execute(cx: Context, statement: tree.Statement) -> None:
         cx.builder.budget.spend(1, cx.builder.span)
         match statement:
             case tree.Evaluate():
-                expressions.evaluate(cx, statement.expression)
+                _evaluate(cx, statement.expression)
             case tree.Variable():
                 variables.declare_local(cx, statement)
             case tree.Block():
@@ -294,3 +294,15 @@ def _unrolled(cx: Context, node: tree.Unrolled) -> None:
         with cx.nested() as scope:
             scope.names[node.name] = [constant(INT, index)]
             execute_all(cx, [node.body])
+
+
+def _evaluate(cx: Context, expression: tree.Expression) -> None:
+    """In other languages, `Base(...);` in a constructor sets the base. Here it would make a value and drop it."""
+    result = expressions.evaluate(cx, expression)
+    if not (cx.initialises and cx.this and isinstance(result, Value) and isinstance(expression, tree.Call)):
+        return
+    is_own = result.type is cx.this.type
+    is_constructed = isinstance(expression.callee, tree.Name) and expression.callee.name == result.type.name
+    if is_constructed and (is_own or structs.inherits(cx, cx.this.type, result.type)):
+        target = "this" if is_own else f"({result.type})this"
+        raise error(f"this makes a `{result.type}` and drops it", expression.span, f"write `{target} = ...`")

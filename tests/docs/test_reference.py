@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import tomli
+import torch
 from docs.pages import MANUAL, PAGES, README, anchors, examples, links
 from project.scratch import CHECKOUT, Scratch
 
@@ -114,7 +115,7 @@ def test_the_opening_example_runs(page, tmp_path, monkeypatch):
     assert runpy.run_path("script.py")["y"].any()
 
 
-RECIPES = examples(DOCS / "gradient-recipes.md")
+RECIPES = examples(DOCS / "recipes.md", DOCS / "gradient-recipes.md")
 
 
 @pytest.mark.parametrize(("source", "script"), list(zip(RECIPES[::2], RECIPES[1::2], strict=True)), ids=str)
@@ -123,4 +124,5 @@ def test_a_recipe_runs(source, script, tmp_path, monkeypatch):
     (tmp_path / "script.py").write_text(script.text, encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(kbuild, "load", partial(kbuild.load, optimise=False))  # it builds sooner
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))  # it traces alike, with no C++
     assert "ops" in runpy.run_path("script.py")

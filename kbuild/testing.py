@@ -15,6 +15,8 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from kbuild.runtime.glue.torch_internals import has_transform
+
 __all__ = ["check"]
 
 Tensors = dict[int, torch.Tensor]  # by their places among the inputs or the outputs
@@ -341,14 +343,14 @@ class _Trial:
 
 
 class _Recorder(TorchFunctionMode):
-    """Keeps copies of the arguments of each entry point's first call."""
+    """Keeps copies of the arguments of each entry point's first call that is outside `vmap` and its kin."""
 
     def __init__(self) -> None:
         self.calls: dict[Any, tuple[Any, ...]] = {}
         self.with_8_bit_floats: set[Any] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if hasattr(func, "_kbuild_library") and func not in self.calls and not kwargs:
+        if hasattr(func, "_kbuild_library") and func not in self.calls and not kwargs and not has_transform():
             self.calls[func] = tuple(_for_opcheck(value) if torch.is_tensor(value) else value for value in args)
         result = func(*args, **kwargs or {})
         tensors = filter(torch.is_tensor, pytree.tree_leaves((args, result))) if func in self.calls else ()
@@ -419,7 +421,11 @@ def _pull_back(
 
 
 def _products(ones: Tensors, others: Tensors) -> torch.Tensor:
-    return torch.cat([(ones[place].double() * others[place].double()).flatten() for place in ones])
+    return torch.cat([(_as_doubles(ones[place]) * _as_doubles(others[place])).flatten() for place in ones])
+
+
+def _as_doubles(tensor: torch.Tensor) -> torch.Tensor:
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
 
 
 def _memory(tensor: torch.Tensor) -> torch.Tensor:

@@ -43,6 +43,14 @@ class Module(NamedTuple):
         """The subpackages that it lies in: `a` and `a.b` for `a.b.ops`."""
         return list(itertools.accumulate(self.name.text.split(".")[:-1], "{}.{}".format))
 
+    @property
+    def needs_cuda(self) -> bool:
+        """Whether nothing would be left of it in a build with no CUDA."""
+        extension = self.variants[0].extension
+        sources = extension.native.sources
+        is_all_cuda = bool(sources) and all(source.suffix == ".cu" for source in sources)
+        return is_all_cuda and not (extension.sources or extension.entry_points)
+
     def selected(self, choices: Choices) -> Module:
         variants = [
             Variant(values, extension._replace(native=extension.native.selected(choices)))

@@ -43,6 +43,13 @@ def test_the_builders_glibc_stays_out_of_the_tag(empty):
     assert y.tolist() == pytest.approx([3] + [1] * 8)
 
 
+def test_a_build_with_no_cuda_leaves_out_a_module_that_is_all_cuda(empty):
+    modules = '[modules.gpu]\nsources = "a.cu"\n'
+    empty.write({"kbuild.toml": PACKAGE + modules, "a.cu": "// PYBIND11_MODULE"}).build("--backend", "cpu")
+    with pytest.raises(ImportError):
+        empty.import_wheel(module="gpu")
+
+
 def test_exactly_the_dependants_rebuild_in_a_mixed_module(tmp_path, arch):
     """Sources of one name stay apart, and odd characters in paths do no harm."""
     project = Scratch(tmp_path / "a $b 漢字, c").write(

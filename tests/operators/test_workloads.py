@@ -89,6 +89,8 @@ class Gain(torch.nn.Module):
 
 
 def test_check_takes_any_callable(ops, x):
+    check(torch.vmap(lambda x: ops.square(x, 2.0)), lambda x: 2 * x * x, torch.randn(2, 8))
+
     class Raw(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, by):

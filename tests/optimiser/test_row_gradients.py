@@ -38,13 +38,14 @@ class _Writer:
         return f"for (uint j = {start}; j < {stop}; {step}) {guard}{body}"
 
     def statement(self, name):
-        kind = self.one_of("sum", "sum", "sum", "extreme", "element", "branch")
+        kind = self.one_of("sum", "sum", "sum", "extreme", "element", "branch", "mode")
         if kind == "element":
             return f"float {name} = x[{self.row}{self.one_of('label', 'label', '1')}];"
         if kind == "extreme":
             loop = self.loop(f"{name} = max({name}, x[{self.row}j]);")
             return f"float {name} = -9; {loop}" + f" {name} = BlockMax({name});" * self.is_kernel
-        loop = self.loop(f"{name} += {self.term()};")
+        other = f"if (n > 30) {name} = max({name}, x[{self.row}j]); else " * (kind == "mode")
+        loop = self.loop(f"{{ {other}{name} += {self.term()}; }}")
         guard = "if (label % 2 == 0) " * (kind == "branch")
         total = f"BlockSum({name})" if self.is_kernel else name
         return f"float {name} = 0; {guard}{loop} {name} = {total} / n;"
@@ -142,13 +143,22 @@ EXTREMES = """
     for (int j = 0; j < x.size(0); j++) if (mask[j]) top = max(top, x[j] / heat);
     for (int j = 0; j < x.size(0); j++) if (mask[j]) sum += exp(x[j] / heat - top);
     for (int j = 0; j < x.size(0); j++) y[j] = mask[j] ? exp(x[j] / heat - top) / sum : 0.0;
+}
+[Differentiable] float norm(DiffTensorView x, int label, uniform int order)
+{
+    if (label < 0) return 0;
+    float total = 0;
+    for (uint j = 0; j < x.size(0); j++)
+        if (order == 0) total = max(total, abs(x[j]));
+        else total += order == 1 ? abs(x[j]) : x[j] * x[j];
+    return total;
 }"""
 
 
 @pytest.fixture(scope="module")
 def extremes(gpu):
     entry_points = 'spread = { second-derivative = true }\nmasked_softmax = { outputs = { y = "x.shape" } }'
-    return gpu.build(EXTREMES, entry_points)
+    return gpu.build(EXTREMES, f"{entry_points}\nnorm = {{}}")
 
 
 @pytest.mark.parametrize("width", [3, 40, 301])
@@ -178,3 +188,15 @@ def test_a_softmax_with_a_mask_and_no_detach_gets_teams_both_ways(width, extreme
     with gpu.watching(seed=width) as ran:
         compare(extremes.masked_softmax, reference, given, gpu.device)
     assert ran is None or variants(ran) == {"kept_ragged" if width % 4 else "kept"}
+
+
+@pytest.mark.parametrize("order", range(3))
+def test_a_mode_inside_a_loop_under_a_branch_gets_teams_both_ways(order, extremes, gpu):
+    def reference(x, label):
+        return [x.abs().amax(1), x.abs().sum(1), x.square().sum(1)][order] * (label >= 0)
+
+    torch.manual_seed(order)
+    given = [torch.randint(-3, 4, (9, 40)).float(), torch.arange(-2, 7, dtype=torch.int32)]
+    with gpu.watching(seed=order) as ran:
+        compare(lambda x, label: extremes.norm(x, label, order), reference, given, gpu.device)
+    assert ran is None or variants(ran) <= {"kept", "streaming"}

@@ -35,6 +35,8 @@ LAUNCH = {"outputs": {"y": "x.shape"}, "threads": 1}
         ("void f(uniform inout float x) {}", {}, "both `uniform` and `inout`"),
         ("void f(uniform TensorView<float> y, float x) { y[0] += x; }", {}, "they would race"),
         ("float f(float2 x = { 1, 2 }) { return x.y; }", {}, "only a tensor can stand for it"),
+        ("T f<T>(T x[]) { return x[0]; }", {"dtypes": ["float32"]}, "`x` has no length"),
+        ("T f<T, let N : int>(T x[N]) { return x[0]; }", {"dtypes": ["float32"]}, "nothing gives `N` of `f` a value"),
         ("void f(Random a, Random b) {}", {}, "a second `Random`"),
         ("float f() { Random rng; return rng.nextFloat(); }", {}, "`rng` has no seed"),
         ("[CUDAKernel] void f(Random rng) {}", {"threads": 1}, "only a plain function's own parameter"),

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, reduce
 from math import isnan
 
+from kbuild.compiler.autodiff.overflow import IN_DIVISOR, PARTIAL_IN_DIVISOR
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.calculus import derivative_type
@@ -32,6 +33,8 @@ def dependencies(op: Op) -> Iterator[tuple[Value, str]]:
     """Each operand that the result varies with, and the formula."""
     if is_collective(op):
         return iter([(op.operands[combined(op)], ops.COMBINER_PARTIALS[op.attribute])])
+    if op.kind is ops.EXP and op.attribute == IN_DIVISOR:
+        return iter([(op.operands[0], PARTIAL_IN_DIVISOR)])
     if op.kind in _BESIDE_A_NUMBER and isinstance(last := op.operands[1], Constant) and not isnan(last.number):
         return iter([(op.operands[0], _BESIDE_A_NUMBER[op.kind])])
     return (

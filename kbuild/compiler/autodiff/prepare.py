@@ -13,6 +13,7 @@ from functools import cache
 from kbuild.compiler.analysis.effects import Effects
 from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.pointers import base_of, origin_of, tensor_of
+from kbuild.compiler.autodiff.overflow import with_guarded_overflow
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.collectives import scan_lanes
@@ -26,6 +27,7 @@ from kbuild.compiler.passes.primal import plain_access
 from kbuild.compiler.passes.tidy import tidied
 from kbuild.compiler.passes.tile_accesses import by_elements
 from kbuild.compiler.passes.unroll import Unroll, mark_single_iterations
+from kbuild.compiler.passes.unswitch import unswitch_reductions
 from kbuild.diagnostics import error
 
 # An inlined callee is not recomputed in reverse. The bound keeps the code linear in the source.
@@ -97,7 +99,9 @@ class Preparer:
     def _prepare(self, function: Function, copied: tuple[bool, ...]) -> Function:
         by_value = _ByValue(by_elements(function), copied, self).run()
         prepared = self.inline(self._structured(by_value), self._body_to_inline)
-        return self.tidy(Unroll(prepared, {}).run()) if any(map(is_loop, prepared.body.walk())) else prepared
+        if any(map(is_loop, prepared.body.walk())):
+            prepared = unswitch_reductions(self.tidy(Unroll(prepared, {}).run()))
+        return with_guarded_overflow(prepared)
 
     def _structured(self, function: Function) -> Function:
         function = self.tidy(function)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from kbuild.compiler.check.built_ins import built_in_types, differentials, tensors
+from kbuild.compiler.check.built_ins import built_in_types, c_maths, differentials, tensors
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.declarations import structs, variables
 from kbuild.compiler.check.entities import Closure, Entity, Namespace, Overloads, Place, Silent, Unknown, describe
@@ -216,5 +216,7 @@ def _not_found(cx: Context, name: str, span: Span) -> UserError:
                 return error(f"`{name}` is not visible outside its module", span, "mark it `public`", note)
     scopes = [each for scope in cx.scope.chain() for each in (scope, *scope.peers())]
     known = [known for scope in scopes for known in scope.known_names() if not known.startswith("__")]
+    if advice := c_maths.advice_for(name):
+        return error(f"cannot find `{name}`", span, advice)
     as_define = "if it is meant to be a define, pass it in `defines`" if name.isupper() else None
     return error(f"cannot find `{name}`", span, suggest(name, known) or as_define)

@@ -126,7 +126,7 @@ def _identity(kind: OpKind, left: Value, right: Value, type: Scalar) -> Value | 
         return None
     if kind is ops.NE and right is FALSE:
         return left
-    if right.number == 1 and kind in (ops.MUL, ops.SCALE, ops.DIV):
+    if right.number == 1 and kind in (ops.MUL, ops.SCALE, ops.DIV, ops.POW):
         return left
     if type.is_float:
         return None

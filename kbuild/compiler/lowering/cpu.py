@@ -22,7 +22,10 @@ def choose_schedule(program: DeviceProgram) -> None:
         if (form := kernel.spread or kernel.form) and not (kernel.had_tiles and original in program.stand_ins):
             with _noting_obstacles(kernel):
                 chosen = schedule.choose_schedule(form)
-                kernel.cpu_schedule = chosen.with_one_copy() if kernel.had_tiles else chosen
+                is_seldom_run = original in program.stand_ins or original.name.endswith(".fwd")
+                kernel.cpu_schedule = chosen.with_one_copy() if kernel.had_tiles or is_seldom_run else chosen
+                if kernel.had_tiles:
+                    kernel.cpu_schedule = kernel.cpu_schedule._replace(shortest_row=0)
 
 
 def vectorise(program: DeviceProgram) -> None:

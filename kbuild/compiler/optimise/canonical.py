@@ -32,6 +32,7 @@ from kbuild.compiler.passes.exits import remove_returns
 from kbuild.compiler.passes.inline import Inliner, inlined_sizes
 from kbuild.compiler.passes.tidy import tidy
 from kbuild.compiler.passes.unroll import Unroll
+from kbuild.compiler.passes.unswitch import unswitch_reductions
 
 MAX_OPS = 6000  # past this, a second copy of the kernel costs more build time than it is likely to be worth
 _MAX_SPECULATED = 24
@@ -68,7 +69,7 @@ def _flatten(kernel: Function, keep_returns: bool) -> Function | None:
     if has(ops.LOOP):
         kernel = FindCountedLoops(kernel, {}).run()
     if has(ops.FOR):
-        kernel = tidy(_UnrollCounted(kernel, {}).run())
+        kernel = unswitch_reductions(tidy(_UnrollCounted(kernel, {}).run()))
     if not (keep_returns or cooperates(kernel)) and (straight := remove_returns(kernel)) is not kernel:
         kernel = tidy(straight)
     return remove_dead_code(_Regularise(kernel, {}).run(), Effects()) if kernel.size() <= MAX_OPS else None
@@ -165,7 +166,17 @@ class _Regularise(CanonicalSums):
         value = self.unchanging.get(old) or super().get(old)
         while value.op and value.op.kind is ops.SELECT and value.op.operands[0] in self.decided:
             value = value.op.operands[1 if self.decided[value.op.operands[0]] else 2]
+        if value.op and value.op.kind is ops.IF and value.type in (INT, UINT) and value.op.operands[0] in self.decided:
+            # Reverse mode passes a loop's bounds from an arm to its twin in this way, which hides what they are.
+            end = value.op.regions[not self.decided[value.op.operands[0]]].ops[-1]
+            if end.kind is ops.YIELD:
+                given = end.operands[value.op.results.index(value)]
+                if all(map(self._is_of_launch, inputs_of([given]))):
+                    return self.recompute(given, {})
         return value
+
+    def _is_of_launch(self, new: Value) -> bool:
+        return new.op.kind in ops.LAUNCH_INDICES if new.op else new in self.builder.function.parameters
 
     def operands(self, op: Op) -> list[Value]:
         return [self.get(operand) for operand in op.operands]

@@ -1,56 +1,101 @@
-"""Tests whether an optional parameter is there before an innermost loop, and not in it.
+"""Tests a condition that a loop cannot change before the loop, and not in it.
 
-for { if %bias.hasValue { a } else { b } }      ->      if %bias.hasValue { for { a } } else { for { b } }
+for { if %mode { a } else { b } }      ->      if %mode { for { a } } else { for { b } }
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+
+from kbuild.compiler.analysis.effects import may_run_early
+from kbuild.compiler.analysis.op_search import OpSearch
+from kbuild.compiler.analysis.reductions import reductions_of
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.control import is_loop
-from kbuild.compiler.ir.nodes import FALSE, TRUE, Constant, Function, Op, Region, Value
+from kbuild.compiler.ir.control import exits_by, is_loop
+from kbuild.compiler.ir.nodes import FALSE, TRUE, Function, Op, Region, Value, is_constant
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, Role, has_role
 from kbuild.compiler.passes.tidy import tidy
 
-_MAX_FLAGS = 2  # for one loop, since each doubles it
 _MAX_OPS = 400
+
+# Gives the conditions that are worth a copy of the loop, where some are already decided.
+_Chooser = Callable[[Op, dict[Value, Value]], Iterator[Value]]
 
 
 def unswitch_optionals(kernel: Function) -> Function:
-    unswitcher = _Unswitcher(kernel)
-    return tidy(unswitcher.run()) if unswitcher.flags else kernel
+    """For whether an optional parameter is there."""
+
+    def flags(loop: Op, decided: dict[Value, Value]) -> Iterator[Value]:
+        return (each for op in loop.regions[0].walk() for each in op.operands if _is_presence(each))
+
+    return _Unswitcher(kernel, flags, most_flags=2).run_if_needed()
+
+
+def unswitch_reductions(function: Function) -> Function:
+    """For what chooses how a running value is updated, as between a sum and a maximum. Each copy may then be one."""
+
+    def modes(loop: Op, decided: dict[Value, Value]) -> Iterator[Value]:
+        if loop.kind is not ops.FOR or OpSearch(lambda op: op.kind.cooperates)(loop) or reductions_of(loop) is not None:
+            return
+        inside = set(loop.regions[0].walk())
+        pending = [each for end in exits_by(loop, ops.CONTINUE) for each in end.operands]
+        for value in pending:
+            if (op := value.op) and op in inside and op.kind in (ops.IF, ops.SELECT):
+                yield op.operands[0]
+                way = decided.get(op.operands[0])
+                pending += [each for truth, each in _choices(op, value) if way in (None, truth) and each not in pending]
+
+    return _Unswitcher(function, modes, most_flags=3).run_if_needed()
+
+
+def _choices(op: Op, result: Value) -> Iterator[tuple[Value, Value]]:
+    """What a branch or a `select` gives for each value of its condition."""
+    if op.kind is ops.SELECT:
+        yield from zip((TRUE, FALSE), op.operands[1:], strict=True)
+    for truth, arm in zip((TRUE, FALSE), op.regions, strict=False):
+        if arm.ops[-1].kind is ops.YIELD:
+            yield truth, arm.ops[-1].operands[op.results.index(result)]
+
+
+def _is_presence(value: Value) -> bool:
+    if not (value.type is BOOL and value.op and value.op.kind is ops.EXTRACT):
+        return False
+    return has_role(value.op.operands[0].type, Role.OPTIONAL)
 
 
 class _Unswitcher(Rewriter):
-    def __init__(self, kernel: Function) -> None:
-        super().__init__(kernel, {})
-        self.flags = {loop: found for loop in filter(is_loop, kernel.body.walk()) if (found := self._flags_in(loop))}
+    def __init__(self, function: Function, chooser: _Chooser, most_flags: int) -> None:
+        """Each flag may double a loop."""
+        super().__init__(function, {})
+        self.chooser, self.most_flags = chooser, most_flags
         self.decided: dict[Value, Value] = {}
+        self.fixed = set(function.parameters)  # and what is computed from those alone
+        for op in function.body.walk():
+            if (
+                may_run_early(op)
+                and op.operands
+                and all(is_constant(each) or each in self.fixed for each in op.operands)
+            ):
+                self.fixed.update(op.results)
 
-    def _flags_in(self, loop: Op) -> list[Value]:
-        inner = list(loop.regions[0].walk())
+    def run_if_needed(self) -> Function:
+        return tidy(self.run()) if any(map(self._next_flag, self.original.body.walk())) else self.original
+
+    def _next_flag(self, op: Op) -> Value | None:
+        if not is_loop(op) or len(self.decided) == self.most_flags:
+            return None
+        inner = list(op.regions[0].walk())
         if len(inner) > _MAX_OPS or any(map(is_loop, inner)):
-            return []
-        return list(dict.fromkeys(each for op in inner for each in op.operands if self._is_flag(each)))[:_MAX_FLAGS]
-
-    def _is_flag(self, value: Value) -> bool:
-        if not (value.type is BOOL and value.op and value.op.kind is ops.EXTRACT):
-            return False
-        is_optional = has_role(value.op.operands[0].type, Role.OPTIONAL)
-        while value.op and value.op.kind is ops.EXTRACT and isinstance(value.op.operands[1], Constant):
-            value = value.op.operands[0]
-        return is_optional and value in self.original.parameters
+            return None
+        flags = self.chooser(op, self.decided)
+        return next((each for each in flags if each in self.fixed and each not in self.decided), None)
 
     def operands(self, op: Op) -> list[Value]:
         return [self.decided.get(each) or self.get(each) for each in op.operands]
 
-    def _before_loop(self, member: Value) -> Value:
-        if member.op is None:
-            return self.get(member)
-        return self.builder.value(ops.EXTRACT, *map(self._before_loop, member.op.operands))
-
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        flag = next((each for each in self.flags.get(op, ()) if each not in self.decided), None)
+        flag = self._next_flag(op)
         if flag is None:
             return super().rewrite(op)
         builder, arms = self.builder, []
@@ -62,4 +107,4 @@ class _Unswitcher(Rewriter):
                     builder.op(ops.YIELD, *results)
             arms.append(arm)
         del self.decided[flag]
-        return builder.if_(self._before_loop(flag), *arms)
+        return builder.if_(self.recompute(flag, {}), *arms)

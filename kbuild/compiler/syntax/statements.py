@@ -219,6 +219,10 @@ class StatementParser(ExpressionParser):
             self.expect(";")
             return loop
         self.expect("(")
+        if self.peek().kind == "name" and self.peek(2).text == ":":
+            raise unsupported(
+                "a `for` over a range", keyword.span, "count, as in `for (uint i = 0; i < x.size(0); i++)`"
+            )
         initial = self._simple_statement()
         condition = None if self.token.text == ";" else self.expression()
         self.expect(";")

@@ -13,6 +13,14 @@ _FUNCTIONS = """
 """
 _OTHER_WORDS = "isfinite isinf isnan signbit INFINITY NAN M_PI M_E M_LN2 M_LN10 M_SQRT2 M_SQRT1_2 float double int bool"
 _WORDS = {name + suffix for name in _FUNCTIONS.split() for suffix in ("", "f")} | set(_OTHER_WORDS.split())
+_CONSTANTS = {
+    "FLT_MAX": "float.maxValue",
+    "DBL_MAX": "double.maxValue",
+    "INT_MAX": "int.maxValue",
+    "INT_MIN": "int.minValue",
+    "UINT_MAX": "uint.maxValue",
+    "M_PI": "float.getPi()",
+}
 _TOKEN = re.compile(r"\$[TS]?\d+|\.?\d[\w.]*|(\w+)|[-+*/<>=!?:,()\s]|&&|\|\||(.)", re.DOTALL)
 _HEADER = re.compile(r"\s*#\s*include\s*<(math\.h|cmath)>\s*")
 
@@ -26,3 +34,12 @@ def is_plain(template: str, types: list[Type]) -> bool:
 
 def is_header(prelude: str) -> bool:
     return bool(_HEADER.fullmatch(prelude))
+
+
+def advice_for(name: str) -> str | None:
+    """What to write for a name of C's that Slang lacks."""
+    if name in _CONSTANTS:
+        return f"write `{_CONSTANTS[name]}`"
+    if name in _FUNCTIONS.split():
+        return f'a function of your own can call C\'s, with `__intrinsic_asm "{name}";` as its body'
+    return None

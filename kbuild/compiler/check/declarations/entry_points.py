@@ -7,7 +7,7 @@ from dataclasses import replace
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.declarations import functions, generics
 from kbuild.compiler.check.dispatch import unions
-from kbuild.compiler.check.entities import Literal, Unsized
+from kbuild.compiler.check.entities import Interface, Literal, Unsized
 from kbuild.compiler.check.expressions import calls, conversions
 from kbuild.compiler.check.scopes import Symbol
 from kbuild.compiler.ir.builder import Builder
@@ -27,7 +27,7 @@ from kbuild.compiler.ir.types import (
 from kbuild.compiler.options import instance_name
 from kbuild.compiler.syntax import tree
 from kbuild.compiler.syntax.cursor import unsupported
-from kbuild.diagnostics import error
+from kbuild.diagnostics import UserError, error
 
 _SHADER_RESOURCES = ("StructuredBuffer", "RWStructuredBuffer", "RaytracingAccelerationStructure")
 
@@ -49,19 +49,18 @@ def is_bound(declaration: tree.Function) -> bool:
     return bool(declaration.prefix.attributes.keys() & {"autopybindcuda", "torchentrypoint"})
 
 
+def _open_ended(parameter: functions.Parameter) -> UserError:
+    name, span = parameter.declaration.name, parameter.declaration.span
+    if isinstance(parameter.type, Unsized):
+        help = "give it a length, or take a `TensorView`"
+        return error(f"`{name}` has no length, so Python cannot pass it", span, help)
+    help = "take a struct that conforms to it, or a number to choose by"
+    return error(f"`{name}` is of an interface's type, so Python cannot pass it", span, help)
+
+
 def check_open_ended(cx: Context, signature: functions.Signature, parameter: functions.Parameter) -> None:
     """Reports a parameter that takes its type from its argument, if only Python could give it one."""
-    declaration, name, span = signature.declaration, parameter.declaration.name, parameter.declaration.span
-    if isinstance(parameter.type, Unsized):
-        problem = error(
-            f"`{name}` has no length, so Python cannot pass it", span, "give it a length, or take a `TensorView`"
-        )
-    else:
-        problem = error(
-            f"`{name}` is of an interface's type, so Python cannot pass it",
-            span,
-            "take a struct that conforms to it, or a number to choose by",
-        )
+    declaration, problem = signature.declaration, _open_ended(parameter)
 
     def warn_unless_launched() -> None:
         if not any(each.span is declaration.span for each in cx.program.functions):
@@ -78,7 +77,14 @@ def instance_for(cx: Context, symbol: Symbol, dtypes: str) -> tuple[tree.Functio
     declaration = symbol.declaration
     assert isinstance(declaration, tree.Function)
     scalars = tuple(scalar for dtype in dtypes.split(",") for scalar in SCALARS if scalar.dtype == dtype)
+    for generic in declaration.prefix.generics[len(scalars) :]:
+        if generic.default is None and not generic.is_pack:
+            help = "give it a default; the manifest's `dtypes` can give only types, as lists"
+            raise error(f"nothing gives `{generic.name}` of `{declaration.name}` a value", generic.span, help)
     signature = functions.signature(cx, symbol, generics.complete(cx, symbol, scalars, declaration.span))
+    for parameter in signature.parameters:
+        if isinstance(parameter.type, Interface | Unsized):
+            raise _open_ended(parameter)
     return replace(declaration, name=instance_name(declaration.name, dtypes)), declared(cx, signature)
 
 

@@ -37,6 +37,7 @@ from kbuild.compiler.check.expressions import (
     members,
     operators,
     overloads,
+    signs,
 )
 from kbuild.compiler.check.scopes import Symbol
 from kbuild.compiler.ir import ops
@@ -150,6 +151,8 @@ def invoke(cx: Context, callee: Overloads, match: overloads.Match, arguments: li
     if is_library_add and tensors.is_differentiable_element(arguments[0].entity):
         tensors.scatter_add(cx, arguments[0].entity, *arguments[1:])
         return NO_VALUE
+    if functions.is_inlined(cx, signature):
+        signs.check_lower_bound(cx, callee.name, arguments, signature.result, span)
     signature = specialised(cx, signature, arguments)
     with ExitStack() as copies_back:
         passed = pass_arguments(cx, signature, callee.this, arguments, span, copies_back)

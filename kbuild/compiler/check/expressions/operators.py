@@ -27,7 +27,7 @@ from kbuild.compiler.check.entities import (
     argument,
     describe,
 )
-from kbuild.compiler.check.expressions import calls, closures, conversions, expressions, members, overloads
+from kbuild.compiler.check.expressions import calls, closures, conversions, expressions, members, overloads, signs
 from kbuild.compiler.check.scopes import Symbol
 from kbuild.compiler.ir import ops, rules, types
 from kbuild.compiler.ir.nodes import TRUE, Constant, Region, Value, constant, zero
@@ -133,6 +133,8 @@ def _on_numbers(cx: Context, symbol: str, left: Argument, right: Argument, span:
     if common is None or _is_narrow(types.scalar_of(common)):
         return _numeric(cx, symbol, expressions.loaded(cx, left), expressions.loaded(cx, right), span)
     first, second = (conversions.unwrapped(cx, each, common) for each in (left, right))
+    for value, given in ((first, left), (second, right)):
+        signs.check_conversion(cx, value, common, given.span)
     result = _numeric(cx, symbol, first, second, span)
     doubles = conversions.as_doubles(cx, [left, right]) if result.type is FLOAT else None
     if doubles:

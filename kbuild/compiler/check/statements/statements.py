@@ -12,7 +12,7 @@ from kbuild.compiler.check.built_ins import escapes, matrix_layout
 from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.declarations import declarations, structs, variables
 from kbuild.compiler.check.entities import Address, Inferred, Scattered, Silent, Unknown
-from kbuild.compiler.check.expressions import conversions, expressions, members
+from kbuild.compiler.check.expressions import conversions, expressions, members, signs
 from kbuild.compiler.check.scopes import Scope
 from kbuild.compiler.check.statements import switches
 from kbuild.compiler.ir import ops
@@ -245,7 +245,9 @@ def _loop(cx: Context, node: tree.Loop) -> None:
 
     def test() -> None:
         if node.condition:
-            with builder.when(builder.not_(recovered_condition(cx, node.condition))):
+            goes_on = recovered_condition(cx, node.condition)
+            signs.check_loop_test(cx, node, goes_on)
+            with builder.when(builder.not_(goes_on)):
                 builder.op(ops.BREAK)
 
     def next_iteration() -> None:

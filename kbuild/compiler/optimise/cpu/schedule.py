@@ -28,6 +28,7 @@ class Schedule(NamedTuple):
     shortest_segment: int  # a flat index with rows this long is split once a row; 0 for never
     most_copied: int  # up to this many ops, a second copy is made for contiguous tensors
     shortest_row: int  # lanes lie along a thread's own rows where those are this long; 0 for never
+    only_along_rows: bool = False  # whether a kernel that has such rows gets no other copy
 
     @property
     def flat_axes(self) -> set[int]:
@@ -35,7 +36,7 @@ class Schedule(NamedTuple):
         return set(AXES) - self.form.facts.axes if self.form.private else set()
 
     def with_one_copy(self) -> Schedule:
-        return self._replace(shortest_segment=0, most_copied=0, shortest_row=0)
+        return self._replace(shortest_segment=0, most_copied=0, only_along_rows=True)
 
     def __str__(self) -> str:
         private, summed = (

@@ -65,6 +65,7 @@ class Vectorised(NamedTuple):
     schedule: Schedule
     # It takes the kernel's parameters, the threads in a row, whether its worker is alone, and a pointer to each sum.
     function: Function
+    is_across_threads: bool  # or else `function` is that of `along_rows`, and the only copy
     sums: list[Summed]
     condition: Term
     apart: dict[tuple[TensorPath, TensorPath], bool]  # must not overlap; True if they may be one and the same
@@ -79,17 +80,22 @@ def vectorise(schedule: Schedule) -> Vectorised:
     """Raises NotVectorised."""
     form = schedule.form
     swapped = form.rewritten(_Swapped(form.kernel, schedule.axis).run()) if schedule.axis else form
-    remarks = [f"vectorised across threads along {'xyz'[schedule.axis]}"]
+    loops = find_row_loops(swapped, schedule.shortest_row) if schedule.shortest_row else None
+    # Beside a loop over a row, a thread's divisions cost little.
+    segments = (
+        in_segments(swapped.facts, schedule.shortest_segment) if schedule.shortest_segment and not loops else None
+    )
+    copies, remarks, rows = list[_Copy](), [], None
+    if is_across := not (loops and schedule.only_along_rows):
+        copies.append(_Copy(schedule, swapped, shares_quotients=not segments))
+        remarks.append(f"vectorised across threads along {'xyz'[schedule.axis]}")
     remarks += ["each iteration of its strided loop runs as a thread"] if form.facts.threads else []
-    segments = in_segments(swapped.facts, schedule.shortest_segment) if schedule.shortest_segment else None
-    copies = [_Copy(schedule, swapped, shares_quotients=not segments)]
     if segments:
         copies.append(_Copy(schedule, swapped.rewritten(segments.kernel), shares_quotients=False))
         segments = segments._replace(kernel=copies[-1].function)
         remarks.append("a flat index is divided once for each row, where rows are long")
     apart = _apart(schedule, [pair for copy in copies for pair in copy.rows.reordered], bool(form.facts.threads))
-    best, rows = copies[-1], None
-    if schedule.shortest_row and (loops := find_row_loops(swapped, schedule.shortest_row)):
+    if loops:
         copies.append(copy := _Copy(schedule, swapped.rewritten(along_rows(swapped, loops))))
         own = _apart(schedule, copy.rows.reordered, reorders_iterations=True)
         condition = all_of([loops.condition, *filter(None, own.values())])
@@ -97,6 +103,7 @@ def vectorise(schedule: Schedule) -> Vectorised:
         remarks.append(
             f"vectorised along each thread's rows, where those have {schedule.shortest_row} elements or more"
         )
+    best = copies[-1] if segments else copies[0]
     dense = best.contiguous_dimensions() if segments or best.lowered.size() <= schedule.most_copied else []
     if segments:  # they pay at any stride, and what is only read is often broadcast
         dense = [(path, dimension) for path, dimension in dense if form.uses[path].written]
@@ -104,6 +111,7 @@ def vectorise(schedule: Schedule) -> Vectorised:
     return Vectorised(
         schedule,
         copies[0].function,
+        is_across,
         [Summed(path, (path, 0) in steps, (path, VARYING) in steps) for path in schedule.summed],
         all_of([form.condition, *filter(None, apart.values())]),
         _may_be_same(apart),

@@ -81,7 +81,7 @@ class VectorPrinter(CpuPrinter):
         lines += [f"if (!{condition}) return false;" for condition in _conditions(vectorised, reaches)]
         own, extra = [f"arguments.{name}" for name in self.declarations.fields(record)], ["!launch.queue"]
         for index, (summed, parameter) in enumerate(
-            zip(vectorised.sums, function.parameters[len(own) + 2 :], strict=True)
+            zip(vectorised.sums, function.parameters[len(function.parameters) - len(vectorised.sums) :], strict=True)
         ):
             assert isinstance(parameter.type, Pointer)
             self.include("cpu/simd_sums.h")
@@ -90,16 +90,19 @@ class VectorPrinter(CpuPrinter):
             extra.append(f"&sums{index}")
         lines += [
             f"const kb::CpuLaunch swapped = kb::simd::swapped(spread, &kb::Dim3::{'xyz'[vectorised.schedule.axis]});",
-            f"auto run = [&](const {self.type(record)}& arguments) KB_IN_PLACE {{",
-            *indented(self._blocks(vectorised, block_program, [*own, "width", *extra])),
-            "};",
             "auto arguments = given;",
             *self._copy_along_rows(vectorised, record, reaches, own, extra),
-            f"if (!{_has_neighbours(vectorised)}) return false;",
-            *self._second_copy(vectorised, record, own, extra),
-            "run(arguments);",
-            "return true;",
         ]
+        if vectorised.is_across_threads:
+            lines += [
+                f"if (!{_has_neighbours(vectorised)}) return false;",
+                f"auto run = [&](const {self.type(record)}& arguments) KB_IN_PLACE {{",
+                *indented(self._blocks(vectorised, block_program, [*own, "width", *extra])),
+                "};",
+                *self._second_copy(vectorised, record, own, extra),
+                "run(arguments);",
+            ]
+        lines.append(f"return {str(vectorised.is_across_threads).lower()};")
         return [f'extern "C" bool KB_FOR_THIS_PROCESSOR({symbol})({KERNEL_PARAMETERS}) {{', *indented(lines), "}", ""]
 
     def _evaluated(self, term: Term, launch: str, record: Struct) -> str:

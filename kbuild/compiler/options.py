@@ -66,6 +66,11 @@ def declared_name(name: str) -> str:
     return name.partition(".")[0].partition("[")[0]
 
 
+def is_forward_mode(name: str) -> bool:
+    """Whether it is the name of a kernel's `.fwd`."""
+    return name.endswith(".fwd")
+
+
 def tangent_name(name: str) -> str:
     """The name of the tangent kernel of a kernel or an instance, or that of a parameter's twin in it."""
     declared, bracket, dtypes = name.partition("[")

@@ -47,7 +47,7 @@ class _Flows:
         self.users: defaultdict[Value, list[Op]] = defaultdict(list)
         self.sources: defaultdict[Value, list[Value]] = defaultdict(list)  # a carried value's first is its initial one
         self.targets: defaultdict[Value, list[Value]] = defaultdict(list)
-        for op in (loop, *loop.regions[0].walk()):
+        for op in loop.walk():
             for source, target in handovers(op) if op.regions else ():
                 self.sources[target].append(source)
                 self.targets[source].append(target)

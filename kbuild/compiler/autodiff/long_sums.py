@@ -36,7 +36,7 @@ class LongSums:
     def made_by_loops(self) -> set[Value]:
         found: set[Value] = set()
         for op in self.primal.body.walk():
-            parts = [op, *(inner for region in op.regions for inner in region.walk())] if op.results else []
+            parts = list(op.walk()) if op.results else []
             if any(is_loop(part) or part.kind.cooperates or not found.isdisjoint(part.operands) for part in parts):
                 found.update(op.results)
         return found

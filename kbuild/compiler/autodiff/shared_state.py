@@ -91,7 +91,7 @@ class _LoopPlan:
         self.restored: list[SharedVariable] = []  # before the loop is reversed
         self.as_on_entry: list[SharedVariable] = []  # those of them that are not restored as the loop left them
         self.refills, self.may_keep_order = False, True
-        needed = needed_in([loop, *loop.regions[0].walk()], planner.activity)
+        needed = needed_in(list(loop.walk()), planner.activity)
         for variable, every in planner.accesses.items():
             inside = [each for each in every if loop in each.site.around]
             is_needed = any(each.loads and (each.pointer is None or variable in needed) for each in inside)

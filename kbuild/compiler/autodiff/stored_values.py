@@ -161,7 +161,7 @@ class _Element(Rewriter):
     def _afresh(self, op: Op, last: Op, copy: Callable[[Op], object]) -> None:
         """Later code takes the op's results from the original, which worked on every element."""
         self.window, self.values = self.stored.window(op, last, self.nesting > 0), {}
-        inside = [inner for region in op.regions for inner in region.walk()]
+        _, *inside = op.walk()
         steering = [each for inner in inside if inner.regions for each in steering_operands(inner)]
         stores = [self.stores[each].site for each in (op, *inside) if each in self.stores]
         self.needed = self._sources(stores) | sources_of(steering, self.stored.dependencies)

@@ -174,6 +174,12 @@ class Op:
         (only,) = self.results
         return only
 
+    def walk(self) -> Iterator[Op]:
+        """The op itself, and then all that it holds."""
+        yield self
+        for region in self.regions:
+            yield from region.walk()
+
 
 class Region:
     """Ops that run in order. They see the region's arguments and what enclosing regions defined earlier."""

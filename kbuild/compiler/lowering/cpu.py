@@ -10,6 +10,7 @@ from kbuild.compiler.lowering.program import DeviceProgram, Kernel
 from kbuild.compiler.optimise.cpu import schedule
 from kbuild.compiler.optimise.cpu import vectorise as vectoriser
 from kbuild.compiler.optimise.cpu.native import NotVectorised
+from kbuild.compiler.options import is_forward_mode
 from kbuild.compiler.passes.fission import cooperates, fission
 from kbuild.diagnostics import Note
 
@@ -22,10 +23,11 @@ def choose_schedule(program: DeviceProgram) -> None:
         if (form := kernel.spread or kernel.form) and not (kernel.had_tiles and original in program.stand_ins):
             with _noting_obstacles(kernel):
                 chosen = schedule.choose_schedule(form)
-                is_seldom_run = original in program.stand_ins or original.name.endswith(".fwd")
-                kernel.cpu_schedule = chosen.with_one_copy() if kernel.had_tiles or is_seldom_run else chosen
                 if kernel.had_tiles:
-                    kernel.cpu_schedule = kernel.cpu_schedule._replace(shortest_row=0)
+                    chosen = chosen.with_one_copy()._replace(shortest_row=0)
+                elif original in program.stand_ins or is_forward_mode(original.name):  # these seldom run
+                    chosen = chosen.with_one_copy()
+                kernel.cpu_schedule = chosen
 
 
 def vectorise(program: DeviceProgram) -> None:

@@ -20,7 +20,7 @@ from kbuild.compiler.optimise.canonical import MAX_OPS, canonical
 from kbuild.compiler.optimise.form import Form, form_of
 from kbuild.compiler.optimise.narrowing import ShortenSubscripts, has_long_subscript
 from kbuild.compiler.optimise.strided_loops import spread_loops
-from kbuild.compiler.options import Backend
+from kbuild.compiler.options import Backend, is_forward_mode
 from kbuild.compiler.passes import collectives, targets, tile_loops
 from kbuild.compiler.passes.batching import batched, batched_term
 from kbuild.compiler.passes.fission import cooperates
@@ -126,7 +126,7 @@ def canonicalise(program: DeviceProgram) -> None:
     for kernel in program.kernels.values():
         function = kernel.function
         # Few use a `.fwd` on CUDA, and every build would pay for its variants.
-        is_optimised = options.optimises and not (on_cuda and function.name.endswith(".fwd"))
+        is_optimised = options.optimises and not (on_cuda and is_forward_mode(function.name))
         why = f"its file's kernels have more than {budget.MAX_OPS_A_FILE:,} operations, so split the file"
         if function in affordable and (is_optimised or options.checks_bounds):
             kernel.canonical = canonical(function, keep_returns=not (on_cuda and is_optimised))

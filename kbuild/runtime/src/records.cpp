@@ -142,6 +142,8 @@ PyObject* launch_again(PyObject* object, PyObject* const* values, Py_ssize_t cou
 struct Route {
     enum Origin : uint8 { nowhere, saved, incoming, source } origin;
     uint8 position;  // among those of its origin
+
+    bool is_wanted(PyObject* wanted) const { return origin == source && PyTuple_GetItem(wanted, position) == Py_True; }
 };
 
 bool suits_shortcut(Record& record, const Shortcut& shortcut) {
@@ -191,8 +193,7 @@ bool choose_sums(Record& record, const Shortcut* shortcut, const Route* routes, 
     bool any = false;
     for (int place = count; place < shortcut->summing->signature.tensor_count; place++) {
         int index = shortcut->summed[place - count];
-        bool is_wanted = routes[index].origin == Route::source && PyTuple_GetItem(wanted, routes[index].position) == Py_True;
-        if (!is_wanted || !record.view(index).slot || !record.is_worth_summing(index)) continue;
+        if (!routes[index].is_wanted(wanted) || !record.view(index).slot || !record.is_worth_summing(index)) continue;
         if (!any && must_be_deterministic()) return false;
         places[index] = place;
         any = true;
@@ -257,7 +258,7 @@ bool run_backward(Record& record, Frame& frame, const Kernel& kernel, const Shor
 PyObject* gradients_by_position(Frame& frame, const Route* routes, const int* places, int count, PyObject* wanted) {
     PyObject* answer = tuple_of(Py_SIZE(wanted), [](int) { return Py_NewRef(Py_None); });
     for (int index = 0; answer && index < count; index++)
-        if (routes[index].origin == Route::source && PyTuple_GetItem(wanted, routes[index].position) == Py_True)
+        if (routes[index].is_wanted(wanted))
             PyTuple_SetItem(answer, routes[index].position,
                             Py_NewRef(tensor_in_slot(frame.call, frame.view(places[index]).slot)));
     return answer;
@@ -275,11 +276,11 @@ PyObject* backward(PyObject* object, PyObject* const* values, Py_ssize_t count) 
     int tensors = general->signature.tensor_count, *places = static_cast<int*>(alloca(tensors * sizeof(int)));
     bool sums = choose_sums(self, shortcut, routes, values[4], places);
     for (int index = 0; shortcut && self.kernel->signature.leading_dimensions && index < tensors; index++) {
-        bool is_wanted = routes[index].origin == Route::source && PyTuple_GetItem(values[4], routes[index].position) == Py_True;
-        if (is_wanted && places[index] == index && self.is_too_large_to_expand(index))
-            sums = choose_sums(self, shortcut = nullptr, routes, values[4], places);
+        if (routes[index].is_wanted(values[4]) && places[index] == index && self.is_too_large_to_expand(index))
+            shortcut = nullptr;
     }
-    const Kernel& kernel = sums ? *shortcut->summing : shortcut ? *shortcut->kernel : *general;
+    for (int index = 0; !shortcut && index < tensors; index++) places[index] = index;
+    const Kernel& kernel = !shortcut ? *general : sums ? *shortcut->summing : *shortcut->kernel;
     Frame frame(kernel.signature, alloca(Frame::size_for(kernel.signature)));
     self.reopen(frame);
     bool ran = run_backward(self, frame, kernel, shortcut, routes, places, values + 2);

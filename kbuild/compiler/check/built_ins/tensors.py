@@ -16,7 +16,7 @@ from kbuild.compiler.check.entities import (
     Scattered,
     argument,
 )
-from kbuild.compiler.check.expressions import conversions, members, operators
+from kbuild.compiler.check.expressions import assignments, conversions, members
 from kbuild.compiler.ir import ops, rules, types
 from kbuild.compiler.ir.aggregates import scalars_in
 from kbuild.compiler.ir.builder import Builder
@@ -149,7 +149,7 @@ def _atomic(kind: OpKind, combiner: OpKind | None, cx: Context, view: Value, cal
 
 def _with_old(cx: Context, old: Value, outs: list[Argument]) -> Value:
     for out in outs:
-        place = operators.writable(cx, out.entity, out.span)
+        place = assignments.writable(cx, out.entity, out.span)
         place.store(cx.builder, conversions.convert(cx, argument(old, out.span), place.type))
     return old
 

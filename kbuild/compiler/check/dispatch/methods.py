@@ -22,7 +22,14 @@ from kbuild.compiler.check.entities import (
     Place,
     Unsized,
 )
-from kbuild.compiler.check.expressions import calls, conversions, expressions, members, operators, overloads
+from kbuild.compiler.check.expressions import (
+    assignments,
+    calls,
+    conversions,
+    expressions,
+    members,
+    overloads,
+)
 from kbuild.compiler.ir.nodes import Value, zero
 from kbuild.compiler.ir.types import UINT, VOID, Type
 from kbuild.compiler.syntax import tree
@@ -173,7 +180,7 @@ def _call_method(
     assigned = arguments.pop() if accessor == "set" else None
     member = members.accessed(cx, held, name, arguments, span) if name == "[]" else members.select(cx, held, name, span)
     if assigned:
-        return operators.store(cx, member, assigned, span)
+        return assignments.store(cx, member, assigned, span)
     if isinstance(member, Overloads):
         return calls.apply(cx, member._replace(generic_arguments=generic_arguments), arguments, span)
     return member

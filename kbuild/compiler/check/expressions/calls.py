@@ -30,12 +30,12 @@ from kbuild.compiler.check.entities import (
     describe,
 )
 from kbuild.compiler.check.expressions import (
+    assignments,
     closures,
     construction,
     conversions,
     expressions,
     members,
-    operators,
     overloads,
     signs,
 )
@@ -270,13 +270,13 @@ def pass_this(
     if signature.this_mode == "in":
         return members.loaded(cx, this)
     if isinstance(this, Value) or this.read_only:
-        raise operators.unchangeable(cx, this, span, f"`{name}` changes its object, and ")
+        raise assignments.unchangeable(cx, this, span, f"`{name}` changes its object, and ")
     return copies_back.enter_context(this.addressed(cx.builder))
 
 
 def writable(cx: Context, given: Argument, parameter: functions.Parameter) -> Place:
     """The argument, as a place of the parameter's type."""
-    place = members.upcast(cx, operators.writable(cx, given.entity, given.span), parameter.type)
+    place = members.upcast(cx, assignments.writable(cx, given.entity, given.span), parameter.type)
     if parameter.mode == "ref" and tensors.is_differentiable_element(place):
         help = "only `InterlockedAdd` has a derivative; for other atomic operations, use a `TensorView`"
         raise error("an element of a `DiffTensorView` has no address", given.span, help)

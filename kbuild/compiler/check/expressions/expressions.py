@@ -28,7 +28,7 @@ from kbuild.compiler.check.entities import (
     Template,
     describe,
 )
-from kbuild.compiler.check.expressions import calls, closures, conversions, members, operators, subscripts
+from kbuild.compiler.check.expressions import assignments, calls, closures, conversions, members, operators, subscripts
 from kbuild.compiler.ir.evaluator import Evaluator
 from kbuild.compiler.ir.nodes import Constant, Value, constant
 from kbuild.compiler.ir.types import BOOL, DOUBLE, FLOAT, VOID, Scalar, Type
@@ -221,6 +221,6 @@ _EVALUATORS: dict[type[tree.Expression], Callable[[Context, Any], Entity]] = {
     tree.Index: lambda cx, node: subscripts.subscript(cx, node),
     tree.Unary: lambda cx, node: operators.unary(cx, node),
     tree.Binary: lambda cx, node: operators.binary(cx, node),
-    tree.Assign: lambda cx, node: operators.assign(cx, node),
+    tree.Assign: lambda cx, node: assignments.assign(cx, node),
     tree.Conditional: lambda cx, node: operators.conditional(cx, node),
 }

@@ -1,9 +1,8 @@
-"""Unary, binary, conditional and assignment operators."""
+"""Unary, binary and conditional operators."""
 
 from __future__ import annotations
 
 import math
-import re
 from functools import partial, reduce
 
 from kbuild.compiler.check import names
@@ -15,7 +14,6 @@ from kbuild.compiler.check.dispatch import unions
 from kbuild.compiler.check.entities import (
     NO_VALUE,
     Argument,
-    Closure,
     Entity,
     Existential,
     Interface,
@@ -27,8 +25,16 @@ from kbuild.compiler.check.entities import (
     argument,
     describe,
 )
-from kbuild.compiler.check.expressions import calls, closures, conversions, expressions, members, overloads, signs
-from kbuild.compiler.check.scopes import Symbol
+from kbuild.compiler.check.expressions import (
+    assignments,
+    calls,
+    closures,
+    conversions,
+    expressions,
+    members,
+    overloads,
+    signs,
+)
 from kbuild.compiler.ir import ops, rules, types
 from kbuild.compiler.ir.nodes import TRUE, Constant, Region, Value, constant, zero
 from kbuild.compiler.ir.types import (
@@ -47,10 +53,9 @@ from kbuild.compiler.ir.types import (
     Vector,
 )
 from kbuild.compiler.syntax import tree
-from kbuild.diagnostics import Note, Span, UserError, error
+from kbuild.diagnostics import Span, error
 
 _COMPARISONS = frozenset(["==", "!=", "<", "<=", ">", ">="])
-_FIRST_NAME = re.compile(r"\w+\b(?!\s*\()")
 _SPECIAL = frozenset(["&&", "||", "is", "as"])
 # How a struct that implements IArithmetic or IComparable gets its operators.
 _METHODS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod", "==": "equals", "!=": "equals"}
@@ -76,7 +81,7 @@ def binary(cx: Context, node: tree.Binary) -> Entity:
     return left.entity
 
 
-def _overloaded(cx: Context, symbol: str, given: list[Argument], span: Span) -> Value | None:
+def overloaded(cx: Context, symbol: str, given: list[Argument], span: Span) -> Value | None:
     """The result of a user's operator, if there is one. On built-in types, it must fit exactly."""
     name = f"operator{symbol}"
     if name not in cx.program.operators:
@@ -100,7 +105,7 @@ def combine(cx: Context, symbol: str, left: Argument, right: Argument, span: Spa
 
 
 def _combined(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | Place:
-    result = _overloaded(cx, symbol, [left, right], span)
+    result = overloaded(cx, symbol, [left, right], span)
     if result:
         return result
     if left.type and right.type and types.scalar_of(left.type) and types.scalar_of(right.type):
@@ -375,63 +380,6 @@ def _shared_interface(cx: Context, first: Type, second: Type, span: Span) -> Int
     return functor
 
 
-def writable(cx: Context, entity: Entity, span: Span) -> Place:
-    if isinstance(entity, Place) and entity.read_only is None:
-        return entity
-    if isinstance(entity, Value | Place):
-        raise unchangeable(cx, entity, span)
-    raise error(f"cannot assign to {describe(entity)}", span)
-
-
-def unchangeable(cx: Context, entity: Value | Place, span: Span, opening: str = "") -> UserError:
-    """The error for a change of what the text at `span` starts with."""
-    name = _FIRST_NAME.match(span.text)
-    scope = next((each for each in cx.scope.chain() if name and name[0] in each.names), None)
-    if name and scope and isinstance(entity, Value):
-        entry = scope.names[name[0]][0]
-        declared = entry.declaration if isinstance(entry, Symbol) else scope.constants.get(name[0])
-        if isinstance(declared, tree.Variable) and "const" in declared.prefix.modifiers:
-            keyword, help = (
-                ("let", "declare it with `var`") if "let" in declared.prefix.modifiers else ("const", "remove `const`")
-            )
-            note = Note("it is declared here", declared.span)
-            return error(f"{opening}`{name[0]}` cannot be changed, because it is a `{keyword}`", span, help, note)
-        if scope.parent and isinstance(scope.parent.owner, Closure):
-            return error(
-                f"{opening}`{name[0]}` cannot be changed, because a lambda has only a copy",
-                span,
-                "pass it as an `inout` parameter",
-            )
-    reason = entity.read_only if isinstance(entity, Place) else "it is a constant or a temporary, not a variable"
-    return error(f"{opening}this {'one ' * bool(opening)}cannot be changed", span, reason)
-
-
-def store(cx: Context, target: Entity, given: Argument, span: Span) -> Value:
-    place = writable(cx, target, span)
-    value = conversions.convert(cx, given, place.type)
-    place.store(cx.builder, value)
-    return value
-
-
-def assign(cx: Context, node: tree.Assign) -> Entity:
-    with expressions.or_else_checking(cx, [node.value]):
-        target = expressions.evaluate(cx, node.target)
-    given = expressions.operand(cx, node.value)
-    cx.at(node.span)
-    if node.operator:
-        current = expressions.held(cx, target, node.target.span)
-        result = _overloaded(cx, f"{node.operator}=", [current, given], node.span)
-        if result:
-            return result
-        # As in Slang, `i *= 0.5` converts 0.5 to an int first.
-        scalar = types.scalar_of(current.type or VOID)
-        if scalar and scalar is not BOOL and node.operator not in ("<<", ">>"):
-            if given.type and types.scalar_of(given.type):
-                given = argument(conversions.convert(cx, given, types.with_scalar(given.type, scalar)), given.span)
-        given = argument(combine(cx, node.operator, current, given, node.span), given.span)
-    return store(cx, target, given, node.target.span)
-
-
 def unary(cx: Context, node: tree.Unary) -> Entity:
     builder, symbol = cx.builder, node.operator
     if symbol == "&":
@@ -442,12 +390,12 @@ def unary(cx: Context, node: tree.Unary) -> Entity:
         return NO_VALUE if given.type is VOID else builder.value(ops.DETACH, expressions.loaded(cx, given))
     given = expressions.operand(cx, node.operand)
     cx.at(node.span)
-    result = _overloaded(cx, symbol, [given], node.span)
+    result = overloaded(cx, symbol, [given], node.span)
     if result:
         return result
     value = expressions.loaded(cx, given)
     if symbol in ("++", "--"):
-        place = writable(cx, given.entity, given.span)
+        place = assignments.writable(cx, given.entity, given.span)
         stepped = combine(cx, symbol[0], given, argument(constant(INT, 1), node.span), node.span)
         stepped = conversions.convert(cx, argument(stepped, node.span), place.type)
         place.store(builder, stepped)

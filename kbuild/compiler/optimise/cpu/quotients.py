@@ -91,7 +91,7 @@ class _SharedQuotients(Rewriter):
         return is_open and not self._is_aligned(op)
 
     def _can_copy(self, rest: Sequence[Op]) -> bool:
-        size = sum(1 + sum(1 for region in op.regions for _ in region.walk()) for op in rest)
+        size = sum(1 for op in rest for _ in op.walk())
         if size > self.budget or any(map(self.cooperates, rest)):
             return False
         self.budget -= size

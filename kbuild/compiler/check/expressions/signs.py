@@ -22,7 +22,7 @@ def _is(kind: str, type: Type | None) -> bool:
 
 def check_lower_bound(cx: Context, name: str, arguments: list[Argument], result: Type, span: Span) -> None:
     """For a call of the library's `max` or `clamp`."""
-    if name not in ("max", "clamp") or not _is("uint", result):
+    if name not in ("max", "clamp") or len(arguments) < 2 or not _is("uint", result):
         return
     value, bound = arguments[:2]
     if _is("int", value.type) and not isinstance(value.entity, Constant):

@@ -71,6 +71,9 @@ KB_INLINE Vector<T> convert(V x) {
     else if constexpr (sizeof(From) == 4 && far) return convert<T>(__builtin_convertvector(x, int16s));
     else if constexpr (far || (!narrowing && sizeof(From) == 2 && is_same<T, float>))
         return convert<T>(__builtin_convertvector(x, int32s));
+#if KB_LANES == 16 && !defined(__OPTIMIZE__)  // gcc 12 then crashes on this conversion
+    else if constexpr (is_same<From, int> && is_same<T, double>) return convert<T>(convert<int64>(x));
+#endif
     else return __builtin_convertvector(x, Vector<T>);
 }
 

@@ -15,12 +15,17 @@ SHAREABLE = [
     "if ({v} % 2 == 0) y[i, {j}] = {v};",
     "InterlockedAdd(sums[uint({v}) % 7], {v});",
     "if ({v} % 5 == 0) continue;",
+    "y[i, {j}] = {v} + count; count += 3;",
+    "{{ int v = {v} % 50; if (v > best) {{ best = v; place = j; }} }}",
+    "if (n > 30) top = max(top, {v}); else top += {v};",
     "for (int k = 0; k < 3; k++) s += k * {v};",
 ]
 ORDERED = [
     "s += {v}; y[i, {j}] = s;",
     "s = s * 3 + {v};",
     "s = {v};",
+    "{{ int v = {v} % 50; if (v >= best) {{ best = v; place = j; }} }}",
+    "s += place; count += {v} % 2;",
     "s += top; top = max(top, {v});",
     "if ({v} > top) {{ top = x[i, {j}]; low = j; }}",
     "y[i, {j}] = y[i, max(int({j}) - 1, 0)] + 1;",
@@ -41,7 +46,7 @@ BETWEEN = [
 
 
 def random_kernel(seed):
-    pick = random.Random(seed)
+    pick = random.Random(seed + 36)  # so that the first few between them get each variant
 
     def statement(pool):
         j = pick.choice(["j", "j", "j", "(n - 1 - j)"])
@@ -53,7 +58,7 @@ def random_kernel(seed):
     def loop():
         body = [statement(SHAREABLE) for _ in range(pick.randint(1, 3))]
         body.insert(pick.randrange(2), statement(ORDERED) if pick.random() < 0.25 else "")
-        head = f"for ({pick.choice(['int', 'uint'])} j = {pick.choice('0002')}; j < n; j++)"
+        head = f"for ({pick.choice(['int', 'uint', 'int64_t'])} j = {pick.choice('0002')}; j < n; j++)"
         return f"{pick.choice(['', '', 'if (i % 3 > 0)', 'for (int t = 0; t < 2; t++)'])} {head} {{ {' '.join(body)} }}"
 
     return f"""[AutoPyBindCUDA] [CUDAKernel]
@@ -61,9 +66,10 @@ void k{seed}(TensorView<int> x, TensorView<int> table, TensorView<int> y, Tensor
 {{
     uint i = cudaBlockIdx().x * cudaBlockDim().x + cudaThreadIdx().x;
     if (i >= x.size(0)) return;
-    int n = x.size(1), u = i, s = 5, top = 3, low = 900, own[4] = {{ 1, 2, 3, 4 }};
+    int n = x.size(1), u = i, s = 5, top = 3, low = 900, count = 1, best = 7, place = 70, own[4] = {{ 1, 2, 3, 4 }};
     {" ".join(f"{loop()} {pick.choice(BETWEEN)}" for _ in range(pick.randint(1, 2)))}
-    totals[i, 0] += s + u; totals[i, 1] += top; totals[i, 2] = low; totals[i, 3] = own[i % 4];
+    totals[i, 0] += s + u + count; totals[i, 1] += top + 1000 * place + 77 * best;
+    totals[i, 2] = low; totals[i, 3] = own[i % 4];
 }}
 """
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from emulator.targets import Emulator
 from optimiser.random_rows import BLOCK_PRELUDE, random_block_kernel, random_kernel
 from optimiser.test_random_kernels import batches
+from philox import philox
 
 BATCH = 6
 ROWS = Path(__file__).parents[2] / "benchmarks" / "rows"
@@ -140,3 +141,37 @@ def test_quotients_by_one_divisor_are_rounded_correctly(gpu):
         x[0, :4] = torch.tensor([0.0, -0.0, torch.inf, torch.nan])
         found, expected = scaled(x.to(gpu.device), divisor.to(gpu.device)).cpu(), x / divisor[:, None]
         assert torch.equal(found.nan_to_num(7).view(torch.int32), expected.nan_to_num(7).view(torch.int32))
+
+
+SAMPLING = """
+int64_t likeliest(TensorView<float> x)
+{
+    float best = -INFINITY;
+    int64_t place = -1;
+    for (int64_t j = 0; j < x.size(0); j++)
+        if (x[j] > best) { best = x[j]; place = j; }
+    return place;
+}
+uint draws(TensorView<int> y, Random rng)
+{
+    for (uint j = 0; j < y.size(0); j++) y[j] = rng.nextUint();
+    return rng.nextUint();
+}"""
+
+
+@pytest.mark.parametrize("shape", [(9, 40), (5, 301), (2, 20_000)])
+def test_an_argmax_and_a_row_of_draws_are_shared(shape, target):
+    ops = target.build(SAMPLING, "likeliest = {}\ndraws = {}")
+    torch.manual_seed(0)
+    x, y = torch.randint(9, shape).float(), torch.zeros(shape, dtype=torch.int32, device=target.device)
+    x[0], x[1, ::3] = -torch.inf, torch.nan
+    expected = x.nan_to_num(-1).argmax(1).index_fill(0, torch.tensor(0), -1)
+    torch.manual_seed(1)
+    key = int(ops.draws.arguments(y)[1][0])
+    torch.manual_seed(1)
+    with target.watching(seed=1) as ran:
+        assert ops.likeliest(x.to(target.device)).cpu().equal(expected)
+        last = ops.draws(y)
+    drawn = [*y[1, [0, 37]].view(torch.uint32).tolist(), last.tolist()[1]]
+    assert drawn == [philox(key, [at, 0, 0, 0])[1] for at in (0, 37, shape[1])]
+    assert ran is None or variants(ran) <= {"kept", "streaming", "kept_ragged", "ragged"}

@@ -3,26 +3,36 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import NamedTuple
 
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.control import carried, handovers, origins_through_branches, steering_operands
+from kbuild.compiler.ir.control import carried, exits_by, handovers, origins_through_branches, steering_operands
 from kbuild.compiler.ir.nodes import Op, OpKind, Value, zero
-from kbuild.compiler.ir.types import BOOL, Scalar
+from kbuild.compiler.ir.types import BOOL, INT, INT64, Scalar
 
 # For each op that can take a running value further: its combiner, and the positions in which that value may stand.
 _STEPS = {kind: (kind, [[0], [1]]) for kind in (ops.ADD, ops.MIN, ops.MAX)}
 _STEPS |= {ops.SUB: (ops.ADD, [[0]]), ops.FMA: (ops.ADD, [[2]])}
 
 
-def reductions_of(loop: Op) -> dict[Value, OpKind] | None:
+class FirstPlace(NamedTuple):
+    """Stands for the combiner of an `argmax`: the counter's value where another carried value first had its extreme."""
+
+    extreme: Value
+    choice: Op  # the `select` that takes it further
+
+
+def reductions_of(loop: Op) -> dict[Value, OpKind | FirstPlace] | None:
     """The combiner of each carried value that changes; None if the loop carries anything else."""
     flows = _Flows(loop)
     changing = [each for each in carried(loop) if set(flows.sources[each][1:]) != {each}]
     remainders = {each: difference for each in changing if (difference := flows.compensation(each))}
-    found = {}
+    places = {each: place for each in changing if (place := flows.first_place(each))}
+    ignored = {*remainders.values(), *(place.choice for place in places.values())}
+    found: dict[Value, OpKind | FirstPlace] = dict(places)
     for value in changing:
-        if value not in remainders:
-            if not (combiner := flows.combiner(value, set(remainders.values()))):
+        if value not in remainders and value not in places:
+            if not (combiner := flows.combiner(value, ignored)):
                 return None
             found[value] = combiner
     is_summed = all(found.get(difference.operands[0]) is ops.ADD for difference in remainders.values())
@@ -74,6 +84,33 @@ class _Flows:
             else None
         )
 
+    def first_place(self, value: Value) -> FirstPlace | None:
+        """If it is `at` in `if (x > top) { top = x; at = j; }`, and the loop does nothing else to either."""
+        if self.loop.kind is not ops.FOR or len(self.users[value]) != 1 or self.users[value][0].kind is not ops.SELECT:
+            return None
+        (choice,) = self.users[value]
+        condition, taken, kept = choice.operands
+        test = condition.op
+        if kept is not value or self.users[choice.result] or not self._rises_with_counter(taken):
+            return None
+        if not test or test.kind not in (ops.LT, ops.GT):
+            return None
+        passed = [dict(zip(carried(self.loop), end.operands, strict=True)) for end in exits_by(self.loop, ops.CONTINUE)]
+        for extreme, term in (test.operands, test.operands[::-1]):
+            steps = [op for op in self.users[condition] if op.operands == (condition, term, extreme)]
+            if extreme in carried(self.loop) and steps:
+                together = (value, extreme), (choice.result, steps[0].result)
+                if all((each[value], each[extreme]) in together for each in passed):
+                    is_unseen = {*self.targets[value], *self.targets[choice.result]} <= {value, *self.loop.results}
+                    return FirstPlace(extreme, choice) if is_unseen else None
+        return None
+
+    def _rises_with_counter(self, value: Value) -> bool:
+        """A shared loop's counter fits an `int`, but may start below zero."""
+        counter = self.loop.regions[0].arguments[0]
+        is_cast = value.op is not None and value.op.kind is ops.CAST and value.type in (INT, INT64)
+        return value is counter or (is_cast and value.op is not None and self._rises_with_counter(value.op.operands[0]))
+
     def reach(self, start: Value, ignored: set[Op]) -> tuple[set[Value], set[Op]] | None:
         """The values that it flows into, and their comparisons; None if anything but a pure op sees one."""
         chain, pending, tests = {start}, [start], set[Op]()
@@ -100,12 +137,12 @@ class _Flows:
                 assert value.op
                 combiners.update(self._step(value.op, chain))
         is_alone = len(chain.intersection(carried(self.loop))) == 1
-        only_choose = all(self._only_chooses(test, chain) for test in tests)
+        only_choose = all(self._only_chooses(test, chain, ignored) for test in tests)
         return combiners.pop() if len(combiners) == 1 and is_alone and only_choose else None
 
-    def _only_chooses(self, test: Op, chain: set[Value]) -> bool:
+    def _only_chooses(self, test: Op, chain: set[Value], ignored: set[Op]) -> bool:
         """Whether a comparison with the running value decides nothing but the next one."""
-        users = self.users[test.result]
+        users = [op for op in self.users[test.result] if op not in ignored]
         return not self.targets[test.result] and all(op.kind is ops.SELECT and op.result in chain for op in users)
 
     def _step(self, op: Op, chain: set[Value]) -> list[OpKind | None]:

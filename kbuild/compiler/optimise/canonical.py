@@ -29,6 +29,7 @@ from kbuild.compiler.optimise.narrowing import Narrow, has_wide_arithmetic
 from kbuild.compiler.passes.counted_loops import FindCountedLoops
 from kbuild.compiler.passes.dead_code import remove_dead_code
 from kbuild.compiler.passes.exits import remove_returns
+from kbuild.compiler.passes.inductions import with_one_counter
 from kbuild.compiler.passes.inline import Inliner, inlined_sizes
 from kbuild.compiler.passes.tidy import tidy
 from kbuild.compiler.passes.unroll import Unroll
@@ -69,7 +70,7 @@ def _flatten(kernel: Function, keep_returns: bool) -> Function | None:
     if has(ops.LOOP):
         kernel = FindCountedLoops(kernel, {}).run()
     if has(ops.FOR):
-        kernel = unswitch_reductions(tidy(_UnrollCounted(kernel, {}).run()))
+        kernel = unswitch_reductions(with_one_counter(tidy(_UnrollCounted(kernel, {}).run())))
     if not (keep_returns or cooperates(kernel)) and (straight := remove_returns(kernel)) is not kernel:
         kernel = tidy(straight)
     return remove_dead_code(_Regularise(kernel, {}).run(), Effects()) if kernel.size() <= MAX_OPS else None

@@ -13,7 +13,7 @@ from functools import cache
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.pointers import base_of, origin_of
-from kbuild.compiler.analysis.reductions import reductions_of
+from kbuild.compiler.analysis.reductions import FirstPlace, reductions_of
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies, inputs_of
 from kbuild.compiler.indices.accesses import MEMORY_OPS, Access
 from kbuild.compiler.indices.affine import Affine
@@ -24,6 +24,7 @@ from kbuild.compiler.indices.terms import FALSE, ZERO, Term, all_of
 from kbuild.compiler.ir import ops, rules, types
 from kbuild.compiler.ir.control import carried, exits_by, is_loop, max_trip_count
 from kbuild.compiler.ir.nodes import Effect, Op, OpKind, Region, Value, constant, zero
+from kbuild.compiler.ir.numbers import integer_range
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import INT, UINT, Scalar
 from kbuild.compiler.optimise.form import Form
@@ -34,7 +35,7 @@ OVER_TEAM = OpKind("over_team", rules.Uniform(rules.NUMBERS, 1), Effect.READS)
 
 
 class RowLoops(NamedTuple):
-    reductions: dict[Op, dict[Value, OpKind]]  # of each loop to share
+    reductions: dict[Op, dict[Value, OpKind | FirstPlace]]  # of each loop to share
     descending: set[Op]  # those of them that walk their rows backwards, which any order of iterations may undo
     condition: Term  # under which that is right, and the rows are long enough for it to pay
 
@@ -59,7 +60,7 @@ class _Finder:
         self.form, self.facts, self.shortest = form, form.facts, shortest
         self.accesses = [each for use in form.uses.values() for each in use.accesses]
         self.threads = Uniformity(form.kernel, lambda op: op.kind is ops.LOAD)
-        self.reductions: dict[Op, dict[Value, OpKind]] = {}
+        self.reductions: dict[Op, dict[Value, OpKind | FirstPlace]] = {}
         self.descending: set[Op] = set()
         self.conditions: list[Term] = []
 
@@ -70,7 +71,8 @@ class _Finder:
             if (condition := self._is_long(loop) & iterations_are_apart(self.form, self.facts.loops[counter])) != FALSE:
                 self.reductions[loop] = reductions
                 self.conditions.append(condition)
-                if sum(each.subscripts[-1].coefficient(counter) for each in accesses) < 0:
+                needs_order = any(isinstance(each, FirstPlace) for each in reductions.values())
+                if sum(each.subscripts[-1].coefficient(counter) for each in accesses) < 0 and not needs_order:
                     self.descending.add(loop)
                 return True
         inner = list(_outermost_loops(loop.regions[0]))
@@ -181,8 +183,21 @@ class ShareRows(Rewriter):
         self.is_shared, builder.span = False, loop.span
         first = builder.add(start, builder.cast(self.rank, start.type))
         parts = builder.for_(body, first, stop, builder.cast(self.size, start.type), *initial, hints=self.hints(loop))
-        results = []
-        for before, part, combiner in zip(given, parts, combiners, strict=True):
-            total = self._over_team(part, combiner) if combiner else before
-            results.append(builder.add(before, total) if combiner is ops.ADD else total)
-        return tuple(results)
+        own = dict(zip(carried(loop), parts, strict=True))
+        results = dict(zip(carried(loop), given, strict=True))
+        for value, combiner in self.reductions[loop].items():
+            if not isinstance(combiner, FirstPlace):
+                total = self._over_team(own[value], combiner)
+                results[value] = builder.add(results[value], total) if combiner is ops.ADD else total
+        for value, place in self.reductions[loop].items():
+            if isinstance(place, FirstPlace):
+                results[value] = self._first_place(own[value], own[place.extreme], results[place.extreme])
+        return tuple(results.values())
+
+    def _first_place(self, place: Value, own_extreme: Value, extreme: Value) -> Value:
+        """The least place among the lanes that have the extreme. If that is a NaN, no lane has moved."""
+        builder = self.builder
+        assert isinstance(place.type, Scalar)
+        is_beaten = builder.or_(builder.lt(own_extreme, extreme), builder.lt(extreme, own_extreme))
+        last = constant(place.type, integer_range(place.type)[-1])
+        return self._over_team(builder.select(is_beaten, last, place), ops.MIN)

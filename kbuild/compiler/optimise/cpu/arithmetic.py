@@ -95,8 +95,7 @@ class Arithmetic:
         elif kind in _BIT_COUNTS:
             call = Call(f"KB_EACH_LANE(kb::{kind.name})", lanes(result), header="common/bits.h")
         elif kind is ops.PHILOX:
-            name = "[](auto... all) { return kb::simd::each_lane(kb::Philox{}, all...); }"
-            call = Call(name, lanes(result), header="common/random.h")
+            call = Call("philox", lanes(result), header="cpu/simd_random.h")
         elif _only_in_library(kind, type):
             name = "fmod" if kind is ops.MOD else kind.name
             call = Call(f"KB_EACH_LANE(__builtin_{name}{'f' * (type is FLOAT)})", lanes(type))

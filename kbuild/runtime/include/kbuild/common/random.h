@@ -36,16 +36,4 @@ KB_INLINE uint word_of(const Draws& draws, uint64 position) {
 
 KB_INLINE uint philox(uint64 key, uint64 position, uint64 draw) { return word_of(draws_for(key, position, draw), position); }
 
-// For lanes that run one after another.
-struct Philox {
-    Draws last{};
-    uint64 last_draw = ~uint64(0);
-
-    KB_INLINE uint operator()(uint64 key, uint64 position, uint64 draw) {
-        last = draw == last_draw ? draws_after(last, key, position, draw) : draws_for(key, position, draw);
-        last_draw = draw;
-        return word_of(last, position);
-    }
-};
-
 }  // namespace kb

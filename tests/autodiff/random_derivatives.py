@@ -153,18 +153,8 @@ class Program:
 
     def statement(self, counters, depth, in_loop):
         pick = self.random
-        kinds = ["assign"] * 4 + [
-            "update",
-            "method",
-            "swizzle",
-            "copy",
-            "squash",
-            "choose",
-            "bend",
-            "lambda",
-            "tile",
-            "defer",
-        ]
+        kinds = ["assign"] * 4 + ["update", "method", "swizzle", "copy", "squash"]
+        kinds += ["choose", "bend", "lambda", "tile", "defer", "peak"]
         kinds += ["output"] * self.has_views + ["use"] * 3 * bool(self.users) + ["jump"] * 2 * in_loop
         kinds += (
             ["if", "if", "for", "for", "while", "do", "long", "stepped", "stepped", "switch", "return"] if depth else []
@@ -173,6 +163,10 @@ class Program:
         if kind == "use":
             call = f"{pick.choice(self.users)}(x, y, t, i, {value}, {pick.choice(counters)})"
             return pick.choice([f"{call};", f"{self.place(counters)} += tanh({call});"])
+        if kind == "peak":
+            term = f"sin(v.y * q + {'x[i, q % 3]' if self.has_views else 'v.z'})"
+            step = pick.choice([f"if ({term} > b) b = {term};", f"b = b < {term} ? b : {term};"])
+            return f"for (int q = {pick.randrange(2)}; q < n; q++) {{ {step} {pick.choice(['', 'a += 0.1 * v.x;'])} }}"
         if kind == "if":
             arms = [self.block(counters, depth - 1, in_loop) for _ in range(pick.randint(1, 2))]
             return f"if ({self.condition(counters)}) {' else '.join(arms)}"

@@ -16,7 +16,7 @@ SHAREABLE = [
     "InterlockedAdd(sums[uint({v}) % 7], {v});",
     "if ({v} % 5 == 0) continue;",
     "y[i, {j}] = {v} + count; count += 3;",
-    "{{ int v = {v} % 50; if (v > best) {{ best = v; place = j; }} }}",
+    "if (table[j] > 99) {{ int v = {v} % 50; if (v > best) {{ best = v; place = j; }} }}",
     "if (n > 30) top = max(top, {v}); else top += {v};",
     "for (int k = 0; k < 3; k++) s += k * {v};",
 ]

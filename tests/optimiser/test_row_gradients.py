@@ -38,9 +38,13 @@ class _Writer:
         return f"for (uint j = {start}; j < {stop}; {step}) {guard}{body}"
 
     def statement(self, name):
-        kind = self.one_of("sum", "sum", "sum", "extreme", "element", "branch", "mode")
+        kind = self.one_of("sum", "sum", "sum", "extreme", "element", "branch", "mode", "choice")
         if kind == "element":
             return f"float {name} = x[{self.row}{self.one_of('label', 'label', '1')}];"
+        if kind == "choice" and not self.is_kernel:
+            term = self.one_of("x[j]", self.term())
+            step = self.one_of(f"if ({term} > {name}) {name} = {term};", f"{name} = x[j] < {name} ? {name} : {term};")
+            return f"float {name} = {self.one_of('-9', 'x[0]', '3 * weight[1]')}; {self.loop(step)}"
         if kind == "extreme":
             loop = self.loop(f"{name} = max({name}, x[{self.row}j]);")
             return f"float {name} = -9; {loop}" + f" {name} = BlockMax({name});" * self.is_kernel
@@ -144,6 +148,13 @@ EXTREMES = """
     for (int j = 0; j < x.size(0); j++) if (mask[j]) sum += exp(x[j] / heat - top);
     for (int j = 0; j < x.size(0); j++) y[j] = mask[j] ? exp(x[j] / heat - top) / sum : 0.0;
 }
+[Differentiable] float first_peak(DiffTensorView x, float floor)
+{
+    float top = floor;
+    for (int j = 1; j < x.size(0); j++)
+        if (x[j] > top) top = x[j];
+    return top * top;
+}
 [Differentiable] float norm(DiffTensorView x, int label, uniform int order)
 {
     if (label < 0) return 0;
@@ -158,7 +169,7 @@ EXTREMES = """
 @pytest.fixture(scope="module")
 def extremes(gpu):
     entry_points = 'spread = { second-derivative = true }\nmasked_softmax = { outputs = { y = "x.shape" } }'
-    return gpu.build(EXTREMES, f"{entry_points}\nnorm = {{}}")
+    return gpu.build(EXTREMES, f"{entry_points}\nnorm = {{}}\nfirst_peak = {{}}")
 
 
 @pytest.mark.parametrize("width", [3, 40, 301])
@@ -200,3 +211,16 @@ def test_a_mode_inside_a_loop_under_a_branch_gets_teams_both_ways(order, extreme
     with gpu.watching(seed=order) as ran:
         compare(lambda x, label: extremes.norm(x, label, order), reference, given, gpu.device)
     assert ran is None or variants(ran) <= {"kept", "streaming"}
+
+
+@pytest.mark.parametrize("width", [40, 301])
+def test_a_maximum_by_a_branch_gives_its_gradient_to_the_first_that_ties(width, extremes, gpu):
+    def reference(x, floor):
+        both = torch.cat([floor[:, None], x[:, 1:]], 1)
+        return both.gather(1, both.argmax(1, keepdim=True))[:, 0] ** 2
+
+    torch.manual_seed(width)
+    given = [torch.randint(1, 5, (20, width)).float(), torch.randint(3, 6, (20,)).float()]
+    with gpu.watching(seed=width) as ran:
+        compare(extremes.first_peak, reference, given, gpu.device)
+    assert ran is None or variants(ran) <= {"kept", "streaming", "kept_ragged", "ragged"}

@@ -6,7 +6,14 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.control import carried, exits_by, handovers, origins_through_branches, steering_operands
+from kbuild.compiler.ir.control import (
+    alternatives,
+    carried,
+    exits_by,
+    handovers,
+    origins_through_branches,
+    steering_operands,
+)
 from kbuild.compiler.ir.nodes import Op, OpKind, Value, zero
 from kbuild.compiler.ir.types import BOOL, INT, INT64, Scalar
 
@@ -86,24 +93,34 @@ class _Flows:
 
     def first_place(self, value: Value) -> FirstPlace | None:
         """If it is `at` in `if (x > top) { top = x; at = j; }`, and the loop does nothing else to either."""
-        if self.loop.kind is not ops.FOR or len(self.users[value]) != 1 or self.users[value][0].kind is not ops.SELECT:
-            return None
-        (choice,) = self.users[value]
-        condition, taken, kept = choice.operands
-        test = condition.op
-        if kept is not value or self.users[choice.result] or not self._rises_with_counter(taken):
-            return None
-        if not test or test.kind not in (ops.LT, ops.GT):
-            return None
-        passed = [dict(zip(carried(self.loop), end.operands, strict=True)) for end in exits_by(self.loop, ops.CONTINUE)]
-        for extreme, term in (test.operands, test.operands[::-1]):
-            steps = [op for op in self.users[condition] if op.operands == (condition, term, extreme)]
-            if extreme in carried(self.loop) and steps:
-                together = (value, extreme), (choice.result, steps[0].result)
-                if all((each[value], each[extreme]) in together for each in passed):
-                    is_unseen = {*self.targets[value], *self.targets[choice.result]} <= {value, *self.loop.results}
-                    return FirstPlace(extreme, choice) if is_unseen else None
+        for choice in self.users[value] if self.loop.kind is ops.FOR else ():
+            test = choice.operands[0].op if choice.kind is ops.SELECT and choice.operands[2] is value else None
+            if test and test.kind in (ops.LT, ops.GT) and self._rises_with_counter(choice.operands[1]):
+                for step in self.users[test.result]:
+                    is_step = step.kind is ops.SELECT and set(step.operands[1:]) == set(test.operands)
+                    if is_step and step.operands[2] in carried(self.loop) and self._move_together(choice, step):
+                        return FirstPlace(step.operands[2], choice)
         return None
+
+    def _move_together(self, choice: Op, step: Op) -> bool:
+        """Whether each iteration applies both `select`s or neither, and nothing else sees the first one's values."""
+        place, extreme = choice.operands[2], step.operands[2]
+        passed = [dict(zip(carried(self.loop), end.operands, strict=True)) for end in exits_by(self.loop, ops.CONTINUE)]
+        pairs = list(dict.fromkeys((each[place], each[extreme]) for each in passed))
+        for one, other in pairs:
+            if (one, other) in ((place, extreme), (choice.result, step.result)):
+                continue
+            makers = [each.op for each in (one, other) if each.op and each.op.kind in (ops.IF, ops.SELECT)]
+            if len(makers) < 2 or makers[0].operands[0] is not makers[1].operands[0] or choice in makers:
+                return False
+            ways = [list(alternatives(each)) for each in (one, other)]
+            if len(ways[0]) != 2 or len(ways[1]) != 2:
+                return False
+            pairs += [pair for pair in zip(*ways, strict=True) if pair not in pairs]
+        chain = {place, choice.result, *(one for one, _ in pairs)}
+        users = [op for each in chain for op in self.users[each]]
+        targets = {target for each in chain for target in self.targets[each]} - {*self.loop.results}
+        return targets <= chain and all(op.kind is ops.SELECT and op.result in chain for op in users)
 
     def _rises_with_counter(self, value: Value) -> bool:
         """A shared loop's counter fits an `int`, but may start below zero."""

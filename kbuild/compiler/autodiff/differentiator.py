@@ -16,6 +16,7 @@ from kbuild.compiler.autodiff.cooperation import Reversible, make_reversible
 from kbuild.compiler.autodiff.extremes import with_stateless_extremes
 from kbuild.compiler.autodiff.forward import Forward
 from kbuild.compiler.autodiff.gradient_effects import GradientEffects, gradient_effects_from
+from kbuild.compiler.autodiff.last_choices import with_stateless_choices
 from kbuild.compiler.autodiff.lost_derivatives import LostDerivatives, Spill
 from kbuild.compiler.autodiff.output_states import OutputStates
 from kbuild.compiler.autodiff.overwrites import ForwardCells, Overwrites
@@ -231,8 +232,10 @@ class Differentiator:
         return activity if prepared is activity.prepared else self._activity_as(activity.primal, prepared)
 
     def _with_stateless_extremes(self, activity: Activity) -> Activity:
-        prepared = None if self._rereads(activity.prepared) else with_stateless_extremes(activity)
-        return self._activity_as(activity.primal, self.preparer.tidy(prepared)) if prepared else activity
+        for rewrite in () if self._rereads(activity.prepared) else (with_stateless_extremes, with_stateless_choices):
+            if prepared := rewrite(activity):
+                activity = self._activity_as(activity.primal, self.preparer.tidy(prepared))
+        return activity
 
     def _rereads(self, function: Function) -> bool:
         return any(each.usage.loaded and each.usage.stored for each in self.access(function).tensors)

@@ -35,16 +35,22 @@ def with_stateless_extremes(activity: Activity) -> Function | None:
 
 
 def _extremes(loop: Op, activity: Activity) -> Iterator[tuple[Value, dict[Op, Value]]]:
-    if loop.kind is not ops.FOR or control.max_trip_count(loop) <= _SHORT_LOOP:
+    if not is_worth_running_again(loop):
         return
     body = list(loop.regions[0].walk())
-    if not any(op.kind in (ops.MIN, ops.MAX) for op in body) or not all(map(_can_run_again, body)):
+    if not any(op.kind in (ops.MIN, ops.MAX) for op in body):
         return
     for value, steps in extremes_of(loop).items():
         first = control.initial(loop)[control.carried(loop).index(value)]
         is_outermost = first.op is not None or first not in activity.varied  # or an outer loop keeps a state anyway
         if value in activity.varied and value.type in (FLOAT, DOUBLE) and is_outermost and _is_exact(loop, body, value):
             yield value, steps
+
+
+def is_worth_running_again(loop: Op) -> bool:
+    """Whether it is a long counted loop that only reads tensors and computes."""
+    is_long = loop.kind is ops.FOR and control.max_trip_count(loop) > _SHORT_LOOP
+    return is_long and all(map(_can_run_again, loop.regions[0].walk()))
 
 
 def _can_run_again(op: Op) -> bool:

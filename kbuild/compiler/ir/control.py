@@ -66,6 +66,14 @@ def handovers(op: Op) -> Iterator[tuple[Value, Value]]:
             yield from zip(sender.operands[len(sender.operands) - len(targets) :], targets, strict=True)
 
 
+def alternatives(value: Value) -> Iterator[Value]:
+    """What a `select`, or each arm of a branch that does not leave, gives as this result. The true one comes first."""
+    assert value.op
+    if value.op.kind is ops.SELECT:
+        yield from value.op.operands[1:]
+    yield from (source for source, target in handovers(value.op) if target is value)
+
+
 def max_trip_count(loop: Op) -> float:
     """The most iterations that a loop can have: infinite unless its bounds are constants."""
     bounds = [int(bound.number) for bound in loop.operands[:3] if isinstance(bound, Constant)]

@@ -16,6 +16,7 @@ from kbuild.compiler.analysis.reductions import extremes_of
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.needed_values import dependencies_in, sources_of
 from kbuild.compiler.ir import control, ops
+from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, Op, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import DOUBLE, FLOAT, UINT, has_floats
@@ -53,6 +54,10 @@ def is_worth_running_again(loop: Op) -> bool:
     return is_long and all(map(_can_run_again, loop.regions[0].walk()))
 
 
+def detached_for_now(builder: Builder, value: Value) -> Value:
+    return builder.value(ops.DETACH, value, attribute=ops.RECOMPUTED_LATER)
+
+
 def _can_run_again(op: Op) -> bool:
     if op.kind is ops.DIFF_LOAD or op.kind is ops.LOAD:
         return not op.attribute and (op.kind is ops.DIFF_LOAD or bool(tensor_of(op.operands[0])))
@@ -82,13 +87,13 @@ class _FromTies(Rewriter):
             return super().rewrite(op)
         if op in self.tallies:
             self._tally(self.get(self.terms[op]), *self.tallies[op])
-        return self.builder.op(op.kind, *(self.builder.value(ops.DETACH, each) for each in self.operands(op)))
+        return self.builder.op(op.kind, *(detached_for_now(self.builder, each) for each in self.operands(op)))
 
     def _twice(self, loop: Op) -> tuple[Value, ...]:
         builder, carried, operands = self.builder, control.carried(loop), self.operands(loop)
         places = {carried.index(value): steps for value, steps in self.loops[loop].items()}
         bounds, firsts = operands[:3], operands[3:]
-        initial = [builder.value(ops.DETACH, each) if at in places else each for at, each in enumerate(firsts)]
+        initial = [detached_for_now(builder, each) if at in places else each for at, each in enumerate(firsts)]
 
         def copy() -> tuple[Value, ...]:
             return builder.for_(self.rewrite_region(loop.regions[0]), *bounds, *initial, hints=loop.attribute)

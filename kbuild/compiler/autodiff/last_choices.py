@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kbuild.compiler.autodiff.activity import Activity
-from kbuild.compiler.autodiff.extremes import is_worth_running_again
+from kbuild.compiler.autodiff.extremes import detached_for_now, is_worth_running_again
 from kbuild.compiler.ir import control, ops
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value, constant
 from kbuild.compiler.ir.rewriter import Rewriter
@@ -91,7 +91,7 @@ class _FromPlaces(Rewriter):
         chosen = {choice.position for choice in choices}
 
         def detached(values: list[Value]) -> list[Value]:
-            return [builder.value(ops.DETACH, each) if at in chosen else each for at, each in enumerate(values)]
+            return [detached_for_now(builder, each) if at in chosen else each for at, each in enumerate(values)]
 
         with builder.inside(self.region_like(old)) as body:
             self.rewrite_all(old.ops[:-1])

@@ -35,6 +35,8 @@ def replay(
         return ()
     if kind is ops.RECOMPUTED:
         return (operands[1],)
+    if kind is ops.DETACH and op.attribute == ops.RECOMPUTED_LATER:
+        return (operands[0],)
     if kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.DIFF_ADD):
         if origin_of(operands[0]) is ops.SHARED:
             builder.op(kind, *operands, attribute=op.attribute)

@@ -156,6 +156,8 @@ TENSOR_RANK = OpKind("tensor_rank", rules.tensor_query(0, UINT))
 
 # These mean something only to differentiation, and are gone before code is emitted.
 DETACH = OpKind("detach", rules.identity)  # the same value, with no derivative
+# Its attribute where a `recomputed` supplies the derivative instead. A replay drops both, so that it has one in turn.
+RECOMPUTED_LATER = "recomputed later"
 UNTRACKED = OpKind(
     "untracked", rules.identity
 )  # the same, but losing a derivative is an error; the attribute says where

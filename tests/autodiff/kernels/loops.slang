@@ -376,3 +376,20 @@ CASE(threads_with_a_written_backward)
     uint t = cudaThreadIdx().x;
     y[t] = sin(blend(x, blend(x, 0.3 * t * x[0])));
 }
+
+[Differentiable] double peaks(double a, double b, int n)
+{
+    double top = 0, chosen = 0;
+    for (int i = 0; i < n; i++) top = max(top, a * i);
+    for (int i = 0; i < n; i++) if (sin(b * i) > chosen) chosen = sin(b * i);
+    return top * top * chosen * chosen;
+}
+
+CASE(the_derivative_of_a_gradient_through_running_extremes)
+{
+    var a = diffPair(x[0]);
+    var b = diffPair(x[1]);
+    bwd_diff(peaks)(a, b, N, 0.1);
+    y[0] = a.d;
+    y[1] = b.d;
+}

@@ -72,9 +72,9 @@ class Project(NamedTuple):
     def selected(self, choices: Choices) -> Project:
         """The project without the modules and the groups whose conditions do not hold."""
         modules = [module.selected(choices) for module in self.modules if holds(module.when, choices)]
-        return self._replace(
-            modules=tuple(each for each in modules if "cuda" in choices.backends or not each.needs_cuda)
-        )
+        if "cuda" not in choices.backends:
+            modules = [module for module in modules if not module.needs_cuda]
+        return self._replace(modules=tuple(modules))
 
 
 def find_root(start: Path) -> Path | None:

@@ -58,6 +58,12 @@ def extremes_of(loop: Op) -> dict[Value, dict[Op, Value]]:
     return found
 
 
+def unobserved_values(loop: Op) -> list[Value]:
+    """The carried values that nothing but pure ops see until the loop ends."""
+    flows = _Flows(loop)
+    return [each for each in carried(loop) if flows.reach(each, set())]
+
+
 class _Flows:
     def __init__(self, loop: Op) -> None:
         self.loop = loop

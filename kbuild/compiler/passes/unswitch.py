@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 
 from kbuild.compiler.analysis.effects import may_run_early
 from kbuild.compiler.analysis.op_search import OpSearch
-from kbuild.compiler.analysis.reductions import reductions_of
+from kbuild.compiler.analysis.reductions import reductions_of, unobserved_values
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.control import exits_by, is_loop
+from kbuild.compiler.ir.control import alternatives, carried, exits_by, is_loop
 from kbuild.compiler.ir.nodes import FALSE, TRUE, Function, Op, Region, Value, is_constant
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, Role, has_role
@@ -39,23 +39,17 @@ def unswitch_reductions(function: Function) -> Function:
         if loop.kind is not ops.FOR or OpSearch(lambda op: op.kind.cooperates)(loop) or reductions_of(loop) is not None:
             return
         inside = set(loop.regions[0].walk())
-        pending = [each for end in exits_by(loop, ops.CONTINUE) for each in end.operands]
+        running = [carried(loop).index(each) for each in unobserved_values(loop)]  # a scan gains nothing
+        pending = [end.operands[at] for end in exits_by(loop, ops.CONTINUE) for at in running]
         for value in pending:
             if (op := value.op) and op in inside and op.kind in (ops.IF, ops.SELECT):
                 yield op.operands[0]
-                way = decided.get(op.operands[0])
-                pending += [each for truth, each in _choices(op, value) if way in (None, truth) and each not in pending]
+                ways = list(alternatives(value))
+                if op.operands[0] in decided and len(ways) == 2:
+                    ways = ways[:1] if decided[op.operands[0]] is TRUE else ways[1:]
+                pending += [each for each in ways if each not in pending]
 
     return _Unswitcher(function, modes, most_flags=3).run_if_needed()
-
-
-def _choices(op: Op, result: Value) -> Iterator[tuple[Value, Value]]:
-    """What a branch or a `select` gives for each value of its condition."""
-    if op.kind is ops.SELECT:
-        yield from zip((TRUE, FALSE), op.operands[1:], strict=True)
-    for truth, arm in zip((TRUE, FALSE), op.regions, strict=False):
-        if arm.ops[-1].kind is ops.YIELD:
-            yield truth, arm.ops[-1].operands[op.results.index(result)]
 
 
 def _is_presence(value: Value) -> bool:

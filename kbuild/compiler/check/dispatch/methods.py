@@ -22,14 +22,7 @@ from kbuild.compiler.check.entities import (
     Place,
     Unsized,
 )
-from kbuild.compiler.check.expressions import (
-    assignments,
-    calls,
-    conversions,
-    expressions,
-    members,
-    overloads,
-)
+from kbuild.compiler.check.expressions import assignments, calls, conversions, expressions, members, overloads
 from kbuild.compiler.ir.nodes import Value, zero
 from kbuild.compiler.ir.types import UINT, VOID, Type
 from kbuild.compiler.syntax import tree

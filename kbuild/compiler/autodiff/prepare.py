@@ -149,7 +149,18 @@ class Preparer:
         return wrapper
 
 
-class _ByValue(Rewriter):
+class _WithoutWaveProducts(Rewriter):
+    """Spells a wave's product out, since the op table has no partial for it."""
+
+    def rewrite(self, op: Op) -> tuple[Value, ...]:
+        if op.kind in (ops.WAVE_REDUCE, ops.WAVE_PREFIX) and op.attribute is ops.MUL and has_floats(op.result.type):
+            mask, factor = self.operands(op)
+            products = scan_lanes(self.builder, mask, factor, ops.MUL)
+            return (products.total if op.kind is ops.WAVE_REDUCE else products.below,)
+        return super().rewrite(op)
+
+
+class _ByValue(_WithoutWaveProducts):
     """Turns the `copied` pointer parameters into values in and out; with a `preparer`, those of its calls too."""
 
     def __init__(self, function: Function, copied: Sequence[bool], preparer: Preparer | None) -> None:
@@ -188,10 +199,6 @@ class _ByValue(Rewriter):
             ]
             values = [self._detached(value, port.derivative) for value, port in zip(values, self.outputs, strict=True)]
             return self.builder.op(ops.RETURN, *calculus.pack(self.builder, values))
-        if op.kind in (ops.WAVE_REDUCE, ops.WAVE_PREFIX) and op.attribute is ops.MUL and has_floats(op.result.type):
-            mask, factor = self.operands(op)
-            products = scan_lanes(self.builder, mask, factor, ops.MUL)
-            return (products.total if op.kind is ops.WAVE_REDUCE else products.below,)
         return self._call(op, self.preparer) if op.kind is ops.CALL and self.preparer else super().rewrite(op)
 
     def _is_copied(self, callee: Function, pointer: Value) -> bool:
@@ -220,7 +227,7 @@ class _ByValue(Rewriter):
         return tuple(results[: len(op.results)])
 
 
-class _Opaque(Rewriter):
+class _Opaque(_WithoutWaveProducts):
     def __init__(self, function: Function, keeps_stores: bool, preparer: Preparer) -> None:
         super().__init__(replace(function, calculus=None, derived_from=None), {})
         self.keeps_stores = keeps_stores and not calculus.calculus_of(function).constant

@@ -76,8 +76,8 @@ def alternatives(value: Value) -> Iterator[Value]:
 
 def max_trip_count(loop: Op) -> float:
     """The most iterations that a loop can have: infinite unless its bounds are constants."""
-    bounds = [int(bound.number) for bound in loop.operands[:3] if isinstance(bound, Constant)]
-    return len(range(*bounds)) if loop.kind is ops.FOR and len(bounds) == 3 and bounds[2] else inf
+    bounds = [int(bound.number) for bound in steering_operands(loop) if isinstance(bound, Constant)]
+    return len(range(*bounds)) if len(bounds) == 3 and bounds[2] else inf
 
 
 def origins_through_branches(values: Iterable[Value]) -> set[Value]:

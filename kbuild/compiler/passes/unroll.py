@@ -39,10 +39,9 @@ class Unroll(Rewriter):
         self.budget = _MAX_OPS_PER_FUNCTION
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        if op.kind is ops.LOOP and (
-            isinstance(op.attribute, _SingleIteration) or op.regions[0].ops[-1].kind is ops.BREAK
-        ):
-            return self._single_iteration(op)
+        if op.kind is ops.LOOP and exits_by(op, ops.BREAK):  # it has none if it ends in a loop that never does
+            if isinstance(op.attribute, _SingleIteration) or op.regions[0].ops[-1].kind is ops.BREAK:
+                return self._single_iteration(op)
         counters = self._counters(op) if op.kind is ops.FOR else None
         if counters is None:
             return super().rewrite(op)

@@ -40,7 +40,7 @@ def unchangeable(cx: Context, entity: Value | Place, span: Span, opening: str = 
     name = _FIRST_NAME.match(span.text)
     scope = next((each for each in cx.scope.chain() if name and name[0] in each.names), None)
     if name and scope and isinstance(entity, Value):
-        entry = scope.names[name[0]][0]
+        entry = next(iter(scope.names[name[0]]), None)
         declared = entry.declaration if isinstance(entry, Symbol) else scope.constants.get(name[0])
         if isinstance(declared, tree.Variable) and "const" in declared.prefix.modifiers:
             keyword, help = (

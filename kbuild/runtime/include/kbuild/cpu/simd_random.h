@@ -22,7 +22,9 @@ KB_INLINE uint32s high_halves(uint32s x, uint factor) {
     return uint32s(even >> 32 | (odd & ~uint64(0xffffffffu)));
 }
 
-KB_INLINE uint32s philox(uint64s key, uint64s position, uint64s draw) {
+template <class Words>
+KB_INLINE uint32s philox(Words given_key, Words given_position, Words draw) {
+    uint64s key = convert<uint64>(given_key), position = convert<uint64>(given_position);
     uint32s x = convert<uint>(draw), y{}, z = convert<uint>(position >> 2), w = convert<uint>(position >> 34);
     uint32s low = convert<uint>(key), high = convert<uint>(key >> 32), word = convert<uint>(position);
     KB_UNROLL

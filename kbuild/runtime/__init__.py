@@ -21,7 +21,7 @@ SOURCE_FLAGS = ("-O1", "-fopenmp", "-fno-strict-aliasing", "-fno-plt")
 
 def sources(abi: str) -> list[Path]:
     """The runtime's C++ files, slowest first. They depend on no module."""
-    names = ("torch", "common") if abi == "torch" else ("common", "stable")
+    names = ("torch", "common", "launch") if abi == "torch" else ("common", "launch", "stable")
     return [_HERE / "src" / f"{name}.cpp" for name in names]
 
 

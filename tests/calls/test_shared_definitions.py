@@ -27,6 +27,7 @@ from kbuild.toolchain.cxx import python_headers
 
 PRELUDE = """
 #include "common.cpp"
+#include "launch.cpp"
 #include <stddef.h>
 using namespace kb;
 using namespace kb::host;

@@ -114,7 +114,7 @@ def cold_builds(folder: Path, runs: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["compile", "loops", "builds"])
-    parser.add_argument("--counts", type=int, nargs="+", default=[50, 100, 200, 400])
+    parser.add_argument("--counts", type=int, nargs="+", default=[50, 100, 200, 300])
     parser.add_argument("--arch", default="9.0")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--peer", metavar="FILE", help="only time slangtorch's build of this file")

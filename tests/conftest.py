@@ -10,15 +10,21 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import torch
 
+from kbuild.toolchain.processors import own_instruction_sets
+
 pytest.register_assert_rewrite("project.scratch")
 
 from emulator.targets import Emulator, Hardware  # noqa: E402  (it imports project.scratch)
 
 HERE = Path(__file__).parent
 
+# A second set of vectors would only take time to compile. NEON is for the wheels that are built for Arm.
+os.environ.setdefault("KBUILD_CPU_VECTORS", " ".join([*own_instruction_sets(), "neon"]))
+
 # These tests are about what kbuild generates, and not about what the C++ compiler makes of it. The rest use the real
 # flags, as do all of them on a machine that has a GPU or sets CXX.
 UNOPTIMISED = ("autodiff/", "block/", "calls/", "crossings/", "language/", "operators/", "plain/", "tiles/")
+UNOPTIMISED += ("optimiser/test_cuda_", "optimiser/test_row_gradients.py")
 OPTIMISED_EVEN_SO = ("autodiff/test_workloads.py", "language/test_library.py")
 MAY_CHOOSE_CXX = "CXX" not in os.environ and not torch.cuda.is_available()
 

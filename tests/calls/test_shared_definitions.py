@@ -26,8 +26,8 @@ from kbuild.runtime.glue import autograd, bridge, driver, errors, faults, probes
 from kbuild.toolchain.cxx import python_headers
 
 PRELUDE = """
-#include "common.cpp"
 #include "launch.cpp"
+#include "common.cpp"
 #include <stddef.h>
 using namespace kb;
 using namespace kb::host;

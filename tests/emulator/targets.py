@@ -13,7 +13,7 @@ import pytest
 import torch
 from backends.harness import run_tool
 from emulator.nvcc import KERNEL
-from project.scratch import OWN_VECTORS, Scratch
+from project.scratch import Scratch
 
 from kbuild.runtime import INCLUDE_DIR
 
@@ -66,7 +66,7 @@ class Hardware:
 
     def _build(self, project, name, architecture):
         if self.device == "cpu":
-            project.build("--backend", "cpu", **OWN_VECTORS)
+            project.build("--backend", "cpu")
         else:
             project.build("--backend", "cuda", "--arch", "{}.{}".format(*torch.cuda.get_device_capability()))
         return project.import_wheel(name)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from project.scratch import CHECKOUT, OWN_VECTORS, Scratch
+from project.scratch import CHECKOUT, Scratch
 
 from kbuild.engine.atomic_files import write_if_changed
 
@@ -23,7 +23,6 @@ def site(tmp_path_factory):
     on_gpu = torch.cuda.is_available()
     project.build(
         *(["--arch", "{}.{}".format(*torch.cuda.get_device_capability())] if on_gpu else ["--backend", "cpu"]),
-        **OWN_VECTORS,
     )
     folder = tmp_path_factory.mktemp("site")
     with zipfile.ZipFile(project.wheel) as wheel:

@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from project.scratch import OWN_VECTORS, Scratch
+from project.scratch import Scratch
 
 HEAD = """
 uint3 id() { return cudaBlockIdx() * cudaBlockDim() + cudaThreadIdx(); }
@@ -80,7 +80,7 @@ def cases(tmp_path_factory):
         keys["outputs"] = f"{{ y = {keys['outputs']} }}"
         manifest += f"[modules.ops.entry-points.case_{index}]\n" + "".join(f"{k} = {v}\n" for k, v in keys.items())
     project = Scratch(tmp_path_factory.mktemp("filling") / "project")
-    project.write({"kbuild.toml": manifest, "cases.slang": source}).build("--backend", "cpu", **OWN_VECTORS)
+    project.write({"kbuild.toml": manifest, "cases.slang": source}).build("--backend", "cpu")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch._C._dynamo.guards, "_empty_strided_cpu", dirty_with_gaps)
         return project.import_wheel("filled")

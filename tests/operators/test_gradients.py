@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from operators.test_filling import dirty_with_gaps
-from project.scratch import OWN_VECTORS, Scratch
+from project.scratch import Scratch
 from torch.testing import assert_close
 
 KERNEL = """
@@ -107,7 +107,7 @@ def project(tmp_path_factory):
     project = Scratch(tmp_path_factory.mktemp("gradients") / "project")
     on_gpu = torch.cuda.is_available()
     targets = ["--arch", "{}.{}".format(*torch.cuda.get_device_capability())] if on_gpu else ["--backend", "cpu"]
-    project.write({"kbuild.toml": manifest, "cases.slang": source}).build(*targets, **OWN_VECTORS)
+    project.write({"kbuild.toml": manifest, "cases.slang": source}).build(*targets)
     return project
 
 

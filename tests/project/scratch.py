@@ -14,15 +14,10 @@ from pathlib import Path
 
 import torch
 
-from kbuild.toolchain.processors import own_instruction_sets
-
 CHECKOUT = Path(__file__).resolve().parents[2]
 KBUILD = [sys.executable, "-m", "kbuild"]
 TOOLCHAIN_VARIABLES = ("TORCH_CUDA_ARCH_LIST", "KBUILD_CUDA_VERSION", "MAX_JOBS", "FORCE_COLOR", "MAKEFLAGS")
 TWINE_VARIABLES = [name for name in os.environ if name.startswith("TWINE_")]
-
-# For a large project, since vector code that this machine cannot run would only take time to compile.
-OWN_VECTORS = {"KBUILD_CPU_VECTORS": " ".join(own_instruction_sets())}
 
 PACKAGE = '[package]\nname = "my-kernels"\nversion = "1.0"\n'
 CPU_ONLY = PACKAGE + '[build]\nbackends = ["cpu"]\n'

@@ -177,7 +177,8 @@ def test_a_checked_wheel_raises_and_is_marked(project):
 def test_the_sample_passes_its_tests(tmp_path):
     ignored = shutil.ignore_patterns(".kbuild", "dist", "pictures")
     shutil.copytree(CHECKOUT / "sample_project", tmp_path / "sample_project", ignore=ignored)
-    assert " passed" in Scratch(tmp_path / "sample_project").run("test", "--arch", ARCH).stdout
+    project = Scratch(tmp_path / "sample_project")
+    assert " passed" in project.run("test", "--arch", ARCH, KBUILD_CPU_VECTORS=None).stdout  # with every set of vectors
 
 
 def test_kbuilds_own_wheel_holds_its_templates_and_runtime(tmp_path):

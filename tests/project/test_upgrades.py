@@ -55,7 +55,7 @@ def both_wheels(tmp_path_factory):
     old, new = copy_of("slang", folder / "old"), Scratch(folder / "new")
     new.run("init", ".", "--name", "current")
     options = ["--arch", ARCH] if torch.cuda.is_available() else ["--backend", "cpu"]
-    old.build(*options, PYTHONPATH=folder / "first")
+    old.build(*options, PYTHONPATH=folder / "first", KBUILD_CPU_VECTORS=None)  # it does not know NEON
     new.build(*options)
     for project in (old, new):
         with zipfile.ZipFile(project.wheel) as wheel:

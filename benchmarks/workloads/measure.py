@@ -6,6 +6,7 @@
 
 Both compilers get fast math unless told otherwise, which is slangtorch's default. `time` prints
 medians in microseconds, then for each later column the geometric mean of its time over the first's.
+The tool `floor` is a copy that moves as many bytes as a row's inputs and outputs hold.
 
 With --operator, outputs are allocated and `.bwd` rows go through autograd: kbuild's kernels become
 entry points, and slangtorch's get a hand-written autograd.Function. A case that has an entry
@@ -158,6 +159,25 @@ def torch_steps(function, case) -> dict[str, Step]:
     return steps
 
 
+def floor_steps(case) -> dict[str, Step]:
+    """A backward pass reads the inputs and the result's gradient, and writes the inputs' gradients."""
+
+    def size(tensors) -> int:
+        return sum(each.nbytes for each in tensors if torch.is_tensor(each))
+
+    def copy(moved: int) -> Step:
+        source, target = torch.zeros(2, moved // 32 * 16, dtype=torch.uint8, device=device)
+        return lambda: None, lambda: target.copy_(source)
+
+    outputs = case.reference(**case.args)
+    device = next(iter(outputs.values())).device
+    inputs = size(value for name, value in case.args.items() if name != "result")
+    steps = {"": copy(inputs + size(outputs.values()))}
+    if case.gradients:
+        steps[".bwd"] = copy(inputs + size([outputs["result"], *map(case.args.get, case.gradients)]))
+    return steps
+
+
 def median_us(step: Step, device: str, repeats: int = 9) -> float:
     prepare, work = step
     times = []
@@ -188,7 +208,7 @@ def keep_freed_memory() -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=["check", "time"])
-    parser.add_argument("tools", nargs="+", choices=["kbuild", "slangtorch", "torch", "torch.compile"])
+    parser.add_argument("tools", nargs="+", choices=["kbuild", "slangtorch", "torch", "torch.compile", "floor"])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--folder", type=Path, default=Path(__file__).parent, help="holds cases.py and the kernels")
     parser.add_argument("--only", help="comma-separated workload names")
@@ -243,7 +263,9 @@ def main() -> int:
     for name in names:
         case, found = case_of(name, size), {}
         for tool in options.tools:
-            if tool.startswith("torch"):
+            if tool == "floor":
+                steps = floor_steps(case)
+            elif tool.startswith("torch"):
                 torch.compiler.reset()  # or a second size of one reference would be compiled for dynamic shapes
                 steps = torch_steps(torch.compile(case.reference) if "." in tool else case.reference, case)
             elif options.operator:

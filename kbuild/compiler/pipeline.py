@@ -61,6 +61,7 @@ _FOR_ANY_DEVICE = (
     device.watch_races,
     bounds.check_subscripts,
     device.batch_positions,
+    device.spread_parallel_loops,
 )
 DEVICE_PASSES = {
     "cuda": (

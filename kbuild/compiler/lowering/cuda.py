@@ -103,11 +103,10 @@ def unswitch_optionals(program: DeviceProgram) -> None:
 
 def multiply_to_divide(program: DeviceProgram) -> None:
     for kernel in program.kernels.values():
-        if positions_of(kernel.function):
+        if positions := positions_of(kernel.function):
             kernel.function = with_multipliers(kernel.function)
             kernel.variants = [each._replace(kernel=with_multipliers(each.kernel)) for each in kernel.variants]
-            continue
-        for at, variant in enumerate(kernel.variants):
+        for at, variant in enumerate(kernel.variants if not positions or positions.has_views else ()):
             function, divisors = with_host_divisors(variant.kernel, kernel.parameter_count)
             kernel.variants[at] = variant._replace(kernel=function, divisors=divisors)
 

@@ -19,6 +19,7 @@ from kbuild.compiler.optimise import budget
 from kbuild.compiler.optimise.canonical import MAX_OPS, canonical
 from kbuild.compiler.optimise.form import Form, form_of
 from kbuild.compiler.optimise.narrowing import ShortenSubscripts, has_long_subscript
+from kbuild.compiler.optimise.parallel_loops import with_loops_as_threads
 from kbuild.compiler.optimise.strided_loops import spread_loops
 from kbuild.compiler.options import Backend, is_forward_mode
 from kbuild.compiler.passes import collectives, targets, tile_loops
@@ -171,3 +172,11 @@ def batch_positions(program: DeviceProgram) -> None:
             flat = canonical(batched(one.kernel), keep_returns=program.target == "cpu")
             form = form_of(flat) if flat else None
             kernel.form = form and form.assuming(batched_term(one.condition, positions))
+
+
+def spread_parallel_loops(program: DeviceProgram) -> None:
+    for kernel in program.kernels.values():
+        if kernel.form and positions_of(kernel.function):
+            kernel.form = with_loops_as_threads(kernel.form, may_reorder=program.target == "cuda")
+        if any(form and form.facts.threads for form in (kernel.form, kernel.spread)):
+            kernel.notes.append(Note("each iteration of its outer loops runs as a thread", kernel.function.span))

@@ -20,6 +20,7 @@ class Form(NamedTuple):
     # Tensors whose atomics can be plain, since no two threads reach one element in a launch along its own axes.
     private: frozenset[TensorPath]
     condition: Term  # which the host must test
+    reorders: bool = False  # its threads make adds to one element that the kernel as written makes in a fixed order
 
     @property
     def kernel(self) -> Function:

@@ -30,6 +30,8 @@ from kbuild.compiler.ir.types import INT, UINT, Scalar
 from kbuild.compiler.optimise.form import Form
 from kbuild.compiler.passes.exits import Exits
 
+SHORTEST_ROW = 8  # that is worth a team on CUDA
+
 # The same in every lane: the lanes' values, combined by the attribute.
 OVER_TEAM = OpKind("over_team", rules.Uniform(rules.NUMBERS, 1), Effect.READS)
 
@@ -45,14 +47,14 @@ def find_row_loops(form: Form, shortest: int) -> RowLoops | None:
     if any(use.escapes for use in form.uses.values()):
         return None
     finder = _Finder(form, shortest)
-    if not all(map(finder.is_served, _outermost_loops(form.kernel.body))) or not finder.reductions:
+    if not all(map(finder.is_served, outermost_loops(form.kernel.body))) or not finder.reductions:
         return None
     return RowLoops(finder.reductions, finder.descending, all_of(finder.conditions))
 
 
-def _outermost_loops(region: Region) -> Iterator[Op]:
+def outermost_loops(region: Region) -> Iterator[Op]:
     for op in region.ops:
-        yield from [op] if is_loop(op) else (loop for inner in op.regions for loop in _outermost_loops(inner))
+        yield from [op] if is_loop(op) else (loop for inner in op.regions for loop in outermost_loops(inner))
 
 
 class _Finder:
@@ -75,7 +77,7 @@ class _Finder:
                 if sum(each.subscripts[-1].coefficient(counter) for each in accesses) < 0 and not needs_order:
                     self.descending.add(loop)
                 return True
-        inner = list(_outermost_loops(loop.regions[0]))
+        inner = list(outermost_loops(loop.regions[0]))
         return all(map(self.is_served, inner)) if inner else max_trip_count(loop) < self.shortest
 
     def _walks_a_row(self, loop: Op, accesses: list[Access]) -> bool:

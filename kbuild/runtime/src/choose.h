@@ -1,6 +1,8 @@
 // Which variant of a CUDA kernel a launch may use.
 #pragma once
 
+#include "runtime.h"
+
 #include <kbuild/common/variants.h>
 
 #include <alloca.h>
@@ -83,6 +85,7 @@ inline bool is_within_limits(Dim3 grid) { return grid.y <= max_grid.y && grid.z 
 struct Choice {
     const Variant* variant;  // null for the kernel as it was written
     Dim3 grid, block, extent;
+    Dim3 threads;  // of the kernel, along each axis: the user's, or one for each iteration of its loops
     int64 shares = 0;  // of a row, where the variant has teams: one for each thread that could be busy
 };
 
@@ -93,7 +96,7 @@ inline Choice with_teams(const Variant& variant, int64 width, Dim3 extent) {
     uint size = uint(min<int64>((shares + 31) / 32 * 32, variant.teams.most));
     while (size > fewest && size <= 32 && size / 2 >= shares) size /= 2;
     uint teams = size > 32 ? 1 : team_block_threads / size;
-    return {&variant, {uint((rows - 1) / teams + 1), 1, 1}, {size, teams, 1}, extent, shares};
+    return {&variant, {uint((rows - 1) / teams + 1), 1, 1}, {size, teams, 1}, extent, extent, shares};
 }
 
 // Where there are too few rows to fill the GPU, gives each several blocks. They must all run at once.
@@ -119,6 +122,7 @@ inline Choice choose(const Variant* variant, Dim3 grid, Dim3 block, const void* 
     const Extent user_grid{grid.x, grid.y, grid.z}, user_block{block.x, block.y, block.z};
     for (; variant && variant->symbol; variant++) {
         if (variant->suits && !variant->suits(user_grid, user_block, arguments)) continue;
+        if (variant->reorders && must_be_deterministic()) continue;
         int64 threads[3] = {int64(grid.x) * block.x, int64(grid.y) * block.y, int64(grid.z) * block.z};
         bool tiled = variant->tile[0], fits = tiled || variant->teams.width || variant->persistent || is_within_limits(grid);
         bool is_bundled = may_be_bundled && variant->bundled;
@@ -134,9 +138,9 @@ inline Choice choose(const Variant* variant, Dim3 grid, Dim3 block, const void* 
         if (!fits || (total < variant->fewest_threads && !is_bundled) || !tensors_fit(*variant, arguments)) continue;
         if (!find_reciprocals(*variant, arguments, reciprocals)) continue;
         Dim3 flat{uint(blocks), 1, 1}, extent{uint(threads[0]), uint(threads[1]), uint(threads[2])};
-        if (tiled) return {variant, flat, tiled_block, extent};
+        if (tiled) return {variant, flat, tiled_block, extent, extent};
         Dim3 narrower{block.x / variant->slots, block.y, block.z};
-        if (!variant->teams.width) return {variant, variant->persistent ? flat : grid, narrower, grid};
+        if (!variant->teams.width) return {variant, variant->persistent ? flat : grid, narrower, grid, extent};
         if (total <= most_tensor_bytes) return with_teams(*variant, variant->teams.width(user_grid, user_block, arguments), extent);
     }
     return {nullptr, grid, block, {}};

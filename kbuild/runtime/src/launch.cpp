@@ -276,7 +276,7 @@ bool enqueue(Call& call, const Kernel& kernel, Dim3 grid, Dim3 block, const void
     for (int index = 0; index < planned; index++) {
         const TensorLayout& layout = variant->tensors[index];
         View& view = const_cast<View&>(argument<View>(arguments, layout.offset));
-        replicas[index] = plan_replicas(layout, view, grid, block, choice);
+        replicas[index] = plan_replicas(layout, view, block, choice);
         if (replicas[index].count > 1 && !use_replicas(call, replicas[index], view)) return false;
     }
     auto parameters = static_cast<void**>(alloca((record.count + 5) * sizeof(void*)));

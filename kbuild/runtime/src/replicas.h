@@ -13,13 +13,13 @@ constexpr double unbiased_gain = 16;  // a table's sums are added without drift,
 constexpr int64 most_replicas = 8192, most_replica_bytes = 32 << 20, replica_alignment = 256;
 
 // An estimate of how many adds go to one element, if they are spread evenly.
-inline double run_of_adds(const Sharing& sharing, const View& view, int64 span, Dim3 grid, Dim3 block, double blocks,
+inline double run_of_adds(const Sharing& sharing, const View& view, int64 span, Dim3 extent, Dim3 block, double blocks,
                           double team_warps) {
-    const uint grid_sizes[] = {grid.x, grid.y, grid.z}, block_sizes[] = {block.x, block.y, block.z};
+    const uint extents[] = {extent.x, extent.y, extent.z}, block_sizes[] = {block.x, block.y, block.z};
     double threads = 1, positions = 1, elements = 1;
     for (int axis = 0; axis < 3; axis++) {
-        threads *= double(grid_sizes[axis]) * block_sizes[axis];
-        if (sharing.axes >> axis & 1) positions *= double(sharing.between_blocks ? grid_sizes[axis] : 1) * block_sizes[axis];
+        threads *= extents[axis];
+        if (sharing.axes >> axis & 1) positions *= sharing.between_blocks ? extents[axis] : block_sizes[axis];
     }
     for (int dimension = 0; dimension < view.rank; dimension++)
         if (sharing.dimensions >> dimension & 1 && view.stride[dimension]) elements *= view.size[dimension];
@@ -28,12 +28,12 @@ inline double run_of_adds(const Sharing& sharing, const View& view, int64 span, 
     return span <= sharing.table_bytes ? min(run, blocks) / unbiased_gain : run;
 }
 
-// The replicas for one tensor; a count below 2 means none. `grid` and `block` are the user's.
-inline Replicas plan_replicas(const TensorLayout& layout, const View& view, Dim3 grid, Dim3 block, const Choice& choice) {
+// The replicas for one tensor; a count below 2 means none. `block` is the user's.
+inline Replicas plan_replicas(const TensorLayout& layout, const View& view, Dim3 block, const Choice& choice) {
     double blocks = double(choice.grid.x) * choice.grid.y * choice.grid.z;
     double team_warps = choice.shares ? choice.block.x / 32.0 * choice.grid.y : 1;
     int64 span = layout.sharing.scalar_size ? span_if_laid_out(view, layout) : 0;
-    double run = span ? run_of_adds(layout.sharing, view, span, grid, block, blocks, team_warps) : 0;
+    double run = span ? run_of_adds(layout.sharing, view, span, choice.threads, block, blocks, team_warps) : 0;
     if (run <= longest_plain_run) return {};
     int64 pitch = (span + replica_alignment - 1) / replica_alignment * replica_alignment;
     int64 count = min(int64(min(run / run_in_a_replica, blocks)), min(most_replicas, most_replica_bytes / pitch));

@@ -89,7 +89,6 @@ def vectorise(schedule: Schedule) -> Vectorised:
     if is_across := not (loops and schedule.only_along_rows):
         copies.append(_Copy(schedule, swapped, shares_quotients=not segments))
         remarks.append(f"vectorised across threads along {'xyz'[schedule.axis]}")
-    remarks += ["each iteration of its strided loop runs as a thread"] if form.facts.threads else []
     if segments:
         copies.append(_Copy(schedule, swapped.rewritten(segments.kernel), shares_quotients=False))
         segments = segments._replace(kernel=copies[-1].function)

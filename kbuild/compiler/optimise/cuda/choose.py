@@ -93,7 +93,10 @@ class _Chooser:
         # A loop is work enough for each flush of the sums.
         persistent = (bool(tables) and not self.loops) or (bool(self.held) and name == "tiled")
         form = with_aliases(self.form, layouts, filter(self._is_read_first, self.form.uses.values()))
-        return Schedule(name, form, layouts, tables, self.sharing, persistent, self.reads_in_loop and alone)
+        # Where iterations have become threads, the user has no blocks to keep.
+        tiling = Tiling((0,), (1, 1)) if self.is_batched and form.facts.threads else None
+        prefetches = self.reads_in_loop and alone and not tiling
+        return Schedule(name, form, layouts, tables, self.sharing, persistent, prefetches, tiling=tiling)
 
     def _is_read_first(self, use: TensorUse) -> bool:
         """Whether it is only read, and before any write or loop, so that nvcc gains nothing if told it is constant."""
@@ -141,7 +144,7 @@ class _Chooser:
         return self._schedule("gathering", layouts) if is_scattered else None
 
     def strided(self) -> Schedule | None:
-        if self.held or not (self.reads_in_loop or self.contended or self.sharing):
+        if self.held or not (self.reads_in_loop or self.contended or self.sharing or self.form.facts.threads):
             return None
         return self._schedule("strided", {path: strided_layout(use) for path, use in self.form.uses.items()})
 
@@ -154,13 +157,14 @@ class _Chooser:
         if not (narrow and narrow.tiling and narrow.interior and (divisors := shared_divisors(narrow.interior.facts))):
             return [narrow] if narrow else []
         group = narrow.tiling.lanes[0]
-        if self.form.facts.threads:  # over any other row, a strided loop is quicker than a division for each element
+        # Over any other row, a strided loop is quicker than a division for each element.
+        if self.form.facts.threads and not self.is_batched:
             narrow = _for_multiples(narrow, divisors, _SMALLEST_GROUP)
         wide = self._tiled(edge, group) if group > _SMALLEST_GROUP else None
         if not (wide and wide.interior and shared_divisors(wide.interior.facts) == divisors):
             return [narrow]
         # Constants and the block's size suit it or not for good, and a plain function's aligned rows always do.
-        if self.is_batched or not any(size.uses_arguments for size in divisors):
+        if (self.is_batched and not self.form.facts.threads) or not any(size.uses_arguments for size in divisors):
             return [wide]
         return [replace(_for_multiples(wide, divisors, group), name="wide"), narrow]
 
@@ -190,8 +194,6 @@ class _Chooser:
         axes = (along, *sorted(edge.facts.axes - {along}))
         threads = Uniformity(interior.kernel, interior.constant_reads.__contains__)
         tiling = Tiling(axes, self._lanes(interior, threads, layouts, axes))
-        if self.form.facts.threads:
-            self._remark("each iteration of its strided loop runs as a thread")
         if prod(tiling.lanes) > 1:
             self._remark(f"each thread does the work of {prod(tiling.lanes)}")
         # Accesses can be grouped only once no guard stands between them, and rows be staged only by whole warps.

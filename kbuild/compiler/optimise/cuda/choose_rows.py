@@ -33,9 +33,9 @@ from kbuild.compiler.optimise.cuda.replicas import find_sharing
 from kbuild.compiler.optimise.cuda.running_maxima import with_running_maxima
 from kbuild.compiler.optimise.cuda.schedule import Rows, Schedule, Team
 from kbuild.compiler.optimise.cuda.slots import Slotted, in_slots, step_by_slot
-from kbuild.compiler.optimise.cuda.teams import SHORTEST_ROW, TEAM_BARRIER, from_first_element, in_teams
+from kbuild.compiler.optimise.cuda.teams import TEAM_BARRIER, from_first_element, in_teams
 from kbuild.compiler.optimise.form import Form
-from kbuild.compiler.optimise.row_loops import find_row_loops, iterations_are_apart
+from kbuild.compiler.optimise.row_loops import SHORTEST_ROW, find_row_loops, iterations_are_apart
 from kbuild.diagnostics import Note
 
 _MAX_OPS = 4000  # once slots and batches have their copies

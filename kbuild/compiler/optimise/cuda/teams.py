@@ -17,12 +17,10 @@ from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import UINT
 from kbuild.compiler.optimise.cuda.batches import Batch, is_marked
 from kbuild.compiler.optimise.form import Form
-from kbuild.compiler.optimise.row_loops import RowLoops, ShareRows
+from kbuild.compiler.optimise.row_loops import SHORTEST_ROW, RowLoops, ShareRows
 from kbuild.compiler.optimise.runs import runs_iterations_whole
 from kbuild.compiler.passes.exits import remove_loop_exits
 from kbuild.compiler.passes.tidy import tidy
-
-SHORTEST_ROW = 8
 
 # Of the user's launch, along the attribute's axis: its threads, and those of a block.
 EXTENT = OpKind("extent", rules.fixed([], UINT))

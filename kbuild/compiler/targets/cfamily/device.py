@@ -50,6 +50,7 @@ class DeviceVariant(NamedTuple):
     most: tuple[int, ...]
     fewest_threads: int
     persistent: bool
+    reorders: bool
     shared_bytes: int
     room: tuple[int, int, int]
     bundle_capacity: int  # of the kernel `bundled_SYMBOL`; 0 if there is none

@@ -35,6 +35,7 @@ def describe_variant(variant: Variant, symbol: str) -> DeviceVariant:
         tuple(1 if axis in schedule.flat_axes else MAX_THREADS for axis in AXES),
         schedule.fewest_threads,
         schedule.persistent,
+        form.reorders,
         variant.shared_bytes,
         variant.room,
         variant.bundle.capacity if variant.bundle else 0,

@@ -69,6 +69,7 @@ struct Variant {
     int least[3], most[3];  // threads along each axis
     int fewest_threads;
     bool persistent;  // its blocks loop over the work, so launch only as many as can run at once
+    bool reorders;  // it adds floats in any order, where the kernel as written has a fixed one
     int shared_bytes;  // of dynamic shared memory
     Room room;
     int bundle_capacity;

@@ -1,0 +1,115 @@
+"""Makes each iteration of a plain function's outer loops a thread of its own, where they do not depend on each other.
+
+    for %r in 0..%h { for %c in 0..%w { ... } }      ->      %c = global_index % %w;  %r = global_index / %w % %h;  ...
+
+A function has no launch of its own to say this with, and one position may be a whole image. What comes before the loops
+is worked out again in each thread. An innermost loop over a row stays, since a team shares that with no divisions.
+"""
+
+from __future__ import annotations
+
+from functools import reduce
+from operator import mul
+
+from kbuild.compiler.analysis.pointers import origin_of
+from kbuild.compiler.indices.accesses import MEMORY_OPS
+from kbuild.compiler.indices.facts import Facts
+from kbuild.compiler.indices.launch import MAX_THREADS, extent_of
+from kbuild.compiler.indices.loops import LoopRange, range_of
+from kbuild.compiler.indices.terms import FALSE, ONE, Term, all_of
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.control import carried, loop_exits
+from kbuild.compiler.ir.nodes import Op, Value, constant
+from kbuild.compiler.ir.positions import COUNT
+from kbuild.compiler.ir.types import INT, UINT
+from kbuild.compiler.optimise.canonical import CanonicalSums, canonical
+from kbuild.compiler.optimise.form import Form, form_of
+from kbuild.compiler.optimise.row_loops import SHORTEST_ROW, find_row_loops, iterations_are_apart, outermost_loops
+from kbuild.compiler.passes.device_ops import CHECK_INDEX
+from kbuild.compiler.passes.tidy import tidy
+
+
+def with_loops_as_threads(form: Form, may_reorder: bool) -> Form:
+    """The same form if it has no such loop. If it `may_reorder`, the iterations may add to one element."""
+    found = find_row_loops(form, SHORTEST_ROW)
+    rows = [loop for loop in (found.reductions if found else ()) if not any(outermost_loops(loop.regions[0]))]
+    # A team already keeps the GPU busy, and its adds need no atomics.
+    is_reordering = may_reorder and not rows
+    loops, conditions, reorders = list[LoopRange](), list[Term](), False
+    region = form.kernel.body
+    while len(inner := list(outermost_loops(region))) == 1 and inner[0] not in rows:
+        loop = range_of(inner[0])
+        if not (loop and _counts_by_one(form, loop) and _has_all_work(form, [*loops, loop])):
+            break
+        is_apart = iterations_are_apart(form, loop)
+        only_adds_meet = iterations_are_apart(form._replace(private=frozenset()), loop) if is_reordering else FALSE
+        if is_apart == FALSE and only_adds_meet == FALSE:
+            break
+        reorders |= is_apart == FALSE
+        conditions.append(only_adds_meet if is_apart == FALSE else is_apart)
+        loops.append(loop)
+        region = loop.op.regions[0]
+    if not loops:
+        return form
+    return _spread(form.assuming(all_of(conditions)), loops, reorders) or form
+
+
+def _counts_by_one(form: Form, loop: LoopRange) -> bool:
+    """Whether it does so between bounds that the host knows, and carries nothing else."""
+    is_plain = loop.op.kind is ops.FOR and loop.ascends and not carried(loop.op) and loop.counter.type in (INT, UINT)
+    return is_plain and loop.step is constant(loop.step.type, 1) and _length(form.facts, loop) is not None
+
+
+def _length(facts: Facts, loop: LoopRange) -> Term | None:
+    start, stop = facts.terms.of(loop.start), facts.terms.of(loop.stop)
+    return stop + start * -1 if start and stop else None
+
+
+def _has_all_work(form: Form, nest: list[LoopRange]) -> bool:
+    """Whether whatever lies outside the innermost loop may run once for each of its iterations."""
+    loops, reads = {loop.op for loop in nest}, form.constant_reads
+
+    def is_repeatable(op: Op) -> bool:
+        if op.kind in MEMORY_OPS:
+            return op in reads or origin_of(op.operands[0]) is ops.VARIABLE
+        return op in loops or op.kind.is_pure or op.kind.terminates or op.kind in (ops.IF, ops.VARIABLE, CHECK_INDEX)
+
+    sites = form.facts.sites
+    is_ordered = any(op.kind in (ops.PRINT, ops.TEXT) for op in sites)
+    return not is_ordered and all(nest[-1].op in site.around or is_repeatable(op) for op, site in sites.items())
+
+
+def _spread(form: Form, loops: list[LoopRange], reorders: bool) -> Form | None:
+    facts = form.facts
+    lengths = [length for loop in loops if (length := _length(facts, loop))]
+    threads = reduce(mul, lengths, facts.terms.at((len(form.kernel.parameters) - 1, COUNT)))
+    fits = (threads + extent_of((ops.BLOCK_INDEX, 0))).at_most(MAX_THREADS)  # the CPU rounds up to whole blocks
+    condition = all_of([form.condition, *(ONE.at_most(each) for each in lengths), fits])
+    flat = canonical(tidy(_Spreader(facts, loops).run()))
+    spread = form_of(Facts(flat.function, facts.condition & flat.condition, {0: threads})) if flat else None
+    return spread and spread.assuming(condition)._replace(reorders=reorders)
+
+
+class _Spreader(CanonicalSums):
+    def __init__(self, facts: Facts, loops: list[LoopRange]) -> None:
+        super().__init__(facts.function, {})
+        builder = self.builder
+        self.loops = {loop.op for loop in loops}
+        self.exits = {end for op in self.loops for end in loop_exits(op.regions[0])}
+        self.position = builder.value(ops.GLOBAL_INDEX, attribute=0)
+        for loop in reversed(loops):
+            start, stop = (builder.cast(self.early(each), UINT) for each in (loop.start, loop.stop))
+            length = builder.sub(stop, start)
+            counter = builder.add(start, builder.mod(self.position, length))
+            self.values[loop.counter] = builder.cast(counter, loop.counter.type)
+            self.position = builder.div(self.position, length)
+
+    def rewrite(self, op: Op) -> tuple[Value, ...]:
+        if op.kind is ops.GLOBAL_INDEX:
+            return (self.position,)
+        if op in self.exits:  # nothing that matters follows the loops
+            return self.builder.op(ops.RETURN)
+        if op in self.loops:
+            self.rewrite_all(op.regions[0].ops[:-1])
+            return ()
+        return super().rewrite(op)

@@ -28,7 +28,7 @@ from kbuild.diagnostics import Diagnostic, Remark, UserError, error
 
 # The passes, in order. A source goes through MODULE_PASSES once, and then through DEVICE_PASSES for each back end.
 
-ELABORATIONS = (common.add_plain_kernels, common.differentiate, common.measure_views)
+ELABORATIONS = (common.add_plain_kernels, common.make_scatters_atomic, common.differentiate, common.measure_views)
 SIMPLIFICATIONS = (
     common.localise_statics,
     common.keep_primal,

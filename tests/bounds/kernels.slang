@@ -77,3 +77,15 @@ void roundabout(TensorView<int> request, TensorView<float3> points, TensorView<f
     if (what == 4) y[0] = points[0].y;
     if (what == 5) y[0] = at > 0 ? either[0] : either[0, 0];
 }
+
+void count(TensorView<int> counts, int bin) { counts[bin]++; }
+
+[CUDAKernel] [Differentiable]
+void scatter(TensorView<int> bins, DiffTensorView x, DiffTensorView y, TensorView<int> counts, TensorView<int> last)
+{
+    uint i = thread();
+    if (i >= x.size(0)) return;
+    y[bins[i]] -= x[i] * x[i];
+    count(counts, bins[i]);
+    last[bins[i]] = max(last[bins[i]], int(i));
+}

@@ -18,6 +18,7 @@ SOURCE = FILE.read_text()
 ENTRY_POINTS = """
 scale = { outputs = { y = "x.shape" }, threads = "x.shape[0]" }
 gather = { outputs = { y = "labels.shape" }, threads = "labels.shape[0]" }
+scatter = { outputs = { y = [7], counts = [7], last = [7] }, threads = "x.shape[0]" }
 """
 ONE = (1, 1, 1)
 
@@ -139,6 +140,15 @@ def test_updates_that_would_get_lost_are_refused(ops, ones):
     assert y.item() == 1
 
 
+def test_updates_of_elements_that_data_chooses_are_atomic(ops, target):
+    bins = torch.arange(7000, device=target.device, dtype=torch.int32) % 7
+    x = torch.full((7000,), 2.0, device=target.device, requires_grad=True)
+    y, counts, last = ops.scatter(bins, x)
+    assert (y.tolist(), counts.tolist(), last.tolist()) == ([-4000] * 7, [1000] * 7, list(range(6993, 7000)))
+    y.backward(torch.arange(7.0, device=target.device))
+    assert torch.equal(x.grad, -4.0 * bins)
+
+
 def test_more_threads_than_the_index_can_count(ops, ones):
     with pytest.raises(RuntimeError, match=r"kernels\.slang:1:.*int64_t"):
         ops.rarely(x=ones(1), w=ones(1), y=ones(1)).launchRaw((1024, 1, 1), (2**22 + 1, 1, 1))
@@ -183,7 +193,7 @@ def test_a_build_tells_of_checks_and_of_updates_by_data(tmp_path):
     source = """[AutoPyBindCUDA] [CUDAKernel] void count(TensorView<int> bins, TensorView<float> y)
     {
         uint i = cudaBlockIdx().x * cudaBlockDim().x + cudaThreadIdx().x;
-        if (i < bins.size(0)) y[bins[i]] += 1;
+        if (i < bins.size(0)) y[bins[i]] *= 2;
     }"""
     project = Scratch(tmp_path).write({"kbuild.toml": CPU_ONLY + OPS, "kernels/k.slang": source})
     done = project.run("build", "--explain")

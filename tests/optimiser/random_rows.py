@@ -19,6 +19,8 @@ SHAREABLE = [
     "if (table[j] > 99) {{ int v = {v} % 50; if (v > best) {{ best = v; place = j; }} }}",
     "if (n > 30) top = max(top, {v}); else top += {v};",
     "for (int k = 0; k < 3; k++) s += k * {v};",
+    "product *= {v} | 1;",
+    "if ({v} > 990) is_found = true;",
 ]
 ORDERED = [
     "s += {v}; y[i, {j}] = s;",
@@ -66,10 +68,11 @@ void k{seed}(TensorView<int> x, TensorView<int> table, TensorView<int> y, Tensor
 {{
     uint i = cudaBlockIdx().x * cudaBlockDim().x + cudaThreadIdx().x;
     if (i >= x.size(0)) return;
-    int n = x.size(1), u = i, s = 5, top = 3, low = 900, count = 1, best = 7, place = 70, own[4] = {{ 1, 2, 3, 4 }};
+    int n = x.size(1), u = i, s = 5, top = 3, low = 900, count = 1, product = 3, best = 7, place = 70, own[4] = {{ 1, 2, 3, 4 }};
+    bool is_found = i == 3;
     {" ".join(f"{loop()} {pick.choice(BETWEEN)}" for _ in range(pick.randint(1, 2)))}
     totals[i, 0] += s + u + count; totals[i, 1] += top + 1000 * place + 77 * best;
-    totals[i, 2] = low; totals[i, 3] = own[i % 4];
+    totals[i, 2] = low + product; totals[i, 3] = own[i % 4] + 99 * int(is_found);
 }}
 """
 

@@ -1,4 +1,4 @@
-"""The values that a loop only adds to, or takes the extreme of, so that its iterations may run in any grouping."""
+"""The values that a loop only adds to, multiplies or takes the extreme of, so that its iterations may run in any grouping."""
 
 from __future__ import annotations
 
@@ -18,8 +18,9 @@ from kbuild.compiler.ir.nodes import Op, OpKind, Value, zero
 from kbuild.compiler.ir.types import BOOL, INT, INT64, Scalar
 
 # For each op that can take a running value further: its combiner, and the positions in which that value may stand.
-_STEPS = {kind: (kind, [[0], [1]]) for kind in (ops.ADD, ops.MIN, ops.MAX)}
+_STEPS = {kind: (kind, [[0], [1]]) for kind in (ops.ADD, ops.MUL, ops.MIN, ops.MAX)}
 _STEPS |= {ops.SUB: (ops.ADD, [[0]]), ops.FMA: (ops.ADD, [[2]])}
+_STEPS_OF_FLAGS = {ops.OR: (ops.MAX, [[0], [1]]), ops.AND: (ops.MIN, [[0], [1]])}
 
 
 class FirstPlace(NamedTuple):
@@ -50,7 +51,8 @@ def extremes_of(loop: Op) -> dict[Value, dict[Op, Value]]:
     """The carried values that only `max`, or only `min`, takes further. Each has those ops, and their terms."""
     flows, found = _Flows(loop), {}
     for value in carried(loop):
-        if flows.combiner(value, set()) in (ops.MIN, ops.MAX) and (reach := flows.reach(value, set())):
+        is_extreme = value.type is not BOOL and flows.combiner(value, set()) in (ops.MIN, ops.MAX)
+        if is_extreme and (reach := flows.reach(value, set())):
             chain, tests = reach
             steps = [op for op in loop.regions[0].walk() if op.kind in (ops.MIN, ops.MAX) and op.result in chain]
             if not tests:
@@ -149,7 +151,7 @@ class _Flows:
 
     def combiner(self, start: Value, ignored: set[Op]) -> OpKind | None:
         """The one combiner that takes it to the next iteration, if nothing else in the loop sees it on the way."""
-        if not isinstance(start.type, Scalar) or start.type is BOOL or not (reach := self.reach(start, ignored)):
+        if not isinstance(start.type, Scalar) or not (reach := self.reach(start, ignored)):
             return None
         chain, tests = reach
         combiners: set[OpKind | None] = set()
@@ -172,7 +174,7 @@ class _Flows:
         """The combiner that the op applies, if it applies one; None among them if it does something else."""
         positions = [at for at, each in enumerate(op.operands) if each in chain]
         if op.kind is not ops.SELECT:
-            combiner, allowed = _STEPS.get(op.kind, (None, []))
+            combiner, allowed = (_STEPS_OF_FLAGS if op.result.type is BOOL else _STEPS).get(op.kind, (None, []))
             return [combiner if positions in allowed else None]
         test, chosen = op.operands[0].op, op.operands[1:]
         if not (test and chain.intersection(test.operands)):

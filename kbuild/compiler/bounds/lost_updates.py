@@ -22,17 +22,23 @@ class Update(NamedTuple):
     store: Access
     name: str
     is_private: Term  # the condition under which no two threads make it to one element
+    is_chosen_by_data: bool  # so that only the data can tell whether they do
+
+    @property
+    def warning(self) -> Diagnostic:
+        message = f"threads that choose the same element of `{self.name}` lose each other's updates"
+        return Diagnostic(message, self.store.op.span, f"{CURE}, unless the subscripts never repeat", severity="warning")
 
 
-def find_updates(facts: Facts, uses: Uses) -> tuple[list[Update], list[Diagnostic]]:
-    """The updates, and a warning for each whose element comes from data. A kernel that may hold a lock has none."""
-    updates, warnings = [], []
+def find_updates(facts: Facts, uses: Uses) -> list[Update]:
+    """A kernel that may hold a lock has none."""
+    updates = []
     used = {operand for op in facts.sites for operand in op.operands}
     if any(
         op.kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.TEXT) and not used.isdisjoint(op.results)
         for op in facts.sites
     ):
-        return [], []
+        return []
     for use in uses.values():
         loads = {access.op.result: access for access in use.accesses if access.kind == "read"}
         for store in (access for access in use.accesses if access.kind == "write" and loads):
@@ -40,15 +46,10 @@ def find_updates(facts: Facts, uses: Uses) -> tuple[list[Update], list[Diagnosti
             if not any(_is_same_place(facts, load, store) for load in sources):
                 continue
             dependence = Dependence(facts, [store])
-            updates.append(Update(store, use.name, dependence.threads_never_meet))
-            if facts.indices and not dependence.tells_threads_apart and any(map(_is_loaded_by_thread, store.atoms)):
-                message = f"threads that choose the same element of `{use.name}` lose each other's updates"
-                warnings.append(
-                    Diagnostic(
-                        message, store.op.span, f"{CURE}, unless the subscripts never repeat", severity="warning"
-                    )
-                )
-    return updates, warnings
+            may_meet = bool(facts.indices) and not dependence.tells_threads_apart
+            is_chosen_by_data = may_meet and any(map(_is_loaded_by_thread, store.atoms))
+            updates.append(Update(store, use.name, dependence.threads_never_meet, is_chosen_by_data))
+    return updates
 
 
 def _is_same_place(facts: Facts, load: Access, store: Access) -> bool:

@@ -35,7 +35,8 @@ def prove_subscripts(program: DeviceProgram) -> None:
             continue
         proof = prove(facts, program.options.is_tolerant)
         uses = kernel.form.uses if kernel.form else tensor_uses(facts)
-        updates, warnings = find_updates(facts, uses or {})
+        updates = find_updates(facts, uses or {})
+        warnings = dict.fromkeys(each.warning for each in updates if each.is_chosen_by_data)
         program.warnings += [each for each in warnings if each not in program.warnings]
         # A tolerant kernel reports its own subscripts, since it runs in any case.
         probed = proof._replace(free_of_data={}) if program.options.is_tolerant else proof

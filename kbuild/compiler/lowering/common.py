@@ -6,14 +6,17 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kbuild.compiler.analysis.effects import Effects
+from kbuild.compiler.bounds.lost_updates import find_updates
 from kbuild.compiler.indices import coverage
+from kbuild.compiler.indices.accesses import tensor_uses
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Function
+from kbuild.compiler.ir.nodes import Function, Module
+from kbuild.compiler.ir.positions import positions_of
 from kbuild.compiler.ir.rewriter import Rewriter, reachable, rewrite_module
 from kbuild.compiler.lowering.program import Program
 from kbuild.compiler.optimise import gradients, ordering
 from kbuild.compiler.optimise.canonical import canonical
-from kbuild.compiler.passes import dead_zeros, plain_backward, plain_functions, statics
+from kbuild.compiler.passes import atomic_updates, dead_zeros, plain_backward, plain_functions, statics
 from kbuild.compiler.passes.counted_loops import FindCountedLoops
 from kbuild.compiler.passes.dead_code import remove_dead_code
 from kbuild.compiler.passes.primal import KeepPrimal
@@ -25,6 +28,22 @@ def add_plain_kernels(program: Program) -> None:
     program.module = plain_functions.add_kernels(program.module)
 
 
+def make_scatters_atomic(program: Program) -> None:
+    """Makes `y[k] += v` atomic where `k` comes from data. A simplified copy of the kernel tells where that is."""
+    for kernel in (each for each in program.kernels() if "." not in each.name and not positions_of(each)):
+        functions = reachable([kernel])
+        if not all(each.body.terminator for each in functions) or not any(map(atomic_updates.updates_in, functions)):
+            continue
+        copy = Program(Module(functions), program.options)
+        for simplify in (localise_statics, keep_primal, promote_variables):
+            simplify(copy)
+        facts = canonical(copy.functions()[-1], keep_returns=True)
+        updates = find_updates(facts, tensor_uses(facts) or {}) if facts else []
+        if places := {each.store.op.span for each in updates if each.is_chosen_by_data}:
+            for function in functions:
+                atomic_updates.make_atomic(function, places)
+
+
 def differentiate(program: Program) -> None:
     module = program.module
     if module.differentiable or any(function.derived_from for function in module.functions):
@@ -32,6 +51,7 @@ def differentiate(program: Program) -> None:
 
         program.module, warnings = differentiate(module, program.options.needs_derivative, program.options.second_order)
         program.warnings += warnings
+        make_scatters_atomic(program)  # in the kernels that call derivatives, which were not whole until now
 
 
 def measure_views(program: Program) -> None:

@@ -34,6 +34,8 @@ SHORTEST_ROW = 8  # that is worth a team on CUDA
 
 # The same in every lane: the lanes' values, combined by the attribute.
 OVER_TEAM = OpKind("over_team", rules.Uniform(rules.NUMBERS, 1), Effect.READS)
+# What each lane starts from, where the initial value must count only once. Adding to +0.0 would not fold away.
+_IDENTITIES: dict[object, float] = {ops.ADD: -0.0, ops.MUL: 1}
 
 
 class RowLoops(NamedTuple):
@@ -173,7 +175,7 @@ class ShareRows(Rewriter):
         builder, (start, stop, _, *given) = self.builder, self.operands(loop)
         combiners = list(map(self.reductions[loop].get, carried(loop)))
         initial = [
-            constant(each.type, -0.0) if by is ops.ADD else each  # adding to +0.0 would not fold away
+            constant(each.type, _IDENTITIES[by]) if by in _IDENTITIES else each
             for each, by in zip(given, combiners, strict=True)
         ]
         self.is_shared = True
@@ -190,7 +192,7 @@ class ShareRows(Rewriter):
         for value, combiner in self.reductions[loop].items():
             if not isinstance(combiner, FirstPlace):
                 total = self._over_team(own[value], combiner)
-                results[value] = builder.add(results[value], total) if combiner is ops.ADD else total
+                results[value] = builder.value(combiner, results[value], total) if combiner in _IDENTITIES else total
         for value, place in self.reductions[loop].items():
             if isinstance(place, FirstPlace):
                 results[value] = self._first_place(own[value], own[place.extreme], results[place.extreme])

@@ -159,7 +159,8 @@ template <class Combiner, int Distance = lanes / 2, class V>
 KB_INLINE Element<V> over_lanes(V x) {
     if constexpr (Distance) {
         V other = shuffle<lane_at_distance<Distance>>(x, x);
-        return over_lanes<Combiner, Distance / 2>(is_same<Combiner, Add> ? x + other : is_same<Combiner, Min> ? min(x, other) : max(x, other));
+        V extreme = is_same<Combiner, Min> ? min(x, other) : max(x, other);
+        return over_lanes<Combiner, Distance / 2>(is_same<Combiner, Add> ? x + other : is_same<Combiner, Mul> ? x * other : extreme);
     }
     return x[0];
 }

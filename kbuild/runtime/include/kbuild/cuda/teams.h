@@ -14,10 +14,10 @@ KB_INLINE void team_barrier() {
     else __syncwarp(lanes_of_team());
 }
 
-// A value that is given again changes no extreme, but must not be added again.
+// A value that is given again changes no extreme, but must not count twice in a sum or a product.
 template <class Combiner, class T>
 KB_INLINE T counted(bool is_new, T value) {
-    return is_new || !is_same<Combiner, Add> ? value : T(0);
+    return is_new ? value : is_same<Combiner, Add> ? T(0) : is_same<Combiner, Mul> ? T(1) : value;
 }
 
 // Every lane gets the same bits.

@@ -92,8 +92,8 @@ def compare(function, reference, inputs, device):
         (700, 12, {"kept"}),
         (5, 1032, {"kept"}),
         (2, 20000, {"streaming"}),
-        (9, 1001, {"kept_ragged", "ragged"}),
-        (2, 9001, {"ragged"}),
+        (9, 1001, {"kept_ragged", "peeled"}),
+        (3, 17001, {"peeled", "ragged"}),
     ],
 )
 def test_functions_of_rows(rows, width, expected, functions, gpu):
@@ -107,6 +107,13 @@ def test_functions_of_rows(rows, width, expected, functions, gpu):
             functions.cross_entropy, lambda *both: F.cross_entropy(*both, reduction="none"), [x, labels], gpu.device
         )
     assert ran is None or variants(each for each in ran if each.kernel != "fold_replicas") == expected
+
+
+def test_rows_that_start_anywhere(functions, gpu):
+    wide = torch.randn(6, 90).to(gpu.device)
+    for start, width in [(1, 8), (2, 9), (3, 64), (0, 87)]:
+        x = wide[:, start : start + width]
+        torch.testing.assert_close(functions.softmax(x), x.softmax(1))
 
 
 def test_a_running_maximum_keeps_what_is_not_finite(functions, gpu):
@@ -138,7 +145,7 @@ def test_quotients_by_one_divisor_are_rounded_correctly(gpu):
             torch.randn(shape, generator=generator) * 2.0 ** torch.randint(-spread, spread, shape, generator=generator)
             for shape in ((rows, 128), (rows,))
         )
-        x[0, :4] = torch.tensor([0.0, -0.0, torch.inf, torch.nan])
+        x[0, :4], x[1::2, 8:10] = torch.tensor([0.0, -0.0, torch.inf, torch.nan]), torch.tensor([0.0, -0.0])
         found, expected = scaled(x.to(gpu.device), divisor.to(gpu.device)).cpu(), x / divisor[:, None]
         assert torch.equal(found.nan_to_num(7).view(torch.int32), expected.nan_to_num(7).view(torch.int32))
 
@@ -146,10 +153,11 @@ def test_quotients_by_one_divisor_are_rounded_correctly(gpu):
 SAMPLING = """
 int64_t likeliest(TensorView<float> x)
 {
-    float best = -INFINITY;
+    float best = -INFINITY, least = 0;
     int64_t place = -1;
+    for (int64_t j = 0; j < x.size(0); j++) least = min(least, max(x[j], -1));
     for (int64_t j = 0; j < x.size(0); j++)
-        if (x[j] > best) { best = x[j]; place = j; }
+        if (x[j] - least > best) { best = x[j] - least; place = j; }
     return place;
 }
 uint draws(TensorView<int> y, Random rng)
@@ -159,7 +167,7 @@ uint draws(TensorView<int> y, Random rng)
 }"""
 
 
-@pytest.mark.parametrize("shape", [(9, 40), (5, 301), (2, 20_000)])
+@pytest.mark.parametrize("shape", [(9, 40), (5, 301), (3, 40_000)])
 def test_an_argmax_and_a_row_of_draws_are_shared(shape, target):
     ops = target.build(SAMPLING, "likeliest = {}\ndraws = {}")
     torch.manual_seed(0)
@@ -174,4 +182,23 @@ def test_an_argmax_and_a_row_of_draws_are_shared(shape, target):
         last = ops.draws(y)
     drawn = [*y[1, [0, 37]].view(torch.uint32).tolist(), last.tolist()[1]]
     assert drawn == [philox(key, [at, 0, 0, 0])[1] for at in (0, 37, shape[1])]
-    assert ran is None or variants(ran) <= {"kept", "streaming", "kept_ragged", "ragged"}
+    assert ran is None or variants(ran) <= {"kept", "streaming", "kept_ragged", "peeled", "ragged"}
+
+
+def test_lanes_that_add_to_one_row_of_shared_memory(gpu):
+    source = """
+    groupshared float totals[5][40];
+    [AutoPyBindCUDA] [CUDAKernel] void add_rows(TensorView<float> y)
+    {
+        uint thread = cudaThreadIdx().x, row = 0;
+        for (uint i = thread; i < 200; i += 64) totals[i / 40][i % 40] = 0;
+        GroupMemoryBarrierWithGroupSync();
+        while (row * row < thread % 17) row++;
+        for (int j = 0; j < 40; j++) InterlockedAdd(totals[row][j], float(j));
+        GroupMemoryBarrierWithGroupSync();
+        for (uint i = thread; i < 200; i += 64) y[i / 40, i % 40] = totals[i / 40][i % 40];
+    }"""
+    y = torch.zeros(5, 40, device=gpu.device)
+    gpu.build(source).add_rows(y=y).launchRaw((64, 1, 1), (1, 1, 1))
+    counts = (torch.arange(64) % 17).sqrt().ceil().long().bincount()
+    assert torch.equal(y.cpu(), counts[:, None] * torch.arange(40.0))

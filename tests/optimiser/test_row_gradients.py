@@ -223,4 +223,4 @@ def test_a_maximum_by_a_branch_gives_its_gradient_to_the_first_that_ties(width, 
     given = [torch.randint(1, 5, (20, width)).float(), torch.randint(3, 6, (20,)).float()]
     with gpu.watching(seed=width) as ran:
         compare(extremes.first_peak, reference, given, gpu.device)
-    assert ran is None or variants(ran) <= {"kept", "streaming", "kept_ragged", "ragged"}
+    assert ran is None or variants(ran) <= {"kept", "streaming", "kept_ragged", "peeled", "ragged"}

@@ -27,7 +27,9 @@ class Update(NamedTuple):
     @property
     def warning(self) -> Diagnostic:
         message = f"threads that choose the same element of `{self.name}` lose each other's updates"
-        return Diagnostic(message, self.store.op.span, f"{CURE}, unless the subscripts never repeat", severity="warning")
+        return Diagnostic(
+            message, self.store.op.span, f"{CURE}, unless the subscripts never repeat", severity="warning"
+        )
 
 
 def find_updates(facts: Facts, uses: Uses) -> list[Update]:

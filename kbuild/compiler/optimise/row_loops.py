@@ -54,6 +54,17 @@ def find_row_loops(form: Form, shortest: int) -> RowLoops | None:
     return RowLoops(finder.reductions, finder.descending, all_of(finder.conditions))
 
 
+def recurrences(form: Form) -> list[Op]:
+    """The loops over a row that cannot be shared, because of what they carry from one iteration to the next."""
+    finder = _Finder(form, SHORTEST_ROW)
+    return [op for op in form.facts.sites if finder.walks_a_row(op) and reductions_of(op) is None]
+
+
+def needs_order(reductions: dict[Value, OpKind | FirstPlace]) -> bool:
+    """Whether each lane must run its iterations of the loop first to last."""
+    return any(isinstance(each, FirstPlace) for each in reductions.values())
+
+
 def outermost_loops(region: Region) -> Iterator[Op]:
     for op in region.ops:
         yield from [op] if is_loop(op) else (loop for inner in op.regions for loop in outermost_loops(inner))
@@ -69,25 +80,28 @@ class _Finder:
         self.conditions: list[Term] = []
 
     def is_served(self, loop: Op) -> bool:
-        accesses = [each for each in self.accesses if loop in self.facts.sites[each.op].around]
-        if self._walks_a_row(loop, accesses) and (reductions := reductions_of(loop)) is not None:
+        if self.walks_a_row(loop) and (reductions := reductions_of(loop)) is not None:
             counter = loop.regions[0].arguments[0]
             if (condition := self._is_long(loop) & iterations_are_apart(self.form, self.facts.loops[counter])) != FALSE:
                 self.reductions[loop] = reductions
                 self.conditions.append(condition)
-                needs_order = any(isinstance(each, FirstPlace) for each in reductions.values())
-                if sum(each.subscripts[-1].coefficient(counter) for each in accesses) < 0 and not needs_order:
+                if sum(each.subscripts[-1].coefficient(counter) for each in self._inside(loop)) < 0 and not needs_order(
+                    reductions
+                ):
                     self.descending.add(loop)
                 return True
         inner = list(outermost_loops(loop.regions[0]))
         return all(map(self.is_served, inner)) if inner else max_trip_count(loop) < self.shortest
 
-    def _walks_a_row(self, loop: Op, accesses: list[Access]) -> bool:
+    def _inside(self, loop: Op) -> list[Access]:
+        return [each for each in self.accesses if loop in self.facts.sites[each.op].around]
+
+    def walks_a_row(self, loop: Op) -> bool:
         """Whether most accesses are next to the last iteration's, and some of those are far from the next thread's."""
         if loop.kind is not ops.FOR or loop.operands[2] is not constant(loop.operands[2].type, 1):
             return False
         counter = loop.regions[0].arguments[0]
-        moving = [each for each in accesses if counter in inputs_of(each.atoms)]
+        moving = [each for each in self._inside(loop) if counter in inputs_of(each.atoms)]
         along = [each for each in moving if self._steps_by_one(each, counter)]
         is_own_row = any(
             self.threads.of(*(atom for atom in each.atoms if atom is not counter)) & Varies.X for each in along

@@ -4,7 +4,8 @@ Where one thread has a whole row, a team shares it. Where a block or a warp alre
 
 - The kept one holds each row in registers, and sums over many rows what they all add to.
 - The streaming one takes rows of any length.
-- The ragged ones are those two for teams, with any strides, widths and alignments.
+- For teams, the kept ragged one and the peeled one are those two for any width and alignment.
+- The ragged one, also for teams, moves one element at a time, and takes any strides.
 """
 
 from __future__ import annotations
@@ -29,13 +30,14 @@ from kbuild.compiler.optimise.canonical import cooperates
 from kbuild.compiler.optimise.cuda.batches import Batch, is_marked
 from kbuild.compiler.optimise.cuda.jamming import across_slots, can_be_jammed
 from kbuild.compiler.optimise.cuda.layouts import WIDEST, Layout, dense_layout, strided_layout, with_aliases
+from kbuild.compiler.optimise.cuda.peeling import in_peeled_slots
 from kbuild.compiler.optimise.cuda.replicas import find_sharing
 from kbuild.compiler.optimise.cuda.running_maxima import with_running_maxima
 from kbuild.compiler.optimise.cuda.schedule import Rows, Schedule, Team
 from kbuild.compiler.optimise.cuda.slots import Slotted, in_slots, step_by_slot
 from kbuild.compiler.optimise.cuda.teams import TEAM_BARRIER, from_first_element, in_teams
 from kbuild.compiler.optimise.form import Form
-from kbuild.compiler.optimise.row_loops import SHORTEST_ROW, find_row_loops, iterations_are_apart
+from kbuild.compiler.optimise.row_loops import SHORTEST_ROW, find_row_loops, iterations_are_apart, recurrences
 from kbuild.diagnostics import Note
 
 _MAX_OPS = 4000  # once slots and batches have their copies
@@ -54,6 +56,7 @@ class _Walk(NamedTuple):
     slots: int
     loops: list[LoopRange]  # over a row, in `form`
     is_team: bool
+    is_peeled: bool = False
 
 
 def row_schedules(form: Form, is_rare: bool) -> tuple[list[Schedule], list[Note]]:
@@ -66,7 +69,10 @@ def row_schedules(form: Form, is_rare: bool) -> tuple[list[Schedule], list[Note]
     for rows in (each.rows for each in schedules if each.rows and each.rows.kept):
         remarks.append("rows stay in registers from one loop to the next, where they fit")
         remarks += [f"`{form.uses[path].name}` is summed in registers over many rows" for path in rows.columns]
-    return schedules, [Note(each, form.kernel.span) for each in remarks]
+    is_serial = not (schedules or cooperates(form.kernel) or "." in form.kernel.name)
+    why = "one thread runs this loop over a row, since it carries more than sums, products and extremes"
+    notes = [Note(why, loop.span) for loop in recurrences(form)] if is_serial else []
+    return schedules, [*notes, *(Note(each, form.kernel.span) for each in remarks)]
 
 
 def _for_teams(form: Form, is_rare: bool) -> Iterator[Schedule]:
@@ -82,29 +88,36 @@ def _for_teams(form: Form, is_rare: bool) -> Iterator[Schedule]:
     own = [use for use in form.uses.values() if _walks(use, loops) and not _is_column(form, use, loops, True)]
 
     @cache
-    def walk(slots: int) -> _Walk | None:
+    def walk(slots: int, is_peeled: bool = False) -> _Walk | None:
         if slots > 1 and (is_rare or form.kernel.size() * slots > _MAX_OPS):
             return None
         # With one slot, each loop is a `for` that steps by the team's size already.
-        slotted = in_slots(shared.facts, slots, marks) if slots > 1 else Slotted(shared.kernel, TRUE, loops)
-        if len(slotted.loops) < len(marks):
+        slotted: Slotted | None = Slotted(shared.kernel, TRUE, loops)
+        if slots > 1:
+            slotted = in_peeled_slots(shared, slots, marks) if is_peeled else in_slots(shared.facts, slots, marks)
+        if not slotted or len(slotted.loops) < len(marks):
             return None
-        found = _Walk(form.assuming(slotted.condition), form.rewritten(slotted.kernel), slots, loops, True)
+        found = _Walk(form.assuming(slotted.condition), form.rewritten(slotted.kernel), slots, loops, True, is_peeled)
         return found if can_be_jammed(slotted.kernel, across_slots(slotted.kernel)) else None
 
-    def widest(uses: list[TensorUse]) -> _Walk | None:
+    def widest(uses: list[TensorUse], is_peeled: bool = False) -> _Walk | None:
         slots = min(WIDEST // max((types.layout(use.type.element).size for use in uses), default=WIDEST), 8)
-        return walk(1 << slots.bit_length() - 1) if slots > 1 else None
+        return walk(1 << slots.bit_length() - 1, is_peeled) if slots > 1 else None
 
     if (kept := widest(own)) and _gains_by_keeping(kept):
         yield _schedule("kept", kept, True)
     # An add that goes to memory for each row should fill its sectors.
     if streaming := widest(own + [use for use in form.summed if _walks(use, loops)]):
         yield _schedule("streaming", _merged(streaming), False)
-    if ragged := walk(1):
-        # Loops that only sum are quicker as a stream, in which they can be merged.
-        if not is_rare and any(use.written for use in own) and _gains_by_keeping(ragged):
-            yield _schedule("kept_ragged", ragged, True)
+    ragged, peeled = walk(1), widest(own, is_peeled=True)
+    if peeled and _columns(peeled):  # a thread's columns would change from row to row
+        peeled = None
+    # Loops that only sum are quicker as a stream, in which they can be merged.
+    if (odd := peeled or ragged) and not is_rare and any(use.written for use in own) and _gains_by_keeping(odd):
+        yield _schedule("kept_ragged", odd, True)
+    if peeled:
+        yield _schedule("peeled", _merged(peeled), False)
+    if ragged:
         yield _schedule("ragged", _merged(ragged), False)
 
 
@@ -214,7 +227,7 @@ def _batch_size(walk: _Walk, columns: list[TensorPath], kept: bool) -> int:
 def _schedule(name: str, walk: _Walk, kept: bool) -> Schedule:
     form, terms, columns = walk.form, walk.form.facts.terms, _columns(walk) if kept else []
     batch, team = _batch_size(walk, columns, kept), None
-    layouts = {path: _layout(walk.body.uses.get(path, use), walk.slots) for path, use in form.uses.items()}
+    layouts = {path: _layout(walk.body.uses.get(path, use), walk) for path, use in form.uses.items()}
     form = with_aliases(form, layouts, (use for use in form.uses.values() if not use.written))
     stops = [stop for loop in walk.loops if (stop := terms.of(loop.stop))]
     if walk.is_team:
@@ -237,11 +250,13 @@ def _schedule(name: str, walk: _Walk, kept: bool) -> Schedule:
     )
 
 
-def _layout(use: TensorUse, slots: int) -> Layout:
-    layout = dense_layout(use, step_by_slot)
+def _layout(use: TensorUse, walk: _Walk) -> Layout:
+    layout, slots = dense_layout(use, step_by_slot), walk.slots
     if slots == 1 or not layout.row:
         return strided_layout(use)
     alignment = min(layout.row * slots & -(layout.row * slots), WIDEST)
+    if walk.is_peeled:
+        return strided_layout(use)._replace(strides=layout.strides, row=layout.row, likely_alignment=alignment)
     return layout._replace(alignment=alignment, pitch_alignment=alignment)
 
 

@@ -320,6 +320,8 @@ class Combine(Rewriter):
     def _alignment(self, group: Span) -> tuple[int, bool]:
         """What the base address is a multiple of; and False if that holds only where strides and offsets are kind."""
         layout = self.layouts[group.access.tensor]
+        if layout.likely_alignment:
+            return layout.likely_alignment, False
         sure, hoped = [group.base.constant], []
         for atom, factor in group.base.terms:
             if _is_pitch(atom):

@@ -34,6 +34,7 @@ class Layout(NamedTuple):
     aliases: frozenset[TensorPath] = frozenset()  # the tensors that it may be the same view as, as in a call in place
     # The kernel itself tests for these strides and alignments, and reads one scalar at a time without them.
     is_hope: bool = False
+    likely_alignment: int = 0  # of a thread's slots in a peeled row, which each access tests
 
     @property
     def required(self) -> Layout:

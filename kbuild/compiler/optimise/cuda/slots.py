@@ -36,7 +36,7 @@ class Slotted(NamedTuple):
 
 def in_slots(facts: Facts, count: int, batches: dict[Op, Batch]) -> Slotted:
     """`batches` has a mark for each loop whose iterations are dealt out among the threads."""
-    splitter = _Splitter(facts, count, batches)
+    splitter = Splitter(facts, count, batches)
     return Slotted(tidy(splitter.run()), splitter.condition, splitter.loops)
 
 
@@ -52,7 +52,7 @@ class _Split(NamedTuple):
     condition: Term
 
 
-class _Splitter(CanonicalSums):
+class Splitter(CanonicalSums):
     def __init__(self, facts: Facts, count: int, batches: dict[Op, Batch]) -> None:
         super().__init__(facts.function, {})
         self.facts, self.count, self.batches = facts, count, batches
@@ -122,7 +122,7 @@ class _Splitter(CanonicalSums):
             return (builder.mul(super().rewrite(op)[0], self.count),)
         if op.kind in (ops.THREAD_INDEX, ops.GLOBAL_INDEX) and op.attribute == 0:
             return (self._in_group(op.result, *super().rewrite(op)),)
-        if op in self.batches and (loop := range_of(op)) and (results := self._loop(loop)) is not None:
+        if op in self.batches and (loop := range_of(op)) and (results := self.loop(loop)) is not None:
             return results
         if op.kind in (ops.TENSOR_ELEMENT, ops.OFFSET) and len(op.operands) > 1:
             last = self._subscript(op.operands[-1])
@@ -162,7 +162,7 @@ class _Splitter(CanonicalSums):
             return builder.and_(builder.eq(*pair), builder.eq(self.slot, 0))
         return None
 
-    def _loop(self, loop: LoopRange) -> tuple[Value, ...] | None:
+    def loop(self, loop: LoopRange) -> tuple[Value, ...] | None:
         builder, facts, (old,) = self.builder, self.facts, loop.op.regions
         count, never_wraps, stop = count_of(loop.op), facts.never_wraps(loop), facts.terms.of(loop.stop)
         self.rewrite_all(count.invariant if count else ())

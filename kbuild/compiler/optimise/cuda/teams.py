@@ -17,7 +17,7 @@ from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import UINT
 from kbuild.compiler.optimise.cuda.batches import Batch, is_marked
 from kbuild.compiler.optimise.form import Form
-from kbuild.compiler.optimise.row_loops import SHORTEST_ROW, RowLoops, ShareRows
+from kbuild.compiler.optimise.row_loops import SHORTEST_ROW, RowLoops, ShareRows, needs_order
 from kbuild.compiler.optimise.runs import runs_iterations_whole
 from kbuild.compiler.passes.exits import remove_loop_exits
 from kbuild.compiler.passes.tidy import tidy
@@ -46,7 +46,7 @@ class _InTeams(ShareRows):
             self.index[axis], rest = rest if axis == axes[-1] else builder.mod(rest, extent), builder.div(rest, extent)
 
     def hints(self, loop: Op) -> ops.Loop:
-        return ops.Loop(batch=Batch(is_apart=True, may_turn=True))
+        return ops.Loop(batch=Batch(is_apart=True, may_turn=not needs_order(self.reductions[loop])))
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         builder = self.builder

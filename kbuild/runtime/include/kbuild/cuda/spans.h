@@ -26,6 +26,8 @@ KB_INLINE T* byte_at(const View& tensor, uint base) {
     return reinterpret_cast<T*>(tensor.data + int(base) + constant);
 }
 
+KB_INLINE uint address_bits(const View& tensor) { return uint(reinterpret_cast<uint64>(tensor.data)); }
+
 template <int bytes>
 KB_INLINE bool is_aligned(const void* address) {
     return uint(reinterpret_cast<uint64>(address)) % bytes == 0;

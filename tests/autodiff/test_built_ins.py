@@ -92,6 +92,7 @@ KINKS = [
     ("pow(a, b)", (-2, 3, 0), (12, 0, 0)),
     ("atan2(a, b)", (0, 0, 0), (0, 0, 0)),
     ("asin(a) + acos(b) + acosh(c)", (1, -1, 1), (0, 0, 0)),
+    ("select(b > 0, a * INFINITY, a)", (1, -1, 0), (1, 0, 0)),
 ]
 EXPRESSIONS = list(dict.fromkeys([*TABLE, *(expression for expression, _, _ in KINKS)]))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import isfinite
 
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.ir import ops
@@ -45,6 +46,7 @@ def _gated_by(op: Op, gated: set[Value]) -> Iterator[Value]:
 
 
 def is_finite(value: Value) -> bool:
+    """Whether it is a finite constant, or a choice among those."""
     if value.op and value.op.kind is ops.SELECT:
         return all(map(is_finite, value.op.operands[1:]))
-    return isinstance(value, Constant)
+    return isinstance(value, Constant) and isfinite(value.number)

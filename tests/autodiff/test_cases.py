@@ -58,3 +58,8 @@ def test_unrolling_changes_no_gradient(loops, device):
     torch.testing.assert_close(
         *(harness.by_backward(each, x) for each in (loops.perceptron, loops.unrolled_perceptron))
     )
+
+
+def test_a_maximum_shares_its_gradient_among_ties_when_an_unsigned_counter_falls(loops, device):
+    gradient = harness.by_backward(loops.peak_from_the_end, torch.ones(200, dtype=torch.float64, device=device))[0]
+    torch.testing.assert_close(gradient, torch.full_like(gradient, 1 / 200))

@@ -7,6 +7,7 @@ from math import inf
 
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Op, OpKind, Region, Value
+from kbuild.compiler.ir.types import layout
 
 
 def is_loop(op: Op) -> bool:
@@ -75,9 +76,18 @@ def alternatives(value: Value) -> Iterator[Value]:
 
 
 def max_trip_count(loop: Op) -> float:
-    """The most iterations that a loop can have: infinite unless its bounds are constants."""
+    """The number of iterations that a loop's bounds allow: infinite unless they are constants."""
     bounds = [int(bound.number) for bound in steering_operands(loop) if isinstance(bound, Constant)]
-    return len(range(*bounds)) if len(bounds) == 3 and bounds[2] else inf
+    if len(bounds) < 3 or not bounds[2]:
+        return inf
+    start, stop, step = bounds
+    if not is_stepped(loop):
+        return max(-((start - stop) // step), 0)
+    wrap = 1 << 8 * layout(loop.operands[2].type).size
+    if 2 * step >= wrap:  # An unsigned counter goes down by wrapping.
+        step -= wrap
+    count = (stop - start) // step + 1 if loop.attribute.test in (ops.LE, ops.GE) else -((start - stop) // step)
+    return count if count >= 0 else inf
 
 
 def origins_through_branches(values: Iterable[Value]) -> set[Value]:

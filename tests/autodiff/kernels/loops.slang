@@ -393,3 +393,11 @@ CASE(the_derivative_of_a_gradient_through_running_extremes)
     y[0] = a.d;
     y[1] = b.d;
 }
+
+// Tested only at a tie, so it is no CASE.
+[AutoPyBindCUDA] [CUDAKernel] [Differentiable] void peak_from_the_end(View x, View y, View s)
+{
+    double top = 0;
+    for (uint i = 200; i > 0; i--) top = max(top, x[i - 1]);
+    y[0] = top;
+}

@@ -56,10 +56,9 @@ class AccessAnalysis:
 
     def of(self, function: Function) -> Access:
         summary = self._summaries[function]
-        fields = [types.Field(each.name or f"_{at}", each.type) for at, each in enumerate(function.parameters)]
         tensors = [
             tensor._replace(usage=summary.usage(function.parameters[tensor.path[0]], tensor.path[1:]))
-            for tensor in tensors_among(fields)
+            for tensor in tensors_of(function)
         ]
         blocks = self._blocks.get(function, set())
         return Access(tuple(tensors), summary.loops, next(iter(blocks)) if len(blocks) == 1 else None)
@@ -84,8 +83,12 @@ def with_any_rank(access: Access, primal: Access | None) -> Access:
     return access._replace(tensors=tuple(tensors))
 
 
+def tensors_of(function: Function) -> list[TensorAccess]:
+    return tensors_among([types.Field(each.name or f"_{at}", each.type) for at, each in enumerate(function.parameters)])
+
+
 def tensors_among(parameters: list[types.Field]) -> list[TensorAccess]:
-    """With no usage."""
+    """The tensors that the parameters hold, with no usage."""
 
     def within(type: Type, path: TensorPath, offset: int, is_gradient: bool) -> Iterator[TensorAccess]:
         if isinstance(type, Tensor):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Op, OpKind, Value
+from kbuild.compiler.ir.types import Pointer
 
 
 def base_of(pointer: Value) -> Value:
@@ -30,6 +31,18 @@ def source_of(pointer: Value) -> Op | None:
 def tensor_of(pointer: Value) -> Value | None:
     source = source_of(pointer)
     return source.operands[0] if source and source.kind in (ops.TENSOR_ELEMENT, ops.TENSOR_DATA) else None
+
+
+def bases_written_by(op: Op) -> list[Value]:
+    """The bases of the pointers that the op may write through, or pass on."""
+    if op.kind is ops.LOAD or op.kind in ops.ADDRESS_STEPS:
+        return []
+    return [base_of(each) for each in op.operands if isinstance(each.type, Pointer)]
+
+
+def subscripts_of(access: Op) -> tuple[Value, ...]:
+    """The subscripts of an access to a `DiffTensorView`."""
+    return access.operands[2:] if access.kind in ops.DIFF_WRITES else access.operands[1:]
 
 
 def presence_tested(branch: Op) -> Value | None:

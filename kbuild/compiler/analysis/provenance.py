@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Literal, NamedTuple
 
+from kbuild.compiler.analysis.pointers import subscripts_of
 from kbuild.compiler.analysis.usage import Usage, Use
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.control import is_loop, receivers
@@ -167,10 +168,11 @@ class Summary:
         elif kind in ops.TILE_ACCESSES:
             self.use(first, Usage(Use.LOAD if op.results else Use.STORE if kind is ops.WRITE_TILE else Use.ATOMIC))
         elif kind in _VIEW_USES:
-            use, others = _VIEW_USES[kind], 1 if kind is ops.DIFF_LOAD else 2
             primal = types.member_type(op.operands[0].type, 0)
             has_component = isinstance(primal, Tensor) and isinstance(primal.element, types.Vector)
-            self.use(_part(first, (0,)), Usage(use, subscripts=1 << len(op.operands) - others - has_component))
+            self.use(
+                _part(first, (0,)), Usage(_VIEW_USES[kind], subscripts=1 << len(subscripts_of(op)) - has_component)
+            )
         elif kind is ops.LOAD:
             self.use(first, Usage(Use.LOAD))
             if _may_hold_address(op.result.type):
@@ -178,7 +180,7 @@ class Summary:
         elif kind is ops.STORE:
             self.use(first, Usage(Use.STORE))
             self.store(first, self.held(op.operands[1]))
-        elif kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.ACCUMULATE):
+        elif kind in (*ops.ATOMICS, ops.ACCUMULATE):
             self.use(first, Usage(Use.ATOMIC))
             self.lose(self.held(op.operands[-1]))
         elif kind is ops.TEXT or kind is ops.DISPATCH:
@@ -203,9 +205,8 @@ class Summary:
             return {((), _moved(source, (step,))) for _, source in first}
         if kind is ops.TENSOR_DATA or kind is ops.OFFSET:
             return _adrift(first)
-        if kind in (ops.DETACH, ops.UNTRACKED, ops.UNREPEATABLE) or (
-            kind is ops.BITCAST and _is_scalar_pun(op.operands[0].type, result)
-        ):
+        is_pun = kind is ops.BITCAST and _is_scalar_pun(op.operands[0].type, result)
+        if is_pun or kind in (ops.DETACH, ops.UNTRACKED, ops.UNREPEATABLE):
             return first
         # Arithmetic on what may be an address.
         held = set().union(*map(self.held, op.operands))
@@ -216,10 +217,8 @@ class Summary:
         return set()
 
     def note_narrowing(self, cast: Op) -> None:
-        query = cast.operands[0].op
-        if query is None or query.kind not in (ops.TENSOR_SIZE, ops.TENSOR_STRIDE):
-            return
-        if cast.attribute.is_integer and cast.attribute.bits < 64:
+        query = cast.operands[0].made_by(ops.TENSOR_SIZE, ops.TENSOR_STRIDE)
+        if query and cast.attribute.is_integer and cast.attribute.bits < 64:
             tensor, dimension = query.operands
             mask = _EVERY_DIMENSION
             if isinstance(dimension, Constant):

@@ -32,19 +32,7 @@ class FirstPlace(NamedTuple):
 
 def reductions_of(loop: Op) -> dict[Value, OpKind | FirstPlace] | None:
     """The combiner of each carried value that changes; None if the loop carries anything else."""
-    flows = _Flows(loop)
-    changing = [each for each in carried(loop) if set(flows.sources[each][1:]) != {each}]
-    remainders = {each: difference for each in changing if (difference := flows.compensation(each))}
-    places = {each: place for each in changing if (place := flows.first_place(each))}
-    ignored = {*remainders.values(), *(place.choice for place in places.values())}
-    found: dict[Value, OpKind | FirstPlace] = dict(places)
-    for value in changing:
-        if value not in remainders and value not in places:
-            if not (combiner := flows.combiner(value, ignored)):
-                return None
-            found[value] = combiner
-    is_summed = all(found.get(difference.operands[0]) is ops.ADD for difference in remainders.values())
-    return found if is_summed else None
+    return _Flows(loop).reductions()
 
 
 def extremes_of(loop: Op) -> dict[Value, dict[Op, Value]]:
@@ -60,9 +48,11 @@ def extremes_of(loop: Op) -> dict[Value, dict[Op, Value]]:
     return found
 
 
-def unobserved_values(loop: Op) -> list[Value]:
-    """The carried values that nothing but pure ops see until the loop ends."""
+def possible_reductions(loop: Op) -> list[Value]:
+    """The carried values that nothing but pure ops see until the loop ends; none if it has only reductions already."""
     flows = _Flows(loop)
+    if flows.reductions() is not None:
+        return []
     return [each for each in carried(loop) if flows.reach(each, set())]
 
 
@@ -79,6 +69,20 @@ class _Flows:
             for operand in steering_operands(op) if op.regions or op.kind.terminates else op.operands:
                 self.users[operand].append(op)
 
+    def reductions(self) -> dict[Value, OpKind | FirstPlace] | None:
+        changing = [each for each in carried(self.loop) if set(self.sources[each][1:]) != {each}]
+        remainders = {each: difference for each in changing if (difference := self.compensation(each))}
+        places = {each: place for each in changing if (place := self.first_place(each))}
+        ignored = {*remainders.values(), *(place.choice for place in places.values())}
+        found: dict[Value, OpKind | FirstPlace] = dict(places)
+        for value in changing:
+            if value not in remainders and value not in places:
+                if not (combiner := self.combiner(value, ignored)):
+                    return None
+                found[value] = combiner
+        is_summed = all(found.get(difference.operands[0]) is ops.ADD for difference in remainders.values())
+        return found if is_summed else None
+
     def compensation(self, value: Value) -> Op | None:
         """If the value is what Kahan's sum has lost, as `long_sums.py` writes it: the op `before - total`.
 
@@ -86,18 +90,16 @@ class _Flows:
         """
         first, *passed_on = self.sources[value]
         following, *others = origins_through_branches(passed_on) - {value} or {first}
-        kept = following.op.operands[1].op if following.op and following.op.kind is ops.SELECT else None
-        if others or first is not zero(value.type) or not kept or kept.kind is not ops.ADD:
+        choice = following.made_by(ops.SELECT)
+        lost = choice and choice.operands[1].made_by(ops.ADD)
+        if others or first is not zero(value.type) or not lost:
             return None
-        difference, term = kept.operands[0].op, kept.operands[1]
-        if not (difference and difference.kind is ops.SUB and (total := difference.operands[1].op)):
+        difference, term = lost.operands[0].made_by(ops.SUB), lost.operands[1]
+        if not difference or self.users[value] != [term.made_by(ops.ADD)]:
             return None
-        is_its_term = self.users[value] == [term.op] and term.op is not None and term.op.kind is ops.ADD
-        return (
-            difference
-            if is_its_term and total.kind is ops.ADD and total.operands == (difference.operands[0], term)
-            else None
-        )
+        before, total = difference.operands
+        addition = total.made_by(ops.ADD)
+        return difference if addition and addition.operands == (before, term) else None
 
     def first_place(self, value: Value) -> FirstPlace | None:
         """If it is `at` in `if (x > top) { top = x; at = j; }`, and the loop does nothing else to either."""
@@ -132,9 +134,9 @@ class _Flows:
 
     def _rises_with_counter(self, value: Value) -> bool:
         """A shared loop's counter fits an `int`, but may start below zero."""
-        counter = self.loop.regions[0].arguments[0]
-        is_cast = value.op is not None and value.op.kind is ops.CAST and value.type in (INT, INT64)
-        return value is counter or (is_cast and value.op is not None and self._rises_with_counter(value.op.operands[0]))
+        while (cast := value.made_by(ops.CAST)) and value.type in (INT, INT64):
+            value = cast.operands[0]
+        return value is self.loop.regions[0].arguments[0]
 
     def reach(self, start: Value, ignored: set[Op]) -> tuple[set[Value], set[Op]] | None:
         """The values that it flows into, and their comparisons; None if anything but a pure op sees one."""

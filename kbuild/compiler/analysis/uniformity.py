@@ -31,6 +31,9 @@ class Varies(IntFlag):
     ALWAYS = THREAD | BLOCK | TIME | SLOT
 
 
+_TIME, _ALWAYS = int(Varies.TIME), int(Varies.ALWAYS)  # Arithmetic on flags is slow.
+
+
 def axis(number: int) -> Varies:
     return Varies(1 << number)
 
@@ -57,7 +60,7 @@ class Uniformity:
         self._returned = 0
         self._addresses: set[Value] = set()  # that lie in variables
         for op in function.body.walk():
-            if op.kind is ops.VARIABLE or (op.kind in (ops.MEMBER, ops.OFFSET) and self._takes_address(op)):
+            if op.kind is ops.VARIABLE or (op.kind in ops.ADDRESS_STEPS and self._takes_address(op)):
                 self._addresses.add(op.result)
         self._sites = sites_in(function) if self._addresses else {}
         self._lives = _lives(self._sites)
@@ -170,7 +173,7 @@ def among_threads(function: Function, is_called: bool = False) -> Uniformity:
     """What may differ between the threads of a block. If the function `is_called`, its arguments may."""
 
     def tells_threads_apart(op: Op) -> bool:
-        meets = op.kind.cooperates or op.kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.DIFF_ADD, ops.TEXT)
+        meets = op.kind.cooperates or op.kind in (*ops.ATOMICS, ops.DIFF_ADD, ops.TEXT)
         return op.kind is ops.THREAD_INDEX or (meets and bool(op.results))
 
     personal = OpSearch(tells_threads_apart)
@@ -209,6 +212,3 @@ def _lives(sites: dict[Op, Site]) -> dict[Value, tuple[Region, ...]]:
                 pairs = zip(found.get(variable, own), own, strict=False)
                 found[variable] = tuple(one for one, _ in takewhile(lambda pair: pair[0] is pair[1], pairs))
     return found
-
-
-_TIME, _ALWAYS = int(Varies.TIME), int(Varies.ALWAYS)

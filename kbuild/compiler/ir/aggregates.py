@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 
 from kbuild.compiler.ir import types
@@ -51,3 +51,10 @@ def scalars_in(builder: Builder, value: Value) -> list[Value]:
     if not isinstance(value.type, types.Sequence | Struct):
         return [value]
     return [scalar for member in builder.members(value) for scalar in scalars_in(builder, member)]
+
+
+def floats_in(builder: Builder, values: Iterable[Value]) -> Iterator[Value]:
+    """The floats among their scalars. Parts that hold none are not taken apart."""
+    for value in values:
+        if types.has_floats(value.type):
+            yield from floats_in(builder, builder.members(value)) if is_aggregate(value.type) else [value]

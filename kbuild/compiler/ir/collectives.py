@@ -45,7 +45,7 @@ def identity(combiner: OpKind, type: Type) -> Value:
 
 
 def is_active_mask(value: Value) -> bool:
-    return value.op is not None and value.op.kind is ops.ACTIVE_MASK
+    return value.made_by(ops.ACTIVE_MASK) is not None
 
 
 def present_lanes(builder: Builder, mask: Value) -> Value:

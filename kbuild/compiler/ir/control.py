@@ -7,7 +7,6 @@ from math import inf
 
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Constant, Op, OpKind, Region, Value
-from kbuild.compiler.ir.types import layout
 
 
 def is_loop(op: Op) -> bool:
@@ -20,7 +19,7 @@ def is_stepped(op: Op) -> bool:
 
 
 def carried(loop: Op) -> tuple[Value, ...]:
-    """A loop's carried values: its region's arguments, without a counter."""
+    """A loop's carried values: its region's arguments, without a counter. A branch has none."""
     arguments = loop.regions[0].arguments
     return arguments[1:] if loop.kind is ops.FOR else arguments
 
@@ -60,6 +59,11 @@ def receivers(op: Op) -> Iterator[tuple[Op, list[tuple[Value, ...]]]]:
         yield from ((end, repeated if end.kind is ops.CONTINUE else [op.results]) for end in loop_exits(op.regions[0]))
 
 
+def destinations(op: Op) -> dict[Op, tuple[Value, ...]]:
+    """The same senders, each with the values that receive first. A `for`'s results are its carried values."""
+    return {sender: targets for sender, (targets, *_) in receivers(op)}
+
+
 def handovers(op: Op) -> Iterator[tuple[Value, Value]]:
     """Each value that this branch or loop passes on, with one that may receive it."""
     for sender, groups in receivers(op):
@@ -75,17 +79,21 @@ def alternatives(value: Value) -> Iterator[Value]:
     yield from (source for source, target in handovers(value.op) if target is value)
 
 
+def signed_step(step: Constant) -> int:
+    """What a stepped loop's counter moves by. An unsigned one goes down by wrapping."""
+    wrap = 1 << step.type.bits
+    return int(step.number) - wrap if 2 * step.number >= wrap else int(step.number)
+
+
 def max_trip_count(loop: Op) -> float:
     """The number of iterations that a loop's bounds allow: infinite unless they are constants."""
-    bounds = [int(bound.number) for bound in steering_operands(loop) if isinstance(bound, Constant)]
-    if len(bounds) < 3 or not bounds[2]:
+    bounds = [bound for bound in steering_operands(loop) if isinstance(bound, Constant)]
+    if len(bounds) < 3 or not bounds[2].number:
         return inf
-    start, stop, step = bounds
+    start, stop, step = (int(bound.number) for bound in bounds)
     if not is_stepped(loop):
         return max(-((start - stop) // step), 0)
-    wrap = 1 << 8 * layout(loop.operands[2].type).size
-    if 2 * step >= wrap:  # An unsigned counter goes down by wrapping.
-        step -= wrap
+    step = signed_step(bounds[2])
     count = (stop - start) // step + 1 if loop.attribute.test in (ops.LE, ops.GE) else -((start - stop) // step)
     return count if count >= 0 else inf
 
@@ -95,8 +103,8 @@ def origins_through_branches(values: Iterable[Value]) -> set[Value]:
     pending = list(values)
     seen, found = set(pending), set[Value]()
     for value in pending:
-        if value.op and value.op.kind is ops.IF:
-            yielded = {source for source, target in handovers(value.op) if target is value}
+        if value.made_by(ops.IF):
+            yielded = set(alternatives(value))
             pending += yielded - seen
             seen |= yielded
         else:

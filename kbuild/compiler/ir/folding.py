@@ -56,13 +56,9 @@ def _with_constants(kind: OpKind, operands: tuple[Value, ...], result: Type) -> 
 
 def _conversion(kind: OpKind, operands: tuple[Value, ...], result: Type) -> Value | None:
     (value,) = operands
-    if (
-        value.op
-        and value.op.kind is ops.BITCAST
-        and isinstance(value.type, Pointer)
-        and value.op.operands[0].type is result
-    ):
-        return value.op.operands[0]
+    earlier = value.made_by(ops.BITCAST) if isinstance(value.type, Pointer) else None
+    if earlier and earlier.operands[0].type is result:
+        return earlier.operands[0]
     return value if value.type is result else _with_constants(kind, operands, result)
 
 
@@ -97,9 +93,8 @@ def _known_member(kind: OpKind, operands: tuple[Value, ...], result: Type) -> Va
 
 def _known_aggregate(kind: OpKind, members: tuple[Value, ...], type: Type) -> Value | None:
     if all(map(is_constant, members)):
-        return (
-            zero(type) if all(member is zero(member.type) for member in members) else ConstantAggregate(type, members)
-        )
+        is_zero = all(member is zero(member.type) for member in members)
+        return zero(type) if is_zero else ConstantAggregate(type, members)
     whole = members[0].op.operands[0] if members[0].op and members[0].op.kind is ops.EXTRACT else None
     if whole is None or whole.type is not type:
         return None

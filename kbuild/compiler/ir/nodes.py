@@ -24,6 +24,10 @@ class Value:
         self.name = name
         self.op = op
 
+    def made_by(self, *kinds: OpKind) -> Op | None:
+        """The op that defines it, if that is of one of these kinds."""
+        return self.op if self.op and self.op.kind in kinds else None
+
     def __repr__(self) -> str:
         return f"%{self.name or '?'}: {self.type}"
 
@@ -203,6 +207,14 @@ class Region:
             if op.regions:
                 for region in reversed(op.regions):
                     pending += reversed(region.ops)
+
+    def walk_regions(self) -> list[Region]:
+        """The region itself, and then those at any depth within it."""
+        return [self, *(region for op in self.walk() for region in op.regions)]
+
+    def definitions(self) -> list[Value]:
+        """Its arguments and its ops' results, without those of inner regions."""
+        return [*self.arguments, *(result for op in self.ops for result in op.results)]
 
 
 class FunctionKind(Enum):

@@ -139,12 +139,13 @@ VARIABLE = OpKind("variable", rules.variable, Effect.ALLOCATES)  # the attribute
 SHARED = OpKind("shared", rules.shared)  # the address of the attribute, a SharedVariable
 MEMBER = OpKind("member", rules.member)  # (pointer to an aggregate, index)
 OFFSET = OpKind("offset", rules.offset)  # (pointer, int64 count of pointees)
+ADDRESS_STEPS = (MEMBER, OFFSET)
 LOAD = OpKind("load", rules.load, READS)
 STORE = OpKind("store", rules.store, WRITES)  # (pointer, value)
 # (pointer to a scalar, value), giving the old value. The attribute is ADD, MIN, MAX, AND, OR, XOR, or None to exchange.
 ATOMIC = OpKind("atomic", rules.atomic, READS | WRITES)
 COMPARE_EXCHANGE = OpKind("compare_exchange", rules.atomic, READS | WRITES)  # (pointer, expected bits, new value)
-
+ATOMICS = (ATOMIC, COMPARE_EXCHANGE)
 # Tensors. A dimension past the rank has size 1 and stride 0; the rank counts a vector element's dimension.
 TENSOR_ELEMENT = OpKind("tensor_element", rules.tensor_element)  # (tensor, uint or int64 subscripts...): a pointer
 IF_PRESENT = "if present"  # its attribute where the tensor is a gradient, and has been tested for being there
@@ -158,9 +159,8 @@ TENSOR_RANK = OpKind("tensor_rank", rules.tensor_query(0, UINT))
 DETACH = OpKind("detach", rules.identity)  # the same value, with no derivative
 # Its attribute where a `recomputed` supplies the derivative instead. A replay drops both, so that it has one in turn.
 RECOMPUTED_LATER = "recomputed later"
-UNTRACKED = OpKind(
-    "untracked", rules.identity
-)  # the same, but losing a derivative is an error; the attribute says where
+# As `detach`, but losing a derivative is an error. The attribute says where.
+UNTRACKED = OpKind("untracked", rules.identity)
 # (DiffTensorView, subscripts...) and (DiffTensorView, value, subscripts...). The attribute is True for `...Once`.
 # They move one scalar, so in a view of vectors the last subscript is the component.
 DIFF_LOAD = OpKind("diff_load", rules.diff_load, READS)
@@ -188,6 +188,7 @@ MAP = OpKind("map", rules.mapping)
 # The others have a `TileOp` as their attribute. A corner is the address of an element, made right there by
 # `tensor_element` or by this op, which is the same in a DiffTensorView, and so passes derivatives.
 DIFF_ELEMENT = OpKind("diff_element", rules.diff_element)
+ON_DIFF_VIEWS = (*DIFF_ACCESSES, DIFF_ELEMENT)
 # A thread's own vectors. The corner is the last element of a vector, or of a matrix W, in the tensor's last dimensions.
 LAYER = OpKind("layer", rules.on_tiles, READS)  # (corner, x): W x, for which W may be rounded to x's type
 BIAS = OpKind("bias", rules.on_tiles, READS)  # (corner): that vector
@@ -240,11 +241,10 @@ WAVE_PREFIX = OpKind("wave_prefix", rules.wave(0), COOPERATES)  # the same over 
 # `passes/collectives.py` builds the rest from those. Block ops act among the threads that reach them, and are barriers.
 WAVE_SUFFIX = OpKind("wave_suffix", rules.wave(0), COOPERATES)  # (mask, scalar): the sum over the higher lanes
 WAVE_SEND = OpKind("wave_send", rules.wave(1), COOPERATES)  # as `wave_read`: the sum over the lanes that name this one
-BLOCK_REDUCE = OpKind("block_reduce", rules.Uniform(rules.NUMBERS, 1), BARRIER.effects)  # by ADD, MIN or MAX
-BLOCK_PREFIX = OpKind(
-    "block_prefix", rules.Uniform(rules.NUMBERS, 1), BARRIER.effects
-)  # by ADD, over the lower threads
-BLOCK_SUFFIX = OpKind("block_suffix", rules.Uniform(rules.NUMBERS, 1), BARRIER.effects)  # and over the higher ones
+_ONE_NUMBER = rules.Uniform(rules.NUMBERS, 1)
+BLOCK_REDUCE = OpKind("block_reduce", _ONE_NUMBER, BARRIER.effects)  # by ADD, MIN or MAX
+BLOCK_PREFIX = OpKind("block_prefix", _ONE_NUMBER, BARRIER.effects)  # by ADD, over the lower threads
+BLOCK_SUFFIX = OpKind("block_suffix", _ONE_NUMBER, BARRIER.effects)  # and over the higher ones
 BLOCK_COLLECTIVES = (BLOCK_REDUCE, BLOCK_PREFIX, BLOCK_SUFFIX)
 BARRIERS = (BARRIER, *BLOCK_COLLECTIVES)
 # The derivatives of these collectives. Each thread's tangent is scaled by its combiner's partial, in which `total` is

@@ -5,11 +5,10 @@ Until `passes/batching.py`, such a kernel is written for one position, and each 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from kbuild.compiler.ir import types
-from kbuild.compiler.ir.nodes import Function, Value
+from kbuild.compiler.ir.nodes import Function
 from kbuild.compiler.ir.types import INT64, UINT, Derivative, Field, Struct
 
 MAX_DIMENSIONS = 4  # the leading ones that one launch walks; `kb::max_launch_dimensions`
@@ -72,10 +71,6 @@ class Positions(Struct):
         return self.slices[path].rank is None
 
 
-def positions_among(parameters: Sequence[Value | Field]) -> Positions | None:
-    """None unless they are those of a plain function's kernel, or of its entry point."""
-    return next((each.type for each in parameters if isinstance(each.type, Positions)), None)
-
-
 def positions_of(kernel: Function) -> Positions | None:
-    return positions_among(kernel.parameters)
+    """None unless it is a plain function's kernel, or its entry point."""
+    return next((each.type for each in kernel.parameters if isinstance(each.type, Positions)), None)

@@ -60,9 +60,13 @@ class Rewriter:
                 for old, new in zip(op.results, results, strict=True):
                     self.values[old] = builder.named(new, old.name)
 
+    def enter_region(self, old: Region) -> None:
+        """Add what comes first in the copy of a region."""
+
     def rewrite_region(self, old: Region) -> Region:
         span = self.builder.span
         with self.builder.inside(self.region_like(old)) as new:
+            self.enter_region(old)
             self.rewrite_all(old.ops)
         self.builder.span = span
         return new

@@ -240,9 +240,7 @@ class Field(NamedTuple):
 
 
 class Struct(Type):
-    """A struct type. `name` is for messages (`Stack<int, 4>`); `python_name`, if any, is what callers construct it
-    by.
-    """
+    """A struct type. `name` is for messages (`Stack<int, 4>`), and callers construct it by any `python_name`."""
 
     def __init__(
         self, name: str, fields: tuple[Field, ...] = (), role: Role = Role.PLAIN, python_name: str | None = None

@@ -72,10 +72,8 @@ class _Lowering(Rewriter):
         if op.kind is ops.BLOCK_PREFIX:
             own, warps = builder.value(ops.WAVE_PREFIX, builder.value(ops.ACTIVE_MASK), value, attribute=combiner), warp
         elif op.kind is ops.BLOCK_SUFFIX:
-            own, first = (
-                scan_lanes(builder, builder.value(ops.ACTIVE_MASK), value, combiner).above,
-                builder.add(warp, 1),
-            )
+            own = scan_lanes(builder, builder.value(ops.ACTIVE_MASK), value, combiner).above
+            first = builder.add(warp, 1)
         partials = builder.value(ops.SHARED, attribute=self.partials(value.type))
 
         def partial(index: Value) -> Value:
@@ -92,15 +90,14 @@ class _Lowering(Rewriter):
 
     def _send(self, mask: Value, value: Value, target: Value) -> Value:
         builder = self.builder
-        lane, swap = own_lane(builder), target.op
-        if swap and swap.kind is ops.XOR and swap.operands[0] is lane and isinstance(swap.operands[1], Constant):
+        lane, swap = own_lane(builder), target.made_by(ops.XOR)
+        if swap and swap.operands[0] is lane and isinstance(swap.operands[1], Constant):
             return builder.value(ops.WAVE_READ, mask, value, target)  # each lane names the one that names it
         present = present_lanes(builder, mask)
 
         def has_bit(bits: Value, index: Value | int) -> Value:
-            return builder.ne(
-                builder.arithmetic(ops.AND, builder.value(ops.SHR, bits, builder.cast(index, UINT)), 1), 0
-            )
+            shifted = builder.value(ops.SHR, bits, builder.cast(index, UINT))
+            return builder.ne(builder.arithmetic(ops.AND, shifted, 1), 0)
 
         def ballot(condition: Value) -> Value:
             return builder.value(ops.WAVE_BALLOT, mask, condition)
@@ -110,9 +107,8 @@ class _Lowering(Rewriter):
         senders = present
         for bit in range(5):
             ones = ballot(has_bit(target, bit))
-            senders = builder.value(
-                ops.AND, senders, builder.select(has_bit(lane, bit), ones, builder.value(ops.INVERT, ones))
-            )
+            agreeing = builder.select(has_bit(lane, bit), ones, builder.value(ops.INVERT, ones))
+            senders = builder.value(ops.AND, senders, agreeing)
         gets_all = builder.eq(senders, present)
         with builder.inside(Region()) as to_one:
             total = builder.value(ops.WAVE_REDUCE, mask, value, attribute=ops.ADD)

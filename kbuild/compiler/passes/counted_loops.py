@@ -97,14 +97,9 @@ class FindStridedLoops(FindCountedLoops):
         facts, found = self.facts, range_of(loop)
         step = facts.terms.of(count.step)
         # With a step from the arguments, the division that counts iterations could cost more than a short loop.
-        if (
-            found
-            and step
-            and not step.uses_arguments
-            and count.stop.type in (INT, UINT)
-            and not super().takes(loop, count)
-        ):
-            if facts.is_natural(found.start, loop) and (condition := facts.never_wraps(found)):
+        is_cheap = step and not step.uses_arguments and count.stop.type in (INT, UINT)
+        if found and is_cheap and not self.never_wraps(count) and facts.is_natural(found.start, loop):
+            if condition := facts.never_wraps(found):
                 self.condition &= condition
                 self.assumed.append(count.test)
         return self.never_wraps(count)

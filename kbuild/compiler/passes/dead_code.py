@@ -92,9 +92,8 @@ class _Liveness:
 
     def _survey_loop(self, op: Op) -> None:
         carried = control.carried(op)
-        bounds = len(op.operands) - len(carried)
-        self.needs[op] += op.operands[:bounds]
-        self._flow(op.operands[bounds:], carried)
+        self.needs[op] += control.steering_operands(op)
+        self._flow(control.initial(op), carried)
         if op.kind is ops.FOR:  # its results are its carried values, so they stay or go together
             self._flow(carried, op.results)
             self._flow(op.results, carried)

@@ -28,7 +28,7 @@ def remove_dead_zeros(module: Module) -> Module:
     """Removes the dead zeros in place, and returns the module."""
     finder = _Finder()
     for function in module.functions:
-        for region in [function.body, *(region for op in function.body.walk() for region in op.regions)]:
+        for region in function.body.walk_regions():
             own = {op.result for op in region.ops if op.kind is ops.VARIABLE}
             dead = {op for op in region.ops if _clears(op, own) and finder.is_dead(function, region, op)}
             if dead:
@@ -47,9 +47,7 @@ class _Finder:
         self.fills = cache(self._fills)
 
     def is_dead(self, function: Function, region: Region, store: Op) -> bool:
-        """Whether nothing reads what `store` stores. Its variable is the region's own, so nothing sees it
-        afterwards.
-        """
+        """Whether nothing reads what `store` stores to a variable that ends with the region."""
         variable = store.operands[0]
         scan = _Scan(self, self.uses(function)[variable], variable)
         uses = scan.uses[region]

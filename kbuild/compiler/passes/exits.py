@@ -4,7 +4,7 @@
     %b = call @f                     =>     if !(load %returned) { store %result, (call @f) }
     return %b                               return (load %result)
 
-The flags and the values that exits pass are variables, which `simplify` can promote afterwards.
+The flags and the values that exits pass are variables, which `tidy` can promote afterwards.
 """
 
 from __future__ import annotations
@@ -13,18 +13,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.effects import may_run_early
+from kbuild.compiler.analysis.slices import operands_in
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import carried, is_loop
-from kbuild.compiler.ir.nodes import (
-    FALSE,
-    TRUE,
-    Function,
-    Op,
-    OpKind,
-    Region,
-    Value,
-    zero,
-)
+from kbuild.compiler.ir.nodes import FALSE, TRUE, Function, Op, OpKind, Region, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, VOID, Type, has_floats
 
@@ -48,9 +40,7 @@ def remove_returns(function: Function) -> Function:
 
 
 def hoist_loop_exits(function: Function, chosen: Callable[[Op], bool]) -> Function:
-    """Rewrites each chosen loop to continue only at its end, and to break only there or at the end of a top-level
-    arm.
-    """
+    """Rewrites each chosen loop to continue only at its end, and to break only there or from a top-level arm."""
     return _LoopExits(function, chosen, early_breaks=True).run()
 
 
@@ -79,11 +69,6 @@ class Exits:
 
 def _types(values: Sequence[Value]) -> list[Type]:
     return [value.type for value in values]
-
-
-def _used_in(run: list[Op]) -> list[Value]:
-    nested = [inner for op in run for region in op.regions for inner in region.walk()]
-    return [operand for op in run + nested for operand in op.operands]
 
 
 class _Flags(NamedTuple):
@@ -140,7 +125,7 @@ class _Flagging(Rewriter):
                 runs[-1].append(op)
             if self.leaves(op, flags):
                 runs.append([])
-        last_use = {value: index for index, run in enumerate([*runs, [end]]) for value in _used_in(run)}
+        last_use = {value: index for index, run in enumerate([*runs, [end]]) for value in operands_in(run)}
         with builder.inside(Region()) as arm:
             self.rewrite_all(variables)
             self._copy_run(runs[0], flags)

@@ -24,7 +24,7 @@ from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.collectives import is_active_mask
 from kbuild.compiler.ir.control import loop_exits
-from kbuild.compiler.ir.nodes import Function, Op, Region, Value, constant, is_constant
+from kbuild.compiler.ir.nodes import Function, Op, Region, Value, constant, is_constant, pointee
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import UINT, Field, Pointer, Struct, Type
 from kbuild.compiler.passes.device_ops import THREAD_RANK
@@ -122,8 +122,7 @@ class _Plan:
     def home(self, value: Value) -> int:
         """The field that holds `value`, or that is the memory of a variable."""
         if value not in self.homes:
-            is_variable = value.op is not None and value.op.kind is ops.VARIABLE
-            type = value.type.pointee if is_variable and isinstance(value.type, Pointer) else value.type
+            type = pointee(value) if value.made_by(ops.VARIABLE) else value.type
             self.homes[value] = self.new_field(value.name, type)
         return self.homes[value]
 
@@ -132,9 +131,7 @@ class _Plan:
         passed_on = op.operands[1:] if op.kind in (ops.LOAD, ops.STORE, ops.MEMBER) else op.operands
         self._escaped.update(base_of(each) for each in passed_on if isinstance(each.type, Pointer))
         if op.kind.is_pure and not op.kind.libm:
-            cost = sum(
-                0 if is_constant(each) else self.costs.get(each, _MAX_RECOMPUTED_OPS + 1) for each in op.operands
-            )
+            cost = sum(self.costs.get(each, _MAX_RECOMPUTED_OPS + 1) for each in op.operands if not is_constant(each))
             if op.kind is not ops.EXTRACT:
                 cost += 1
             if cost <= _MAX_RECOMPUTED_OPS:
@@ -145,10 +142,10 @@ class _Plan:
         return [BarrierFreeRegion(number, everyone), *self._plan(region, everyone)]
 
     def _ops_until_sync(self, region: Region, start: int) -> list[Op]:
-        end = next(
-            (index for index in range(start, len(region.ops)) if self._synchronises(region.ops[index])), len(region.ops)
-        )
-        return region.ops[start : end + 1]
+        for index in range(start, len(region.ops)):
+            if self._synchronises(region.ops[index]):
+                return region.ops[start : index + 1]
+        return region.ops[start:]
 
     def _plan(self, region: Region, everyone: bool = False) -> list[Step]:
         """The steps that follow the barrier-free region in which this IR region begins."""
@@ -187,15 +184,8 @@ class _RegionWriter(Rewriter):
         super().__init__(plan.kernel, {})
         self.plan = plan
         self.spills = Value(types.pointer(plan.spills), "spills")
-        self.builder = Builder(
-            Function(
-                f"{plan.kernel.name}_region_{number}",
-                Region(self.spills, *self.builder.function.parameters),
-                UINT,
-                span=plan.kernel.span,
-                inline=True,
-            )
-        )
+        name, body = f"{plan.kernel.name}_region_{number}", Region(self.spills, *self.builder.function.parameters)
+        self.builder = Builder(Function(name, body, UINT, span=plan.kernel.span, inline=True))
 
     def write(self, old_ops: list[Op]) -> Function:
         self.rewrite_all(old_ops)
@@ -209,11 +199,10 @@ class _RegionWriter(Rewriter):
             return super().get(old)
         maker = old.op
         if maker and (old in self.plan.costs or maker.kind is ops.MEMBER):
-            return self.builder.named(
-                self.builder.value(maker.kind, *self.operands(maker), attribute=maker.attribute), old.name
-            )
+            again = self.builder.value(maker.kind, *self.operands(maker), attribute=maker.attribute)
+            return self.builder.named(again, old.name)
         home = self._address(self.plan.home(old))
-        return home if maker and maker.kind is ops.VARIABLE else self.builder.load(home)
+        return home if old.made_by(ops.VARIABLE) else self.builder.load(home)
 
     def _address(self, field: int) -> Value:
         return self.builder.member(self.builder.member(self.spills, field), self.builder.value(THREAD_RANK))

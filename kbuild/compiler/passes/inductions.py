@@ -14,7 +14,7 @@ from kbuild.compiler.ir.control import carried, exits_by, origins_through_branch
 from kbuild.compiler.ir.nodes import Constant, Function, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.numbers import integer_range
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import INT, INT64, UINT, UINT64, Type
+from kbuild.compiler.ir.types import INT, INT64, UINT, UINT64, Scalar, Type
 from kbuild.compiler.passes.tidy import tidy
 
 
@@ -23,16 +23,19 @@ def with_one_counter(function: Function) -> Function:
     return tidy(rewriter.run()) if rewriter.loops else function
 
 
+def _narrowed(bound: Value, type: Type) -> Value | None:
+    """The same number in that type, if the bound is a constant that fits or was cast from it."""
+    assert isinstance(type, Scalar)
+    if isinstance(bound, Constant):
+        return constant(type, bound.number) if bound.number in integer_range(type) else None
+    cast = bound.made_by(ops.CAST)
+    return cast.operands[0] if cast and cast.operands[0].type is type else None
+
+
 def _counter_type(loop: Op) -> Type:
-    counter = loop.regions[0].arguments[0]
-
-    def fits(bound: Value, type: Type) -> bool:
-        if isinstance(bound, Constant):
-            return bound.number in integer_range(INT if type is INT else UINT)
-        return bound.op is not None and bound.op.kind is ops.CAST and bound.op.operands[0].type is type
-
+    counter, bounds = loop.regions[0].arguments[0], loop.operands[:2]
     narrower = (UINT, INT) if counter.type is INT64 else (UINT,) if counter.type is UINT64 else ()
-    return next((type for type in narrower if all(fits(bound, type) for bound in loop.operands[:2])), counter.type)
+    return next((type for type in narrower if all(_narrowed(bound, type) for bound in bounds)), counter.type)
 
 
 def _steps(loop: Op, affines: Affines) -> dict[int, int]:
@@ -58,22 +61,16 @@ class _Inductions(Rewriter):
                 if steps or type is not op.operands[0].type:
                     self.loops[op] = type, steps
 
-    def _narrowed(self, bound: Value, type: Type) -> Value:
-        is_widened = bound.op is not None and bound.op.kind is ops.CAST and bound.op.operands[0].type is type
-        return bound.op.operands[0] if bound.op and is_widened else self.builder.cast(bound, type)
-
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         if op not in self.loops:
             return super().rewrite(op)
         builder, (type, steps), (old,) = self.builder, self.loops[op], op.regions
-        start, stop = (self._narrowed(bound, type) for bound in self.operands(op)[:2])
+        start, stop = (self.get(_narrowed(bound, type) or bound) for bound in op.operands[:2])
         initial = self.operands(op)[3:]
 
         def after(iterations: Value, at: int) -> Value:
             first = initial[at]
-            return builder.add(
-                first, builder.mul(builder.cast(iterations, first.type), constant(first.type, steps[at]))
-            )
+            return builder.add(first, builder.mul(builder.cast(iterations, first.type), steps[at]))
 
         counter = Value(type, old.arguments[0].name)
         with builder.inside(Region(counter, *self.region_like(old).arguments[1:])) as body:

@@ -32,18 +32,14 @@ def inlined_sizes() -> Callable[[Function], int]:
 
 
 class Inliner:
-    """Inlines the calls that `chosen` picks. It is asked about calls in the copied code too, with their new
-    arguments.
-    """
+    """Inlines the calls that `chosen` picks, which also sees those in copied code, with their new arguments."""
 
     def __init__(self, chosen: Choice) -> None:
         self.chosen = chosen
         self.without_returns = cache(remove_returns)
 
     def inline(self, function: Function, callees: dict[Function, Function] | None = None) -> Function:
-        """A copy of the function with the chosen calls inlined. `callees` has the new versions of those that stay
-        calls.
-        """
+        """A copy of the function with the chosen calls inlined. `callees` has new versions of the other callees."""
         return _Copier(function, callees or {}, self).run()
 
 

@@ -16,7 +16,7 @@ from kbuild.compiler.analysis.uniformity import divergent_ops
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.collectives import identity
-from kbuild.compiler.ir.control import carried, exits_by, initial, is_loop, receivers, steering_operands
+from kbuild.compiler.ir.control import carried, destinations, exits_by, initial, is_loop, steering_operands
 from kbuild.compiler.ir.nodes import FALSE, TRUE, Function, Op, Region, Value, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import BOOL, UINT, has_floats
@@ -82,21 +82,23 @@ class _Predicate(Rewriter):
         if sender in self.running:
             self.builder.store(self.running[sender], FALSE)
 
-    def _is_steady(self, op: Op) -> bool:
+    def _is_uniform(self, op: Op) -> bool:
         """Whether every thread can follow a branch or a `for` as it is."""
         return op not in self.divergent and op.kind is not ops.LOOP and self.partial.isdisjoint(steering_operands(op))
 
     def _compound(self, op: Op, active: Value) -> tuple[Value, ...]:
-        builder, is_steady = self.builder, self._is_steady(op)
-        passed = (*(carried(op) if is_loop(op) else ()), *op.results)
+        builder, is_uniform = self.builder, self._is_uniform(op)
+        passed = (*carried(op), *op.results)
         variables = {value: builder.variable(value.type, value.name, zero(value.type)) for value in passed}
         self.partial.update(passed)
-        self.variables |= {sender: [variables[each] for each in targets] for sender, (targets, *_) in receivers(op)}
+        self.variables |= {
+            sender: [variables[each] for each in targets] for sender, targets in destinations(op).items()
+        }
         if is_loop(op):
             self._pass_on(op)
-            (self._steady_loop if is_steady else self._voting_loop)(op, active, variables)
+            (self._uniform_loop if is_uniform else self._voting_loop)(op, active, variables)
         elif op.kind is ops.IF:
-            self._branch(op, active, is_steady)
+            self._branch(op, active, is_uniform)
         else:
             self.variables |= {arm.ops[-1]: [] for arm in op.regions if arm.ops[-1].kind is ops.YIELD}
             builder.op(op.kind, regions=tuple(self._arm(arm, active) for arm in op.regions))
@@ -108,9 +110,9 @@ class _Predicate(Rewriter):
         self.builder.close(arm)
         return arm
 
-    def _branch(self, op: Op, active: Value, is_steady: bool) -> None:
+    def _branch(self, op: Op, active: Value, is_uniform: bool) -> None:
         builder, condition = self.builder, self.get(op.operands[0])
-        if is_steady:
+        if is_uniform:
             builder.if_(condition, *(self._arm(arm, active) for arm in op.regions))
             return
         for arm, chosen in zip(op.regions, (condition, builder.not_(condition)), strict=True):
@@ -120,7 +122,7 @@ class _Predicate(Rewriter):
             with builder.when(any_lane(builder, taking) if is_voted else TRUE):
                 self._copy(arm.ops, taking)
 
-    def _steady_loop(self, op: Op, active: Value, variables: dict[Value, Value]) -> None:
+    def _uniform_loop(self, op: Op, active: Value, variables: dict[Value, Value]) -> None:
         builder, counter = self.builder, op.regions[0].arguments[0]
         self.values[counter] = Value(counter.type, counter.name)
         with builder.inside(Region(self.values[counter])) as body:

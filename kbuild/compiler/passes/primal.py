@@ -84,7 +84,7 @@ class KeepPrimal(Rewriter):
             if term is not zero(term.type):
                 builder.op(ops.ATOMIC, address, term, attribute=ops.ADD)
             return ()
-        if kind in ops.DIFF_ACCESSES or kind is ops.DIFF_ELEMENT:
+        if kind in ops.ON_DIFF_VIEWS:
             return plain_access(builder, op, self.operands(op))
         return super().rewrite(op)
 

@@ -53,9 +53,8 @@ def _slot_count(type: Type, splits_tiles: bool) -> int:
 
 
 def _is_in_tile(address: Value) -> bool:
-    return (
-        address.op is not None and address.op.kind is ops.MEMBER and isinstance(pointee(address.op.operands[0]), Tile)
-    )
+    member = address.made_by(ops.MEMBER)
+    return member is not None and isinstance(pointee(member.operands[0]), Tile)
 
 
 class _Slot(NamedTuple):
@@ -123,9 +122,8 @@ class Promote(Rewriter):
 
     def _slots_at(self, address: Value) -> Iterator[_Slot]:
         variable, indices = self.addresses[address]
-        return _slots(
-            variable, tuple(int(index.number) for index in indices if isinstance(index, Constant)), pointee(address)
-        )
+        path = tuple(int(index.number) for index in indices if isinstance(index, Constant))
+        return _slots(variable, path, pointee(address))
 
     def _find_writes(self, region: Region) -> dict[_Slot, None]:
         """The slots that the region stores to, of variables from outside it."""

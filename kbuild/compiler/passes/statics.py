@@ -64,15 +64,13 @@ class _Localise(Rewriter):
                 self.addresses[static] = Value(types.pointer(static.type), static.name)
                 self.builder.function.body.arguments += (self.addresses[static],)
             else:
-                self.addresses[static] = self.builder.variable(
-                    static.type, static.name, *self._call(static.initial, [])
-                )
+                (initial,) = self._call(static.initial, [])
+                self.addresses[static] = self.builder.variable(static.type, static.name, initial)
 
     def _call(self, callee: Function, arguments: list[Value]) -> tuple[Value, ...]:
         statics = self.localiser.statics(callee) if callee.kind is FunctionKind.HELPER else []
-        return self.builder.call(
-            self.localiser.localised(callee), *arguments, *(self.addresses[each] for each in statics)
-        )
+        addresses = [self.addresses[each] for each in statics]
+        return self.builder.call(self.localiser.localised(callee), *arguments, *addresses)
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         if op.kind is ops.STATIC:

@@ -18,12 +18,12 @@ _ACCESSES = (ops.READ_TILE, ops.WRITE_TILE)
 def by_elements(function: Function) -> Function:
     """The same object if it has no such access."""
     has_access = any(op.kind in _ACCESSES for op in function.body.walk())
-    return _ByElements(function, {}).run() if has_access else function
+    return _ByElements(function).run() if has_access else function
 
 
 class _ByElements(Rewriter):
-    def __init__(self, function: Function, callees: dict[Function, Function]) -> None:
-        super().__init__(function, callees)
+    def __init__(self, function: Function) -> None:
+        super().__init__(function, {})
         body = list(function.body.walk())
         self.corners = {corner_of(op) for op in body if op.kind in _ACCESSES}
         self.corners -= {each.op for op in body if op.kind not in _ACCESSES for each in op.operands if each.op}

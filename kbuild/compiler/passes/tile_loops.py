@@ -37,17 +37,15 @@ def in_loops(kernels: Sequence[Function], kinds: Collection[OpKind] = EVERY_KIND
     inliner = Inliner(lambda callee, arguments: has_tiles(callee) or _passes_tiles(callee))
 
     def lowered(kernel: Function) -> Function:
-        flat = TilesInVariables(tidy(inliner.inline(kernel)), {}).run()
+        flat = TilesInVariables(tidy(inliner.inline(kernel))).run()
         return tidy(_InLoops(by_elements(flat) if ops.READ_TILE in kinds else flat, kinds, scratch).run())
 
     return [lowered(each) if has_tiles(each) else each for each in kernels]
 
 
 def _passes_tiles(function: Function) -> bool:
-    passed = (
-        function.result,
-        *(each.type.pointee if isinstance(each.type, Pointer) else each.type for each in function.parameters),
-    )
+    passed = [pointee(each) if isinstance(each.type, Pointer) else each.type for each in function.parameters]
+    passed.append(function.result)
     return any(isinstance(part, Tile) for each in passed for part in types.contained_types(each))
 
 
@@ -68,16 +66,10 @@ class _InLoops(Rewriter):
         body = [op for op in function.body.walk() if op.kind in kinds]
         uses = Counter(operand for op in function.body.walk() for operand in op.operands)
         maps = {op.result for op in body if op.kind is ops.MAP and uses[op.result] == 1}
-        regions = [function.body, *(region for op in function.body.walk() for region in op.regions)]
-        # Such a map runs within the loop of its only user.
-        self.fused = {
-            operand
-            for region in regions
-            for own in [set(region.ops)]
-            for op in region.ops
-            for operand in op.operands
-            if op.kind in kinds and operand in maps and operand.op in own
-        }
+        self.fused: set[Value] = set()  # the maps that run within the loop of their only user
+        for region in function.body.walk_regions():
+            used = {operand for op in region.ops if op.kind in kinds for operand in op.operands}
+            self.fused |= used.intersection(maps, region.definitions())
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         builder, kind = self.builder, op.kind
@@ -194,9 +186,8 @@ class _InLoops(Rewriter):
             factor = builder.load(builder.member(a, row))
             for columns in self._in_groups(tile_of(op.operands[2]).length):
                 for column in columns:
-                    self._add(
-                        self._element(op, row, column), builder.mul(factor, builder.load(builder.member(b, column)))
-                    )
+                    element = self._element(op, row, column)
+                    self._add(element, builder.mul(factor, builder.load(builder.member(b, column))))
 
     def _add_to_bias(self, op: Op) -> None:
         read = self._reader(op.operands[1])

@@ -5,38 +5,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.control import carried, initial, is_loop, receivers
+from kbuild.compiler.ir.control import carried, destinations, initial, is_loop, steering_operands
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import Tile
 
 
 class TilesInVariables(Rewriter):
-    def rewrite_all(self, old_ops: Iterable[Op]) -> None:
-        for op in old_ops:
-            if op.regions:
-                self._declare(op)
-            super().rewrite_all([op])
-
-    def run(self) -> Function:
+    def __init__(self, function: Function) -> None:
+        super().__init__(function, {})
         self.variables: dict[Value, Value] = {}
         self.targets: dict[Op, Sequence[Value]] = {}  # where each terminator's operands go
-        return super().run()
 
     def _declare(self, op: Op) -> None:
-        passed = carried(op) if op.kind is ops.FOR else (*(carried(op) if is_loop(op) else ()), *op.results)
-        for value in (each for each in passed if isinstance(each.type, Tile)):
-            self.variables[value] = self.builder.variable(value.type, value.name)
+        passed = carried(op) if op.kind is ops.FOR else (*carried(op), *op.results)
+        for value in passed:
+            if isinstance(value.type, Tile):
+                self.variables[value] = self.builder.variable(value.type, value.name)
         if op.kind is ops.FOR:
-            self.variables |= {
-                one: self.variables[other]
-                for one, other in zip(op.results, passed, strict=True)
-                if other in self.variables
-            }
-        self.targets |= {sender: targets for sender, (targets, *_) in receivers(op)}
+            for result, value in zip(op.results, passed, strict=True):
+                if value in self.variables:
+                    self.variables[result] = self.variables[value]
+        self.targets |= destinations(op)
 
     def _sent(self, values: Sequence[Value], targets: Sequence[Value]) -> list[Value]:
         """Stores the tiles among them, and gives the others."""
@@ -58,10 +51,11 @@ class TilesInVariables(Rewriter):
             return builder.op(op.kind, *self._sent(op.operands, self.targets[op]))
         if not (op.kind is ops.IF or is_loop(op)):
             return super().rewrite(op)
+        self._declare(op)
         if op.kind is ops.IF:
             found = builder.if_(self.get(op.operands[0]), *map(self._region, op.regions))
         else:
-            operands = *self.operands(op)[: 3 * (op.kind is ops.FOR)], *self._sent(initial(op), carried(op))
+            operands = *map(self.get, steering_operands(op)), *self._sent(initial(op), carried(op))
             add = builder.for_ if op.kind is ops.FOR else builder.loop
             found = add(self._region(op.regions[0]), *operands, hints=op.attribute)
         others = iter(found)

@@ -8,7 +8,6 @@ Loops must have been through `remove_exits`.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate, repeat, takewhile
 
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import exits_by, is_stepped, loop_exits
@@ -71,10 +70,11 @@ class Unroll(Rewriter):
         counter, stop, step = (int(bound.number) for bound in bounds)
         if not is_stepped(op):
             return range(counter, stop, step)
-        counters = accumulate(
-            repeat(step, _MAX_OPS_WITH_HINT), lambda at, by: int(convert(at + by, bounds[0].type)), initial=counter
-        )
-        return list(takewhile(lambda at: op.attribute.test.fold(at, stop), counters))
+        counters: list[Number] = []
+        while len(counters) <= _MAX_OPS_WITH_HINT and op.attribute.test.fold(counter, stop):
+            counters.append(counter)
+            counter = int(convert(counter + step, bounds[0].type))
+        return counters
 
     def _unrolled_size(self, op: Op) -> int:
         inside = sum(self._unrolled_size(inner) for region in op.regions for inner in region.ops)

@@ -6,10 +6,11 @@ for { if %mode { a } else { b } }      ->      if %mode { for { a } } else { for
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import cache
 
 from kbuild.compiler.analysis.effects import may_run_early
 from kbuild.compiler.analysis.op_search import OpSearch
-from kbuild.compiler.analysis.reductions import reductions_of, unobserved_values
+from kbuild.compiler.analysis.reductions import possible_reductions
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.control import alternatives, carried, exits_by, is_loop
 from kbuild.compiler.ir.nodes import FALSE, TRUE, Function, Op, Region, Value, is_constant
@@ -35,14 +36,18 @@ def unswitch_optionals(kernel: Function) -> Function:
 def unswitch_reductions(function: Function) -> Function:
     """For what chooses how a running value is updated, as between a sum and a maximum. Each copy may then be one."""
 
+    @cache
+    def updates(loop: Op) -> list[Value]:
+        """What an iteration passes on for each value that may become a reduction. A scan would gain nothing."""
+        if loop.kind is not ops.FOR or OpSearch(lambda op: op.kind.cooperates)(loop):
+            return []
+        positions = [carried(loop).index(each) for each in possible_reductions(loop)]
+        return [end.operands[at] for end in exits_by(loop, ops.CONTINUE) for at in positions]
+
     def modes(loop: Op, decided: dict[Value, Value]) -> Iterator[Value]:
-        if loop.kind is not ops.FOR or OpSearch(lambda op: op.kind.cooperates)(loop) or reductions_of(loop) is not None:
-            return
-        inside = set(loop.regions[0].walk())
-        running = [carried(loop).index(each) for each in unobserved_values(loop)]  # a scan gains nothing
-        pending = [end.operands[at] for end in exits_by(loop, ops.CONTINUE) for at in running]
+        inside, pending = set(loop.regions[0].walk()), list(updates(loop))
         for value in pending:
-            if (op := value.op) and op in inside and op.kind in (ops.IF, ops.SELECT):
+            if (op := value.made_by(ops.IF, ops.SELECT)) and op in inside:
                 yield op.operands[0]
                 ways = list(alternatives(value))
                 if op.operands[0] in decided and len(ways) == 2:
@@ -53,9 +58,8 @@ def unswitch_reductions(function: Function) -> Function:
 
 
 def _is_presence(value: Value) -> bool:
-    if not (value.type is BOOL and value.op and value.op.kind is ops.EXTRACT):
-        return False
-    return has_role(value.op.operands[0].type, Role.OPTIONAL)
+    extract = value.made_by(ops.EXTRACT)
+    return value.type is BOOL and extract is not None and has_role(extract.operands[0].type, Role.OPTIONAL)
 
 
 class _Unswitcher(Rewriter):
@@ -66,11 +70,8 @@ class _Unswitcher(Rewriter):
         self.decided: dict[Value, Value] = {}
         self.fixed = set(function.parameters)  # and what is computed from those alone
         for op in function.body.walk():
-            if (
-                may_run_early(op)
-                and op.operands
-                and all(is_constant(each) or each in self.fixed for each in op.operands)
-            ):
+            has_fixed_operands = all(is_constant(each) or each in self.fixed for each in op.operands)
+            if op.operands and has_fixed_operands and may_run_early(op):
                 self.fixed.update(op.results)
 
     def run_if_needed(self) -> Function:

@@ -23,10 +23,8 @@ def with_whole_warps(kernel: Function, is_called: bool) -> Function:
 class _Checker(Rewriter):
     def __init__(self, kernel: Function, is_called: bool) -> None:
         super().__init__(kernel, {})
-        threads, users = (
-            among_threads(kernel, is_called),
-            [op for op in kernel.body.walk() if op.kind in ops.MATRIX_OPS],
-        )
+        threads = among_threads(kernel, is_called)
+        users = [op for op in kernel.body.walk() if op.kind in ops.MATRIX_OPS]
         self.doubtful = {op for op in users if threads.reached(op) & Varies.THREAD}
         if everyone := next((op for op in users if op not in self.doubtful), None):
             self._check(everyone)  # the block's last warp may be short

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kbuild.compiler.analysis.access import tensors_among
+from kbuild.compiler.analysis.access import tensors_of
 from kbuild.compiler.indices.launch import AXES, MAX_THREADS
 from kbuild.compiler.indices.terms import TRUE
 from kbuild.compiler.ir import types
@@ -16,8 +16,7 @@ from kbuild.compiler.targets.cfamily.device import DeviceVariant, Teams, TensorL
 def describe_variant(variant: Variant, symbol: str) -> DeviceVariant:
     schedule = variant.schedule
     tiling, form, rows, team = schedule.tiling, schedule.form, schedule.rows, schedule.team
-    tensors = tensors_among([types.Field("", parameter.type) for parameter in variant.kernel.parameters])
-    offsets = {tensor.path: tensor.offset for tensor in tensors}
+    offsets = {tensor.path: tensor.offset for tensor in tensors_of(variant.kernel)}
     return DeviceVariant(
         symbol,
         tuple(_tensor(variant, layout.required, offsets[path]) for path, layout in schedule.layouts.items()),

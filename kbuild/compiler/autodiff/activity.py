@@ -109,8 +109,8 @@ class Activity:
                 self._sources += op.results if self.gradient_effects_of(callee).has_effects else ()
 
     def _is_inactive_output(self, op: Op) -> bool:
-        call = op.operands[0].op if op.kind is ops.EXTRACT else None
-        if call is None or call.kind is not ops.CALL or not differentiable(self.callee_of(call)):
+        call = op.operands[0].made_by(ops.CALL) if op.kind is ops.EXTRACT else None
+        if call is None or not differentiable(self.callee_of(call)):
             return False
         ports, index = calculus.outputs(self.callee_of(call)), op.operands[1]
         return len(ports) > 1 and isinstance(index, Constant) and not ports[int(index.number)].active

@@ -43,11 +43,9 @@ class Adjoints:
         self._owners: dict[Value, Value] = {}  # by their shadows
 
     def shadow(self, value: Value) -> Value:
-        """The address of a value's adjoint. A part of an aggregate shares the whole's; a variable's is its
-        contents'.
-        """
-        if value.op and value.op.kind is ops.EXTRACT and is_aggregate(value.type):
-            return self.member(*value.op.operands)
+        """The address of the adjoint of a value, or of a variable's contents. A part shares its aggregate's."""
+        if (extract := value.made_by(ops.EXTRACT)) and is_aggregate(value.type):
+            return self.member(*extract.operands)
         if value not in self._shadows:
             type = value.type.pointee if isinstance(value.type, Pointer) else value.type
             self._shadows[value] = self.declare(value, derivative_type(type))
@@ -85,8 +83,7 @@ class Adjoints:
 
 
 def _is_summed_whole(value: Value) -> bool:
-    is_part = value.op is not None and value.op.kind is ops.EXTRACT
-    return not is_aggregate(value.type) or (isinstance(value.type, Tile) and not is_part)
+    return not is_aggregate(value.type) or (isinstance(value.type, Tile) and not value.made_by(ops.EXTRACT))
 
 
 def _float_indices(builder: Builder, type: Type) -> Iterator[Value | int]:

@@ -102,7 +102,10 @@ def reverse_in_stretches(
 def reverse_with_stack(
     builder: Builder, count: Value, state: list[Value], shared: SharedState, depth: int, advance: Step, reverse: Step
 ) -> None:
-    """Adds the code that reverses `count` iterations. `state` is the loop's variables."""
+    """Adds the code that reverses `count` iterations. `state` is the loop's variables.
+
+    Unlike `reverse_in_stretches`, it keeps no history beside its stack, so it suits a large or shared state.
+    """
     stack = _Stack(builder, count.type, state, shared, depth)
     with builder.counting(count, "done") as done:
         wanted = builder.named(builder.sub(builder.sub(count, 1), done), "wanted")

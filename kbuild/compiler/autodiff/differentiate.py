@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 from kbuild.compiler.autodiff.differentiator import Differentiator
@@ -35,54 +35,49 @@ def differentiate(
     """
     size = sum(function.size() for function in {*module.functions, *module.differentiable})
     with spending(Budget(DERIVATIVE_STEPS + DERIVATIVE_STEPS_PER_OP * size, "the derivative of this")):
-        return _differentiate(module, is_needed, second_order, forwards, backwards)
+        roots = [function for function in module.functions if function.exported]
+        kernels = [each for each in roots if each.kind is FunctionKind.KERNEL and differentiable(each)]
+        differentiator = Differentiator()
+        tangents = [differentiator.tangent_kernel(each) for each in kernels if declared_name(each.name) in second_order]
+        roots, kernels = roots + tangents, kernels + tangents
+        forwards = [*forwards, *(calculus.derivative(kernel, "fwd") for kernel in kernels)]
+        backwards = [*backwards, *(calculus.derivative(kernel, "bwd") for kernel in kernels)]
+        for function in (*roots, *forwards, *backwards):
+            function.exported = True
+            differentiator.complete(function)
 
+        errors = _losses(differentiator, [*roots, *(each for each in backwards if is_needed(each.name))])
+        warnings = []
+        # The rest of the module is still of use, so only a launch of these fails. Most users never want `.fwd`.
+        for function in (*forwards, *backwards):
+            if reasons := _marked_errors([function]) + _losses(differentiator, [function]):
+                _make_unavailable(function, reasons[0])
+                warnings += reasons if function in backwards else []
+        errors += _marked_errors(roots)
+        if errors:
+            raise UserError(*dict.fromkeys(errors))
+        warnings += _harmless_faults(differentiator, module.differentiable)
 
-def _differentiate(
-    module: Module,
-    is_needed: Callable[[str], bool],
-    second_order: Collection[str],
-    forwards: Sequence[Function],
-    backwards: Sequence[Function],
-) -> tuple[Module, list[Diagnostic]]:
-    roots = [function for function in module.functions if function.exported]
-    kernels = [function for function in roots if function.kind is FunctionKind.KERNEL and differentiable(function)]
-    differentiator = Differentiator()
-    tangents = [differentiator.tangent_kernel(each) for each in kernels if declared_name(each.name) in second_order]
-    roots, kernels = roots + tangents, kernels + tangents
-    forwards = [*forwards, *(calculus.derivative(kernel, "fwd") for kernel in kernels)]
-    backwards = [*backwards, *(calculus.derivative(kernel, "bwd") for kernel in kernels)]
-    for function in (*roots, *forwards, *backwards):
-        function.exported = True
-        differentiator.complete(function)
-
-    def losses(functions: list[Function]) -> list[Diagnostic]:
-        return [loss for function in reachable(functions) for loss in differentiator.lost.get(function, ())]
-
-    errors = losses([*roots, *(each for each in backwards if is_needed(each.name))])
-    warnings = []
-    # The rest of the module is still of use, so only a launch of these fails. Most users never want `.fwd`.
-    for function in (*forwards, *backwards):
-        reasons = _marked_errors([function]) + losses([function])
-        if reasons:
-            _make_unavailable(function, reasons[0])
-            warnings += reasons if function in backwards else []
-    errors = errors + _marked_errors(roots)
-    if errors:
-        raise UserError(*dict.fromkeys(errors))
-    # No gradient is wrong because of these, or none yet.
-    for function in filter(is_automatic, map(substituted, module.differentiable)):
-        if not calculus.calculus_of(function).generated:
-            warnings += differentiator.loss_errors(function)
-        if function.kind is FunctionKind.KERNEL:
-            warnings += [spill.diagnostic for spill in differentiator.losses(function).spills]
-            warnings += misplaced_once(function)
-    derived = [function for pair in zip(forwards, backwards, strict=True) for function in pair]
-    module = replace(module, functions=reachable([*roots, *derived]), differentiable=[])
-    for function in module.functions:
-        if any(map(is_stepped, function.body.walk())):
-            function.body = open_counted_loops(function, is_stepped).body
+        derived = [function for pair in zip(forwards, backwards, strict=True) for function in pair]
+        module = replace(module, functions=reachable([*roots, *derived]), differentiable=[])
+        for function in module.functions:
+            if any(map(is_stepped, function.body.walk())):
+                function.body = open_counted_loops(function, is_stepped).body
     return module, [each._replace(severity="warning") for each in dict.fromkeys(warnings)]
+
+
+def _losses(differentiator: Differentiator, roots: list[Function]) -> list[Diagnostic]:
+    return [loss for function in reachable(roots) for loss in differentiator.lost.get(function, ())]
+
+
+def _harmless_faults(differentiator: Differentiator, functions: list[Function]) -> Iterator[Diagnostic]:
+    """What is amiss in these functions, although no gradient is wrong because of it yet."""
+    for function in filter(is_automatic, map(substituted, functions)):
+        if not calculus.calculus_of(function).generated:
+            yield from differentiator.loss_errors(function)
+        if function.kind is FunctionKind.KERNEL:
+            yield from (spill.diagnostic for spill in differentiator.losses(function).spills)
+            yield from misplaced_once(function)
 
 
 def _marked_errors(roots: list[Function]) -> list[Diagnostic]:

@@ -38,9 +38,7 @@ _NAMES: dict[Direction, str] = {"fwd": "forward", "bwd": "backward"}
 
 
 def _once(visit: Callable[[Function], None], what: str) -> Callable[[Function], None]:
-    """Wraps `visit` to run at most once for each function, and to raise UserError if it recurs into an unfinished
-    one.
-    """
+    """Wraps `visit` to run at most once for each function, and to raise UserError at a cycle."""
     finished: dict[Function, bool] = {}
 
     def visit_once(function: Function) -> None:
@@ -147,9 +145,8 @@ class Differentiator:
 
     def _without_writes(self, function: Function) -> Function:
         self.complete(function)
-        without_writes = self.preparer.tidy(
-            WithoutTensorWrites(self.preparer.tidy(by_elements(function)), self.without_writes).run()
-        )
+        plain = self.preparer.tidy(by_elements(function))
+        without_writes = self.preparer.tidy(WithoutTensorWrites(plain, self.without_writes).run())
         self.preparer.originals[without_writes] = self.preparer.originals.get(function, function)
         return without_writes
 
@@ -193,10 +190,9 @@ class Differentiator:
 
         def body_of(call: Op) -> Function | None:
             callee = self.preparer.callee(call)
-            is_wanted = (
-                is_automatic(callee) and not self._is_sealed(callee) and self.gradient_effects(callee).has_effects
-            )
-            return self.preparer.prepared_callee(call) if is_wanted else None
+            if is_automatic(callee) and not self._is_sealed(callee) and self.gradient_effects(callee).has_effects:
+                return self.preparer.prepared_callee(call)
+            return None
 
         flat = self._activity_as(kernel, self.preparer.inline(self.preparer.prepared(kernel), body_of))
         activity = self._with_stateless_extremes(self._with_stores_exposed(flat))
@@ -232,7 +228,9 @@ class Differentiator:
         return activity if prepared is activity.prepared else self._activity_as(activity.primal, prepared)
 
     def _with_stateless_extremes(self, activity: Activity) -> Activity:
-        for rewrite in () if self._rereads(activity.prepared) else (with_stateless_extremes, with_stateless_choices):
+        if self._rereads(activity.prepared):
+            return activity
+        for rewrite in (with_stateless_extremes, with_stateless_choices):
             if prepared := rewrite(activity):
                 activity = self._activity_as(activity.primal, self.preparer.tidy(prepared))
         return activity
@@ -257,23 +255,24 @@ class Differentiator:
         prepared = self.preparer.inline(prepared, body_of)
         if activity.varied_shared:
             prepared = MergeSharedLoads(prepared).run()
-        first_values = []
+        first_values: tuple[TensorPath, ...] = ()
         if rereads:
-            if cells := Overwrites(prepared, self.access).cells():
-                prepared = self.preparer.tidy(ForwardCells(prepared, cells).run())
-            paths = {each.path: _rooted(prepared, each.path) for each in self.access(prepared).tensors}
-            overwrites = Overwrites(prepared, self.access)
-            prepared, originals = recover_read_backs(
-                self._activity_as(function, prepared), overwrites, self._repeatable
-            )
-            first_values = [
-                path for path, rooted in paths.items() if any(may_overlap(rooted, each) for each in originals)
-            ]
+            prepared, first_values = self._without_read_backs(function, prepared)
         reversible = make_reversible(self._activity_as(function, prepared)) if shares else Reversible(prepared, True)
         if isinstance(reversible, Diagnostic):
             return _underivable(function, "bwd", reversible)
         made = self._reversed(self._activity_as(function, reversible.function), reversible.whole_block)
-        return replace(made, first_values=tuple(first_values))
+        return replace(made, first_values=first_values)
+
+    def _without_read_backs(self, function: Function, prepared: Function) -> tuple[Function, tuple[TensorPath, ...]]:
+        """The prepared function with what it reads back worked out again, and its `Function.first_values`."""
+        if cells := Overwrites(prepared, self.access).cells():
+            prepared = self.preparer.tidy(ForwardCells(prepared, cells).run())
+        paths = [each.path for each in self.access(prepared).tensors]
+        overwrites = Overwrites(prepared, self.access)
+        recovered, originals = recover_read_backs(self._activity_as(function, prepared), overwrites, self._repeatable)
+        first_values = [path for path in paths if any(may_overlap(_rooted(prepared, path), each) for each in originals)]
+        return recovered, tuple(first_values)
 
     def _repeatable(self, call: Op) -> Function | None:
         """The callee with no derivative, if it touches no memory but its own."""

@@ -61,7 +61,7 @@ def detached_for_now(builder: Builder, value: Value) -> Value:
 def _can_run_again(op: Op) -> bool:
     if op.kind is ops.DIFF_LOAD or op.kind is ops.LOAD:
         return not op.attribute and (op.kind is ops.DIFF_LOAD or bool(tensor_of(op.operands[0])))
-    return (op.kind.is_pure and not op.kind.cooperates) or op.kind in (ops.IF, ops.YIELD, ops.CONTINUE)
+    return op.kind.is_pure or op.kind in (ops.IF, ops.YIELD, ops.CONTINUE)
 
 
 def _is_exact(loop: Op, body: list[Op], value: Value) -> bool:

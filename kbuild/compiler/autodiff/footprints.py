@@ -13,7 +13,7 @@ from typing import NamedTuple
 from kbuild.compiler.analysis.sites import Site
 from kbuild.compiler.indices.affine import WORDS, Affines
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.control import carried, exits_by, is_stepped
+from kbuild.compiler.ir.control import carried, exits_by, is_stepped, signed_step
 from kbuild.compiler.ir.nodes import FALSE, TRUE, Constant, Op, Region, Value
 from kbuild.compiler.ir.numbers import convert
 from kbuild.compiler.ir.types import UINT, UINT64
@@ -74,13 +74,13 @@ def direction(loop: Op) -> int:
     if not is_stepped(loop):
         return 1
     if isinstance(step, Constant):
-        return int(convert(step.number, types.INT))
+        return signed_step(step)
     return {ops.LT: 1, ops.LE: 1, ops.GT: -1, ops.GE: -1}.get(test, 0)  # or else it would only end by wrapping
 
 
 # The ways in which a value may move from one iteration to the next. For a bool, true is the greater.
 Trend = frozenset[int]
-STEADY, RISING, FALLING, EITHER = (frozenset(each) for each in ((), (1,), (-1,), (1, -1)))
+INVARIANT, RISING, FALLING, EITHER = (frozenset(each) for each in ((), (1,), (-1,), (1, -1)))
 _SIGNS = {ops.SUB: (1, -1), ops.NEG: (-1,), ops.NOT: (-1,), ops.LT: (-1, 1), ops.LE: (-1, 1)}
 _SIGNS |= {ops.GT: (1, -1), ops.GE: (1, -1), ops.CAST: (1,)}
 _SIGNS |= dict.fromkeys((ops.ADD, ops.MIN, ops.MAX), (1, 1))
@@ -110,7 +110,7 @@ class Trends:
             return _times(self.of(holder.operands[0]), 1 if region is holder.regions[0] else -1)
         if holder.kind is ops.FOR and not self.of(region.arguments[0]) and holder.attribute.test is not ops.NE:
             return _times(self.of(holder.operands[1]), direction(holder))
-        return STEADY if holder.kind is ops.TARGET_SWITCH else EITHER
+        return INVARIANT if holder.kind is ops.TARGET_SWITCH else EITHER
 
     def _trend(self, value: Value) -> Trend:
         op, arguments = value.op, self.loop.regions[0].arguments
@@ -120,15 +120,15 @@ class Trends:
             return _times(RISING, direction(self.loop))
         if holder := self.holders.get(value):
             is_counter = holder.kind is ops.FOR and value is holder.regions[0].arguments[0]
-            return STEADY if is_counter and not any(map(self.of, holder.operands[:3:2])) else EITHER
+            return INVARIANT if is_counter and not any(map(self.of, holder.operands[:3:2])) else EITHER
         if op is None or self.loop not in self.sites[op].around:
-            return STEADY
+            return INVARIANT
         if not op.kind.is_pure:
             return EITHER
         trends = list(map(self.of, op.operands))
         if not any(trends):
-            return STEADY
-        return STEADY.union(*(_times(each, sign) for each, sign in zip(trends, self._signs(op), strict=False)))
+            return INVARIANT
+        return INVARIANT.union(*(_times(each, sign) for each, sign in zip(trends, self._signs(op), strict=False)))
 
     def _signs(self, op: Op) -> Iterator[int]:
         """For each operand, 1 if the result rises with it, -1 if it falls, and else 0."""
@@ -163,5 +163,5 @@ class Trends:
 
 def _times(trend: Trend, factor: int) -> Trend:
     if factor == 0:
-        return EITHER if trend else STEADY
+        return EITHER if trend else INVARIANT
     return trend if factor > 0 else frozenset(-each for each in trend)

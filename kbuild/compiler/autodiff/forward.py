@@ -14,7 +14,6 @@ from kbuild.compiler.autodiff import partials, tiles
 from kbuild.compiler.autodiff.derivation import Derivation, only_active, with_inactive
 from kbuild.compiler.autodiff.gradient_effects import STORES
 from kbuild.compiler.ir import calculus, control, ops
-from kbuild.compiler.ir.control import loop_exits
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value
 from kbuild.compiler.ir.tiles import corner_of
 from kbuild.compiler.passes.primal import plain_access
@@ -47,7 +46,7 @@ class Forward(Derivation):
             return self._call(op)
         if op in self.receivers:
             self._send(op.operands, self.receivers[op])
-        results = self.access(op) if op.kind in (*ops.DIFF_ACCESSES, ops.DIFF_ELEMENT) else super().rewrite(op)
+        results = self.access(op) if op.kind in ops.ON_DIFF_VIEWS else super().rewrite(op)
         if op.kind in STORES and self.activity.is_active(op):
             shadow = self.mirrored(op.operands[0], self.tangents.__getitem__)
             builder.op(op.kind, shadow, self.tangent(op.operands[1]), attribute=op.attribute)
@@ -109,9 +108,8 @@ class Forward(Derivation):
         tangents = [self.tangent(each) for each in self.activity.active_operands(op)]
         returned = builder.call(self.forward_of(op), *self.operands(op), *tangents)
         results = calculus.unpack(builder, returned, len(ports) + len(calculus.active(ports)))
-        self.tangents.update(
-            zip(op.results, calculus.pack(builder, with_inactive(ports, results[len(ports) :])), strict=True)
-        )
+        derivatives = calculus.pack(builder, with_inactive(ports, results[len(ports) :]))
+        self.tangents.update(zip(op.results, derivatives, strict=True))
         return tuple(calculus.pack(builder, results[: len(ports)]))
 
     def _compound(self, op: Op) -> tuple[Value, ...]:
@@ -120,12 +118,8 @@ class Forward(Derivation):
             if value in self.varied:
                 type = calculus.derivative_type(value.type)
                 self.channels[value] = self.builder.variable(type, value.name and f"d_{value.name}")
-        if op.kind is ops.IF:
-            self.receivers |= {arm.ops[-1]: op.results for arm in op.regions if arm.ops[-1].kind is ops.YIELD}
-        elif op.kind is not ops.TARGET_SWITCH:
-            self.receivers |= {
-                end: carried if end.kind is ops.CONTINUE else op.results for end in loop_exits(op.regions[0])
-            }
+        self.receivers |= control.destinations(op)
+        if control.is_loop(op):
             self._send(control.initial(op), carried)
         results = super().rewrite(op)
         for result, source in zip(op.results, carried if op.kind is ops.FOR else op.results, strict=True):
@@ -138,12 +132,7 @@ class Forward(Derivation):
             if receiver in self.channels:
                 self.builder.store(self.channels[receiver], self.tangent(value))
 
-    def rewrite_region(self, old: Region) -> Region:
-        span = self.builder.span
-        with self.builder.inside(self.region_like(old)) as new:
-            self.tangents |= {
-                each: self.builder.load(self.channels[each]) for each in old.arguments if each in self.channels
-            }
-            self.rewrite_all(old.ops)
-        self.builder.span = span
-        return new
+    def enter_region(self, old: Region) -> None:
+        for argument in old.arguments:
+            if argument in self.channels:
+                self.tangents[argument] = self.builder.load(self.channels[argument])

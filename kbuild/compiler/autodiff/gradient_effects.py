@@ -14,7 +14,7 @@ from kbuild.compiler.passes.tile_accesses import by_elements
 # Memory that is neither a function's own variable nor a tensor. A pointer that cannot be followed may be into any.
 Memory = SharedVariable | StaticVariable | Literal["unknown"]
 
-STORES = (ops.STORE, ops.ATOMIC, ops.COMPARE_EXCHANGE)
+STORES = (ops.STORE, *ops.ATOMICS)
 
 
 def memory_of(pointer: Value) -> Memory | None:
@@ -42,7 +42,7 @@ def gradient_effects_from(function: Function, inner: Iterable[GradientEffects]) 
     """A function's effects, given its callees'. What it does through its parameters is for its callers to see."""
     parts = [*inner, GradientEffects(custom=bool(function.calculus and function.calculus.custom))]
     for op in by_elements(function).body.walk():
-        if op.kind in (*ops.DIFF_ACCESSES, ops.DIFF_ELEMENT):
+        if op.kind in ops.ON_DIFF_VIEWS:
             parts.append(GradientEffects(reads=op.kind not in ops.DIFF_WRITES, writes=op.kind in ops.DIFF_WRITES))
         elif (op.kind is ops.LOAD or op.kind in STORES) and has_floats((op.results or op.operands)[-1].type):
             pointer, stores = op.operands[0], op.kind in STORES

@@ -16,6 +16,8 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.paths import may_overlap, path_of
+from kbuild.compiler.analysis.pointers import subscripts_of
+from kbuild.compiler.analysis.slices import values_within
 from kbuild.compiler.analysis.uniformity import inputs_of
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.footprints import synchronises
@@ -67,8 +69,7 @@ class Iterations:
     def __init__(self, loop: Op) -> None:
         self.loop = loop
         self.body = list(loop.regions[0].walk())
-        inside = {result for op in self.body for result in op.results if op.kind not in ops.LAUNCH_INDICES}
-        inside.update(each for op in (loop, *self.body) for region in op.regions for each in region.arguments)
+        inside = {each for each in values_within(loop) if not each.made_by(*ops.LAUNCH_INDICES)}
         # The host tests nothing here, so these facts know none of the function's parameters.
         alone = Function("loop", Region())
         alone.body.ops = [*_pure_ops_before([loop, *self.body]), loop]
@@ -85,7 +86,8 @@ class _Iteration(Iterations):
     def __init__(self, loop: Op, activity: Activity) -> None:
         super().__init__(loop)
         self.activity = activity
-        self.calls = [op for op in self.body if op.kind is ops.CALL and activity.is_active(op)]
+        calls = [op for op in self.body if op.kind is ops.CALL and activity.is_active(op)]
+        self.callee_effects = [activity.gradient_effects_of(activity.callee_of(call)) for call in calls]
         consumers = (ops.CALL, *ops.DIFF_WRITES, *STORES)
         self.consumed = {each for op in self.body if op.kind in consumers for each in op.operands}
         self.sources: defaultdict[Value, list[Value]] = defaultdict(list)
@@ -94,7 +96,10 @@ class _Iteration(Iterations):
                 self.sources[target].append(source)
 
     def only_sums(self, total: Value) -> bool:
-        """Whether its derivative, if it has one, reaches the next iteration unscaled and goes nowhere else."""
+        """Whether its derivative, if it has one, reaches the next iteration unscaled and goes nowhere else.
+
+        Unlike a reduction, the value itself may be compared or used without its derivative.
+        """
         if total not in self.activity.varied:
             return True
         chain, pending = {total}, [total]
@@ -114,19 +119,16 @@ class _Iteration(Iterations):
 
     def hides_nothing(self) -> bool:
         """A callee's stores cannot be told apart."""
-        effects = [self.activity.gradient_effects_of(self.activity.callee_of(call)) for call in self.calls]
-        return not any(each.writes or each.custom for each in effects)
+        return not any(each.writes or each.custom for each in self.callee_effects)
 
     def owns_its_stores(self) -> bool:
-        stores = [subscripted(self.facts, op, op.operands[2:]) for op in self.body if op.kind in ops.DIFF_WRITES]
+        stores = [subscripted(self.facts, op, subscripts_of(op)) for op in self.body if op.kind in ops.DIFF_WRITES]
         if not stores:
             return True
-        loads = [subscripted(self.facts, op, op.operands[1:]) for op in self.body if op.kind is ops.DIFF_LOAD]
+        loads = [subscripted(self.facts, op, subscripts_of(op)) for op in self.body if op.kind is ops.DIFF_LOAD]
         # A caller may pass one tensor twice. But iterations that are dealt out among threads have no order to rely on.
         trusts_names = is_stepped(self.loop) and _follows_thread(self.loop.operands[0])
-        callees_load = any(
-            self.activity.gradient_effects_of(self.activity.callee_of(call)).reads for call in self.calls
-        )
+        callees_load = any(each.reads for each in self.callee_effects)
         if (callees_load and not trusts_names) or len(stores) * len(stores + loads) > _MAX_PAIRS:
             return False
         return not OpSearch(synchronises)(self.loop) and all(

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from kbuild.compiler.analysis.slices import backward_slice, operands_in
 from kbuild.compiler.autodiff.activity import Activity
 from kbuild.compiler.autodiff.extremes import detached_for_now, is_worth_running_again
 from kbuild.compiler.ir import control, ops
@@ -40,9 +41,9 @@ def _choices(loop: Op, activity: Activity) -> Iterator[_Choice]:
     if control.is_stepped(loop) or ends != [body.ops[-1]]:
         return
     for position, (value, following) in enumerate(zip(control.carried(loop), ends[0].operands, strict=True)):
-        op = following.op
+        op = following.made_by(ops.IF, ops.SELECT)
         is_float = value in activity.varied and value.type in (FLOAT, DOUBLE)
-        if not is_float or op is None or op not in body.ops or op.kind not in (ops.IF, ops.SELECT):
+        if not is_float or op is None or op not in body.ops:
             continue
         ways = list(control.alternatives(following))
         users = [user for user in body.walk() for each in user.operands if each in (value, following)]
@@ -50,19 +51,9 @@ def _choices(loop: Op, activity: Activity) -> Iterator[_Choice]:
         if len(ways) == 2 and ways.count(value) == 1 and sum(user.kind not in ops.ORDERINGS for user in users) == 2:
             taken = ways.index(value) ^ 1
             arm = op.regions[taken].ops[:-1] if op.regions else []
-            makers = _makers(ways[taken], [*body.ops[: body.ops.index(op)], *arm])
-            used = {ways[taken], *(operand for maker in makers for each in maker.walk() for operand in each.operands)}
-            if used.isdisjoint(control.carried(loop)):
+            makers = backward_slice([ways[taken]], [*body.ops[: body.ops.index(op)], *arm])
+            if {ways[taken], *operands_in(makers)}.isdisjoint(control.carried(loop)):
                 yield _Choice(position, op, taken == 0, ways[taken], makers)
-
-
-def _makers(value: Value, run: list[Op]) -> list[Op]:
-    needed, found = {value}, []
-    for op in reversed(run):
-        if not needed.isdisjoint(op.results):
-            found.append(op)
-            needed.update(operand for each in op.walk() for operand in each.operands)
-    return found[::-1]
 
 
 class _FromPlaces(Rewriter):
@@ -76,10 +67,9 @@ class _FromPlaces(Rewriter):
             return self._loop(op)
         builder, results = self.builder, super().rewrite(op)
         for choice, place, counter in self.places.get(op, ()):
-            ways = self.get(counter), builder.load(place)
-            builder.store(
-                place, builder.select(self.get(op.operands[0]), *(ways if choice.takes_if_true else ways[::-1]))
-            )
+            now, before = self.get(counter), builder.load(place)
+            ways = (now, before) if choice.takes_if_true else (before, now)
+            builder.store(place, builder.select(self.get(op.operands[0]), *ways))
         return results
 
     def _loop(self, loop: Op) -> tuple[Value, ...]:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
+from kbuild.compiler.analysis.slices import values_within
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.control import is_loop, max_trip_count
@@ -43,12 +44,9 @@ class LongSums:
 
     @contextmanager
     def reversing(self, loop: Op) -> Iterator[None]:
-        outer, body = (self.inside, self.remainders), list(loop.regions[0].walk())
-        if max_trip_count(loop) > SHORT_SUM and any(op.kind in ops.DIFF_WRITES for op in body):
-            regions = [region for op in (loop, *body) for region in op.regions]
-            self.inside = {value for op in body for value in op.results}
-            self.inside.update(value for region in regions for value in region.arguments)
-            self.remainders = {}
+        outer = self.inside, self.remainders
+        if max_trip_count(loop) > SHORT_SUM and any(op.kind in ops.DIFF_WRITES for op in loop.walk()):
+            self.inside, self.remainders = values_within(loop), {}
         yield
         self.inside, self.remainders = outer
 
@@ -66,16 +64,13 @@ class LongSums:
             builder.store(remainder, builder.select(is_finite, lost, zero(term.type)))
 
     def _remainder(self, owner: Value, address: Value, type: Type) -> Value | None:
-        if (
-            self.inside is None
-            or owner in self.inside
-            or owner in self.made_by_loops
-            or isinstance(owner.type, Pointer)
-        ):
+        if self.inside is None or isinstance(owner.type, Pointer):
+            return None
+        if owner in self.inside or owner in self.made_by_loops:
             return None
         indices = []
-        while address.op and address.op.kind is ops.MEMBER:
-            address, index = address.op.operands
+        while member := address.made_by(ops.MEMBER):
+            address, index = member.operands
             indices.append(index)
         place = owner, *indices
         is_fixed = all(isinstance(index, Constant) for index in indices)

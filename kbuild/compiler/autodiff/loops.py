@@ -23,7 +23,6 @@ from kbuild.compiler.autodiff.recomputation import Recomputation
 from kbuild.compiler.autodiff.shared_state import Replay
 from kbuild.compiler.ir import control, ops, types
 from kbuild.compiler.ir.calculus import derivative_type, no_derivative
-from kbuild.compiler.ir.control import loop_exits
 from kbuild.compiler.ir.nodes import TRUE, Function, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.types import UINT, UINT64, Pointer
 from kbuild.compiler.passes.dead_code import live_variables
@@ -34,7 +33,7 @@ Sweep = Callable[[Region, Sequence[Op], Sequence[tuple[Value, Value]]], None]
 
 
 def _variables_used(op: Op) -> list[Value]:
-    pointers = [] if op.kind in (ops.MEMBER, ops.OFFSET) else op.operands
+    pointers = [] if op.kind in ops.ADDRESS_STEPS else op.operands
     return [base_of(each) for each in pointers if isinstance(each.type, Pointer) and origin_of(each) is ops.VARIABLE]
 
 
@@ -72,7 +71,7 @@ class LoopReverser:
         self.carried = control.carried(loop)
         self.initial = control.initial(loop)
         *self.iteration, end = self.body.ops
-        leave = next((each for each in loop_exits(self.body) if each.kind is ops.BREAK), None)
+        leave = next(iter(control.exits_by(loop, ops.BREAK)), None)
         if leave and leave is not end:
             test = self.iteration.pop()
             assert test.regions[0].ops == [leave], "a prepared loop leaves only by a last `if (...) break`"
@@ -184,36 +183,49 @@ class LoopReverser:
         may_keep_order = self.loop.kind is ops.FOR and not self.written and self.replay.may_keep_order
         order = order_of_derivatives(self.loop, reverse.activity) if may_keep_order else Order.REVERSED
         if order is Order.ANY or (order is Order.BY_STORES and not replays):
-            counter = Value(self.body.arguments[0].type, self.body.arguments[0].name)
-            ends = None if order is Order.ANY else self._sum_of_ends()
-            with builder.inside(Region(counter)) as body:
-                if ends:
-                    counter = builder.select(builder.value(ops.KEEPS_ORDER), counter, builder.sub(ends, counter))
-                builder.store(self.counter[0], counter)
-                builder.splice(reversed_iteration)
-                self._pass_on(state)
-            builder.for_(body, *reverse.operands(self.loop)[:3], hints=ops.Loop(test=self.loop.attribute.test))
+            self._run_as_written(reversed_iteration, state, order)
         elif replays:
-            stored = self._stored_states(state, needed)
-
-            def reverse_one(index: Value) -> None:
-                self._load_states(stored, index)
-                self._run(reversed_iteration, index)
-
-            # The state that a reversed iteration reads, and all that it takes to work that out.
-            needed, count = live_variables(self._advance(state), candidates, needed, reverse.effects), self._count()
-            depths = [types.member_count(stack.type) for _, stack in self.replay.stacks]
-            depth = min([stack_depth(count, needed, self.loop.attribute), *depths])
-            steps = lambda index: self._run(self._advance(state), index), reverse_one
-            if suits_stretches(needed) and not self.replay.stacks and not self.replay.refills:
-                reverse_in_stretches(builder, count, needed, depth, self.loop.attribute, *steps)
-            else:
-                shared = SharedState(self._shared_stacks(), reverse.copies.copy)
-                reverse_with_stack(builder, count, needed, shared, depth, *steps)
+            self._run_from_checkpoints(reversed_iteration, state, candidates, needed)
         else:
             count = self._count()
             with builder.counting(count, "done") as done:
                 self._run(reversed_iteration, builder.named(builder.sub(builder.sub(count, 1), done), "iteration"))
+
+    def _run_as_written(self, reversed_iteration: Region, state: list[Value], order: Order) -> None:
+        """Keeps the loop's own bounds. Where stores may meet, the counter is mirrored unless `keeps_order` holds."""
+        builder = self.builder
+        counter = Value(self.body.arguments[0].type, self.body.arguments[0].name)
+        ends = None if order is Order.ANY else self._sum_of_ends()
+        with builder.inside(Region(counter)) as body:
+            if ends:
+                counter = builder.select(builder.value(ops.KEEPS_ORDER), counter, builder.sub(ends, counter))
+            builder.store(self.counter[0], counter)
+            builder.splice(reversed_iteration)
+            self._pass_on(state)
+        builder.for_(body, *self.reverse.operands(self.loop)[:3], hints=ops.Loop(test=self.loop.attribute.test))
+
+    def _run_from_checkpoints(
+        self, reversed_iteration: Region, state: list[Value], candidates: list[Value], read: list[Value]
+    ) -> None:
+        """`read` has those of the `candidates` that a reversed iteration reads."""
+        builder, hints, stored = self.builder, self.loop.attribute, self._stored_states(state, read)
+
+        def advance(index: Value) -> None:
+            self._run(self._advance(state), index)
+
+        def reverse(index: Value) -> None:
+            self._load_states(stored, index)
+            self._run(reversed_iteration, index)
+
+        # A checkpoint also holds all that it takes to work those out.
+        needed = live_variables(self._advance(state), candidates, read, self.reverse.effects)
+        count, depths = self._count(), [types.member_count(stack.type) for _, stack in self.replay.stacks]
+        depth = min([stack_depth(count, needed, hints), *depths])
+        if suits_stretches(needed) and not self.replay.stacks and not self.replay.refills:
+            reverse_in_stretches(builder, count, needed, depth, hints, advance, reverse)
+        else:
+            shared = SharedState(self._shared_stacks(), self.reverse.copies.copy)
+            reverse_with_stack(builder, count, needed, shared, depth, advance, reverse)
 
     def _stored_states(self, state: list[Value], needed: list[Value]) -> list[tuple[Value, Value, OutputState]]:
         """Each needed variable, with its first value and its output. There are none unless all have an output."""

@@ -15,8 +15,6 @@ from kbuild.compiler.ir.control import handovers, steering_operands
 from kbuild.compiler.ir.nodes import Op, Value
 from kbuild.compiler.ir.types import Pointer
 
-_STEPS = (ops.MEMBER, ops.OFFSET)
-
 
 def needed_in(code: Sequence[Op], activity: Activity) -> set[Hashable]:
     """The values that reversing these ops needs, and the local and shared variables whose contents it does.
@@ -38,19 +36,19 @@ def dependencies_in(code: Sequence[Op]) -> Graph:
             for source, target in handovers(op):
                 needs[target] += [source, *steering_operands(op)]
         elif op.kind in STORES:
-            needs[_memory(op.operands[0])] += op.operands
+            needs[contents_of(op.operands[0])] += op.operands
         elif op.kind is ops.LOAD:
-            needs[op.result] += [_memory(op.operands[0]), op.operands[0]]
+            needs[op.result] += [contents_of(op.operands[0]), op.operands[0]]
         elif op.kind is ops.RECOMPUTED:
             needs[op.result].append(op.operands[1])
         elif op.results:  # an address depends on its indices, and not on the contents that its base stands for
-            needs[op.result] += [
-                each for each in op.operands if op.kind not in _STEPS or each is not base_of(op.result)
-            ]
+            base = base_of(op.result) if op.kind in ops.ADDRESS_STEPS else None
+            needs[op.result] += [each for each in op.operands if each is not base]
     return needs
 
 
-def _memory(pointer: Value) -> Hashable:
+def contents_of(pointer: Value) -> Hashable:
+    """The node for the contents of the local or shared variable that it leads into."""
     return variable_of(pointer) or base_of(pointer)
 
 
@@ -58,14 +56,14 @@ def _needed_by(op: Op, activity: Activity) -> Iterator[Hashable]:
     """What steers the op or gives it an address, and what its own derivative reads."""
     kind, operands = op.kind, op.operands
     if kind is ops.CALL or kind is ops.TEXT:
-        yield from (_memory(each) if isinstance(each.type, Pointer) else each for each in operands)
+        yield from (contents_of(each) if isinstance(each.type, Pointer) else each for each in operands)
     elif kind in tiles.DERIVED:
         yield from (each for each in operands if not isinstance(each.type, Pointer))
     elif op.regions or kind is ops.SELECT:
         yield from steering_operands(op) if op.regions else operands[:1]
-    elif kind in _STEPS or kind is ops.EXTRACT:
+    elif kind in ops.ADDRESS_STEPS or kind is ops.EXTRACT:
         yield from operands[1:]
-    elif kind in (ops.TENSOR_ELEMENT, ops.DIFF_ELEMENT, *ops.DIFF_ACCESSES) or kind.cooperates:
+    elif kind in (ops.TENSOR_ELEMENT, *ops.ON_DIFF_VIEWS) or kind.cooperates:
         yield from (each for each in operands if not carries(each))
     if (kind.partials or partials.is_collective(op)) and op.result in activity.varied:
         for operand, formula in partials.dependencies(op):

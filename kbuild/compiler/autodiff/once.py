@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.paths import tensor_path
+from kbuild.compiler.analysis.pointers import subscripts_of
 from kbuild.compiler.analysis.sites import Site
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies
 from kbuild.compiler.autodiff.prepare import is_automatic
@@ -16,7 +17,7 @@ from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.ranges import is_integer
 from kbuild.compiler.indices.terms import Product
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Constant, Function, Op, Value
+from kbuild.compiler.ir.nodes import Constant, Function, Op
 from kbuild.compiler.passes.inline import Inliner, inlined_sizes
 from kbuild.compiler.passes.tidy import tidied
 from kbuild.diagnostics import Diagnostic
@@ -28,10 +29,6 @@ _FEW = 32  # threads
 
 def _is_once(op: Op) -> bool:
     return op.kind in _ACCESSES and op.attribute
-
-
-def _subscripts(access: Op) -> Sequence[Value]:
-    return access.operands[2:] if access.kind is ops.DIFF_STORE else access.operands[1:]
 
 
 def misplaced_once(kernel: Function) -> list[Diagnostic]:
@@ -67,7 +64,7 @@ class _Finder:
                 self.alike[self._family(op)].append(op)
 
     def _forms(self, access: Op) -> list[Affine]:
-        return list(map(self.facts.affines.of, _subscripts(access)))
+        return list(map(self.facts.affines.of, subscripts_of(access)))
 
     def _family(self, access: Op) -> Hashable:
         """Equal for accesses whose subscripts differ only by constants."""
@@ -75,7 +72,7 @@ class _Finder:
 
     def repetition(self, access: Op) -> str | None:
         """How an element comes to be reached again."""
-        varies = self.threads.of(access.operands[0], *_subscripts(access))
+        varies = self.threads.of(access.operands[0], *subscripts_of(access))
         if self.apart & ~varies or (self.apart & Varies.THREAD and self._drops_digits(access)):
             return "several threads reach this element"
         if _repeats(self.sites[access]) and self.iterations_count and Varies.TIME not in varies:
@@ -89,9 +86,8 @@ class _Finder:
         variables = [part.variable for form in self._forms(access) for part in self.facts.delinearise(form)[0]]
         digits = [digit_of(self.facts, each) for each in variables if self.threads.of(*each.atoms)]
         quotients = all(each.divisor != Product() for each in digits)
-        return quotients or all(
-            each.modulus and not each.modulus.factors and each.divisor == Product() for each in digits
-        )
+        remainders = all(each.modulus and not each.modulus.factors and each.divisor == Product() for each in digits)
+        return quotients or remainders
 
     def _clashes(self, access: Op, other: Op) -> bool:
         mine, theirs = self.sites[access], self.sites[other]
@@ -105,9 +101,7 @@ class _Finder:
     def _is_neighbours(self, one: Affine, other: Affine) -> bool:
         """Whether one thread's subscript is the other's in another thread, as in a stencil."""
         steps = [
-            step
-            for atom, step in one.terms
-            if atom.op and atom.op.kind is ops.THREAD_INDEX and self.threads.of(atom) & self.apart
+            step for atom, step in one.terms if atom.made_by(ops.THREAD_INDEX) and self.threads.of(atom) & self.apart
         ]
         return any((one.constant - other.constant) % step == 0 for step in steps)
 

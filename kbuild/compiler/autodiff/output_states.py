@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.access import Access
 from kbuild.compiler.analysis.paths import may_overlap, path_of
+from kbuild.compiler.analysis.pointers import subscripts_of
 from kbuild.compiler.analysis.uniformity import inputs_of
 from kbuild.compiler.autodiff.overwrites import Overwrites
 from kbuild.compiler.ir import control, ops
@@ -42,14 +43,14 @@ class OutputStates:
         found = {}
         for given, passed_on in zip(control.carried(loop), end.operands, strict=True):
             if store := stores.get(given) or stores.get(passed_on):
-                found[given] = OutputState(store.operands[0], tuple(store.operands[2:]), given not in stores)
+                found[given] = OutputState(store.operands[0], subscripts_of(store), given not in stores)
         return found
 
     def _plain_stores(self, loop: Op, iteration: list[Op]) -> Iterator[Op]:
         """Those that the counter places, in tensors to which nothing is done but to store with a derivative."""
         changing = {*control.carried(loop), *(each for op in iteration if not op.kind.is_pure for each in op.results)}
         for op in iteration:
-            if op.kind is ops.DIFF_STORE and changing.isdisjoint(inputs_of([op.operands[0], *op.operands[2:]])):
+            if op.kind is ops.DIFF_STORE and changing.isdisjoint(inputs_of([op.operands[0], *subscripts_of(op)])):
                 tensor = (*path_of(op.operands[0]), 0)
                 others = (each.site.op for each in self.overwrites.accesses if may_overlap(each.tensor, tensor))
                 if all(other.kind is ops.DIFF_STORE for other in others):

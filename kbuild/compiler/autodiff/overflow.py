@@ -19,10 +19,10 @@ def with_guarded_overflow(function: Function) -> Function:
     divisors = [op.operands[1] for op in function.body.walk() if op.kind is ops.DIV]
     seen = set(divisors)
     for value in divisors:
-        if value.op and value.op.kind in _KEEPING_INFINITY:
-            divisors += [each for each in value.op.operands if each not in seen]
-            seen.update(value.op.operands)
-    guarded = {each.op for each in divisors if each.op and each.op.kind is ops.EXP and not each.op.attribute}
+        if op := value.made_by(*_KEEPING_INFINITY):
+            divisors += [each for each in op.operands if each not in seen]
+            seen.update(op.operands)
+    guarded = {op for each in divisors if (op := each.made_by(ops.EXP)) and not op.attribute}
     return _Guard(function, guarded).run() if guarded else function
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from kbuild.compiler.analysis.access import Access
 from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.paths import Path, may_overlap, path_of
-from kbuild.compiler.analysis.pointers import source_of
+from kbuild.compiler.analysis.pointers import source_of, subscripts_of
 from kbuild.compiler.analysis.sites import Site, sites_in
 from kbuild.compiler.autodiff.footprints import direction, synchronises
 from kbuild.compiler.autodiff.gradient_effects import STORES
@@ -108,19 +108,18 @@ class Overwrites:
 
         def access(tensor: Path, subscripts: tuple[Value, ...], loads: bool, stores: bool) -> TensorSite:
             known = not self.threads_synchronise and None not in tensor
-            return TensorSite(
-                site, tensor, tuple(map(self._subscript, subscripts if known else ())), loads, stores, subscripts
-            )
+            compared = tuple(map(self._subscript, subscripts)) if known else ()
+            return TensorSite(site, tensor, compared, loads, stores, subscripts)
 
         if kind is ops.DIFF_ADD:
             yield access((*path_of(op.operands[0]), 0), (), False, True)
         elif kind is ops.DIFF_LOAD or kind is ops.DIFF_STORE:
             stores = kind is ops.DIFF_STORE
-            subscripts = op.operands[2:] if stores else op.operands[1:]
-            yield access((*path_of(op.operands[0]), 0), subscripts, not stores, stores)
+            yield access((*path_of(op.operands[0]), 0), subscripts_of(op), not stores, stores)
         elif kind in ops.TILE_ACCESSES:
             corner = corner_of(op)
-            tensor = (*path_of(corner.operands[0]), *[0] * (corner.kind is ops.DIFF_ELEMENT))
+            path = path_of(corner.operands[0])
+            tensor = (*path, 0) if corner.kind is ops.DIFF_ELEMENT else path
             yield access(tensor, (), kind in ops.TILE_READS, kind in ops.TILE_WRITES)
         elif kind is ops.CALL:
             for each in self.access_of(op.attribute).tensors:
@@ -211,9 +210,8 @@ def _order(load: TensorSite, store: TensorSite) -> tuple[bool, bool]:
             return False, False
         if depth < len(shared):
             counter = shared[depth].regions[0].arguments[0] if shared[depth].kind is ops.FOR else None
-            distance = next(
-                (gap for subscript, gap in gaps if counter and subscript.base == frozenset([(counter, 1)])), None
-            )
+            by_counter = frozenset([(counter, 1)])
+            distance = next((gap for subscript, gap in gaps if subscript.base == by_counter), None)
             if distance != 0:
                 ahead = distance * direction(shared[depth]) if distance else 0
                 return ahead <= 0, ahead >= 0

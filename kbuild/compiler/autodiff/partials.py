@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, reduce
 from math import isnan
 
@@ -29,17 +29,15 @@ def is_collective(op: Op) -> bool:
     return op.kind in ops.TRANSPOSES
 
 
-def dependencies(op: Op) -> Iterator[tuple[Value, str]]:
+def dependencies(op: Op) -> list[tuple[Value, str]]:
     """Each operand that the result varies with, and the formula."""
     if is_collective(op):
-        return iter([(op.operands[combined(op)], ops.COMBINER_PARTIALS[op.attribute])])
+        return [(op.operands[combined(op)], ops.COMBINER_PARTIALS[op.attribute])]
     if op.kind is ops.EXP and op.attribute == IN_DIVISOR:
-        return iter([(op.operands[0], PARTIAL_IN_DIVISOR)])
+        return [(op.operands[0], PARTIAL_IN_DIVISOR)]
     if op.kind in _BESIDE_A_NUMBER and isinstance(last := op.operands[1], Constant) and not isnan(last.number):
-        return iter([(op.operands[0], _BESIDE_A_NUMBER[op.kind])])
-    return (
-        (operand, formula) for operand, formula in zip(op.operands, op.kind.partials, strict=False) if formula != "0"
-    )
+        return [(op.operands[0], _BESIDE_A_NUMBER[op.kind])]
+    return [(each, formula) for each, formula in zip(op.operands, op.kind.partials, strict=False) if formula != "0"]
 
 
 def combined(op: Op) -> int:

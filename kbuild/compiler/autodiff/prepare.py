@@ -90,11 +90,9 @@ class Preparer:
     def prepared_callee(self, call: Op) -> Function:
         """The body to inline for a call. It takes by their addresses the arguments that the call does."""
         callee = self.callee(call)
-        return (
-            self._prepared(callee, self.copied[call.attribute])
-            if call.attribute in self.copied
-            else self.prepared(callee)
-        )
+        if call.attribute in self.copied:
+            return self._prepared(callee, self.copied[call.attribute])
+        return self.prepared(callee)
 
     def _prepare(self, function: Function, copied: tuple[bool, ...]) -> Function:
         by_value = _ByValue(by_elements(function), copied, self).run()
@@ -237,7 +235,7 @@ class _Opaque(_WithoutWaveProducts):
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         if op.kind is ops.CALL:
             return self.builder.call(self.preparer.opaque(op.attribute, self.keeps_stores), *self.operands(op))
-        if op.kind in (*ops.DIFF_ACCESSES, ops.DIFF_ELEMENT) and not (op.kind is ops.DIFF_STORE and self.keeps_stores):
+        if op.kind in ops.ON_DIFF_VIEWS and not (op.kind is ops.DIFF_STORE and self.keeps_stores):
             return plain_access(self.builder, op, self.operands(op))
         return super().rewrite(op)
 

@@ -17,7 +17,7 @@ from kbuild.compiler.autodiff.footprints import Footprint, Footprints, Trends, s
 from kbuild.compiler.autodiff.independence import Iterations, subscripted
 from kbuild.compiler.autodiff.overwrites import Overwrites, TensorSite
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Function, FunctionKind, Op, Value, is_constant
+from kbuild.compiler.ir.nodes import Function, FunctionKind, Op, is_constant
 
 
 class Privacy:
@@ -48,16 +48,16 @@ class Privacy:
         if loop.kind is not ops.FOR:
             return False
         iterations = self.iterations(loop)
-        return iterations.never_share(
-            [subscripted(iterations.facts, each.site.op, each.indices) for each in accesses], [loop]
-        )
+        forms = [subscripted(iterations.facts, each.site.op, each.indices) for each in accesses]
+        return iterations.never_share(forms, [loop])
 
     def _tells_the_thread(self, store: TensorSite, every: list[TensorSite]) -> bool:
         """Whether threads differ at the store only in fixed subscripts and in guards that every access has."""
         shape, site = self.footprints.shape, store.site
         for at, index in enumerate(store.indices):
             is_common = all(shape(each.indices[at]) == shape(index) for each in every)
-            is_fixed = not any(self.overwrites.depths.get(each) for each in inputs_of([index]) if not _is_launch(each))
+            inputs = [each for each in inputs_of([index]) if not each.made_by(*ops.LAUNCH)]
+            is_fixed = not any(map(self.overwrites.depths.get, inputs))
             if self.threads.of(index) & Varies.THREAD and not (is_common and is_fixed):
                 return False
         return all(
@@ -81,11 +81,11 @@ class Privacy:
 
     def _between_barriers(self, stores: list[TensorSite]) -> list[set[Footprint]]:
         """The footprints that are stored to with no barrier between, and so by one thread to an element."""
-        stretches: defaultdict[int, set[Footprint]] = defaultdict(set)
+        by_region: defaultdict[int, set[Footprint]] = defaultdict(set)
         for store in stores:
             first, last = (bisect(self.barriers, each) for each in self.overwrites.extent(store.site))
-            stretches[first].update([self.footprint(store)] if first == last else [])
-        return list(stretches.values())
+            by_region[first].update([self.footprint(store)] if first == last else [])
+        return list(by_region.values())
 
     def _differ_by_constants(self, every: list[TensorSite]) -> bool:
         """Whether each subscript is written alike in all, or is a constant in all, as a vector's component is."""
@@ -98,10 +98,5 @@ class Privacy:
         """Whether no element passes from one thread to another as the loop goes on."""
         inside = [each for each in accesses if loop in each.site.around]
         trends, depth = Trends(loop, self.sites), len(self.sites[loop].chain)
-        return all(trends.never_grows(each.site, each.indices, depth) for each in inside) or self.are_apart(
-            loop, inside
-        )
-
-
-def _is_launch(value: Value) -> bool:
-    return value.op is not None and value.op.kind in ops.LAUNCH
+        never_grow = all(trends.never_grows(each.site, each.indices, depth) for each in inside)
+        return never_grow or self.are_apart(loop, inside)

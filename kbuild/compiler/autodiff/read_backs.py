@@ -87,13 +87,7 @@ class _Recovery(Rewriter):
         value = self.stored.value_of(load, self.values, reason, 0)
         return (self.builder.value(ops.RECOMPUTED, results[0], value),)
 
-    def rewrite_region(self, old: Region) -> Region:
-        if old not in self.counters:
-            return super().rewrite_region(old)
-        builder, span = self.builder, self.builder.span
-        with builder.inside(self.region_like(old)) as body:
-            count = self.values[self.stored.counts[old]] = builder.load(self.counters[old])
-            builder.store(self.counters[old], builder.add(count, 1))
-            self.rewrite_all(old.ops)
-        builder.span = span
-        return body
+    def enter_region(self, old: Region) -> None:
+        if old in self.counters:
+            count = self.values[self.stored.counts[old]] = self.builder.load(self.counters[old])
+            self.builder.store(self.counters[old], self.builder.add(count, 1))

@@ -36,9 +36,7 @@ class Recomputation(Derivation):
         self.without_writes = without_writes
         self.effects = effects
         self.skipped: frozenset[SharedVariable] = frozenset()  # the shared variables that a replay leaves as they are
-        regions = [prepared.body, *(region for op in prepared.body.walk() for region in op.regions)]
-        self.homes = {value: region for region in regions for value in region.arguments}
-        self.homes |= {result: region for region in regions for op in region.ops for result in op.results}
+        self.homes = {value: region for region in prepared.body.walk_regions() for value in region.definitions()}
         self.long_sums = LongSums(prepared, self.builder, self._declare_shadow)
         self.adjoints = Adjoints(self.builder, self.long_sums, self.varied, self.homes, self._declare_shadow, self.get)
         # A function's body and a loop's each have a prologue, for the variables of all the arms in them.

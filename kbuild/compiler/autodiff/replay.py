@@ -9,12 +9,13 @@ from dataclasses import replace
 from kbuild.compiler.analysis.pointers import origin_of, tensor_of
 from kbuild.compiler.ir import calculus, ops, types
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import Function, Op, Value, zero
+from kbuild.compiler.ir.nodes import Function, Op, Value, pointee, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import Pointer, Tensor, Type
 from kbuild.compiler.passes.primal import plain_access
 from kbuild.diagnostics import Diagnostic
 
+_LEFT_OUT = (ops.DIFF_STORE, ops.ACCUMULATE, ops.ADD_TO_LAYER, ops.ADD_TO_BIAS, ops.PRINT)
 _UPDATE = re.compile(r"\A[(*\s]*\$\d[^;=]*([-+*/|&^]=|\+\+|--)")  # of an argument, as in `*$0 += 1`
 
 
@@ -25,27 +26,22 @@ def replay(
     kind = op.kind
     pointers = [each for each in operands if isinstance(each.type, Pointer)]
     if kind in (ops.STORE, ops.CALL) and any(origin_of(pointer) is ops.STATIC for pointer in pointers):
-        reason = Diagnostic(
-            "reverse mode cannot undo this change to a `static` variable", op.span, "pass it as `inout`"
-        )
-        builder.op(ops.UNDERIVABLE, attribute=reason)
-    if kind in (ops.DIFF_STORE, ops.ACCUMULATE, ops.ADD_TO_LAYER, ops.ADD_TO_BIAS, ops.PRINT) or (
-        kind is ops.STORE and tensor_of(operands[0])
-    ):
+        message = "reverse mode cannot undo this change to a `static` variable"
+        builder.op(ops.UNDERIVABLE, attribute=Diagnostic(message, op.span, "pass it as `inout`"))
+    if kind in _LEFT_OUT or (kind is ops.STORE and tensor_of(operands[0])):
         return ()
     if kind is ops.RECOMPUTED:
         return (operands[1],)
     if kind is ops.DETACH and op.attribute == ops.RECOMPUTED_LATER:
         return (operands[0],)
-    if kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.DIFF_ADD):
+    if kind in (*ops.ATOMICS, ops.DIFF_ADD):
         if origin_of(operands[0]) is ops.SHARED:
             builder.op(kind, *operands, attribute=op.attribute)
         return (unrepeatable_atomic(builder, op, op.result.type),)
     outs = [pointer for pointer in pointers if not tensor_of(pointer)]
     if kind is ops.TEXT and _updates_a_tensor(op, operands, outs):
         for pointer in outs:
-            assert isinstance(pointer.type, Pointer)
-            builder.store(pointer, unrepeatable_atomic(builder, op, pointer.type.pointee))
+            builder.store(pointer, unrepeatable_atomic(builder, op, pointee(pointer)))
         return tuple(unrepeatable_atomic(builder, op, result.type) for result in op.results)
     if kind is ops.CALL:
         modes = calculus.calculus_of(op.attribute).modes
@@ -60,11 +56,9 @@ def replay(
 
 
 def unrepeatable_atomic(builder: Builder, op: Op, type: Type) -> Value:
+    message = "the gradient needs the result of this atomic operation, which cannot be repeated"
     help = "store that result in a tensor, and write a `[BackwardDerivative]` that reads it"
-    reason = Diagnostic(
-        "the gradient needs the result of this atomic operation, which cannot be repeated", op.span, help
-    )
-    return builder.value(ops.UNREPEATABLE, zero(type), attribute=reason)
+    return builder.value(ops.UNREPEATABLE, zero(type), attribute=Diagnostic(message, op.span, help))
 
 
 def _updates_a_tensor(text: Op, operands: Sequence[Value], outs: Sequence[Value]) -> bool:

@@ -23,7 +23,7 @@ from kbuild.compiler.autodiff.prepare import is_automatic
 from kbuild.compiler.autodiff.recomputation import Recomputation
 from kbuild.compiler.autodiff.shared_accesses import variable_of
 from kbuild.compiler.ir import calculus, ops
-from kbuild.compiler.ir.aggregates import MAX_PARTS, mapped, part_count, scalars_in
+from kbuild.compiler.ir.aggregates import MAX_PARTS, floats_in, mapped, part_count
 from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import FALSE, Function, Op, Region, Value, is_aggregate, pointee, zero
 from kbuild.compiler.ir.types import has_floats
@@ -230,17 +230,14 @@ class Reverse(Recomputation):
     def _reverse_call(self, op: Op) -> None:
         builder, callee = self.builder, self.activity.callee_of(op)
         ports = calculus.outputs(callee)
-        seeds = only_active(
-            ports, calculus.unpack(builder, [self.adjoints.total(each) for each in op.results], len(ports))
-        )
+        totals = [self.adjoints.total(each) for each in op.results]
+        seeds = only_active(ports, calculus.unpack(builder, totals, len(ports)))
         backward = calculus.derivative(callee, "bwd")
         calculus.calculus_of(backward).seeded_with_zeros = True
         self.complete(backward)  # a loop around the call asks what it does, to know which state to keep
         results = calculus.call_derivative(builder, callee, "bwd", self.operands(op) + seeds)
         if not is_automatic(callee) and all(part_count(each.type) <= MAX_PARTS for each in (*seeds, *results)):
-            zeros = [
-                builder.eq(part, 0) for seed in seeds for part in scalars_in(builder, seed) if has_floats(part.type)
-            ]
+            zeros = [builder.eq(part, 0) for part in floats_in(builder, seeds)]
             is_unused = reduce(builder.and_, zeros) if zeros else FALSE
             results = [self._without_nan(is_unused, result) for result in results]
         for operand, adjoint in zip(self.activity.active_operands(op), results, strict=True):

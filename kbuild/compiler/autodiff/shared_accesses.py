@@ -14,8 +14,6 @@ from kbuild.compiler.ir.nodes import Function, Op, SharedVariable, Value
 from kbuild.compiler.ir.rewriter import reachable
 from kbuild.compiler.ir.types import Pointer, has_floats
 
-_STEPS = (ops.MEMBER, ops.OFFSET)
-
 
 class SharedAccess(NamedTuple):
     site: Site
@@ -27,9 +25,8 @@ class SharedAccess(NamedTuple):
 
 def variable_of(pointer: Value) -> SharedVariable | None:
     """The variable that a pointer plainly leads into."""
-    maker = base_of(pointer).op
-    variable: SharedVariable | None = maker.attribute if maker and maker.kind is ops.SHARED else None
-    return variable
+    maker = base_of(pointer).made_by(ops.SHARED)
+    return maker.attribute if maker else None
 
 
 def _pointers(operands: Sequence[Value]) -> list[Value]:
@@ -38,9 +35,9 @@ def _pointers(operands: Sequence[Value]) -> list[Value]:
 
 def _is_followed(op: Op) -> bool:
     """Whether derivatives can follow what the op does through its first operand."""
-    if op.kind is ops.ATOMIC or op.kind is ops.COMPARE_EXCHANGE:
+    if op.kind in ops.ATOMICS:
         return op.attribute is ops.ADD or not has_floats(op.result.type)
-    return op.kind in (ops.LOAD, ops.STORE, *_STEPS)
+    return op.kind in (ops.LOAD, ops.STORE, *ops.ADDRESS_STEPS)
 
 
 def unfollowed_variables(function: Function) -> set[SharedVariable]:
@@ -74,7 +71,7 @@ class _Finder:
             memory_of(pointer)
             for each in reachable([function])
             for op in each.body.walk()
-            if op.kind not in (*_STEPS, ops.BITCAST, ops.CALL, ops.TEXT)
+            if op.kind not in (*ops.ADDRESS_STEPS, ops.BITCAST, ops.CALL, ops.TEXT)
             for pointer in _pointers(op.operands[op.kind is ops.LOAD or op.kind in STORES :])
         ]
         self.escaped = [memory for memory in dict.fromkeys(kept) if isinstance(memory, SharedVariable)]

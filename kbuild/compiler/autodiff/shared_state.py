@@ -138,7 +138,7 @@ class _LoopPlan:
         """Whether the thread has stored the element earlier in the iteration, by one of these."""
         assert access.pointer
         wholes = [access.pointer]
-        while (step := wholes[-1].op) and step.kind is ops.MEMBER:
+        while step := wholes[-1].made_by(ops.MEMBER):
             wholes.append(step.operands[0])
         footprints = [self._footprint(access._replace(pointer=whole)) for whole in wholes]
         return any(
@@ -170,11 +170,8 @@ class _LoopPlan:
         """
         depth, first = self.depth, inside[0].site
         for branch, arm in zip(first.around[depth:], first.regions[depth + 1 :], strict=True):
-            if (
-                is_loop(branch)
-                or branch in self.planner.divergent
-                or any(arm not in each.site.regions for each in inside)
-            ):
+            holds_all = all(arm in each.site.regions for each in inside)
+            if is_loop(branch) or branch in self.planner.divergent or not holds_all:
                 break
             depth += 1
         return depth
@@ -245,6 +242,5 @@ def _differ_by_a_constant(footprints: Footprints, first: SharedAccess, second: S
     assert first.pointer and second.pointer
     forms = [map(footprints.affines.of, _route(each) or ()) for each in (first.pointer, second.pointer)]
     pairs = zip(*forms, strict=False)
-    return first.site.loops == second.site.loops and any(
-        a.terms == b.terms and a.constant != b.constant for a, b in pairs
-    )
+    differ = any(one.terms == other.terms and one.constant != other.constant for one, other in pairs)
+    return differ and first.site.loops == second.site.loops

@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.analysis.paths import Path, may_overlap
-from kbuild.compiler.analysis.pointers import base_of, origin_of
+from kbuild.compiler.analysis.pointers import base_of, bases_written_by, origin_of
 from kbuild.compiler.analysis.sites import Site
 from kbuild.compiler.autodiff.footprints import direction
-from kbuild.compiler.autodiff.needed_values import dependencies_in, sources_of
+from kbuild.compiler.autodiff.needed_values import contents_of, dependencies_in, sources_of
 from kbuild.compiler.autodiff.overwrites import Overwrites, TensorSite
 from kbuild.compiler.autodiff.privacy import Privacy
-from kbuild.compiler.autodiff.shared_accesses import shared_accesses, variable_of
+from kbuild.compiler.autodiff.shared_accesses import shared_accesses
 from kbuild.compiler.indices.affine import Affines
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
@@ -82,9 +82,8 @@ class StoredValues:
         """The positions of the ops that may change each local or shared variable."""
         found: defaultdict[Hashable, list[int]] = defaultdict(list)
         for op, site in self.sites.items():
-            for operand in op.operands if op.kind not in (ops.LOAD, ops.MEMBER, ops.OFFSET) else ():
-                if isinstance(operand.type, Pointer):
-                    found[base_of(operand)].append(site.position)
+            for base in bases_written_by(op):
+                found[base].append(site.position)
         for variable, accesses in shared_accesses(self.original).items():
             found[variable] = [each.site.position for each in accesses if each.stores]
         return found
@@ -221,7 +220,7 @@ class _Element(Rewriter):
         stored, pointer = self.stored, op.operands[0]
         access = stored.accesses.get(op)
         if access is None:
-            writes = stored.writes.get(variable_of(pointer) or base_of(pointer), ())
+            writes = stored.writes.get(contents_of(pointer), ())
             is_same = self._is_own(pointer) or not any(each in self.window for each in writes)
             return self.builder.value(ops.DETACH, self._loaded(op)) if is_same else self._unknown(op.result.type)
         if not stored.stores_to(access):
@@ -266,8 +265,8 @@ class _Element(Rewriter):
 
     def _variables_changed(self, loop: Op) -> list[Value]:
         """Those of the copied code's variables, from outside the loop, that it may change."""
-        inside = [op for op in loop.regions[0].walk() if op.kind not in (ops.LOAD, ops.MEMBER, ops.OFFSET)]
-        bases = dict.fromkeys(base_of(each) for op in inside for each in op.operands if self._is_own(each))
+        written = [base for op in loop.regions[0].walk() for base in bases_written_by(op)]
+        bases = dict.fromkeys(filter(self._is_own, written))
         return [each for each in bases if each.op and loop not in self.stored.sites[each.op].around]
 
     def _range(self, loop: Op) -> Hashable:
@@ -343,7 +342,6 @@ class _Element(Rewriter):
         strictly = ops.LT if rises else ops.GT
         test = strictly if is_cut_short or loop.attribute.test in (None, ops.NE) else loop.attribute.test
         low, high, stride = (start, counter, step) if rises else (counter, start, builder.value(ops.NEG, step))
-        is_reached = builder.and_(
-            builder.value(ops.LE, low, high), builder.eq(builder.mod(builder.sub(high, low), stride), 0)
-        )
+        has_started = builder.value(ops.LE, low, high)
+        is_reached = builder.and_(has_started, builder.eq(builder.mod(builder.sub(high, low), stride), 0))
         return builder.and_(is_reached, builder.value(test, counter, stop))

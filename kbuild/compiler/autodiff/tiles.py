@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
 
+from kbuild.compiler.analysis.slices import operands_in
 from kbuild.compiler.autodiff.derivation import Derivation
 from kbuild.compiler.ir import calculus, ops, tiles, types
 from kbuild.compiler.ir.builder import Builder
@@ -104,7 +105,7 @@ def _through_map(
     calculus.calculus_of(backward).seeded_with_zeros = True
     complete(backward)
     # What the derivative does not read need not be kept, nor even computed.
-    read = {operand for inner in backward.body.walk() for operand in inner.operands}
+    read = operands_in(backward.body.ops)
     pairs = zip(op.operands[1:], backward.parameters, strict=False)
     given = [mode.get(operand) if parameter in read else zero(parameter.type) for operand, parameter in pairs]
     call = partial(calculus.call_derivative, builder, op.attribute, "bwd")

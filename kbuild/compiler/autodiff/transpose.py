@@ -9,33 +9,20 @@ from kbuild.compiler.analysis.pointers import tensor_of
 from kbuild.compiler.autodiff import partials
 from kbuild.compiler.autodiff.activity import Activity, spread
 from kbuild.compiler.ir import calculus, ops, types
+from kbuild.compiler.ir.aggregates import floats_in
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Direction, Function, Op, Value, constant, is_aggregate, zero
 from kbuild.compiler.ir.rewriter import reachable
-from kbuild.compiler.ir.types import Role, Struct, Type
+from kbuild.compiler.ir.types import Role, Type
 
 MAX_COMPONENTS = 64
-_WITH_SIDE_EFFECTS = (
-    ops.ATOMIC,
-    ops.COMPARE_EXCHANGE,
-    ops.ACCUMULATE,
-    ops.DIFF_STORE,
-    ops.SHARED,
-    ops.STATIC,
-    ops.PRINT,
-)
+_WITH_SIDE_EFFECTS = (*ops.ATOMICS, ops.ACCUMULATE, ops.DIFF_STORE, ops.SHARED, ops.STATIC, ops.PRINT)
 
 
-def components(type: Type) -> int:
+def _float_count(type: Type) -> int:
     if isinstance(type, types.Sequence):
-        return type.length * components(type.element)
-    return sum(map(components, types.member_types(type))) if is_aggregate(type) else types.has_floats(type)
-
-
-def _floats(builder: Builder, values: Sequence[Value]) -> Iterator[Value]:
-    for value in values:
-        if types.has_floats(value.type):
-            yield from _floats(builder, builder.members(value)) if is_aggregate(value.type) else [value]
+        return type.length * _float_count(type.element)
+    return sum(map(_float_count, types.member_types(type))) if is_aggregate(type) else types.has_floats(type)
 
 
 def _filled(builder: Builder, type: Type, floats: Iterator[Value]) -> Value:
@@ -46,7 +33,7 @@ def _filled(builder: Builder, type: Type, floats: Iterator[Value]) -> Value:
     return builder.make(type, [_filled(builder, member, floats) for member in types.member_types(type)])
 
 
-def wanted_ports(function: Function, direction: Direction) -> list[calculus.Port]:
+def _wanted_ports(function: Function, direction: Direction) -> list[calculus.Port]:
     return calculus.active(calculus.outputs(function) if direction == "fwd" else calculus.inputs(function))
 
 
@@ -61,8 +48,8 @@ def is_possible(function: Function, direction: Direction, complete: Callable[[Fu
     (other,) = described.custom.values()
     parts = [part for parameter in function.parameters for part in types.contained_types(parameter.type)]
     if (
-        sum(components(port.type) for port in wanted_ports(function, direction)) > MAX_COMPONENTS
-        or any(isinstance(part, Struct) and part.role is Role.DIFF_TENSOR for part in parts)
+        sum(_float_count(port.type) for port in _wanted_ports(function, direction)) > MAX_COMPONENTS
+        or any(types.has_role(part, Role.DIFF_TENSOR) for part in parts)
         or described.derivatives.get(direction) in reachable([other])
     ):
         return False
@@ -95,7 +82,7 @@ def _finished(builder: Builder, primal: Function, by_value: Function, derivative
 def with_zeros(function: Function, by_value: Function, direction: Direction) -> Function:
     """The derivative of a function that the user says has none."""
     builder = Builder(calculus.blank_derivative(function, direction))
-    zeros = [calculus.no_derivative(port.type) for port in wanted_ports(function, direction)]
+    zeros = [calculus.no_derivative(port.type) for port in _wanted_ports(function, direction)]
     return _finished(builder, function, by_value, zeros)
 
 
@@ -103,8 +90,8 @@ def transposed(function: Function, by_value: Function, direction: Direction) -> 
     builder = Builder(calculus.blank_derivative(function, direction))
     count, outputs = len(calculus.inputs(function)), calculus.outputs(function)
     inputs, seeds = builder.function.parameters[:count], builder.function.parameters[count:]
-    ports = wanted_ports(function, direction)
-    total = sum(components(port.type) for port in ports)
+    ports = _wanted_ports(function, direction)
+    total = sum(_float_count(port.type) for port in ports)
     products = []
     for position in range(total):
         unit = iter([constant(types.FLOAT, index == position) for index in range(total)])
@@ -113,7 +100,7 @@ def transposed(function: Function, by_value: Function, direction: Direction) -> 
         row = row if direction == "fwd" else row[len(outputs) :]
         terms = [
             builder.arithmetic(ops.SCALE, *pair)
-            for pair in zip(_floats(builder, seeds), _floats(builder, row), strict=True)
+            for pair in zip(floats_in(builder, seeds), floats_in(builder, row), strict=True)
         ]
         products.append(reduce(partial(builder.arithmetic, ops.SUM), terms) if terms else zero(types.FLOAT))
     found = iter(products)

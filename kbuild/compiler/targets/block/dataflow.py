@@ -4,7 +4,7 @@
     if (lt %v, 0) { store %y[%i], 0; return }    =>     %y = select %c, 0, %x
     store %y[%i], %v
 
-Every access is taken to be at one index, which block_domain.py then proves.
+Every access is taken to be at one index, which domain.py then proves.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.access import Access, TensorAccess
 from kbuild.compiler.analysis.paths import name_at
+from kbuild.compiler.analysis.slices import backward_slice, operands_in
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import FALSE, TRUE, Constant, Function, Op, Region, Value, is_aggregate
@@ -74,13 +75,10 @@ class Dataflow:
         copier.values.update(known)
         copier.rewrite_all(self.body)
         after = {lane: copier.get(value) for lane, value in self.after.items()}
-        needed, body = set(after.values()), []
-        for op in reversed(copier.builder.region.ops):
-            if op.result in needed:
-                needed.update(op.operands)
-                body.append(op)
+        body = backward_slice(after.values(), copier.builder.region.ops)
+        needed = {*after.values(), *operands_in(body)}
         before = {lane: value for lane, value in self.before.items() if value in needed}
-        return replace(self, body=body[::-1], before=before, after=after, storing=copier.get(self.storing))
+        return replace(self, body=body, before=before, after=after, storing=copier.get(self.storing))
 
 
 class _Assuming(Rewriter):

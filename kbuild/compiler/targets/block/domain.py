@@ -59,9 +59,8 @@ class _Domain:
         first = flow.elements[0]
         self.rank = len(first.operands) - 1
         if self.rank > MAX_DIMENSIONS:
-            raise inexpressible(
-                flow.kernel, f"it has {self.rank} dimensions, and the limit is {MAX_DIMENSIONS}", first.span
-            )
+            why = f"it has {self.rank} dimensions, and the limit is {MAX_DIMENSIONS}"
+            raise inexpressible(flow.kernel, why, first.span)
         function = Function(flow.kernel.name, Region(*flow.scalars))
         function.body.ops = flow.body
         self.facts = Facts(function)
@@ -119,8 +118,9 @@ class _Domain:
 
     def dimension_of(self, size: Op) -> int | None:
         tensor, dimension = size.operands
-        known = tensor in self.accessed and isinstance(dimension, Constant) and dimension.number < self.rank
-        return int(dimension.number) if known and isinstance(dimension, Constant) else None
+        if tensor in self.accessed and isinstance(dimension, Constant) and dimension.number < self.rank:
+            return int(dimension.number)
+        return None
 
     def _index(self, form: Affine) -> Digit | None:
         """The digit of a thread's position that it is."""
@@ -129,11 +129,9 @@ class _Domain:
             return None
         widths = [Product.of(launch_size(ops.BLOCK_SIZE, position.axis))]
         widths += [Product(self.block_size[position.axis])] if self.block_size else []
-        return (
-            digit._replace(whole=self.positions.setdefault(position.axis, digit.whole))
-            if position.width in widths
-            else None
-        )
+        if position.width not in widths:
+            return None
+        return digit._replace(whole=self.positions.setdefault(position.axis, digit.whole))
 
     def guards(self) -> dict[Value, Value]:
         """What each test of the bounds gives for a thread that is within them."""
@@ -167,9 +165,8 @@ class _Domain:
         failed = {op.result: constant(BOOL, within[op.result] is FALSE) for op in tests}
         if self.flow.assuming(within | failed).storing is not FALSE:
             why = "a thread that is outside this bound still stores"
-            raise inexpressible(
-                self.flow.kernel, why, tests[0].span, "in Block, all of a kernel's tensors have one shape"
-            )
+            help = "in Block, all of a kernel's tensors have one shape"
+            raise inexpressible(self.flow.kernel, why, tests[0].span, help)
 
 
 def _is_same(one: Digit, other: Digit) -> bool:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 
-from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Function, Op, SharedVariable
+from kbuild.compiler.ir.nodes import Function
 from kbuild.compiler.lowering.program import DeviceProgram, Kernel
 from kbuild.compiler.targets.cfamily.device import DeviceCode, DeviceKernel, Unavailable
 from kbuild.compiler.targets.cfamily.names import Names
 from kbuild.compiler.targets.cfamily.printer import CPrinter
-from kbuild.compiler.targets.cfamily.syntax import Expression, address_of
 
 
 class DevicePrinter(CPrinter, ABC):
@@ -23,9 +21,6 @@ class DevicePrinter(CPrinter, ABC):
     def kernel(self, kernel: Kernel, symbol: str) -> DeviceKernel:
         """Defines what the kernel calls, and adds its `extern "C"` functions to `kernel_lines`."""
 
-    @abstractmethod
-    def shared_place(self, variable: SharedVariable) -> Expression: ...
-
     def emit(self, symbol: str) -> DeviceCode:
         """Prints every kernel of the program, under link names that start with `symbol`."""
         program, names = self.program, Names()
@@ -35,8 +30,3 @@ class DevicePrinter(CPrinter, ABC):
         results |= {original: Unavailable(reason) for original, reason in program.unavailable.items()}
         text = self.file(*self.kernel_lines) if program.kernels else None
         return DeviceCode(text, results, tuple(program.remarks()))
-
-    def expression(self, op: Op) -> Expression:
-        if op.kind is ops.SHARED:
-            return address_of(self.shared_place(op.attribute))
-        return super().expression(op)

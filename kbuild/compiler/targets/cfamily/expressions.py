@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.nodes import Constant, ConstantAggregate, Op, OpKind, Value
-from kbuild.compiler.ir.types import BOOL, FLOAT, Pointer, Scalar, Struct, Type, is_small_float
+from kbuild.compiler.ir.nodes import Constant, ConstantAggregate, Op, OpKind, Value, pointee
+from kbuild.compiler.ir.types import BOOL, FLOAT, Scalar, Struct, Type, is_small_float
 from kbuild.compiler.targets.cfamily import syntax
 from kbuild.compiler.targets.cfamily.declarations import Declarations, braced
 from kbuild.compiler.targets.cfamily.names import string_literal
@@ -25,10 +27,8 @@ _MAY_OVERFLOW = (ops.ADD, ops.SUB, ops.MUL, ops.NEG, ops.SHL)
 _RARE_HEADERS = dict.fromkeys([ops.POPCOUNT, ops.BIT_LENGTH, ops.BIT_REVERSE], "common/bits.h")
 _RARE_HEADERS[ops.PHILOX] = "common/random.h"
 
-
-def combiner(kind: OpKind | None) -> str:
-    """The tag in common/combiners.h for the attribute of an atomic or a wave op."""
-    return f"kb::{kind.name.title() if kind else 'Exchange'}"
+# A kind of op stands for its tag in common/combiners.h, and so does None, for an exchange.
+TemplateArgument = Type | OpKind | int | str | None
 
 
 class ExpressionPrinter:
@@ -52,8 +52,27 @@ class ExpressionPrinter:
     def value(self, value: Value) -> Expression:
         return self.values.get(value) or self.declarations.constant(value)
 
+    def place(self, value: Value) -> Expression:
+        """The value as something with an address, which a constant aggregate has only in a table."""
+        return self.declarations.table(value) if isinstance(value, ConstantAggregate) else self.value(value)
+
     def operands(self, op: Op) -> list[Expression]:
         return [self.value(operand) for operand in op.operands]
+
+    def instantiated(self, name: str, arguments: Iterable[TemplateArgument]) -> str:
+        """The name with these template arguments, if there are any."""
+        listed = ", ".join(map(self._template_argument, arguments))
+        return f"{name}<{listed}>" if listed else name
+
+    def wave_function(self, name: str, combiner: OpKind | None) -> str:
+        return self.instantiated(name, [combiner]) if combiner else name
+
+    def _template_argument(self, argument: TemplateArgument) -> str:
+        if isinstance(argument, Type):
+            return self.type(argument)
+        if argument is None or isinstance(argument, OpKind):
+            return f"kb::{argument.name.title() if argument else 'Exchange'}"
+        return syntax.literal(argument)
 
     def expression(self, op: Op) -> Expression:
         kind, operands = op.kind, self.operands(op)
@@ -69,12 +88,9 @@ class ExpressionPrinter:
             case ops.MAKE:
                 return Expression(self.type(op.attribute) + braced(op.attribute, [each.text for each in operands]))
             case ops.EXTRACT:
-                whole = op.operands[0]
-                place = self.declarations.table(whole) if isinstance(whole, ConstantAggregate) else operands[0]
-                return self._member(place, whole.type, op.operands[1])
+                return self._member(self.place(op.operands[0]), op.operands[0].type, op.operands[1])
             case ops.MEMBER:
-                assert isinstance(op.operands[0].type, Pointer)
-                return address_of(self._member(dereference(operands[0]), op.operands[0].type.pointee, op.operands[1]))
+                return address_of(self._member(dereference(operands[0]), pointee(op.operands[0]), op.operands[1]))
             case ops.OFFSET:
                 return binary(operands[0], "+", operands[1])
             case ops.LOAD:
@@ -83,7 +99,7 @@ class ExpressionPrinter:
                 return Expression(f"{dereference(operands[0])} = {operands[1]}")
             case ops.ATOMIC:
                 self.include("common/atomic.h")
-                return call(f"kb::atomic<{combiner(op.attribute)}>", operands)
+                return call(self.instantiated("kb::atomic", [op.attribute]), operands)
             case ops.COMPARE_EXCHANGE:
                 self.include("common/atomic.h")
                 return call("kb::compare_exchange", operands)
@@ -149,10 +165,9 @@ class ExpressionPrinter:
 
     def _tensor_op(self, op: Op, operands: list[Expression]) -> Expression:
         if op.kind is ops.TENSOR_ELEMENT or op.kind is ops.TENSOR_DATA:
-            assert isinstance(op.result.type, Pointer)
             if op.kind is ops.TENSOR_DATA:
                 return call(f"reinterpret_cast<{self.type(op.result.type)}>", [field_of(operands[0], "data")])
-            return address_of(call(f"kb::at<{self.type(op.result.type.pointee)}>", operands))
+            return address_of(call(f"kb::at<{self.type(pointee(op.result))}>", operands))
         if op.kind is ops.TENSOR_SPAN:
             tensor = op.operands[0].type
             assert isinstance(tensor, types.Tensor)

@@ -117,10 +117,10 @@ class _Writer:
                 before.append(f"auto kb_copy_{index} = kb::bit_cast<{self._type(pointee)}>(*{source});")
                 after.append(f"*{source} = kb::bit_cast<{self.declarations.type(pointee)}>(kb_copy_{index});")
                 source = f"&kb_copy_{index}"
+            elif own != theirs and isinstance(value.type, Tensor):
+                source = f"{theirs}({source})"
             elif own != theirs:
-                source = (
-                    f"{theirs}({source})" if isinstance(value.type, Tensor) else f"kb::bit_cast<{theirs}>({source})"
-                )
+                source = f"kb::bit_cast<{theirs}>({source})"
             before.append(f"[[maybe_unused]] {theirs} _{index} = {source};")
         code, result = _PLACEHOLDER.sub(self._substitute, self._template()), self._type(self.text.result)
         if self.text.result is not VOID:

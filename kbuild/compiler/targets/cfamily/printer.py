@@ -18,7 +18,7 @@ from typing import NamedTuple
 from kbuild.compiler.analysis.effects import Effects
 from kbuild.compiler.analysis.op_search import OpSearch, applied_by
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.control import loop_exits
+from kbuild.compiler.ir.control import exits_by
 from kbuild.compiler.ir.nodes import Constant, Function, Op, OpKind, Region, Value
 from kbuild.compiler.targets.cfamily.declarations import is_large
 from kbuild.compiler.targets.cfamily.expressions import ExpressionPrinter
@@ -284,7 +284,7 @@ class CPrinter(ExpressionPrinter):
     def _loop(self, op: Op) -> None:
         (body,) = op.regions
         # A result that is the same carried value at every `break` needs no variable of its own.
-        breaks = [end.operands for end in loop_exits(body) if end.kind is ops.BREAK]
+        breaks = [end.operands for end in exits_by(op, ops.BREAK)]
         carried, results = set(body.arguments), []
         for result, passed in zip(op.results, zip(*breaks, strict=True), strict=True):
             results.append(passed[0] if passed[0] in carried and len(set(passed)) == 1 else result)

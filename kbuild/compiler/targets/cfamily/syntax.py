@@ -71,3 +71,14 @@ def conditional(condition: Expression, if_true: Expression, if_false: Expression
 
 def call(function: str, arguments: Iterable[Expression | str]) -> Expression:
     return Expression(f"{function}({', '.join(map(str, arguments))})")
+
+
+def literal(field: object) -> str:
+    """A Python value as C++. A tuple is an initialiser list, and a string is taken to be C++ already."""
+    if isinstance(field, tuple):
+        return initialiser(field)
+    return str(field).lower() if isinstance(field, bool) else str(field)
+
+
+def initialiser(fields: Iterable[object]) -> str:
+    return f"{{{', '.join(map(literal, fields))}}}"

@@ -18,7 +18,6 @@ from kbuild.compiler.passes.device_ops import CHECK_INDEX, CHECK_RACE
 from kbuild.compiler.passes.fission import SyncPoint
 from kbuild.compiler.targets.cfamily.device import DeviceCode, DeviceKernel
 from kbuild.compiler.targets.cfamily.device_printer import DevicePrinter
-from kbuild.compiler.targets.cfamily.expressions import combiner
 from kbuild.compiler.targets.cfamily.syntax import Expression, call
 from kbuild.compiler.targets.cpu.printer import KERNEL_PARAMETERS, BlockRun, CpuPrinter, indented
 from kbuild.compiler.targets.cpu.vectors import VectorPrinter
@@ -115,6 +114,6 @@ class _ScalarPrinter(CpuPrinter, DevicePrinter):
             return f"if ({waiting}.any()) kb::order_block(thread);" if self._watches_races else "// barrier"
         if kind is ops.WAVE_SYNC:
             return f"kb::order_lanes(thread, {waiting}, {masks});" if self._watches_races else "// wave sync"
-        template = f"<{combiner(step.op.attribute)}>" if step.op.attribute else ""
+        function = self.wave_function(f"kb::{kind.name}", step.op.attribute)
         arrays = [run.arrays[field] for field in (*step.results, *step.operands)]
-        return f"{call(f'kb::{kind.name}{template}', [waiting, masks, *arrays])};"
+        return f"{call(function, [waiting, masks, *arrays])};"

@@ -51,10 +51,6 @@ class CpuPrinter(CPrinter, ABC):
         self.shared = Struct("Groupshared", tuple(Field(variable.name, variable.type) for variable in variables))
         self._shared_fields = {variable: index for index, variable in enumerate(variables)}
 
-    def shared_place(self, variable: SharedVariable) -> Expression:
-        field = self.declarations.fields(self.shared)[self._shared_fields[variable]]
-        return Expression(f"kb::shared<{self.type(self.shared)}>(thread).{field}")
-
     def uses_context(self, op: Op) -> bool:
         return op.kind in _USES_THREAD
 
@@ -70,7 +66,8 @@ class CpuPrinter(CPrinter, ABC):
         if op.kind is THREAD_RANK:
             return Expression("thread.rank")
         if op.kind is ops.SHARED:
-            return address_of(self.shared_place(op.attribute))
+            field = self.declarations.fields(self.shared)[self._shared_fields[op.attribute]]
+            return address_of(Expression(f"kb::shared<{self.type(self.shared)}>(thread).{field}"))
         if op.kind is ops.FENCE:
             order = "__ATOMIC_SEQ_CST" if op.attribute == "device" else "__ATOMIC_ACQ_REL"
             return call("__atomic_thread_fence", [order])

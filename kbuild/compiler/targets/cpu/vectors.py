@@ -8,15 +8,22 @@ from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.indices.launch import MAX_THREADS
 from kbuild.compiler.indices.terms import TRUE, Term, as_function
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.nodes import ConstantAggregate, Function, Op, OpKind
-from kbuild.compiler.ir.types import Pointer, Struct, Type
+from kbuild.compiler.ir.nodes import Function, Op, pointee
+from kbuild.compiler.ir.types import Struct, Type
 from kbuild.compiler.lowering.cpu import MAX_GROUPS
 from kbuild.compiler.optimise.cpu.native import SYNC_POINT, Call, Wave
 from kbuild.compiler.optimise.cpu.scalarise import ADDRESS
 from kbuild.compiler.optimise.cpu.vectorise import Vectorised
 from kbuild.compiler.passes.fission import BlockProgram, SyncPoint
-from kbuild.compiler.targets.cfamily.expressions import combiner
-from kbuild.compiler.targets.cfamily.syntax import BINARY_PRECEDENCE, Expression, address_of, binary, call, unary
+from kbuild.compiler.targets.cfamily.syntax import (
+    BINARY_PRECEDENCE,
+    Expression,
+    address_of,
+    binary,
+    call,
+    literal,
+    unary,
+)
 from kbuild.compiler.targets.cpu.printer import KERNEL_PARAMETERS, BlockRun, CpuPrinter, indented
 
 _FIRST_THREAD = "kb::Thread thread = kb::first_thread(swapped, first);"
@@ -29,9 +36,7 @@ class VectorPrinter(CpuPrinter):
 
     def expression(self, op: Op) -> Expression:
         if op.kind is ADDRESS:
-            (whole,) = op.operands
-            place = self.declarations.table(whole) if isinstance(whole, ConstantAggregate) else self.value(whole)
-            return call(f"const_cast<{self.type(op.result.type)}>", [address_of(place)])
+            return call(f"const_cast<{self.type(op.result.type)}>", [address_of(self.place(op.operands[0]))])
         if not isinstance(op.attribute, Call):
             return super().expression(op)
         name, operands = op.attribute.name, self.operands(op)
@@ -39,13 +44,7 @@ class VectorPrinter(CpuPrinter):
             return unary(name, *operands) if len(operands) == 1 else binary(operands[0], name, operands[1])
         self.include(op.attribute.header)
         scope = "" if "::" in name or name.startswith("KB_") else "kb::simd::"
-        listed = ", ".join(map(self._template_argument, op.attribute.arguments))
-        return call(f"{scope}{name}<{listed}>" if listed else f"{scope}{name}", operands)
-
-    def _template_argument(self, argument: Type | OpKind | int | None) -> str:
-        if isinstance(argument, Type):
-            return self.type(argument)
-        return str(argument) if isinstance(argument, int) else combiner(argument)
+        return call(self.instantiated(scope + name, op.attribute.arguments), operands)
 
     def sync_point(self, step: SyncPoint, run: BlockRun, waiting: str) -> str:
         if step.op.kind is ops.BARRIER:
@@ -55,9 +54,9 @@ class VectorPrinter(CpuPrinter):
         fields = zip((*step.results, *step.operands), wave.scalars, strict=True)
         arrays = [f"reinterpret_cast<{self.type(type)}*>({run.arrays[field]})" for field, type in fields]
         masks = arrays.pop(1) if wave.has_masks else "nullptr"
-        template = f"<{combiner(wave.combiner)}>" if wave.combiner else ""
+        function = self.wave_function(f"kb::simd::{wave.name}", wave.combiner)
         present = f"{waiting}.with({run.arrays[step.mask]})"
-        return f"{call(f'kb::simd::{wave.name}{template}', [present, masks, *arrays])};"
+        return f"{call(function, [present, masks, *arrays])};"
 
     def kernel(
         self, kernel: Function, vectorised: Vectorised, block_program: BlockProgram | None, symbol: str
@@ -75,18 +74,15 @@ class VectorPrinter(CpuPrinter):
             lines.append(f"if (!{self._evaluated(vectorised.condition, 'launch', record)}) return false;")
         lines.append("kb::CpuLaunch spread = launch;")
         for axis, threads in form.facts.threads.items():
-            lines.append(
-                f"kb::simd::spread(spread, &kb::Dim3::{'xyz'[axis]}, {self._evaluated(threads, 'launch', record)});"
-            )
+            count = self._evaluated(threads, "launch", record)
+            lines.append(f"kb::simd::spread(spread, &kb::Dim3::{'xyz'[axis]}, {count});")
         lines += [f"if (!{condition}) return false;" for condition in _conditions(vectorised, reaches)]
         own, extra = [f"arguments.{name}" for name in self.declarations.fields(record)], ["!launch.queue"]
-        for index, (summed, parameter) in enumerate(
-            zip(vectorised.sums, function.parameters[len(function.parameters) - len(vectorised.sums) :], strict=True)
-        ):
-            assert isinstance(parameter.type, Pointer)
+        pointers = function.parameters[len(function.parameters) - len(vectorised.sums) :]
+        for index, (summed, pointer) in enumerate(zip(vectorised.sums, pointers, strict=True)):
             self.include("cpu/simd_sums.h")
             how = f"/* uniform */ {summed.uniform}, /* scattered */ {summed.scattered}".lower()
-            lines.append(f"{self.type(parameter.type.pointee)} sums{index}(launch, {reaches[summed.path]}, {how});")
+            lines.append(f"{self.type(pointee(pointer))} sums{index}(launch, {reaches[summed.path]}, {how});")
             extra.append(f"&sums{index}")
         lines += [
             f"const kb::CpuLaunch swapped = kb::simd::swapped(spread, &kb::Dim3::{'xyz'[vectorised.schedule.axis]});",
@@ -102,7 +98,7 @@ class VectorPrinter(CpuPrinter):
                 *self._second_copy(vectorised, record, own, extra),
                 "run(arguments);",
             ]
-        lines.append(f"return {str(vectorised.is_across_threads).lower()};")
+        lines.append(f"return {literal(vectorised.is_across_threads)};")
         return [f'extern "C" bool KB_FOR_THIS_PROCESSOR({symbol})({KERNEL_PARAMETERS}) {{', *indented(lines), "}", ""]
 
     def _evaluated(self, term: Term, launch: str, record: Struct) -> str:
@@ -142,11 +138,11 @@ class VectorPrinter(CpuPrinter):
             tests.append(self._evaluated(segments.are_long, "swapped", record))
             start = f"[&]() KB_IN_PLACE {{ return {self.call_expression(segments.start, own)}; }}"
             group = self.call_expression(segments.kernel, [*own, "segment", "end", *extra])
-            each = f"kb::simd::each_segment(thread, width, {start},"
-            body += _each_block(
-                vectorised, [each, f"    [&](const auto& segment, unsigned end) KB_IN_PLACE {{ {group}; }});"]
-            )
-            body.insert(0, _FIRST_THREAD)
+            each = [
+                f"kb::simd::each_segment(thread, width, {start},",
+                f"    [&](const auto& segment, unsigned end) KB_IN_PLACE {{ {group}; }});",
+            ]
+            body = [_FIRST_THREAD, *body, *_each_block(vectorised, each)]
         else:
             body.append("run(arguments);")
         return [f"if ({' && '.join(tests)}) {{", *indented([*body, "return true;"]), "}"] if tests else []

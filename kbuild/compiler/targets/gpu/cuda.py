@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kbuild.compiler.indices.ranges import MAX_BLOCK
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import ConstantAggregate, Function, Op, OpKind, SharedVariable, Value, Zero
+from kbuild.compiler.ir.nodes import ConstantAggregate, Function, Op, SharedVariable, Value, Zero
 from kbuild.compiler.ir.types import Type
 from kbuild.compiler.lowering.program import DeviceProgram, Kernel
 from kbuild.compiler.optimise.cuda.gpu_ops import MAP_FRAGMENTS, Helper, Instance
@@ -13,7 +13,6 @@ from kbuild.compiler.passes.device_ops import CHECK_INDEX
 from kbuild.compiler.passes.lane_masks import is_wave_op
 from kbuild.compiler.targets.cfamily.device import DeviceCode, DeviceKernel
 from kbuild.compiler.targets.cfamily.device_printer import DevicePrinter
-from kbuild.compiler.targets.cfamily.expressions import combiner
 from kbuild.compiler.targets.cfamily.printer import Context
 from kbuild.compiler.targets.cfamily.syntax import Expression, address_of, call
 from kbuild.compiler.targets.gpu.variants import describe_variant
@@ -53,7 +52,7 @@ class CudaPrinter(DevicePrinter):
 
     def type(self, type: Type) -> str:
         if isinstance(type, Instance):
-            return f"kb::{type.template}<{', '.join(map(self._template_argument, type.arguments))}>"
+            return self.instantiated(f"kb::{type.template}", type.arguments)
         return super().type(type)
 
     def value(self, value: Value) -> Expression:
@@ -87,7 +86,7 @@ class CudaPrinter(DevicePrinter):
             parameters.insert(faults_at, " ".join(self.context))
         self.kernel_lines += self.finish(kernel, f'extern "C" __global__ void {symbol}', parameters)
 
-    def shared_place(self, variable: SharedVariable) -> Expression:
+    def _shared_place(self, variable: SharedVariable) -> Expression:
         if variable not in self._shared:
             type, name = self.type(variable.type), self.declarations.names.claim(variable.name)
             self.declarations.lines += [f"__shared__ __align__({shared_alignment(variable)}) {type} {name};", ""]
@@ -103,6 +102,8 @@ class CudaPrinter(DevicePrinter):
             stopping = "record_index" if self.program.options.checked else "check_index"
             function = stopping if op.attribute.stops else "tolerate_index"
             return call(f"kb::{function}", ["faults", str(op.attribute.site), *self.operands(op)])
+        if op.kind is ops.SHARED:
+            return address_of(self._shared_place(op.attribute))
         if op.kind in _LAUNCH:
             return Expression(f"{_LAUNCH[op.kind]}.{'xyz'[op.attribute]}")
         if op.kind in _INTRINSICS:
@@ -113,9 +114,7 @@ class CudaPrinter(DevicePrinter):
             return call("__all_sync", ["~0u", *self.operands(op)])
         if isinstance(op.attribute, Helper):
             self.include(_HELPER_HEADERS.get(op.attribute.name, "cuda/sums.h"))
-            listed = ", ".join(map(self._template_argument, op.attribute.arguments))
-            template = f"<{listed}>" if listed else ""
-            return call(f"kb::{op.attribute.name}{template}", self.operands(op))
+            return call(self.instantiated(f"kb::{op.attribute.name}", op.attribute.arguments), self.operands(op))
         if op.kind is ops.STORE and isinstance(op.operands[1], ConstantAggregate):
             if op.operands[1].leaves > _MAX_ASSIGNED_CONSTANTS:
                 place, source = self.operands(op)
@@ -124,13 +123,5 @@ class CudaPrinter(DevicePrinter):
             return call("__threadfence_block" if op.attribute == "block" else "__threadfence", [])
         if is_wave_op(op):
             self.include("cuda/waves.h")
-            arguments = f"<{combiner(op.attribute)}>" if op.attribute else ""
-            return call(f"kb::{op.kind.name}{arguments}", self.operands(op))
+            return call(self.wave_function(f"kb::{op.kind.name}", op.attribute), self.operands(op))
         return super().expression(op)
-
-    def _template_argument(self, argument: Type | OpKind | int | str) -> str:
-        if isinstance(argument, OpKind):
-            return combiner(argument)
-        if isinstance(argument, bool):
-            return str(argument).lower()
-        return self.type(argument) if isinstance(argument, Type) else str(argument)

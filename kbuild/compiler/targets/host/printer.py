@@ -18,9 +18,9 @@ from kbuild.compiler.passes.sliding_grid import may_slide
 from kbuild.compiler.targets.cfamily.device import DeviceCode, DeviceKernel, Unavailable
 from kbuild.compiler.targets.cfamily.names import string_literal
 from kbuild.compiler.targets.cfamily.printer import Context, CPrinter
-from kbuild.compiler.targets.cfamily.syntax import Expression, call, negation
+from kbuild.compiler.targets.cfamily.syntax import Expression, call, initialiser, literal, negation
 from kbuild.compiler.targets.host.tables import Tables, dtype
-from kbuild.compiler.targets.host.variants import braced, fold_table, variant_tables
+from kbuild.compiler.targets.host.variants import fold_table, variant_tables
 
 if TYPE_CHECKING:  # the binding step prints host code too, and need not import the optimiser
     from kbuild.compiler.lowering.program import Program
@@ -124,34 +124,31 @@ class HostPrinter(CPrinter):
             on_cuda_only = f" /* shared bytes */ {cuda.shared_bytes}, {fold},"
         if checks:
             self._externs[f'extern "C" const char {checks}[];'] = None
-        signature, on_cpu, on_cuda = (
-            self._tables.signature(kernel),
-            self._target(kernel, cpu),
-            self._target(kernel, cuda),
-        )
+        signature = self._tables.signature(kernel)
+        on_cpu, on_cuda = self._target(kernel, cpu), self._target(kernel, cuda)
         self._tables.lines += [
             f"const kb::host::Kernel {kernel.symbol} = {{",
-            f"    {signature}, /* loops */ {str(kernel.access.loops).lower()}, {hazards}, {shortcut},",
+            f"    {signature}, /* loops */ {literal(kernel.access.loops)}, {hazards}, {shortcut},",
             f"    {on_cpu}, {cpu_code},",
-            f"    {on_cuda}, {cuda_code}, {bare}, {checks or 'nullptr'}, /* waits */ {str(waits).lower()},",
-            f"    /* slides */ {str(kernel.slides).lower()},{on_cuda_only}",
+            f"    {on_cuda}, {cuda_code}, {bare}, {checks or 'nullptr'}, /* waits */ {literal(waits)},",
+            f"    /* slides */ {literal(kernel.slides)},{on_cuda_only}",
             "};",
             "",
         ]
 
     def _target(self, kernel: Routine, code: DeviceKernel | Unavailable) -> str:
         if isinstance(code, Unavailable):
-            return f"{{{string_literal(code.reason)}}}"
+            return initialiser([string_literal(code.reason)])
         if code.verdict is None:
             return "{}"
         if code.verdict.inquiry not in self.inquiries[-1:]:  # the two back ends mostly agree
             self.inquiries.append(code.verdict.inquiry)
-        return braced(["nullptr", self._launch_term(kernel, code.verdict.term), len(self.inquiries) - 1])
+        return initialiser(["nullptr", self._launch_term(kernel, code.verdict.term), len(self.inquiries) - 1])
 
     def describe_hazards(self, kernel: Routine, hazards: list[Hazard]) -> str:
         offsets = {tensor.path: tensor.offset for tensor in kernel.access.tensors}
         rows = [
-            braced([string_literal(why), offsets[path] if path else -1, self._launch_term(kernel, is_safe), *rest])
+            initialiser([string_literal(why), offsets[path] if path else -1, self._launch_term(kernel, is_safe), *rest])
             for why, path, is_safe, *rest in hazards
         ]
         return self._tables.array("Hazard", "hazards", [*rows, "{}"] if rows else [])
@@ -164,10 +161,10 @@ class HostPrinter(CPrinter):
         suits = self._launch_term(kernel, shortcut.condition)
         fields = [f"&{self.descriptor(kernel)}", suits, listed]
         if shortcut.summing:
-            summed = braced(map(paths.index, shortcut.summed))
+            summed = initialiser(map(paths.index, shortcut.summed))
             self._tables.lines.append(f"static const int {kernel.symbol}_summed[] = {summed};")
             fields += [f"&{self.descriptor(routines[shortcut.summing])}", f"{kernel.symbol}_summed"]
-        return self._tables.array("Shortcut", "shortcut", [braced(fields)])
+        return self._tables.array("Shortcut", "shortcut", [initialiser(fields)])
 
     def _launch_term(self, kernel: Routine, term: Term | None) -> str:
         """The name of a `LaunchTerm` that evaluates it. Kernels share those that are alike."""
@@ -203,7 +200,7 @@ class HostPrinter(CPrinter):
             f"    {destination}{self.call_expression(function, arguments)};",
             "}",
             f"const kb::host::Function {routine.symbol} = {{",
-            f"    {signature}, {result}, {routine.symbol}_run, {kernel}, {str(is_operator).lower()},",
+            f"    {signature}, {result}, {routine.symbol}_run, {kernel}, {literal(is_operator)},",
             "};",
             "",
         ]
@@ -234,22 +231,23 @@ class HostPrinter(CPrinter):
     def expression(self, op: Op) -> Expression:
         if op.kind not in ops.ALLOCATIONS:
             return super().expression(op)
-        element, zeroed, _ = op.attribute
+        element, zeroed, is_shared = op.attribute
         operands = [operand.text for operand in self.operands(op)]
         if op.kind is ops.ALLOCATE:
-            sizes = [*operands, str(element.length)] if isinstance(element, Vector) else operands
-            operands = [f"{{{len(sizes)}, {{{', '.join(sizes)}}}}}"]
+            sizes = (*operands, element.length) if isinstance(element, Vector) else tuple(operands)
+            operands = [initialiser([len(sizes), sizes])]
         elif op.kind is ops.ALLOCATE_SHAPE:
-            operands = [f"{{int({operands[0]}), {{{', '.join(operands[1:])}}}}}"]
+            operands = [initialiser([f"int({operands[0]})", tuple(operands[1:])])]
+        if is_shared:
+            operands.append("true")
         name = "allocate_like" if op.kind is ops.ALLOCATE_LIKE else "allocate"
-        is_shared = ["true"] if op.attribute.is_shared else []
-        return call(f"kb::host::{name}", ["call", dtype(element), str(zeroed).lower(), *operands, *is_shared])
+        return call(f"kb::host::{name}", ["call", dtype(element), literal(zeroed), *operands])
 
     def _dispatch(self, op: Op) -> None:
         kernel = self._routines[op.attribute]
         struct = self._argument_structs.setdefault(op.attribute, Struct(f"{kernel.name}_arguments", kernel.parameters))
         operands = [operand.text for operand in self.operands(op)]
-        grid, block, arguments = (f"{{{', '.join(part)}}}" for part in (operands[:3], operands[3:6], operands[6:]))
+        grid, block, arguments = map(initialiser, (operands[:3], operands[3:6], operands[6:]))
         name = self.names.claim("arguments")
         self.line(f"const {self.type(struct)} {name}{arguments};")
         self.line(f"kb::host::launch(call, {self.descriptor(kernel)}, {grid}, {block}, &{name});")
@@ -257,7 +255,7 @@ class HostPrinter(CPrinter):
     def _fail(self, message: str, numbers: tuple[Value, ...]) -> None:
         name = self.names.claim("shown") if numbers else "nullptr"
         if numbers:
-            self.line(f"const kb::host::Number {name}[] = {{{', '.join(map(self._number, numbers))}}};")
+            self.line(f"const kb::host::Number {name}[] = {initialiser(map(self._number, numbers))};")
         self.line(f"kb::host::unmet(call, {string_literal(message)}, {len(numbers)}, {name});")
         self.line(self._give_up)
 

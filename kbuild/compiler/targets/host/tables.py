@@ -9,6 +9,7 @@ from kbuild.compiler.ir import types
 from kbuild.compiler.ir.types import BOOL, UINT64, Pointer, Scalar, Struct, Type, Vector
 from kbuild.compiler.parameters import Form, form_of
 from kbuild.compiler.targets.cfamily.names import string_literal
+from kbuild.compiler.targets.cfamily.syntax import initialiser
 
 
 def dtype(element: Type) -> str:
@@ -28,10 +29,11 @@ class Tables:
         parameters, positions = self.type(Struct(routine.name, routine.parameters)), routine.positions
         tensors = [_tensor_row(tensor, routine) for tensor in routine.access.tensors]
         rows = self.array("TensorParameter", "tensors", tensors)
-        if positions is None:
-            return f"{{{parameters}, {len(tensors)}, {rows}}}"
-        seed = next((at for at, each in enumerate(routine.access.tensors) if each.name == positions.seed), -1)
-        return f"{{{parameters}, {len(tensors)}, {rows}, {positions.dimensions}, {len(positions.slices)}, {seed}}}"
+        fields = [parameters, len(tensors), rows]
+        if positions:
+            seed = next((at for at, each in enumerate(routine.access.tensors) if each.name == positions.seed), -1)
+            fields += [positions.dimensions, len(positions.slices), seed]
+        return initialiser(fields)
 
     def type(self, type: Type) -> str:
         return self._form(form_of(type))
@@ -51,7 +53,7 @@ class Tables:
         if isinstance(form.type, Pointer):
             return f"{dtype(UINT64)}, {layout.size}, {types.layout(form.type.pointee).alignment}"
         rows = [
-            f"{{{string_literal(name)}, {self._form(member)}, {offset}}}"
+            initialiser([string_literal(name), self._form(member), offset])
             for (name, member), offset in zip(form.members, layout.offsets or [0], strict=False)
         ]
         return f"{{}}, {layout.size}, {form.length or len(rows)}, {self.array('Field', 'fields', rows)}"
@@ -82,6 +84,7 @@ def _tensor_row(tensor: TensorAccess, routine: Routine) -> str:
     flags = " | ".join(f"kb::host::{name}" for name, holds in uses.items() if holds) or "0"
     lanes = tensor.element.length if isinstance(tensor.element, Vector) else 0
     masks = f"{usage.subscripts:#b}, {usage.narrowed_sizes:#b}, {usage.narrowed_strides:#b}"
-    place = f"{string_literal(tensor.name)}, {tensor.offset}, {dtype(tensor.element)}"
     slice_rank = -1 if part is None or part.rank is None else part.rank
-    return f"{{{place}, {lanes}, {flags}, {masks}, {slice_rank}}}"
+    return initialiser(
+        [string_literal(tensor.name), tensor.offset, dtype(tensor.element), lanes, flags, masks, slice_rank]
+    )

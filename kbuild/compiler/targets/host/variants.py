@@ -2,22 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from kbuild.compiler.indices.terms import Term
 from kbuild.compiler.targets.cfamily.device import DeviceVariant
 from kbuild.compiler.targets.cfamily.names import string_literal
-
-
-def braced(fields: Iterable[object]) -> str:
-    """A C++ initialiser list, in which a tuple is a nested one."""
-    return f"{{{', '.join(map(_initialiser, fields))}}}"
-
-
-def _initialiser(field: object) -> str:
-    if isinstance(field, tuple):
-        return braced(field)
-    return str(field).lower() if isinstance(field, bool) else str(field)
+from kbuild.compiler.targets.cfamily.syntax import initialiser
 
 
 def fold_table(name: str) -> list[str]:
@@ -40,7 +30,7 @@ def variant_tables(name: str, variants: tuple[DeviceVariant, ...], spell: Callab
         table = f"{name}_tensors_{index}"
         lines += [
             f"static const kb::host::TensorLayout {table}[] = {{",
-            *(f"    {braced(each)}," for each in tensors),
+            *(f"    {initialiser(each)}," for each in tensors),
             "};",
         ]
         fields = [string_literal(symbol), f"{name}_loaded[{index}]", len(tensors), table, fold]
@@ -53,5 +43,5 @@ def variant_tables(name: str, variants: tuple[DeviceVariant, ...], spell: Callab
                 f"static const kb::host::Variant {table}_bundled{{{bundled}, {table}_loaded}};",
             ]
             fields.append(f"&{table}_bundled")
-        rows.append(f"    {braced(fields)},")
+        rows.append(f"    {initialiser(fields)},")
     return [*lines, f"static const kb::host::Variant {name}[] = {{", *rows, "    {},", "};"]

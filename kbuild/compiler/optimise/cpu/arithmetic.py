@@ -60,9 +60,8 @@ class Arithmetic:
         if is_small_float(source):
             return self.cast(self._call(f"from_{source.dtype}", FLOAT, value), FLOAT, target)
         if is_small_float(target):
-            return self._call(
-                f"to_{target.dtype}", target, value if source is DOUBLE else self.cast(value, source, FLOAT)
-            )
+            wide_value = value if source is DOUBLE else self.cast(value, source, FLOAT)
+            return self._call(f"to_{target.dtype}", target, wide_value)
         if source.is_float and target.is_integer:
             wide = _widened(target)
             return self.cast(self._call("to_integer", wide, value, of=wide), wide, target)

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from kbuild.compiler.indices.affine import Affine, linear_weights, wrapped
 from kbuild.compiler.ir import ops, rules
-from kbuild.compiler.ir.nodes import Effect, Function, Op, OpKind, Region, Value
+from kbuild.compiler.ir.nodes import Function, Op, OpKind, Region, Value
 from kbuild.compiler.ir.types import INT, UINT
 from kbuild.compiler.optimise.row_loops import OVER_TEAM
 from kbuild.compiler.optimise.scalar_accesses import READ, WRITE, place_of
@@ -118,10 +118,8 @@ class LaneStrides:
         if op.kind is ops.VARIABLE:
             self._depths[op.result] = where.depth
         elif op.kind is WRITE and (variable := place_of(op).memory) in self._depths:
-            is_uniform = (
-                op.attribute.kind == "write" and self.uniform(*op.operands) and self._depths[variable] == where.depth
-            )
-            if not is_uniform and variable not in self.varying_variables:
+            is_uniform = op.attribute.kind == "write" and self.uniform(*op.operands)
+            if not (is_uniform and self._depths[variable] == where.depth) and variable not in self.varying_variables:
                 self.varying_variables.add(variable)
                 self._changed = True
         for result in op.results:
@@ -133,7 +131,7 @@ class LaneStrides:
             return int(op.attribute == 0)
         if kind is OVER_TEAM or kind is LANE_ZERO:
             return 0
-        if kind is WRITE or Effect.COOPERATES in kind.effects:
+        if kind is WRITE or kind.cooperates:
             return VARYING
         if kind is READ and place_of(op).memory in self.varying_variables:
             return VARYING
@@ -160,7 +158,7 @@ def _weighted(parts: Iterable[tuple[Stride, int]]) -> Stride:
 def _same(first: Value, second: Value, depth: int = _MAX_COMPARED_DEPTH) -> bool:
     """As `i + 1` is at each of a loop's `continue`s."""
     one, other = first.op, second.op
-    if first is second or not (one and other and depth) or one.kind.effects is not Effect.NONE:
+    if first is second or not (one and other and depth) or not one.kind.is_pure:
         return first is second
     return (one.kind, one.attribute) == (other.kind, other.attribute) and all(
         _same(*pair, depth - 1) for pair in zip(one.operands, other.operands, strict=True)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Effect, Function, Op, Region, Value, zero
+from kbuild.compiler.ir.nodes import Function, Op, Region, Value, zero
 from kbuild.compiler.ir.types import BOOL, INT, UINT, UINT64, Scalar
 from kbuild.compiler.optimise.cpu.lane_strides import LANE_ZERO
 from kbuild.compiler.optimise.cpu.memory import Memory, stored_type
@@ -90,9 +90,8 @@ class Masking:
     def _loses_lanes(self, op: Op) -> bool:
         if op.kind is ops.LOOP:
             return self._returns(op)
-        return op in self.strides.partial_exits or any(
-            self._loses_lanes(each) for arm in op.regions for each in arm.ops
-        )
+        inner = [each for arm in op.regions for each in arm.ops]
+        return op in self.strides.partial_exits or any(map(self._loses_lanes, inner))
 
     def _if(self, op: Op, mask: Value, joins: _Joins) -> Value | None:
         """Gives a variable for the lanes that go on, if some may not."""
@@ -124,7 +123,7 @@ class Masking:
     def _needs_no_lane(self, op: Op) -> bool:
         if is_access(op):
             return not self.strides.uniform(place_of(op).offset)
-        return op.kind is ops.YIELD or (op.kind.effects is Effect.NONE and not op.kind.libm and op.kind is not ops.POW)
+        return op.kind is ops.YIELD or (op.kind.is_pure and not op.kind.libm and op.kind is not ops.POW)
 
     def _loop(self, op: Op, mask: Value) -> Value | None:
         builder, values, strides, (body,) = self.builder, self.values, self.strides, op.regions
@@ -164,7 +163,7 @@ class Masking:
 
         The iteration can then start again whenever some do, and an inner loop runs under a mask that does not change.
         """
-        test = next(op for op in loop.regions[0].ops if op.kind.effects is not Effect.NONE)
+        test = next(op for op in loop.regions[0].ops if not op.kind.is_pure)
         side = _only_leaving_side(test) if test.kind is ops.IF and not test.results else None
         partial = [end for end in self.strides.loop_exits.get(loop, ()) if end in self.strides.partial_exits]
         if side is None or partial != test.regions[side].ops or partial[0].kind is not ops.BREAK:
@@ -194,7 +193,7 @@ class Masking:
             self.values.define(op.result, self.builder.value(PURE, self.values.vector(op.operands[0]), attribute=call))
         elif op.kind is ops.WAVE_SYNC:
             self.builder.op(ops.BARRIER)
-        elif Effect.COOPERATES in op.kind.effects and op.kind is not ops.BARRIER:
+        elif op.kind.cooperates and op.kind is not ops.BARRIER:
             self._wave(op, mask)
         else:
             self.values.compute(op)

@@ -21,13 +21,10 @@ _ADDS_FOR_A_COUNT = 8  # as cpu/simd_sums.h assumes
 
 
 def stored_type(type: Scalar) -> Scalar:
-    return (
-        UINT8
-        if type is BOOL or (type.is_float and type.bits == 8)
-        else UINT16
-        if type.is_float and type.bits == 16
-        else type
-    )
+    """The type in which vectors hold its bits."""
+    if type is BOOL or types.is_small_float(type):
+        return UINT8 if type.bits == 8 else UINT16
+    return type
 
 
 class Memory:
@@ -138,20 +135,14 @@ class Memory:
         if first.attribute.kind == "add":
             call, target = Call("add_rows", VOID, (len(parts),), "cpu/simd_sums.h"), self.sums[first.attribute.tensor]
         else:
-            call, target = (
-                Call("store_rows", VOID, (len(parts),), "cpu/simd_rows.h"),
-                self._base(first, stored_type(type)),
-            )
+            call = Call("store_rows", VOID, (len(parts),), "cpu/simd_rows.h")
+            target = self._base(first, stored_type(type))
         return self._call(ACTING, call, target, *place, *given)
 
     def _prefetch_rows(self, op: Op, count: int) -> None:
         builder, offset = self.builder, place_of(op).offset
-        if (
-            op.attribute.tensor
-            and op.attribute.kind != "add"
-            and self.strides.of(offset) != VARYING
-            and self._is_new(op)
-        ):
+        is_streamed = op.attribute.tensor and op.attribute.kind != "add" and self.strides.of(offset) != VARYING
+        if is_streamed and self._is_new(op):
             run = pure(builder, "run", native("Run"), self.values.first(offset), self.values.step(offset))
             call = Call("prefetch_rows", VOID, (count,), "cpu/simd_rows.h")
             self._call(ACTING, call, self._base(op, op.attribute.type), run, self._constant(op))
@@ -189,9 +180,8 @@ class Memory:
         builder, (*subscripts, within) = self.builder, constants(op)
         total: Value = constant(UINT, within)
         for dimension, subscript in enumerate(subscripts):
-            total = builder.add(
-                total, builder.mul(stride(builder, self.values.first(place_of(op).memory), dimension), subscript)
-            )
+            pitch = stride(builder, self.values.first(place_of(op).memory), dimension)
+            total = builder.add(total, builder.mul(pitch, subscript))
         return total
 
     def _uniform_offset(self, op: Op) -> Value:

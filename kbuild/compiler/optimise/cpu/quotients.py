@@ -79,11 +79,11 @@ class _SharedQuotients(Rewriter):
         dividend, divisor = division.operands
         form = self.affines.of(dividend)
         steps = [step for atom, step in form.terms if launch_index(atom) != (ops.THREAD_INDEX, 0)]
-        if not isinstance(divisor, Constant) or any(
-            each % _MOST_LANES for each in (divisor.number, form.constant, *steps)
-        ):
+        if not isinstance(divisor, Constant):
             return False
-        is_small = all(atom.op and atom.op.kind is ops.THREAD_INDEX and 0 < step < _SMALL for atom, step in form.terms)
+        if any(each % _MOST_LANES for each in (divisor.number, form.constant, *steps)):
+            return False
+        is_small = all(atom.made_by(ops.THREAD_INDEX) and 0 < step < _SMALL for atom, step in form.terms)
         return dividend.type is UINT or (is_small and 0 <= form.constant < _SMALL)  # negative numbers round upwards
 
     def _needs_test(self, op: Op) -> bool:

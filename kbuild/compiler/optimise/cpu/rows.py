@@ -26,7 +26,7 @@ class Rows:
         self.members: dict[Op, Op] = {}  # each with that op
         self.reordered: dict[tuple[TensorPath, TensorPath], None] = {}  # the tensors whose accesses changed places
         grouping = Grouping(_locate, self._split)
-        for region in [kernel.body, *(region for op in kernel.body.walk() for region in op.regions)]:
+        for region in kernel.body.walk_regions():
             for row in grouping.of(region.ops):
                 if len(row.members) > 1:
                     self.at[row.op] = sorted(row.members, key=constants)
@@ -44,10 +44,11 @@ class Rows:
         access, place = op.attribute, place_of(op)
         return (
             access.kind in ("read", "write", "add")
-            and (access.type.bits == 32 or (access.type.bits < 32 and access.type is not BOOL))
+            and access.type.bits <= 32
+            and access.type is not BOOL
             and not self._strides.uniform(place.offset)
             and not self._strides.is_contiguous(innermost(op))  # each of those is one vector by itself
-            and not (place.memory.op and place.memory.op.kind is ops.VARIABLE)
+            and not place.memory.made_by(ops.VARIABLE)
         )
 
     def _note_passing(self, region: Region) -> None:

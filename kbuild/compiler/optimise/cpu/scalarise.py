@@ -51,9 +51,8 @@ class Scalarise(Rewriter):
         builder, (old,) = self.builder, op.regions
         initial = self._parts(self.operands(op))
         names = [whole.name for whole in old.arguments for _ in range(part_count(whole.type))]
-        with builder.inside(
-            Region(*(Value(part.type, name) for part, name in zip(initial, names, strict=True)))
-        ) as body:
+        arguments = [Value(part.type, name) for part, name in zip(initial, names, strict=True)]
+        with builder.inside(Region(*arguments)) as body:
             self.values.update(zip(old.arguments, self._wholes(old.arguments, body.arguments), strict=True))
             self.rewrite_all(old.ops)
         builder.span = op.span

@@ -50,11 +50,8 @@ def in_segments(facts: Facts, shortest: int) -> Segments | None:
     if not splits:
         return None
     start = _start(facts.function, hoisted, splits)
-    return Segments(
-        tidy(_InSegment(facts.function, hoisted, splits, Value(start.result, "segment")).run()),
-        start,
-        all_of(splits.values()),
-    )
+    kernel = tidy(_InSegment(facts.function, hoisted, splits, Value(start.result, "segment")).run())
+    return Segments(kernel, start, all_of(splits.values()))
 
 
 def _start(kernel: Function, hoisted: list[Op], splits: dict[Op, Term]) -> Function:
@@ -66,18 +63,14 @@ def _start(kernel: Function, hoisted: list[Op], splits: dict[Op, Term]) -> Funct
         if op in splits:
             # Where signs or a zero could matter, a segment has one thread.
             is_plain = builder.and_(builder.lt(dividend, MAX_INDEX), builder.lt(0, builder.cast(divisor, INT)))
-            left = builder.value(
-                ops.MIN, builder.sub(divisor, builder.mod(dividend, divisor)), builder.sub(MAX_INDEX, dividend)
-            )
+            rest_of_row = builder.sub(divisor, builder.mod(dividend, divisor))
+            left = builder.value(ops.MIN, rest_of_row, builder.sub(MAX_INDEX, dividend))
             lengths.append(builder.select(is_plain, left, constant(UINT, 1)))
     length = reduce(lambda one, other: builder.value(ops.MIN, one, other), lengths)
     segment = builder.make(types.array(UINT, 1 + len(values)), [length, *values])
     builder.op(ops.RETURN, segment)
-    return tidy(
-        replace(
-            builder.function, name=f"{kernel.name} segment", result=segment.type, kind=FunctionKind.HELPER, inline=True
-        )
-    )
+    name = f"{kernel.name} segment"
+    return tidy(replace(builder.function, name=name, result=segment.type, kind=FunctionKind.HELPER, inline=True))
 
 
 class _InSegment(CanonicalSums):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import Effect, Op, Value, constant, zero
+from kbuild.compiler.ir.nodes import Op, Value, constant, zero
 from kbuild.compiler.ir.types import INT, Scalar, Type
 from kbuild.compiler.optimise.cpu.arithmetic import Arithmetic
 from kbuild.compiler.optimise.cpu.lane_strides import VARYING, LaneStrides
@@ -80,7 +80,7 @@ class Values:
         """An op that has no effects, or the same for any number of threads."""
         if any(operand in self.strides.varying_variables for operand in op.operands):
             raise NotVectorised("this uses the address of a thread's own variable", op.span)
-        if op.kind.effects is Effect.NONE and self.strides.of(op.result) == VARYING:
+        if op.kind.is_pure and self.strides.of(op.result) == VARYING:
             self.define(op.result, self._in_lanes(op))
             return
         results = self.builder.op(op.kind, *map(self.first, op.operands), attribute=op.attribute)

@@ -43,6 +43,8 @@ from kbuild.diagnostics import Note
 
 MAX_LOCAL_BYTES = 32 << 10  # of one thread; a group's must fit the stack
 
+_Pair = tuple[TensorPath, TensorPath]
+
 
 class Summed(NamedTuple):
     """A tensor that is only added to, and how."""
@@ -57,7 +59,7 @@ class AlongRows(NamedTuple):
 
     function: Function
     condition: Term
-    apart: dict[tuple[TensorPath, TensorPath], bool]
+    apart: dict[_Pair, bool]
     dense: list[tuple[TensorPath, int]]
 
 
@@ -68,7 +70,7 @@ class Vectorised(NamedTuple):
     is_across_threads: bool  # or else `function` is that of `along_rows`, and the only copy
     sums: list[Summed]
     condition: Term
-    apart: dict[tuple[TensorPath, TensorPath], bool]  # must not overlap; True if they may be one and the same
+    apart: dict[_Pair, bool]  # must not overlap; True if they may be one and the same
     # A second copy runs where these dimensions are contiguous: of `function`, or of the vector code in `segments`.
     dense: list[tuple[TensorPath, int]]
     segments: Segments | None
@@ -81,12 +83,12 @@ def vectorise(schedule: Schedule) -> Vectorised:
     form = schedule.form
     swapped = form.rewritten(_Swapped(form.kernel, schedule.axis).run()) if schedule.axis else form
     loops = find_row_loops(swapped, schedule.shortest_row) if schedule.shortest_row else None
-    # Beside a loop over a row, a thread's divisions cost little.
-    segments = (
-        in_segments(swapped.facts, schedule.shortest_segment) if schedule.shortest_segment and not loops else None
-    )
+    segments = None
+    if schedule.shortest_segment and not loops:  # Beside a loop over a row, a thread's divisions cost little.
+        segments = in_segments(swapped.facts, schedule.shortest_segment)
     copies, remarks, rows = list[_Copy](), [], None
-    if is_across := not (loops and schedule.only_along_rows):
+    is_across = not (loops and schedule.only_along_rows)
+    if is_across:
         copies.append(_Copy(schedule, swapped, shares_quotients=not segments))
         remarks.append(f"vectorised across threads along {'xyz'[schedule.axis]}")
     if segments:
@@ -95,7 +97,8 @@ def vectorise(schedule: Schedule) -> Vectorised:
         remarks.append("a flat index is divided once for each row, where rows are long")
     apart = _apart(schedule, [pair for copy in copies for pair in copy.rows.reordered], bool(form.facts.threads))
     if loops:
-        copies.append(copy := _Copy(schedule, swapped.rewritten(along_rows(swapped, loops))))
+        copy = _Copy(schedule, swapped.rewritten(along_rows(swapped, loops)))
+        copies.append(copy)
         own = _apart(schedule, copy.rows.reordered, reorders_iterations=True)
         condition = all_of([loops.condition, *filter(None, own.values())])
         rows = AlongRows(copy.function, condition, _may_be_same(own), copy.contiguous_dimensions())
@@ -121,15 +124,13 @@ def vectorise(schedule: Schedule) -> Vectorised:
     )
 
 
-def _may_be_same(apart: dict[tuple[TensorPath, TensorPath], Term | None]) -> dict[tuple[TensorPath, TensorPath], bool]:
+def _may_be_same(apart: dict[_Pair, Term | None]) -> dict[_Pair, bool]:
     return {pair: condition is not None for pair, condition in apart.items()}
 
 
-def _apart(
-    schedule: Schedule, reordered: Collection[tuple[TensorPath, TensorPath]], reorders_iterations: bool
-) -> dict[tuple[TensorPath, TensorPath], Term | None]:
+def _apart(schedule: Schedule, reordered: Collection[_Pair], reorders_iterations: bool) -> dict[_Pair, Term | None]:
     """The tensors that must not overlap, each pair with the condition under which it may be one view instead."""
-    form, found = schedule.form, dict[tuple[TensorPath, TensorPath], Term | None]()
+    form, found = schedule.form, dict[_Pair, Term | None]()
     for pair in combinations(sorted(form.uses), 2):
         written = [form.uses[path].written for path in pair]
         if not set(pair).isdisjoint(schedule.summed) or (all(written) and not form.private.isdisjoint(pair)):

@@ -15,7 +15,7 @@ struct Run {
 KB_INLINE Run run(uint first, uint step) { return {int(first), int(step)}; }
 KB_INLINE int32s spread(Run offsets) { return offsets.first + offsets.step * lane_numbers(); }
 
-// Offsets are often consecutive, as those from `i / width` and `i % width` do. Some lane must be on.
+// Offsets are often consecutive, as those from `i / width` and `i % width` are. Some lane must be on.
 KB_INLINE bool runs(int32s offsets, bools mask, Run& found) {
     int lane = first_lane(mask);
     found.first = offsets[lane] - lane * found.step;

@@ -191,9 +191,12 @@ struct Sums {
                         continue;
                     }
                     missed = true;
-                    if (!totals) holder.hold(offset);
-                    if (totals) totals[offset] += values[column][lane];
-                    else data[offset] += values[column][lane];
+                    if (totals) {
+                        totals[offset] += values[column][lane];
+                    } else {
+                        holder.hold(offset);
+                        data[offset] += values[column][lane];
+                    }
                 }
             });
         }

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kbuild.compiler.files import Files
 from kbuild.compiler.interface import kernel_names
-from kbuild.compiler.options import BlockOptions
+from kbuild.compiler.options import BACKENDS, BlockOptions
 from kbuild.compiler.pipeline import check_source, emit_ir, emit_stage
 from kbuild.diagnostics import Diagnostic, UserError
 from kbuild.manifest.project import MANIFEST, find_root, read_project, require_root
@@ -83,9 +83,7 @@ def emit_file(
     path: Path, stage: str, additions: Additions, checked: bool, block: BlockOptions, after: str | None
 ) -> str:
     config, extensions = _uses(path, additions)
-    options = extensions[0].options(
-        Config(checked=checked, line_info=config.line_info, matrix_layout=config.matrix_layout)
-    )
+    options = extensions[0].options(config._replace(backends=BACKENDS, checked=checked))
     if after is not None:
         return emit_ir(path.absolute(), options, Files(), after)
     return emit_stage(path.absolute(), stage, options, Files(), block)

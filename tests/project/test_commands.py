@@ -8,7 +8,9 @@ from contextlib import suppress
 import pytest
 from project.scratch import CPU_ONLY, KBUILD, OPS, environment, kernel
 
+from kbuild.compiler.options import BlockOptions
 from kbuild.diagnostics import Diagnostic, Note, Source, Span
+from kbuild.package.checking import Additions, emit_file
 from kbuild.report import render
 
 
@@ -106,6 +108,15 @@ def test_check_covers_variants_and_entry_points_without_a_toolchain(project):
     assert "`nope`" in said
     assert "kbuild.toml:9:27" in said
     assert not (project.root / ".kbuild").exists()
+
+
+def test_emit_follows_the_manifests_settings(project):
+    def emitted(settings):
+        project.write({"kbuild.toml": f"{CPU_ONLY}{settings}\n{OPS}"})
+        return emit_file(project.root / "kernels/fill.slang", "cuda", Additions(), False, BlockOptions(), None)
+
+    project.write({"kernels/fill.slang": kernel(value="y[uint(y[1])]")})
+    assert emitted("bounds-checks = false") != emitted("")
 
 
 def test_check_and_emit_take_a_files_defines_from_its_module(project, tools):

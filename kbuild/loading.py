@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -43,6 +43,31 @@ _NAMESPACE = "kbuild"  # of loaded operators, in `torch.ops`
 
 _modules: dict[Path, ModuleType] = {}
 _pickled: dict[str, ModuleType] = {}  # by the names that their pickles hold
+
+
+class _Settings(NamedTuple):
+    """The keywords of `load` that decide what is built, as plain values. A module's pickle holds them all."""
+
+    entry_points: dict[str, dict[str, Any]] | None = None
+    defines: dict[str, str] | None = None
+    include_dirs: tuple[str, ...] = ()
+    fast_math: bool = False
+    abi: Abi = "stable"
+    checked: bool = False
+    line_info: bool = False
+    optimise: bool = True
+    bounds_checks: BoundsChecks = True
+    matrix_layout: str = MATRIX_LAYOUTS[0]
+    backends: tuple[Backend, ...] | None = None
+    cuda_archs: tuple[str, ...] = ()
+    nvcc_flags: tuple[str, ...] = ()
+
+    @property
+    def archs(self) -> tuple[Arch, ...]:
+        return tuple(parse_archs(" ".join(self.cuda_archs)))
+
+    def gpus(self) -> tuple[Arch, ...]:
+        return tuple(visible_gpus()) if "cuda" in (self.backends or BACKENDS) else ()
 
 
 def load(
@@ -82,72 +107,70 @@ def load(
         raise ValueError(f'bounds_checks must be True, False or "warn", not {bounds_checks!r}')
     if backends is not None and (not backends or not set(backends) <= set(BACKENDS)):
         raise ValueError(f"backends must be chosen from {BACKENDS}, not {backends!r}")
-
     if (path is None) == (source is None):
         raise TypeError("load takes either a path or `source`")
-    file = _source_file(source or "") if path is None else Path(path).absolute()
-    gpus = tuple(visible_gpus()) if backends is None or "cuda" in backends else ()
-    if file.is_dir():
-        own = (entry_points, defines, include_dirs, fast_math, abi != "stable", line_info, nvcc_flags, not optimise)
-        if any(own) or bounds_checks is not True or matrix_layout != MATRIX_LAYOUTS[0]:
-            raise TypeError(
-                "a project's manifest has its settings: load takes only `backends`, `cuda_archs` and `checked`"
-            )
-        archs = tuple(parse_archs(" ".join(cuda_archs or ()))) or gpus
-        return _load_project(file, backends or (() if gpus else ("cpu",)), archs, bool(checked), Messages(verbose))
-    require_slang(file)
-    tables = _plain_tables(entry_points or {})
     for name in defines or {}:
         require_define_name(name)
-    extension = Extension(
-        f"{_NAMESPACE}.{file.stem}",
-        file.stem,
-        (file,),
-        tuple(sorted((name, define_text(value)) for name, value in (defines or {}).items())),
-        tuple(str(Path(folder).absolute()) for folder in include_dirs or ()),
-        abi,
-        _read_entry_points(tables),
-    )
-    config = Config(
-        backends=tuple(each for each in BACKENDS if each in (backends or ["cuda" if gpus else "cpu"])),
-        cuda_archs=tuple(parse_archs(" ".join(cuda_archs or ()))),
-        gpus=gpus,
+
+    settings = _Settings(
+        entry_points=_plain_tables(entry_points) if entry_points else None,
+        defines={name: define_text(defines[name]) for name in sorted(defines)} if defines else None,
+        include_dirs=tuple(str(Path(folder).absolute()) for folder in include_dirs or ()),
         fast_math=bool(fast_math),
+        abi=abi,
         checked=bool(checked),
         line_info=bool(line_info),
         optimise=bool(optimise),
         bounds_checks=bounds_checks,
         matrix_layout=matrix_layout,
-        instruction_sets=own_instruction_sets(),
+        backends=tuple(backends) if backends else None,
+        cuda_archs=tuple(cuda_archs or ()),
         nvcc_flags=tuple(nvcc_flags),
     )
-
-    options = {
-        "defines": dict(extension.defines),
-        "include_dirs": extension.include_dirs,
-        "abi": abi,
-        "entry_points": tables,
-        "bounds_checks": bounds_checks,
-        "backends": backends and tuple(backends),
-        "cuda_archs": tuple(cuda_archs or ()),
-        **{name: getattr(config, name) for name in ("fast_math", "checked", "line_info", "optimise", "nvcc_flags")},
-    }
-    messages = Messages(verbose)
-    with _built(extension, config, messages) as workspace:
-        snapshot = Snapshot.of(workspace, extension)
-        cpu_later = backends is None and "cpu" not in config.backends
-        module = _import(workspace, extension, snapshot, options, snapshot.texts if cpu_later else ())
-        if cpu_later:
-            borrow_cpu_code(module, partial(_for_the_cpu, extension, config, snapshot, options, verbose))
+    place, messages = _source_file(source or "") if path is None else Path(path).absolute(), Messages(verbose)
+    module = _load_project(place, settings, messages) if place.is_dir() else _load_file(place, settings, messages)
     for diagnostic in messages.warnings:
         warnings.warn(str(diagnostic), stacklevel=2)
     return module
 
 
+def _load_file(file: Path, settings: _Settings, messages: Messages) -> ModuleType:
+    require_slang(file)
+    gpus = settings.gpus()
+    extension = Extension(
+        name=f"{_NAMESPACE}.{file.stem}",
+        label=file.stem,
+        sources=(file,),
+        defines=tuple((settings.defines or {}).items()),
+        include_dirs=settings.include_dirs,
+        abi=settings.abi,
+        entry_points=_read_entry_points(settings.entry_points or {}),
+    )
+    config = Config(
+        backends=tuple(each for each in BACKENDS if each in (settings.backends or ["cuda" if gpus else "cpu"])),
+        cuda_archs=settings.archs,
+        gpus=gpus,
+        fast_math=settings.fast_math,
+        checked=settings.checked,
+        line_info=settings.line_info,
+        optimise=settings.optimise,
+        bounds_checks=settings.bounds_checks,
+        matrix_layout=settings.matrix_layout,
+        instruction_sets=own_instruction_sets(),
+        nvcc_flags=settings.nvcc_flags,
+    )
+    with _built(extension, config, messages) as workspace:
+        snapshot = Snapshot.of(workspace, extension)
+        cpu_later = settings.backends is None and "cpu" not in config.backends
+        module = _import(workspace, extension, snapshot, settings, snapshot.texts if cpu_later else ())
+        if cpu_later:
+            borrow_cpu_code(module, partial(_for_the_cpu, extension, config, snapshot, settings, messages.verbose))
+    return module
+
+
 def _source_file(text: str) -> Path:
-    folder = private_folder("load") / digest_of(text)
-    write_if_changed(folder / "source.slang", text.encode())
-    mark_used(folder)
+    with _cache_entry(digest_of(text)) as folder:
+        write_if_changed(folder / "source.slang", text.encode())
     return folder / "source.slang"
 
 
@@ -180,23 +203,22 @@ def _read_entry_points(tables: Mapping[str, Mapping[str, Any]]) -> tuple[EntryPo
     return from_tables(tables)
 
 
-def _load_project(
-    root: Path, backends: Sequence[str], archs: Sequence[Arch], checked: bool, messages: Messages
-) -> ModuleType:
+def _load_project(root: Path, settings: _Settings, messages: Messages) -> ModuleType:
     from kbuild.package.building import Overrides
     from kbuild.package.importing import import_project
 
+    if settings != _Settings(backends=settings.backends, cuda_archs=settings.cuda_archs, checked=settings.checked):
+        raise TypeError("a project's manifest has its settings: load takes only `backends`, `cuda_archs` and `checked`")
+    gpus = settings.gpus()
+    overrides = Overrides(settings.backends or (() if gpus else ("cpu",)), settings.archs or gpus, settings.checked)
     try:
-        package = import_project(root, Overrides(backends, archs, checked), messages)
+        return import_project(root, overrides, messages)
     except OSError as problem:
         raise UserError(os_diagnostic(problem)) from None
-    for diagnostic in messages.warnings:
-        warnings.warn(str(diagnostic), stacklevel=3)
-    return package
 
 
 def _for_the_cpu(
-    extension: Extension, config: Config, snapshot: Snapshot, options: dict[str, Any], verbose: bool
+    extension: Extension, config: Config, snapshot: Snapshot, settings: _Settings, verbose: bool
 ) -> ModuleType:
     config = config._replace(backends=("cpu",), cuda_archs=(), gpus=(), nvcc_flags=())
     with snapshot.restored() as root:
@@ -205,7 +227,7 @@ def _for_the_cpu(
         with _built(same, config, Messages(verbose)) as workspace:
             if Snapshot.of(workspace, same).texts != snapshot.texts:
                 raise error(f"a file that {extension.sources[0].name} needs has changed", help="load it again")
-            return _import(workspace, same._replace(entry_points=()), snapshot, options)
+            return _import(workspace, same._replace(entry_points=()), snapshot, settings)
 
 
 def load_pickled(name: str, path: str, options: dict[str, Any], files: dict[str, bytes | None]) -> ModuleType:
@@ -219,24 +241,33 @@ def load_pickled(name: str, path: str, options: dict[str, Any], files: dict[str,
 
 
 @contextmanager
-def _built(extension: Extension, config: Config, messages: Messages) -> Iterator[Workspace]:
-    names = [each.name.text for each in extension.entry_points]
+def _cache_entry(key: str) -> Iterator[Path]:
+    """Yields a folder of the cache, and then marks it as used. An OSError becomes an error with advice."""
     try:
-        folder = private_folder("load") / digest_of(extension._replace(entry_points=()), names, config, sys.prefix)
-        with open_workspace(folder, extension.sources[0].parent, messages) as workspace:
-            try:
-                context = Context(workspace, config, 'backends=["cpu"]')
-                if context.nvcc and config.gpus:
-                    _require_driver_for(context.nvcc)
-                build_extensions(context, [extension], None)
-                yield workspace
-            finally:
-                mark_used(folder)
-                if workspace.has_run:
-                    note_growth(folder)
+        folder = private_folder("load") / key
+        try:
+            yield folder
+        finally:
+            mark_used(folder)
     except OSError as problem:
         help = "kbuild.load builds in its cache, which KBUILD_CACHE_DIR moves"
         raise UserError(os_diagnostic(problem)._replace(help=help)) from None
+
+
+@contextmanager
+def _built(extension: Extension, config: Config, messages: Messages) -> Iterator[Workspace]:
+    names = [each.name.text for each in extension.entry_points]
+    key = digest_of(extension._replace(entry_points=()), names, config, sys.prefix)
+    with _cache_entry(key) as folder, open_workspace(folder, extension.sources[0].parent, messages) as workspace:
+        try:
+            context = Context(workspace, config, 'backends=["cpu"]')
+            if context.nvcc and config.gpus:
+                _require_driver_for(context.nvcc)
+            build_extensions(context, [extension], None)
+            yield workspace
+        finally:
+            if workspace.has_run:
+                note_growth(folder)
 
 
 def _require_driver_for(nvcc: Nvcc) -> None:
@@ -248,7 +279,7 @@ def _require_driver_for(nvcc: Nvcc) -> None:
 
 
 def _import(
-    workspace: Workspace, extension: Extension, snapshot: Snapshot, options: dict[str, Any], texts: Sequence[bytes] = ()
+    workspace: Workspace, extension: Extension, snapshot: Snapshot, settings: _Settings, texts: Sequence[bytes] = ()
 ) -> ModuleType:
     """Imports the built library from a path of its own, since the dynamic linker knows a library by its path.
 
@@ -263,9 +294,9 @@ def _import(
         return _modules[path]
 
     def reduce() -> Reduced:
-        known_as = digest_of(path.parts[-3:], options)
+        known_as = digest_of(path.parts[-3:], settings)
         _pickled[known_as] = module
-        return load_pickled, (known_as, str(extension.sources[0]), options, snapshot.files)
+        return load_pickled, (known_as, str(extension.sources[0]), settings._asdict(), snapshot.files)
 
     write_if_changed(path, (workspace.folder / extension.library).read_bytes())
     for older in path.parent.iterdir():

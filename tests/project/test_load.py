@@ -1,5 +1,6 @@
 import inspect
 import os
+import pickle
 import shutil
 import stat
 import subprocess
@@ -73,6 +74,15 @@ def test_a_pickle_keeps_its_code_in_another_process_after_an_edit(source, monkey
     assert (value_of(module.fill), value_of(newer.fill)) == (11, 21)
 
 
+def test_a_pickle_keeps_every_setting(source, monkeypatch):
+    module = kbuild.load(source, defines={"V": 1}, include_dirs=[source.parent / "in"])
+    saved = pickle.dumps(module)
+    keywords = set(inspect.signature(kbuild.load).parameters) - {"path", "source", "verbose"}
+    monkeypatch.setattr(loading, "_pickled", {})  # as in another process
+    monkeypatch.setattr(loading, "load", lambda path, **given: given)
+    assert pickle.loads(saved).keys() == keywords
+
+
 def test_modules_share_the_runtime_through_a_private_cache(source, capsys):
     for value in (1, 2):
         capsys.readouterr()
@@ -94,6 +104,12 @@ def test_faults_are_clear(source):
         kbuild.load(source, abi="new")
     with pytest.raises(TypeError, match="include_dirs must be a list"):
         kbuild.load(source, include_dirs="in")
+
+
+def test_a_cache_that_cannot_be_written_is_an_error_with_advice(source, monkeypatch):
+    monkeypatch.setenv("KBUILD_CACHE_DIR", str(source / "cache"))
+    with pytest.raises(kbuild.UserError, match="KBUILD_CACHE_DIR"):
+        kbuild.load(source=kernel())
 
 
 def test_a_gpu_without_nvcc_names_the_way_out(source, monkeypatch):

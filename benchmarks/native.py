@@ -73,10 +73,9 @@ def prepare_for_torch() -> None:
     from kbuild.engine.ninja import find_ninja
     from kbuild.engine.probes import probe_afresh
     from kbuild.toolchain.cuda import find_nvcc
-    from kbuild.toolchain.cxx import find_cxx
     from kbuild.toolchain.torch_install import find_torch
 
-    toolkit = os.environ["CUDA_HOME"] = find_nvcc(find_cxx(probe_afresh), probe_afresh, "").toolkit
+    toolkit = os.environ["CUDA_HOME"] = find_nvcc(probe_afresh, "").toolkit
     os.environ["TORCH_NO_COMPILER_WRAPPER"] = "1"
     os.environ["PATH"] = f"{Path(find_ninja()).parent}{os.pathsep}{os.environ['PATH']}"
     if not Path(toolkit, "include/cusparse.h").exists():  # as in pip's toolkit

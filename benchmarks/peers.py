@@ -81,11 +81,10 @@ def import_peer(tool: str) -> ModuleType:
     """Sets up what it needs in order to build, with no compiler cache."""
     from kbuild.engine.probes import probe_afresh
     from kbuild.toolchain.cuda import find_nvcc
-    from kbuild.toolchain.cxx import find_cxx
     from kbuild.toolchain.torch_install import find_torch
 
     torch = find_torch(probe_afresh)
-    os.environ["CUDA_HOME"] = find_nvcc(find_cxx(probe_afresh), probe_afresh, "--backend cpu").toolkit
+    os.environ["CUDA_HOME"] = find_nvcc(probe_afresh, "--backend cpu").toolkit
     os.environ["TORCH_NO_COMPILER_WRAPPER"] = "1"
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # for ninja
     importlib.import_module("torch.utils.cpp_extension")

@@ -24,7 +24,6 @@ from kbuild.plan.extension import Config
 from kbuild.report import BuildReport, diagnostics_of, show
 from kbuild.toolchain.cuda import NoToolkit, find_nvcc
 from kbuild.toolchain.cuda_versions import major_of, wanted_cuda_version
-from kbuild.toolchain.cxx import find_cxx
 from kbuild.toolchain.torch_install import find_torch
 
 _FIRST_NVCC_ON_PYPI = 13
@@ -87,7 +86,7 @@ def _pip_toolkit(project: Project, config: Config) -> list[str]:
     if "cuda" not in config.backends:
         return []
     with suppress(NoToolkit):
-        find_nvcc(find_cxx(probe_afresh), probe_afresh, "-C backend=cpu", config.cuda_version)
+        find_nvcc(probe_afresh, "-C backend=cpu", config.cuda_version)
         return []
     # torch pins the release that it brings. Without torch, the first release's PTX runs on the most drivers.
     version = wanted_cuda_version(config.cuda_version) or ("13" if project.needs_torch else "13.0")

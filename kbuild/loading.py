@@ -263,7 +263,7 @@ def _built(extension: Extension, config: Config, messages: Messages) -> Iterator
             context = Context(workspace, config, 'backends=["cpu"]')
             if context.nvcc and config.gpus:
                 _require_driver_for(context.nvcc)
-            build_extensions(context, [extension], None)
+            build_extensions(context, [extension])
             yield workspace
         finally:
             if workspace.has_run:
@@ -271,9 +271,8 @@ def _built(extension: Extension, config: Config, messages: Messages) -> Iterator
 
 
 def _require_driver_for(nvcc: Nvcc) -> None:
-    major, minor = map(int, nvcc.version.split(".")[:2])
     with suppress(OSError):  # a build needs no driver
-        shortfall = driver_shortfall(major, minor, oldest_driver(nvcc.version))
+        shortfall = driver_shortfall(*nvcc.release, oldest_driver(nvcc.version))
         if shortfall:
             raise error(f"{nvcc.program} belongs to {shortfall}")
 

@@ -137,7 +137,7 @@ def _build(workspace: Workspace, project: Project, overrides: Overrides, in_dist
     contents = wheel_contents(project, pin)
     for warning in project.python.left_out(project.root):
         workspace.observer.warning(warning)
-    build_extensions(context, project.extensions, overrides.jobs, metadata, loaders=contents.loaders)
+    build_extensions(context, project.extensions, overrides.jobs, [metadata], contents.loaders)
     settings = {
         "kbuild": workspace.kbuild_version,
         "the project's folder": str(project.root),

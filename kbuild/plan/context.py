@@ -18,10 +18,8 @@ from kbuild.plan.extension import Config
 from kbuild.plan.requests import Request
 from kbuild.toolchain.archs import Arch, archs_for_gpus, choose_archs
 from kbuild.toolchain.cuda import Nvcc, find_or_install_nvcc
-from kbuild.toolchain.cxx import find_cxx, find_cxx_for, find_launcher
-from kbuild.toolchain.processors import (
-    own_machine,
-)
+from kbuild.toolchain.cxx import find_cxx_for, find_launcher
+from kbuild.toolchain.processors import own_machine
 from kbuild.toolchain.torch_install import Torch, find_torch
 
 RUNTIME_SETTING = "kbuild's runtime"
@@ -42,11 +40,7 @@ class Context:
         self.nvcc: Nvcc | None = None
         self.archs: list[Arch] = []
         if "cuda" in config.backends:
-            # A fatbin holds no code for the host, so one from this machine's compiler serves every target.
-            host = find_cxx(workspace.remember) if config.target else self.cxx
-            self.nvcc = find_or_install_nvcc(
-                host, workspace.remember, without_cuda, config.cuda_version, workspace.observer
-            )
+            self.nvcc = find_or_install_nvcc(workspace.remember, without_cuda, config.cuda_version, workspace.observer)
             asked = config.cuda_archs or archs_for_gpus(config.gpus, self.nvcc)
             self.archs = choose_archs(asked, self.nvcc, self.machine)
         self.math_flags = ("-DKB_FAST_MATH",) if config.fast_math else ()
@@ -54,12 +48,12 @@ class Context:
         self._worker_command = (*python, "-c", _WORKER, str(KBUILD_FOLDER.parent))
         self.cxx_settings = {
             "the C++ compiler": f"{self.cxx.version} ({self.cxx.identity})",
-            RUNTIME_SETTING: workspace.digests.tree(runtime.INCLUDE_DIR.parent)[:12],
+            RUNTIME_SETTING: workspace.digests.tree(runtime.FOLDER)[:12],
             **_variables(_CXX_VARIABLES),
         }
 
     def choices(self, features: Sequence[str]) -> Choices:
-        versions = [tuple(map(int, self.nvcc.version.split(".")[:2]))] if self.nvcc else []
+        versions = [self.nvcc.release] if self.nvcc else []
         return Choices(self.config.backends, features, [(arch.major, arch.minor) for arch in self.archs], versions)
 
     @cached_property
@@ -82,6 +76,9 @@ class Context:
     def reach(self, folder: str) -> str:
         """A path to `folder` that is safe to give nvcc: the folder's own, or that of a link to it."""
         return plain_folder(folder, self.workspace.folder)
+
+    def reach_file(self, file: Path) -> str:
+        return f"{self.reach(str(file.parent))}/{file.name}"
 
     @cached_property
     def cxx_tracks_headers(self) -> bool:
@@ -115,14 +112,12 @@ class Context:
         if self.launcher and Path(self.launcher[0]).name == "sccache":
             # It runs the architectures in any order, but nvcc has only the first one write a file that all read.
             flags += ["-Xcicc=--gen_module_id_file"]
-        ccbin = f"{self.reach(str(host.parent))}/{host.name}" if host.is_absolute() else str(host)
+        ccbin = self.reach_file(host) if host.is_absolute() else str(host)
         return (program, "-ccbin", ccbin, *flags)
 
     @property
     def line_info_flags(self) -> list[str]:
-        """The flag for line numbers, unless the workspace's path, which goes into PTX, has a quote that ptxas
-        rejects.
-        """
+        """The flag for line numbers. They put the workspace's path into PTX, where ptxas rejects a quote."""
         if self.config.line_info and '"' not in os.path.realpath(self.workspace.folder):
             return ["-lineinfo"]
         return []

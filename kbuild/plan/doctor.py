@@ -20,7 +20,7 @@ from kbuild.toolchain.archs import choose_archs
 from kbuild.toolchain.conda import find_installer
 from kbuild.toolchain.cuda import NoToolkit, Nvcc, candidates, find_nvcc
 from kbuild.toolchain.cuda_versions import OLDEST_MAJOR, drivers_for, major_of, oldest_driver, wanted_cuda_version
-from kbuild.toolchain.cxx import find_cxx, find_cxx_for, find_launcher, python_headers
+from kbuild.toolchain.cxx import find_cxx_for, find_launcher, python_headers
 from kbuild.toolchain.processors import own_machine
 from kbuild.toolchain.torch_install import find_torch, torch_cuda_version
 
@@ -61,7 +61,7 @@ def _cxx() -> list[str]:
 
 
 def _find_nvcc(config: Config) -> Nvcc:
-    return find_nvcc(find_cxx(probe_afresh), probe_afresh, "--backend cpu", config.cuda_version)
+    return find_nvcc(probe_afresh, "--backend cpu", config.cuda_version)
 
 
 def _nvcc(config: Config) -> list[str]:

@@ -95,6 +95,10 @@ class Native(NamedTuple):
         return whole
 
     @property
+    def has_cuda(self) -> bool:
+        return any(source.suffix == ".cu" for source in self.sources)
+
+    @property
     def is_for_debugging(self) -> bool:
         whole = self.for_source(None)
         return any(flag.startswith("-g") for flag in whole.cxx_flags + whole.nvcc_flags)
@@ -151,7 +155,7 @@ class Extension(NamedTuple):
     @property
     def memory_per_job(self) -> int:
         """The memory to allow each compiler. Hand-written CUDA may be as heavy with templates as torch's headers."""
-        return MEMORY_PER_JOB["torch" if any(path.suffix == ".cu" for path in self.native.sources) else self.abi]
+        return MEMORY_PER_JOB["torch" if self.native.has_cuda else self.abi]
 
     @property
     def is_bound(self) -> bool:
@@ -179,24 +183,24 @@ class Extension(NamedTuple):
         return f"{self.folder}/stub.pyi"
 
     def options(self, config: Config) -> Options:
+        """The compiler's options for each of its Slang sources."""
         parts = [(part, each.dtypes) for each in self.entry_points for part in (each, each.backward) if part]
-        instances = sorted({(part.kernel.text, dtype.text) for part, dtypes in parts for dtype in dtypes})
         second_order = sorted({each.kernel.text for each in self.entry_points if each.needs_tangent})
         derived = {each.kernel.text for each in self.entry_points if not each.has_own_backward}
         return Options(
-            self.defines,
-            self.include_dirs,
-            config.backends,
-            config.checked,
-            config.line_info,
-            config.optimise,
-            tuple(instances),
-            tuple(sorted({*(part.kernel.text for part, _ in parts), *map(tangent_name, second_order)})),
-            tuple(sorted({part.kernel.text for part, _ in parts if not part.has_launch})),
-            config.matrix_layout == "row-major",
-            config.bounds_checks,
-            tuple(sorted({each.kernel.text for each in self.entry_points} - derived)),
-            tuple(second_order),
+            defines=self.defines,
+            include_dirs=self.include_dirs,
+            backends=config.backends,
+            checked=config.checked,
+            line_info=config.line_info,
+            optimise=config.optimise,
+            instances=tuple(sorted({(part.kernel.text, dtype.text) for part, dtypes in parts for dtype in dtypes})),
+            entry_kernels=tuple(sorted({*(part.kernel.text for part, _ in parts), *map(tangent_name, second_order)})),
+            plain_functions=tuple(sorted({part.kernel.text for part, _ in parts if not part.has_launch})),
+            row_major=config.matrix_layout == "row-major",
+            bounds_checks=config.bounds_checks,
+            hand_derived=tuple(sorted({each.kernel.text for each in self.entry_points} - derived)),
+            second_order=tuple(second_order),
         )
 
 

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from kbuild import runtime
 from kbuild.compiler.options import Located
@@ -16,14 +17,8 @@ from kbuild.plan.context import Context
 from kbuild.plan.extension import Abi, Extension, plain_name
 from kbuild.plan.requests import Bind, Translate
 from kbuild.toolchain.archs import gencode_flags
-from kbuild.toolchain.cuda_versions import major_of
-from kbuild.toolchain.cxx import FREE_THREADED, LIMITED_API, python_config_for, python_headers
-from kbuild.toolchain.processors import (
-    INSTRUCTION_SETS,
-    VECTOR_FLAGS,
-    machine_flags,
-    portable_instruction_sets,
-)
+from kbuild.toolchain.cxx import LIMITED_API_FLAGS, python_config_for, python_headers
+from kbuild.toolchain.processors import INSTRUCTION_SETS, VECTOR_FLAGS, machine_flags, portable_instruction_sets
 
 _CXX_FLAGS = (
     *("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-pipe"),
@@ -39,9 +34,7 @@ def runtime_steps(context: Context, abi: Abi) -> list[Step]:
     headers = [python_headers()]
     settings = {**context.cxx_settings, "Python": f"{sys.version} in {sys.base_prefix}"}
     if abi == "stable":
-        flags += ["-std=c++17", "-fno-exceptions", "-fno-rtti"]
-        if not FREE_THREADED:
-            flags.append(f"-DPy_LIMITED_API={LIMITED_API}")
+        flags += ["-std=c++17", "-fno-exceptions", "-fno-rtti", *LIMITED_API_FLAGS]
     else:
         flags += [f"-std=c++{context.torch.standard}", f"-D_GLIBCXX_USE_CXX11_ABI={context.torch.cxx11_abi:d}"]
         headers += context.torch.include_dirs
@@ -65,7 +58,36 @@ def runtime_steps(context: Context, abi: Abi) -> list[Step]:
     return steps
 
 
-def translate_step(context: Context, extension: Extension, source: Path, shown: str) -> tuple[Step, Translate]:
+class SlangSteps(NamedTuple):
+    """The steps for one Slang source."""
+
+    shown: str  # its path, as messages show it
+    request: Translate
+    translate: Step
+    compiles: list[Step]
+    fatbins: dict[str, str]  # by symbol
+
+
+def slang_steps(context: Context, extension: Extension, source: Path) -> SlangSteps:
+    shown = os.path.relpath(source, context.workspace.root)
+    translate, request = _translate_step(context, extension, source, shown)
+    name = f"{extension.label}: compile {shown}"
+    compiles, fatbins = [], {}
+    if context.nvcc:
+        compiles.append(_fatbin_step(context, f"{name} for CUDA", request.cuda))
+        fatbins[f"{request.symbol}_fatbin"] = compiles[-1].outputs[0]
+    if "cpu" in request.options.backends:
+        compiles.append(_generated_step(context, f"{name} for the CPU", request.cpu, "-O3", *context.math_flags))
+        if request.options.optimises:
+            compiles += _vector_steps(context, f"{name} for the CPU", request.cpu)
+    compiles.append(_generated_step(context, f"{name} for the host", request.host, "-O1"))
+    if request.options.checks_bounds:
+        name = f"{extension.label}: compile the line numbers of {shown}"
+        compiles.append(_generated_step(context, name, request.checks, "-O1"))
+    return SlangSteps(shown, request, translate, list(map(_optional, compiles)), fatbins)
+
+
+def _translate_step(context: Context, extension: Extension, source: Path, shown: str) -> tuple[Step, Translate]:
     unit, options = plain_name(shown), extension.options(context.config)
     # Profilers need absolute paths, which the front end gives to files outside its root.
     root = context.workspace.folder if options.line_info else context.workspace.root
@@ -92,36 +114,33 @@ def translate_step(context: Context, extension: Extension, source: Path, shown: 
     return context.worker(step, request), request
 
 
-def fatbin_step(context: Context, name: str, source: str) -> Step:
+def _fatbin_step(context: Context, name: str, source: str) -> Step:
     # nvcc hashes its main file's absolute path into symbols, and pastes it into a shell command. An empty main
     # file avoids both.
     main = ("-x", "cu", "-include", source, os.devnull)
-    settings = context.nvcc_settings
     flags = ["-fatbin", "-std=c++17", *gencode_flags(context.archs), *context.math_flags]
     flags.append(f"-I{runtime_copy.INCLUDE_DIR}")
     if context.config.fast_math:
         flags.append("--use_fast_math")
-    if context.nvcc and major_of(context.nvcc.version) >= 13:
+    if context.nvcc and context.nvcc.release >= (13, 0):
         # nvcc then optimises kernels side by side. The count shapes its output, so it cannot follow the machine.
         flags.append("--split-compile=4")
     flags += [*context.line_info_flags, *context.config.nvcc_flags]
     if context.nvcc_tracks_headers:
         flags += tracking_flags(source)
     command = (*context.nvcc_program, *flags, *main, "-o", f"{source}.fatbin")
-    step = Step(
-        name, source, (command[-1],), (source,), settings, command, launcher=context.launcher, parts=len(context.archs)
-    )
-    return _optional(step._replace(headers=context.nvcc_search(command)), source)
+    step = Step(name, source, (command[-1],), (source,), context.nvcc_settings, command, launcher=context.launcher)
+    return step._replace(parts=len(context.archs), headers=context.nvcc_search(command))
 
 
-def cpu_steps(context: Context, name: str, source: str) -> list[Step]:
-    """The plain compile of a source's CPU kernels, and one for each vector instruction set."""
-    plain = _generated_cxx_step(context, name, source, "-O3", *context.math_flags)
-    return [_optional(plain, source), *_vector_steps(context, name, source)]
-
-
-def host_step(context: Context, name: str, source: str) -> Step:
-    return _optional(_generated_cxx_step(context, name, source, "-O1"), source)
+def _vector_steps(context: Context, name: str, source: str) -> list[Step]:
+    """A compile of a source's CPU kernels for each vector instruction set."""
+    chosen = context.config.instruction_sets
+    steps = []
+    for each in portable_instruction_sets(context.machine) if chosen is None else chosen:
+        flags = (*VECTOR_FLAGS, *INSTRUCTION_SETS[each], *context.math_flags, *_GENERATED_FLAGS, *_CXX_FLAGS)
+        steps.append(_cxx_step(context, f"{name} with {each}", f"{source}.{each}", source, flags))
+    return steps
 
 
 def binding_steps(
@@ -129,7 +148,7 @@ def binding_steps(
 ) -> list[Step]:
     """The steps that write a module's binding and compile it."""
     bind = _bind_step(context, extension, interfaces, descriptions)
-    return [bind, _generated_cxx_step(context, f"{extension.label}: compile the binding", bind.outputs[0], "-O1")]
+    return [bind, _generated_step(context, f"{extension.label}: compile the binding", bind.outputs[0], "-O1")]
 
 
 def _bind_step(
@@ -151,42 +170,22 @@ def _bind_step(
     return context.worker(Step(f"{extension.label}: bind", stem, outputs, inputs, settings), request)
 
 
-def _vector_steps(context: Context, name: str, source: str) -> list[Step]:
-    config, steps = context.config, []
-    if config.checked or not config.optimise:
-        return []
-    chosen = config.instruction_sets
-    if chosen is None:
-        chosen = portable_instruction_sets(context.machine)
-    for each in chosen:
-        flags = (*VECTOR_FLAGS, *INSTRUCTION_SETS[each], *context.math_flags, *_GENERATED_FLAGS, *_CXX_FLAGS)
-        steps.append(_optional(_cxx_step(context, f"{name} with {each}", f"{source}.{each}", source, flags), source))
-    return steps
-
-
-def _generated_cxx_step(context: Context, name: str, source: str, *flags: str) -> Step:
+def _generated_step(context: Context, name: str, source: str, *flags: str) -> Step:
     return _cxx_step(context, name, source, source, (*flags, *_GENERATED_FLAGS, *_CXX_FLAGS))
 
 
 def _cxx_step(context: Context, name: str, stem: str, source: str, flags: Sequence[str]) -> Step:
     tracking = tracking_flags(stem) if context.cxx_tracks_headers else ()
-    command = (
-        *context.cxx.command,
-        *machine_flags(context.machine),
-        *flags,
-        *tracking,
-        "-c",
-        source,
-        "-o",
-        f"{stem}.o",
-    )
+    compiler = (*context.cxx.command, *machine_flags(context.machine))
+    command = (*compiler, *flags, *tracking, "-c", source, "-o", f"{stem}.o")
     inputs = (source, runtime_copy.GLIBC_HEADER)
     step = Step(name, stem, (f"{stem}.o",), inputs, context.cxx_settings, command, launcher=context.launcher)
     return step._replace(headers=Search(command, context.cxx.command))
 
 
-def _optional(step: Step, source: str) -> Step:
-    """The step, marked to do nothing if the front end leaves its generated source empty."""
+def _optional(step: Step) -> Step:
+    """The compile, marked to do nothing if the front end leaves its generated source empty."""
+    source = step.inputs[0]
     return step._replace(source=source, inputs=(*step.inputs, flags_file(source)))
 
 

@@ -14,19 +14,20 @@ from kbuild.plan import runtime_copy
 from kbuild.plan.context import Context
 from kbuild.plan.extension import Extension
 from kbuild.plan.requests import WriteBaseline, WriteDriverStub
+from kbuild.toolchain.cuda import Nvcc
 from kbuild.toolchain.cuda_versions import oldest_driver
-from kbuild.toolchain.cxx import FREE_THREADED, LIMITED_API, python_headers
+from kbuild.toolchain.cxx import LIMITED_API_FLAGS, python_headers
 from kbuild.toolchain.torch_install import LIBRARIES
 
 if TYPE_CHECKING:
-    from kbuild.plan.native import NativeSteps
+    from kbuild.plan.link_flags import LinkFlags
 
 _BASELINE, _DRIVER = "runtime/baseline", "runtime/driver"
 _SHARED_LIBRARY = ("-shared", "-Wl,--as-needed,--gc-sections,-z,noexecstack")
 
 
 def link_steps(
-    context: Context, extension: Extension, objects: list[str], fatbins: Mapping[str, str], native: NativeSteps | None
+    context: Context, extension: Extension, objects: list[str], fatbins: Mapping[str, str], native: LinkFlags | None
 ) -> list[Step]:
     """The link, after the steps that write its stub libraries. Other modules may have the same such steps."""
     stem = f"{extension.folder}/link"
@@ -34,8 +35,8 @@ def link_steps(
     settings = {**context.cxx_settings, "the list of sources": digest_of(objects, list(fatbins))}
     if context.nvcc:
         settings["nvcc"] = context.nvcc.version
-    libraries, stubs = native.flags.link() if native else [], []
-    if native and native.flags.needs_driver:
+    libraries, stubs = native.after_objects() if native else [], []
+    if native and native.needs_driver:
         libraries.append(f"-L{_DRIVER}")
         stubs.append(_driver_step(context))
     if extension.abi == "torch":
@@ -52,11 +53,11 @@ def link_steps(
     flags = (*_SHARED_LIBRARY, *([] if extension.native.is_for_debugging else ["-s"]))
     # A shell command holds 128 kB, which a few hundred sources would fill.
     command = (*context.cxx.command, *flags, f"@{stem}.objects", *embedded, *libraries, "-o", extension.library)
-    inputs = (*objects, *dict.fromkeys(fatbins.values()), *(native.flags.own_libraries if native else ()))
+    inputs = (*objects, *dict.fromkeys(fatbins.values()), *(native.own_libraries if native else ()))
     inputs += tuple(output for step in stubs for output in step.outputs)
-    files = partial(_link_files, stem, objects, fatbins, context.nvcc.version if context.nvcc else "")
+    files = partial(_link_files, stem, objects, fatbins, context.nvcc)
     step = Step(f"{extension.label}: link", stem, (extension.library,), inputs, settings, command, files=files)
-    return [*stubs, step._replace(libraries=native.flags.library_search() if native else None)]
+    return [*stubs, step._replace(libraries=native.library_search() if native else None)]
 
 
 def loader_steps(context: Context, extension: Extension, script: str) -> list[Step]:
@@ -67,12 +68,10 @@ def loader_steps(context: Context, extension: Extension, script: str) -> list[St
     text = f'#define KB_INIT PyInit_{extension.name.rpartition(".")[2]}\n#define KB_SCRIPT "'
     text += "".join(f"\\{byte:03o}" for byte in os.fsencode(script)) + '"\n'
     flags = [*_SHARED_LIBRARY, "-s", "-O1", "-fPIC", "-isystem", str(python_headers()), "-include", header]
-    if not FREE_THREADED:
-        flags.append(f"-DPy_LIMITED_API={LIMITED_API}")
     stubs = [_baseline_step(context)] if extension.abi == "stable" else []
     libraries = baseline_link_flags(_BASELINE) if stubs else ["-ldl"]
     source = ("-x", "c", runtime_copy.copy_of(runtime.LOADER), "-x", "none")
-    command = (*context.cxx.command, *flags, *source, *libraries, "-o", extension.loader)
+    command = (*context.cxx.command, *flags, *LIMITED_API_FLAGS, *source, *libraries, "-o", extension.loader)
     inputs = tuple(output for step in stubs for output in step.outputs)
     settings = {**context.cxx_settings, "what it checks": digest_of(text)}
     name, files = f"{extension.label}: build the loader", {header: text.encode()}
@@ -82,9 +81,8 @@ def loader_steps(context: Context, extension: Extension, script: str) -> list[St
 def _baseline_step(context: Context) -> Step:
     from kbuild.toolchain.glibc import baseline_files
 
-    step = Step(
-        "write stubs of an old system's libraries", _BASELINE, (*baseline_files(_BASELINE),), (), context.cxx_settings
-    )
+    outputs = tuple(baseline_files(_BASELINE))
+    step = Step("write stubs of an old system's libraries", _BASELINE, outputs, (), context.cxx_settings)
     return context.worker(step, WriteBaseline(context.cxx, _BASELINE))
 
 
@@ -94,7 +92,7 @@ def _driver_step(context: Context) -> Step:
     return context.worker(Step("write a stub of libcuda", _DRIVER, (request.path,), (), context.nvcc_settings), request)
 
 
-def _link_files(stem: str, objects: Sequence[str], fatbins: Mapping[str, str], cuda: str) -> dict[str, bytes]:
+def _link_files(stem: str, objects: Sequence[str], fatbins: Mapping[str, str], nvcc: Nvcc | None) -> dict[str, bytes]:
     """The list of objects, and the assembly file that embeds the fatbins.
 
     The 16 bytes before each fatbin say which CUDA made it and which driver that needs, for the glue's errors.
@@ -104,7 +102,8 @@ def _link_files(stem: str, objects: Sequence[str], fatbins: Mapping[str, str], c
     for symbol, path in fatbins.items():
         symbols.setdefault(path, []).extend([f".globl {symbol}", f".hidden {symbol}", f"{symbol}:"])
     for path, labels in symbols.items():
-        major, minor = cuda.split(".")[:2]
-        lines += [".balign 16", f".long {major}, {minor}, {oldest_driver(cuda) or 0}, 0", *labels, f'.incbin "{path}"']
+        assert nvcc
+        toolkit = ".long {}, {}, {}, 0".format(*nvcc.release, oldest_driver(nvcc.version) or 0)
+        lines += [".balign 16", toolkit, *labels, f'.incbin "{path}"']
     lines += ['.section .note.GNU-stack,"",%progbits', ""]
     return {f"{stem}.s": "\n".join(lines).encode(), f"{stem}.objects": "\n".join(objects).encode()}

@@ -15,6 +15,7 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kbuild.compiler.native.names import wanted_names
 from kbuild.compiler.native.wrappers import define_lines, opening
@@ -23,36 +24,38 @@ from kbuild.engine.digests import digest_of
 from kbuild.engine.steps import Search, Step, tracking_flags
 from kbuild.plan import runtime_copy
 from kbuild.plan.compile_commands import CompileCommand
+from kbuild.plan.compile_flags import CompileFlags
 from kbuild.plan.context import RUNTIME_SETTING, Context
 from kbuild.plan.extension import Extension, Native, plain_name
-from kbuild.plan.native_flags import NativeFlags
+from kbuild.plan.generated import SlangSteps
+from kbuild.plan.link_flags import LinkFlags
 from kbuild.plan.portable.steps import MISSING_HELP, portable_settings
-from kbuild.plan.precompiled import PrecompiledHeaders
-from kbuild.plan.requests import Describe, Export, ListKernels, Translate
+from kbuild.plan.requests import Describe, Export, ListKernels
+from kbuild.toolchain.cuda_versions import major_of
+
+if TYPE_CHECKING:
+    from kbuild.plan.precompiled import PrecompiledHeaders
 
 
 class NativeSteps:
     def __init__(
-        self,
-        context: Context,
-        extension: Extension,
-        slang: Mapping[str, tuple[Step, Translate]],
-        headers: PrecompiledHeaders,
+        self, context: Context, extension: Extension, slang: Sequence[SlangSteps], headers: PrecompiledHeaders | None
     ) -> None:
-        """Plans the steps. `slang` has the module's translations, by their sources' paths as messages show them."""
+        """Plans the steps. `headers` is given if the module may use precompiled ones."""
+        _require_matching_cuda(context, extension)
         self.context, self.extension, self.precompiled = context, extension, headers
         self.steps: list[Step] = []
         self.descriptions: list[str] = []
         self.fatbins: dict[str, str] = {}  # by symbol
         self.commands: list[CompileCommand] = []
-        folder = f"{extension.folder}/include_{digest_of(list(slang))[:8]}"
+        folder = f"{extension.folder}/include_{digest_of([each.shown for each in slang])[:8]}"
         self._generated_headers = [folder] if slang else []
-        self.flags = NativeFlags(context, extension, self._generated_headers)  # for the link
-        self._flags_by_kind: dict[tuple[Native, bool, bool], NativeFlags] = {}
-        exported = {shown: self._export(shown, *translation) for shown, translation in slang.items()}
+        self.link_flags = LinkFlags(context, extension)
+        self._flags_by_kind: dict[tuple[Native, bool, bool], CompileFlags] = {}
+        exported = {each.shown: self._export(each) for each in slang}
         self._exported = tuple(exported.values())
         self._files = _forwarders(folder, exported, [name for name, _ in extension.defines])
-        self._slang_kernels = self._list_kernels([request for _, request in slang.values()])
+        self._slang_kernels = self._list_kernels(tuple(each.request.interface for each in slang))
         self._relocatable: list[str] = []
         for source in extension.native.sources:
             if '"' in source.name or not source.name.isprintable():
@@ -66,24 +69,23 @@ class NativeSteps:
 
     # What they need of Slang sources.
 
-    def _export(self, shown: str, translate: Step, request: Translate) -> str:
+    def _export(self, slang: SlangSteps) -> str:
+        request = slang.request
         export = Export(request.source, request.root, request.options, f"{request.stem}.h")
-        name = f"{self.extension.label}: export the header of {shown}"
-        step = translate._replace(name=name, stem=export.header, outputs=(export.header,))
+        name = f"{self.extension.label}: export the header of {slang.shown}"
+        step = slang.translate._replace(name=name, stem=export.header, outputs=(export.header,))
         self.steps.append(self.context.worker(step, export))
         return export.header
 
-    def _list_kernels(self, translations: list[Translate]) -> str | None:
-        """Adds a step that lists the Slang kernels and returns its output, so that only a new list reruns the
-        probes.
-        """
-        if not (translations and self.extension.entry_points):
+    def _list_kernels(self, interfaces: tuple[str, ...]) -> str | None:
+        """Adds a step that lists the Slang kernels, and returns its output. Only a new list reruns the probes."""
+        if not (interfaces and self.extension.entry_points):
             return None
         names = tuple(sorted({each.kernel.text for each in self.extension.entry_points}))
-        request = ListKernels(tuple(each.interface for each in translations), names, f"{self.extension.folder}/kernels")
-        settings = {"entry-points": ascii(names), "the list of sources": digest_of(request.interfaces)}
+        request = ListKernels(interfaces, names, f"{self.extension.folder}/kernels")
+        settings = {"entry-points": ascii(names), "the list of sources": digest_of(interfaces)}
         name = f"{self.extension.label}: list the Slang kernels"
-        step = Step(name, request.output, (request.output,), request.interfaces, settings)
+        step = Step(name, request.output, (request.output,), interfaces, settings)
         self.steps.append(self.context.worker(step, request))
         return request.output
 
@@ -92,24 +94,18 @@ class NativeSteps:
     def _shown(self, source: Path) -> str:
         return os.path.relpath(source, self.context.workspace.root)
 
-    def _flags_of(self, source: Path) -> NativeFlags:
-        """The source's flags, which it shares with others that are in the same groups and need the same headers."""
+    def _flags_of(self, source: Path) -> CompileFlags:
         native = self.extension.native
         kind = (native.for_source(source), source in native.uses.complex_numbers, source in native.uses.large_headers)
         if kind not in self._flags_by_kind:
-            self._flags_by_kind[kind] = NativeFlags(self.context, self.extension, self._generated_headers, source)
+            self._flags_by_kind[kind] = CompileFlags(self.context, self.extension, self._generated_headers, source)
         return self._flags_by_kind[kind]
 
     def _unit(self, source: Path) -> str:
         return plain_name(self._shown(source))
 
-    def _reached(self, source: Path) -> str:
-        return f"{self.context.reach(str(source.parent))}/{source.name}"
-
     def _step(self, doing: str, source: Path, output: str, command: list[str], files: Mapping[str, str]) -> Step:
-        """A compile of a hand-written source. `doing` is its name, with `{}` for the source; `files` are written
-        first.
-        """
+        """A compile of a source. `doing` is its name, with `{}` for the source; `files` are written first."""
         context, flags = self.context, self._flags_of(source)
         settings = dict(context.nvcc_settings if source.suffix == ".cu" else context.cxx_settings)
         settings |= {"defines": ascii(self.extension.defines + flags.native.defines), "its folder": str(source.parent)}
@@ -139,7 +135,7 @@ class NativeSteps:
         """Adds the step that reads a source's signatures, and returns the path of the wrapper that it writes."""
         is_cuda, unit = source.suffix == ".cu", self._unit(source)
         request = Describe(
-            source=self._reached(source),
+            source=self.context.reach_file(source),
             shown=self._shown(source),
             root=str(self.context.workspace.root),
             symbol=f"kb_{unit}",
@@ -165,7 +161,7 @@ class NativeSteps:
 
     def _add_cxx(self, source: Path) -> None:
         context, is_c = self.context, source.suffix == ".c"
-        flags, main = self._flags_of(source).cxx(is_c), self._reached(source)
+        flags, main = self._flags_of(source).cxx(is_c), self.context.reach_file(source)
         self.commands.append(CompileCommand(source, (*context.cxx.command, *flags, "-c", str(source))))
         wanted = wanted_names(self.extension.entry_points, for_cuda=False)
         wrappers = []
@@ -173,12 +169,12 @@ class NativeSteps:
             main = self._describe(source, [*context.cxx.command, *flags], wanted)
             wrappers = [main]
         output = f"{self.extension.folder}/{self._unit(source)}.o"
-        header = self.precompiled.header_for(source, flags) if self.extension.abi == "torch" and not is_c else None
+        header = self.precompiled.header_for(source, flags) if self.precompiled and not is_c else None
         command = [*context.cxx.command, *(header.flags if header else ()), *flags, *tracking_flags(output), "-c", main]
         step = self._step("compile {}", source, output, [*command, "-o", output], header.files if header else {})
         if wrappers:  # which include the runtime's headers
             step = step._replace(inputs=(*step.inputs, *wrappers), settings={**step.settings, **context.cxx_settings})
-        if header:
+        if self.precompiled and header:
             self.precompiled.users[step.stem] = header
         self.steps.append(step)
 
@@ -191,7 +187,7 @@ class NativeSteps:
         self.commands.append(CompileCommand(source, arguments))
         if is_whole:
             wrapper = f"{stem}.whole.cu"
-            text = opening(self._reached(source), f"kb_{unit}", flags.late_defines)
+            text = opening(self.context.reach_file(source), f"kb_{unit}", flags.late_defines)
             command = [*flags.nvcc(flags.archs, for_host_too=True), "-c"]
             self._nvcc("compile {}", source, command, wrapper, f"{stem}.o", {wrapper: text})
             if self.extension.native.relocatable:
@@ -219,12 +215,26 @@ class NativeSteps:
         kind = "-Xcompiler=-fPIC" if as_object else "-fatbin"
         sources = [each for each in self.extension.native.sources if each.suffix == ".cu"]
         archs = {arch.code: arch for each in sources for arch in self._flags_of(each).archs}
-        command = (*self.flags.device_link(archs.values()), kind, *self._relocatable, "-o", output)
-        inputs = (*self._relocatable, *self.flags.own_libraries)
+        command = (*self.link_flags.device_link(archs.values()), kind, *self._relocatable, "-o", output)
+        inputs = (*self._relocatable, *self.link_flags.own_libraries)
         name = f"{self.extension.label}: link the device code"
         self.steps.append(Step(name, output, (output,), inputs, self.context.nvcc_settings, command))
         if not as_object:
             self.fatbins = dict.fromkeys(self.fatbins, output)
+
+
+def _require_matching_cuda(context: Context, extension: Extension) -> None:
+    """Raises unless CUDA sources that link to torch's CUDA libraries are compiled with the same major version."""
+    if not (extension.abi == "torch" and context.nvcc and extension.native.has_cuda):
+        return
+    torch = context.torch
+    if torch.cuda is None:
+        message = f"module `{extension.label}` has CUDA sources, but torch {torch.version} has no CUDA support"
+        raise error(message, help="install a CUDA build of torch, or leave them out with `--backend cpu`")
+    if major_of(torch.cuda) != major_of(context.nvcc.version):
+        message = f"torch {torch.version} was built with CUDA {torch.cuda}, but nvcc is {context.nvcc.version}"
+        help = f'set cuda-version = "{major_of(torch.cuda)}" in [build], or install a torch that matches'
+        raise error(message, help=help)
 
 
 def _forwarders(folder: str, exported: Mapping[str, str], macros: Sequence[str]) -> dict[str, str]:

@@ -22,8 +22,8 @@ from kbuild.engine.probes import Probe
 from kbuild.engine.search_paths import Flags, built_in_folders
 from kbuild.engine.steps import Step
 from kbuild.plan import runtime_copy
+from kbuild.plan.compile_flags import is_for_system_headers
 from kbuild.plan.context import RUNTIME_SETTING, Context
-from kbuild.plan.native_flags import is_for_system_headers
 from kbuild.plan.requests import Precompile
 from kbuild.toolchain.cxx import python_headers
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-_HERE = Path(__file__).parent
-
-INCLUDE_DIR = _HERE / "include"
-GLUE = _HERE / "glue"  # a package, which each wheel has a copy of
-PORTABLE = _HERE / "portable"  # the headers that stand in for torch's under the stable ABI, and their runtime
-LOADER = _HERE / "linking/loader.c"
-NEWER_FUNCTIONS = _HERE / "linking/newer_functions.c"
+FOLDER = Path(__file__).parent
+INCLUDE_DIR = FOLDER / "include"
+GLUE = FOLDER / "glue"  # a package, which each wheel has a copy of
+PORTABLE = FOLDER / "portable"  # the headers that stand in for torch's under the stable ABI, and their runtime
+LOADER = FOLDER / "linking/loader.c"
+NEWER_FUNCTIONS = FOLDER / "linking/newer_functions.c"
 
 OLDEST_TORCH = (2, 10)
 
@@ -22,7 +21,7 @@ SOURCE_FLAGS = ("-O1", "-fopenmp", "-fno-strict-aliasing", "-fno-plt")
 def sources(abi: str) -> list[Path]:
     """The runtime's C++ files, slowest first. They depend on no module."""
     names = ("torch", "common", "launch") if abi == "torch" else ("common", "launch", "stable")
-    return [_HERE / "src" / f"{name}.cpp" for name in names]
+    return [FOLDER / "src" / f"{name}.cpp" for name in names]
 
 
 def loader_script(name: str, package: str, library: str, needs: Mapping[str, object]) -> str:

@@ -15,7 +15,7 @@ from kbuild.engine.plain_paths import is_plain
 from kbuild.engine.probes import Probe, Remember, ask, which, words_of
 from kbuild.engine.steps import Observer
 from kbuild.toolchain.cuda_versions import OLDEST_MAJOR, is_release_of, major_of, version_in, wanted_cuda_version
-from kbuild.toolchain.cxx import Compiler, inspect_cxx, installation
+from kbuild.toolchain.cxx import Compiler, find_cxx, inspect_cxx, installation
 from kbuild.toolchain.torch_install import torch_cuda_version
 
 USUAL_HOME = Path("/usr/local/cuda")
@@ -38,6 +38,11 @@ class Nvcc(NamedTuple):
     architectures: tuple[str, ...]  # "80", "90a"
     identity: str
     host: Compiler
+
+    @property
+    def release(self) -> tuple[int, int]:
+        major, minor = self.version.split(".")[:2]
+        return int(major), int(minor)
 
 
 class NoToolkit(UserError):
@@ -75,14 +80,15 @@ def _installed(places: list[tuple[Path, str]]) -> Iterator[Candidate]:
             yield Candidate(program, reason)
 
 
-def find_nvcc(cxx: Compiler, remember: Remember, without_cuda: str, version: str | None = None) -> Nvcc:
+def find_nvcc(remember: Remember, without_cuda: str, version: str | None = None) -> Nvcc:
     """The nvcc to build with.
 
     `without_cuda` is how the caller's user asks for the CPU back end alone, and `version` is their `cuda-version`.
     """
     named = _named_host(remember)
-    chosen, facts = _choose(named or cxx, remember, without_cuda, wanted_cuda_version(version))
-    host = named or cxx
+    # A fatbin holds no code for the host, so one from this machine's compiler serves every target.
+    host = named or find_cxx(remember)
+    chosen, facts = _choose(host, remember, without_cuda, wanted_cuda_version(version))
     if not _accepts(facts, host):
         other = None if named else _accepted_gcc(facts, remember)
         if other is None:
@@ -96,12 +102,10 @@ def find_nvcc(cxx: Compiler, remember: Remember, without_cuda: str, version: str
     return Nvcc(*chosen, facts["version"], facts["toolkit"], tuple(facts["architectures"]), facts["identity"], host)
 
 
-def find_or_install_nvcc(
-    cxx: Compiler, remember: Remember, without_cuda: str, version: str | None, observer: Observer
-) -> Nvcc:
+def find_or_install_nvcc(remember: Remember, without_cuda: str, version: str | None, observer: Observer) -> Nvcc:
     """Like `find_nvcc`, but a version that was asked for and is not on this machine comes from conda-forge."""
     try:
-        return find_nvcc(cxx, remember, without_cuda, version)
+        return find_nvcc(remember, without_cuda, version)
     except NoToolkit:
         from kbuild.toolchain.conda import find_installer, install_toolkit
 
@@ -109,7 +113,7 @@ def find_or_install_nvcc(
         if wanted is None or installer is None:
             raise
     install_toolkit(wanted, installer, observer)
-    return find_nvcc(cxx, remember, without_cuda, version)
+    return find_nvcc(remember, without_cuda, version)
 
 
 def _choose(
@@ -187,6 +191,11 @@ def _accepted_gcc(facts: dict[str, Any], remember: Remember) -> Compiler | None:
     return next((each for each in compilers if each.gcc_major and _accepts(facts, each)), None)
 
 
+def header_folders(toolkit: Path) -> list[Path]:
+    """The folders in which a toolkit may keep its headers."""
+    return [toolkit / "include", *toolkit.glob("targets/*/include"), DISTRIBUTION_HEADERS]
+
+
 def _probe(program: str, host: Compiler) -> Probe:
     version = re.search(r"release \S+ V([0-9]+\S*)", ask(program, "--version"))
     if version is None:
@@ -197,8 +206,7 @@ def _probe(program: str, host: Compiler) -> Probe:
         found = re.search(r"^#\$ _HERE_=(.*)$", ask(program, *ccbin, "--dryrun", "-E", "probe.cu"), re.M)
         real = Path(found[1], "nvcc").resolve() if found else real
     toolkit = real.parent.parent
-    headers = [toolkit / "include", *toolkit.glob("targets/*/include"), DISTRIBUTION_HEADERS]
-    configs = list(filter(Path.is_file, (folder / "crt/host_config.h" for folder in headers)))[:1]
+    configs = list(filter(Path.is_file, (folder / "crt/host_config.h" for folder in header_folders(toolkit))))[:1]
     config = configs[0].read_bytes() if configs else b""
     newest_gcc = re.search(rb"#if __GNUC__ > (\d+)", config)
     rejected_clang = re.search(rb"#if \(__clang_major__ >= +(\d+)", config)

@@ -20,6 +20,7 @@ from kbuild.toolchain.processors import MACHINES, own_machine
 # Such a Python has no stable ABI, so what is built for it serves its version alone.
 FREE_THREADED = "t" in sys.abiflags
 LIMITED_API = "0x030A0000"  # Python 3.10's
+LIMITED_API_FLAGS = () if FREE_THREADED else (f"-DPy_LIMITED_API={LIMITED_API}",)
 
 _WRAPPERS = ("ccache", "sccache", "distcc")
 _HEAD_BYTES = 1 << 16

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kbuild.engine.probes import ask
-from kbuild.toolchain.cuda import DISTRIBUTION_HEADERS
+from kbuild.toolchain.cuda import header_folders
 from kbuild.toolchain.cxx import Compiler, readelf
 
 _SECTIONS = {"function": ".text", "object": ".data", "tls_object": '.section .tdata,"awT"'}
@@ -48,7 +48,7 @@ def write_stub(cxx: Compiler, path: Path, soname: str, symbols: Iterable[Symbol]
 
 def write_driver_stub(cxx: Compiler, path: Path, toolkit: Path) -> None:
     """Writes a stub of libcuda with the functions that the toolkit's headers name."""
-    folders = [toolkit / "include", *toolkit.glob("targets/*/include"), DISTRIBUTION_HEADERS]
+    folders = header_folders(toolkit)
     folder = next((each for each in folders if (each / "cuda.h").is_file()), folders[0])
     text = "".join(header.read_text(errors="replace") for header in [folder / "cuda.h", *folder.glob("cuda[A-Z]*.h")])
     names = sorted(set(re.findall(r"\bcu[A-Z]\w+", text)))

@@ -15,7 +15,6 @@ from kbuild.compiler.options import Options
 from kbuild.compiler.pipeline import compile_header
 from kbuild.engine.probes import probe_afresh
 from kbuild.toolchain.cuda import find_nvcc
-from kbuild.toolchain.cxx import find_cxx
 
 SHAPES = (KERNELS / "shapes.slang").read_text()
 OTHER = '[CudaDeviceExport] float max(float v) { __intrinsic_asm "max($0, 4.0f)"; }'
@@ -35,7 +34,7 @@ def nvcc(tmp_path_factory):
     for name in ("shapes.cuh", "copy_of_shapes.cuh"):
         (folder / name).write_bytes(subprocess.check_output(command))
     (folder / "other.cuh").write_text(header(folder, OTHER, "other"))
-    toolkit = Path(find_nvcc(find_cxx(probe_afresh), probe_afresh, "").toolkit)
+    toolkit = Path(find_nvcc(probe_afresh, "").toolkit)
 
     def run(*arguments):
         flags = ["-std=c++20", "-arch=sm_80", "-I.", f"-L{toolkit / 'lib'}", "-Xcompiler=-fPIC", "-Werror=all-warnings"]

@@ -22,6 +22,5 @@ def tools(tmp_path):
 def nvcc():
     from kbuild.engine.probes import probe_afresh
     from kbuild.toolchain.cuda import find_nvcc
-    from kbuild.toolchain.cxx import find_cxx
 
-    return find_nvcc(find_cxx(probe_afresh), probe_afresh, "")
+    return find_nvcc(probe_afresh, "")

@@ -15,7 +15,7 @@ from kbuild.engine.probes import probe_afresh
 from kbuild.engine.steps import Observer
 from kbuild.toolchain import cuda
 from kbuild.toolchain.archs import Arch, archs_for_gpus, choose_archs, gencode_flags, parse_archs
-from kbuild.toolchain.cxx import find_cxx, python_headers
+from kbuild.toolchain.cxx import python_headers
 from kbuild.toolchain.torch_install import torch_cuda_version
 
 
@@ -55,7 +55,7 @@ def bare_path(tools, monkeypatch):
 
 
 def find(version=None):
-    return cuda.find_or_install_nvcc(find_cxx(probe_afresh), probe_afresh, "--backend cpu", version, Observer())
+    return cuda.find_or_install_nvcc(probe_afresh, "--backend cpu", version, Observer())
 
 
 def test_toolkits_are_preferred_in_order_and_with_a_reason(tools, monkeypatch, bare_path):

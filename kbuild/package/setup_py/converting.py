@@ -22,7 +22,6 @@ from kbuild.package.setup_py.extensions import Table, Translator, by_backend
 from kbuild.package.setup_py.metadata import CARRIED, package_tables
 from kbuild.plan.source_scan import first_mention
 from kbuild.toolchain.cuda import Nvcc, find_nvcc
-from kbuild.toolchain.cxx import find_cxx
 from kbuild.toolchain.torch_install import find_torch
 
 # These say what kbuild does anyway, or concern only setuptools.
@@ -45,7 +44,7 @@ def convert_setup_py(folder: Path) -> list[str]:
     require_installed("init --from-setup-py", "setuptools", "torch")
     nvcc = None
     with suppress(UserError):
-        nvcc = find_nvcc(find_cxx(probe_afresh), probe_afresh, "")
+        nvcc = find_nvcc(probe_afresh, "")
     with ThreadPoolExecutor() as pool:
         with_gpu, without_gpu = pool.map(partial(_record, root, nvcc), ("with-gpu", "without-gpu"))
     recorded = with_gpu if "arguments" in with_gpu else without_gpu

@@ -10,7 +10,7 @@ from kbuild import runtime
 from kbuild.engine.digests import digest_of
 from kbuild.engine.steps import Step
 from kbuild.plan.context import Context
-from kbuild.toolchain.cxx import FREE_THREADED, LIMITED_API, python_headers
+from kbuild.toolchain.cxx import LIMITED_API_FLAGS, python_headers
 
 _FOLDER = "runtime/portable"
 INCLUDE_DIR = f"{_FOLDER}/include"
@@ -58,22 +58,11 @@ def _write(context: Context) -> list[str]:
 
 def runtime_step(context: Context) -> Step:
     """The compile of the runtime, whose object the cache shares between projects."""
-    flags = [
-        "-std=c++17",
-        "-O1",
-        "-fno-strict-aliasing",
-        "-DNDEBUG",
-        "-fPIC",
-        "-pipe",
-        "-fno-plt",
-        "-ffunction-sections",
-        "-fdata-sections",
-    ]
-    flags += ["-fvisibility=hidden", f"-DTORCH_TARGET_VERSION={target_version(runtime.OLDEST_TORCH)}"]
+    flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-DNDEBUG", "-fPIC", "-pipe", "-fno-plt"]
+    flags += ["-ffunction-sections", "-fdata-sections", "-fvisibility=hidden"]
+    flags += [f"-DTORCH_TARGET_VERSION={target_version(runtime.OLDEST_TORCH)}"]
     flags += [f"-D_GLIBCXX_USE_CXX11_ABI={context.torch.cxx11_abi:d}", f'-DKB_BRIDGE_FILE="{_FOLDER}/bridge.py"']
-    flags += ["-isystem", INCLUDE_DIR, "-isystem", str(python_headers())]
-    if not FREE_THREADED:
-        flags.append(f"-DPy_LIMITED_API={LIMITED_API}")
+    flags += ["-isystem", INCLUDE_DIR, "-isystem", str(python_headers()), *LIMITED_API_FLAGS]
     command = (*context.cxx.command, *flags, "-c", f"{_FOLDER}/src/portable.cpp", "-o", RUNTIME_OBJECT)
     settings = {**context.cxx_settings, **portable_settings(context), "Python": f"{sys.version} in {sys.base_prefix}"}
     # It takes no launcher, which would not notice the file that the assembler embeds.

@@ -1,4 +1,4 @@
-"""Command lines for hand-written sources. Those that include torch's headers get `torch.utils.cpp_extension`'s."""
+"""The flags that compile hand-written sources. Those that include torch's headers get `torch.utils.cpp_extension`'s."""
 
 from __future__ import annotations
 
@@ -9,9 +9,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from kbuild.diagnostics import error
 from kbuild.engine.probes import words_of
-from kbuild.engine.steps import Search
 from kbuild.plan import runtime_copy
 from kbuild.plan.context import Context
 from kbuild.plan.extension import Extension
@@ -24,8 +22,6 @@ _TORCH_NVCC_FLAGS = (
     *("-D__CUDA_NO_HALF_OPERATORS__", "-D__CUDA_NO_HALF_CONVERSIONS__", "-D__CUDA_NO_BFLOAT16_CONVERSIONS__"),
     *("-D__CUDA_NO_HALF2_OPERATORS__", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC"),
 )
-_TORCH_CUDA_LIBRARIES = ("cudart", "c10_cuda", "torch_cuda")
-_HIDE_ARCHIVES = "-Wl,--exclude-libs,ALL"
 _SYSTEM_MACRO = re.compile(r"_|Py|PY|TORCH_|AT_|C10_|USE_|CUDA|NDEBUG")
 
 
@@ -34,21 +30,27 @@ def is_for_system_headers(macro: str) -> bool:
     return _SYSTEM_MACRO.match(macro) is not None and not macro.startswith("TORCH_EXTENSION_NAME")
 
 
-class NativeFlags:
-    def __init__(
-        self, context: Context, extension: Extension, generated_headers: Sequence[str], source: Path | None = None
-    ) -> None:
-        """The flags for `source`; or with none, for the link."""
+def cuda_roots(context: Context, extension: Extension) -> list[Path]:
+    """The folders with CUDA's headers and libraries. pip's toolkit has no cuBLAS, but a torch from pip brings it."""
+    if context.nvcc is None:
+        return []
+    toolkit = Path(context.nvcc.toolkit)
+    beside_torch = sorted(context.torch.folder.parent.glob("nvidia/*/")) if extension.needs_torch else []
+    return [*sorted(toolkit.glob("targets/*/")), toolkit, *beside_torch]
+
+
+class CompileFlags:
+    """The flags for one source, and for any other that is in the same groups and needs the same headers."""
+
+    def __init__(self, context: Context, extension: Extension, generated_headers: Sequence[str], source: Path) -> None:
         self.context, self.extension, self.native = context, extension, extension.native.for_source(source)
         self._source = source
-        self.uses_torch, self.is_pinned = extension.needs_torch, extension.abi == "torch"
+        self.uses_torch = extension.needs_torch
         self.include_dirs = (*extension.include_dirs, *self.native.include_dirs)
         self.searched = [*map(context.reach, (*self.include_dirs, *self._packaged_folders())), *generated_headers]
         self.archs = context.archs
         if context.nvcc and self.native.cuda_archs:
             self.archs = choose_archs(self.native.cuda_archs, context.nvcc, context.machine)
-        if self.is_pinned and context.nvcc and any(each.suffix == ".cu" for each in self.native.sources):
-            self._require_matching_cuda(context.nvcc.version)
 
     def _packaged_folders(self) -> list[str]:
         if not self.native.packaged_headers:
@@ -57,34 +59,12 @@ class NativeFlags:
 
         return list(map(find_packaged_headers, self.native.packaged_headers))
 
-    def _require_matching_cuda(self, version: str) -> None:
-        torch = self.context.torch
-        if torch.cuda is None:
-            message = f"module `{self.extension.label}` has CUDA sources, but torch {torch.version} has no CUDA support"
-            raise error(message, help="install a CUDA build of torch, or leave them out with `--backend cpu`")
-        major = torch.cuda.partition(".")[0]
-        if major != version.partition(".")[0]:
-            message = f"torch {torch.version} was built with CUDA {torch.cuda}, but nvcc is {version}"
-            raise error(message, help=f'set cuda-version = "{major}" in [build], or install a torch that matches')
-
-    # Compiling.
-
-    @cached_property
-    def _cuda_roots(self) -> list[Path]:
-        """The folders with CUDA's headers and libraries. pip's toolkit has no cuBLAS, but a torch from pip brings
-        it.
-        """
-        if self.context.nvcc is None:
-            return []
-        toolkit = Path(self.context.nvcc.toolkit)
-        beside_torch = sorted(self.context.torch.folder.parent.glob("nvidia/*/")) if self.uses_torch else []
-        return [*sorted(toolkit.glob("targets/*/")), toolkit, *beside_torch]
-
     @cached_property
     def system_includes(self) -> list[str]:
-        folders = [*(self.context.torch.include_dirs if self.is_pinned else ())]
+        folders = [*(self.context.torch.include_dirs if self.extension.abi == "torch" else ())]
         folders += [python_headers()] if self.uses_torch else []
-        folders += [root / name for root in self._cuda_roots for name in ("include", "include/cccl")]
+        for root in cuda_roots(self.context, self.extension):
+            folders += [root / "include", root / "include/cccl"]
         # The compiler's own folder must keep its place in the order.
         found = [str(folder) for folder in folders if folder.is_dir() and folder != Path("/usr/include")]
         return [portable.INCLUDE_DIR, *found] if self.extension.is_portable else found
@@ -173,83 +153,6 @@ class NativeFlags:
             flags.append("--use_fast_math")
         flags += self.context.line_info_flags
         return [*flags, *own]
-
-    # Linking.
-
-    @cached_property
-    def _library_dirs(self) -> list[Path]:
-        folders = [
-            *map(Path, self.native.library_dirs),
-            *([self.context.torch.folder / "lib"] if self.uses_torch else []),
-        ]
-        folders += [root / name for name in ("lib64", "lib", "lib64/stubs", "lib/stubs") for root in self._cuda_roots]
-        return [folder for folder in folders if folder.is_dir()]
-
-    def _library(self, name: str) -> Path | None:
-        """The file of the library `name`. pip's CUDA libraries have only their versioned names."""
-        for folder in self._library_dirs:
-            for path in (folder / f"lib{name}.so", folder / f"lib{name}.a"):
-                if path.is_file():
-                    return path
-        versioned = (path for folder in self._library_dirs for path in sorted(folder.iterdir()))
-        return next((path for path in versioned if path.name.startswith(f"lib{name}.so.")), None)
-
-    def _library_flags(self, names: Iterable[str]) -> list[str]:
-        flags = [f"-L{self.context.reach(str(folder))}" for folder in self._library_dirs]
-        for name in names:
-            path = self._library(name)
-            flags.append(f"-l:{path.name}" if path else f"-l{name}")
-        return flags
-
-    @property
-    def own_libraries(self) -> list[str]:
-        """The libraries in `library-dirs`, which are inputs of the link."""
-        found = filter(None, map(self._library, self.native.libraries))
-        return [str(path) for path in found if str(path.parent) in self.native.library_dirs]
-
-    @property
-    def needs_portable_runtime(self) -> bool:
-        return self.extension.is_portable and self.native.uses.libtorch and self.extension.has_host_code
-
-    @property
-    def needs_driver(self) -> bool:
-        """Whether the link names libcuda, which a machine with no GPU lacks."""
-        return bool(self.context.nvcc) and ("cuda" in self.native.libraries or "-lcuda" in self.native.link_flags)
-
-    def link(self) -> list[str]:
-        """The linker's arguments that follow the objects."""
-        names, nvcc = list(self.native.libraries), self.context.nvcc
-        if not self.uses_torch:
-            return [*self._library_flags(names), *self.native.link_flags, _HIDE_ARCHIVES]
-        if nvcc and self.native.relocatable and self.extension.has_own_module:
-            names.append("cudadevrt")
-        if self.is_pinned:
-            names += _TORCH_CUDA_LIBRARIES if nvcc and self.context.torch.cuda else ()
-            return [*self._library_flags(names), *words_of("LDFLAGS"), *self.native.link_flags]
-        # With a CUDA runtime of its own, the library does not depend on that of torch.
-        names = [*(["cudart_static"] if nvcc else []), *(name for name in names if name != "cudart"), "torch_cpu"]
-        if self.context.torch.cuda:
-            names.append("torch_cuda")  # which only sources that call the stable ABI's CUDA functions come to need
-        flags = [*self._library_flags(names), *words_of("LDFLAGS"), *self.native.link_flags]
-        flags += [_HIDE_ARCHIVES, f"-Wl,--version-script={portable.EXPORTS}"]
-        return [*flags, *(portable.RUNTIME_LINK_FLAGS if self.needs_portable_runtime else ())]
-
-    def library_search(self) -> Search | None:
-        """How to track the user's libraries, if any. torch's and CUDA's are large, so their versions stand for them."""
-        named = [*(words_of("LDFLAGS") if self.uses_torch else ()), *self.native.link_flags]
-        if not (named or self.native.libraries):
-            return None
-        roots = [*self._cuda_roots, *([self.context.torch.folder] if self.uses_torch else [])]
-        ignored = tuple(
-            f"{self.context.reach(str(each))}/" for each in self._library_dirs if set(each.parents) & {*roots}
-        )
-        return Search((*self._library_flags(self.native.libraries), *named), self.context.cxx.command, ignored=ignored)
-
-    def device_link(self, archs: Iterable[Arch]) -> list[str]:
-        archives = [str(path) for path in map(self._library, self.native.libraries) if path and path.suffix == ".a"]
-        reached = [f"{self.context.reach(str(path.parent))}/{path.name}" for path in map(Path, archives)]
-        folders = [f"-L{self.context.reach(str(folder))}" for folder in self._library_dirs]
-        return [*self.context.nvcc_program, *gencode_flags(archs), "-dlink", *folders, *reached]
 
 
 def _is_early(name: str, value: str) -> bool:

@@ -90,9 +90,7 @@ class _Case:
         self.first_of_state = len(self.leaves) - len(self.state)
 
     def devices(self) -> list[Any]:
-        """The devices to test on. A callable that is no entry point may hold tensors, so it stays with its
-        arguments.
-        """
+        """The devices to test on. Any callable but an entry point may hold tensors, so it stays where they are."""
         if self.operator:
             return list(self.operator.device_types())
         found = [self.leaves[place].device for place in self.names]
@@ -262,9 +260,7 @@ class _Trial:
     # Forward mode.
 
     def compare_tangents(self, sources: list[int], results: list[int]) -> None:
-        """Compares the tangents, if there is a forward derivative; a kernel with a hand-written backward often has
-        none.
-        """
+        """Compares the tangents, if there are any. A kernel with a hand-written backward often has none."""
         leaves, actual = self.copies(), {}
         tangents = {place: _laid_out_as(leaves[place], self.random_like(_memory(leaves[place]))) for place in sources}
         with _unless(_NO_TANGENT), forward_ad.dual_level():

@@ -52,7 +52,7 @@ def bench(root: Path, overrides: Overrides, observer: Observer, only: Sequence[s
 def _entries(project: Project, only: Sequence[str]) -> list[_Entry]:
     modules = read_document(project.root / MANIFEST, []).child("modules")
     entries = [
-        _Entry(f"{module.name.text}.{table.name}", module.variants[0].extension, table)
+        _Entry(f"{module.name.text}.{table.name}", module.default, table)
         for module in project.modules
         for table in modules.child(module.name.text).child("entry-points").entries()
     ]

@@ -76,8 +76,9 @@ def build_options(command: Command) -> Command:
         with _value_of("--arch"):
             archs = parse_archs(" ".join(arch))
         with _value_of("--cuda-version"):
-            overrides = Overrides(backend, archs, checked, jobs, cuda_version and parse_cuda_version(cuda_version))
-        overrides = overrides._replace(features=[*feature, *(f"!{name}" for name in no_feature)])
+            cuda_version = cuda_version and parse_cuda_version(cuda_version)
+        features = [*feature, *(f"!{name}" for name in no_feature)]
+        overrides = Overrides(backend, archs, checked, jobs, cuda_version, features=features)
         command(asked=Build(folder, overrides, explain), **rest)
 
     return run

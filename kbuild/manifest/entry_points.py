@@ -10,9 +10,11 @@ from kbuild.diagnostics import Diagnostic, Source, UserError
 from kbuild.manifest.document import Node, in_order, parse_document
 from kbuild.manifest.toml_text import table_text
 
-_KEYS = ("kernel", "outputs", "threads", "grid", "block", "bind", "require", "dtypes", "fully-written")
-_BARE_KEYS = ("shared-memory", "cpu", "backward", "optional", "constants", "cooperative")
-_BACKWARD_KEYS = ("kernel", "threads", "grid", "block", "bind", "shared-memory", "cpu", "gradients", "cooperative")
+_LAUNCH_KEYS = ("kernel", "threads", "grid", "block", "bind", "shared-memory", "cpu", "cooperative")
+_KEYS = (
+    *(*_LAUNCH_KEYS, "outputs", "require", "dtypes", "fully-written", "optional", "constants"),
+    *("backward", "second-derivative", "example"),
+)
 
 
 def from_tables(tables: Mapping[str, Mapping[str, Any]]) -> tuple[EntryPoint, ...]:
@@ -26,7 +28,7 @@ def from_tables(tables: Mapping[str, Mapping[str, Any]]) -> tuple[EntryPoint, ..
 
 
 def read_entry_point(table: Node) -> EntryPoint:
-    table.allow((*_KEYS, *_BARE_KEYS, "second-derivative", "example"))
+    table.allow(_KEYS)
     table.child("example").has(dict, str)  # `kbuild bench` reads it
     entry_point, backward = _read(table), table.child("backward")
     if (second := table.child("second-derivative")).get(False):
@@ -49,7 +51,7 @@ def _backward(node: Node, forward: EntryPoint) -> EntryPoint | None:
     if isinstance(node.value, str):
         own = EntryPoint(forward.name, _expression(node))
     else:
-        node.allow(_BACKWARD_KEYS)
+        node.allow((*_LAUNCH_KEYS, "gradients"))
         node.require("kernel")
         own = _read(node)._replace(name=forward.name)
     if own.has_launch:

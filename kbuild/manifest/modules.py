@@ -39,6 +39,11 @@ class Module(NamedTuple):
     when: Condition = ()
 
     @property
+    def default(self) -> Extension:
+        """The extension of its default variant. The others differ from it only in their defines."""
+        return self.variants[0].extension
+
+    @property
     def subpackages(self) -> list[str]:
         """The subpackages that it lies in: `a` and `a.b` for `a.b.ops`."""
         return list(itertools.accumulate(self.name.text.split(".")[:-1], "{}.{}".format))
@@ -46,7 +51,7 @@ class Module(NamedTuple):
     @property
     def needs_cuda(self) -> bool:
         """Whether nothing would be left of it in a build with no CUDA."""
-        extension = self.variants[0].extension
+        extension = self.default
         sources = extension.native.sources
         is_all_cuda = bool(sources) and all(source.suffix == ".cu" for source in sources)
         return is_all_cuda and not (extension.sources or extension.entry_points)

@@ -18,7 +18,7 @@ _SHARED_KEYS = ("cxx-flags", "nvcc-flags", "link-flags", "libraries", "library-d
 NATIVE_KEYS = (*_SHARED_KEYS, "relocatable-device-code", "groups")
 _GROUP_KEYS = (*_SHARED_KEYS, "when", "sources", "defines", "include-dirs", "cuda-archs")
 # Flags that a key stands for. A relative path would be taken from the build folder.
-KEYED_FLAGS = {
+_KEYED_FLAGS = {
     r"-I[^/].*|-I": "list the folder in `include-dirs`",
     r"-L[^/].*|-L": "list the folder in `library-dirs`",
     r"(-gencode|--generate-code|-arch|--gpu-architecture|-code)(=.*)?": "list architectures in `cuda-archs` of [build]",
@@ -81,7 +81,7 @@ def _flags(node: Node) -> tuple[str, ...]:
     for item in items:
         if not item.value:
             item.add_error(f"each item of `{node.name}` must be one line of text")
-        for pattern, help in KEYED_FLAGS.items():
+        for pattern, help in _KEYED_FLAGS.items():
             if re.fullmatch(pattern, item.value):
                 item.add_error(f"`{node.name}` cannot have `{item.value}`", help)
     return tuple(item.value for item in items)

@@ -19,7 +19,7 @@ from kbuild.engine.workspace import Workspace, open_workspace
 from kbuild.manifest.paths import DIST
 from kbuild.manifest.project import Project, read_project
 from kbuild.package.outputs import WHEEL_NAME, remove_superseded, set_aside_outdated, workspace_of
-from kbuild.package.wheel.contents import is_program, metadata_files, wheel_contents
+from kbuild.package.wheel.contents import Contents, is_program, metadata_files, wheel_contents
 from kbuild.package.wheel.pin import Pin
 from kbuild.plan.context import Context
 from kbuild.plan.extension import Config
@@ -115,20 +115,19 @@ def _workspace_for(machine: str, root: Path, observer: Observer) -> Iterator[Wor
         yield workspace
 
 
-def _require_stable_abi(project: Project, machine: str) -> None:
+def _require_cross_buildable(project: Project, machine: str) -> None:
     for module in project.modules:
-        extension = module.variants[0].extension
-        if extension.abi == "torch":
-            message = f"`{module.name.text}` uses the torch ABI, so it must be built on {machine}, with its torch"
-            raise error(message, module.name.span, "build it there, or use the stable ABI")
-        if extension.is_portable and extension.has_host_code:
-            message = f"`{module.name.text}` links to torch, so it must be built on {machine}, with its torch"
-            raise error(message, module.name.span, "build it there")
+        where = f"so it must be built on {machine}, with its torch"
+        if module.default.abi == "torch":
+            help = "build it there, or use the stable ABI"
+            raise error(f"`{module.name.text}` uses the torch ABI, {where}", module.name.span, help)
+        if module.default.is_portable and module.default.has_host_code:
+            raise error(f"`{module.name.text}` links to torch, {where}", module.name.span, "build it there")
 
 
 def _build(workspace: Workspace, project: Project, overrides: Overrides, in_dist: bool) -> Built:
     if overrides.machine != own_machine():
-        _require_stable_abi(project, overrides.machine)
+        _require_cross_buildable(project, overrides.machine)
     context = Context(workspace, overrides.applied_to(project.config), "--backend cpu")
     # The metadata goes by all the modules, since an installer may ask for it before any tool has been found.
     pin = Pin.to(context.torch, context.config) if project.is_pinned else None
@@ -138,6 +137,12 @@ def _build(workspace: Workspace, project: Project, overrides: Overrides, in_dist
     for warning in project.python.left_out(project.root):
         workspace.observer.warning(warning)
     build_extensions(context, project.extensions, overrides.jobs, [metadata], contents.loaders)
+    return Built(project, _packaged(context, project, contents, in_dist), context)
+
+
+def _packaged(context: Context, project: Project, contents: Contents, in_dist: bool) -> Path:
+    """Brings the wheel up to date with the built libraries, and returns its path."""
+    workspace = context.workspace
     settings = {
         "kbuild": workspace.kbuild_version,
         "the project's folder": str(project.root),
@@ -158,7 +163,7 @@ def _build(workspace: Workspace, project: Project, overrides: Overrides, in_dist
         return [str(wheel)]
 
     update(workspace, [Step("package the wheel", name_file, (name_file,), inputs, settings, action=package)])
-    return Built(project, destination / (workspace.folder / name_file).read_text(), context)
+    return destination / (workspace.folder / name_file).read_text()
 
 
 def _metadata_step(context: Context, project: Project, pin: Pin | None, overrides: Overrides) -> Step:

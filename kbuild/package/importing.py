@@ -12,7 +12,7 @@ from kbuild.engine.cache import mark_used, note_growth, private_folder
 from kbuild.engine.digests import digest_of
 from kbuild.engine.steps import Observer
 from kbuild.package.building import Overrides, built_project
-from kbuild.package.wheel.unpacking import unpack
+from kbuild.package.wheel.archive import members_of, write_members
 from kbuild.runtime.glue.modules import LOADED_MARK
 
 _sites: dict[Path, str] = {}  # by project, the folder that it was last imported from
@@ -28,7 +28,7 @@ def import_project(root: Path, overrides: Overrides, observer: Observer) -> Modu
         if not site.exists():
             folder.mkdir(exist_ok=True)
             partial = Path(tempfile.mkdtemp(dir=folder))
-            unpack(built.wheel, str(partial))
+            write_members(partial, members_of(built.wheel))
             (partial / package / LOADED_MARK).touch()
             partial.rename(site)
             note_growth(folder)
@@ -41,5 +41,5 @@ def import_project(root: Path, overrides: Overrides, observer: Observer) -> Modu
         _sites[root] = str(site)
         importlib.invalidate_caches()
     for module in project.modules:
-        importlib.import_module(module.name.text if module.is_top_level else module.variants[0].extension.name)
+        importlib.import_module(module.name.text if module.is_top_level else module.default.name)
     return importlib.import_module(package)

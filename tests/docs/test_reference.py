@@ -94,7 +94,7 @@ def test_every_option_and_key_is_documented():
     options = [each.opts for command in COMMANDS.values() for each in command.params if each.opts[0][0] == "-"]
     assert [spellings for spellings in options if said.isdisjoint(spellings)] == []
     rows = " ".join(re.findall(r"^\|([^|]*)\|", text_of(DOCS / "manifest.md"), re.M))
-    keys = [*project._BUILD_KEYS, *modules._KEYS, *native.NATIVE_KEYS, *entry_points._KEYS, *entry_points._BARE_KEYS]
+    keys = [*project._BUILD_KEYS, *modules._KEYS, *native.NATIVE_KEYS, *entry_points._KEYS]
     assert [key for key in keys if f"`{key}`" not in rows] == []
 
 

@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 import tempfile
-import zipfile
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from kbuild.package.building import Overrides
 from kbuild.package.editable.rebuilding import built_into
 from kbuild.package.settings import setting_flags
 from kbuild.package.uv import running_uv
-from kbuild.package.wheel.archive import Member, dist_info_of, wheel_bytes
+from kbuild.package.wheel.archive import Member, dist_info_of, members_of, wheel_bytes
 
 
 def write_editable_wheel(root: Path, destination: Path, overrides: Overrides, observer: Observer) -> Path:
@@ -44,12 +43,12 @@ def write_editable_wheel(root: Path, destination: Path, overrides: Overrides, ob
             f"{name}.py": Member(Path(__file__).with_name("hook.py").read_bytes()),
             f"{name}.pth": Member(start.encode()),
         }
-        with zipfile.ZipFile(built.wheel) as whole:  # top-level modules find their libraries through the hook
-            loaders = [each for each in whole.namelist() if "/" not in each and each.endswith(".so")]
-            members |= {each: Member(whole.read(each), executable=True) for each in loaders}
+        whole = members_of(built.wheel)
+        # The loaders of top-level modules find their libraries through the hook.
+        members |= {each: whole[each] for each in whole if "/" not in each and each.endswith(".so")}
         distribution, version, tag = built.wheel.stem.split("-", 2)
         wheel = destination / built.wheel.name
-        write_atomically(wheel, wheel_bytes(f"{distribution}-{version}", tag, members, dist_info_of(built.wheel)))
+        write_atomically(wheel, wheel_bytes(f"{distribution}-{version}", tag, members, dist_info_of(whole)))
     return wheel
 
 

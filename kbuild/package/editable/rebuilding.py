@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import warnings
-import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +16,7 @@ from kbuild.engine.messages import Messages
 from kbuild.engine.steps import Observer
 from kbuild.manifest.project import MANIFEST
 from kbuild.package.building import Built, Overrides, built_project
+from kbuild.package.wheel.archive import members_in, members_of
 from kbuild.package.wheel.contents import named_package_files
 from kbuild.toolchain.archs import parse_archs
 
@@ -61,18 +61,13 @@ def built_into(folder: Path, root: Path, overrides: Overrides, observer: Observe
 
 
 def _unpack(built: Built, folder: Path) -> None:
-    project = built.project
-    own = set(map(Path, named_package_files(project)))
-    files = {Path("__init__.py"): b""}
-    with zipfile.ZipFile(built.wheel) as wheel:
-        for member in map(Path, wheel.namelist()):
-            name = Path(*member.parts[1:])
-            if member.parts[0] == project.import_name and name not in own:
-                files[name] = wheel.read(str(member))
+    own = named_package_files(built.project)
+    package = members_in(built.project.import_name, members_of(built.wheel))
+    files = {"__init__.py": b""} | {name: member.data for name, member in package.items() if name not in own}
     for name, data in files.items():
         write_if_changed(folder / name, data)
     for path in sorted(folder.rglob("*"), reverse=True):  # `__pycache__` too, which goes by seconds and sizes
-        if path.is_file() and path.relative_to(folder) not in files:
+        if path.is_file() and str(path.relative_to(folder)) not in files:
             path.unlink()
         elif path.is_dir() and not any(path.iterdir()):
             path.rmdir()

@@ -6,7 +6,6 @@ import base64
 import hashlib
 import json
 import shutil
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +21,7 @@ from kbuild.manifest.project import Project, read_project
 from kbuild.package.building import Built, Overrides, built_project
 from kbuild.package.hub.relative_imports import with_relative_imports
 from kbuild.package.outputs import HUB_REPOSITORY, hub_variants
-from kbuild.package.wheel.archive import Member, dist_info_of
+from kbuild.package.wheel.archive import Member, dist_info_of, members_in, members_of, write_members
 from kbuild.package.wheel.contents import wheel_contents
 from kbuild.package.wheel.metadata import read_metadata
 from kbuild.toolchain.cuda_versions import served_majors
@@ -57,10 +56,10 @@ def _require_loadable(project: Project) -> None:
         message = "`kernels` loads one build in every Python, but this Python is free-threaded"
         raise error(message, help="use a Python that has the GIL, or build a wheel")
     for module in project.modules:
-        if module.variants[0].extension.abi != "stable":
+        if module.default.abi != "stable":
             message = f"`kernels` loads one build in every Python, but `{module.name.text}` uses the torch ABI"
             raise error(message, module.name.span, "use the stable ABI, or build a wheel")
-        if module.variants[0].extension.has_own_module:
+        if module.default.has_own_module:
             message = f"`kernels` may load a package twice under other names, which `{module.name.text}` cannot be"
             raise error(
                 message, module.name.span, "give it entry points in place of its own bindings, or build a wheel"
@@ -101,21 +100,17 @@ def _variants(built: Built) -> dict[str, dict[str, object]]:
 
 
 def _package_files(built: Built) -> dict[str, Member]:
-    package, files = built.project.import_name, {}
-    with zipfile.ZipFile(built.wheel) as wheel:
-        for entry in wheel.infolist():
-            top, _, name = entry.filename.partition("/")
-            if top == package:
-                data = wheel.read(entry)
-                if name.endswith(".py") and package.encode() in data:
-                    data = with_relative_imports(data, package, name.count("/"))
-                files[name] = Member(data, executable=bool(entry.external_attr >> 16 & 0o100))
+    package, whole = built.project.import_name, members_of(built.wheel)
+    files = members_in(package, whole)
+    for name, member in files.items():
+        if name.endswith(".py") and package.encode() in member.data:
+            files[name] = member._replace(data=with_relative_imports(member.data, package, name.count("/")))
     if _METADATA in files:
         raise error(f"{package}/{_METADATA} has a name that `kernels` needs", help="rename it")
     if not files["__init__.py"].data.strip():
         files["__init__.py"] = Member(_exports(built.project).encode())
     _name_libraries_by_content(files, built.project)
-    licences = {name: Member(data) for name, data in dist_info_of(built.wheel).items() if name.startswith("licenses/")}
+    licences = {name: Member(data) for name, data in dist_info_of(whole).items() if name.startswith("licenses/")}
     return licences | files
 
 
@@ -178,10 +173,7 @@ def _replace_folder(folder: Path, files: Mapping[str, Member]) -> bool:
         return False
     fresh = partial_beside(folder)
     try:
-        for name, member in files.items():
-            (fresh / name).parent.mkdir(parents=True, exist_ok=True)
-            (fresh / name).write_bytes(member.data)
-            (fresh / name).chmod(0o755 if member.executable else 0o644)
+        write_members(fresh, files)
         shutil.rmtree(folder, ignore_errors=True)
         fresh.rename(folder)
     finally:

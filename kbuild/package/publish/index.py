@@ -102,9 +102,7 @@ class Index:
         return connection
 
     def presence(self, path: Path) -> Presence:
-        """Whether the index has this file, judged by hashes, since indexes differ in how they answer a second
-        upload.
-        """
+        """Whether the index has this file. Hashes decide, since indexes differ in how they answer a second upload."""
         with self._explaining():
             pages = self._pages(path)
             for page in pages.values():

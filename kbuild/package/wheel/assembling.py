@@ -18,9 +18,7 @@ from kbuild.plan.context import Context
 
 
 def write_wheel(context: Context, project: Project, contents: Contents, metadata: Path, destination: Path) -> Path:
-    """Writes the wheel into `destination`, and returns its path. `metadata` is a pickle of `wheel_metadata`'s
-    result.
-    """
+    """Writes the wheel into `destination`, and returns its path. `metadata` is a pickle of a `Metadata`'s fields."""
     folder = context.workspace.folder
     stem, python_tag, dist_info = pickle.loads(metadata.read_bytes())
     members = {name: Member(text.encode()) for name, text in contents.generated.items()}

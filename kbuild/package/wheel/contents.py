@@ -83,7 +83,7 @@ def _torch_needs(extension: Extension, pin: Pin | None) -> dict[str, object]:
 
 
 def _add_module(contents: Contents, module: Module, package: str, pin: Pin | None) -> None:
-    default, path = module.variants[0].extension, _path(module.name.text)
+    default, path = module.default, _path(module.name.text)
     needs, is_abi3 = _torch_needs(default, pin), default.abi == "stable" and not FREE_THREADED
     suffix = ".abi3.so" if is_abi3 else ".so"
     libraries, operators = {}, {}
@@ -107,9 +107,7 @@ def _add_module(contents: Contents, module: Module, package: str, pin: Pin | Non
         name = module.name.text if module.is_top_level else default.name
         contents.libraries[path + (suffix if is_abi3 else EXTENSION_SUFFIXES[0])] = default.loader
         contents.loaders[default.loader] = runtime.loader_script(name, package, first, needs)
-    if module.is_top_level:
-        return
-    if f"{path}.pyi" in contents.copied:
+    if module.is_top_level or f"{path}.pyi" in contents.copied:
         return
     if default.is_bound:
         contents.bound[f"{path}.pyi"] = default.stub

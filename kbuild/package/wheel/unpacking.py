@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import tempfile
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,12 +11,7 @@ from kbuild.engine.steps import Observer
 from kbuild.manifest.project import Project
 from kbuild.package.building import Overrides, built_project
 from kbuild.package.outputs import workspace_of
-
-
-def unpack(wheel: Path, site: str) -> None:
-    with zipfile.ZipFile(wheel) as archive:
-        for member in archive.infolist():
-            Path(archive.extract(member, site)).chmod(member.external_attr >> 16 & 0o777)
+from kbuild.package.wheel.archive import members_of, write_members
 
 
 @contextmanager
@@ -27,5 +21,5 @@ def unpacked_wheel(root: Path, overrides: Overrides, observer: Observer, prefix:
     folder.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=folder, ignore_cleanup_errors=True) as site:
         with built_project(root, overrides, observer) as built:
-            unpack(built.wheel, site)
+            write_members(Path(site), members_of(built.wheel))
         yield built.project, site

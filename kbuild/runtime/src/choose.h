@@ -62,9 +62,9 @@ inline bool has_divisor(uint number) {
 // How many persistent blocks to launch. It is a prime, so that no block keeps getting the slow tiles at the edge of
 // every row.
 inline uint persistent_blocks(uint work, uint resident) {
-    constexpr uint most_turns = 256;  // so that a thread's sums stay short
+    constexpr uint most_iterations = 256;  // so that a thread's sums stay short
     if (work <= resident) return work;
-    if (work / most_turns > resident) return work / most_turns;
+    if (work / most_iterations > resident) return work / most_iterations;
     while (has_divisor(resident)) resident--;
     return resident ? resident : 1;
 }

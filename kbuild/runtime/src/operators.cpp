@@ -140,7 +140,7 @@ PyObject* is_unobserved(PyObject*, PyObject* const* values, Py_ssize_t count) {
 
 PyObject* runs_on(PyObject*, PyObject* object) {
     const Callable* callable = as_callable(object);
-    const Kernel* kernel = !callable ? nullptr : callable->function ? callable->function->kernel : callable->kernel;
+    const Kernel* kernel = callable && callable->function ? callable->function->kernel : nullptr;
     if (!kernel) return misused("runs_on");
     return Py_BuildValue("{sNsN}", "cpu", PyBool_FromLong(!kernel->cpu.absence), "cuda",
                          PyBool_FromLong(!kernel->cuda.absence));
@@ -158,7 +158,7 @@ PyMethodDef operator_functions[] = {
     {"dry_run", PyCFunction(slot(dry_run)), METH_FASTCALL, "As `record`, but runs nothing, and returns the Record."},
     {"is_unobserved", PyCFunction(slot(is_unobserved)), METH_FASTCALL,
      "Whether neither autograd nor anything else would notice an operator's call on these tensors."},
-    {"runs_on", runs_on, METH_O, "For each type of device, whether a kernel or entry point has code for it."},
+    {"runs_on", runs_on, METH_O, "For each type of device, whether an entry point has code for it."},
     {},
 };
 

@@ -90,11 +90,7 @@ class Pieces {
         return kernel.tensors[index].slice_rank >= 0 && slice(index).data ? &batch.leading(slice(index).slot) : nullptr;
     }
 
-    int64 slice_bytes(int index) const {
-        int64 bytes = item_size(kernel.tensors[index].dtype);
-        for (int dimension = 0; dimension < slice(index).rank; dimension++) bytes *= slice(index).size[dimension];
-        return bytes;
-    }
+    int64 slice_bytes(int index) const { return item_size(kernel.tensors[index].dtype) * element_count(slice(index)); }
 
     // Positions are numbered in row-major order, but for the dimensions along which each has a seed of its own.
     int64 step_of_numbers(int dimension) const {
@@ -177,7 +173,7 @@ class Pieces {
     void expand(int index, const Positions& positions) {
         const int launched = kernel.leading_dimensions;
         const View& from = slice(index);
-        View& view = *reinterpret_cast<View*>(arguments + kernel.tensors[index].offset);
+        View& view = view_at(arguments, kernel.tensors[index].offset);
         view.data = from.data;
         view.rank = launched + from.rank;
         for (int at = 0; at < count; at++) view.data += dimensions[at].start * dimensions[at].strides[index];

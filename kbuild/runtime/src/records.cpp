@@ -41,9 +41,7 @@ struct Record {
     bool is_batched(int index) { return kernel->signature.tensors[index].slice_rank >= 0; }
 
     double slice_bytes(int index) {
-        double bytes = item_size(kernel->signature.tensors[index].dtype);
-        for (int dimension = 0; dimension < view(index).rank; dimension++) bytes *= view(index).size[dimension];
-        return bytes;
+        return double(item_size(kernel->signature.tensors[index].dtype)) * element_count(view(index));
     }
 
     // Whether a gradient must keep its broadcast tensor's shape, so that positions add to it atomically.
@@ -160,9 +158,7 @@ bool can_be_read_in_place(PyObject* gradient, const TensorParameter& parameter, 
     if (parameter.slice_rank >= 0) return true;  // a plain function's variants take any strides
     bool is_dense = is_contiguous(view, item_size(parameter.dtype));
     if (parameter.use & Use::escapes) return is_dense && uint64(view.data) % 16 == 0;  // perhaps a pointer to vectors
-    int64 elements = 1;
-    for (int64 size : view.size) elements *= size;
-    return is_dense || elements < fewest_to_make_dense;
+    return is_dense || element_count(view) < fewest_to_make_dense;
 }
 
 // Returns the kernel a new tensor, with the contents of `model` unless that is None.

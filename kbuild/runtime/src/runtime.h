@@ -49,6 +49,8 @@ bool complain(const char* problem, const char* format, Values... values) {
     return succeeded(ask(glue.errors, problem, format, values...));
 }
 
+inline View& view_at(char* arguments, int offset) { return *reinterpret_cast<View*>(arguments + offset); }
+
 // A tensor's own fields, borrowed.
 struct Strided {
     char* data;  // null if it has no memory
@@ -165,7 +167,7 @@ struct Frame {
         arguments = reinterpret_cast<char*>(call.tensors + signature.tensor_count);
         if (signature.leading_dimensions) (call.batch = static_cast<Batch*>(memory))->rank = 0;
     }
-    View& view(int index) { return *reinterpret_cast<View*>(arguments + call.signature->tensors[index].offset); }
+    View& view(int index) { return view_at(arguments, call.signature->tensors[index].offset); }
     // Takes over once the tensors have been viewed.
     PyObject* run(const Function& function);
     PyObject* close(PyObject* answer);  // releases the tensors, and passes the answer on
@@ -206,6 +208,14 @@ inline Field member_of(const Type& type, int index) {
 // Tensors: tensors.cpp. `user` is the kernel or function whose `arguments` they are.
 
 inline int item_size(DType dtype) { return int(dtype) >> 11; }
+
+template <typename ViewOrStrided>
+int64 element_count(const ViewOrStrided& tensor) {
+    int64 count = 1;
+    for (int dimension = 0; dimension < tensor.rank; dimension++) count *= tensor.size[dimension];
+    return count;
+}
+
 bool is_contiguous(const View& view, int item);
 // False if no kernel could take the tensor as one of that dtype; `none` is its own. It leaves no exception.
 // The view is of the last `slice_rank` dimensions, or of all if that is negative.
@@ -245,6 +255,7 @@ Shape shape_of(const View& view);
 
 extern PyObject* cpu_lender;  // if not null, it builds the CPU's code in another library, and gives that one's Exports
 
+inline Dim3 narrowed(Extent extent) { return {uint(extent.x), uint(extent.y), uint(extent.z)}; }
 bool choose_device(Call& call, const Kernel* kernel);  // if no tensor has
 bool send(Bundle* bundle);  // launches what it holds, if anything
 

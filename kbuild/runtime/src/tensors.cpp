@@ -22,12 +22,6 @@ int empty_dimension(const View& view) {
 
 bool is_empty(const View& view) { return empty_dimension(view) < max_rank; }
 
-int64 element_count(const Strided& strided) {
-    int64 count = 1;
-    for (int dimension = 0; dimension < strided.rank; dimension++) count *= strided.size[dimension];
-    return count;
-}
-
 bool reject_tensor(const Call& call, const char* path, PyObject* tensor, DType dtype, int slice_rank = -1) {
     return complain("bad_tensor", "(szOii)", call.signature->parameters->name, path, tensor, int(dtype), slice_rank < 0);
 }
@@ -140,7 +134,7 @@ bool view_tensors(Call& call, char* arguments, bool quietly) {
         const TensorParameter& parameter = parameters[index];
         PyObject* tensor = call.tensors[index];
         if (!tensor) continue;
-        View& view = *reinterpret_cast<View*>(arguments + parameter.offset);
+        View& view = view_at(arguments, parameter.offset);
         Strided strided;
         if (!make_view(tensor, parameter.dtype, view, strided, parameter.slice_rank) &&
             (quietly || !view_widened(call, parameter, tensor, view, strided)))

@@ -87,7 +87,7 @@ def test_what_dlpack_hides_is_seen_without_libtorchs_shortcuts(stable_library, t
 
 def test_the_torch_abi_rejects_another_torch():
     with pytest.raises(ImportError, match=f"built for torch 2.1.0, but this is torch {re.escape(torch.__version__)}"):
-        glue.fill_module({"__name__": "package.ops", "__file__": "ops.py"}, "_ops.so", [], "2.1.0", {})
+        glue.fill_module({"__name__": "package.ops", "__file__": "ops.py"}, "_ops.so", [], {"exactly": "2.1.0"}, {})
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

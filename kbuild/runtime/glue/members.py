@@ -27,7 +27,10 @@ def describe(callable: Any, origin: Origin, entry: dict[str, Any]) -> None:
     callable.__module__ = origin.name
     callable.__doc__ = f"{entry['name']}({listed}) -> {entry['result']}\n\n{entry['doc']}".strip()
     callable._entry, callable._origin = entry, origin
-    callable_type: Any = type(callable)
+
+
+def complete_type(callable_type: Any) -> None:
+    """Gives a library's type of kernels and functions the methods that are written in Python."""
     explain_to_dynamo(callable_type)
     callable_type.__repr__ = _callable_repr
     callable_type.__reduce__ = _reduce_callable

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import importlib
 import json
 import os
@@ -17,14 +16,14 @@ from typing import Any
 
 import torch
 
-from . import bridge, driver, errors, faults, forks, hand_written, torch_internals
+from . import bridge, driver, errors, faults, forks, hand_written
 from .descriptions import TANGENT
-from .members import DiffTensorView, describe, struct_class
+from .members import DiffTensorView, complete_type, describe, struct_class
 from .origins import Origin, Reduced
 
 _EXTENSION = "_kbuild_extension"  # the name of the module in every library
 LOADED_MARK = "_kbuild_loaded"  # a file in a package that `kbuild.load` has unpacked
-_opening, _connecting = threading.Lock(), threading.Lock()  # a variant; a library, which keeps what it first makes
+_connecting = threading.Lock()  # since a library keeps the objects that it first makes
 
 
 def open_module(
@@ -58,20 +57,21 @@ def fill_module(
     namespace: dict[str, Any],
     extension: str,
     variants: Sequence[tuple[dict[str, Any], str]],
-    exactly: str | None,
+    needs: dict[str, Any],
     operators: dict[str, str],
-    **needs: Any,
 ) -> None:
-    """Fill a wheel's module from its extension, which lies at the top of the package."""
+    """Fills a wheel's module from its extension, which lies at the top of the package.
+
+    `needs` has the arguments of `require_torch`, and is empty unless the extension links to torch.
+    """
     name, folder = namespace["__name__"], Path(__file__).parent.parent
-    links_torch = bool(exactly or needs)  # both are arguments of `require_torch`
-    if links_torch:
-        hand_written.require_torch(name, exactly, **needs)
+    if needs:
+        hand_written.require_torch(name, **needs)
 
     def members(origin: Origin, imported_as: str, file_name: str) -> dict[str, Any]:
         path = folder / file_name
-        own = hand_written.own_members(imported_as, path) if links_torch else {}
-        if links_torch and not hand_written.has_module(_EXTENSION, path):
+        own = hand_written.own_members(imported_as, path) if needs else {}
+        if needs and not hand_written.has_module(_EXTENSION, path):
             return own
         generated = file_name in operators and importlib.import_module(f"..{operators[file_name]}", __package__)
         exports = _exports(origin, path, generated, is_loaded=(folder / LOADED_MARK).exists())
@@ -82,51 +82,12 @@ def fill_module(
     namespace.update(members(origin, name, extension) | origin.module_members(partial(importlib.import_module, name)))
     if not variants:
         return
-    default = next(defines for defines, file_name in variants if file_name == extension)
-    files = {_spelled(default | defines): file_name for defines, file_name in variants}
-    # Pickles hold these, so they depend on the defines alone.
-    keys = {spelling: f"variant_{hashlib.sha256(ascii(spelling).encode()).hexdigest()[:12]}" for spelling in files}
+    from .variants import add_variants
 
-    class Variants:
-        """The module's variants, as attributes named by their keys. Each is opened on first use."""
+    def open_variant(own: Origin, imported_as: str, file_name: str) -> ModuleType:
+        return _new_module(own, folder / file_name, members(own, imported_as, file_name))
 
-        def __reduce__(self) -> Reduced:
-            return getattr, (origin, "_variants")
-
-        def __getattr__(self, key: str) -> ModuleType:
-            spelling = next((spelling for spelling in keys if keys[spelling] == key), None)
-            if spelling is None:
-                raise AttributeError(f"{name} has no {key}; it was built for ({'), ('.join(files)})")
-            own = Origin(f"{name}.variant({spelling})", lambda: (getattr, (self, key)), name, f"_variants.{key}.")
-            imported_as = f"{name}.{key}.{name.rpartition('.')[2]}"  # pybind11 keeps one module for each name
-            with _opening:
-                if key not in vars(self):
-                    file_name = files[spelling]
-                    setattr(self, key, _new_module(own, folder / file_name, members(own, imported_as, file_name)))
-            opened: ModuleType = vars(self)[key]
-            return opened
-
-    opened = namespace["_variants"] = Variants()
-
-    def open_variant(**defines: object) -> str:
-        spelling = _spelled(default | defines)
-        if spelling not in files:
-            raise ValueError(f"{name} has no variant ({spelling}); it was built for ({'), ('.join(files)})")
-        getattr(opened, keys[spelling])
-        return keys[spelling]
-
-    torch_internals.mark_constant(open_variant)
-
-    def variant(**defines: object) -> Any:
-        """This module as built with other values of its defines. One that is left out keeps its default."""
-        return getattr(opened, open_variant(**defines))
-
-    origin.adopt(variant, "variant")
-    namespace["variant"] = variant
-
-
-def _spelled(defines: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={int(value) if isinstance(value, bool) else value}" for name, value in defines.items())
+    add_variants(namespace, origin, variants, open_variant)
 
 
 def _exports(origin: Origin, path: Path, operators: Any, is_loaded: bool) -> dict[str, Any]:
@@ -139,6 +100,8 @@ def _exports(origin: Origin, path: Path, operators: Any, is_loaded: bool) -> dic
         text, callables = extension.connect(bridge, driver, faults, errors, torch.Tensor, torch.nn.Parameter)
     forks.report_to(extension.note_fork)
     description = json.loads(text)
+    if callables:
+        complete_type(type(callables[0]))
     kernels: dict[str, Any] = {}
     functions: dict[str, Any] = {}
     for callable, entry in zip(callables, description["callables"], strict=True):

@@ -17,16 +17,6 @@ from .vmap import map_over_batch
 
 Kernel = Callable[..., Any]
 
-_TRACED_FILES = (
-    "autograd.py",
-    "batches.py",
-    "nodes.py",
-    "own_backward.py",
-    "second_order.py",
-    "sharding.py",
-    "vmap.py",
-)
-
 
 class Registrar:
     """Registers one library's operators, which last as long as it does."""
@@ -36,7 +26,7 @@ class Registrar:
         self.library: Any = torch.library.Library(namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
         self._namespace = getattr(torch.ops, namespace)
         # Now, since a new version may be installed while this one runs.
-        text = b"".join(path.read_bytes() for path in (generated, *map(Path(__file__).with_name, _TRACED_FILES)))
+        text = b"".join(path.read_bytes() for path in (generated, *sorted(Path(__file__).parent.glob("*.py"))))
         self.cache_tags = [hashlib.sha256(text).hexdigest()[:16]]
 
     def define(

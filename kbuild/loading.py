@@ -125,7 +125,7 @@ def load(
         matrix_layout=matrix_layout,
         backends=tuple(backends) if backends else None,
         cuda_archs=tuple(cuda_archs or ()),
-        nvcc_flags=tuple(nvcc_flags),
+        nvcc_flags=tuple(nvcc_flags or ()),
     )
     place, messages = _source_file(source or "") if path is None else Path(path).absolute(), Messages(verbose)
     module = _load_project(place, settings, messages) if place.is_dir() else _load_file(place, settings, messages)
@@ -210,7 +210,7 @@ def _load_project(root: Path, settings: _Settings, messages: Messages) -> Module
     if settings != _Settings(backends=settings.backends, cuda_archs=settings.cuda_archs, checked=settings.checked):
         raise TypeError("a project's manifest has its settings: load takes only `backends`, `cuda_archs` and `checked`")
     gpus = settings.gpus()
-    overrides = Overrides(settings.backends or (() if gpus else ("cpu",)), settings.archs or gpus, settings.checked)
+    overrides = Overrides(settings.backends or (() if gpus else ("cpu",)), settings.archs, settings.checked, gpus=gpus)
     try:
         return import_project(root, overrides, messages)
     except OSError as problem:

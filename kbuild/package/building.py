@@ -43,6 +43,7 @@ class Overrides(NamedTuple):
     target: str | None = None  # the machine
     labels_version: bool = True  # with what sets the wheel apart, as in 1.0+checked
     features: Sequence[str] = ()  # to turn on; or off, after a `!`
+    gpus: Sequence[Arch] = ()  # to build for, in place of the manifest's architectures
 
     @property
     def machine(self) -> str:
@@ -62,7 +63,8 @@ class Overrides(NamedTuple):
     def applied_to(self, config: Config) -> Config:
         return config._replace(
             backends=tuple(backend for backend in BACKENDS if backend in (self.backends or config.backends)),
-            cuda_archs=tuple(self.cuda_archs or config.cuda_archs),
+            cuda_archs=tuple(self.cuda_archs or (() if self.gpus else config.cuda_archs)),
+            gpus=tuple(self.gpus),
             cuda_version=self.cuda_version or config.cuda_version,
             checked=self.checked,
             target=self.target if self.machine != own_machine() else None,

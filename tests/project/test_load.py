@@ -119,6 +119,16 @@ def test_a_gpu_without_nvcc_names_the_way_out(source, monkeypatch):
         kbuild.load(source)
 
 
+def test_a_project_gets_ptx_for_a_gpu_that_is_newer_than_nvcc(project, monkeypatch, nvcc):
+    def stop(context, *rest):
+        raise LookupError(*context.archs)
+
+    monkeypatch.setattr(loading, "visible_gpus", lambda: [Arch(99, 0)])
+    monkeypatch.setattr("kbuild.package.building.build_extensions", stop)
+    with pytest.raises(LookupError, match=r"^[\d.]+\+PTX$"):
+        kbuild.load(project.root, backends=["cuda"])
+
+
 def test_eight_ranks_that_load_at_once_compile_once(project):
     script = """if True:
         import multiprocessing, kbuild, torch

@@ -175,10 +175,11 @@ def _least_shape(name: str, needs: Sequence[tuple[Dimension, Dimension | int]]) 
     for (tensor, dimension), bound in needs:
         if tensor == name:
             columns.setdefault(dimension, []).append(bound)
-    fixed = [[bound for bound in column if isinstance(bound, int)] for column in columns.values()]
-    return [max(each) if each == column else None for each, column in zip(fixed, columns.values(), strict=True)] or [
-        None
-    ]
+    shape: list[int | None] = []
+    for column in columns.values():
+        numbers = [bound for bound in column if isinstance(bound, int)]
+        shape.append(max(numbers) if numbers == column else None)
+    return shape or [None]
 
 
 def _guessed_numbers(operator: Any) -> Iterator[Any]:

@@ -90,27 +90,33 @@ def read_module(table: Node, package: str, root: Path, operators: set[str], feat
     )
     if common.native.sources:
         common = common._replace(native=common.native._replace(uses=_uses(common)))
-    variants: list[Variant] = []
-    for values in _combinations(table.child("variants"), table.child("defines")):
-        chosen = ", ".join(f"{define}={define_text(value)}" for define, value in values.items())
-        texts = tuple(sorted((define, define_text(value)) for define, value in (defines | values).items()))
-        label = f"{name.text}[{chosen}]" if values else name.text
-        # All operators of a package share one namespace in `torch.ops`.
-        suffix = f"__{digest_of(chosen)[:8]}" if variants else ""
-        entry_points = []
-        for each in common.entry_points:
-            prefix = f"{'_'.join(parts)}__" if each.name.text in operators else ""
-            entry_points.append(each._replace(operator=prefix + each.name.text + suffix))
-        extension = common._replace(label=label, defines=texts, entry_points=tuple(entry_points), varied=tuple(values))
-        variants.append(Variant(values, extension))
+    variants = _variants(table, common, defines, operators)
     operators.update(each.name.text for each in common.entry_points)
     top_level = table.child("top-level")
     if top_level.get(False) and (common.is_bound or len(variants) > 1 or len(parts) > 1 or name.text == package):
         help = "it needs a name of its own, and no Slang, entry points or variants"
         top_level.add_error("only a hand-written extension can be a top-level module", help)
-    return Module(
-        name, tuple(variants), matches, top_level.value is True, read_condition(table.child("when"), features)
-    )
+    return Module(name, variants, matches, top_level.value is True, read_condition(table.child("when"), features))
+
+
+def _variants(
+    table: Node, common: Extension, defines: dict[str, DefineValue], operators: Collection[str]
+) -> tuple[Variant, ...]:
+    """A module's variants, the default first. `operators` has the names that earlier modules have taken."""
+    variants: list[Variant] = []
+    for values in _combinations(table.child("variants"), table.child("defines")):
+        chosen = ", ".join(f"{define}={define_text(value)}" for define, value in values.items())
+        texts = tuple(sorted((define, define_text(value)) for define, value in (defines | values).items()))
+        label = f"{common.label}[{chosen}]" if values else common.label
+        # All operators of a package share one namespace in `torch.ops`.
+        suffix = f"__{digest_of(chosen)[:8]}" if variants else ""
+        entry_points = []
+        for each in common.entry_points:
+            prefix = f"{common.label.replace('.', '_')}__" if each.name.text in operators else ""
+            entry_points.append(each._replace(operator=prefix + each.name.text + suffix))
+        extension = common._replace(label=label, defines=texts, entry_points=tuple(entry_points), varied=tuple(values))
+        variants.append(Variant(values, extension))
+    return tuple(variants)
 
 
 def _uses(extension: Extension) -> Uses:

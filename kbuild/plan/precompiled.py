@@ -69,10 +69,8 @@ class PrecompiledHeaders:
         includes = context.workspace.remember(f"includes of {source}", partial(_probe, source))["includes"]
         if not includes or self._may_be_shadowed(tuple(flags)):
             return None
-        text, command = (
-            "".join(f"#include <{name}>\n" for name in includes),
-            (*context.cxx.command, *_shared_flags(flags)),
-        )
+        text = "".join(f"#include <{name}>\n" for name in includes)
+        command = (*context.cxx.command, *_shared_flags(flags))
         settings = {name: value for name, value in context.cxx_settings.items() if name != RUNTIME_SETTING}
         key = digest_of(text, command, settings, context.torch_settings)
         with suppress(OSError):  # a project builds without a cache

@@ -54,21 +54,11 @@ class _Finder:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         package, *inner = name.split(".")
-        if package != self.package and name not in self.places:
-            return None
+        if package != self.package:
+            return _spec_in_place(name, self.places[name]) if name in self.places else None
         from importlib.util import find_spec, spec_from_file_location
         from pathlib import Path
 
-        if package != self.package:
-            place = Path(self.places[name])
-            start = place / "__init__.py" if place.is_dir() else place
-            if start.is_file():
-                return spec_from_file_location(name, start)
-            from importlib.machinery import ModuleSpec
-
-            namespace = ModuleSpec(name, None)
-            namespace.submodule_search_locations = [str(place)]
-            return namespace if place.is_dir() else None
         root, built = Path(self.root), Path(self.folder, *inner)
         if inner:
             if not built.is_dir():  # only a subpackage with compiled modules lies in two places
@@ -133,6 +123,23 @@ class _Finder:
         if done.returncode:
             return done.stderr.decode(errors="replace").strip()
         return _why_stale(Path(self.root), Path(self.folder))
+
+
+def _spec_in_place(name: str, path: str) -> ModuleSpec | None:
+    """The spec of one of the user's packages or modules that holds nothing compiled."""
+    from importlib.machinery import ModuleSpec
+    from importlib.util import spec_from_file_location
+    from pathlib import Path
+
+    place = Path(path)
+    start = place / "__init__.py" if place.is_dir() else place
+    if start.is_file():
+        return spec_from_file_location(name, start)
+    if not place.is_dir():
+        return None
+    namespace = ModuleSpec(name, None)
+    namespace.submodule_search_locations = [path]
+    return namespace
 
 
 def _why_stale(root: Path, built: Path) -> str | None:

@@ -26,9 +26,8 @@ _FORWARDED: dict[tuple[str, ...], str] = {
     (_PYBIND, "kbuild/python/torch_casters.h", _ATEN, _LIBRARY): """torch/{extension,torch,python}
         torch/csrc/utils/{pybind}""",
     (_ATEN, _LIBRARY): "torch/{all,library,script,types} ATen/core/op_registration/{op_registration}",
-    (
-        _ATEN,
-    ): """torch/{cuda,utils} torch/nn/{functional} torch/serialize/{tensor} torch/csrc/autograd/{VariableTypeUtils}
+    (_ATEN,): """torch/{cuda,utils} torch/nn/{functional} torch/serialize/{tensor}
+        torch/csrc/autograd/{VariableTypeUtils}
         ATen/{ATen,Context,DeviceGuard,Functions,NativeFunctions,Operators,Parallel,Tensor,TensorIndexing}
         ATen/{TensorOperators,TensorUtils,Utils} ATen/core/{Tensor,TensorBase,TensorBody,grad_mode}
         ATen/ops/{from_blob,tensor}""",

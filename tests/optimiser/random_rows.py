@@ -48,7 +48,7 @@ BETWEEN = [
 
 
 def random_kernel(seed):
-    pick = random.Random(seed + 36)  # so that the first few between them get each variant
+    pick = random.Random(seed + 137)  # so that the first few between them get each variant
 
     def statement(pool):
         j = pick.choice(["j", "j", "j", "(n - 1 - j)"])
@@ -68,7 +68,8 @@ void k{seed}(TensorView<int> x, TensorView<int> table, TensorView<int> y, Tensor
 {{
     uint i = cudaBlockIdx().x * cudaBlockDim().x + cudaThreadIdx().x;
     if (i >= x.size(0)) return;
-    int n = x.size(1), u = i, s = 5, top = 3, low = 900, count = 1, product = 3, best = 7, place = 70, own[4] = {{ 1, 2, 3, 4 }};
+    int n = x.size(1), u = i, s = 5, top = 3, low = 900, count = 1, product = 3, best = 7, place = 70;
+    int own[4] = {{ 1, 2, 3, 4 }};
     bool is_found = i == 3;
     {" ".join(f"{loop()} {pick.choice(BETWEEN)}" for _ in range(pick.randint(1, 2)))}
     totals[i, 0] += s + u + count; totals[i, 1] += top + 1000 * place + 77 * best;

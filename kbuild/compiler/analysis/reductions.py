@@ -1,4 +1,4 @@
-"""The values that a loop only adds to, multiplies or takes the extreme of, so that its iterations may run in any grouping."""
+"""The sums, products and extremes that a loop carries, which let its iterations run in any grouping."""
 
 from __future__ import annotations
 

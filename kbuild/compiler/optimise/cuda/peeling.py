@@ -18,7 +18,7 @@ from kbuild.compiler.indices.launch import launch_index
 from kbuild.compiler.indices.loops import LoopRange
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.control import carried, loop_exits
-from kbuild.compiler.ir.nodes import Op, Region, Value, constant, pointee, zero
+from kbuild.compiler.ir.nodes import Op, Region, Value, constant, zero
 from kbuild.compiler.ir.types import INT, UINT
 from kbuild.compiler.optimise.cuda.batches import Batch
 from kbuild.compiler.optimise.cuda.gpu_ops import PURE, helper

@@ -43,6 +43,7 @@ MODULE_PASSES = (
     common.add_shortcuts,
     common.find_hazards,
     common.find_covers,
+    bounds.find_row_extents,
 )
 
 _FOR_ANY_DEVICE = (

@@ -89,3 +89,16 @@ void scatter(TensorView<int> bins, DiffTensorView x, DiffTensorView y, TensorVie
     count(counts, bins[i]);
     last[bins[i]] = max(last[bins[i]], int(i));
 }
+
+interface IShape { float meet(This other); void copy(out This other); }
+struct Disc : IShape { float r; float meet(Disc other) { return r * other.r; } void copy(out Disc other) { other = this; } }
+struct Ring : IShape { int n; float meet(Ring other) { return n + other.n; } void copy(out Ring other) { other = this; } }
+
+IShape shape(int kind) { if (kind == 0) return Disc(2); return Ring(3); }
+
+[AutoPyBindCUDA] [CUDAKernel] void dynamic(TensorView<int> kinds, TensorView<float> y)
+{
+    IShape copied = shape(kinds[2]);
+    shape(kinds[0]).copy(copied);
+    y[0] = copied.meet(shape(kinds[1]));
+}

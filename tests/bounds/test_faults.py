@@ -86,6 +86,17 @@ def test_a_label_is_judged_by_its_true_value(ops, ones, from_data, label):
         call.launchRaw((250, 1, 1), (4, 1, 1))
 
 
+def test_a_dynamic_call_needs_one_type(ops, ones, from_data):
+    def launch(kinds):
+        y = ones(1)
+        ops.dynamic(kinds=torch.tensor(kinds).int(), y=y).launchRaw(ONE, ONE)
+        return y.item()
+
+    assert [launch([0, 0, 1]), launch([1, 1, 0])] == [4, 6]
+    with pytest.raises(RuntimeError, match=r"kernels\.slang:\d+.*`other` of `meet` holds another type than the `Ring`"):
+        launch([1, 0, 0])
+
+
 OTHERS = [("local", "history", 3), ("vector", "colour", 3), ("matrix", "turn", 2), ("shared", "tile", 4)]
 OTHERS += [("pointer", "x", 5), ("atomic", "y", 2), ("store", "y", 2)]
 

@@ -13,6 +13,8 @@ look_up_shared = { outputs = { uses = "table.shape" } }
 step = {}
 noisy = {}
 to_8_bits = {}
+inner = {}
+inner_of_start = { kernel = "inner", require = "b.shape[0] >= a.shape[0]" }
 """
 
 

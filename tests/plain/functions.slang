@@ -65,3 +65,11 @@ FloatE4M3 to_8_bits(float x, FloatE4M3 narrow, FloatE5M2 wide, out FloatE5M2 oth
     back = { float(narrow), float(wide) };
     return FloatE4M3(x);
 }
+
+float inner(TensorView<float> a, Optional<TensorView<float>> b)
+{
+    float sum = 0;
+    for (uint j = 0; j < a.size(0); j++)
+        sum += a[j] * (b.hasValue ? b.value[j] : 1.0);
+    return sum;
+}

@@ -111,6 +111,16 @@ def test_small_weights_are_refused_with_their_line(smalls, target):
         smalls.small(x, w0[:8], b0, w1)
 
 
+def test_large_weights_are_refused_with_their_line(smalls, target):
+    x, w0, b0, w1 = (each.to(target.device) for each in small_inputs(3, 1))
+    wide, long = torch.cat([w1, w1], 1), torch.cat([b0, b0], -1)
+    with pytest.raises(RuntimeError, match=r"slang:5:.*dimension 1 of `w1` has size 18, but this layer takes 9"):
+        smalls.small(x, w0, b0, wide)
+    with pytest.raises(RuntimeError, match="dimension 0 of `b0` has size 18"):
+        smalls.small(x, w0, long, w1)
+    torch.testing.assert_close(smalls.small(x, w0, long[..., :9], wide[:, :9]), smalls.small(x, w0, b0, w1))
+
+
 def test_gradients_repeat_in_deterministic_mode(smalls, target):
     inputs = leaves_of(small_inputs(), target.device)
     torch.use_deterministic_algorithms(True)
@@ -191,6 +201,8 @@ def test_lanes_that_leave_branch_and_use_other_weights(target):
             4e-3,
         )
         compare(ops.centred, centred, [x, w, b], target.device, 4e-3)
+        with pytest.raises(RuntimeError, match="dimension 1 of `w` has size 32"):
+            ops.experts(*(each.to(target.device) for each in (x, route, torch.cat([w, w], 1), b)))
         # What one row or one expert holds reaches no other.
         x[route == -1], x[7], w[3] = torch.nan, torch.inf, torch.nan
         found = ops.experts(*(each.to(target.device) for each in (x, route, w, b))).cpu()

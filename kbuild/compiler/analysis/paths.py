@@ -10,6 +10,7 @@ from kbuild.compiler.ir.types import Role, Struct, Type, has_role, member_type
 Path = tuple[Value | int | None, ...]
 # A parameter's position, then the indices of members.
 TensorPath = tuple[int, ...]
+Dimension = tuple[TensorPath, int]
 
 
 def path_of(value: Value) -> Path:

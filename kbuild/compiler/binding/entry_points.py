@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import partial
 
 from kbuild.compiler.analysis.access import TensorAccess
 from kbuild.compiler.analysis.usage import Use
 from kbuild.compiler.binding.arithmetic import Arithmetic
 from kbuild.compiler.binding.defines import define_value
 from kbuild.compiler.binding.expressions import AXES, Expression, Shape, tensor_in, unstarred
+from kbuild.compiler.binding.plain_shapes import PlainShapes
 from kbuild.compiler.binding.schemas import tensor_type_in
 from kbuild.compiler.binding.shapes import ShapeFunction
 from kbuild.compiler.indices.terms import FALSE, Launch
@@ -32,7 +33,6 @@ from kbuild.compiler.ir.types import (
     has_role,
 )
 from kbuild.compiler.options import EntryPoint, Located, Output
-from kbuild.compiler.targets.host.printer import as_message
 from kbuild.diagnostics import Diagnostic, Span, UserError, error, suggest
 
 DEFAULT_BLOCKS = {0: (1, 1, 1), 1: (256, 1, 1), 2: (16, 16, 1), 3: (8, 8, 4)}
@@ -69,6 +69,7 @@ class _EntryPointBuilder:
         self.pending: list[str] = []
         self.failed: set[str] = set()
         self.expressions: dict[Located, Expression] = {}
+        self.shapes: dict[str, Shape] = {}  # of the outputs
         self.default_block = kernel.access.block_size or DEFAULT_BLOCKS[len(entry_point.threads or entry_point.grid)]
         for output in entry_point.outputs:
             self.declare(output.parameter, partial(self.allocate, output))
@@ -85,7 +86,8 @@ class _EntryPointBuilder:
 
     def build(self, callee: Function) -> Function:
         builder = self.builder
-        self.require_values_shapes()
+        plain_shapes = PlainShapes(self.entry_point, self.kernel, self.arithmetic, self.values)
+        plain_shapes.require_fixed_shapes()
         for condition in self.entry_point.require:
             with self.reporting():
                 self.require(condition)
@@ -98,6 +100,7 @@ class _EntryPointBuilder:
                 self.check_promise(promise, names)
         if self.problems:
             raise UserError(*self.problems)
+        plain_shapes.require_whole_rows(self.shapes, [self.expressions[each] for each in self.entry_point.require])
         grid, block = (builder.members(self.values[name]) for name in ("the grid", "the block"))
         launch = Launch(grid, block, [self.values[each.name or ""] for each in callee.parameters])
         results = [tensor_in(builder, self.values[name]) for name in names]
@@ -199,22 +202,6 @@ class _EntryPointBuilder:
         message = f"{expression.place.quoted} is required, but " + (inputs or "it is false")
         self.arithmetic.require(holds, condition.span, message, *values)
 
-    def require_values_shapes(self) -> None:
-        """A tensor that stands for a plain function's vector or array must end in that one's lengths."""
-        builder, names = self.builder, list(self.types)
-        for tensor in self.kernel.access.tensors:
-            part, whole = self.kernel.slice_of(tensor), self.values.get(names[tensor.path[0]])
-            if not (part and part.shape and whole) or tensor.is_gradient:
-                continue
-            view = reduce(builder.extract, tensor.path[1:], whole)
-            sizes = [builder.value(ops.TENSOR_SIZE, view, constant(INT64, index)) for index in range(MAX_RANK)]
-            rank = builder.cast(builder.value(ops.TENSOR_RANK, view), INT64)
-            fits = reduce(builder.and_, map(builder.eq, sizes, part.shape))
-            message = as_message(f"`{tensor.name}` is a {part.type_name}, so its shape must end in {part.shape}")
-            is_fine = builder.or_(builder.eq(rank, 0), fits)  # An absent tensor has no dimensions.
-            message += ", but ends in {shape}"
-            self.arithmetic.require(is_fine, self.entry_point.name.span, message, rank, *sizes)
-
     def sizes(self, listed: tuple[Located, ...], what: str, lowest: int = 0) -> list[Value]:
         sizes = []
         for located in listed:
@@ -283,6 +270,7 @@ class _EntryPointBuilder:
             )
         # Whether it needs zeros may depend on the grid, which may depend on it.
         part, shape = self.kernel.slices.get(name), self.output_shape(output)
+        self.shapes[name] = shape
         allocation = ops.Allocation(tensor_type.element, zeroed=False, is_shared=part is not None and part.rank is None)
         if part and part.rank is not None:
             function = self.entry_point.kernel.text

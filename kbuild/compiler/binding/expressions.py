@@ -9,6 +9,7 @@ from functools import partial, reduce
 from itertools import accumulate, zip_longest
 from typing import NamedTuple, Protocol
 
+from kbuild.compiler.analysis.paths import path_of
 from kbuild.compiler.binding.arithmetic import Arithmetic, Place
 from kbuild.compiler.binding.wide_integers import WIDE
 from kbuild.compiler.ir import ops, types
@@ -70,6 +71,11 @@ def tensor_in(builder: Builder, value: Value) -> Value:
     while has_role(value.type, Role.OPTIONAL, Role.DIFF_TENSOR, Role.TORCH_TENSOR):
         value = builder.extract(value, 0)
     return value
+
+
+def shape_of(builder: Builder, tensor: Value) -> Shape:
+    sizes = tuple(builder.value(ops.TENSOR_SIZE, tensor, constant(INT64, index)) for index in range(MAX_RANK))
+    return Shape(builder.cast(builder.value(ops.TENSOR_RANK, tensor), INT64), sizes, tensor)
 
 
 def unstarred(located: Located) -> Located | None:
@@ -188,6 +194,16 @@ class Expression:
             texts.append(as_message(text) + (" = {shape}" if isinstance(value, Shape) else " = {}"))
             values += [value.rank, *value.sizes] if isinstance(value, Shape) else [value]
         return ", ".join(texts), values
+
+    def reads_size(self, tensor: Value, dimension: int) -> bool:
+        """Whether it has the tensor's shape in it, other than for the size of another dimension."""
+        others = set()
+        for node in self.evaluated:
+            match node:
+                case ast.Subscript(owner, ast.Constant(int(index))) if index != dimension:
+                    others.add(owner)
+        shapes = [value for node, value in self.evaluated.items() if isinstance(value, Shape) and node not in others]
+        return any(shape.tensor and path_of(shape.tensor) == path_of(tensor) for shape in shapes)
 
     def _inputs(self, node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
         if isinstance(node, ast.expr) and self.is_reference(node):
@@ -350,11 +366,6 @@ class Expression:
         is_slice = isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice)
         return is_slice or isinstance(node, ast.Tuple | ast.List)
 
-    def _shape_of(self, tensor: Value) -> Shape:
-        builder = self.builder
-        sizes = tuple(builder.value(ops.TENSOR_SIZE, tensor, constant(INT64, index)) for index in range(MAX_RANK))
-        return Shape(builder.cast(builder.value(ops.TENSOR_RANK, tensor), INT64), sizes, tensor)
-
     def _attribute(self, node: ast.Attribute) -> Value | Shape:
         owner, name = self._evaluate(node.value), node.attr
         members: list[str] = []
@@ -362,7 +373,8 @@ class Expression:
             if isinstance(owner.type, Tensor):
                 if name not in ("shape", "ndim"):
                     raise self._error(node, "is not known", _TENSOR_HELP)
-                return self._shape_of(owner) if name == "shape" else self._shape_of(owner).rank
+                shape = shape_of(self.builder, owner)
+                return shape if name == "shape" else shape.rank
             if has_role(owner.type, Role.TENSOR_OR_NUMBER):
                 raise self._error(
                     node.value, "is a scalar of a plain function, so one position sees no dimensions of it"
@@ -407,7 +419,7 @@ class Expression:
         raise self._error(node, "is not a tensor")
 
     def _count(self, node: ast.expr) -> Value:
-        return reduce(self.builder.mul, self._shape_of(self._tensor(node)).sizes)
+        return reduce(self.builder.mul, shape_of(self.builder, self._tensor(node)).sizes)
 
     def _next_power_of_2(self, node: ast.expr, number: Value) -> Value:
         """The least that is at least the number."""
@@ -424,7 +436,7 @@ class Expression:
             case ast.Attribute(owner, "stride"), [dimension]:
                 tensor = self._tensor(owner)
                 index = self._position(
-                    node, self.integer(dimension), self._shape_of(tensor).rank, "the tensor's rank is {}"
+                    node, self.integer(dimension), shape_of(builder, tensor).rank, "the tensor's rank is {}"
                 )
                 assert isinstance(tensor.type, Tensor)
                 item_size = constant(INT64, types.layout(types.scalar_of(tensor.type.element) or INT64).size)

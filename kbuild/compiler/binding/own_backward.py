@@ -12,7 +12,7 @@ from kbuild.compiler.options import EntryPoint, Located, Output
 from kbuild.compiler.parameters import form_of
 from kbuild.diagnostics import error, suggest
 
-SUFFIX = "__backward"
+BACKWARD_SUFFIX = "__backward"
 
 
 def backward_entry_point(forward: EntryPoint, primal: Routine, kernel: Routine) -> tuple[EntryPoint, Routine]:
@@ -31,8 +31,8 @@ def backward_entry_point(forward: EntryPoint, primal: Routine, kernel: Routine) 
         others = []
     named = taken | {each.name for each in others}
     entry_point = own._replace(
-        name=forward.name._replace(text=forward.name.text + SUFFIX),
-        operator=(forward.operator or forward.name.text) + SUFFIX,
+        name=forward.name._replace(text=forward.name.text + BACKWARD_SUFFIX),
+        operator=(forward.operator or forward.name.text) + BACKWARD_SUFFIX,
         outputs=tuple(each for each in shapes if each.parameter.text not in results),
         bind=(*(each for each in forward.bind if each[0].text in named), *own.bind),
         dtypes=forward.dtypes,

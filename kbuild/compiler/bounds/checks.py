@@ -47,7 +47,7 @@ class _Checker(Rewriter):
         return new
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        return () if op.kind is NEEDS_WARP else super().rewrite(op)
+        return () if op.kind in (NEEDS_WARP, ops.REQUIRE) else super().rewrite(op)
 
     def made(self, value: Value) -> Value:
         """What stands here for one of a subscript's values."""

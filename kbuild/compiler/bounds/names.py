@@ -9,7 +9,7 @@ from kbuild.compiler.ir.nodes import Constant, Op, Value
 from kbuild.compiler.ir.types import Pointer, Role, Sequence, Struct, Tensor, Type
 from kbuild.diagnostics import Span
 
-SCALARS, BYTES, LANES = -1, -2, -3
+SCALARS, BYTES, LANES, TYPES = -1, -2, -3, -4
 
 
 class FaultSite(NamedTuple):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from kbuild.compiler.bounds.names import LANES
+from kbuild.compiler.bounds.names import LANES, TYPES
 from kbuild.compiler.bounds.subscripts import Subscript, Subscripts
 from kbuild.compiler.indices.digits import digit_of
 from kbuild.compiler.indices.facts import Facts
@@ -52,7 +52,7 @@ def prove(facts: Facts, tolerant: bool) -> Proof:
                 prover.trusted += [size.at_most(MAX_INDEX), ONE.at_most(size) if tolerant else TRUE]
             why = "it comes from data" if from_data else "the guards and loops are not seen to limit it"
             message = f"a subscript of `{subscript.site.subject}` is checked in the kernel: {why}"
-            if subscript.site.dimension != LANES:
+            if subscript.site.dimension not in (LANES, TYPES):
                 remarks.setdefault(f"{subscript.site.span} {message}", Note(message, subscript.site.span))
     condition = all_of([*conditions, *(each.where_reached(each.trusted) for each in provers.values())])
     all_in_range = all_of(each.where_reached(each.doubted) for each in provers.values())

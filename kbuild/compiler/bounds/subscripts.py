@@ -10,7 +10,7 @@ from functools import cached_property, reduce
 
 from kbuild.compiler.analysis.paths import tensor_path
 from kbuild.compiler.analysis.pointers import tensor_of
-from kbuild.compiler.bounds.names import BYTES, LANES, SCALARS, FaultSite, indexed_type, site_of
+from kbuild.compiler.bounds.names import BYTES, LANES, SCALARS, TYPES, FaultSite, indexed_type, site_of
 from kbuild.compiler.indices.accesses import MEMORY_OPS, locate
 from kbuild.compiler.indices.affine import Affine
 from kbuild.compiler.indices.facts import Facts
@@ -62,6 +62,8 @@ class Subscripts:
             yield from self._of_pointer(op.operands[0], op)
         elif op.kind is NEEDS_WARP:
             yield Subscript(constant(INT, WARP - 1), op.operands[0], FaultSite("CoopMat", LANES, op.span))
+        elif op.kind is ops.REQUIRE:
+            yield Subscript(constant(INT, 1), constant(INT64, 1), FaultSite(op.attribute, TYPES, op.span))
         elif op.kind in (ops.CALL, ops.TEXT, *ops.TILE_ACCESSES):
             # It will use an element, but may do anything with an offset.
             pointers = [each for each in op.operands if isinstance(each.type, Pointer) and locate(each).stays_inside]

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from kbuild.compiler.analysis.paths import name_at
+from kbuild.compiler.bounds.extents import layer_extents
 from kbuild.compiler.bounds.lost_updates import Update
 from kbuild.compiler.bounds.names import FaultSite, FaultSites
 from kbuild.compiler.bounds.probes import Prober
@@ -13,7 +15,7 @@ from kbuild.compiler.bounds.subscripts import Subscript, form_of
 from kbuild.compiler.indices.affine import Affine
 from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.launch import SMALL_LAUNCH, global_axis, times_block_size
-from kbuild.compiler.indices.terms import FALSE, TRUE, ZERO, Term, all_of, choice, number
+from kbuild.compiler.indices.terms import FALSE, TRUE, ZERO, Term, all_of, choice, number, part_of
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Function
 from kbuild.compiler.ir.rewriter import reachable
@@ -58,6 +60,21 @@ def verdict_of(kernel: Function, facts: Facts, proof: Proof, updates: list[Updat
                 doubts.append(is_private)
     proved = set(_conjuncts(proof.condition))
     return Verdict(proof.condition, all_of(each for each in _conjuncts(all_of(doubts)) if each not in proved), inquiry)
+
+
+def with_layer_sizes(verdict: Verdict, kernel: Function, sites: FaultSites) -> Verdict:
+    """The verdict that also refuses weights which are larger than their layers."""
+    # A derivative may lack some of the layers, and takes whatever its kernel took.
+    extents = {} if "." in kernel.name else layer_extents(kernel)
+    if not extents:
+        return verdict
+    prober, is_proved, layers = Prober(Facts(kernel)), verdict.is_proved, []
+    for (path, at), extent in extents.items():
+        size = part_of(prober.terms.at(path), at, ops.TENSOR_SIZE)
+        if probe := prober.probe(TRUE, [size]):
+            layers.append([*probe, extent.constant, sites.number(FaultSite(name_at(kernel, path), at, extent.layer))])
+            is_proved &= size.at_most(extent.constant)
+    return Verdict(is_proved, verdict.is_sure, verdict.inquiry | {"layers": layers})
 
 
 def _term_of(prober: Prober, form: Affine) -> Term:

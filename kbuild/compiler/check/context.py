@@ -15,6 +15,7 @@ from kbuild.compiler.check.scopes import Scope, Symbol
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, Region, Value
 from kbuild.compiler.ir.types import VOID, MatrixLayout, Scalar, Struct, Type
+from kbuild.compiler.options import Options
 from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import MAX_ERRORS, Diagnostic, LimitExceeded, Note, Span, UserError, error, too_many_errors
 
@@ -84,9 +85,10 @@ class Origin(NamedTuple):
 
 
 class Program:
-    def __init__(self, library: Library, matrix_layout: MatrixLayout) -> None:
+    def __init__(self, library: Library, options: Options) -> None:
         self.library = library
-        self.matrix_layout = matrix_layout  # of those that are not marked
+        self.options = options
+        self.matrix_layout: MatrixLayout = "row_major" if options.row_major else "column_major"  # unless marked
         self.diagnostics: dict[tuple[Span | None, str], Diagnostic] = {}
         self.errors = 0
         # By the one type or struct declaration that they name; under None, those that may apply to any type.
@@ -107,8 +109,6 @@ class Program:
         self.differentials: dict[Struct, Struct] = {}
         self.device_exports: list[Function] = []
         self.exported_structs: list[Struct] = []
-        self.listed_dtypes: tuple[tuple[str, str], ...] = ()  # as `Options.instances`
-        self.plain_functions: tuple[str, ...] = ()
         self.detached: dict[Function, Function] = {}
         # By the primal and by the attribute that it would have had, the functions that name it in a `...Of`.
         self.named_primals: dict[tree.Declaration, dict[str, list[Symbol]]] = {}

@@ -27,8 +27,7 @@ from kbuild.diagnostics import Diagnostic, UserError
 def check_program(path: Path, options: Options, files: Files) -> tuple[Module, tuple[Diagnostic, ...]]:
     """The module and the warnings. Raises UserError with every error that it found."""
     library = Library(built_in_types.NAMES | intrinsics.names(), intrinsics.library_names())
-    program = Program(library, "row_major" if options.row_major else "column_major")
-    program.listed_dtypes, program.plain_functions = options.instances, options.plain_functions
+    program = Program(library, options)
     module = Module()
     fatal: tuple[Diagnostic, ...] = ()
     try:

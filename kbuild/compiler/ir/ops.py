@@ -333,6 +333,7 @@ ALLOCATIONS = (ALLOCATE, ALLOCATE_SHAPE, ALLOCATE_LIKE)
 ZERO_FILL = OpKind("zero_fill", rules.fill, WRITES)  # (a tensor that this call allocated)
 DISPATCH = OpKind("dispatch", rules.dispatch, READS | WRITES)  # (int64 grid x, y, z, block x, y, z, arguments...)
 # (condition, scalars...): if it is false, the call raises the attribute, with each `{}` replaced by a scalar.
+# A kernel may have one with the constant `false` and no scalars, which is reported like a bad subscript.
 REQUIRE = OpKind("require", rules.scalars, WRITES)
 
 

@@ -35,6 +35,8 @@ class Positions(Struct):
         self.slices: dict[tuple[int, ...], Slice] = {}  # by the path of each tensor, gradients too
         self.results: list[str] = []  # the parameters that stand for the function's result and its `out` values
         self.seed: str | None = None  # the parameter that stands for its `Random`
+        # By tensor name and dimension: the constant, and the other sizes, past all of which the function uses nothing.
+        self.extents: dict[tuple[str, int], tuple[int, list[tuple[str, int]]]] = {}
         # Of a tangent kernel: the primal's, and for each parameter the position of the one whose slices it has.
         self.model: tuple[Positions, dict[int, int]] | None = None
 

@@ -5,33 +5,48 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kbuild.compiler.analysis.op_search import OpSearch
+from kbuild.compiler.analysis.paths import name_at
 from kbuild.compiler.analysis.pointers import tensor_of
 from kbuild.compiler.analysis.uniformity import inputs_of
 from kbuild.compiler.bounds.checks import Stopping, Tolerating
+from kbuild.compiler.bounds.extents import row_extents
 from kbuild.compiler.bounds.lost_updates import find_updates
 from kbuild.compiler.bounds.proof import Proof, prove
 from kbuild.compiler.bounds.subscripts import Subscript, Subscripts
-from kbuild.compiler.bounds.verdict import verdict_of, without_proof
+from kbuild.compiler.bounds.verdict import verdict_of, with_layer_sizes, without_proof
 from kbuild.compiler.indices.accesses import tensor_uses
 from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Constant, Function, Value, pointee
+from kbuild.compiler.ir.positions import positions_of
 from kbuild.compiler.ir.rewriter import callees, reachable
 from kbuild.compiler.ir.types import Pointer, Tensor, Type
-from kbuild.compiler.lowering.program import DeviceProgram
+from kbuild.compiler.lowering.program import DeviceProgram, Program
 from kbuild.compiler.optimise.form import Form, form_of
 from kbuild.compiler.passes.inline import MAX_INLINED_OPS, Choice, Inliner, inlined_sizes
 from kbuild.compiler.passes.tidy import tidy
+
+
+def find_row_extents(program: Program) -> None:
+    """Tells each plain function's entry point which rows the function would use only in part."""
+    for kernel in program.kernels():
+        positions = positions_of(kernel)
+        if positions and positions.has_views and not positions.model and "." not in kernel.name:
+            for (path, at), extent in row_extents(kernel).items():
+                sizes = [(name_at(kernel, other), its) for other, its in extent.sizes]
+                positions.extents[name_at(kernel, path), at] = extent.constant, sizes
 
 
 def prove_subscripts(program: DeviceProgram) -> None:
     """Gives each kernel its verdict, and the optimiser's forms only the checks that the verdict leaves open."""
     if not program.options.checks_bounds:
         return
-    for kernel in program.kernels.values():
+    for original, kernel in program.kernels.items():
         facts, function = kernel.canonical, kernel.function
         if facts is None:
-            kernel.verdict = without_proof(function, program.fault_sites)
+            kernel.verdict = with_layer_sizes(
+                without_proof(function, program.fault_sites), original, program.fault_sites
+            )
             continue
         proof = prove(facts, program.options.is_tolerant)
         uses = kernel.form.uses if kernel.form else tensor_uses(facts)
@@ -40,7 +55,8 @@ def prove_subscripts(program: DeviceProgram) -> None:
         program.warnings += [each for each in warnings if each not in program.warnings]
         # A tolerant kernel reports its own subscripts, since it runs in any case.
         probed = proof._replace(free_of_data={}) if program.options.is_tolerant else proof
-        kernel.verdict = verdict_of(function, facts, probed, updates, program.fault_sites)
+        verdict = verdict_of(function, facts, probed, updates, program.fault_sites)
+        kernel.verdict = with_layer_sizes(verdict, original, program.fault_sites)
         if kernel.form:
             kernel.form = _with_checks(program, kernel.form, proof)
             kernel.notes += proof.remarks

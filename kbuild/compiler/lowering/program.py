@@ -11,6 +11,7 @@ from kbuild.compiler.bounds.verdict import Verdict
 from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.terms import Term
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module
+from kbuild.compiler.ir.positions import positions_of
 from kbuild.compiler.ir.rewriter import reachable
 from kbuild.compiler.optimise.cpu import schedule as cpu
 from kbuild.compiler.optimise.cpu.vectorise import Vectorised
@@ -49,6 +50,11 @@ class Program:
             yield from (f"{kernel}: {hazard.reason}, unless {hazard.is_safe}" for hazard in hazards)
         for kernel, covers in self.covers.items():
             yield from (f"{kernel} writes all of `{name_at(kernel, path)}` if {term}" for path, term in covers.items())
+        for kernel in self.kernels():
+            positions = positions_of(kernel)
+            for row, (_, stops) in positions.extents.items() if positions and "." not in kernel.name else ():
+                sizes = " or ".join(f"{name}.shape[{at}]" for name, at in stops)
+                yield f"{kernel} uses dimension {row[1]} of `{row[0]}` only up to {sizes}"
 
 
 @dataclass

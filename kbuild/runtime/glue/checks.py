@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 _UNITS = {-1: "scalars", -2: "bytes"}  # in place of a dimension
-_LANES = -3
+_LANES, _TYPES = -3, -4
 
 
 class Site(NamedTuple):
@@ -22,10 +22,17 @@ class Site(NamedTuple):
         return f"{self.file}:{self.line}:{self.column}"
 
     @property
+    def is_about_types(self) -> bool:
+        """Whether it checks a dynamic call, in which case `subject` is the whole message."""
+        return self.dimension == _TYPES
+
+    @property
     def fact(self) -> str:
         """The words between an index and the size that it is not below."""
         if self.dimension == _LANES:
             return f" is a lane that is missing: a `{self.subject}` needs all 32 lanes of its warp, but has "
+        if self.is_about_types:
+            return f" is a type too many: {self.subject}; the number of types must be "
         if self.dimension in _UNITS:
             unit = _UNITS[self.dimension]
             return f" is out of bounds for a pointer into `{self.subject}`, whose offset in {unit} must be below "

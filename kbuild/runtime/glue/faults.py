@@ -45,10 +45,10 @@ def fault(kernel: str, address: int, record: bytes) -> None:
             f"(kernel {kernel}, block {point[:3]})"
         )
     # Only a checked build runs each thread by itself, and so knows which one it was.
-    message = _out_of_bounds(kernel, site, index, size, point if checks.checked else None)
+    problem = _failed_check(kernel, site, index, size, point if checks.checked else None)
     if not checks.tolerant:
-        raise IndexError(message)
-    _warn_once(address, site, f"{message}; the load gives zero, or the store is dropped")
+        raise problem
+    _warn_once(address, site, f"{problem}; the load gives zero, or the store is dropped")
 
 
 def inquire(kernel: str, address: int, number: int, grid: Point, block: Point, arguments: bytes) -> None:
@@ -61,13 +61,21 @@ def inquire(kernel: str, address: int, number: int, grid: Point, block: Point, a
             f"{checks.sites[site]}: {kernel} is launched with {grid[0] * block[0]:,} threads along x, but its index "
             f"can count only {most:,}; compute it in `int64_t`"
         )
+    for source, loops, used, site in inquiry.get("layers", ()):
+        _, size = Search(source, loops, arguments, grid, block).probe(())
+        if size > used:
+            place = checks.sites[site]
+            raise RuntimeError(
+                f"{place}: dimension {place.dimension} of `{place.subject}` has size {size}, but this layer takes "
+                f"{used}; to use only a part of the tensor, pass a slice (kernel {kernel})"
+            )
     for source, loops, sites in inquiry.get("subscripts", ()):
         search = Search(source, loops, arguments, grid, block)
         for point in search.extremes():
             _, *values = search.probe(point)
             for site, index, size in zip(sites, values[::2], values[1::2], strict=True):
                 if not 0 <= index < size:
-                    raise IndexError(_out_of_bounds(kernel, checks.sites[site], index, size, point))
+                    raise _failed_check(kernel, checks.sites[site], index, size, point)
     for source, loops, site in inquiry.get("updates", ()):
         if threads := Search(source, loops, arguments, grid, block).two_threads_alike():
             message = (
@@ -84,8 +92,11 @@ def _thread_at(point: Point) -> str:
     return f"thread {point[3:6]}, block {point[:3]}"
 
 
-def _out_of_bounds(kernel: str, site: Site, index: int, size: int, point: Point | None) -> str:
-    return f"{site}: index {index}{site.fact}{size} (kernel {kernel}{f', {_thread_at(point)}' if point else ''})"
+def _failed_check(kernel: str, site: Site, index: int, size: int, point: Point | None) -> Exception:
+    where = f"(kernel {kernel}{f', {_thread_at(point)}' if point else ''})"
+    if site.is_about_types:
+        return RuntimeError(f"{site}: {site.subject} {where}")
+    return IndexError(f"{site}: index {index}{site.fact}{size} {where}")
 
 
 def _warn_once(address: int, site: Site, message: str) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 from kbuild.compiler.check.built_ins.built_in_types import DIFFERENTIABLE, Tuple, tuple_of
 from kbuild.compiler.check.context import Context, StructInfo
 from kbuild.compiler.check.declarations import interfaces, structs
-from kbuild.compiler.check.dispatch import branches
+from kbuild.compiler.check.dispatch import branches, unions
 from kbuild.compiler.check.entities import EmptyArray, Entity, Existential, Intrinsic, Invocation, Silent
 from kbuild.compiler.check.expressions import conversions, expressions, members
 from kbuild.compiler.check.scopes import Scope
@@ -101,6 +101,12 @@ def _leafwise(cx: Context, kind: OpKind, left: Value, right: Value) -> Value:
         cx.program.finishing.append(lambda: cx.builder.op(ops.RETURN, _memberwise(cx, kind, left, right)))
 
     if isinstance(left.type, Existential):
+        if kind is ops.ADD:
+            one, other = builder.extract(left, 0), builder.extract(right, 0)
+            are_set = builder.and_(builder.ne(one, 0), builder.ne(other, 0))
+            unions.fail_if(
+                cx, builder.and_(are_set, builder.ne(one, other)), "the terms of `dadd` hold different types"
+            )
         return branches.call_made(cx, (kind,), [left, right], left.type, define)
     if is_aggregate(left.type):
         return _memberwise(cx, kind, left, right)

@@ -161,7 +161,7 @@ def _check_function(
     is_entry = kind is not FunctionKind.HELPER or entry_points.is_plain(cx, symbol)
     if generic or signature is None or declaration.body is None:
         functions.check_unused(cx, symbol)
-        dtypes = [dtype for name, dtype in cx.program.listed_dtypes if name == declaration.name]
+        dtypes = [dtype for name, dtype in cx.program.options.instances if name == declaration.name]
         if dtypes and is_entry and kind is not FunctionKind.HOST and declaration.prefix.generics and declaration.body:
             found += [entry_points.instance_for(cx, symbol, dtype) for dtype in dtypes if not cx.failed]
         elif (

@@ -42,7 +42,7 @@ def is_plain(cx: Context, symbol: Symbol) -> bool:
     assert isinstance(declaration, tree.Function)
     is_free = symbol.scope.owner is None and declaration.body is not None
     is_helper = functions.kind_of(declaration) is FunctionKind.HELPER
-    return is_free and is_helper and declaration.name in cx.program.plain_functions
+    return is_free and is_helper and declaration.name in cx.program.options.plain_functions
 
 
 def is_bound(declaration: tree.Function) -> bool:

@@ -118,21 +118,25 @@ def define(cx: Context, signature: functions.Signature) -> bool:
     return True
 
 
-def _seen_as(cx: Context, given: Value | Place, type: Type, span: Span) -> Value | Place:
+def _seen_as(cx: Context, given: Value | Place, type: Type, span: Span, subject: str | None = None) -> Value | Place:
     if given.type is type or isinstance(type, Interface | Unsized):
         return given
     if isinstance(given, Value):
-        return unions.reshaped(cx, given, type, span)
+        return unions.reshaped(cx, given, type, span, subject)
     return Computed(
         type,
-        lambda: unions.reshaped(cx, given.load(cx.builder), type, span),
+        lambda: unions.reshaped(cx, given.load(cx.builder), type, span, subject),
         lambda value: given.store(cx.builder, unions.reshaped(cx, value, given.type, span)),
     )
 
 
 def _arguments(cx: Context, given: list[Value | Place], wanted: functions.Signature, span: Span) -> list[Argument]:
-    pairs = zip(given, wanted.parameters, strict=True)
-    return [expressions.held(cx, _seen_as(cx, each, parameter.type, span), span) for each, parameter in pairs]
+    arguments = []
+    for each, parameter in zip(given, wanted.parameters, strict=True):
+        # What an `out` argument held before the call does not matter.
+        subject = None if parameter.mode == "out" else f"`{parameter.declaration.name}` of `{wanted.declaration.name}`"
+        arguments.append(expressions.held(cx, _seen_as(cx, each, parameter.type, span, subject), span))
+    return arguments
 
 
 def _call_generic(

@@ -17,7 +17,7 @@ from kbuild.compiler.check.entities import Existential, Silent
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.aggregates import converted
 from kbuild.compiler.ir.calculus import derivative_type
-from kbuild.compiler.ir.nodes import Value, constant, is_aggregate, zero
+from kbuild.compiler.ir.nodes import FALSE, Value, constant, is_aggregate, zero
 from kbuild.compiler.ir.types import BOOL, UINT, Array, Derivative, Field, Pointer, Role, Struct, Tensor, Tile, Type
 from kbuild.diagnostics import Span, error
 
@@ -157,12 +157,38 @@ def narrowed(cx: Context, packed: Value, type: Type) -> Value:
     return branches.call_made(cx, ("narrow",), [packed], type, define)
 
 
-def reshaped(cx: Context, value: Value, type: Type, span: Span) -> Value:
-    """The value as a type that differs only in where it has unions, as `Optional<Lambert>` and `Optional<IBrdf>` do."""
+def fail_if(cx: Context, condition: Value, message: str) -> None:
+    """Adds a check at run time that the types in a dynamic call agree."""
+    if cx.program.options.checks_bounds:
+        with cx.builder.when(condition):
+            cx.builder.op(ops.REQUIRE, FALSE, attribute=message)
+
+
+def _require_held(cx: Context, packed: Value, type: Type, subject: str) -> None:
+    """Fails unless the union holds that type, or was never set and so stands for zero."""
+
+    def is_other(variant: Type) -> Value:
+        fits = interfaces.conforms(cx, variant, type.bound) if isinstance(type, Existential) else variant is type
+        return constant(BOOL, not fits)
+
+    def define(cx: Context, packed: Value) -> None:
+        branches.branch(cx, packed, is_other)
+
+    holds_other = branches.call_made(cx, ("holds_other", type), [packed], BOOL, define)
+    fail_if(cx, holds_other, f"{subject} holds another type than the `{type}` that this dynamic call needs")
+
+
+def reshaped(cx: Context, value: Value, type: Type, span: Span, subject: str | None = None) -> Value:
+    """The value as a type that differs only in where it has unions, as `Optional<Lambert>` and `Optional<IBrdf>` do.
+
+    `subject` names an argument, whose unions may hold other types than the wanted ones.
+    """
     builder = cx.builder
     if value.type is type:
         return value
     if isinstance(value.type, Existential):
+        if subject:
+            _require_held(cx, value, type, subject)
         return narrowed(cx, value, type)
     if isinstance(type, Existential):
         return pack(cx, value, type)
@@ -170,6 +196,8 @@ def reshaped(cx: Context, value: Value, type: Type, span: Span) -> Value:
         raise error(f"`{value.type}` cannot stand for `{type}` in a call that is dispatched at run time", span)
     parts, targets = builder.members(value), types.member_types(type)
     if cx.is_instance(type, "DifferentialPair"):  # a derivative lies in the slots of its primal
-        tangent = reshaped(cx, differentials.as_primal(cx, parts[1], parts[0].type, span), targets[0], span)
+        tangent = reshaped(cx, differentials.as_primal(cx, parts[1], parts[0].type, span), targets[0], span, subject)
         parts[1] = differentials.as_differential(cx, tangent, span)
-    return builder.make(type, [reshaped(cx, part, target, span) for part, target in zip(parts, targets, strict=True)])
+    return builder.make(
+        type, [reshaped(cx, part, target, span, subject) for part, target in zip(parts, targets, strict=True)]
+    )

@@ -42,6 +42,7 @@ _OBSTACLES = {
     ops.TEXT: "`__intrinsic_asm` is code for another target",
     ops.UNAVAILABLE: "this is code for another target",
     ops.PRINT: "it cannot print",
+    ops.REQUIRE: "it cannot check the types in a dynamic call",
 }
 _POINTERS = "memory is reached here through a pointer, not by a tensor's subscripts"
 

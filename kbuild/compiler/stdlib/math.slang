@@ -13,8 +13,9 @@ T min<T : IComparable & __StructType>(T x, T y) { return x < y ? x : y; }
 T max<T : IComparable & __StructType>(T x, T y) { return x > y ? x : y; }
 
 [__elementwise] bool isnan<T : __BuiltinFloatingPointType>(T x) { return x != x; }
-[__elementwise] bool isinf<T : __BuiltinFloatingPointType>(T x) { return abs(x) == T(1.#INF); }
-[__elementwise] bool isfinite<T : __BuiltinFloatingPointType>(T x) { return abs(x) < T(1.#INF); }
+// A FloatE4M3 has no infinity, so converting one gives its largest value.
+[__elementwise] bool isinf<T : __BuiltinFloatingPointType>(T x) { return T is FloatE4M3 ? false : abs(x) == T(1.#INF); }
+[__elementwise] bool isfinite<T : __BuiltinFloatingPointType>(T x) { return T is FloatE4M3 ? x == x : abs(x) < T(1.#INF); }
 [__elementwise] T fabs<T : __BuiltinFloatingPointType>(T x) { return abs(x); }
 [__elementwise] T fmin<T : __BuiltinFloatingPointType>(T x, T y) { return min(x, y); }
 [__elementwise] T fmax<T : __BuiltinFloatingPointType>(T x, T y) { return max(x, y); }

@@ -35,7 +35,7 @@ def target_switch(cx: Context, node: tree.Switch) -> None:
         cx.target = target if label in cases else outer
         with cx.builder.inside(Region()) as arm:
             if case:
-                statements.execute_all(cx, switches.without_last_break(case.statements))
+                switches.execute_alone(cx, case)
             else:
                 cx.at(node.span)
                 cx.builder.op(ops.UNAVAILABLE, attribute=f"this `__target_switch` has no `{label}` or `default` case")

@@ -135,7 +135,7 @@ def _enum_case(cx: Context, symbol: Symbol, enum: Struct) -> Value:
         if flags and not start:  # the flag after 0 is 1
             start, steps = 1, steps - 1
         number = start << min(steps, 64) if flags else start + steps
-    return cx.builder.make(enum, [cx.builder.cast(number, enum.fields[0].type)])
+    return cx.builder.make(enum, [expressions.fitting_constant(enum.fields[0].type, number, declaration.span)])
 
 
 def _anchors(cases: list[Symbol]) -> dict[Symbol, tuple[Symbol | None, int]]:

@@ -14,6 +14,7 @@ from kbuild.compiler.check.context import Context
 from kbuild.compiler.check.declarations import interfaces
 from kbuild.compiler.check.dispatch import branches
 from kbuild.compiler.check.entities import Existential, Silent
+from kbuild.compiler.check.expressions import members
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.aggregates import converted
 from kbuild.compiler.ir.calculus import derivative_type
@@ -152,7 +153,12 @@ def narrowed(cx: Context, packed: Value, type: Type) -> Value:
         return pack(cx, packed, type)
 
     def define(cx: Context, packed: Value) -> None:
-        branches.branch(cx, packed, lambda variant: unpack(cx, packed, type) if variant is type else zero(type))
+        def arm(variant: Type) -> Value:
+            if not interfaces.is_a(cx, variant, type):
+                return zero(type)
+            return members.loaded(cx, members.upcast(cx, unpack(cx, packed, variant), type))
+
+        branches.branch(cx, packed, arm)
 
     return branches.call_made(cx, ("narrow",), [packed], type, define)
 

@@ -139,6 +139,15 @@ def constant_integer(cx: Context, node: tree.Expression) -> int:
     return integer_of(cx, evaluate(cx, node), node.span)
 
 
+def fitting_constant(type: Type, number: int, span: Span) -> Constant:
+    """The number as an integer or a bool. It may change its sign, as in C, but must lose none of its bits."""
+    assert isinstance(type, Scalar)
+    fitting = range(2) if type is BOOL else range(-(1 << type.bits - 1), 1 << type.bits)
+    if number not in fitting:
+        raise error(f"{number} does not fit in `{type}`", span, "use a wider type")
+    return constant(type, number)
+
+
 def generic_argument(cx: Context, node: tree.Expression) -> GenericArgument:
     return _as_generic_argument(cx, evaluate(cx, node), node.span)
 

@@ -21,7 +21,7 @@ def switch(cx: Context, node: tree.Switch) -> None:
     matches = {case: Value(BOOL) for case in node.cases}
     with cx.recovering():
         matches = _matches(cx, node)
-    bodies = {case: without_last_break(case.statements) for case in node.cases}
+    bodies = {case: _without_last_break(case.statements) for case in node.cases}
     falls_through = any(not _ends_in_jump(case.statements) for case in node.cases[:-1])
     too_long = len(node.cases) > statements.LONGEST_NESTED_CHAIN
     with cx.nested():
@@ -29,6 +29,17 @@ def switch(cx: Context, node: tree.Switch) -> None:
             _as_loop(cx, node, matches, default)
         else:
             _as_chain(cx, matches, bodies, default)
+
+
+def execute_alone(cx: Context, case: tree.Case) -> None:
+    """Checks a case that no other falls into, as in a `__target_switch`."""
+    body = _without_last_break(case.statements)
+    if not _breaks(body):
+        statements.execute_all(cx, body)
+        return
+    with statements.breakable(cx):
+        statements.execute_all(cx, body)
+        cx.builder.op(ops.BREAK)
 
 
 def _case_body(cx: Context, body: list[tree.Statement], outside: Region) -> None:
@@ -54,7 +65,7 @@ def _matches(cx: Context, node: tree.Switch) -> dict[tree.Case, Value]:
     seen: dict[Value | None, Span] = {}
     matches: dict[tree.Case, Value] = {}
     for case in node.cases:
-        labels = [constant(subject.type, _label(cx, label, enum)) if label else None for label in case.labels]
+        labels = [_label(cx, label, subject.type, enum) if label else None for label in case.labels]
         for label, written in zip(labels, case.labels, strict=True):
             if label in seen:
                 raise error(
@@ -66,12 +77,12 @@ def _matches(cx: Context, node: tree.Switch) -> dict[tree.Case, Value]:
     return matches
 
 
-def _label(cx: Context, label: tree.Expression, enum: Type | None) -> int:
+def _label(cx: Context, label: tree.Expression, type: Type, enum: Type | None) -> Value:
     """A case label's value. An enum's case may be named without the enum."""
     info = cx.program.structs[enum] if enum else None
     if info and isinstance(label, tree.Name) and label.name in info.scope.names:
         cx = cx.within(info.scope)
-    return expressions.constant_integer(cx, label)
+    return expressions.fitting_constant(type, expressions.constant_integer(cx, label), label.span)
 
 
 def _as_chain(
@@ -122,10 +133,10 @@ def _ends_in_jump(body: list[tree.Statement]) -> bool:
     return _ends_in_jump(last.statements) if isinstance(last, tree.Block) else isinstance(last, tree.Jump | tree.Return)
 
 
-def without_last_break(body: list[tree.Statement]) -> list[tree.Statement]:
+def _without_last_break(body: list[tree.Statement]) -> list[tree.Statement]:
     last = body[-1] if body else None
     if isinstance(last, tree.Block):
-        return [*body[:-1], tree.Block(last.span, without_last_break(last.statements))]
+        return [*body[:-1], tree.Block(last.span, _without_last_break(last.statements))]
     return body[:-1] if _is_break(last) else body
 
 

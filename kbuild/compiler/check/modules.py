@@ -8,15 +8,14 @@ from pathlib import Path
 from kbuild.compiler.check.context import Program
 from kbuild.compiler.check.scopes import ModuleScope
 from kbuild.compiler.files import Files
-from kbuild.compiler.options import Options
 from kbuild.compiler.syntax import tree
 from kbuild.compiler.syntax.parser import parse_file
 from kbuild.compiler.syntax.preprocessor import search
 from kbuild.diagnostics import Diagnostic, Span, suggest
 
 
-def load_modules(program: Program, path: Path, options: Options, files: Files) -> list[ModuleScope] | None:
-    """The file's module and those that it imports; None if some text is missing, so that checking would mislead."""
+def load_modules(program: Program, path: Path, files: Files) -> list[ModuleScope]:
+    """The file's module and those that it imports; none if some text is missing, since checking would mislead."""
     first = ModuleScope(program.library)
     modules = {path.resolve(): first}
     pending: deque[tuple[Path, Span | None, ModuleScope]] = deque([(path, None, first)])
@@ -26,7 +25,7 @@ def load_modules(program: Program, path: Path, options: Options, files: Files) -
     missed: list[tuple[tree.Import, Path, ModuleScope]] = []
     while pending:
         path, named_at, module = pending.popleft()
-        parsed = parse_file(path, options, files, named_at)
+        parsed = parse_file(path, program.options, files, named_at)
         complete &= parsed.complete
         for diagnostic in parsed.diagnostics:
             program.report(diagnostic)
@@ -38,7 +37,7 @@ def load_modules(program: Program, path: Path, options: Options, files: Files) -
                 module.hides_by_default = True
                 continue
             importer = parsed.paths[declaration.span.source]
-            found = search(_file_names(declaration.name), importer, options, files)
+            found = search(_file_names(declaration.name), importer, program.options, files)
             if found is None:
                 missed.append((declaration, importer, module))
                 continue
@@ -57,7 +56,7 @@ def load_modules(program: Program, path: Path, options: Options, files: Files) -
         else:
             program.report(_not_found(declaration, importer))
             complete = False
-    return list(modules.values()) if complete else None
+    return list(modules.values()) if complete else []
 
 
 def _import(module: ModuleScope, target: ModuleScope, declaration: tree.Import) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kbuild.compiler.budget import STEPS, Budget, spending
 from kbuild.compiler.check import reachability
-from kbuild.compiler.check.built_ins import built_in_types, derivatives, intrinsics
+from kbuild.compiler.check.built_ins import built_in_types, custom_derivatives, intrinsics
 from kbuild.compiler.check.built_ins.library import Library
 from kbuild.compiler.check.context import Context, Program
 from kbuild.compiler.check.declarations import declarations
@@ -32,7 +32,7 @@ def check_program(path: Path, options: Options, files: Files) -> tuple[Module, t
     fatal: tuple[Diagnostic, ...] = ()
     try:
         with _collector_paused(), spending(Budget(STEPS)):
-            module = _check(program, path, options, files)
+            module = _check(program, path, files)
     except UserError as problem:
         fatal = problem.diagnostics
     order = {source: index for index, source in enumerate(files.read.values())}
@@ -57,14 +57,14 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _check(program: Program, path: Path, options: Options, files: Files) -> Module:
-    scopes = load_modules(program, path, options, files) or []
+def _check(program: Program, path: Path, files: Files) -> Module:
+    scopes = load_modules(program, path, files)
     for scope in scopes:
         declarations.survey(program, scope)
     for symbol in program.derivatives_of:
         cx = Context(program, symbol.scope)
         with cx.recovering():
-            derivatives.register(cx, symbol)
+            custom_derivatives.register(cx, symbol)
     entry_points: list[tuple[tree.Function, Function]] = []
     for scope in scopes:
         declarations.check_scope(program, scope, entry_points)

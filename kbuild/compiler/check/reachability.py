@@ -7,7 +7,7 @@ from kbuild.compiler.check.context import Program
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Effect, Function, FunctionKind, Module, Op
 from kbuild.compiler.ir.rewriter import callees, reachable
-from kbuild.compiler.ir.types import Role, Struct, contained_types
+from kbuild.compiler.ir.types import Role, contained_types, has_role
 from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import Diagnostic, Note
 
@@ -35,6 +35,11 @@ def is_pythons_own(name: str) -> bool:
     return len(name) > 4 and name.startswith("__") and name.endswith("__")
 
 
+def is_bound(declaration: tree.Function) -> bool:
+    """Whether an attribute asks for Python to see the function."""
+    return bool(declaration.prefix.attributes.keys() & {"autopybindcuda", "torchentrypoint"})
+
+
 def link(program: Program, entry_points: list[tuple[tree.Function, Function]]) -> Module:
     _reject_recursion(program)
     if program.errors:
@@ -44,9 +49,8 @@ def link(program: Program, entry_points: list[tuple[tree.Function, Function]]) -
     exported: dict[str, Function] = {}
     for declaration, function in entry_points:
         # A kernel that nothing launches can only be meant for a manifest's entry point.
-        asked = declaration.prefix.attributes.keys() & {"autopybindcuda", "torchentrypoint"}
         if (
-            asked
+            is_bound(declaration)
             or function.kind is FunctionKind.HELPER
             or (function not in dispatched and declaration.name not in exported)
         ):
@@ -116,8 +120,6 @@ def _reject_misplaced(program: Program, roots: list[Function], kind: FunctionKin
                 pending[op.attribute] = root
     for root in roots if kind is FunctionKind.KERNEL else ():
         for parameter in root.parameters:
-            if any(
-                isinstance(type, Struct) and type.role is Role.TORCH_TENSOR for type in contained_types(parameter.type)
-            ):
+            if any(has_role(type, Role.TORCH_TENSOR) for type in contained_types(parameter.type)):
                 message = f"`{parameter.name}` holds a `TorchTensor`, which is for host code"
                 program.report(Diagnostic(message, root.span, "a kernel takes a `TensorView`"))

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from kbuild.compiler.budget import EXPRESSION_STEPS, STEPS, STEPS_PER_TOKEN, Budget
 from kbuild.compiler.syntax.lexer import Token
-from kbuild.diagnostics import LimitExceeded, Span, UserError, error, not_utf8
+from kbuild.diagnostics import Diagnostic, LimitExceeded, Span, UserError, error, not_utf8
 
 MAX_NESTING = 500
 
@@ -92,7 +92,7 @@ class Cursor:
         self.depth += 1
         if self.depth > MAX_NESTING:
             message = f"this is nested more than {MAX_NESTING} levels deep"
-            raise LimitExceeded(*error(message, self.token.span).diagnostics)
+            raise LimitExceeded(Diagnostic(message, self.token.span))
 
     def unexpected(self, wanted: str, after_previous: bool = False) -> UserError:
         token = self.token

@@ -44,7 +44,9 @@ class ExpressionParser(Cursor):
         self.type_names = {name.text for keyword, name in pairwise(tokens) if keyword.text in ("struct", "enum")}
         self.generic_names = {"Conditional"}
         self.variable_names: set[str] = set()
-        self._not_generic: set[int] = set()  # keeps trial parsing linear
+        # The positions at which trial parses failed, which keep parsing linear.
+        self._not_generic: set[int] = set()
+        self._not_type: set[int] = set()
         self.constant_names: set[str] = set()
         self.has_packs = False
         self._lambdas = _lambda_starts(tokens)
@@ -215,11 +217,11 @@ class ExpressionParser(Cursor):
 
     def generic_argument(self, loosest: str = "<<") -> tree.Expression:
         position = self.position
-        if self.token.kind == "name" and -position not in self._not_generic:
+        if self.token.kind == "name" and position not in self._not_type:
             type = self.attempt(self.type)
             if type is not None and self.token.text in (",", ">"):
                 return type
-            self._not_generic.add(-position)
+            self._not_type.add(position)
             self.seek(position)
         return self.binary(_PRECEDENCE[loosest], in_generic=True)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kbuild.compiler.syntax.cursor import MAX_NESTING, Cursor
 from kbuild.compiler.syntax.lexer import Token, spell, tokenize
-from kbuild.diagnostics import LimitExceeded, Source, Span, error
+from kbuild.diagnostics import Diagnostic, LimitExceeded, Source, Span, error
 
 MAX_EXPANDED_TOKENS = 1_000_000
 
@@ -120,7 +120,7 @@ class Expander:
         self._budget -= tokens + 1
         if self._budget < 0 or depth > MAX_NESTING:
             message = f"macros expand to more than {MAX_EXPANDED_TOKENS:,} tokens or {MAX_NESTING} levels"
-            raise LimitExceeded(*error(message, span).diagnostics)
+            raise LimitExceeded(Diagnostic(message, span))
 
     def _substitute(
         self, macro: Macro, use: Token, arguments: dict[str, list[Token]], hidden: frozenset[str], depth: int

@@ -341,6 +341,11 @@ class Asm(Statement):
     arguments: list[Expression]
 
 
+def written_name(name: str) -> str:
+    """A member's name as the source has it, without an accessor's `get`, `set` or `ref`."""
+    return name.rpartition(" ")[2]
+
+
 def walk(root: Node) -> Iterator[Node]:
     """The node and all that it holds, but for prefixes, outermost first."""
     found = [root]

@@ -63,13 +63,9 @@ def numeric_type(name: str) -> Type | None:
     if match is None:
         return None
     scalar, rows, columns = _SCALARS[match[1]], match[2], match[3]
-    return (
-        types.matrix(scalar, int(rows), int(columns))
-        if columns
-        else types.vector(scalar, int(rows))
-        if rows
-        else scalar
-    )
+    if columns:
+        return types.matrix(scalar, int(rows), int(columns))
+    return types.vector(scalar, int(rows)) if rows else scalar
 
 
 def storable(cx: Context, type: GenericArgument, span: Span) -> Type:

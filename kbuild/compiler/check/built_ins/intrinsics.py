@@ -38,10 +38,10 @@ def _op_named(call: Invocation) -> tuple[OpKind, object]:
     """The op and the attribute that a string names, such as `"sin"`, `"wave_reduce.add"` or `"thread_index.0"`."""
     assert isinstance(call.arguments[0].entity, str)
     kind, _, attribute = call.arguments[0].entity.partition(".")
-    table = vars(ops)
-    return table[kind.upper()], int(attribute) if attribute.isdigit() else table.get(
-        attribute.upper(), attribute or None
-    )
+    named = getattr(ops, kind.upper())
+    if attribute.isdigit():
+        return named, int(attribute)
+    return named, getattr(ops, attribute.upper(), attribute or None)
 
 
 def _op(cx: Context, call: Invocation) -> Value:
@@ -49,7 +49,8 @@ def _op(cx: Context, call: Invocation) -> Value:
     kind, attribute = _op_named(call)
 
     def on_scalars(*operands: Value) -> Value:
-        return (*cx.builder.op(kind, *operands, attribute=attribute), NO_VALUE)[0]
+        results = cx.builder.op(kind, *operands, attribute=attribute)
+        return results[0] if results else NO_VALUE
 
     return cx.builder.lift(on_scalars, *(expressions.loaded(cx, each) for each in call.arguments[1:]))
 
@@ -147,8 +148,7 @@ def _dispatch_kernel(cx: Context, call: Invocation) -> Intrinsic:
     triples = [conversions.convert(cx, each, types.vector(UINT, 3)) for each in dimensions]
 
     def launch(cx: Context, call: Invocation) -> Value:
-        match = overloads.best(cx, callee, call.arguments, call.span)
-        assert match
+        match = overloads.resolve(cx, callee, call.arguments, call.span)
         if functions.kind_of(match.signature.declaration) is not FunctionKind.KERNEL:
             raise error(f"`{callee.name}` is not a kernel", kernel.span, "mark it `[CUDAKernel]`")
         signature = calls.specialised(cx, match.signature, call.arguments)

@@ -35,7 +35,7 @@ from kbuild.compiler.ir.types import (
 from kbuild.diagnostics import error
 
 _Base = Value | Place | Type
-_LANES_OF_A_LINE = {True: (1, 2), False: (4, 8, 16)}  # the bits in which those of a row differ, or of a column
+_ROW_LANES, _COLUMN_LANES = (1, 2), (4, 8, 16)  # the bits in which the lanes of a row differ, and of a column
 
 
 def _element_of(view: Argument) -> Scalar:
@@ -76,10 +76,11 @@ def _numbers(call: Invocation, count: int, example: str) -> list[int]:
 
 
 def _layer(has_bias: bool, cx: Context, call: Invocation) -> Value:
-    builder, usage = cx.builder, f"write `{call.name}<T, M>(x, weights{', bias' * has_bias})`"
+    builder, names = cx.builder, ["weights", "bias"] if has_bias else ["weights"]
+    usage = f"write `{call.name}<T, M>(x, {', '.join(names)})`"
     match call.generic_arguments, call.arguments:
-        case (Scalar() as element, Constant(number=length), *_), [x, *rest] if len(rest) > has_bias:
-            views, given = rest[: 1 + has_bias], rest[1 + has_bias :]
+        case (Scalar() as element, Constant(number=length), *_), [x, *rest] if len(rest) >= len(names):
+            views, given = rest[: len(names)], rest[len(names) :]
         case _:
             raise error(f"`{call.name}` needs the result's type and length, a vector and its tensors", call.span, usage)
     if given and given[0].type and tensors.method_names(given[0].type) and not has_bias:
@@ -170,7 +171,7 @@ def _window(cx: Context, type: Tile, call: Invocation) -> tuple[list[Value], Sca
     if not (array and origin_of(array) is ops.SHARED and isinstance(memory.type.element, Scalar)):
         raise error("expected a `groupshared` array of scalars, by its own name", memory.span)
     start, stride = (conversions.convert(cx, each, UINT) for each in call.exactly(3)[1:])
-    lines, length = sheet[1::-1] if layout else sheet[:2]
+    lines, length = (sheet.columns, sheet.rows) if layout else (sheet.rows, sheet.columns)
     last = builder.add(builder.add(builder.mul(builder.cast(stride, INT64), lines - 1), length - 1), start)
     operands = [builder.member(array, start), own_lane(builder), stride, builder.member(array, last)]
     return operands, memory.type.element, is_transposed
@@ -218,8 +219,10 @@ def _map_element(cx: Context, base: _Base, call: Invocation) -> Value:
     builder, value, (function,) = cx.builder, _object(cx, base, call), call.exactly(1)
     sheet, lane, results = sheet_of(value.type), own_lane(builder), []
     for index, member in enumerate(builder.members(value)):
-        place = tiles.place_of_element(builder, sheet.stored[1], lane, index)
-        results.append(_applied(cx, function, member.type, *place[:: -1 if sheet.use is Use.MatrixB else 1], member))
+        row, column = tiles.place_of_element(builder, sheet.stored[1], lane, index)
+        if sheet.use is Use.MatrixB:
+            row, column = column, row
+        results.append(_applied(cx, function, member.type, row, column, member))
     return builder.make(value.type, results)
 
 
@@ -254,7 +257,7 @@ def _reduce(along_rows: bool, cx: Context, base: _Base, call: Invocation) -> Val
 
     def total_of(line: list[Value]) -> Value:
         total = reduce(combine, line)
-        for distance in _LANES_OF_A_LINE[along_rows]:
+        for distance in _ROW_LANES if along_rows else _COLUMN_LANES:
             total = combine(total, _swapped(cx.builder, total, distance))
         return total
 
@@ -266,7 +269,7 @@ def _broadcast(along_rows: bool, cx: Context, base: _Base, call: Invocation) -> 
 
     def first_of(line: list[Value]) -> Value:
         builder, first = cx.builder, line[0]
-        for distance in _LANES_OF_A_LINE[along_rows]:
+        for distance in _ROW_LANES if along_rows else _COLUMN_LANES:
             is_lower = builder.eq(builder.arithmetic(ops.AND, own_lane(builder), distance), 0)
             first = builder.select(is_lower, first, _swapped(builder, first, distance))
         return first

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from kbuild.compiler.check import names
-from kbuild.compiler.check.built_ins import derivatives
+from kbuild.compiler.check.built_ins import custom_derivatives
 from kbuild.compiler.check.context import Context, Program
 from kbuild.compiler.check.declarations import entry_points, functions, generics, interfaces, structs, variables
 from kbuild.compiler.check.entities import Interface, Namespace, Unsized
 from kbuild.compiler.check.expressions import expressions
+from kbuild.compiler.check.reachability import is_bound
 from kbuild.compiler.check.scopes import Scope, Symbol
 from kbuild.compiler.ir.nodes import Function, FunctionKind
 from kbuild.compiler.ir.types import Struct
@@ -47,12 +48,12 @@ def _survey(program: Program, symbol: Symbol) -> None:
     containers = [symbol.declaration] if isinstance(symbol.declaration, tree.Container) else []
     if isinstance(symbol.declaration, tree.Extension):
         containers = interfaces.add_extension(program, symbol)
-    if symbol.declaration.prefix.attributes.keys() & derivatives.NAMING_THEIR_PRIMAL:
+    if symbol.declaration.prefix.attributes.keys() & custom_derivatives.NAMING_THEIR_PRIMAL:
         program.derivatives_of.append(symbol)
     if isinstance(symbol.declaration, tree.Struct | tree.Extension):
         for member in symbol.declaration.members:
-            for name in member.prefix.attributes.keys() & derivatives.NAMING_THEIR_PRIMAL:
-                derivatives.register_member(program, Symbol(member, symbol.scope), containers, name)
+            for name in member.prefix.attributes.keys() & custom_derivatives.NAMING_THEIR_PRIMAL:
+                custom_derivatives.register_member(program, Symbol(member, symbol.scope), containers, name)
     pending = [symbol.declaration]
     for declaration in pending:
         if declaration.name.startswith("operator"):
@@ -162,14 +163,11 @@ def _check_function(
     if generic or signature is None or declaration.body is None:
         functions.check_unused(cx, symbol)
         dtypes = [dtype for name, dtype in cx.program.options.instances if name == declaration.name]
-        if dtypes and is_entry and kind is not FunctionKind.HOST and declaration.prefix.generics and declaration.body:
-            found += [entry_points.instance_for(cx, symbol, dtype) for dtype in dtypes if not cx.failed]
-        elif (
-            not cx.failed
-            and declaration.body
-            and (kind is FunctionKind.HELPER or entry_points.is_bound(declaration))
-            and is_entry
-        ):
+        if cx.failed or not is_entry or declaration.body is None:
+            return
+        if dtypes and kind is not FunctionKind.HOST and declaration.prefix.generics:
+            found += [entry_points.instance_for(cx, symbol, dtype) for dtype in dtypes]
+        elif kind is FunctionKind.HELPER or is_bound(declaration):
             help = "call it from one that is not, or list its `dtypes` in an entry point"
             raise error("a function that Python calls cannot be generic", declaration.span, help)
         return

@@ -9,6 +9,7 @@ from kbuild.compiler.check.declarations import functions, generics
 from kbuild.compiler.check.dispatch import unions
 from kbuild.compiler.check.entities import Interface, Literal, Unsized
 from kbuild.compiler.check.expressions import calls, conversions
+from kbuild.compiler.check.reachability import is_bound
 from kbuild.compiler.check.scopes import Symbol
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.evaluator import Evaluator
@@ -43,10 +44,6 @@ def is_plain(cx: Context, symbol: Symbol) -> bool:
     is_free = symbol.scope.owner is None and declaration.body is not None
     is_helper = functions.kind_of(declaration) is FunctionKind.HELPER
     return is_free and is_helper and declaration.name in cx.program.options.plain_functions
-
-
-def is_bound(declaration: tree.Function) -> bool:
-    return bool(declaration.prefix.attributes.keys() & {"autopybindcuda", "torchentrypoint"})
 
 
 def _open_ended(parameter: functions.Parameter) -> UserError:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from kbuild.compiler.check import names
-from kbuild.compiler.check.built_ins import derivatives
+from kbuild.compiler.check.built_ins import custom_derivatives, derivatives
 from kbuild.compiler.check.built_ins.built_in_types import storable
 from kbuild.compiler.check.context import Context, Origin
 from kbuild.compiler.check.declarations import generics, packs, variables
@@ -28,7 +28,7 @@ from kbuild.compiler.check.entities import (
     argument,
     spell_generic,
 )
-from kbuild.compiler.check.expressions import closures, construction, conversions, expressions, operators
+from kbuild.compiler.check.expressions import closures, conditionals, construction, conversions, expressions
 from kbuild.compiler.check.scopes import Scope, Symbol
 from kbuild.compiler.check.statements import statements
 from kbuild.compiler.ir import calculus, ops, types
@@ -66,6 +66,11 @@ class Signature(NamedTuple):
     @property
     def returned(self) -> Type:
         return types.pointer(self.result) if self.declaration.name.startswith("ref ") else self.result
+
+    @property
+    def outline(self) -> Hashable:
+        """What two functions have in common if one can stand for the other."""
+        return self.returned, *((each.type, each.mode) for each in self.with_this())
 
     def with_this(self) -> list[Parameter]:
         owner = self.symbol.scope.owner
@@ -147,7 +152,7 @@ def _with_inferred_result(cx: Context, signature: Signature) -> Signature:
         raise Silent
     common = result.returned[0] if result.returned else argument(NO_VALUE, signature.declaration.span)
     for given in result.returned[1:]:
-        common = argument(Value(operators.common_type(trial, common, given, given.span)), given.span)
+        common = argument(Value(conditionals.common_type(trial, common, given, given.span)), given.span)
     return signature._replace(result=VOID if common.type is VOID else expressions.loaded(trial, common).type)
 
 
@@ -268,13 +273,9 @@ def _definition(cx: Context, prototype: Signature, span: Span) -> Signature:
         declaration = symbol.declaration
         if isinstance(declaration, tree.Function) and declaration.body and not declaration.prefix.generics:
             found = signature(cx, symbol, ())
-            if _shape(found) == _shape(prototype) and not prototype.derived:
+            if found.outline == prototype.outline and not prototype.derived:
                 return found
     raise error(f"`{name}` has no body", span, None, Note("it is declared here", prototype.declaration.span))
-
-
-def _shape(signature: Signature) -> Hashable:
-    return signature.returned, *((each.type, each.mode) for each in signature.with_this())
 
 
 def doc_comment(declaration: tree.Function) -> str:
@@ -300,7 +301,7 @@ def _define(cx: Context, signature: Signature) -> None:
         if signature.derived:
             derivatives.define_derived(cx, signature, function.span or signature.declaration.span)
         elif derivatives.is_differentiable(cx, signature.declaration):
-            derivatives.attach_hand_written(cx, signature, function)
+            custom_derivatives.attach(cx, signature, function)
     if signature.derived:
         return
     for parameter, value in zip(signature.with_this(), function.parameters, strict=True):

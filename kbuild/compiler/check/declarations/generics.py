@@ -180,30 +180,6 @@ def _strictness(bound: Type) -> int:
     return _NARROWER_THAN_ANY_INTERFACE
 
 
-def absorbs(tile: Type | None, scalar: Type | None) -> bool:
-    """Whether it is a scalar that takes the type of the tile's floats, lest a literal widen a network."""
-    return isinstance(tile, types.Tile) and tile.element.is_float and isinstance(scalar, Scalar)
-
-
-def join(first: Type, second: Type) -> Type | None:
-    """The type that both convert to, as the operands of `+` do."""
-    if first is second:
-        return first
-    scalars = types.scalar_of(first), types.scalar_of(second)
-    if scalars[0] is None or scalars[1] is None:
-        return None
-    for tile, other in ((first, second), (second, first)):
-        if absorbs(tile, other):
-            return tile
-    scalar = types.promote(scalars[0], scalars[1])
-    shapes = {types.with_scalar(type, scalar) for type in (first, second)}
-    if len(shapes) > 1:
-        shapes.discard(scalar)
-    if len(shapes) > 1:
-        shapes.discard(types.vector(scalar, 1))
-    return shapes.pop() if len(shapes) == 1 else None
-
-
 class _Solver:
     """Matches parameters' types, as written, against arguments' types. Conversions catch what does not fit."""
 
@@ -292,4 +268,4 @@ class _Solver:
         if exact or known is None:
             self.found[name] = actual
         elif isinstance(known, Type) and isinstance(actual, Type):
-            self.found[name] = join(known, actual) or known
+            self.found[name] = conversions.join(known, actual) or known

@@ -64,7 +64,7 @@ def add_extension(program: Program, extension: Symbol) -> list[tree.Container]:
         elif isinstance(entry, Type) and not isinstance(entry, Interface):
             key = entry
     program.extensions.setdefault(key, []).append(extension)
-    program.extension_members.update(member.name.rpartition(" ")[2] for member in declaration.members)
+    program.extension_members.update(tree.written_name(member.name) for member in declaration.members)
     related = [key, *(each.declaration for each in program.extensions[key])] if key else [declaration]
     return [each for each in related if isinstance(each, tree.Container)]
 

@@ -88,7 +88,8 @@ def _for_opaque(callee: Overloads, opaque: list[int]) -> Overloads:
 
 def apply(cx: Context, callee: Entity, arguments: list[Argument], span: Span) -> Entity:
     if isinstance(callee, Overloads):
-        match = overloads.best(cx, callee, arguments, span, required=callee.built_in is None)
+        choose = overloads.best if callee.built_in else overloads.resolve
+        match = choose(cx, callee, arguments, span)
         if match and callee.built_in and match.cost >= overloads.CLOSE_FIT:
             fallback = callee.built_in
             match = None if cx.succeeds(lambda: apply(cx, fallback, arguments, span)) else match
@@ -259,7 +260,7 @@ def default_argument(cx: Context, signature: functions.Signature, parameter: fun
 def pass_this(
     cx: Context, signature: functions.Signature, this: Value | Place | None, span: Span, copies_back: ExitStack
 ) -> Value:
-    name, scope = signature.declaration.name.rpartition(" ")[2], signature.symbol.scope
+    name, scope = tree.written_name(signature.declaration.name), signature.symbol.scope
     this = this and members.upcast(cx, this, scope.owner)
     if this is None and isinstance(scope.owner, Existential):
         help = "call it on a value, or from a generic function that has one parameter of that type"

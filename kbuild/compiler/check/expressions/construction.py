@@ -36,7 +36,7 @@ def construct(cx: Context, type: Type, arguments: list[Argument], span: Span) ->
         return from_braces(cx, type, arguments, span)
     constructors = _constructors(cx, type)
     single = arguments[0] if len(arguments) == 1 else None
-    match = overloads.best(cx, constructors, arguments, span, required=False) if constructors else None
+    match = overloads.best(cx, constructors, arguments, span) if constructors else None
     if constructors and match:
         if not (single and match.cost and single.type is type):
             return calls.invoke(cx, constructors, match, arguments, span)
@@ -50,7 +50,7 @@ def construct(cx: Context, type: Type, arguments: list[Argument], span: Span) ->
     if isinstance(type, Vector | Matrix) and arguments:
         return _numeric(cx, type, arguments, span)
     if constructors and _declares_constructor(cx, type):
-        overloads.best(cx, constructors, arguments, span)  # says why none fits
+        overloads.resolve(cx, constructors, arguments, span)  # says why none fits
     if isinstance(type, Struct) and not is_enum(type) and not structs.base_of(cx, type):
         return _memberwise(cx, type, _around_bit_fields(cx, type, arguments, span), span)
     if arguments and not isinstance(type, Array) and not structs.base_of(cx, type):
@@ -80,6 +80,13 @@ def _constructors(cx: Context, type: Type) -> Overloads | None:
         raise Silent
     found = members.find(cx, type, "__init")
     return Overloads(type.name, [found]) if found else None
+
+
+def _by_constructor(cx: Context, type: Type, arguments: list[Argument], span: Span) -> Value | None:
+    """The value that an `__init` makes, if one fits."""
+    constructors = _constructors(cx, type)
+    match = overloads.best(cx, constructors, arguments, span) if constructors else None
+    return calls.invoke(cx, constructors, match, arguments, span) if constructors and match else None
 
 
 def _declares_constructor(cx: Context, type: Type) -> bool:
@@ -181,10 +188,8 @@ def initial_value(cx: Context, type: Type, span: Span) -> Value | None:
         return element and cx.builder.make(type, [element] * type.length)
     if not isinstance(type, Struct) or isinstance(type, Existential) or type in cx.program.unset_types:
         return None
-    constructors = _constructors(cx, type)
-    match = overloads.best(cx, constructors, [], span, required=False) if constructors else None
-    if constructors and match:
-        return calls.invoke(cx, constructors, match, [], span)
+    if constructed := _by_constructor(cx, type, [], span):
+        return constructed
     defaults = field_defaults(cx, type, span)
     if defaults is None and type.fields:
         cx.program.unset_types.add(type)
@@ -197,10 +202,8 @@ def from_braces(cx: Context, type: Type, items: list[Argument], span: Span) -> V
         if len(items) > 1:
             raise error(f"`{type}` is an interface, so it is made from one value that conforms to it", span)
         return conversions.convert(cx, items[0], type) if items else zero(type)
-    constructors = _constructors(cx, type) if isinstance(type, Struct) else None
-    match = overloads.best(cx, constructors, items, span, required=False) if constructors else None
-    if constructors and match:
-        return calls.invoke(cx, constructors, match, items, span)
+    if isinstance(type, Struct) and (constructed := _by_constructor(cx, type, items, span)):
+        return constructed
     if len(items) == 1 and not isinstance(type, Array) and _is_whole(cx, items[0], type, broadcasts=True):
         return conversions.convert(cx, items[0], type)
     if isinstance(type, Vector | Matrix) and len(items) > 1 and cx.succeeds(lambda: _numeric(cx, type, items, span)):

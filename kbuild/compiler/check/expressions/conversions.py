@@ -84,6 +84,30 @@ def numeric_cost(source: Type, target: Type) -> int | None:
     return None
 
 
+def absorbs(tile: Type | None, scalar: Type | None) -> bool:
+    """Whether it is a scalar that takes the type of the tile's floats, lest a literal widen a network."""
+    return isinstance(tile, types.Tile) and tile.element.is_float and isinstance(scalar, Scalar)
+
+
+def join(first: Type, second: Type) -> Type | None:
+    """The type that both convert to, as the operands of `+` do."""
+    if first is second:
+        return first
+    scalars = types.scalar_of(first), types.scalar_of(second)
+    if scalars[0] is None or scalars[1] is None:
+        return None
+    for tile, other in ((first, second), (second, first)):
+        if absorbs(tile, other):
+            return tile
+    scalar = types.promote(scalars[0], scalars[1])
+    shapes = {types.with_scalar(type, scalar) for type in (first, second)}
+    if len(shapes) > 1:
+        shapes.discard(scalar)
+    if len(shapes) > 1:
+        shapes.discard(types.vector(scalar, 1))
+    return shapes.pop() if len(shapes) == 1 else None
+
+
 def fills(cx: Context, source: Type, target: Type) -> bool:
     """Whether `source` can stand for an interface or an array of no stated length, or point to a variable instead."""
     if isinstance(target, Interface):
@@ -158,7 +182,7 @@ def _constructor_for(cx: Context, given: Argument, target: Type) -> overloads.Ma
         return None
     cx.is_converting = True
     try:
-        return overloads.best(cx, constructors, [given], given.span, required=False)
+        return overloads.best(cx, constructors, [given], given.span)
     finally:
         cx.is_converting = False
 

@@ -28,7 +28,16 @@ from kbuild.compiler.check.entities import (
     Template,
     describe,
 )
-from kbuild.compiler.check.expressions import assignments, calls, closures, conversions, members, operators, subscripts
+from kbuild.compiler.check.expressions import (
+    assignments,
+    calls,
+    closures,
+    conditionals,
+    conversions,
+    members,
+    operators,
+    subscripts,
+)
 from kbuild.compiler.ir.evaluator import Evaluator
 from kbuild.compiler.ir.nodes import Constant, Value, constant
 from kbuild.compiler.ir.types import BOOL, DOUBLE, FLOAT, VOID, Scalar, Type
@@ -231,5 +240,5 @@ _EVALUATORS: dict[type[tree.Expression], Callable[[Context, Any], Entity]] = {
     tree.Unary: lambda cx, node: operators.unary(cx, node),
     tree.Binary: lambda cx, node: operators.binary(cx, node),
     tree.Assign: lambda cx, node: assignments.assign(cx, node),
-    tree.Conditional: lambda cx, node: operators.conditional(cx, node),
+    tree.Conditional: lambda cx, node: conditionals.conditional(cx, node),
 }

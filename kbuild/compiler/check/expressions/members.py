@@ -169,11 +169,9 @@ def _no_member(cx: Context, type: Type, name: str, span: Span) -> UserError:
     info = cx.program.structs.get(type)
     if info and not info.complete:
         return Silent()
-    known = [known.rpartition(" ")[2] for known in interfaces.members_of(cx, type).by_name]
+    known = list(map(tree.written_name, interfaces.members_of(cx, type).by_name))
     if isinstance(type, Existential):
-        known += [
-            known.rpartition(" ")[2] for each in type.bound.with_bases() if each.scope for known in each.scope.names
-        ]
+        known += _names_in(type.bound.with_bases())
     if name in known:
         return error(f"`{name}` cannot be used here", span, "an extension cannot add a field, nor a type use one")
     return error(
@@ -183,14 +181,18 @@ def _no_member(cx: Context, type: Type, name: str, span: Span) -> UserError:
     )
 
 
+def _names_in(bounds: list[Interface]) -> list[str]:
+    return [tree.written_name(name) for each in bounds if each.scope for name in each.scope.names]
+
+
 def check_against_bounds(cx: Context, node: tree.Member) -> None:
     """Checks a member of a generic parameter's value or type, which has only those that its interfaces declare."""
     unknown = cx.scope.nearest(node.base.name) if isinstance(node.base, tree.Name) else None
     if not isinstance(unknown, Unknown) or not unknown.bounds or not all(each.scope for each in unknown.bounds):
         return
-    known = [name.rpartition(" ")[2] for each in unknown.bounds if each.scope for name in each.scope.names]
+    known = _names_in(unknown.bounds)
     if node.name not in known and node.name not in cx.program.extension_members:
-        bounds = " and ".join(f"`{each}`" for each in unknown.bounds if isinstance(each, Interface))
+        bounds = " and ".join(f"`{each}`" for each in unknown.bounds)
         message = f"`{unknown}` is only known to be {bounds}, which has no member `{node.name}`"
         raise error(message, node.name_span, suggest(node.name, known))
 
@@ -260,16 +262,13 @@ def accessed(cx: Context, base: Value | Place | Type, name: str, indices: list[A
     writable = isinstance(this, Place) and this.read_only is None
 
     def through(functions: Overloads, arguments: list[Argument]) -> Value:
-        match = overloads.best(cx, functions, arguments, span)
-        assert match
-        return calls.invoke(cx, functions, match, arguments, span)
+        return calls.invoke(cx, functions, overloads.resolve(cx, functions, arguments, span), arguments, span)
 
     if references.levels[0] and not setters.levels[0] and (writable or not getters.levels[0]):
         return matrix_layout.referent(cx, this.type if this else types.VOID, through(references, indices))
     if not getters.levels[0]:
         raise error(f"`{name}` of `{type}` has no `get` accessor", span)
-    match = overloads.best(cx, getters, indices, span)
-    assert match
+    match = overloads.resolve(cx, getters, indices, span)
     return Computed(
         match.signature.result,
         lambda: calls.invoke(cx, getters, match, indices, span),

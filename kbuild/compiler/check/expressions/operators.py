@@ -1,4 +1,4 @@
-"""Unary, binary and conditional operators."""
+"""Unary and binary operators."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from kbuild.compiler.check import names
 from kbuild.compiler.check.built_ins import matrix_layout
 from kbuild.compiler.check.built_ins.built_in_types import Tuple, is_enum, storable
 from kbuild.compiler.check.context import Context
-from kbuild.compiler.check.declarations import generics, interfaces, structs
+from kbuild.compiler.check.declarations import interfaces, structs
 from kbuild.compiler.check.dispatch import unions
 from kbuild.compiler.check.entities import (
     NO_VALUE,
@@ -28,7 +28,7 @@ from kbuild.compiler.check.entities import (
 from kbuild.compiler.check.expressions import (
     assignments,
     calls,
-    closures,
+    conditionals,
     conversions,
     expressions,
     members,
@@ -36,10 +36,9 @@ from kbuild.compiler.check.expressions import (
     signs,
 )
 from kbuild.compiler.ir import ops, rules, types
-from kbuild.compiler.ir.nodes import TRUE, Constant, Region, Value, constant, zero
+from kbuild.compiler.ir.nodes import TRUE, Constant, Value, constant, zero
 from kbuild.compiler.ir.types import (
     BOOL,
-    DOUBLE,
     FLOAT,
     INT,
     INT64,
@@ -56,7 +55,6 @@ from kbuild.compiler.syntax import tree
 from kbuild.diagnostics import Span, error
 
 _COMPARISONS = frozenset(["==", "!=", "<", "<=", ">", ">="])
-_SPECIAL = frozenset(["&&", "||", "is", "as"])
 # How a struct that implements IArithmetic or IComparable gets its operators.
 _METHODS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod", "==": "equals", "!=": "equals"}
 _METHODS |= {"<": "lessThan", ">": "lessThan", "<=": "lessThanOrEquals", ">=": "lessThanOrEquals"}
@@ -68,8 +66,10 @@ def binary(cx: Context, node: tree.Binary) -> Entity:
         left = expressions.operand(cx, chain[0].left)
     result: Entity
     for link in chain:
-        if link.operator in _SPECIAL:
-            result = _logical(cx, link, left) if link.operator in ("&&", "||") else _type_test(cx, link, left)
+        if link.operator in ("&&", "||"):
+            result = conditionals.logical(cx, link, left)
+        elif link.operator in ("is", "as"):
+            result = _type_test(cx, link, left)
         else:
             right = expressions.operand(cx, link.right)
             cx.at(link.span)
@@ -94,7 +94,7 @@ def overloaded(cx: Context, symbol: str, given: list[Argument], span: Span) -> V
         methods = [found for found in members.find(cx, given[0].entity.type, name) if found not in static]
         candidates.insert(0, (Overloads(name, [methods], given[0].entity), given[1:]))
     for functions, arguments in candidates:
-        match = overloads.best(cx, functions, arguments, span, required=False)
+        match = overloads.best(cx, functions, arguments, span)
         if match and not (numeric and match.cost):
             return calls.invoke(cx, functions, match, arguments, span)
     return None
@@ -129,27 +129,27 @@ def _promoted(cx: Context, given: Argument) -> Value:
 def _on_numbers(cx: Context, symbol: str, left: Argument, right: Argument, span: Span) -> Value | Place:
     """The result of an operator on numbers. Narrow scalars compute as in C, as in the CUDA that slangc prints."""
     assert left.type and right.type
-    common = generics.join(left.type, right.type)
+    common = conversions.join(left.type, right.type)
     if isinstance(common, Scalar) and symbol in ("<<", ">>") and not common.is_float:
         common = left.type
     if isinstance(common, Scalar) and _is_narrow(common):
-        wide = _numeric(cx, symbol, _promoted(cx, left), _promoted(cx, right), span)
+        wide = numeric(cx, symbol, _promoted(cx, left), _promoted(cx, right), span)
         return wide if symbol in _COMPARISONS else Promoted(common, wide)
     if common is None or _is_narrow(types.scalar_of(common)):
-        return _numeric(cx, symbol, expressions.loaded(cx, left), expressions.loaded(cx, right), span)
+        return numeric(cx, symbol, expressions.loaded(cx, left), expressions.loaded(cx, right), span)
     first, second = (conversions.unwrapped(cx, each, common) for each in (left, right))
     for value, given in ((first, left), (second, right)):
         signs.check_conversion(cx, value, common, given.span)
-    result = _numeric(cx, symbol, first, second, span)
+    result = numeric(cx, symbol, first, second, span)
     doubles = conversions.as_doubles(cx, [left, right]) if result.type is FLOAT else None
     if doubles:
         return Literal(result, members.loaded(cx, _on_numbers(cx, symbol, doubles[0], doubles[1], span)))
     return result
 
 
-def _numeric(cx: Context, symbol: str, left: Value, right: Value, span: Span) -> Value:
+def numeric(cx: Context, symbol: str, left: Value, right: Value, span: Span) -> Value:
     builder, kind = cx.builder, ops.OPERATORS[symbol]
-    common = generics.join(left.type, right.type)
+    common = conversions.join(left.type, right.type)
     if common is None:
         help = "`*` works element by element; use `mul` for a matrix product" if symbol == "*" else None
         shapes = {type(left.type), type(right.type)}
@@ -170,7 +170,7 @@ def _numeric(cx: Context, symbol: str, left: Value, right: Value, span: Span) ->
         cx.warn(f"this shifts every bit out of a `{scalar}`", span, "convert it to a wider type first")
 
     # A tile absorbs a scalar's type, but only the result is rounded: the scalar may be beyond a `half`'s range.
-    beyond = [each for each in (left, right) if generics.absorbs(common, each.type) and not _fits(each, scalar)]
+    beyond = [each for each in (left, right) if conversions.absorbs(common, each.type) and not _fits(each, scalar)]
     wide = (
         reduce(types.promote, [FLOAT, *(types.scalar_of(each.type) or FLOAT for each in beyond)], scalar)
         if beyond
@@ -183,7 +183,7 @@ def _numeric(cx: Context, symbol: str, left: Value, right: Value, span: Span) ->
 
     if isinstance(common, Scalar):
         return on_scalars(left, right)
-    return builder.lift(on_scalars, *(_shaped(cx, each, common, span) for each in (left, right)))
+    return builder.lift(on_scalars, *(shaped(cx, each, common) for each in (left, right)))
 
 
 def _fits(value: Value, scalar: Scalar) -> bool:
@@ -193,7 +193,7 @@ def _fits(value: Value, scalar: Scalar) -> bool:
     return math.isclose(constant(scalar, value.number).number, value.number, rel_tol=0.01)
 
 
-def _shaped(cx: Context, value: Value, shape: Type, span: Span) -> Value:
+def shaped(cx: Context, value: Value, shape: Type) -> Value:
     """An operand in the common shape. A one-element vector beside a longer one acts as a scalar."""
     single = isinstance(value.type, Vector) and value.type.length == 1 and conversions.scalar_count(shape) > 1
     return cx.builder.extract(value, 0) if single else value
@@ -205,7 +205,7 @@ def _on_enums(cx: Context, symbol: str, left: Argument, right: Argument, span: S
         return None
     values = [expressions.loaded(cx, each) for each in (left, right)]
     first, second = (cx.builder.extract(each, 0) if is_enum(each.type) else each for each in values)
-    result = _numeric(cx, symbol, first, second, span)
+    result = numeric(cx, symbol, first, second, span)
     keeps_type = left.type is right.type and symbol in ("&", "|", "^")
     return cx.builder.make(values[0].type, [result]) if keeps_type else result
 
@@ -272,34 +272,6 @@ def _by_method(cx: Context, symbol: str, left: Argument, right: Argument, span: 
     return cx.builder.not_(conversions.convert(cx, argument(result, span), BOOL)) if symbol == "!=" else result
 
 
-def _truth(cx: Context, given: Argument) -> Value:
-    """An operand as bools, element by element."""
-    if given.type and types.scalar_of(given.type):
-        return conversions.convert(cx, given, types.with_scalar(given.type, BOOL))
-    return expressions.as_condition(cx, given)
-
-
-def _logical(cx: Context, node: tree.Binary, left: Argument) -> Value:
-    """The result of `&&` or `||`. Scalars short-circuit; vectors do not."""
-    builder, conjunction = cx.builder, node.operator == "&&"
-    first = _truth(cx, left)
-    settled = constant(BOOL, not conjunction)
-    with cx.arm(unreachable=first is settled) as rest:
-        second = _truth(cx, expressions.operand(cx, node.right))
-    if first.type is not BOOL or second.type is not BOOL:
-        builder.splice(rest)
-        return _numeric(cx, node.operator[0], first, second, node.span)
-    return _choose(cx, first, *[(rest, second), (Region(), settled)][:: 1 if conjunction else -1])
-
-
-def _choose(cx: Context, condition: Value, *arms: tuple[Region, Value]) -> Value:
-    for region, value in arms:
-        with cx.builder.inside(region):
-            cx.builder.op(ops.YIELD, *([] if value.type is VOID else [value]))
-    results = cx.builder.if_(condition, arms[0][0], arms[1][0])
-    return results[0] if results else Value(arms[0][1].type)
-
-
 def _type_test(cx: Context, node: tree.Binary, left: Argument) -> Value:
     """The result of `is` or `as`. Only a union's is not known once generics are instantiated."""
     source = left.type or expressions.as_type(cx, left.entity, left.span)
@@ -320,64 +292,6 @@ def _type_test(cx: Context, node: tree.Binary, left: Argument) -> Value:
         found = unions.narrowed(cx, expressions.loaded(cx, left), storable(cx, target, node.span))
         return cx.builder.make(optional, [found, holds])
     return conversions.convert(cx, left, optional) if holds is TRUE else zero(optional)
-
-
-def conditional(cx: Context, node: tree.Conditional) -> Value | Place:
-    builder = cx.builder
-    condition = _truth(cx, expressions.operand(cx, node.condition))
-    arms = []
-    for taken, expression in ((True, node.if_true), (False, node.if_false)):
-        with cx.arm(unreachable=condition is constant(BOOL, not taken)) as region:
-            arms.append((region, expressions.operand(cx, expression)))
-    cx.at(node.span)
-    type = common_type(cx, arms[0][1], arms[1][1], node.span)
-    if condition.type is not BOOL:
-        type = generics.join(type, condition.type) or VOID
-        if type is VOID:
-            raise error(f"the condition is a `{condition.type}`, which does not fit these values", node.span)
-    converted = []
-    for region, given in arms:
-        with builder.inside(region):
-            converted.append((region, NO_VALUE if type is VOID else conversions.convert(cx, given, type)))
-    if condition.type is BOOL:
-        doubles = conversions.as_doubles(cx, [given for _, given in arms])
-        if doubles and all(isinstance(each.entity, Constant) for each in doubles):
-            if_true, if_false = (conversions.convert(cx, each, DOUBLE) for each in doubles)
-            return Literal(_choose(cx, condition, *converted), builder.select(condition, if_true, if_false))
-        return _choose(cx, condition, *converted)
-    for region, _ in converted:
-        builder.splice(region)
-    return builder.lift(builder.select, _shaped(cx, condition, type, node.span), converted[0][1], converted[1][1])
-
-
-def common_type(cx: Context, first: Argument, second: Argument, span: Span) -> Type:
-    joined = generics.join(first.type, second.type) if first.type and second.type else None
-    if joined:
-        return joined
-    for one, other in ((first, second), (second, first)):
-        if one.type and conversions.cost(cx, other, one.type) is not None:
-            return one.type
-    for one, other in ((first, second), (second, first)):
-        if one.type and other.entity == Keyword("none"):
-            return structs.library_struct(cx, "Optional", span, one.type)
-    shared = _shared_interface(cx, first.type, second.type, span) if first.type and second.type else None
-    if shared:
-        return cx.union_of(shared)
-    raise error(f"{describe(first.entity)} and {describe(second.entity)} have no type in common", span)
-
-
-def _shared_interface(cx: Context, first: Type, second: Type, span: Span) -> Interface | None:
-    """All that users' interfaces say of both types, or else the `IFunc` that both are."""
-    both = [each for each in interfaces.declared_interfaces(cx, first) if interfaces.conforms(cx, second, each)]
-    nearest = [each for each in both if each.scope and not any(each in other.bases for other in both)]
-    if nearest:
-        return interfaces.conjunction(cx, nearest)
-    called = closures.result_and_parameters(cx, first)
-    if called is None or called != closures.result_and_parameters(cx, second):
-        return None
-    functor = structs.library_type(cx, "IFunc", span, *called)
-    assert isinstance(functor, Interface)
-    return functor
 
 
 def unary(cx: Context, node: tree.Unary) -> Entity:
@@ -403,7 +317,7 @@ def unary(cx: Context, node: tree.Unary) -> Entity:
     if symbol == "*" and isinstance(value.type, Pointer):
         return matrix_layout.dereference(cx, value)
     if symbol == "!":
-        return builder.lift(builder.not_, _truth(cx, given))
+        return builder.lift(builder.not_, conditionals.truth(cx, given))
     if symbol == "~" and is_enum(value.type):
         tag = builder.extract(value, 0)
         return builder.make(value.type, [builder.value(ops.NOT if tag.type is BOOL else ops.INVERT, tag)])

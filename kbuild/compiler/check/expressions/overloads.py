@@ -28,14 +28,27 @@ class Match(NamedTuple):
     lifted: bool = False  # a function of scalars, to be mapped over vectors or matrices
 
 
-def best(
-    cx: Context, overloads: Overloads, arguments: list[Argument], span: Span, required: bool = True
-) -> Match | None:
-    fitting: list[tuple[Match, int]] = []
+def resolve(cx: Context, overloads: Overloads, arguments: list[Argument], span: Span) -> Match:
+    """The overload that fits best. If there is none, this raises the reasons."""
     misfits: list[tuple[Symbol, UserError]] = []
+    match = best(cx, overloads, arguments, span, misfits)
+    if match is None:
+        raise _none_fits(overloads.name, arguments, misfits, span)
+    return match
+
+
+def best(
+    cx: Context,
+    overloads: Overloads,
+    arguments: list[Argument],
+    span: Span,
+    misfits: list[tuple[Symbol, UserError]] | None = None,
+) -> Match | None:
+    """The overload that fits best, if any does. `misfits` gains the reasons why others do not."""
+    fitting: list[tuple[Match, int]] = []
     for distance, level in enumerate(overloads.levels):
         plausible = level if overloads.derivation else _plausible(cx, level, arguments)
-        if required and not plausible:  # so that the error can say why they do not fit
+        if misfits is not None and not plausible:
             plausible = level[:_MISFITS_SHOWN]
         for symbol in plausible:
             try:
@@ -43,14 +56,13 @@ def best(
             except (Silent, LimitExceeded):
                 raise
             except UserError as misfit:
-                misfits.append((symbol, misfit))
+                if misfits is not None:
+                    misfits.append((symbol, misfit))
             else:
                 fitting.append((match, distance))
     if len(fitting) == 1:
         return fitting[0][0]
     if not fitting:
-        if required:
-            raise _none_fits(overloads.name, arguments, misfits, span)
         return None
     ranked = [(_rank(cx, match, distance, len(arguments)), match) for match, distance in fitting]
     ranked.sort(key=lambda entry: entry[0])
@@ -160,7 +172,7 @@ def _with_packs(
 
 def _scalar_among(given: Argument, arguments: list[Argument]) -> Type:
     """The scalar that stands for an argument of an elementwise function."""
-    tiles = [each.type for each in arguments if given.type is not BOOL and generics.absorbs(each.type, given.type)]
+    tiles = [each.type for each in arguments if given.type is not BOOL and conversions.absorbs(each.type, given.type)]
     return types.scalar_of(next(filter(None, [*tiles, given.type]))) or BOOL
 
 

@@ -75,7 +75,7 @@ def _has_own_subscript(cx: Context, base: Value | Place, indices: list[Argument]
     declared = members.accessors(cx, base.type, "[]")
     if not declared or not (isinstance(base.type, Sequence) or tensors.method_names(base.type)):
         return bool(declared)
-    match = overloads.best(cx, Overloads("[]", [declared], base), indices, node.span, required=False)
+    match = overloads.best(cx, Overloads("[]", [declared], base), indices, node.span)
     return match is not None and match.cost < overloads.CLOSE_FIT
 
 

@@ -24,9 +24,7 @@ class Options(NamedTuple):
     checked: bool = False
     line_info: bool = False  # `#line` directives, which make a moved line recompile
     optimise: bool = True  # whether kernels get faster variants
-    instances: tuple[
-        tuple[str, str], ...
-    ] = ()  # the name of a generic kernel, and dtypes to build it for, joined by commas
+    instances: tuple[tuple[str, str], ...] = ()  # a generic kernel's name, and its dtypes joined by commas
     entry_kernels: tuple[str, ...] = ()  # the names of those that entry points launch
     plain_functions: tuple[str, ...] = ()  # those of them whose entry points give no launch
     row_major: bool = False  # whether that is how matrices lie in memory, unless they are marked

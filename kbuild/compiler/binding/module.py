@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.access import AccessAnalysis
-from kbuild.compiler.binding.defines import define_number
 from kbuild.compiler.binding.entry_points import build_entry_point
-from kbuild.compiler.binding.operators import Instance, Operator, operators_module
+from kbuild.compiler.binding.exports import export_lines
+from kbuild.compiler.binding.operators import Instance, Operator
+from kbuild.compiler.binding.operators_module import operators_module
 from kbuild.compiler.binding.own_backward import backward_entry_point
 from kbuild.compiler.binding.plain import completed
 from kbuild.compiler.binding.shapes import ShapeFunction
@@ -20,12 +20,11 @@ from kbuild.compiler.interface import Interface, Routine, kernel_names
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, FunctionKind, Module, Region, Value
-from kbuild.compiler.ir.types import VOID, Field, Struct
+from kbuild.compiler.ir.types import Field, Struct
 from kbuild.compiler.ir.verifier import is_verifying, verify
 from kbuild.compiler.native.kernels import BareKernels
 from kbuild.compiler.native.signatures import Description
 from kbuild.compiler.options import BACKENDS, TANGENT, EntryPoint, instance_name, tangent_name
-from kbuild.compiler.targets.cfamily.names import string_literal
 from kbuild.compiler.targets.host.printer import HostPrinter
 from kbuild.diagnostics import Diagnostic, UserError, error, suggest
 
@@ -50,24 +49,119 @@ def bind_module(
     `varied` names the defines that the module's variants differ in. `native` is None if all sources are Slang.
     """
     interfaces, values = list(interfaces), dict(defines)
-    definitions: dict[str, dict[tuple[str, str], Routine]] = {}
     every = [routine for interface in interfaces for routine in interface.routines]
-    for routine in every:
-        definitions.setdefault(routine.name, {}).setdefault((routine.file, routine.digest), routine)
-    by_name = {routine_name: list(distinct.values()) for routine_name, distinct in definitions.items()}
-    exported = [routine for routines in by_name.values() for routine in routines if routine.exported]
+    by_name = _by_name(every)
     problems = [problem for routines in by_name.values() for problem in _clashes(name, routines)]
+    binder, slang_kernels = _Binder(by_name, values, native or (), backends), kernel_names(interfaces)
+    operators = []
+    for entry_point in entry_points:
+        try:
+            if native is not None and entry_point.kernel.text not in slang_kernels:
+                operators.append(binder.bind_bare(entry_point, slang_kernels))
+            else:
+                operators += binder.bind_slang(entry_point)
+        except UserError as problem:
+            problems += problem.diagnostics
+    if problems:
+        raise UserError(*problems)
+    structs: dict[str, Struct] = {}
+    for struct in (*(struct for interface in interfaces for struct in interface.structs), *binder.bare.structs):
+        structs.setdefault(struct.python_name or "", struct)
+    functions = [instance.function for operator in operators for instance in operator.instances]
+    return Binding(
+        binder.printer.text(*export_lines(binder.printer, binder.exported + functions, every, structs, values)),
+        operators_module(operators, namespace=name.partition(".")[0]),
+        module_stub(
+            [each for each in binder.exported if TANGENT not in each.name],
+            [each for each in operators if not each.is_hidden],
+            structs,
+            varied,
+        ),
+    )
 
-    kernels: dict[Function, Routine] = {}
-    printer = HostPrinter(kernels)
 
-    def host_function(
-        entry_point: EntryPoint, kernel: Routine, symbol: str, seen: Routine | None = None
+class _Binder:
+    """Makes each entry point's operators, and prints their host functions."""
+
+    def __init__(
+        self,
+        by_name: dict[str, list[Routine]],
+        defines: dict[str, str],
+        native: Sequence[Description],
+        backends: Sequence[str],
+    ) -> None:
+        self.by_name = by_name
+        self.defines = defines
+        self.exported = [routine for routines in by_name.values() for routine in routines if routine.exported]
+        self.launched: dict[Function, Routine] = {}  # by the functions that stand for them in the IR
+        self.printer = HostPrinter(self.launched)
+        self.bare = BareKernels(native, backends, self.printer)
+
+    def bind_slang(self, entry_point: EntryPoint) -> list[Operator]:
+        """Returns its operator, after that of its backward or tangent kernel if it has one."""
+        primals = _kernels_for(entry_point, self.by_name)
+        whole = [completed(entry_point, kernel) for kernel in primals]
+        instances = list(map(self._instance, whole, primals))
+        if entry_point.needs_tangent:
+            tangent = self._tangent(whole, primals)
+            return [tangent, Operator(whole[0], instances, tangent=tangent)]
+        if entry_point.backward:
+            kernels = _kernels_for(entry_point.backward._replace(dtypes=entry_point.dtypes), self.by_name)
+            backward = self._own_backward(whole, primals, kernels)
+            return [backward, Operator(whole[0], instances, own_backward=backward)]
+        return [Operator(whole[0], instances)]
+
+    def bind_bare(self, entry_point: EntryPoint, slang_kernels: list[str]) -> Operator:
+        _require_free_name(entry_point, self.by_name)
+        if entry_point.second_derivative and not entry_point.python_backward:
+            help = "write it in Slang, or name a Python `backward` that calls differentiable operators"
+            raise error("a hand-written kernel has no second derivative", entry_point.second_derivative.span, help)
+        if not entry_point.has_launch:
+            message = f"the module has no plain function `{entry_point.kernel.text}`"
+            raise error(message, entry_point.kernel.span, "a kernel's entry point needs `threads` or `grid`")
+        instances = []
+        for forward, backward in self.bare.instances(entry_point, slang_kernels):
+            instance = self._instance(*forward)
+            self.exported.append(forward.kernel)
+            if backward:
+                # It takes the recorded arguments, where None has become a tensor with no data.
+                self._host_function(backward.entry_point._replace(optional=()), backward.kernel, backward.launcher)
+                self.exported.append(backward.kernel)
+            instances.append(instance._replace(is_bare=True, backward=backward.kernel if backward else None))
+        return Operator(entry_point, instances)
+
+    def _tangent(self, entry_points: list[EntryPoint], primals: list[Routine]) -> Operator:
+        first, instances = entry_points[0], []
+        for primal_entry_point, primal in zip(entry_points, primals, strict=True):
+            kernels = self.by_name.get(tangent_name(primal.name))
+            if not kernels:
+                assert first.second_derivative
+                help = "mark it [Differentiable], and make its tensors `DiffTensorView`s"
+                raise error(f"`{first.kernel.text}` has no derivative", first.second_derivative.span, help)
+            instances.append(self._instance(tangent_entry_point(primal_entry_point, kernels[0]), kernels[0]))
+        return Operator(instances[0].shapes.entry_point, instances, is_hidden=True)
+
+    def _own_backward(self, entry_points: list[EntryPoint], primals: list[Routine], kernels: list[Routine]) -> Operator:
+        instances = []
+        for forward, primal, kernel in zip(entry_points, primals, kernels, strict=True):
+            backward, seen = backward_entry_point(forward, primal, kernel)
+            instances.append(self._instance(completed(backward, seen), kernel, seen))
+        return Operator(instances[0].shapes.entry_point, instances, is_hidden=True)
+
+    def _instance(self, entry_point: EntryPoint, kernel: Routine, seen: Routine | None = None) -> Instance:
+        routine, shapes = self._host_function(entry_point, kernel, f"kb_entry_point_{len(self.launched) + 1}", seen)
+        forward, backward = (_derivative(kernel, mode, self.by_name) for mode in ("fwd", "bwd"))
+        # Messages go by the descriptor's name, and the glue by this one, which tells the instances apart.
+        routine = routine._replace(name=f"{routine.name}: {kernel.name}")
+        return Instance(routine, seen or kernel, forward, backward, shapes, len(kernel.access.tensors))
+
+    def _host_function(
+        self, entry_point: EntryPoint, kernel: Routine, symbol: str, seen: Routine | None = None
     ) -> tuple[Routine, ShapeFunction]:
-        """`seen` is the kernel with further parameters, which only the expressions use."""
+        """Prints an entry point. `seen` is the kernel with further parameters, which only the expressions use."""
         stand_in = _declaration(kernel)
-        function, shapes = build_entry_point(entry_point, seen or kernel, stand_in, values)
-        kernels[stand_in] = kernel
+        function, shapes = build_entry_point(entry_point, seen or kernel, stand_in, self.defines)
+        self.launched[stand_in] = kernel
         if is_verifying():
             verify(Module([stand_in, function]))
         routine = kernel._replace(
@@ -78,92 +172,16 @@ def bind_module(
             result=function.result,
             access=AccessAnalysis(Module([function])).of(function),
         )
-        printer.describe_function(function, routine, is_operator=True)
+        self.printer.describe_function(function, routine, is_operator=True)
         return routine, shapes
 
-    def bind_instance(entry_point: EntryPoint, kernel: Routine, seen: Routine | None = None) -> Instance:
-        routine, shapes = host_function(entry_point, kernel, f"kb_entry_point_{len(kernels) + 1}", seen)
-        forward, backward = (_derivative(kernel, mode, by_name) for mode in ("fwd", "bwd"))
-        # Messages go by the descriptor's name, and the glue by this one, which tells the instances apart.
-        routine = routine._replace(name=f"{routine.name}: {kernel.name}")
-        return Instance(routine, seen or kernel, forward, backward, shapes, len(kernel.access.tensors))
 
-    def bind_tangent(entry_points: list[EntryPoint], primals: list[Routine]) -> Operator:
-        first, tangents = entry_points[0], [by_name.get(tangent_name(each.name), [None])[0] for each in primals]
-        if first.second_derivative and not all(tangents):
-            help = "mark it [Differentiable], and make its tensors `DiffTensorView`s"
-            raise error(f"`{first.kernel.text}` has no derivative", first.second_derivative.span, help)
-        pairs = [
-            (tangent_entry_point(each, kernel), kernel)
-            for each, kernel in zip(entry_points, tangents, strict=True)
-            if kernel
-        ]
-        return Operator(pairs[0][0], [bind_instance(*pair) for pair in pairs], is_hidden=True)
-
-    def bind_slang(entry_point: EntryPoint) -> list[Operator]:
-        """Its operator, after that of its backward or tangent kernel if it has one."""
-        primals = _kernels_for(entry_point, by_name)
-        whole = [completed(entry_point, kernel) for kernel in primals]
-        instances, own = list(map(bind_instance, whole, primals)), entry_point.backward
-        if entry_point.needs_tangent:
-            tangent = bind_tangent(whole, primals)
-            return [tangent, Operator(whole[0], instances, tangent=tangent)]
-        if own is None:
-            return [Operator(whole[0], instances)]
-        of_backward = []
-        for forward, primal, kernel in zip(
-            whole, primals, _kernels_for(own._replace(dtypes=entry_point.dtypes), by_name), strict=True
-        ):
-            backward, seen = backward_entry_point(forward, primal, kernel)
-            backward = completed(backward, seen)
-            of_backward.append(bind_instance(backward, kernel, seen))
-        hidden = Operator(backward, of_backward, is_hidden=True)
-        return [hidden, Operator(whole[0], instances, own_backward=hidden)]
-
-    def bind_bare(entry_point: EntryPoint) -> Iterator[Instance]:
-        _require_free_name(entry_point, by_name)
-        if entry_point.second_derivative and not entry_point.python_backward:
-            help = "write it in Slang, or name a Python `backward` that calls differentiable operators"
-            raise error("a hand-written kernel has no second derivative", entry_point.second_derivative.span, help)
-        if not entry_point.has_launch:
-            message = f"the module has no plain function `{entry_point.kernel.text}`"
-            raise error(message, entry_point.kernel.span, "a kernel's entry point needs `threads` or `grid`")
-        for forward, backward in bare.instances(entry_point, slang_kernels):
-            instance = bind_instance(*forward)._replace(is_bare=True)
-            exported.append(forward.kernel)
-            if backward:
-                # It takes the recorded arguments, where None has become a tensor with no data.
-                host_function(backward.entry_point._replace(optional=()), backward.kernel, backward.launcher)
-                exported.append(backward.kernel)
-            yield instance._replace(backward=backward.kernel if backward else None)
-
-    bare, slang_kernels = BareKernels(native or (), backends, printer), kernel_names(interfaces)
-
-    operators = []
-    for entry_point in entry_points:
-        try:
-            if native is not None and entry_point.kernel.text not in slang_kernels:
-                operators.append(Operator(entry_point, list(bind_bare(entry_point))))
-            else:
-                operators += bind_slang(entry_point)
-        except UserError as problem:
-            problems += problem.diagnostics
-    if problems:
-        raise UserError(*problems)
-    structs: dict[str, Struct] = {}
-    for struct in (*(struct for interface in interfaces for struct in interface.structs), *bare.structs):
-        structs.setdefault(struct.python_name or "", struct)
-    functions = [instance.function for operator in operators for instance in operator.instances]
-    return Binding(
-        printer.text(*_exports(printer, exported + functions, every, structs, values)),
-        operators_module(operators, namespace=name.partition(".")[0]),
-        module_stub(
-            [each for each in exported if TANGENT not in each.name],
-            [each for each in operators if not each.is_hidden],
-            structs,
-            varied,
-        ),
-    )
+def _by_name(routines: list[Routine]) -> dict[str, list[Routine]]:
+    """The distinct routines of each name. Sources that import one file have the same routines from it."""
+    definitions: dict[str, dict[tuple[str, str], Routine]] = {}
+    for routine in routines:
+        definitions.setdefault(routine.name, {}).setdefault((routine.file, routine.digest), routine)
+    return {name: list(distinct.values()) for name, distinct in definitions.items()}
 
 
 def _clashes(module: str, same_name: list[Routine]) -> list[Diagnostic]:
@@ -219,13 +237,17 @@ def _kernels_for(entry_point: EntryPoint, by_name: dict[str, list[Routine]]) -> 
         if len(found) > 1:
             raise error(f"the module has {len(found)} different kernels named `{wanted.text}`", wanted.span)
         kernels += found
-    given = entry_point.shared_memory or entry_point.cpu or next(chain(*entry_point.gradients), None)
-    given = given or next(iter(entry_point.optional + entry_point.constants), None)
-    given = given or (entry_point.name if entry_point.cooperative else None)
-    if given:
-        help = "Slang kernels declare `groupshared` memory, run on the CPU as they are, and take `Optional<T>`"
-        raise error(f"this is for hand-written CUDA, but `{wanted.text}` is a Slang kernel", given.span, help)
+    _reject_bare_keys(entry_point)
     return kernels
+
+
+def _reject_bare_keys(entry_point: EntryPoint) -> None:
+    keys = [entry_point.shared_memory, entry_point.cpu, *chain(*entry_point.gradients)]
+    keys += [*entry_point.optional, *entry_point.constants, entry_point.name if entry_point.cooperative else None]
+    if given := next(filter(None, keys), None):
+        message = f"this is for hand-written CUDA, but `{entry_point.kernel.text}` is a Slang kernel"
+        help = "Slang kernels declare `groupshared` memory, run on the CPU as they are, and take `Optional<T>`"
+        raise error(message, given.span, help)
 
 
 def _derivative(kernel: Routine, mode: str, by_name: dict[str, list[Routine]]) -> Routine | None:
@@ -239,37 +261,3 @@ def _declaration(kernel: Routine) -> Function:
     function = Function(kernel.name, body, kind=FunctionKind.KERNEL)
     Builder(function).op(ops.RETURN)
     return function
-
-
-def _exports(
-    printer: HostPrinter,
-    exported: list[Routine],
-    every: list[Routine],
-    structs: dict[str, Struct],
-    defines: dict[str, str],
-) -> list[str]:
-    kernels = [routine for routine in exported if routine.is_kernel]
-    functions = [routine for routine in exported if not routine.is_kernel]
-    fields = [[name, [field.name for field in struct.fields]] for name, struct in structs.items()]
-    callables = [
-        {
-            "name": routine.name,
-            "kernel": routine.is_kernel,
-            "plain": routine.positions is not None,
-            "parameters": [[parameter.name, parameter.type.name] for parameter in routine.parameters],
-            "result": "Launch" if routine.is_kernel else "None" if routine.result is VOID else routine.result.name,
-            "doc": routine.doc,
-        }
-        for routine in kernels + functions
-    ]
-    numbers = {name: define_number(text) for name, text in defines.items()}
-    values = {name: defines[name] if number is None else number for name, number in numbers.items()}
-    description = json.dumps({"callables": callables, "structs": fields, "defines": values})
-    lines = []
-    lists = {"kernels": kernels, "functions": functions, "all_kernels": [each for each in every if each.is_kernel]}
-    for name, routines in lists.items():
-        kind = "Function" if routines is functions else "Kernel"
-        rows = [f"    &{printer.descriptor(routine)},  // {string_literal(routine.name)}" for routine in routines]
-        lines += [f"static const kb::host::{kind}* const {name}[] = {{", *rows, "    nullptr,", "};"]
-    members = ", ".join([string_literal(description), *(f"::{name}" for name in lists)])
-    return [*lines, f"const kb::host::Exports kb::host::exports = {{{members}}};"]

@@ -7,10 +7,10 @@ from kbuild.compiler.binding.schemas import tensor_type_in
 from kbuild.compiler.interface import Routine
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.positions import Positions
-from kbuild.compiler.native.kernels import GRADIENT
+from kbuild.compiler.native.gradients import GRADIENT, bound_names, no_value, require_both_ends
 from kbuild.compiler.options import EntryPoint, Located, Output
 from kbuild.compiler.parameters import form_of
-from kbuild.diagnostics import error, suggest
+from kbuild.diagnostics import error
 
 BACKWARD_SUFFIX = "__backward"
 
@@ -19,13 +19,10 @@ def backward_entry_point(forward: EntryPoint, primal: Routine, kernel: Routine) 
     """The entry point, and its kernel with the forward kernel's other parameters, which expressions may name."""
     own = forward.backward
     assert own
-    inputs, outputs = _gradients(forward, primal, kernel)
+    inputs = _differentiable_inputs(forward, primal, kernel)
     span, taken = own.kernel.span, {each.name for each in kernel.parameters}
     results = kernel.positions.results if kernel.positions else []
     shapes = [Output(Located(GRADIENT + name, span), Located(f"{name}.shape", span)) for name in inputs]
-    if not (inputs and outputs):
-        help = f"for an output `y` and an input `x`, it takes `{GRADIENT}y` and writes `{GRADIENT}x`"
-        raise error(f"`{own.kernel.text}` must have the gradient of an output, and that of an input", span, help)
     others = [each for each in primal.parameters if each.name not in taken]
     if primal.positions or kernel.positions:  # they would not see the same dimensions
         others = []
@@ -42,30 +39,27 @@ def backward_entry_point(forward: EntryPoint, primal: Routine, kernel: Routine) 
     return entry_point, kernel._replace(parameters=parameters, access=kernel.access._replace(tensors=tensors))
 
 
-def _gradients(forward: EntryPoint, primal: Routine, kernel: Routine) -> tuple[list[str], list[str]]:
-    """The inputs and the outputs whose gradients the kernel has. It also checks that each parameter gets a value."""
+def _differentiable_inputs(forward: EntryPoint, primal: Routine, kernel: Routine) -> list[str]:
+    """The inputs whose gradients the kernel has. It also checks that each parameter gets a value."""
     assert forward.backward
     name, span = forward.backward.kernel
     given = {each.name: each.type for each in primal.parameters if not isinstance(each.type, Positions)}
-    made = {output.parameter.text for output in forward.outputs}
-    bound = {parameter.text: parameter.span for parameter, _ in forward.backward.bind}
-    for each in bound.keys() & given.keys():
-        raise error(f"`{each}` has the value that it had in the forward kernel", bound[each], "give it another name")
-    found = []
+    bound, found = bound_names(forward.backward, given), []
     for parameter in kernel.parameters:
         owner = parameter.name.removeprefix(GRADIENT)
         if parameter.name in given or parameter.name in bound or isinstance(parameter.type, Positions):
             continue
         if owner not in given:
-            known = [*given, *(GRADIENT + each for each in given if _holds_floats(given[each]))]
-            help = suggest(parameter.name, known) or f"name it as one of {', '.join(known)}, or `bind` it"
-            raise error(f"nothing gives a value to `{parameter.name}` of the backward kernel `{name}`", span, help)
+            tensors = [each for each in given if _holds_floats(given[each])]
+            raise no_value(forward.backward, parameter.name, given, tensors)
         if not (_holds_floats(parameter.type) and _holds_floats(given[owner])):
             raise error(
                 f"`{parameter.name}` of `{name}` is a gradient, so it and `{owner}` must be float tensors", span
             )
         found.append(owner)
-    return [each for each in found if each not in made], [each for each in found if each in made]
+    require_both_ends(forward, found)
+    outputs = {output.parameter.text for output in forward.outputs}
+    return [each for each in found if each not in outputs]
 
 
 def _holds_floats(type: types.Type) -> bool:

@@ -35,8 +35,12 @@ _OPERATORS: dict[type[ast.AST], str] = {
     ast.USub: "-",
     ast.UAdd: "+",
 }
-_FUNCTIONS = {"ceildiv": "ceildiv", "min": "smallest", "max": "largest", "int": "truncate", "float": "to_float"}
-_FUNCTIONS["next_power_of_2"] = "next_power_of_2"
+_FUNCTIONS = {
+    "min": "smallest",
+    "max": "largest",
+    "int": "truncate",
+    "float": "to_float",
+}  # where the glue's name differs
 
 
 class ShapeFunction:
@@ -202,7 +206,7 @@ class _Speller:
             case ast.Call(ast.Attribute(owner)):
                 return f"{self.value(owner)}.numel()"
             case ast.Call(ast.Name(name), arguments):
-                return f"shapes.{_FUNCTIONS[name]}({', '.join(map(number, arguments))})"
+                return f"shapes.{_FUNCTIONS.get(name, name)}({', '.join(map(number, arguments))})"
         raise AssertionError(f"{node} passed the checks")
 
     def chain(self, operators: list[ast.cmpop], operands: list[ast.expr]) -> str:

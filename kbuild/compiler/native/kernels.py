@@ -14,6 +14,7 @@ from kbuild.compiler.analysis.access import Access, tensors_among
 from kbuild.compiler.interface import MAX_ARGUMENT_BYTES, Routine
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.types import UINT, VOID, Field, Struct
+from kbuild.compiler.native.gradients import GRADIENT, bound_names, no_value, require_both_ends
 from kbuild.compiler.native.names import cpp_name, dtypes_of, takes_dtype
 from kbuild.compiler.native.needs import source_name
 from kbuild.compiler.native.packing import Rules, TypeMap, table_lines
@@ -24,7 +25,6 @@ from kbuild.compiler.targets.cfamily.device import DeviceKernel, Unavailable
 from kbuild.compiler.targets.host.printer import HostPrinter
 from kbuild.diagnostics import Note, error, suggest
 
-GRADIENT = "grad_"
 _SHARED, _BACKWARD_SHARED = "shared_bytes_", "backward_shared_bytes_"  # parameters that the kernel never sees
 _MOST_NOTES = 5
 
@@ -308,13 +308,10 @@ def _gradients(entry_point: EntryPoint, forward: _Code, backward: _Code) -> dict
     kernel, span = entry_point.backward.kernel
     given = {each.name: each.type for each in forward.parameters}
     outputs = {output.parameter.text for output in entry_point.outputs}
-    bound = {parameter.text: parameter.span for parameter, _ in entry_point.backward.bind}
-    for name in bound.keys() & given.keys():
-        raise error(f"`{name}` has the value that it had in the forward kernel", bound[name], "give it another name")
-    gradients = {}
+    bound, gradients = bound_names(entry_point.backward, given), {}
     for name, type, _ in backward.parameters:
         primal = name.removeprefix(GRADIENT)
-        wanted = given.get(primal if name not in given else name)
+        wanted = given.get(name) or given.get(primal)
         if name in given and wanted:
             is_alike = isinstance(type, Pointer) and isinstance(wanted, Pointer) and type.dtype == wanted.dtype
             if not (is_alike or same_layout(type, wanted)):
@@ -328,10 +325,7 @@ def _gradients(entry_point: EntryPoint, forward: _Code, backward: _Code) -> dict
                 raise error(f"`{name}` of `{kernel}` must not be const", span, help)
             gradients[primal] = type
         elif name not in bound:
-            known = [*given, *(GRADIENT + each for each in given if isinstance(given[each], Pointer))]
-            help = suggest(name, known) or f"name it as one of {', '.join(known)}, or `bind` it"
-            raise error(f"nothing gives a value to `{name}` of the backward kernel `{kernel}`", span, help)
-    if not gradients.keys() & outputs or not gradients.keys() - outputs:
-        help = f"for an output `y` and an input `x`, it takes `{GRADIENT}y` and writes `{GRADIENT}x`"
-        raise error(f"`{kernel}` must have the gradient of an output, and that of an input", span, help)
+            pointers = [each for each in given if isinstance(given[each], Pointer)]
+            raise no_value(entry_point.backward, name, given, pointers)
+    require_both_ends(entry_point, gradients)
     return gradients

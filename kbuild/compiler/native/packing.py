@@ -26,6 +26,11 @@ class Move(NamedTuple):
     size: int
     shift: int = 0  # to the right, which turns a stride in bytes into one in elements
 
+    def continues(self, last: Move) -> bool:
+        """Whether one copy can do both."""
+        is_next = self.start == last.start + last.size and self.destination == last.destination + last.size
+        return is_next and not (self.shift or last.shift)
+
 
 class Rules(NamedTuple):
     """What an entry point says of its kernel's tensors, each by its View's offset."""
@@ -89,12 +94,8 @@ class TypeMap:
             for leaf, move in self._leaves(parameter.type, starts[parameter.name], size):
                 if isinstance(leaf, Pointer):
                     pointers[move.start] = leaf
-                last = moves[-1] if moves else None
-                ends = (
-                    last and not (last.shift or move.shift) and (last.start + last.size, last.destination + last.size)
-                )
-                if last and ends == move[:2]:
-                    moves[-1] = last._replace(size=last.size + move.size)
+                if moves and move.continues(moves[-1]):
+                    moves[-1] = moves[-1]._replace(size=moves[-1].size + move.size)
                 else:
                     moves.append(move)
             size += parameter.type.size + -parameter.type.size % PARAMETER_ALIGNMENT

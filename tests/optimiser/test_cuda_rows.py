@@ -92,7 +92,7 @@ def compare(function, reference, inputs, device):
         (700, 12, {"kept"}),
         (5, 1032, {"kept"}),
         (2, 20000, {"streaming"}),
-        (9, 1001, {"kept_ragged", "peeled"}),
+        (9, 1001, {"kept_ragged"}),
         (3, 17001, {"peeled", "ragged"}),
     ],
 )

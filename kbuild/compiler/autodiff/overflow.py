@@ -12,7 +12,7 @@ from kbuild.compiler.ir.rewriter import Rewriter
 
 IN_DIVISOR = "in a divisor"  # the attribute that marks it
 PARTIAL_IN_DIVISOR = "0 if r == 1e999 else r"
-_KEEPING_INFINITY = (ops.ADD, ops.SUB, ops.CAST)
+_KEEPING_INFINITY = (ops.ADD, ops.SUB, ops.MUL, ops.CAST)
 
 
 def with_guarded_overflow(function: Function) -> Function:

@@ -92,20 +92,18 @@ def make_variants(program: DeviceProgram) -> None:
 
 def lower_matrices(program: DeviceProgram) -> None:
     for kernel in program.kernels.values():
-        kernel.function = with_matrix_helpers(kernel.function)
-        kernel.variants = [each._replace(kernel=with_matrix_helpers(each.kernel)) for each in kernel.variants]
+        kernel.rewrite_with_variants(with_matrix_helpers)
 
 
 def unswitch_optionals(program: DeviceProgram) -> None:
     for kernel in program.kernels.values():
-        kernel.variants = [each._replace(kernel=unswitch.unswitch_optionals(each.kernel)) for each in kernel.variants]
+        kernel.rewrite_variants(unswitch.unswitch_optionals)
 
 
 def multiply_to_divide(program: DeviceProgram) -> None:
     for kernel in program.kernels.values():
         if positions := positions_of(kernel.function):
-            kernel.function = with_multipliers(kernel.function)
-            kernel.variants = [each._replace(kernel=with_multipliers(each.kernel)) for each in kernel.variants]
+            kernel.rewrite_with_variants(with_multipliers)
         for at, variant in enumerate(kernel.variants if not positions or positions.has_views else ()):
             function, divisors = with_host_divisors(variant.kernel, kernel.parameter_count)
             kernel.variants[at] = variant._replace(kernel=function, divisors=divisors)
@@ -136,8 +134,7 @@ def add_lane_masks(program: DeviceProgram) -> None:
         return lane_masks.add_lane_masks(function) if has_waves(function) else function
 
     for kernel in program.kernels.values():
-        kernel.function = masked(kernel.function)
-        kernel.variants = [variant._replace(kernel=masked(variant.kernel)) for variant in kernel.variants]
+        kernel.rewrite_with_variants(masked)
 
 
 def add_thread_replicas(program: DeviceProgram) -> None:

@@ -79,6 +79,13 @@ class Kernel:
     vector_program: BlockProgram | None = None
     notes: list[Note] = field(default_factory=list)  # for `--explain`
 
+    def rewrite_variants(self, rewrite: Callable[[Function], Function]) -> None:
+        self.variants = [each._replace(kernel=rewrite(each.kernel)) for each in self.variants]
+
+    def rewrite_with_variants(self, rewrite: Callable[[Function], Function]) -> None:
+        self.function = rewrite(self.function)
+        self.rewrite_variants(rewrite)
+
     def forms(self) -> Iterator[Function]:
         yield from self.block_program.regions.values() if self.block_program else [self.function]
         yield from (form.kernel for form in (self.form, self.spread) if form)

@@ -112,8 +112,9 @@ def _for_teams(form: Form, is_rare: bool) -> Iterator[Schedule]:
     ragged, peeled = walk(1), widest(own, is_peeled=True)
     if peeled and _columns(peeled):  # a thread's columns would change from row to row
         peeled = None
-    # Loops that only sum are quicker as a stream, in which they can be merged.
-    if (odd := peeled or ragged) and not is_rare and any(use.written for use in own) and _gains_by_keeping(odd):
+    # An element at a time, loops that only sum are quicker as a stream, in which they can be merged.
+    odd = peeled or (ragged if any(use.written for use in own) and not is_rare else None)
+    if odd and _gains_by_keeping(odd):
         yield _schedule("kept_ragged", odd, True)
     if peeled:
         yield _schedule("peeled", _merged(peeled), False)

@@ -98,6 +98,11 @@ inline void cp_async_ca_shared_global(unsigned, Bits from) { check_prefetch(from
 
 inline void mov_b32(unsigned& to, unsigned short low, unsigned short high) { to = low | unsigned(high) << 16; }
 inline void mov_b32(unsigned short& low, unsigned short& high, unsigned from) { low = from, high = from >> 16; }
+#define __builtin_assume(condition)
+inline void mov_b32(unsigned&) {}
+inline void mov_b64(unsigned long long&) {}
+inline void slct_b32_s32(unsigned& to, unsigned one, unsigned other, int sign) { to = sign >= 0 ? one : other; }
+inline void slct_b64_s32(unsigned long long& to, unsigned long long one, unsigned long long other, int sign) { to = sign >= 0 ? one : other; }
 inline void xor_b32(unsigned& to, unsigned other) { to ^= other; }
 
 // The copy is made at once, so only the barrier after its wait is put to the test.

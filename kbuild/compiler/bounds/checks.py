@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from functools import cached_property, reduce
 
+from kbuild.compiler.analysis.pointers import presence_tested
 from kbuild.compiler.bounds.names import FaultSites
 from kbuild.compiler.bounds.placement import Check, place_checks
 from kbuild.compiler.bounds.subscripts import Subscript, form_of
@@ -105,6 +106,13 @@ class Tolerating(_Checker):
     stops = False
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
+        if (
+            presence_tested(op)
+            and len(acting := [each for each in op.regions[0].ops[:-1] if not each.kind.is_pure]) == 1
+        ):
+            # A gradient has its primal's shape, so one report before the branch serves all its neighbours too.
+            if acting[0] in self.wanted:
+                self._report(acting[0])
         if op not in self.wanted:
             return super().rewrite(op)
         builder, tests = self.builder, []

@@ -9,6 +9,7 @@ It computes exactly what the kernel does, in a launch within `MAX_THREADS` that 
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 from kbuild.compiler.analysis.effects import Effects, may_run_early
@@ -109,6 +110,7 @@ class _Regularise(CanonicalSums):
         self.facts = Facts(function)
         self.decided: dict[Value, bool] = {}
         self.unchanging: dict[Value, Value] = {}
+        self.kept: dict[Op, dict[Value, Value]] = {}
         self.loaded: dict[Value, Value] = {}  # by pointer, since the last write to anything
 
     def form(self, value: Value) -> Affine:
@@ -147,15 +149,29 @@ class _Regularise(CanonicalSums):
 
     def _loop(self, op: Op) -> tuple[Value, ...]:
         """A carried value that never changes, as a sum's adjoint does not, is replaced by its initial one."""
-        passed = zip(carried(op), initial(op), *(end.operands for end in exits_by(op, ops.CONTINUE)), strict=True)
-        for each, first, *later in passed:
-            if origins_through_branches(later) == {each}:
-                self.unchanging[each] = self.get(first)
-        results = list(super().rewrite(op))
-        for at, each in enumerate(carried(op) if op.kind is ops.FOR else ()):
-            if each in self.unchanging and all(end.operands[at] is each for end in exits_by(op, ops.BREAK)):
-                results[at] = self.unchanging[each]
-        return tuple(results)
+        kept = self._kept_by(op)
+        self.unchanging |= {each: self.get(kept[each]) for each in carried(op) if each in kept}
+        results = super().rewrite(op)
+        return tuple(self.get(kept[old]) if old in kept else new for old, new in zip(op.results, results, strict=False))
+
+    def _kept_by(self, loop: Op) -> dict[Value, Value]:
+        """The initial value of each carried value, and each result, that neither it nor its inner loops change."""
+        if loop not in self.kept:
+            ends = (end.operands for end in exits_by(loop, ops.CONTINUE))
+            passed = zip(carried(loop), initial(loop), *ends, strict=True)
+            kept = {each: first for each, first, *later in passed if self._origins(later) == {each}}
+            for at, each in enumerate(carried(loop) if loop.kind is ops.FOR else ()):
+                if each in kept and self._origins(end.operands[at] for end in exits_by(loop, ops.BREAK)) <= {each}:
+                    kept[loop.results[at]] = kept[each]
+            self.kept[loop] = kept
+        return self.kept[loop]
+
+    def _origins(self, values: Iterable[Value]) -> set[Value]:
+        found = set[Value]()
+        for value in origins_through_branches(values):
+            first = self._kept_by(loop).get(value) if (loop := value.made_by(ops.FOR)) else None
+            found |= self._origins([first]) if first else {value}
+        return found
 
     def _is_position(self, old: Value) -> bool:
         return old.type in (INT, UINT) and any(

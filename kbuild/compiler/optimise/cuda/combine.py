@@ -273,9 +273,19 @@ class Combine(Rewriter):
         for value in filter(self.threads.of, islice(pending, _MAX_KEY_OPS)):
             if value.op and value.op.kind in _KEEPING_KEYS and value.op.operands[0].type in (INT, UINT):
                 pending += value.op.operands
+            elif index := self._tolerated(value):
+                pending.append(index)
             else:
                 keys[value] = None
         return tuple(keys) if len(pending) < _MAX_KEY_OPS else ()
+
+    def _tolerated(self, value: Value) -> Value | None:
+        """The `i` of `i < size ? i : 0`, which is how a tolerant build writes a subscript."""
+        choice = value.made_by(ops.SELECT)
+        test = choice.operands[0].made_by(ops.LT) if choice and choice.operands[2] is zero(value.type) else None
+        if not (choice and test) or self.threads.of(test.operands[1]):
+            return None
+        return choice.operands[1] if self.affines.of(test.operands[0]) == self.affines.of(choice.operands[1]) else None
 
     def _is_row_number(self, key: Value) -> bool:
         """A quotient by a size, which most warps lie within."""

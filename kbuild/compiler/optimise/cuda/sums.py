@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import reduce
-from itertools import groupby
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.indices.affine import Affine, materialise
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import Region, SharedVariable, Value, constant, zero
+from kbuild.compiler.ir.nodes import FALSE, OpKind, Region, SharedVariable, Value, constant, zero
 from kbuild.compiler.ir.types import BOOL, UINT, VOID, WARP, Scalar
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, READING, address, helper
+from kbuild.compiler.optimise.cuda.lane_choices import by_lane, offset_by_lane
 from kbuild.compiler.optimise.cuda.layouts import Layout
 from kbuild.compiler.optimise.grouping import Group
 from kbuild.compiler.optimise.scalar_accesses import Scalars
@@ -70,11 +70,11 @@ class Sums:
     def parameter(self, path: TensorPath) -> Value:
         return reduce(self.builder.extract, path[1:], self.builder.function.parameters[path[0]])
 
-    def target(self, path: TensorPath, tensor: Value) -> Value:
-        """The tensor itself, or the block's replica of it. That is found anew at each use, to spare registers."""
+    def target(self, path: TensorPath, tensor: Value, kind: OpKind = READING) -> Value:
+        """The tensor, or the block's replica of it. Unless pure, that is found anew at each use, to spare registers."""
         if path not in self.replicated:
             return tensor
-        return helper(self.builder, READING, "own_replica", (), tensor.type, tensor)[0]
+        return helper(self.builder, kind, "own_replica", (), tensor.type, tensor)[0]
 
     def close_tables(self) -> None:
         """At the kernel's end, which all threads reach, since a kernel with tables has no other `return`."""
@@ -103,18 +103,22 @@ class Sums:
         return self.builder.make(types.array(values[0].type, len(values)), values)
 
     def _through_all_lanes(self, batch: list[Terms]) -> None:
-        """Lane n gets the total of the nth term, and adds it."""
+        """Lane n gets the total of the nth term, and adds it. One instruction serves all the tensors with no table."""
         builder = self.builder
-        (lane,) = helper(builder, PURE, "own_lane", (), UINT)
         (total,) = helper(builder, ACTING, "sum_each", (), batch[0].access.type, self._array(batch))
-        for _, members in groupby(enumerate(batch), lambda each: (each[1].access, each[1].enabled)):
-            run = dict(members)
-            first, offset = min(run), zero(UINT)
-            for position, terms in run.items():
-                own = builder.add(terms.base, constant(UINT, min(terms.values) % (1 << 32)))
-                offset = own if position == first else builder.select(builder.eq(lane, position), own, offset)
-            has_one = builder.and_(run[first].enabled, builder.lt(builder.sub(lane, first), len(run)))
-            self._add(run[first]._replace(enabled=has_one, base=offset, values={0: total}))
+        offsets = [builder.add(each.base, constant(UINT, min(each.values) % (1 << 32))) for each in batch]
+        offset, has_one = offset_by_lane(builder, offsets), by_lane(builder, [*(each.enabled for each in batch), FALSE])
+        for path in dict.fromkeys(each.access.tensor for each in batch if each.access.tensor in self.tables):
+            table, is_own = self.tables[path], [constant(BOOL, each.access.tensor == path) for each in batch]
+            is_in_table = builder.and_(builder.ne(table.in_use, 0), by_lane(builder, is_own))
+            with builder.when(builder.ne(table.in_use, 0)), builder.when(builder.and_(has_one, is_in_table)):
+                self._add_to_table(path, offset, {0: total})
+            has_one = builder.and_(has_one, builder.not_(is_in_table))
+        tensors = [self.target(each.access.tensor, each.tensor, PURE) for each in batch]
+        starts = [address(builder, each, zero(UINT), 0, total.type) for each in tensors]
+        with builder.when(has_one):
+            (place,) = helper(builder, READING, "in_tensor", (), starts[0].type, by_lane(builder, starts), offset)
+            helper(builder, ACTING, "add_unless_zero", (), VOID, place, total)
 
     def _through_one_lane(self, peers: Value, batch: list[Terms]) -> None:
         builder, array = self.builder, self._array(batch)
@@ -130,6 +134,11 @@ class Sums:
                 place = address(builder, self.target(terms.access.tensor, terms.tensor), terms.base, offset, total.type)
                 helper(builder, ACTING, "add_unless_zero", (), VOID, place, total)
 
+    def _add_to_table(self, path: TensorPath, base: Value, values: dict[int, Value]) -> None:
+        for offset, value in values.items():
+            arguments = offset, int(path in self.long_runs)
+            helper(self.builder, ACTING, "add_to_table", arguments, VOID, self.tables[path].memory, base, value)
+
     @contextmanager
     def unless_in_table(self, access: Scalars, base: Callable[[], Value], values: dict[int, Value]) -> Iterator[None]:
         """Adds the values to the block's table, or else does what the `with` block adds."""
@@ -138,9 +147,7 @@ class Sums:
             yield
             return
         with builder.inside(Region()) as private:
-            for offset, value in values.items():
-                arguments = offset, int(access.tensor in self.long_runs)
-                helper(builder, ACTING, "add_to_table", arguments, VOID, table.memory, base(), value)
+            self._add_to_table(access.tensor, base(), values)
         with builder.inside(Region()) as direct:
             yield
         builder.if_(builder.ne(table.in_use, 0), private, direct)

@@ -20,6 +20,7 @@ from kbuild.compiler.optimise.cuda.combine import Combine, uniformity_of
 from kbuild.compiler.optimise.cuda.fragments import in_fragments
 from kbuild.compiler.optimise.cuda.geometry import by_teams, in_blocks, tiled
 from kbuild.compiler.optimise.cuda.jamming import jammed
+from kbuild.compiler.optimise.cuda.lane_choices import with_early_choices
 from kbuild.compiler.optimise.cuda.next_rows import with_next_rows
 from kbuild.compiler.optimise.cuda.padding import with_padded_records
 from kbuild.compiler.optimise.cuda.pipelines import pipelined
@@ -55,7 +56,7 @@ class Variant(NamedTuple):
 def apply_schedule(schedule: Schedule) -> Variant:
     placed, room = _with_tiles(schedule)
     combine = Combine(with_shared_divisors(placed), schedule)
-    kernel = tidy(combine.run())
+    kernel = tidy(with_early_choices(combine.run()))
     for loop in kernel.body.walk() if room == Room() else ():
         # A short innermost loop is unrolled far enough to have several loads in flight.
         if loop.kind is ops.FOR and loop.attribute.unroll is None and is_short(loop) and not periodic_start(loop):

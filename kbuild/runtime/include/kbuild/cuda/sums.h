@@ -31,18 +31,44 @@ KB_INLINE uint adopt(uint here, uint users, uint key) {
     return __shfl_sync(here, key, users >> own_lane() & 1 ? own_lane() : __ffs(users) - 1);
 }
 
+// nvcc would make a branch of `?:`, with a copy of the following shuffles in each arm, and so split the warp.
+template <class T>
+KB_INLINE T by_sign(int sign, T if_natural, T if_negative) {
+    Word<T> chosen, one = to_word(if_natural), other = to_word(if_negative);
+    if constexpr (sizeof chosen == 4) asm("slct.b32.s32 %0, %1, %2, %3;" : "=r"(chosen) : "r"(one), "r"(other), "r"(sign));
+    else asm("slct.b64.s32 %0, %1, %2, %3;" : "=l"(chosen) : "l"(one), "l"(other), "r"(sign));
+    return from_word<T>(chosen);
+}
+
+// The same value, which nvcc then keeps in a register, and does not work out again where it is used.
+template <class T>
+KB_INLINE T pinned(T value) {
+    Word<T> word = to_word(value);
+    if constexpr (sizeof word == 4) asm volatile("mov.b32 %0, %0;" : "+r"(word));
+    else asm volatile("mov.b64 %0, %0;" : "+l"(word));
+    return from_word<T>(word);
+}
+
+// nvcc cannot tell what memory a pinned pointer is to, and would test that at each atomic.
+template <class T>
+KB_INLINE T* in_tensor(T* start, uint offset) {
+    T* place = after_bytes(start, offset);
+    __builtin_assume(__isGlobal(place));
+    return place;
+}
+
 // Lane i gets the warp's total of term i. Partners share out the terms in each round, so all take about N shuffles.
 template <int distance = 1, class T, int N>
 KB_INLINE T sum_each(const Array<T, N>& terms, uint lanes = full_warp) {
     if constexpr (distance == 32) {
         return terms.at[0];
     } else {
-        bool upper = own_lane() & distance;
+        int upper = int(own_lane() * (0x80000000u / distance));  // that bit, as the sign
         Array<T, (N + 1) / 2> kept;
 #pragma unroll
         for (int i = 0; i < N; i += 2) {
             T even = terms.at[i], odd = terms.at[i + 1 < N ? i + 1 : i];
-            kept.at[i / 2] = combine<Add>(upper ? odd : even, __shfl_xor_sync(lanes, upper ? even : odd, distance));
+            kept.at[i / 2] = combine<Add>(by_sign(upper, even, odd), __shfl_xor_sync(lanes, by_sign(upper, odd, even), distance));
         }
         return sum_each<2 * distance>(kept, lanes);
     }

@@ -75,6 +75,7 @@ TABLE = {
 # Where there is no derivative, or PyTorch's formula fails: the expression, `a`, `b` and `c`, and the gradient.
 KINKS = [
     ("b / (1 + exp(-a))", (-1000, 2, 0), (0, 0, 0)),  # the exponential overflows
+    ("b / (1 + 2 * exp(-a))", (-1000, 2, 0), (0, 0, 0)),
     ("min(a, b)", (1, 1, 0), (0.5, 0.5, 0)),
     ("max(a, b)", (1, 1, 0), (0.5, 0.5, 0)),
     ("max(a, a)", (1, 0, 0), (1, 0, 0)),

@@ -41,7 +41,7 @@ void other(TensorView<int> request, TensorView<float> x, TensorView<float> y)
 void total(TensorView<float> x, TensorView<float> y)
 {
     uint i = thread();
-    if (i < x.size(0)) y[0] += x[i];  // update
+    if (i < x.size(0)) y[0] = y[0] / 2 + x[i];  // update
 }
 
 [AutoPyBindCUDA] [CUDAKernel]
@@ -88,6 +88,19 @@ void scatter(TensorView<int> bins, DiffTensorView x, DiffTensorView y, TensorVie
     y[bins[i]] -= x[i] * x[i];
     count(counts, bins[i]);
     last[bins[i]] = max(last[bins[i]], int(i));
+}
+
+[Differentiable] void put(DiffTensorView x, int bin, DiffTensorView y) { y[bin] += x[thread()]; }
+
+[AutoPyBindCUDA] [CUDAKernel]
+void scatters(DiffTensorView x, DiffTensorView y, TensorView<float3> vectors, TensorView<int16_t> counts, TensorView<int> slots)
+{
+    int bin = 0;
+    while (bin < x[thread()]) bin++;
+    bwd_diff(put)(x, bin, y);
+    vectors[bin] += float3(1, 2, 3);
+    vectors[bin - 1].yz -= 1;
+    slots[thread()] = counts[bin]++;
 }
 
 interface IShape { float meet(This other); void copy(out This other); }

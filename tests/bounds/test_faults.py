@@ -160,6 +160,14 @@ def test_updates_of_elements_that_data_chooses_are_atomic(ops, target):
     assert torch.equal(x.grad, -4.0 * bins)
 
 
+def test_scatters_of_vectors_and_counts_and_in_derivatives(ops, ones):
+    x, y, vectors = (ones(64), 0 * ones(64)), (ones(2), 5 * ones(2)), 0 * ones(2, 3)
+    counts, slots = 0 * ones(2).short(), ones(64).int()
+    ops.scatters(x=x, y=y, vectors=vectors, counts=counts, slots=slots).launchRaw((64, 1, 1), ONE)
+    assert x[1].tolist() == [5] * 64 and vectors.tolist() == [[0, -64, -64], [64, 128, 192]]
+    assert counts.tolist() == [0, 64] and sorted(slots.tolist()) == list(range(64))
+
+
 def test_more_threads_than_the_index_can_count(ops, ones):
     with pytest.raises(RuntimeError, match=r"kernels\.slang:1:.*int64_t"):
         ops.rarely(x=ones(1), w=ones(1), y=ones(1)).launchRaw((1024, 1, 1), (2**22 + 1, 1, 1))

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from kbuild.compiler.analysis.uniformity import inputs_of
+from kbuild.compiler.analysis.slices import all_sources
+from kbuild.compiler.analysis.uniformity import Uniformity, Varies, inputs_of
 from kbuild.compiler.indices.accesses import Access, Uses
 from kbuild.compiler.indices.dependence import Dependence
 from kbuild.compiler.indices.facts import Facts
-from kbuild.compiler.indices.launch import launch_index
-from kbuild.compiler.indices.ranges import is_integer
-from kbuild.compiler.indices.terms import Term
+from kbuild.compiler.indices.terms import TRUE, Term
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.nodes import Value
+from kbuild.compiler.ir.nodes import Op, Value, is_constant
 from kbuild.diagnostics import Diagnostic
 
 CURE = "use an atomic operation, such as `InterlockedAdd`"
@@ -22,7 +22,8 @@ class Update(NamedTuple):
     store: Access
     name: str
     is_private: Term  # the condition under which no two threads make it to one element
-    is_chosen_by_data: bool  # so that only the data can tell whether they do
+    is_chosen_by_data: bool = False  # so that only the data can tell whether they do
+    is_scatter: bool = False  # they may, and each has a change of its own to make
 
     @property
     def warning(self) -> Diagnostic:
@@ -44,29 +45,45 @@ def find_updates(facts: Facts, uses: Uses) -> list[Update]:
     for use in uses.values():
         loads = {access.op.result: access for access in use.accesses if access.kind == "read"}
         for store in (access for access in use.accesses if access.kind == "write" and loads):
-            sources = [loads[each] for each in inputs_of(store.op.operands[1:]) if each in loads]
-            if not any(_is_same_place(facts, load, store) for load in sources):
-                continue
-            dependence = Dependence(facts, [store])
-            may_meet = bool(facts.indices) and not dependence.tells_threads_apart
-            is_chosen_by_data = may_meet and any(map(_is_loaded_by_thread, store.atoms))
-            updates.append(Update(store, use.name, dependence.threads_never_meet, is_chosen_by_data))
+            conditions = [guard.condition for guard in facts.paths[store.op].guards]
+            is_changed, is_tested = (
+                any(_is_same_place(facts, loads[each], store) for each in inputs_of(values) if each in loads)
+                for values in (store.op.operands[1:], conditions)
+            )
+            # A flag that every thread may set, as in `if (!seen[k]) seen[k] = true`, comes out right.
+            if is_changed or (is_tested and not is_constant(store.op.operands[1])):
+                dependence = Dependence(facts, [store])
+                update = Update(store, use.name, dependence.threads_never_meet if is_changed else TRUE)
+                may_meet = bool(facts.indices) and not dependence.tells_threads_apart
+                updates.append(_examined(facts, update, conditions) if may_meet else update)
     return updates
+
+
+def _examined(facts: Facts, update: Update, conditions: list[Value]) -> Update:
+    """Threads that all add one value, such as their warp's sum, may well mean it to count once."""
+    store, threads = update.store, Uniformity(facts.function, lambda op: op.kind is ops.LOAD)
+    has_lanes = any(kind is not ops.BLOCK_INDEX for kind, _ in facts.indices)
+
+    def makers(values: Iterable[Value]) -> list[Op]:
+        return [each.op for each in all_sources(values, facts.sites) if each.op]
+
+    def has_data(values: Iterable[Value], differs: Varies) -> bool:
+        loads = (op for op in makers(values) if op.kind is ops.LOAD)
+        return any(threads.of(op.result) & differs for op in loads)
+
+    def is_shared(op: Op) -> bool:
+        return op.kind.cooperates or op.kind is ops.SHARED
+
+    own, value = Varies.THREAD if has_lanes else Varies.BLOCK, store.op.operands[1]
+    has_own_term = has_data([value, *conditions], own) and not any(map(is_shared, makers([value])))
+    return update._replace(
+        is_chosen_by_data=has_data(store.atoms, Varies.THREAD | Varies.BLOCK),
+        is_scatter=has_own_term or has_data(store.atoms, own),
+    )
 
 
 def _is_same_place(facts: Facts, load: Access, store: Access) -> bool:
     """Whether the load is of the stored scalar, and not a value that all threads read before a barrier."""
     first, last = facts.sites[load.op].position, facts.sites[store.op].position
     is_parted = any(op.kind.cooperates and first < site.position < last for op, site in facts.sites.items())
-    return (load.subscripts, load.component) == (store.subscripts, store.component) and not is_parted
-
-
-def _is_loaded_by_thread(value: Value) -> bool:
-    """Whether it comes from memory that different threads read at different places."""
-    loads = [each.op for each in inputs_of([value]) if each.op and each.op.kind is ops.LOAD]
-    return any(
-        launch_index(each) or each.op is None or _is_loaded_by_thread(each)
-        for load in loads
-        for each in inputs_of(load.operands)
-        if is_integer(each.type)
-    )
+    return load.subscripts == store.subscripts and load.component in (None, store.component) and not is_parted

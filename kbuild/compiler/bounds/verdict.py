@@ -51,7 +51,7 @@ def verdict_of(kernel: Function, facts: Facts, proof: Proof, updates: list[Updat
         if listed and (probe := prober.probe(reach & is_valid, values)):
             inquiry["subscripts"].append([*probe, [sites.number(each.site) for each, *_ in listed]])
             doubts.append(proof.all_in_range)
-    for store, name, is_private, _ in updates[:_MAX_PROBES]:
+    for store, name, is_private, *_ in updates[:_MAX_PROBES]:
         atoms, reach = [prober.terms.of(atom) for atom in store.atoms], prober.reach(store.op)
         if all(atoms) and reach != FALSE:
             values = [_term_of(prober, form).cast(UINT) for form in store.subscripts]

@@ -9,7 +9,7 @@ All pass by value. A derivative has the type of its primal, but with `float` in 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from kbuild.compiler.ir import types
 from kbuild.compiler.ir.aggregates import converted
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Calculus, Direction, Function, Region, Value, zero
+from kbuild.compiler.ir.rewriter import callees
 from kbuild.compiler.ir.types import FLOAT, VOID, Array, Derivative, Field, Pointer, Struct, Type
 
 
@@ -152,3 +153,15 @@ def derivative(function: Function, direction: Direction) -> Function:
     if direction not in function.calculus.derivatives:
         function.calculus.derivatives[direction] = blank_derivative(function, direction)
     return function.calculus.derivatives[direction]
+
+
+def awaited_primals(functions: Iterable[Function]) -> list[Function]:
+    """Those whose derivatives are yet to be made, and are called by the functions or by hand-written derivatives."""
+    pending, seen, found = list(functions), set[Function](), []
+    for function in pending:
+        if function not in seen:
+            seen.add(function)
+            primals = [function.derived_from[0]] if function.derived_from and not function.body.terminator else []
+            found += primals
+            pending += [*primals, *callees(function), *(function.calculus.custom.values() if function.calculus else ())]
+    return found

@@ -7,66 +7,97 @@ It works on the checker's IR, where a statement's ops follow each other, so that
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.pointers import tensor_of
 from kbuild.compiler.analysis.provenance import holds_tensor
 from kbuild.compiler.analysis.uniformity import inputs_of
+from kbuild.compiler.indices.ranges import is_integer
 from kbuild.compiler.ir import ops, rules
-from kbuild.compiler.ir.nodes import Function, Op, Region, Value
+from kbuild.compiler.ir.nodes import Function, Op, OpKind, Region, Value, constant
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import Pointer, Vector
-from kbuild.diagnostics import Span
+from kbuild.compiler.ir.types import INT, Pointer
 
-_COMBINERS = (ops.ADD, ops.SUB, ops.MIN, ops.MAX, ops.AND, ops.OR, ops.XOR)
+_WRAPPING = (ops.ADD, ops.SUB, ops.AND, ops.OR, ops.XOR)  # which give the same low bits in a wider integer
+_COMBINERS = (*_WRAPPING, ops.MIN, ops.MAX)
 
-
-class _Update(NamedTuple):
-    load: Op
-    change: Op
-    store: Op
+_Place = list[Value]  # a pointer and perhaps a component; or a DiffTensorView and its subscripts
 
 
-def updates_in(function: Function) -> list[_Update]:
-    regions = [function.body, *(region for op in function.body.walk() for region in op.regions)]
-    stores = [(region, op) for region in regions for op in region.ops if op.kind in (ops.STORE, ops.DIFF_STORE)]
-    return [update for region, store in stores if (update := _update(region, store))]
+class Change(NamedTuple):
+    """What a store does to one scalar."""
+
+    old: Value
+    combiner: OpKind
+    term: Value
 
 
-def make_atomic(function: Function, places: Collection[Span | None]) -> None:
-    """Changes the function's own body, for the updates whose stores are at those places in the source."""
-    if updates := [each for each in updates_in(function) if each.store.span in places]:
+Updates = dict[Op, list[Change]]  # by their stores, with a change for each component
+
+
+def updates_in(function: Function) -> Updates:
+    found: Updates = {}
+    for region in function.body.walk_regions():
+        for store in filter(_stores_to_tensor, region.ops):
+            place, value = _place(store), store.operands[1]
+            scalars = [(place, value)]
+            if vector := value.made_by(ops.MAKE):
+                scalars = [([*place, constant(INT, at)], each) for at, each in enumerate(vector.operands)]
+            changes = [change for each in scalars if (change := _change(region, store, *each))]
+            found |= {store: changes} if len(changes) == len(scalars) else {}
+    return found
+
+
+def is_only_access(function: Function, store: Op) -> bool:
+    """Whether the function has no other statement that accesses the DiffTensorView of this update."""
+    others = (op for op in function.body.walk() if op.kind in ops.DIFF_ACCESSES)
+    same_view = [op for op in others if _are_alike([op.operands[0]], [store.operands[0]], [])]
+    return store.kind is ops.DIFF_STORE and len(same_view) == 2
+
+
+def make_atomic(function: Function, updates: Updates) -> None:
+    """Changes the function's own body."""
+    if updates:
         function.body = _Atomic(function, updates).run().body
 
 
-def _place(access: Op) -> list[Value]:
-    is_store = access.kind in (ops.STORE, ops.DIFF_STORE)
-    return [access.operands[0], *access.operands[1 + is_store :]]
+def _stores_to_tensor(op: Op) -> bool:
+    return (op.kind is ops.DIFF_STORE and not op.attribute) or (
+        op.kind is ops.STORE and bool(tensor_of(op.operands[0]))
+    )
 
 
-def _update(region: Region, store: Op) -> _Update | None:
-    is_plain, change = store.kind is ops.STORE, store.operands[1].op
-    if not change or change.kind not in (_COMBINERS if is_plain else (ops.ADD, ops.SUB)) or store.attribute:
+def _place(access: Op) -> _Place:
+    first = access.operands[0]
+    if access.kind in ops.DIFF_ACCESSES:
+        return [first, *access.operands[1 + (access.kind is ops.DIFF_STORE) :]]
+    return [*member.operands] if (member := first.made_by(ops.MEMBER)) else [first]
+
+
+def _change(region: Region, store: Op, place: _Place, value: Value) -> Change | None:
+    narrowing = value.made_by(ops.CAST) if is_integer(value.type) else None
+    combiners = (ops.ADD, ops.SUB) if store.kind is ops.DIFF_STORE else _WRAPPING if narrowing else _COMBINERS
+    step = (narrowing.operands[0] if narrowing else value).made_by(*combiners)
+    if not step or value.type not in rules.NUMBERS or (narrowing and not is_integer(step.result.type)):
         return None
-    type = change.result.type
-    is_number = (type.element if isinstance(type, Vector) else type) in rules.NUMBERS
-    if not is_number or (is_plain and not tensor_of(store.operands[0])):
-        return None
-
-    def loads_element(value: Value, reads: list[Op]) -> bool:
-        load = value.op
-        if not load or load.kind is not (ops.LOAD if is_plain else ops.DIFF_LOAD) or load.attribute:
-            return False
-        reads.append(load)
-        return _are_alike(_place(load), _place(store), reads)
-
-    for old, term in [change.operands] if change.kind is ops.SUB else [change.operands, change.operands[::-1]]:
+    for old, term in [step.operands] if step.kind is ops.SUB else [step.operands, step.operands[::-1]]:
+        if narrowing and (widening := old.made_by(ops.CAST)):
+            old = widening.operands[0]
         reads: list[Op] = []
-        if loads_element(old, reads) and _stay_alike(region, reads, store):
-            needs_old = any(loads_element(each, []) for each in inputs_of([term]))
-            return None if needs_old else _Update(reads[0], change, store)
+        if _is_loaded_from(place, old, reads) and old.type is value.type and _stay_alike(region, reads, store):
+            needs_old = any(_is_loaded_from(place[: len(_place(reads[0]))], each, []) for each in inputs_of([term]))
+            return None if needs_old else Change(old, step.kind, term)
     return None
+
+
+def _is_loaded_from(place: _Place, value: Value, reads: list[Op]) -> bool:
+    """The loads that this relies on join `reads`, the value's own first."""
+    part = value.made_by(ops.EXTRACT)
+    load = (part.operands[0] if part else value).made_by(ops.LOAD, ops.DIFF_LOAD)
+    if not load or load.attribute:
+        return False
+    reads.append(load)
+    return _are_alike([*_place(load), *(part.operands[1:] if part else ())], place, reads)
 
 
 def _are_alike(some: list[Value], others: list[Value], reads: list[Op]) -> bool:
@@ -89,6 +120,8 @@ def _stay_alike(region: Region, reads: list[Op], store: Op) -> bool:
     def may_write(op: Op) -> bool:
         if op.kind is ops.CALL:
             return any(isinstance(each.type, Pointer) or holds_tensor(each.type) for each in op.operands)
+        if op.kind is ops.STORE and op.span == store.span and tensor_of(op.operands[0]):  # another part of a swizzle
+            return False
         return not (op.regions or op.kind is ops.YIELD) and (op.kind.is_observable or op.kind.terminates)
 
     if not all(each in region.ops for each in reads):
@@ -98,25 +131,24 @@ def _stay_alike(region: Region, reads: list[Op], store: Op) -> bool:
 
 
 class _Atomic(Rewriter):
-    def __init__(self, function: Function, updates: list[_Update]) -> None:
+    def __init__(self, function: Function, updates: Updates) -> None:
         super().__init__(function, {})
-        self.changes = {each.change: each for each in updates}
-        self.stores = {each.store for each in updates}
+        self.updates = updates
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        if op in self.stores:
-            return ()
-        if update := self.changes.get(op):
-            builder, (target, *subscripts) = self.builder, map(self.get, _place(update.load))
-            term, combiner = self.get(op.operands[op.operands[0] is update.load.result]), op.kind
+        if op not in self.updates:
+            return super().rewrite(op)
+        builder, (target, _, *subscripts), stored = self.builder, self.operands(op), op.operands[1]
+        known: dict[Value, Value] = {}
+        for at, (old, combiner, term) in enumerate(self.updates[op]):
+            term = builder.cast(self.get(term), old.type)
             if combiner is ops.SUB:
                 term, combiner = builder.value(ops.NEG, term), ops.ADD
-            if update.store.kind is ops.DIFF_STORE:
-                old = builder.value(ops.DIFF_ADD, target, term, *subscripts)
-            elif isinstance(term.type, Vector):
-                parts = [(builder.member(target, at), part) for at, part in enumerate(builder.members(term))]
-                old = builder.make(term.type, [builder.value(ops.ATOMIC, *each, attribute=combiner) for each in parts])
+            if op.kind is ops.DIFF_STORE:
+                known[old] = builder.value(ops.DIFF_ADD, target, term, *subscripts)
             else:
-                old = builder.value(ops.ATOMIC, target, term, attribute=combiner)
-            self.values[update.load.result] = old
-        return super().rewrite(op)
+                scalar = builder.member(target, at) if stored.made_by(ops.MAKE) else target
+                known[old] = builder.value(ops.ATOMIC, scalar, term, attribute=combiner)
+        # The expression's own value, as in `slot = counts[k]++`, comes from what the atomic found.
+        self.values |= known | {stored: self.recompute(stored, dict(known))}
+        return ()

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.slices import all_sources
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies, inputs_of
-from kbuild.compiler.indices.accesses import Access, Uses
+from kbuild.compiler.indices.accesses import Access, Uses, tensor_uses
 from kbuild.compiler.indices.dependence import Dependence
 from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.terms import TRUE, Term
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Op, Value, is_constant
-from kbuild.diagnostics import Diagnostic
+from kbuild.diagnostics import Diagnostic, Span
 
 CURE = "use an atomic operation, such as `InterlockedAdd`"
 
@@ -57,6 +57,15 @@ def find_updates(facts: Facts, uses: Uses) -> list[Update]:
                 may_meet = bool(facts.indices) and not dependence.tells_threads_apart
                 updates.append(_examined(facts, update, conditions) if may_meet else update)
     return updates
+
+
+def find_scatters(facts: Facts) -> dict[Span | None, set[Span | None]]:
+    """Where each scatter stores, with all the places where the kernel reads that tensor."""
+    uses = tensor_uses(facts) or {}
+    stores = [each.store for each in find_updates(facts, uses) if each.is_scatter]
+    return {
+        store.op.span: {each.op.span for each in uses[store.path].accesses if each.kind == "read"} for store in stores
+    }
 
 
 def _examined(facts: Facts, update: Update, conditions: list[Value]) -> Update:

@@ -51,7 +51,7 @@ def _comparison(name: str, symbol: str) -> OpKind:
 ADD = _spelled("add", rules.NUMBERS, operator.add, "{0} + {1}", "1", "1")
 SUB = _spelled("sub", rules.NUMBERS, operator.sub, "{0} - {1}", "1", "-1")
 MUL = _spelled("mul", rules.NUMBERS, operator.mul, "{0} * {1}", "y", "x")
-DIV = _spelled("div", rules.NUMBERS, numbers.divide, "kb::div({0}, {1})", "1 / y", "-r * (1 / y)")
+DIV = _spelled("div", rules.NUMBERS, numbers.divide, "kb::div({0}, {1})", "1 / y", "-x * (1 / y) * (1 / y)")
 MOD = _spelled("mod", rules.NUMBERS, numbers.remainder, "kb::mod({0}, {1})", "1", "-trunc(x / y)")
 NEG = _spelled("neg", rules.NUMBERS, operator.neg, "-{0}", "-1")
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from kbuild.compiler.analysis.effects import Effects
-from kbuild.compiler.bounds.lost_updates import find_updates
+from kbuild.compiler.bounds.lost_updates import find_scatters
 from kbuild.compiler.indices import coverage
-from kbuild.compiler.indices.accesses import tensor_uses
 from kbuild.compiler.ir import calculus, ops
-from kbuild.compiler.ir.nodes import Function, Module, Op
+from kbuild.compiler.ir.nodes import Function, Module
 from kbuild.compiler.ir.positions import positions_of
 from kbuild.compiler.ir.rewriter import Rewriter, reachable, rewrite_module
 from kbuild.compiler.lowering.program import Program
@@ -23,7 +21,6 @@ from kbuild.compiler.passes.dead_code import remove_dead_code
 from kbuild.compiler.passes.primal import KeepPrimal
 from kbuild.compiler.passes.promote import Promote
 from kbuild.compiler.passes.tile_loops import in_loops
-from kbuild.diagnostics import Span
 
 
 def add_plain_kernels(program: Program) -> None:
@@ -34,27 +31,15 @@ def make_scatters_atomic(program: Program) -> None:
     """Makes `y[k] += v` atomic where threads may meet. A simplified copy of the kernel tells where that is."""
     # No whole kernel tells that yet for a function whose derivative is called by hand.
     for function in reachable(calculus.awaited_primals(program.functions())):
-        _make_atomic(function, partial(atomic_updates.is_only_access, function))
+        atomic_updates.make_atomic(function, atomic_updates.lone_updates(function))
     for kernel in (each for each in program.kernels() if "." not in each.name and not positions_of(each)):
         functions = reachable([kernel])
         if all(each.body.terminator for each in functions) and any(map(atomic_updates.updates_in, functions)):
             copy = Program(Module(functions), program.options)
             for simplify in (localise_statics, keep_primal, promote_variables):
                 simplify(copy)
-            facts = canonical(copy.functions()[-1], keep_returns=True)
-            updates = find_updates(facts, tensor_uses(facts) or {}) if facts else []
-            places = frozenset(each.store.op.span for each in updates if each.is_scatter)
-            for function in functions:
-                _make_atomic(function, partial(_is_at, places))
-
-
-def _make_atomic(function: Function, is_wanted: Callable[[Op], bool]) -> None:
-    updates = atomic_updates.updates_in(function)
-    atomic_updates.make_atomic(function, {store: each for store, each in updates.items() if is_wanted(store)})
-
-
-def _is_at(places: Collection[Span | None], store: Op) -> bool:
-    return store.span in places
+            if facts := canonical(copy.functions()[-1], keep_returns=True):
+                atomic_updates.make_atomic_at(functions, find_scatters(facts))
 
 
 def differentiate(program: Program) -> None:

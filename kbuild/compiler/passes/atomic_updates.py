@@ -7,6 +7,7 @@ It works on the checker's IR, where a statement's ops follow each other, so that
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.pointers import tensor_of
@@ -17,6 +18,7 @@ from kbuild.compiler.ir import ops, rules
 from kbuild.compiler.ir.nodes import Function, Op, OpKind, Region, Value, constant
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import INT, Pointer
+from kbuild.diagnostics import Span
 
 _WRAPPING = (ops.ADD, ops.SUB, ops.AND, ops.OR, ops.XOR)  # which give the same low bits in a wider integer
 _COMBINERS = (*_WRAPPING, ops.MIN, ops.MAX)
@@ -48,11 +50,27 @@ def updates_in(function: Function) -> Updates:
     return found
 
 
-def is_only_access(function: Function, store: Op) -> bool:
-    """Whether the function has no other statement that accesses the DiffTensorView of this update."""
-    others = (op for op in function.body.walk() if op.kind in ops.DIFF_ACCESSES)
-    same_view = [op for op in others if _are_alike([op.operands[0]], [store.operands[0]], [])]
-    return store.kind is ops.DIFF_STORE and len(same_view) == 2
+def lone_updates(function: Function) -> Updates:
+    """The updates of a DiffTensorView that no other statement of the function accesses."""
+    views = [op.operands[0] for op in function.body.walk() if op.kind in ops.DIFF_ACCESSES]
+    return {
+        store: changes
+        for store, changes in updates_in(function).items()
+        if store.kind is ops.DIFF_STORE and sum(_are_alike([each], [store.operands[0]], []) for each in views) == 2
+    }
+
+
+def make_atomic_at(functions: list[Function], scatters: Mapping[Span | None, set[Span | None]]) -> None:
+    """A DiffTensorView that is also read elsewhere stays as it is, since no derivative could recover that value."""
+    found = {
+        function: {store: changes for store, changes in updates_in(function).items() if store.span in scatters}
+        for function in functions
+    }
+    olds = [change.old for updates in found.values() for changes in updates.values() for change in changes]
+    reads = {old.op.span for old in olds if old.op}
+    for function, updates in found.items():
+        wanted = [store for store in updates if store.kind is ops.STORE or scatters[store.span] <= reads]
+        make_atomic(function, {store: updates[store] for store in wanted})
 
 
 def make_atomic(function: Function, updates: Updates) -> None:
@@ -150,5 +168,6 @@ class _Atomic(Rewriter):
                 scalar = builder.member(target, at) if stored.made_by(ops.MAKE) else target
                 known[old] = builder.value(ops.ATOMIC, scalar, term, attribute=combiner)
         # The expression's own value, as in `slot = counts[k]++`, comes from what the atomic found.
-        self.values |= known | {stored: self.recompute(stored, dict(known))}
+        self.recompute(stored, known)
+        self.values |= known
         return ()

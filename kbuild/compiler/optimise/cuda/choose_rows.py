@@ -119,7 +119,8 @@ def _for_teams(form: Form, is_rare: bool) -> Iterator[Schedule]:
     if peeled:
         yield _schedule("peeled", _merged(peeled), False)
     if ragged:
-        yield _schedule("ragged", _merged(ragged), False)
+        # Where it seldom runs, a short batch saves build time.
+        yield _schedule("ragged", _merged(ragged), False, longest_batch=2 if is_rare else 4 if peeled else 8)
 
 
 def _for_blocks(form: Form) -> Iterator[Schedule]:
@@ -225,9 +226,9 @@ def _batch_size(walk: _Walk, columns: list[TensorPath], kept: bool) -> int:
     return min(1 << max(most, 1).bit_length() - 1, longest if walk.is_team else hinted)
 
 
-def _schedule(name: str, walk: _Walk, kept: bool) -> Schedule:
+def _schedule(name: str, walk: _Walk, kept: bool, longest_batch: int = 16) -> Schedule:
     form, terms, columns = walk.form, walk.form.facts.terms, _columns(walk) if kept else []
-    batch, team = _batch_size(walk, columns, kept), None
+    batch, team = min(_batch_size(walk, columns, kept), longest_batch), None
     layouts = {path: _layout(walk.body.uses.get(path, use), walk) for path, use in form.uses.items()}
     form = with_aliases(form, layouts, (use for use in form.uses.values() if not use.written))
     stops = [stop for loop in walk.loops if (stop := terms.of(loop.stop))]

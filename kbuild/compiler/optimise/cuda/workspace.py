@@ -1,7 +1,7 @@
 """The shared memory of a variant that runs layers on the tensor cores, as cuda/layers.h uses it.
 
-Two panels of rows come first, then the slots' keys and the biases' sums. The slots of the weights and then of their
-gradients follow, and a launch has as many of those as the GPU has room for.
+One or two panels of rows come first, then the slots' keys and the biases' sums. The slots of the weights and then of
+their gradients follow, and a launch has as many of those as the GPU has room for.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ class Workspace:
             [op for op in accesses if op.kind is kind] for kind in (ops.LAYER, ops.ADD_TO_LAYER, ops.ADD_TO_BIAS)
         )
         sizes = {_identity(op): _slot_bytes(op) for op in (*layers, *sums)}
-        self.first_key = (threads + (threads if sums else _PANEL_ROWS)) * _PANEL_PITCH
+        self.first_key = max(threads * (2 if sums else 1), _PANEL_ROWS) * _PANEL_PITCH
         bias_bytes = (
             _padded(tile_of(op.operands[1]).length) * types.layout(pointee(op.operands[0])).size for op in biases
         )

@@ -85,7 +85,7 @@ KB_INLINE Fragments<T, N> afresh(bool, Fragments<T, N> x) {
     return x;
 }
 
-// Between threads' own vectors and fragments. There are two panels with a row for each thread.
+// Between threads' own vectors and fragments. A panel has a row for each thread, and gradients need two.
 
 KB_INLINE char* staged_row(int panel, uint thread) { return workspace((panel * threads_in_block() + thread) * panel_pitch); }
 
@@ -211,15 +211,15 @@ KB_NOINLINE void hold_weights(Slot slot, Matrix<Weight> weights, int rows, int c
     __syncthreads();
 }
 
-// With no slot, weights go through the second panel of rows.
+// With no slot, weights go through the first panel of rows.
 template <class T, class Weight>
 KB_NOINLINE const char* pass_weights(Matrix<Weight> weights, int top, int rows, int left, int columns) {
     if (!weights.first) rows = 0;
     weights.first += top * weights.row_stride;
     __syncthreads();
-    copy_panel<T>(staged_row(1, 0), weights, rows, left, columns);
+    copy_panel<T>(workspace(0), weights, rows, left, columns);
     __syncthreads();
-    return staged_row(1, 0);
+    return workspace(0);
 }
 
 template <class Sum, int Out, bool transposes, bool is_fixed, uint... place, class Weight, class T, int In>

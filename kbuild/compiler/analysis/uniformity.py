@@ -200,6 +200,11 @@ def inputs_of(values: Iterable[Value], stop: OpKind | None = None) -> set[Value]
     return found
 
 
+def is_fixed_in(function: Function, value: Value) -> bool:
+    """Whether the value follows from the function's parameters alone."""
+    return inputs_of([value]).issubset(function.parameters)
+
+
 def _lives(sites: dict[Op, Site]) -> dict[Value, tuple[Region, ...]]:
     """For each variable, the regions around all of its uses: threads that do not enter them never see it."""
     found: dict[Value, tuple[Region, ...]] = {}

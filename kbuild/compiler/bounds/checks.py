@@ -106,13 +106,10 @@ class Tolerating(_Checker):
     stops = False
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
-        if (
-            presence_tested(op)
-            and len(acting := [each for each in op.regions[0].ops[:-1] if not each.kind.is_pure]) == 1
-        ):
-            # A gradient has its primal's shape, so one report before the branch serves all its neighbours too.
-            if acting[0] in self.wanted:
-                self._report(acting[0])
+        acting = [each for each in op.regions[0].ops[:-1] if not each.kind.is_pure] if presence_tested(op) else []
+        # A gradient has its primal's shape, so one report before the branch serves all its neighbours too.
+        if len(acting) == 1 and acting[0] in self.wanted:
+            self._report(acting[0])
         if op not in self.wanted:
             return super().rewrite(op)
         builder, tests = self.builder, []

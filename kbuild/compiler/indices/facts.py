@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.sites import Site, sites_in
-from kbuild.compiler.analysis.uniformity import inputs_of
+from kbuild.compiler.analysis.uniformity import inputs_of, is_fixed_in
 from kbuild.compiler.indices.affine import Affine, Affines
 from kbuild.compiler.indices.guards import Path, paths_in
 from kbuild.compiler.indices.launch import Index, extent_of, launch_index
@@ -109,7 +109,7 @@ class Facts:
 
     def is_fixed(self, value: Value) -> bool:
         """Whether it is the same in every thread, and all the time."""
-        return inputs_of([value]).issubset(self.function.parameters)
+        return is_fixed_in(self.function, value)
 
     def is_free_of_data(self, value: Value) -> bool:
         """Whether it follows from the launch, the arguments and the counters of loops."""

@@ -44,12 +44,14 @@ def make_scatters_atomic(program: Program) -> None:
 
 def differentiate(program: Program) -> None:
     module = program.module
-    if module.differentiable or any(function.derived_from for function in module.functions):
+    calls_derivatives = any(function.derived_from for function in module.functions)
+    if module.differentiable or calls_derivatives:
         from kbuild.compiler.autodiff.differentiate import differentiate  # other sources need not import it
 
         program.module, warnings = differentiate(module, program.options.needs_derivative, program.options.second_order)
         program.warnings += warnings
-        make_scatters_atomic(program)  # in the kernels that call derivatives, which were not whole until now
+    if calls_derivatives:  # those kernels were not whole until now
+        make_scatters_atomic(program)
 
 
 def measure_views(program: Program) -> None:

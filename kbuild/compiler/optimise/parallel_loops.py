@@ -42,11 +42,12 @@ def with_loops_as_threads(form: Form, may_reorder: bool) -> Form:
         if not (loop and _counts_by_one(form, loop) and _has_all_work(form, [*loops, loop])):
             break
         is_apart = iterations_are_apart(form, loop)
-        only_adds_meet = iterations_are_apart(form._replace(private=frozenset()), loop) if is_reordering else FALSE
-        if is_apart == FALSE and only_adds_meet == FALSE:
+        needs_atomics = is_apart == FALSE and is_reordering
+        condition = iterations_are_apart(form._replace(private=frozenset()), loop) if needs_atomics else is_apart
+        if condition == FALSE:
             break
-        reorders |= is_apart == FALSE
-        conditions.append(only_adds_meet if is_apart == FALSE else is_apart)
+        reorders |= needs_atomics
+        conditions.append(condition)
         loops.append(loop)
         region = loop.op.regions[0]
     if not loops:

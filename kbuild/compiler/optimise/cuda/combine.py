@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.pointers import origin_of
-from kbuild.compiler.analysis.uniformity import Uniformity, Varies, inputs_of
+from kbuild.compiler.analysis.uniformity import Uniformity, Varies, is_fixed_in
 from kbuild.compiler.indices.affine import Affine, Affines, materialise
 from kbuild.compiler.indices.launch import launch_index
 from kbuild.compiler.ir import ops, types
@@ -409,7 +409,7 @@ def _stand_ins(kernel: Function) -> dict[Op, Value]:
     found = {}
     for enabled, value, number in (op.operands for op in kernel.body.walk() if op.kind is ops.SELECT):
         is_own = value.op is not None and value.op.kind is READ and value.op.operands[0] is enabled and uses[value] == 1
-        if value.op and is_own and inputs_of([number]).issubset(kernel.parameters):
+        if value.op and is_own and is_fixed_in(kernel, number):
             found[value.op] = number
     return found
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from kbuild.compiler.ir import types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Effect, OpKind, Value
-from kbuild.compiler.ir.types import VOID, Type
+from kbuild.compiler.ir.types import UINT, VOID, Type
 
 Arguments = tuple[Type | OpKind | int | str, ...]  # an op's kind stands for its combiner
 
@@ -59,3 +59,8 @@ def helper(
 def address(builder: Builder, tensor: Value, base: Value, constant: int, type: Type) -> Value:
     """The constant stays apart, so that it becomes part of the instruction."""
     return helper(builder, PURE, "byte_at", (type, constant), types.pointer(type), tensor, base)[0]
+
+
+def lane_number(builder: Builder) -> Value:
+    """The hardware's own, which needs no thread index."""
+    return helper(builder, PURE, "own_lane", (), UINT)[0]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.paths import TensorPath
-from kbuild.compiler.analysis.uniformity import inputs_of
+from kbuild.compiler.analysis.uniformity import is_fixed_in
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.nodes import Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
@@ -39,7 +39,7 @@ class HeldSums:
         size, row = types.layout(group.access.type).size, self.layouts[path].row
         constants = sorted(set(group.members.values()))
         is_whole = constants == list(range(constants[0], constants[-1] + 1, size)) and len(terms) * size % row == 0
-        are_fixed = inputs_of([steps]).issubset(builder.function.parameters)
+        are_fixed = is_fixed_in(builder.function, steps)
         with builder.inside(builder.function.body):
             place, totals, kept = (builder.variable(each, "held", zero(each)) for each in (UINT, type, steps.type))
         components = row // size if is_whole else len(terms)

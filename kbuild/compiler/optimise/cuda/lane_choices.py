@@ -8,14 +8,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kbuild.compiler.analysis.sites import sites_in
-from kbuild.compiler.analysis.uniformity import inputs_of
+from kbuild.compiler.analysis.uniformity import is_fixed_in
 from kbuild.compiler.indices.affine import WORDS, Affines
 from kbuild.compiler.ir import ops, rules
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Function, Op, OpKind, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import UINT
-from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, helper
+from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, helper, lane_number
 
 CHOSEN = OpKind("chosen", rules.identity)  # marks the result of a choice, until `with_early_choices`
 
@@ -23,16 +23,12 @@ _Linear = dict[Value, Value]  # the factor of each variable, which follows from 
 _ONE = constant(UINT, 1)  # the variable whose factor is the rest
 
 
-def own_lane(builder: Builder) -> Value:
-    return helper(builder, PURE, "own_lane", (), UINT)[0]
-
-
 def by_lane(builder: Builder, values: Sequence[Value]) -> Value:
     """The nth in lane n, and the last in the lanes after that."""
     chosen = values[-1]
     for lane in reversed(range(len(values) - 1)):
         if values[lane] is not values[lane + 1]:
-            chosen = builder.select(builder.lt(own_lane(builder), lane + 1), values[lane], chosen)
+            chosen = builder.select(builder.lt(lane_number(builder), lane + 1), values[lane], chosen)
     return chosen if len(set(values)) == 1 else builder.value(CHOSEN, chosen)
 
 
@@ -45,7 +41,7 @@ class _Lifter(Rewriter):
         super().__init__(kernel, {})
         known: dict[Value, Value] = {}
         in_loops = [op for op, site in sites_in(kernel).items() if op.kind is CHOSEN and site.loops]
-        early = {op: self.recompute(op.operands[0], known) for op in in_loops if _is_fixed(kernel, op.result)}
+        early = {op: self.recompute(op.operands[0], known) for op in in_loops if is_fixed_in(kernel, op.result)}
         pinned = {
             each: helper(self.builder, ACTING, "pinned", (), each.type, each)[0]
             for each in dict.fromkeys(early.values())
@@ -54,10 +50,6 @@ class _Lifter(Rewriter):
 
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         return (self.lifted.get(op) or self.get(op.operands[0]),) if op.kind is CHOSEN else super().rewrite(op)
-
-
-def _is_fixed(kernel: Function, value: Value) -> bool:
-    return inputs_of([value]).issubset(kernel.parameters)
 
 
 def offset_by_lane(builder: Builder, offsets: Sequence[Value]) -> Value:
@@ -72,11 +64,11 @@ def offset_by_lane(builder: Builder, offsets: Sequence[Value]) -> Value:
 
 def _linear(builder: Builder, affines: Affines, value: Value) -> _Linear:
     def of_atom(atom: Value) -> _Linear:
-        if _is_fixed(builder.function, atom):
+        if is_fixed_in(builder.function, atom):
             return {_ONE: builder.cast(atom, UINT)}
         product = atom.made_by(ops.MUL) if atom.type in WORDS else None
         for one, other in (product.operands, product.operands[::-1]) if product else ():
-            if _is_fixed(builder.function, other):
+            if is_fixed_in(builder.function, other):
                 scale = builder.cast(other, UINT)
                 return {
                     variable: builder.mul(factor, scale) for variable, factor in _linear(builder, affines, one).items()

@@ -17,13 +17,14 @@ from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.launch import launch_index
 from kbuild.compiler.indices.loops import LoopRange
 from kbuild.compiler.ir import ops, types
-from kbuild.compiler.ir.control import carried, loop_exits
+from kbuild.compiler.ir.control import carried
 from kbuild.compiler.ir.nodes import Op, Region, Value, constant, zero
 from kbuild.compiler.ir.types import INT, UINT
 from kbuild.compiler.optimise.cuda.batches import Batch
 from kbuild.compiler.optimise.cuda.gpu_ops import PURE, helper
 from kbuild.compiler.optimise.cuda.slots import Slotted, Splitter
 from kbuild.compiler.optimise.form import Form
+from kbuild.compiler.optimise.runs import runs_iterations_whole
 from kbuild.compiler.passes.tidy import tidy
 
 
@@ -33,8 +34,8 @@ def in_peeled_slots(form: Form, count: int, batches: dict[Op, Batch]) -> Slotted
     loops = [facts.loops[loop.regions[0].arguments[0]] for loop in batches]
     ranges = {(facts.affines.of(loop.start), facts.affines.of(loop.stop)) for loop in loops}
     is_whole = all(launch_index(start.atom) == (ops.THREAD_INDEX, 0) for start, _ in ranges)
-    has_exits = any(list(loop_exits(loop.regions[0])) != loop.regions[0].ops[-1:] for loop in batches)
-    if len(ranges) > 1 or not is_whole or has_exits or not all(each.may_turn for each in batches.values()):
+    is_order_free = all(runs_iterations_whole(loop) and batch.may_turn for loop, batch in batches.items())
+    if len(ranges) > 1 or not (is_whole and is_order_free):
         return None
     counters = {loop.counter for loop in loops}
     # A misaligned store costs the most.

@@ -12,7 +12,7 @@ from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import TRUE, Constant, Function, Op, Region, Value, constant, zero
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import UINT, VOID, WARP
-from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, address, helper
+from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, address, helper, lane_number
 from kbuild.compiler.optimise.runs import counts_by_one, iterations_between
 from kbuild.compiler.optimise.scalar_accesses import READ, place_of
 from kbuild.compiler.passes.device_ops import CHECK_INDEX
@@ -44,7 +44,7 @@ class Prefetch(Rewriter):
             def within(distance: Value, last: Value) -> Value:
                 return builder.add(first, builder.cast(builder.value(ops.MIN, distance, last), start.type))
 
-            lane = helper(builder, PURE, "own_lane", (), UINT)[0]
+            lane = lane_number(builder)
             known = {old.arguments[0]: within(builder.add(lane, WARP), builder.sub(left, 1))}
             for slot, read in enumerate(streams[:_MAX_STREAMS]):
                 tensor, offset = (self.recompute(each, known) for each in read.operands[1:])

@@ -115,8 +115,9 @@ def test_an_unused_output_adds_nothing(exact, from_zero):
     assert dx.tolist() == [2, 2, 2]
 
 
-def test_an_overwritten_store_adds_nothing(exact, from_zero):
-    assert gradient(exact.overwritten(from_zero).sum(), from_zero).tolist() == [2, 2, 2]
+@pytest.mark.parametrize("name", ["overwritten", "overwritten_by_a_neighbour"])
+def test_an_overwritten_store_adds_nothing(exact, from_zero, name):
+    assert gradient(getattr(exact, name)(from_zero).sum(), from_zero).tolist() == [2, 2, 2]
 
 
 def test_a_discarded_call_with_a_hand_written_derivative_adds_nothing(exact, from_zero):

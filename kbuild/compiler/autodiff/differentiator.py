@@ -289,13 +289,13 @@ class Differentiator:
     def _lasting_stores(self, kernel: Function) -> set[Op]:
         """The stores that nothing overwrites, if the kernel has one output. With more, any of them may go unused."""
         body = list(kernel.body.walk())
-        stores = [op for op in body if op.kind is ops.DIFF_STORE]
-        outputs = {tensor_path(kernel, op.operands[0]) for op in body if op.kind in ops.DIFF_WRITES}
+        writes = [op for op in body if op.kind in ops.DIFF_WRITES]
+        outputs = {tensor_path(kernel, op.operands[0]) for op in writes}
         hidden = (self.gradient_effects(self.preparer.callee(op)) for op in body if op.kind is ops.CALL)
         if len(outputs) != 1 or None in outputs or any(each.writes or (each.custom and each.spills) for each in hidden):
             return set()
-        overwrites = Overwrites(kernel, self.access)
-        return {store for store in stores if not overwrites.is_overwritten(store)}
+        overwrites = Overwrites(kernel, self.access, about=writes)
+        return {op for op in writes if op.kind is ops.DIFF_STORE and not overwrites.is_overwritten(op)}
 
 
 def _hand_derived_view(function: Function, span: Span | None) -> UserError:

@@ -7,7 +7,7 @@ needs neither, `read_backs.py` works the value out again.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, cached_property
 from itertools import takewhile
 from typing import NamedTuple
@@ -70,9 +70,12 @@ class _Family:
 
 
 class Overwrites:
-    """The tensor accesses of a prepared function. For `orders`, its calls with effects must all be hand-derived."""
+    """The tensor accesses of a prepared function. For `orders`, its calls with effects must all be hand-derived.
 
-    def __init__(self, function: Function, access_of: Callable[[Function], Access]) -> None:
+    If it is to be asked only `about` some ops, a barrier matters only where it may come between two of those.
+    """
+
+    def __init__(self, function: Function, access_of: Callable[[Function], Access], about: Sequence[Op] = ()) -> None:
         self.access_of = access_of
         self.sites = sites_in(function)
         self.depths: dict[Value, int] = {}
@@ -85,8 +88,12 @@ class Overwrites:
         self.shape = cache(self._shape)
         self._shapes: dict[Hashable, int] = {}
         # If they do, the element that one thread loads may be one that another stored, under any subscripts.
-        self.threads_synchronise = OpSearch(synchronises)(function)
+        self.threads_synchronise = any(map(OpSearch(synchronises), self._between(about) if about else [function]))
         self.accesses = [access for site in self.sites.values() for access in self._accesses_at(site)]
+
+    def _between(self, several: Sequence[Op]) -> list[Op]:
+        first, last = self.extent(self.sites[several[0]])[0], self.extent(self.sites[several[-1]])[1]
+        return [op for op, site in self.sites.items() if first <= site.position <= last]
 
     def _shape(self, value: Value) -> tuple[Hashable, int]:
         op = value.op

@@ -11,6 +11,8 @@ from kbuild.compiler.ir.nodes import TRUE, OpKind, Value, constant
 from kbuild.compiler.ir.numbers import integer_range
 from kbuild.compiler.ir.types import UINT, WARP, Scalar, Type
 
+ALL_LANES = constant(UINT, (1 << WARP) - 1)
+
 
 class Place(NamedTuple):
     """Where a thread is among those that work together."""

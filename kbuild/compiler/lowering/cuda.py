@@ -130,11 +130,14 @@ def sum_shared_adds(program: DeviceProgram) -> None:
 def add_lane_masks(program: DeviceProgram) -> None:
     has_waves = OpSearch(lane_masks.is_wave_op)
 
-    def masked(function: Function) -> Function:
-        return lane_masks.add_lane_masks(function) if has_waves(function) else function
+    def masked(function: Function, has_whole_warps: bool = False) -> Function:
+        return lane_masks.add_lane_masks(function, has_whole_warps) if has_waves(function) else function
 
     for kernel in program.kernels.values():
-        kernel.rewrite_with_variants(masked)
+        kernel.function = masked(kernel.function)
+        kernel.variants = [
+            each._replace(kernel=masked(each.kernel, each.schedule.has_whole_warps)) for each in kernel.variants
+        ]
 
 
 def add_thread_replicas(program: DeviceProgram) -> None:

@@ -15,7 +15,7 @@ from collections.abc import Iterable
 
 from kbuild.compiler.analysis.op_search import OpSearch
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.collectives import place_in_block
+from kbuild.compiler.ir.collectives import ALL_LANES, place_in_block
 from kbuild.compiler.ir.control import is_loop
 from kbuild.compiler.ir.nodes import TRUE, Constant, Function, Op, Region, Value, constant
 from kbuild.compiler.ir.rewriter import Rewriter
@@ -28,22 +28,22 @@ def is_wave_op(op: Op) -> bool:
     return op.kind.cooperates and op.kind not in ops.BARRIERS
 
 
-def add_lane_masks(kernel: Function) -> Function:
+def add_lane_masks(kernel: Function, has_whole_warps: bool = False) -> Function:
     """The kernel, with an explicit mask for each wave op. Those must all be in its own body."""
     kernel, waves = converge_barriers(kernel), OpSearch(is_wave_op)
 
     def may_diverge(loop: Op) -> bool:
         return waves(loop) and not all(isinstance(bound, Constant) for bound in loop.operands[:3])
 
-    return _Masks(hoist_loop_exits(open_counted_loops(kernel, may_diverge), waves), waves).run()
+    return _Masks(hoist_loop_exits(open_counted_loops(kernel, may_diverge), waves), waves, has_whole_warps).run()
 
 
 class _Masks(Rewriter):
-    def __init__(self, kernel: Function, waves: OpSearch) -> None:
+    def __init__(self, kernel: Function, waves: OpSearch, has_whole_warps: bool) -> None:
         super().__init__(kernel, {})
         self.waves = waves
         self.exits = Exits()
-        self.mask = self._existing_lanes()
+        self.mask = ALL_LANES if has_whole_warps else self._existing_lanes()
         self.loop: Op | None = None  # the nearest one, if it holds wave ops
 
     def run(self) -> Function:

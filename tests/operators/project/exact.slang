@@ -85,6 +85,14 @@ KERNEL with_logarithm(DiffTensorView x, DiffTensorView y, DiffTensorView z)
 
 KERNEL overwritten(DiffTensorView x, DiffTensorView y) { EACH_OF(x); y[i] = sqrt(x[i]); y[i] = 2 * x[i]; }
 
+KERNEL overwritten_by_a_neighbour(DiffTensorView x, DiffTensorView y)
+{
+    uint i = cudaThreadIdx().x, next = (i + 1) % x.size(0);
+    y[i] = sqrt(x[i]);
+    AllMemoryBarrierWithGroupSync();
+    y[next] = 2 * x[next];
+}
+
 [BackwardDerivative(logarithm_backward)] float logarithm(float v) { return log(v); }
 void logarithm_backward(inout DifferentialPair<float> v, float incoming) { v = diffPair(v.p, incoming / v.p); }
 

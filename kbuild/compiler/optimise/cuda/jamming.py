@@ -12,7 +12,7 @@ from functools import cache
 
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies
 from kbuild.compiler.ir import ops, rules
-from kbuild.compiler.ir.collectives import is_active_mask, own_lane
+from kbuild.compiler.ir.collectives import ALL_LANES, is_active_mask, own_lane
 from kbuild.compiler.ir.nodes import FALSE, Effect, Function, Op, OpKind, Value, constant
 from kbuild.compiler.ir.rewriter import Rewriter
 from kbuild.compiler.ir.types import UINT, WARP
@@ -29,7 +29,6 @@ GROUP_REDUCE = OpKind("group_reduce", rules.wave(1), Effect.COOPERATES)
 
 _ALIKE = Varies.ALWAYS & ~Varies.SLOT
 _ACROSS_SLOTS = {SLOT: Varies.SLOT, OVER_TEAM: _ALIKE, ops.WAVE_REDUCE: _ALIKE, ops.ACTIVE_MASK: _ALIKE}
-_ALL_LANES = constant(UINT, (1 << WARP) - 1)
 
 
 def across_slots(kernel: Function) -> Uniformity:
@@ -44,7 +43,7 @@ def can_be_jammed(kernel: Function, threads: Uniformity) -> bool:
         if (op.kind.cooperates or op.kind in (ops.RETURN, OVER_TEAM)) and Varies.SLOT in threads.reached(op):
             return False
         if op.kind.cooperates and op.operands:
-            is_whole = is_active_mask(op.operands[0]) or op.operands[0] is _ALL_LANES
+            is_whole = is_active_mask(op.operands[0]) or op.operands[0] is ALL_LANES
             if not is_whole or op.kind not in (ops.WAVE_REDUCE, ops.WAVE_SYNC, ops.WAVE_READ):
                 return False
         if any(map(is_active_mask, op.operands[op.kind.cooperates :])):

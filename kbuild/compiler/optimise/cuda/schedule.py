@@ -85,6 +85,11 @@ class Schedule:
         return WARP * WARPS if self.tiling else LARGEST_FUSED_BLOCK if self.has_layers else None
 
     @property
+    def has_whole_warps(self) -> bool:
+        """Whether its blocks are sure to have no partial warp."""
+        return bool(self.tiling or self.rows or self.has_layers or self.is_pipelined)
+
+    @property
     def flat_axes(self) -> set[int]:
         """The axes along which the launch must have one thread."""
         return set(AXES) - self.form.facts.axes if self.tiling or self.team or self.form.private else set()

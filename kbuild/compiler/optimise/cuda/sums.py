@@ -11,6 +11,7 @@ from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.indices.affine import Affine, materialise
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
+from kbuild.compiler.ir.collectives import ALL_LANES
 from kbuild.compiler.ir.nodes import FALSE, OpKind, Region, SharedVariable, Value, constant, zero
 from kbuild.compiler.ir.types import BOOL, UINT, VOID, WARP, Scalar
 from kbuild.compiler.optimise.cuda.gpu_ops import ACTING, PURE, READING, address, helper
@@ -22,8 +23,6 @@ from kbuild.compiler.optimise.scalar_accesses import Scalars
 TABLE_BYTES = 4096  # a tensor that spans more is added to directly
 
 Span = Group[Affine, int]  # accesses at constant offsets in bytes from one base
-
-_WHOLE = constant(UINT, (1 << WARP) - 1)
 
 
 class Terms(NamedTuple):
@@ -90,13 +89,13 @@ class Sums:
         """All that was posted in one go, since finding the other lanes costs more than adding a term."""
         builder, posted, self.posted = self.builder, self.posted, {}
         for (keys, _), batch in posted.items():
-            peers = _WHOLE if keys is None else helper(builder, ACTING, "peers_with", (), UINT, *keys)[0]
+            peers = ALL_LANES if keys is None else helper(builder, ACTING, "peers_with", (), UINT, *keys)[0]
             with builder.inside(Region()) as whole:
                 for start in range(0, len(batch), WARP):
                     self._through_all_lanes(batch[start : start + WARP])
             with builder.inside(Region()) as partial:
                 self._through_one_lane(peers, batch)
-            builder.if_(builder.eq(peers, _WHOLE), whole, partial)
+            builder.if_(builder.eq(peers, ALL_LANES), whole, partial)
 
     def _array(self, batch: list[Terms]) -> Value:
         values = [value for terms in batch for value in terms.values.values()]

@@ -22,7 +22,7 @@ from kbuild.compiler.optimise.cuda.replicas import Sharing
 from kbuild.compiler.passes import fission
 from kbuild.compiler.targets.cfamily.device import DeviceVariant, TensorLayout
 from kbuild.compiler.targets.host.tables import dtype
-from kbuild.runtime.glue import autograd, bridge, driver, errors, faults, probes, unsigned
+from kbuild.runtime.glue import bridge, derivatives, driver, errors, faults, probes, unsigned
 from kbuild.toolchain.cxx import python_headers
 
 PRELUDE = """
@@ -61,8 +61,8 @@ def codes():
     yield f"cpu_device == {bridge.CPU}"
     yield f"Fault::out_of_bounds == {faults._OUT_OF_BOUNDS} && Fault::race == {faults._RACE}"
     yield f"unproved == {verdict.UNPROVED} && doubtful == {verdict.DOUBTFUL} && proved == {verdict.PROVED}"
-    yield f"Route::saved == {autograd._SAVED} && Route::incoming == {autograd._INCOMING}"
-    yield f"Route::source == {autograd._SOURCE}"
+    yield f"Route::saved == {derivatives._SAVED} && Route::incoming == {derivatives._INCOMING}"
+    yield f"Route::source == {derivatives._SOURCE}"
     yield f"int(DType::uint64) == {unsigned._UINT64}"
     by_name = {str(each): code for code, each in bridge.DTYPES.items()}
     for scalar in types.SCALARS:

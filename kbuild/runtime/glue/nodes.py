@@ -32,6 +32,33 @@ class Rules(Protocol):
     def jvp(self, ctx: Any, *tangents: Any) -> Any: ...
 
 
+class Final:
+    """The rules of a derivative that has none of its own. They fail only once something asks for one."""
+
+    name, is_derivative = "Final", True
+
+    def __init__(self, message: str) -> None:
+        self.message = message
+
+    def needs_node(self, flat: Sequence[Any]) -> bool:
+        return any(map(is_tracked, flat))
+
+    def prepare_to_trace(self) -> None:
+        pass
+
+    def reject_gradients(self, flat: Sequence[Any]) -> None:
+        pass
+
+    def setup_context(self, ctx: Any, flat: Sequence[Any], result: Any) -> None:
+        pass
+
+    def backward(self, ctx: Any, *derivatives: Any) -> Any:
+        raise RuntimeError(self.message)
+
+    def jvp(self, ctx: Any, *derivatives: Any) -> Any:
+        raise RuntimeError(self.message)
+
+
 def register_autograd(
     library: Any, name: str, op: Any, rules: Rules, vmap: Callable[..., Any], filled: Callable[..., Any]
 ) -> None:
@@ -54,6 +81,10 @@ def has_tangent(tensor: torch.Tensor) -> bool:
     else:
         return False
     return forward_ad.unpack_dual(tensor, level=level).tangent is not None  # type: ignore[no-untyped-call]
+
+
+def primal_of(tensor: torch.Tensor) -> Any:
+    return forward_ad.unpack_dual(tensor, level=0).primal  # type: ignore[no-untyped-call]
 
 
 def is_tracked(value: object) -> bool:

@@ -12,12 +12,14 @@ from typing import Any
 import torch
 
 from . import sharding, torch_internals
-from .autograd import Autograd, Final
+from .autograd import Autograd
 from .bridge import has_cuda
 from .descriptions import Description, Slot
+from .direct_calls import DirectCall
 from .errors import mixed_devices
 from .foreach import make_foreach
 from .instances import Instances
+from .nodes import Final
 from .origins import Origin
 from .own_backward import OwnAutograd
 from .registration import Registrar, with_defaults
@@ -85,7 +87,7 @@ class Operator(Instances):
             registrar.library.impl(name, with_defaults(arguments, partial(self.autocast, device_type)), key)
         skips_dispatcher = torch_internals.HAS_LEVELS and not (description.own_backward or is_final)
         choices = (
-            (each, partial(self.autograd.call, instance) if skips_dispatcher else self.dispatch)
+            (each, DirectCall(self.autograd, instance).run if skips_dispatcher else self.dispatch)
             for instance, each in enumerate(self.entry_points)
         )
         self.choices = (self.dispatch, *itertools.chain(*choices))

@@ -13,10 +13,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from . import torch_internals
-from .autograd import Autograd, Final, Tensors, primal_of
+from .autograd import Autograd, Tensors
 from .descriptions import TANGENT
 from .instances import Instances, each_output
-from .nodes import Rules
+from .nodes import Final, Rules, primal_of
 
 
 class SecondOrderAutograd(Autograd):

@@ -14,17 +14,16 @@ from operator import mul
 from kbuild.compiler.analysis.pointers import origin_of
 from kbuild.compiler.indices.accesses import MEMORY_OPS
 from kbuild.compiler.indices.facts import Facts
-from kbuild.compiler.indices.launch import MAX_THREADS, extent_of
 from kbuild.compiler.indices.loops import LoopRange, range_of
 from kbuild.compiler.indices.terms import FALSE, ONE, Term, all_of
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.control import carried, loop_exits
+from kbuild.compiler.ir.control import carried
 from kbuild.compiler.ir.nodes import Op, Value, constant
 from kbuild.compiler.ir.positions import COUNT
 from kbuild.compiler.ir.types import INT, UINT
-from kbuild.compiler.optimise.canonical import CanonicalSums, canonical
-from kbuild.compiler.optimise.form import Form, form_of
+from kbuild.compiler.optimise.form import Form
 from kbuild.compiler.optimise.row_loops import SHORTEST_ROW, find_row_loops, iterations_are_apart, outermost_loops
+from kbuild.compiler.optimise.spreading import Spreader, wider_form, work_around
 from kbuild.compiler.passes.device_ops import CHECK_INDEX
 from kbuild.compiler.passes.tidy import tidy
 
@@ -68,35 +67,29 @@ def _length(facts: Facts, loop: LoopRange) -> Term | None:
 
 def _has_all_work(form: Form, nest: list[LoopRange]) -> bool:
     """Whether whatever lies outside the innermost loop may run once for each of its iterations."""
-    loops, reads = {loop.op for loop in nest}, form.constant_reads
+    is_ordered = any(op.kind in (ops.PRINT, ops.TEXT) for op in form.facts.sites)
+    return not is_ordered and all(map(_is_repeatable, work_around(form, nest)))
 
-    def is_repeatable(op: Op) -> bool:
-        if op.kind in MEMORY_OPS:
-            return op in reads or origin_of(op.operands[0]) is ops.VARIABLE
-        return op in loops or op.kind.is_pure or op.kind.terminates or op.kind in (ops.IF, ops.VARIABLE, CHECK_INDEX)
 
-    sites = form.facts.sites
-    is_ordered = any(op.kind in (ops.PRINT, ops.TEXT) for op in sites)
-    return not is_ordered and all(nest[-1].op in site.around or is_repeatable(op) for op, site in sites.items())
+def _is_repeatable(op: Op) -> bool:
+    if op.kind in MEMORY_OPS:
+        return origin_of(op.operands[0]) is ops.VARIABLE
+    return op.kind.is_pure or op.kind in (ops.VARIABLE, CHECK_INDEX)
 
 
 def _spread(form: Form, loops: list[LoopRange], reorders: bool) -> Form | None:
     facts = form.facts
     lengths = [length for loop in loops if (length := _length(facts, loop))]
     threads = reduce(mul, lengths, facts.terms.at((len(form.kernel.parameters) - 1, COUNT)))
-    fits = (threads + extent_of((ops.BLOCK_INDEX, 0))).at_most(MAX_THREADS)  # the CPU rounds up to whole blocks
-    condition = all_of([form.condition, *(ONE.at_most(each) for each in lengths), fits])
-    flat = canonical(tidy(_Spreader(facts, loops).run()))
-    spread = form_of(Facts(flat.function, facts.condition & flat.condition, {0: threads})) if flat else None
-    return spread and spread.assuming(condition)._replace(reorders=reorders)
+    conditions = [form.condition, *(ONE.at_most(each) for each in lengths)]
+    spread = wider_form(facts, tidy(_ParallelSpreader(facts, loops).run()), {0: threads}, conditions)
+    return spread and spread._replace(reorders=reorders)
 
 
-class _Spreader(CanonicalSums):
+class _ParallelSpreader(Spreader):
     def __init__(self, facts: Facts, loops: list[LoopRange]) -> None:
-        super().__init__(facts.function, {})
+        super().__init__(facts, loops)
         builder = self.builder
-        self.loops = {loop.op for loop in loops}
-        self.exits = {end for op in self.loops for end in loop_exits(op.regions[0])}
         self.position = builder.value(ops.GLOBAL_INDEX, attribute=0)
         for loop in reversed(loops):
             start, stop = (builder.cast(self.early(each), UINT) for each in (loop.start, loop.stop))
@@ -108,9 +101,4 @@ class _Spreader(CanonicalSums):
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         if op.kind is ops.GLOBAL_INDEX:
             return (self.position,)
-        if op in self.exits:  # nothing that matters follows the loops
-            return self.builder.op(ops.RETURN)
-        if op in self.loops:
-            self.rewrite_all(op.regions[0].ops[:-1])
-            return ()
         return super().rewrite(op)

@@ -10,15 +10,16 @@ from __future__ import annotations
 
 from kbuild.compiler.indices.dependence import Dependence
 from kbuild.compiler.indices.facts import Facts
-from kbuild.compiler.indices.launch import MAX_THREADS, Index, extent_of, launch_index
+from kbuild.compiler.indices.launch import Index, extent_of, launch_index
 from kbuild.compiler.indices.loops import LoopRange
-from kbuild.compiler.indices.terms import ONE, TRUE, Product, Term, all_of
+from kbuild.compiler.indices.terms import ONE, TRUE, Product, Term
 from kbuild.compiler.ir import ops
-from kbuild.compiler.ir.control import exits_by, loop_exits
+from kbuild.compiler.ir.control import exits_by
 from kbuild.compiler.ir.nodes import Op, Value, constant
 from kbuild.compiler.ir.types import BOOL, UINT
-from kbuild.compiler.optimise.canonical import CanonicalSums, canonical, cooperates
-from kbuild.compiler.optimise.form import Form, form_of
+from kbuild.compiler.optimise.canonical import cooperates
+from kbuild.compiler.optimise.form import Form
+from kbuild.compiler.optimise.spreading import Spreader, wider_form, work_around
 from kbuild.compiler.passes.tidy import tidy
 
 _SMALLEST_LITERAL_BLOCK = 32
@@ -43,15 +44,11 @@ def spread_loops(form: Form, keep_returns: bool) -> Form | None:
         ):
             return None
         conditions.append(dependence.condition)
-    spreader = _Spreader(facts, loops)
+    spreader = _StridedSpreader(facts, loops)
     kernel = tidy(spreader.run())
     if any(spreader.lost in op.operands for op in kernel.body.walk()):
         return None
-    flat = canonical(kernel, keep_returns)
-    spread = form_of(Facts(flat.function, facts.condition & flat.condition, threads)) if flat else None
-    for axis, count in threads.items():  # the CPU rounds them up to whole blocks
-        conditions.append((count + extent_of((ops.BLOCK_INDEX, axis))).at_most(MAX_THREADS))
-    return spread and spread.assuming(all_of(conditions))
+    return wider_form(facts, kernel, threads, conditions, keep_returns)
 
 
 def _strided_by(facts: Facts, loop: LoopRange) -> tuple[Index, Term] | None:
@@ -92,26 +89,23 @@ def _threads(facts: Facts, loops: dict[Index, LoopRange]) -> dict[int, Term]:
 def _is_all_work_in(form: Form, loops: list[LoopRange]) -> bool:
     """Whether the loops are nested, carry nothing, run to their ends, and have only cheap and pure work around them."""
     sites, holders = form.facts.sites, {loop.op for loop in loops}
-    innermost = max(holders, key=lambda op: len(sites[op].around))
-    constant_loads = form.constant_reads
+    nest = sorted(loops, key=lambda loop: len(sites[loop.op].around))
+    if not holders.issubset(sites[nest[-1].op].chain) or work_around(form, nest):
+        return False
     for op, site in sites.items():
         if op.kind is ops.PRINT or (op.kind is ops.RETURN and not holders.isdisjoint(site.around)):
-            return False
-        is_light = (op.kind.is_pure and not op.kind.libm) or op.kind is ops.IF or op.kind.terminates
-        if not (innermost in site.around or is_light or op in holders or op in constant_loads):
             return False
     is_whole = all(
         len(op.regions[0].arguments) == 1 and not (op.kind is ops.FOR and exits_by(op, ops.BREAK)) for op in holders
     )
-    return is_whole and holders.issubset(sites[innermost].chain) and not cooperates(form.kernel)
+    return is_whole and not cooperates(form.kernel)
 
 
-class _Spreader(CanonicalSums):
+class _StridedSpreader(Spreader):
     def __init__(self, facts: Facts, loops: dict[Index, LoopRange]) -> None:
-        super().__init__(facts.function, {})
-        self.loops = loops
+        super().__init__(facts, loops.values())
+        self.ranges = loops
         self.indices = {loop.op: index for index, loop in loops.items()}
-        self.exits = {end for op in self.indices for end in loop_exits(op.regions[0])}
         self.tests = {facts.sites[end].around[-1] for end in self.exits if end.kind is ops.BREAK}
         self.lost = Value(UINT)  # stands for what the wider launch no longer tells
         builder, stops = self.builder, {index: self.early(loop.stop) for index, loop in loops.items()}
@@ -121,22 +115,16 @@ class _Spreader(CanonicalSums):
         builder = self.builder
         if op in self.tests:
             return ()
-        if op in self.exits:  # nothing follows the loop
-            return builder.op(ops.RETURN)
         if index := self.indices.get(op):
-            loop, counter = self.loops[index], self._part(index)
+            loop, counter = self.ranges[index], self._part(index)
             self.values[loop.counter] = builder.cast(counter, loop.counter.type)
             is_remainder = index[0] is ops.THREAD_INDEX
             with builder.when(constant(BOOL, True) if is_remainder else builder.lt(counter, self.stops[index])):
-                self.rewrite_all(op.regions[0].ops[:-1])
-            return ()
-        if op.kind in (*ops.LAUNCH, ops.GLOBAL_INDEX) and any(axis == op.attribute for _, axis in self.loops):
-            is_row = op.kind is ops.BLOCK_INDEX and (ops.THREAD_INDEX, op.attribute) in self.loops
-            return (
-                self._part((op.kind, op.attribute))
-                if is_row and (op.kind, op.attribute) not in self.loops
-                else self.lost,
-            )
+                return super().rewrite(op)
+        if op.kind in (*ops.LAUNCH, ops.GLOBAL_INDEX) and any(axis == op.attribute for _, axis in self.ranges):
+            index = (op.kind, op.attribute)
+            is_row = op.kind is ops.BLOCK_INDEX and (ops.THREAD_INDEX, op.attribute) in self.ranges
+            return (self._part(index) if is_row and index not in self.ranges else self.lost,)
         return super().rewrite(op)
 
     def _part(self, index: Index) -> Value:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from kbuild.compiler.ir import ops
+from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Constant, Direction, Value
 from kbuild.compiler.ir.types import FLOAT, UINT, VOID, Derivative, Field, Pointer, Scalar, Struct, Type
@@ -101,6 +101,14 @@ class Computed(Place):
 
 class Scattered(Place):
     """Memory in another order than its type's. Its parts are places of their own, so a store writes nothing else."""
+
+    def load(self, builder: Builder) -> Value:
+        parts = range(types.member_count(self.type))
+        return builder.make(self.type, [self.part(builder, index).load(builder) for index in parts])
+
+    def store(self, builder: Builder, value: Value) -> None:
+        for index, member in enumerate(builder.members(value)):
+            self.part(builder, index).store(builder, member)
 
     def part(self, builder: Builder, index: Value | int) -> Place:
         raise NotImplementedError

@@ -30,13 +30,11 @@ from kbuild.compiler.ir.types import (
     DOUBLE,
     INT,
     INT64,
-    Derivative,
     Matrix,
     Scalar,
     Tile,
     Type,
     Vector,
-    has_floats,
 )
 from kbuild.diagnostics import Span
 
@@ -217,10 +215,7 @@ class Builder:
             return same
         if isinstance(result, Constant):
             return self.make(type, [result] * types.member_count(type))
-        *fates, last = (
-            Derivative.CARRIED if has_floats(each.type) else Derivative.LOST for each in (*parameters, result)
-        )
-        calculus = Calculus(("in",) * len(fates), tuple(fates), last, automatic=True, generated=True)
+        calculus = Calculus.of_helper(parameters, result.type)
         function = Function("each", body, result.type, span=self.span, inline=True, calculus=calculus)
         return self.value(ops.MAP, zero(type), *parameters, attribute=function)
 

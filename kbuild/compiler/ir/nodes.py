@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, Flag, auto
 from functools import cached_property
@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from kbuild.compiler.ir import numbers
 from kbuild.compiler.ir.numbers import Number
-from kbuild.compiler.ir.types import BOOL, VOID, Derivative, Pointer, Scalar, Sequence, Struct, Type
+from kbuild.compiler.ir.types import BOOL, VOID, Derivative, Pointer, Scalar, Sequence, Struct, Type, has_floats
 from kbuild.diagnostics import Span
 
 
@@ -241,6 +241,16 @@ class Calculus:
     custom: dict[Direction, Function] = field(default_factory=dict)
     substitute: Function | None = None  # stands for it in derivatives
     derivatives: dict[Direction, Function] = field(default_factory=dict)
+
+    @staticmethod
+    def of_helper(parameters: Iterable[Value], result: Type) -> Calculus:
+        """That of a function that the compiler makes, which takes values and in which every float has a derivative."""
+
+        def derivative(type: Type) -> Derivative:
+            return Derivative.CARRIED if has_floats(type) else Derivative.LOST
+
+        fates = tuple(derivative(each.type) for each in parameters)
+        return Calculus(("in",) * len(fates), fates, derivative(result), automatic=True, generated=True)
 
     @property
     def differentiable(self) -> bool:

@@ -144,13 +144,5 @@ class _Row(Scattered):
     def __init__(self, columns: Value, type: Type, row: Value | int) -> None:
         self.columns, self.type, self.row = columns, type, row
 
-    def load(self, builder: Builder) -> Value:
-        count = types.member_count(self.type)
-        return builder.make(self.type, [self.part(builder, column).load(builder) for column in range(count)])
-
-    def store(self, builder: Builder, value: Value) -> None:
-        for column, element in enumerate(builder.members(value)):
-            self.part(builder, column).store(builder, element)
-
     def part(self, builder: Builder, index: Value | int) -> Place:
         return Address(builder.member(builder.member(self.columns, index), self.row))

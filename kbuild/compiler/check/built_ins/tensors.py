@@ -79,13 +79,6 @@ class _Components(Scattered):
     def __init__(self, view: Value, type: Vector, subscripts: list[Value], once: bool) -> None:
         self.view, self.type, self.subscripts, self.once = view, type, subscripts, once
 
-    def load(self, builder: Builder) -> Value:
-        return builder.make(self.type, [self.part(builder, index).load(builder) for index in range(self.type.length)])
-
-    def store(self, builder: Builder, value: Value) -> None:
-        for index, component in enumerate(builder.members(value)):
-            self.part(builder, index).store(builder, component)
-
     def add(self, builder: Builder, value: Value) -> Value:
         olds = [self.part(builder, index).add(builder, each) for index, each in enumerate(builder.members(value))]
         return builder.make(self.type, olds)

@@ -10,7 +10,7 @@ from kbuild.compiler.check.entities import Existential
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
 from kbuild.compiler.ir.nodes import Calculus, Function, Region, Value, zero
-from kbuild.compiler.ir.types import VOID, Derivative, Type
+from kbuild.compiler.ir.types import VOID, Type
 
 
 @dataclass
@@ -57,11 +57,7 @@ def call_made(
     key = *key, result, *(each.type for each in operands)
     if key not in cx.program.instances:
         parameters = [Value(each.type) for each in operands]
-        *fates, last = (
-            Derivative.CARRIED if types.has_floats(type) else Derivative.LOST
-            for type in (*(each.type for each in operands), result)
-        )
-        calculus = Calculus(("in",) * len(fates), tuple(fates), last, automatic=True, generated=True)
+        calculus = Calculus.of_helper(parameters, result)
         function = Function(str(key[0]), Region(*parameters), result, span=cx.builder.span, calculus=calculus)
         cx.program.instances[key] = function
         cx.program.functions.append(function)

@@ -50,7 +50,9 @@ def small(*shape):
     [
         ((256, 1152), (1,), (1152,), True),
         ((4, 16, 4099), (16, 1), (4, 1, 1), True),
-        ((40, 7001), (7001,), (40, 7001), True),
+        ((40, 7001), (7001,), (40, 7001), False),
+        ((40, 7001), (7001,), (40, 1), True),
+        ((1100, 8 * 31), (8 * 31,), (8 * 31,), True),  # more blocks than the emulator's GPU holds
         ((3, 1400, 64), (3, 1, 64), (1400, 1), True),
         ((90000, 3), (3,), (1,), False),
     ],
@@ -65,6 +67,14 @@ def test_a_broadcast_gradient_is_summed_in_the_kernel(shape, gain, shift, is_sum
     )
     assert all(one.equal(other.to(one.dtype)) for one, other in zip(found, expected, strict=True))
     assert ran is None or (("affine_backward_summing", "tiled") in ran) == is_summed
+
+
+@pytest.mark.parametrize("shape", [(4100, 4099), (600, 50264), (2000, 8200)], ids=str)
+def test_the_gradient_of_a_wide_row_that_many_share(shape, ops, gpu):
+    if isinstance(gpu, Emulator):
+        pytest.skip("the emulator takes long over so many positions")
+    inputs, seed = [small(*shape).bfloat16(), small(shape[1]), small(*shape).bfloat16()], small(*shape).bfloat16()
+    assert gradients(ops.affine, inputs, seed, gpu.device)[1].equal((inputs[0].float() * seed.float()).sum(0))
 
 
 @pytest.mark.parametrize("offset", [(3,), (2048, 1, 3), (128, 3)])

@@ -69,15 +69,29 @@ inline uint persistent_blocks(uint work, uint resident) {
     return resident ? resident : 1;
 }
 
-// The same for a plain function's tiles. Each thread then comes back to its own columns, if the rows allow it.
-inline uint persistent_blocks(uint work, uint resident, uint tile, uint row) {
+// Whether its threads hold the sums of a tensor that differs along the rows, whose dimension that is.
+inline bool holds_columns(const Variant& variant, const void* arguments, int dimension) {
+    for (int index = 0; index < variant.tensor_count; index++) {
+        const View& view = argument<View>(arguments, variant.tensors[index].offset);
+        if (variant.tensors[index].sharing.is_held && view.data && view.stride[dimension]) return true;
+    }
+    return false;
+}
+
+// For such a variant: a number of blocks with which each thread comes back to its own columns, if the rows allow it.
+inline uint blocks_for_columns(uint work, uint resident, uint tile, uint row) {
+    constexpr uint waves = 4, iterations_for_a_flush = 8;
     uint divisor = tile, rest = row;
     while (rest) {
         uint next = divisor % rest;
         divisor = rest, rest = next;
     }
-    uint period = row / divisor, blocks = persistent_blocks(work, resident);
-    return period <= blocks && blocks < work ? max(blocks, resident) / period * period : blocks;
+    uint period = row / divisor, usual = persistent_blocks(work, resident), wanted = max(usual, resident);
+    if (usual == work) return usual;
+    // If one wave would leave much of the GPU idle, several shorter ones fill it.
+    if (wanted % period > wanted / 4) wanted = max(wanted, min(waves * resident, work / iterations_for_a_flush));
+    uint blocks = max(wanted / period, 1u) * period;
+    return blocks < work ? blocks : usual;
 }
 
 inline bool is_within_limits(Dim3 grid) { return grid.y <= max_grid.y && grid.z <= max_grid.z; }

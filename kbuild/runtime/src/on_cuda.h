@@ -109,8 +109,8 @@ void fit_grid(Choice& choice, const Signature& kernel, const LoadedKernel& loade
     if (variant.persistent) {
         uint resident = loaded.resident_threads / threads_of(choice);
         int last = kernel.leading_dimensions - 1;
-        choice.grid.x = last < 0 || !variant.tile[0] ? persistent_blocks(choice.grid.x, resident)
-            : persistent_blocks(choice.grid.x, resident, variant.tile[0], positions_in(kernel, arguments).sizes[last]);
+        choice.grid.x = !holds_columns(variant, arguments, last) ? persistent_blocks(choice.grid.x, resident)
+            : blocks_for_columns(choice.grid.x, resident, variant.tile[0], positions_in(kernel, arguments).sizes[last]);
     }
     if (variant.teams.may_span_blocks && driver.launch_cooperatively) span_blocks(choice, loaded.resident_threads);
 }

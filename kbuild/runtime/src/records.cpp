@@ -16,6 +16,8 @@ constexpr int64 most_shortcut_size = 0x7FFFFFFF;
 constexpr double most_growth = 4, bytes_always_affordable = 16 << 20, bytes_worth_a_fixed_order = 1 << 30;
 // On CUDA the kernel itself sums such a gradient, if there are many positions, many for each sum, and long rows of them.
 constexpr int64 fewest_to_sum = 1 << 18, fewest_for_a_sum = 32, shortest_row = 64, shortest_ragged_row = 4096, widest_group = 8;
+// A thread meets its own columns again only after a thousand ragged rows.
+constexpr int64 fewest_ragged_rows = 4096;
 constexpr int64 most_replica_bytes = 4 << 20;
 
 PyTypeObject* record_type;
@@ -60,11 +62,15 @@ struct Record {
         int64 row = 1;  // the innermost positions, as far as all tensors are broadcast alike
         for (int at = 0; at < own.ordered; row *= own.size[own.order[at++]])
             for (int other = 0; other < kernel->signature.tensor_count; other++)
-                if ((span(other) >> own.order[at] ^ span(other) >> own.order[0]) & 1) return suits_groups(row);
+                if ((span(other) >> own.order[at] ^ span(other) >> own.order[0]) & 1) return suits_groups(index, row);
         return true;
     }
 
-    static bool suits_groups(int64 row) { return row >= (row % widest_group ? shortest_ragged_row : shortest_row); }
+    bool suits_groups(int index, int64 row) {
+        if (row % widest_group == 0) return row >= shortest_row;
+        bool has_columns = span(index) >> batch().order[0] & 1;
+        return row >= shortest_ragged_row && (!has_columns || batch().positions / row >= fewest_ragged_rows);
+    }
 
     // Null unless `object` is a kernel whose arguments are laid out as these are.
     const Kernel* relative(PyObject* object) {

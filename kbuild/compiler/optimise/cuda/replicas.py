@@ -29,6 +29,7 @@ class Sharing(NamedTuple):
     between_blocks: bool = False
     merged: int = 1
     table_bytes: int = 0
+    is_held: bool = False
 
 
 def find_sharing(facts: Facts, summed: Iterable[TensorUse]) -> dict[TensorPath, Sharing]:

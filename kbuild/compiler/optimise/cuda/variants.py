@@ -110,7 +110,7 @@ def _sharing(schedule: Schedule, path: TensorPath, by_whole_warps: bool) -> Shar
     for along, lanes in zip(tiling.axes, tiling.lanes, strict=False) if tiling else ():
         merged *= 1 if sharing.axes & axis(along) else lanes
     if tiling and path in schedule.held:
-        return sharing._replace(merged=WARP * tiling.lanes[0])
+        return sharing._replace(merged=WARP * tiling.lanes[0], is_held=True)
     if schedule.rows and path in schedule.rows.columns:  # as with a table, each block adds once to each element
         return sharing._replace(table_bytes=MAX_INDEX)
     return sharing._replace(

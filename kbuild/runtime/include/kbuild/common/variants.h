@@ -13,6 +13,7 @@ struct Sharing {
     bool between_blocks;  // and not only within each
     int merged;  // how many threads' terms become one add
     int table_bytes;  // up to this span, a whole block's terms do
+    bool is_held;  // a thread sums its terms for as long as their address stays the same
 };
 
 struct TensorLayout {

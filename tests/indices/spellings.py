@@ -42,6 +42,8 @@ SPELLINGS = [
     (2, "if (i < n && j < m) y.data_ptr()[j * n + i] = 1;"),
     (2, "if (i < m) for (T c = 0; c < p; c++) y.data_ptr()[i * p + c] = 1;"),
     (2, "for (T c = t; c < n; c += w) y.data_ptr()[b * n + c] = 1;"),
+    (2, "for (T c = t; c < p * n; c += w) y[p * b + c / n, c % n] = 1;"),
+    (2, "for (T c = t; c < 2 * n; c += w) y[2 * b + c / n, c % n] = 1;"),
     (3, "if (i < m * n * o) y[i / (n * o), i / o % n, i % o] = 1;"),
     (3, "if (i < m * n * o) y[i / o / n % m, i % (n * o) / o, i % o] = 1;"),
     (2, "if (i < m * n) y[int(i) / int(n), uint(i) % (m * n) % uint(n)] = 1;"),

@@ -177,7 +177,7 @@ class Dependence:
             digits, conditions = digits if limits else [], [*conditions, *(each.at_most(reach.term) for each in limits)]
         if digits:
             self.condition = all_of([self.condition, *conditions])
-            self._learn(whole)
+            self._learn(self._facts.by_first_counters(whole))
 
 
 def may_be_one_tensor(facts: Facts, one: TensorUse, other: TensorUse) -> Term | None:

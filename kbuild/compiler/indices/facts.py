@@ -19,6 +19,8 @@ from kbuild.compiler.ir.control import handovers
 from kbuild.compiler.ir.nodes import Function, Op, Region, Value
 from kbuild.compiler.ir.types import INT, UINT
 
+_NO_LIMIT = number(1 << 32)
+
 
 class Scaled(NamedTuple):
     variable: Affine
@@ -147,8 +149,13 @@ class Facts:
         if maker and maker.kind in (ops.DIV, ops.MOD) and self.is_natural(maker.operands[0], maker):
             if divisor := self.terms.of(maker.operands[1]):
                 wholes = self.limits(self.affines.of(maker.operands[0]), op) if maker.kind is ops.DIV else []
-                limits = [divisor] if maker.kind is ops.MOD else [whole.ceildiv(divisor) for whole in wholes]
-                found += [choice(ONE.at_most(divisor), limit, number(1 << 32)) for limit in limits]
+                for limit in [divisor] if maker.kind is ops.MOD else [whole.ceildiv(divisor) for whole in wholes]:
+                    found.append(choice(ONE.at_most(divisor), limit, _NO_LIMIT))
+                # Where the divisor cancels, as in `i / n` under `i < m * n`, what is left can be compared with strides.
+                for whole in wholes:
+                    if rest := Product.of(whole).over(Product.of(divisor)):
+                        cancels = ONE.at_most(divisor) & whole.at_most(rest.term * divisor)
+                        found.append(choice(cancels, rest.term, _NO_LIMIT))
         for left, right, slack in self.paths[op].orderings:
             own = self.affines.of(left)
             # A loop that a derivative runs backwards has the subscript `stop - 1 - counter`.

@@ -74,7 +74,7 @@ class Term:
     def unclamped(self) -> Term:
         """The term under its casts and under its clamps or choices with a constant, which it mostly equals."""
         choices = self.operands[1:] if self.kind == ops.SELECT.name else self.operands
-        inner = [each for each in choices if each.kind != CONSTANT]
+        inner = [each for each in choices if each.kind != CONSTANT] or choices[:1]
         is_clamp = _KINDS.get(self.kind) in (ops.CAST, ops.MIN, ops.MAX, ops.SELECT)
         return inner[0].unclamped() if is_clamp and len(inner) == 1 else self
 

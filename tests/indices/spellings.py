@@ -50,6 +50,14 @@ SPELLINGS = [
     (2, "if (i < m * n) y.data_ptr()[i / n * n + i % n] = 1;"),
     (3, "if (b < m && j < n && t < o) y.data_ptr()[b * n * o + j * o + t] = 1;"),
 ]
+# These do too, but are not seen to leave no gap.
+PERMUTATIONS = [
+    (1, "if (i < m) y[(i + p) % m] = 1;"),
+    (1, "if (i < m) y[(i + m - 1) % m] = 1;"),
+    (1, "if (t < p && b < m / p) y[(b * p + t + 1) % m] = 1;"),
+    (2, "T r = i / n % m, c = i % n; if (i < m * n) y[(r + 2) % m, (c + p) % n] = 1;"),
+    (2, "T c = i % (p * n), r = i / (p * n); if (i < m * n) y[r * p + c / n, c % n] = 1;"),
+]
 # A mutation swaps a token for another of its kind.
 KINDS = [
     ["i", "j", "t", "b", "(i + 1)", "(i - 1)", "(2 * i)", "(i / 2)", "T(data[i])"],

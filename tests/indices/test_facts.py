@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 from indices.interpreter import TooLong, evaluate, run
-from indices.spellings import BATCHES, SPELLINGS, compiled, launches, mutated
+from indices.spellings import BATCHES, PERMUTATIONS, SPELLINGS, compiled, launches, mutated
 
 from kbuild.compiler.indices.coverage import find_covers
 from kbuild.compiler.indices.dependence import Dependence
@@ -49,7 +49,7 @@ def check(kernel, launch, claims):
     use = form.uses.get((0,))
     if use is None:
         return
-    dependence = Dependence(form.facts, use.accesses)
+    dependence = Dependence(form.facts, use.accesses, tries_rotations=True)
     if holds(dependence.threads_never_meet):
         assert len({(access.element, access.thread) for access in accesses}) == len(places)
         claims["threads"] += len({access.thread for access in accesses}) > 1
@@ -86,10 +86,20 @@ def test_every_spelling_is_understood(tmp_path, type):
         assert bool(claims["spread"]) == ("+= " in body), body
 
 
+def test_threads_of_a_permutation_are_told_apart(tmp_path):
+    cases = [(rank, "uint", body) for rank, body in PERMUTATIONS]
+    for (rank, _, body), kernel in zip(cases, compiled(tmp_path, cases), strict=True):
+        claims = Counter()
+        for launch in launches(random.Random(body), rank, 60):
+            check(kernel, launch, claims)
+        assert claims["threads"], body
+
+
 @pytest.mark.parametrize("batch", BATCHES)
 def test_what_is_claimed_of_mutated_spellings_is_true(tmp_path, batch):
     pick, claims = random.Random(batch), Counter()
-    cases = [(rank, pick.choice(["uint", "int", "int64_t"]), mutated(pick, body)) for rank, body in SPELLINGS * 3]
+    bodies = (SPELLINGS + PERMUTATIONS) * 3
+    cases = [(rank, pick.choice(["uint", "int", "int64_t"]), mutated(pick, body)) for rank, body in bodies]
     for (rank, _, body), kernel in zip(cases, compiled(tmp_path, cases), strict=True):
         for launch in launches(pick, rank, 12):
             try:

@@ -17,7 +17,7 @@ from kbuild.compiler.indices.digits import Digit, digit_of, lowest_digits
 from kbuild.compiler.indices.facts import Facts, Scaled
 from kbuild.compiler.indices.guards import Less
 from kbuild.compiler.indices.launch import AXES, SMALL_LAUNCH, Index, extent_of, launch_index, parts_of
-from kbuild.compiler.indices.terms import FALSE, MAX_INDEX, ONE, TRUE, Product, Term, all_of, least, number
+from kbuild.compiler.indices.terms import FALSE, MAX_INDEX, ONE, TRUE, ZERO, Product, Term, all_of, least, number
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Op, Value
 
@@ -33,14 +33,20 @@ class Dependence:
     """What any two runs of these accesses have in common, if they reach one element and `condition` holds.
 
     `is_invariant` tells the values that they have in common anyway: by default, those that are fixed for the launch.
+    If it `tries_rotations`, `t[(i + shift) % n]` gives `i`. Many a right kernel then fails the condition.
     """
 
     def __init__(
-        self, facts: Facts, accesses: Sequence[Subscripted], is_invariant: Callable[[Value], bool] | None = None
+        self,
+        facts: Facts,
+        accesses: Sequence[Subscripted],
+        is_invariant: Callable[[Value], bool] | None = None,
+        tries_rotations: bool = False,
     ) -> None:
         self.condition = TRUE
         self.is_guess = False  # the condition may well be false, as nothing in the kernel suggests it
         self._facts, self._is_invariant = facts, is_invariant or facts.is_fixed
+        self._tries_rotations = tries_rotations
         self._sites = [facts.sites[op] for op in dict.fromkeys(each.op for each in accesses)]
         self._known: dict[Affine, Digit] = {}
         columns = list(zip(*(map(facts.by_first_counters, each.subscripts) for each in accesses), strict=False))
@@ -174,10 +180,28 @@ class Dependence:
         if digits and digits[-1].modulus:  # they give only a remainder, unless the number is below its divisor
             reach = digits[-1].divisor.times(digits[-1].modulus)
             limits = [limit for limit in self._limits(whole) if _likely_at_most(limit, reach)]
-            digits, conditions = digits if limits else [], [*conditions, *(each.at_most(reach.term) for each in limits)]
+            fitting = [each.at_most(reach.term) for each in limits]
+            if self._tries_rotations and not fitting:
+                fitting = self._as_rotation(whole, reach)
+            digits, conditions = digits if fitting else [], [*conditions, *fitting]
         if digits:
             self.condition = all_of([self.condition, *conditions])
             self._learn(self._facts.by_first_counters(whole))
+
+    def _as_rotation(self, whole: Affine, reach: Product) -> list[Term]:
+        """The conditions under which it is shifted, and its values lie among `reach` neighbours; or else none."""
+        parts, shift = self._facts.delinearise(whole)
+        limits = [self._limits(variable) for variable, _ in parts]
+        if shift == ZERO or not (parts and all(limits)) or parts[0].stride != Product():
+            return []
+        if len(parts) == 1 and not any(_likely_at_most(limit, reach) for limit in limits[0]):
+            return []
+        count, conditions = ONE, [ZERO.at_most(shift)]
+        for (_, stride), own in zip(parts, limits, strict=True):
+            count += (least(own) + -1) * stride.term
+            conditions.append(stride.is_exact)
+        conditions += [count.at_most(reach.term), (shift + count).at_most(MAX_INDEX)]
+        return [] if FALSE in conditions else conditions
 
 
 def may_be_one_tensor(facts: Facts, one: TensorUse, other: TensorUse) -> Term | None:

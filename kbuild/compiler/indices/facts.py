@@ -153,7 +153,7 @@ class Facts:
                     found.append(choice(ONE.at_most(divisor), limit, _NO_LIMIT))
                 # Where the divisor cancels, as in `i / n` under `i < m * n`, what is left can be compared with strides.
                 for whole in wholes:
-                    if rest := Product.of(whole).over(Product.of(divisor)):
+                    if rest := Product.of(whole.unclamped()).over(Product.of(divisor)):
                         cancels = ONE.at_most(divisor) & whole.at_most(rest.term * divisor)
                         found.append(choice(cancels, rest.term, _NO_LIMIT))
         for left, right, slack in self.paths[op].orderings:

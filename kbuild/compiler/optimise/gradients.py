@@ -193,7 +193,7 @@ class _Plan:
 
     def _plan_writes(self, use: TensorUse) -> None:
         # A sum may be stored outside the branches that hold its adds, so what counts is where it is stored.
-        dependence = Dependence(self.facts, sums := self._sums(use.accesses))
+        dependence = Dependence(self.facts, sums := self._sums(use.accesses), tries_rotations=True)
         if not dependence.tells_threads_apart or len({len(access.subscripts) for access in use.accesses}) > 1:
             return self.note(use, "starts at zero: several threads may add to one element")
         first_loop = self.sites[use.accesses[0].op].loops[:1]

@@ -14,7 +14,7 @@ from kbuild.compiler.interface import Interface, describe
 from kbuild.compiler.ir.nodes import Function, Module
 from kbuild.compiler.ir.printer import print_module
 from kbuild.compiler.ir.verifier import is_verifying, verify
-from kbuild.compiler.lowering import bounds, common, cpu, cuda, device
+from kbuild.compiler.lowering import bounds, common, cpu, cuda, device, scatters
 from kbuild.compiler.lowering.program import DeviceProgram, Program
 from kbuild.compiler.options import BACKENDS, Backend, BlockOptions, Options
 from kbuild.compiler.passes.targets import pick_target
@@ -28,7 +28,13 @@ from kbuild.diagnostics import Diagnostic, Remark, UserError, error
 
 # The passes, in order. A source goes through MODULE_PASSES once, and then through DEVICE_PASSES for each back end.
 
-ELABORATIONS = (common.add_plain_kernels, common.make_scatters_atomic, common.differentiate, common.measure_views)
+ELABORATIONS = (
+    common.add_plain_kernels,
+    scatters.make_scatters_atomic,
+    common.differentiate,
+    scatters.retry_scatters,
+    common.measure_views,
+)
 SIMPLIFICATIONS = (
     common.localise_statics,
     common.keep_primal,

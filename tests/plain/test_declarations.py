@@ -33,7 +33,7 @@ LAUNCH = {"outputs": {"y": "x.shape"}, "threads": 1}
         ("float f(float* x) { return *x; }", {}, "no tensor can stand for"),
         ("void f(out TensorView<float> y) {}", {}, "give its shape in `outputs`"),
         ("void f(uniform inout float x) {}", {}, "both `uniform` and `inout`"),
-        ("void f(uniform TensorView<float> y, float x) { y[0] += x; }", {}, "they would race"),
+        ("void f(uniform TensorView<float> y, float x) { y[0] = y[0] / 2 + x; }", {}, "they would race"),
         ("float f(float2 x = { 1, 2 }) { return x.y; }", {}, "only a tensor can stand for it"),
         ("T f<T>(T x[]) { return x[0]; }", {"dtypes": ["float32"]}, "`x` has no length"),
         ("T f<T, let N : int>(T x[N]) { return x[0]; }", {"dtypes": ["float32"]}, "nothing gives `N` of `f` a value"),

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kbuild.compiler.analysis.element_updates import are_alike, split_members
+from kbuild.compiler.analysis.paths import TensorPath
+from kbuild.compiler.analysis.pointers import base_of, origin_of
 from kbuild.compiler.analysis.slices import all_sources
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies, inputs_of
 from kbuild.compiler.indices.accesses import Access, Uses, tensor_uses
@@ -13,9 +17,12 @@ from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.terms import TRUE, Term
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Op, Value, is_constant
+from kbuild.compiler.ir.positions import positions_of
+from kbuild.compiler.passes.separate_stores import SeparateStores
 from kbuild.diagnostics import Diagnostic, Span
 
-CURE = "use an atomic operation, such as `InterlockedAdd`"
+_CURE = "use an atomic operation, such as `InterlockedAdd`, unless the subscripts never repeat"
+_DERIVATIVE_CURE = "write a `[BackwardDerivative]`, or only add to the element, unless the subscripts never repeat"
 
 
 class Update(NamedTuple):
@@ -25,47 +32,85 @@ class Update(NamedTuple):
     is_chosen_by_data: bool = False  # so that only the data can tell whether they do
     is_scatter: bool = False  # they may, and each has a change of its own to make
 
-    @property
-    def warning(self) -> Diagnostic:
-        message = f"threads that choose the same element of `{self.name}` lose each other's updates"
-        return Diagnostic(
-            message, self.store.op.span, f"{CURE}, unless the subscripts never repeat", severity="warning"
-        )
+
+@dataclass
+class Scatter:
+    """The stores of one statement, which may go to several tensors."""
+
+    name: str  # of the first
+    paths: set[TensorPath] = field(default_factory=set)
+    reads: set[Span | None] = field(default_factory=set)  # all the places where the kernel reads those tensors
+    is_chosen_by_data: bool = False
+    depends_on_data: bool = False  # for its element or its guard, so that no check before a launch can see it
 
 
 def find_updates(facts: Facts, uses: Uses) -> list[Update]:
     """A kernel that may hold a lock has none."""
-    updates = []
     used = {operand for op in facts.sites for operand in op.operands}
-    if any(
-        op.kind in (ops.ATOMIC, ops.COMPARE_EXCHANGE, ops.TEXT) and not used.isdisjoint(op.results)
-        for op in facts.sites
-    ):
-        return []
+    locks = (op for op in facts.sites if op.kind in (*ops.ATOMICS, ops.TEXT) and op.attribute != ops.RETRIED)
+    return [] if any(not used.isdisjoint(op.results) for op in locks) else _updates(facts, uses)
+
+
+def warn_of_updates(facts: Facts, uses: Uses, updates: list[Update], warnings: list[Diagnostic]) -> None:
+    """Adds a warning for each update of an element that data chooses, unless its place has one."""
+    if any(use.changes_unseen for use in uses.values()):  # perhaps in a component that is chosen at run time
+        facts = Facts(SeparateStores(facts.function, {}).run(), facts.condition)
+        updates = find_updates(facts, tensor_uses(facts) or {})
+    for update in (each for each in updates if each.is_chosen_by_data):
+        span = update.store.op.span
+        if not any(each.span == span and each.help in (_CURE, _DERIVATIVE_CURE) for each in warnings):
+            message = f"threads that choose the same element of `{update.name}` lose each other's updates"
+            warnings.append(Diagnostic(message, span, _CURE, severity="warning"))
+
+
+def derivative_warning(scatter: Scatter, span: Span | None) -> Diagnostic:
+    message = f"this update's derivative is wrong where threads choose the same element of `{scatter.name}`"
+    return Diagnostic(message, span, _DERIVATIVE_CURE, severity="warning")
+
+
+def find_scatters(facts: Facts) -> dict[Span | None, Scatter]:
+    """By where each stores. In a plain function, they are the updates of the views that all positions share."""
+    uses, positions, found = tensor_uses(facts) or {}, positions_of(facts.function), dict[Span | None, Scatter]()
+    for store, name, _, is_chosen_by_data, is_scatter in _updates(facts, uses):
+        if positions.is_shared(store.path) if positions else is_scatter:
+            scatter = found.setdefault(store.op.span, Scatter(name))
+            sources = all_sources([*store.atoms, *_conditions(facts, store)], facts.sites)
+            scatter.paths.add(store.path)
+            scatter.reads |= {each.op.span for each in uses[store.path].accesses if each.kind == "read"}
+            scatter.is_chosen_by_data |= is_chosen_by_data
+            scatter.depends_on_data |= any(each.made_by(ops.LOAD) for each in sources)
+    return found
+
+
+def _updates(facts: Facts, uses: Uses) -> list[Update]:
+    updates = []
     for use in uses.values():
-        loads = {access.op.result: access for access in use.accesses if access.kind == "read"}
-        for store in (access for access in use.accesses if access.kind == "write" and loads):
-            conditions = [guard.condition for guard in facts.paths[store.op].guards]
-            is_changed, is_tested = (
-                any(_is_same_place(facts, loads[each], store) for each in inputs_of(values) if each in loads)
-                for values in (store.op.operands[1:], conditions)
-            )
+        loads = [access for access in use.accesses if access.kind == "read"]
+        for store in (access for access in use.accesses if access.kind == "write"):
+            olds = {each.op.result for each in loads if _is_same_place(facts, each, store)}
+            if not olds:
+                continue
+            value, conditions = store.op.operands[1], _conditions(facts, store)
+            is_sure = not olds.isdisjoint(inputs_of([value]))
             # A flag that every thread may set, as in `if (!seen[k]) seen[k] = true`, comes out right.
-            if is_changed or (is_tested and not is_constant(store.op.operands[1])):
+            if is_sure or not (is_constant(value) or olds.isdisjoint(_sources(facts, [value, *conditions]))):
                 dependence = Dependence(facts, [store])
-                update = Update(store, use.name, dependence.threads_never_meet if is_changed else TRUE)
+                update = Update(store, use.name, dependence.threads_never_meet if is_sure else TRUE)
                 may_meet = bool(facts.indices) and not dependence.tells_threads_apart
                 updates.append(_examined(facts, update, conditions) if may_meet else update)
     return updates
 
 
-def find_scatters(facts: Facts) -> dict[Span | None, set[Span | None]]:
-    """Where each scatter stores, with all the places where the kernel reads that tensor."""
-    uses = tensor_uses(facts) or {}
-    stores = [each.store for each in find_updates(facts, uses) if each.is_scatter]
-    return {
-        store.op.span: {each.op.span for each in uses[store.path].accesses if each.kind == "read"} for store in stores
-    }
+def _sources(facts: Facts, values: list[Value]) -> set[Value]:
+    """All that the values may depend on, also by way of a variable that stays in memory."""
+    found = all_sources(values, facts.sites)
+    stores = [op for op in facts.sites if op.kind is ops.STORE and origin_of(op.operands[0]) is ops.VARIABLE]
+    stored = [op.operands[1] for op in stores if base_of(op.operands[0]) in found]
+    return found | all_sources(stored, facts.sites) if stored else found
+
+
+def _conditions(facts: Facts, store: Access) -> list[Value]:
+    return [guard.condition for guard in facts.paths[store.op].guards]
 
 
 def _examined(facts: Facts, update: Update, conditions: list[Value]) -> Update:
@@ -93,6 +138,9 @@ def _examined(facts: Facts, update: Update, conditions: list[Value]) -> Update:
 
 def _is_same_place(facts: Facts, load: Access, store: Access) -> bool:
     """Whether the load is of the stored scalar, and not a value that all threads read before a barrier."""
+    elements = [split_members(each.op.operands[0])[0] for each in (load, store)]
+    is_same_element = load.subscripts == store.subscripts or are_alike(elements[:1], elements[1:], [])
+    if not is_same_element or load.component not in (None, store.component):
+        return False
     first, last = facts.sites[load.op].position, facts.sites[store.op].position
-    is_parted = any(op.kind.cooperates and first < site.position < last for op, site in facts.sites.items())
-    return load.subscripts == store.subscripts and load.component in (None, store.component) and not is_parted
+    return not any(op.kind.cooperates and first < site.position < last for op, site in facts.sites.items())

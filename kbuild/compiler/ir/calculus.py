@@ -157,11 +157,23 @@ def derivative(function: Function, direction: Direction) -> Function:
 
 def awaited_primals(functions: Iterable[Function]) -> list[Function]:
     """Those whose derivatives are yet to be made, and are called by the functions or by hand-written derivatives."""
-    pending, seen, found = list(functions), set[Function](), []
+    return [primal for function in _with_derivatives(functions) for primal in _primal_if_awaited(function)]
+
+
+def hand_written_derivatives(functions: Iterable[Function]) -> list[Function]:
+    """Those that the functions, or their derivatives, may come to call."""
+    return [custom for function in _with_derivatives(functions) for custom in calculus_of(function).custom.values()]
+
+
+def _primal_if_awaited(function: Function) -> list[Function]:
+    return [function.derived_from[0]] if function.derived_from and not function.body.terminator else []
+
+
+def _with_derivatives(functions: Iterable[Function]) -> list[Function]:
+    """The functions, and all that they or their derivatives are made from."""
+    pending, found = list(functions), dict[Function, None]()
     for function in pending:
-        if function not in seen:
-            seen.add(function)
-            primals = [function.derived_from[0]] if function.derived_from and not function.body.terminator else []
-            found += primals
-            pending += [*primals, *callees(function), *(function.calculus.custom.values() if function.calculus else ())]
-    return found
+        if function not in found:
+            found[function] = None
+            pending += [*_primal_if_awaited(function), *callees(function), *calculus_of(function).custom.values()]
+    return list(found)

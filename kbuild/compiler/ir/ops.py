@@ -145,6 +145,7 @@ STORE = OpKind("store", rules.store, WRITES)  # (pointer, value)
 # (pointer to a scalar, value), giving the old value. The attribute is ADD, MIN, MAX, AND, OR, XOR, or None to exchange.
 ATOMIC = OpKind("atomic", rules.atomic, READS | WRITES)
 COMPARE_EXCHANGE = OpKind("compare_exchange", rules.atomic, READS | WRITES)  # (pointer, expected bits, new value)
+RETRIED = "retried"  # its attribute in the loop that kbuild makes of an update, where it is no lock
 ATOMICS = (ATOMIC, COMPARE_EXCHANGE)
 # Tensors. A dimension past the rank has size 1 and stride 0; the rank counts a vector element's dimension.
 TENSOR_ELEMENT = OpKind("tensor_element", rules.tensor_element)  # (tensor, uint or int64 subscripts...): a pointer

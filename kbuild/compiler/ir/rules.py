@@ -133,7 +133,7 @@ def store(operands: Operands, attribute: None) -> list[Type]:
 
 def atomic(operands: Operands, attribute: Any) -> list[Type]:
     type = pointee(operands[0])
-    assert type in NUMBERS and all(operand.type is type for operand in operands[1:])
+    assert type in ALL and all(operand.type is type for operand in operands[1:])
     return [type]
 
 

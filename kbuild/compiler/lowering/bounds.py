@@ -10,7 +10,7 @@ from kbuild.compiler.analysis.pointers import tensor_of
 from kbuild.compiler.analysis.uniformity import inputs_of
 from kbuild.compiler.bounds.checks import Stopping, Tolerating
 from kbuild.compiler.bounds.extents import row_extents
-from kbuild.compiler.bounds.lost_updates import find_updates
+from kbuild.compiler.bounds.lost_updates import find_updates, warn_of_updates
 from kbuild.compiler.bounds.proof import Proof, prove
 from kbuild.compiler.bounds.subscripts import Subscript, Subscripts
 from kbuild.compiler.bounds.verdict import verdict_of, with_layer_sizes, without_proof
@@ -51,8 +51,7 @@ def prove_subscripts(program: DeviceProgram) -> None:
         proof = prove(facts, program.options.is_tolerant)
         uses = kernel.form.uses if kernel.form else tensor_uses(facts)
         updates = find_updates(facts, uses or {})
-        warnings = dict.fromkeys(each.warning for each in updates if each.is_chosen_by_data)
-        program.warnings += [each for each in warnings if each not in program.warnings]
+        warn_of_updates(facts, uses or {}, updates, program.warnings)
         # A tolerant kernel reports its own subscripts, since it runs in any case.
         probed = proof._replace(free_of_data={}) if program.options.is_tolerant else proof
         verdict = verdict_of(function, facts, probed, updates, program.fault_sites)

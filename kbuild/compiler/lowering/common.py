@@ -6,16 +6,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kbuild.compiler.analysis.effects import Effects
-from kbuild.compiler.bounds.lost_updates import find_scatters
 from kbuild.compiler.indices import coverage
-from kbuild.compiler.ir import calculus, ops
-from kbuild.compiler.ir.nodes import Function, Module
-from kbuild.compiler.ir.positions import positions_of
+from kbuild.compiler.ir import ops
+from kbuild.compiler.ir.nodes import Function
 from kbuild.compiler.ir.rewriter import Rewriter, reachable, rewrite_module
 from kbuild.compiler.lowering.program import Program
 from kbuild.compiler.optimise import gradients, ordering
 from kbuild.compiler.optimise.canonical import canonical
-from kbuild.compiler.passes import atomic_updates, dead_zeros, plain_backward, plain_functions, statics
+from kbuild.compiler.passes import dead_zeros, plain_backward, plain_functions, statics
 from kbuild.compiler.passes.counted_loops import FindCountedLoops
 from kbuild.compiler.passes.dead_code import remove_dead_code
 from kbuild.compiler.passes.primal import KeepPrimal
@@ -27,31 +25,13 @@ def add_plain_kernels(program: Program) -> None:
     program.module = plain_functions.add_kernels(program.module)
 
 
-def make_scatters_atomic(program: Program) -> None:
-    """Makes `y[k] += v` atomic where threads may meet. A simplified copy of the kernel tells where that is."""
-    # No whole kernel tells that yet for a function whose derivative is called by hand.
-    for function in reachable(calculus.awaited_primals(program.functions())):
-        atomic_updates.make_atomic(function, atomic_updates.lone_updates(function))
-    for kernel in (each for each in program.kernels() if "." not in each.name and not positions_of(each)):
-        functions = reachable([kernel])
-        if all(each.body.terminator for each in functions) and any(map(atomic_updates.updates_in, functions)):
-            copy = Program(Module(functions), program.options)
-            for simplify in (localise_statics, keep_primal, promote_variables):
-                simplify(copy)
-            if facts := canonical(copy.functions()[-1], keep_returns=True):
-                atomic_updates.make_atomic_at(functions, find_scatters(facts))
-
-
 def differentiate(program: Program) -> None:
     module = program.module
-    calls_derivatives = any(function.derived_from for function in module.functions)
-    if module.differentiable or calls_derivatives:
+    if module.differentiable or any(function.derived_from for function in module.functions):
         from kbuild.compiler.autodiff.differentiate import differentiate  # other sources need not import it
 
         program.module, warnings = differentiate(module, program.options.needs_derivative, program.options.second_order)
         program.warnings += warnings
-    if calls_derivatives:  # those kernels were not whole until now
-        make_scatters_atomic(program)
 
 
 def measure_views(program: Program) -> None:

@@ -22,7 +22,7 @@ from kbuild.compiler.optimise.gradients import Shortcut
 from kbuild.compiler.optimise.ordering import Hazard
 from kbuild.compiler.options import Backend, Options
 from kbuild.compiler.passes.fission import BlockProgram
-from kbuild.diagnostics import Diagnostic, Note, Remark
+from kbuild.diagnostics import Diagnostic, Note, Remark, Span
 
 
 @dataclass
@@ -33,6 +33,8 @@ class Program:
     options: Options
     warnings: list[Diagnostic] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
+    open_updates: set[Span | None] = field(default_factory=set)  # of tensors' elements, which may yet become atomic
+    derived_updates: set[Span | None] = field(default_factory=set)  # those that kbuild's derivatives pass through
     shortcuts: dict[Function, Shortcut] = field(default_factory=dict)  # by the backward kernel that each stands for
     hazards: dict[Function, list[Hazard]] = field(default_factory=dict)  # of each kernel
     covers: dict[Function, dict[TensorPath, Term]] = field(default_factory=dict)  # of each entry point's kernel

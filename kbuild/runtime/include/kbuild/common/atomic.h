@@ -12,11 +12,13 @@ KB_INLINE T exchange_bits_if(T* address, T expected, T desired) {
     return ::atomicCAS(address, expected, desired);
 }
 
+template <class T> KB_INLINE T peek(T* address) { return *static_cast<volatile T*>(address); }
+
 // The hardware has none for a byte, so this one works on the word around it.
 KB_INLINE uint8 exchange_bits_if(uint8* address, uint8 expected, uint8 desired) {
     uint offset = uint(reinterpret_cast<uint64>(address) & 3), shift = 8 * offset;
     uint* word = reinterpret_cast<uint*>(address - offset);
-    uint others = *word & ~(0xffu << shift);
+    uint others = peek(word) & ~(0xffu << shift);
     while (true) {
         uint assumed = others | uint(expected) << shift;
         uint found = ::atomicCAS(word, assumed, others | uint(desired) << shift);
@@ -24,8 +26,6 @@ KB_INLINE uint8 exchange_bits_if(uint8* address, uint8 expected, uint8 desired) 
         others = found & ~(0xffu << shift);
     }
 }
-
-template <class T> KB_INLINE T peek(T* address) { return *static_cast<volatile T*>(address); }
 
 #else
 

@@ -93,8 +93,10 @@ def test_a_dynamic_call_needs_one_type(ops, ones, from_data):
         return y.item()
 
     assert [launch([0, 0, 1]), launch([1, 1, 0])] == [4, 6]
-    with pytest.raises(RuntimeError, match=r"kernels\.slang:\d+.*`other` of `meet` holds another type than the `Ring`"):
+    message = "`other` of `meet` holds another type than the `Ring` that this dynamic call needs"
+    with pytest.raises(RuntimeError, match=rf"kernels\.slang:\d+.*{message}") as caught:
         launch([1, 0, 0])
+    assert "index" not in str(caught.value)
 
 
 OTHERS = [("local", "history", 3), ("vector", "colour", 3), ("matrix", "turn", 2), ("shared", "tile", 4)]
@@ -212,7 +214,7 @@ def test_a_build_tells_of_checks_and_of_updates_by_data(tmp_path):
     source = """[AutoPyBindCUDA] [CUDAKernel] void count(TensorView<int> bins, TensorView<float> y)
     {
         uint i = cudaBlockIdx().x * cudaBlockDim().x + cudaThreadIdx().x;
-        if (i < bins.size(0)) y[bins[i]] *= 2;
+        if (i < bins.size(0)) { float old = y[bins[i]]; y[bins[i]] = old * 2; }
     }"""
     project = Scratch(tmp_path).write({"kbuild.toml": CPU_ONLY + OPS, "kernels/k.slang": source})
     done = project.run("build", "--explain")

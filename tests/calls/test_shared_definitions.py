@@ -93,7 +93,7 @@ def layouts():
     yield from packed("Item", "<II", ["first_block", "count"])
     fields = "kind site index size block thread other_thread other_site"
     yield from packed("Fault", faults._FAULT.format, fields.split())
-    yield from packed("SiteText", driver._SITE_TEXT.format, ["file", "fact", "line"])
+    yield from packed("SiteText", driver._SITE_TEXT.format, ["file", "fact", "line", "is_about_types"])
     yield f"sizeof(View) == {probes._VIEW.size} && offsetof(View, rank) == {probes._VIEW.size - 8}"
     yield from packed("Route", "<BB", ["origin", "position"])
 

@@ -28,11 +28,11 @@ class Site(NamedTuple):
 
     @property
     def fact(self) -> str:
-        """The words between an index and the size that it is not below."""
+        """The words between an index and the size that it is not below, or the whole message about types."""
         if self.dimension == _LANES:
             return f" is a lane that is missing: a `{self.subject}` needs all 32 lanes of its warp, but has "
         if self.is_about_types:
-            return f" is a type too many: {self.subject}; the number of types must be "
+            return self.subject
         if self.dimension in _UNITS:
             unit = _UNITS[self.dimension]
             return f" is out of bounds for a pointer into `{self.subject}`, whose offset in {unit} must be below "

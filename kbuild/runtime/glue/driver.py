@@ -24,7 +24,7 @@ _MAX_THREADS_PER_BLOCK, _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 0, 1, 
 _MAX_SHARED_BYTES_ON_REQUEST = 97  # and of a device
 _TOOLKIT = struct.Struct("<3I4x")  # before each fatbin: the major and minor version of its CUDA, and the oldest driver
 _PORTABLE_AND_MAPPED = 3
-_SITE_TEXT = struct.Struct("<QQI4x")  # kb::SiteText
+_SITE_TEXT = struct.Struct("<QQIB3x")  # kb::SiteText
 _DRIVER_RELEASE = Path("/sys/module/nvidia/version")
 
 _loading = threading.RLock()  # a library that was loaded twice would have two of each `__device__` variable
@@ -90,7 +90,8 @@ def _site_texts(checks: int) -> int:
     size = ctypes.c_size_t(starts[-1] + 1)
     base: int = _cuda_result(ctypes.c_void_p, "cuMemHostAlloc", size, _PORTABLE_AND_MAPPED).value
     rows = [
-        _SITE_TEXT.pack(base + starts[2 * at], base + starts[2 * at + 1], site.line) for at, site in enumerate(sites)
+        _SITE_TEXT.pack(base + starts[2 * at], base + starts[2 * at + 1], site.line, site.is_about_types)
+        for at, site in enumerate(sites)
     ]
     ctypes.memmove(base, b"".join(rows + texts), starts[-1])
     return base

@@ -48,7 +48,8 @@ def fault(kernel: str, address: int, record: bytes) -> None:
     problem = _failed_check(kernel, site, index, size, point if checks.checked else None)
     if not checks.tolerant:
         raise problem
-    _warn_once(address, site, f"{problem}; the load gives zero, or the store is dropped")
+    outcome = "it reads as zero" if site.is_about_types else "the load gives zero, or the store is dropped"
+    _warn_once(address, site, f"{problem}; {outcome}")
 
 
 def inquire(kernel: str, address: int, number: int, grid: Point, block: Point, arguments: bytes) -> None:

@@ -78,6 +78,7 @@ struct Fault {
 struct SiteText {
     const char *file, *fact;
     uint line;
+    bool is_about_types;  // so that `fact` is the whole message
 };
 
 constexpr int most_reported_sites = 4096;  // that a file's tolerant checks tell apart

@@ -41,7 +41,7 @@ template <class = void>
         message.add(part ? size : index);
     }
     message.text[message.length] = 0;
-    ::__assertfail(message.text, where.file, where.line, "kernel", 1);
+    ::__assertfail(where.is_about_types ? where.fact : message.text, where.file, where.line, "kernel", 1);
     __builtin_unreachable();
 }
 
@@ -57,7 +57,8 @@ KB_NOINLINE void warn_once(const void* faults, int site, int64 index, int64 size
     uint* reported = &reported_sites<>[site % most_reported_sites];
     if (*static_cast<volatile uint*>(reported) || ::atomicExch(reported, 1u)) return;
     const SiteText& where = static_cast<const SiteText*>(faults)[site];
-    ::printf("%s:%u: warning: index %lld%s%lld; the load gives zero, or the store is dropped\n", where.file, where.line, index, where.fact, size);
+    if (where.is_about_types) ::printf("%s:%u: warning: %s; it reads as zero\n", where.file, where.line, where.fact);
+    else ::printf("%s:%u: warning: index %lld%s%lld; the load gives zero, or the store is dropped\n", where.file, where.line, index, where.fact, size);
 }
 
 template <class Index>

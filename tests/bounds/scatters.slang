@@ -73,10 +73,12 @@ void flags(TensorView<int> bins, TensorView<float> x, TensorView<bool> y)
 }
 
 [CUDAKernel] [Differentiable]
-void largest(TensorView<int> bins, DiffTensorView x, DiffTensorView y)
+void largestOfDistinct(TensorView<int> bins, DiffTensorView x, DiffTensorView y)
 {
     uint i = thread();
-    if (i < x.size(0)) y[bins[i]] = max(y[bins[i]], x[i]);  // largest
+    if (i >= x.size(0)) return;
+    float old = y[bins[i]];
+    y[bins[i]] = max(old, x[i]);
 }
 
 [AutoPyBindCUDA] [CUDAKernel] [Differentiable]
@@ -107,3 +109,17 @@ void calledByHand(TensorView<int> bins, DiffTensorView x, DiffTensorView y) { fw
 
 [Differentiable] void binned(int bin, float x, uniform DiffTensorView y) { bump(y[bin], x * x); }
 void tallied(int bin, float x, uniform TensorView<float> y) { y[0, bin] += x; y[1, bin] *= x; }
+
+void keepLargest_backward(DiffTensorView x, int bin, DiffTensorView y)
+{
+    if (x[thread()] == y[bin]) x.diff.diff[thread()] += y.diff.diff[bin];
+}
+
+[BackwardDerivative(keepLargest_backward)]
+void keepLargest(DiffTensorView x, int bin, DiffTensorView y) { y[bin] = max(y[bin], x[thread()]); }
+
+[CUDAKernel] [Differentiable]
+void largest(TensorView<int> bins, DiffTensorView x, DiffTensorView y)
+{
+    if (thread() < x.size(0)) keepLargest(x, bins[thread()], y);
+}

@@ -82,9 +82,9 @@ def test_a_retried_update_hides_no_other(compiled):
 
 
 @pytest.mark.parametrize("body", ["y[k] *= x[i];", "y[k] = max(y[k], x[i]);", "z[i] = bumped(y[k], x[i]);"])
-def test_a_derivative_that_needs_distinct_subscripts_gets_one_warning(compiled, body):
-    (warning,) = compiled(kernel(body, is_differentiable=True)).warnings
-    assert "derivative is wrong where threads choose the same element of `y`" in warning.message
+def test_a_derivative_that_needs_distinct_subscripts_is_refused(compiled, body):
+    with pytest.raises(UserError, match="no derivative where threads choose the same element of `y`"):
+        compiled(kernel(body, is_differentiable=True))
 
 
 @pytest.mark.parametrize(

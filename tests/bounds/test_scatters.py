@@ -9,6 +9,7 @@ SOURCE = Path(__file__).with_name("scatters.slang").read_text()
 ENTRY_POINTS = """
 sums = { outputs = { y = [5, 7], vectors = [7, 3] }, threads = "x.shape[0]" }
 largest = { outputs = { y = [7] }, threads = "x.shape[0]" }
+largestOfDistinct = { outputs = { y = [7] }, threads = "x.shape[0]" }
 binned = { outputs = { y = [7] } }
 tallied = {}
 throughCalls = { threads = "x.shape[0]" }
@@ -95,11 +96,16 @@ def test_flags(ops, bins):
     assert y.int().tolist() == [[1, 1, 0, 0, 0, 0, 0], [0, 0, 1, 1, 1, 1, 1], [0, 1, 0, 0, 0, 0, 0], [1] * 7]
 
 
-def test_a_differentiable_maximum(ops, bins):
-    x = torch.rand(COUNT)
-    assert torch.equal(ops.largest(bins, x), x.view(-1, 7).amax(0))
+def test_a_maximum_with_a_hand_written_derivative(ops, bins):
+    x = (1 + torch.randperm(COUNT).float()).requires_grad_()
+    found, expected = ops.largest(bins, x), x.view(-1, 7).amax(0)
+    assert torch.equal(found, expected)
+    assert torch.equal(*(torch.autograd.grad(each, x, torch.arange(7.0))[0] for each in (found, expected)))
+
+
+def test_an_update_through_a_variable_has_a_derivative_where_subscripts_never_repeat(ops):
     order, x = torch.tensor([3, 0, 6, 1, 5, 2, 4]).int(), torch.tensor([1.0, -1, 2, 3, -2, 4, 5], requires_grad=True)
-    ops.largest(order, x).backward(torch.arange(7.0))
+    ops.largestOfDistinct(order, x).backward(torch.arange(7.0))
     assert torch.equal(x.grad, order * (x > 0).float())
 
 

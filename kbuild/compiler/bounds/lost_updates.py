@@ -22,7 +22,6 @@ from kbuild.compiler.passes.separate_stores import SeparateStores
 from kbuild.diagnostics import Diagnostic, Span
 
 _CURE = "use an atomic operation, such as `InterlockedAdd`, unless the subscripts never repeat"
-_DERIVATIVE_CURE = "write a `[BackwardDerivative]`, or only add to the element, unless the subscripts never repeat"
 
 
 class Update(NamedTuple):
@@ -58,14 +57,9 @@ def warn_of_updates(facts: Facts, uses: Uses, updates: list[Update], warnings: l
         updates = find_updates(facts, tensor_uses(facts) or {})
     for update in (each for each in updates if each.is_chosen_by_data):
         span = update.store.op.span
-        if not any(each.span == span and each.help in (_CURE, _DERIVATIVE_CURE) for each in warnings):
+        if not any(each.span == span and each.help == _CURE for each in warnings):
             message = f"threads that choose the same element of `{update.name}` lose each other's updates"
             warnings.append(Diagnostic(message, span, _CURE, severity="warning"))
-
-
-def derivative_warning(scatter: Scatter, span: Span | None) -> Diagnostic:
-    message = f"this update's derivative is wrong where threads choose the same element of `{scatter.name}`"
-    return Diagnostic(message, span, _DERIVATIVE_CURE, severity="warning")
 
 
 def find_scatters(facts: Facts) -> dict[Span | None, Scatter]:

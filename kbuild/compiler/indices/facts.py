@@ -149,8 +149,8 @@ class Facts:
         if maker and maker.kind in (ops.DIV, ops.MOD) and self.is_natural(maker.operands[0], maker):
             if divisor := self.terms.of(maker.operands[1]):
                 wholes = self.limits(self.affines.of(maker.operands[0]), op) if maker.kind is ops.DIV else []
-                for limit in [divisor] if maker.kind is ops.MOD else [whole.ceildiv(divisor) for whole in wholes]:
-                    found.append(choice(ONE.at_most(divisor), limit, _NO_LIMIT))
+                limits = [divisor] if maker.kind is ops.MOD else [whole.ceildiv(divisor) for whole in wholes]
+                found += [choice(ONE.at_most(divisor), limit, _NO_LIMIT) for limit in limits]
                 # Where the divisor cancels, as in `i / n` under `i < m * n`, what is left can be compared with strides.
                 for whole in wholes:
                     if rest := Product.of(whole.unclamped()).over(Product.of(divisor)):

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from kbuild.compiler.analysis.element_updates import ElementUpdate, are_alike, is_whole, updates_in
 from kbuild.compiler.analysis.slices import operands_in
-from kbuild.compiler.bounds.lost_updates import Scatter, derivative_warning, find_scatters
+from kbuild.compiler.bounds.lost_updates import Scatter, find_scatters
 from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.ir import calculus, ops
 from kbuild.compiler.ir.nodes import Function, Module, OpKind
@@ -24,10 +24,14 @@ from kbuild.compiler.passes.element_copies import CopyElements
 from kbuild.compiler.passes.inline import MAX_INLINED_OPS, Inliner, inlined_sizes
 from kbuild.compiler.passes.separate_stores import SeparateStores
 from kbuild.compiler.passes.tidy import tidy
-from kbuild.diagnostics import Span
+from kbuild.diagnostics import Span, error
 
 _Updates = dict[Function, list[ElementUpdate]]  # callees first
 _Scatters = dict[Span | None, Scatter]
+_DERIVATIVE_CURE = (
+    "only add to the element, or write a `[BackwardDerivative]`. If the subscripts never repeat, load the old value "
+    "into a variable first"
+)
 
 
 def make_scatters_atomic(program: Program) -> None:
@@ -72,16 +76,16 @@ def _retry_scatters_of(program: Program, kernel: Function) -> None:
         for span, each in scatters.items()
         if span in program.derived_updates or (backward and not each.paths.isdisjoint(backward.first_values))
     }
+    for span, each in scatters.items():
+        if span in ordered and each.depends_on_data and not positions_of(kernel):
+            message = f"this update has no derivative where threads choose the same element of `{each.name}`"
+            raise error(message, span, _DERIVATIVE_CURE)
 
     def allows(update: ElementUpdate, combiner: OpKind | None) -> bool:
         """What is left out here is refused, when building or at a launch that would get it wrong."""
-        scatter = scatters[update.span]
-        if update.span in ordered:
-            return scatter.depends_on_data and not positions_of(kernel) and "." not in kernel.name
-        return scatter.depends_on_data or combiner is not None
+        return update.span not in ordered and (scatters[update.span].depends_on_data or combiner is not None)
 
-    done = _make_atomic(kernel, updates, scatters, allows, awaits_derivatives=False)
-    program.warnings += [derivative_warning(each, span) for span, each in scatters.items() if span in done & ordered]
+    _make_atomic(kernel, updates, scatters, allows, awaits_derivatives=False)
 
 
 def _has_derivative(update: ElementUpdate, combiner: OpKind | None) -> bool:

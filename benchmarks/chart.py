@@ -1,4 +1,4 @@
-"""Draws docs/kernels.png from the table of GPU kernels in docs/benchmarks.md."""
+"""Draws docs/kernels.png from the tables of docs/benchmarks.md that have a floor for each kernel on the GPU."""
 
 import re
 from pathlib import Path
@@ -6,22 +6,34 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parent.parent / "docs"
-PEERS = ("slangtorch", "torch.compile")
+TABLES = {"benchmarks/held_out": "Kernels that kbuild was not tuned on", "benchmarks/workloads": "Tuned kernels"}
+
+
+def rows_of(folder: str) -> dict[str, dict[str, float]]:
+    """Each row's times by their columns."""
+    table = (DOCS / "benchmarks.md").read_text().partition(f"| `{folder}` |")[2].partition("\n\n")[0]
+    head, _, *lines = table.splitlines()
+    columns, rows = [each.strip() for each in head.split("|")], {}
+    for line in lines:
+        name, *cells = re.findall(r"[\w.,]+", line)
+        rows[name] = dict(zip(columns, (float(cell.replace(",", "")) for cell in cells), strict=False))
+    return rows
 
 
 def main() -> None:
-    table = (DOCS / "benchmarks.md").read_text().partition("| Row | kbuild | slangtorch |")[2].partition("\n\n")[0]
-    rows = re.findall(r"^\| ([a-z.]+)[ *\\]* \| ([\d,]+) \| ([\d,]+) \| ([\d,]+) \|", table, re.M)
-    times = [[int(cell.replace(",", "")) for cell in cells] for _, *cells in rows]
-    figure, axes = plt.subplots(figsize=(9, 3.6), layout="constrained")
-    for column, peer in enumerate(PEERS, 1):
-        places = [index + 0.4 * column - 0.6 for index in range(len(rows))]
-        axes.bar(places, [row[column] / row[0] - 1 for row in times], 0.4, bottom=1, label=peer)
-    axes.axhline(1, color="black", linewidth=0.8)
-    axes.set(yscale="log", ylim=(0.5, 2000), ylabel="The peer's time over kbuild's")
-    axes.set_yticks(ticks := [0.5, 1, 2, 5, 10, 100, 1000], [f"{tick:g}x" for tick in ticks])
-    axes.set_xticks(range(len(rows)), [name for name, *_ in rows], rotation=40, ha="right")
-    axes.legend(frameon=False)
+    figure, panels = plt.subplots(1, 2, figsize=(10, 4.8), layout="constrained", sharex=True)
+    for axes, (folder, title) in zip(panels, TABLES.items(), strict=True):
+        rows = rows_of(folder)
+        own = [row["kbuild"] / row["Floor"] for row in rows.values()]
+        best = [min(row["torch.compile"], row.get("slangtorch", 1e9)) / row["Floor"] for row in rows.values()]
+        axes.hlines(list(rows), own, best, color="lightgrey", zorder=1)
+        axes.scatter(best, list(rows), marker="D", color="tab:orange", label="The best peer")
+        axes.scatter(own, list(rows), color="tab:blue", label="kbuild")
+        axes.axvline(1, color="black", linewidth=0.8, label="The floor")
+        axes.set(xscale="log", title=title, xlabel="Time over the memory floor; lower is better")
+        axes.xaxis.set_major_formatter("{x:g}x")
+        axes.invert_yaxis()
+    panels[-1].legend(frameon=False, loc="upper right")
     figure.savefig(DOCS / "kernels.png", dpi=100)
 
 

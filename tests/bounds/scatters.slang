@@ -123,3 +123,24 @@ void largest(TensorView<int> bins, DiffTensorView x, DiffTensorView y)
 {
     if (thread() < x.size(0)) keepLargest(x, bins[thread()], y);
 }
+
+[AutoPyBindCUDA] [CUDAKernel]
+void anyPositive(TensorView<int> bins, TensorView<float> x, TensorView<bool> y) { y[bins[thread()]] |= x[thread()] > 0; }
+
+[AutoPyBindCUDA] [CUDAKernel]
+void capped(TensorView<int> bins, TensorView<int> y) { int k = bins[thread()]; if (y[k] < 300) y[k]++; }
+
+[AutoPyBindCUDA] [CUDAKernel]
+void byLeaders(TensorView<float> x, TensorView<float> y)
+{
+    float ofWarp = WaveActiveSum(x[thread()]), ofBlock = BlockSum(x[thread()]);
+    if (WaveIsFirstLane()) y[0] += ofWarp;
+    if (cudaThreadIdx().x == 0) y[1] += ofBlock;
+}
+
+[CUDAKernel] [Differentiable]
+void fused(TensorView<int> bins, DiffTensorView x, DiffTensorView y)
+{
+    uint i = thread();
+    if (i < x.size(0)) y[bins[i]] = fma(x[i], x[i], y[bins[i]]);
+}

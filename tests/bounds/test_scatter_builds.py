@@ -76,6 +76,13 @@ def test_what_no_atomic_can_do_gets_a_warning(compiled, body):
     assert not is_atomic(unit) and "lose each other's updates" in unit.warnings[0].message
 
 
+def test_a_test_that_cannot_join_its_update_gets_a_warning(compiled):
+    unit = compiled(kernel("if (y[k] < 3) { y[k] += 1; z[i] = 1; }"))
+    (warning,) = unit.warnings
+    assert is_atomic(unit) and "may change after its test" in warning.message
+    assert not compiled(kernel("if (y[k] < 3) y[k] += 1;")).warnings
+
+
 def test_a_retried_update_hides_no_other(compiled):
     (warning,) = compiled(kernel("y[k] *= x[i]; float old = z[k]; z[k] = old + x[i];")).warnings
     assert "`z`" in warning.message

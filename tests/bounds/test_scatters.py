@@ -10,6 +10,7 @@ ENTRY_POINTS = """
 sums = { outputs = { y = [5, 7], vectors = [7, 3] }, threads = "x.shape[0]" }
 largest = { outputs = { y = [7] }, threads = "x.shape[0]" }
 largestOfDistinct = { outputs = { y = [7] }, threads = "x.shape[0]" }
+fused = { outputs = { y = [7] }, threads = "x.shape[0]" }
 binned = { outputs = { y = [7] } }
 tallied = {}
 throughCalls = { threads = "x.shape[0]" }
@@ -94,6 +95,31 @@ def test_flags(ops, bins):
     x[[0, 7, 3501]] = 1
     ops.flags(bins=bins, x=x, y=y).launchRaw(*LAUNCH)
     assert y.int().tolist() == [[1, 1, 0, 0, 0, 0, 0], [0, 0, 1, 1, 1, 1, 1], [0, 1, 0, 0, 0, 0, 0], [1] * 7]
+
+
+def test_a_flag_in_a_kernel_that_the_cpu_vectorises(ops, bins):
+    x, y = torch.zeros(COUNT), torch.zeros(8, dtype=torch.bool)
+    x[[0, 3501]] = 1
+    ops.anyPositive(bins=bins, x=x, y=y).launchRaw(*LAUNCH)
+    assert y.view(torch.uint8).tolist() == [1, 1, 0, 0, 0, 0, 0, 0]
+
+
+def test_a_test_of_the_element_is_part_of_its_update(ops, bins):
+    y = torch.zeros(7, dtype=torch.int32)
+    ops.capped(bins=bins, y=y).launchRaw(*LAUNCH)
+    assert y.tolist() == [300] * 7
+
+
+def test_leaders_add_their_warps_and_blocks_sums(ops, x):
+    y = torch.zeros(2)
+    ops.byLeaders(x=x, y=y).launchRaw(*LAUNCH)
+    assert y.tolist() == [x.sum().item()] * 2
+
+
+def test_a_fused_multiply_add_is_an_add(ops, bins, x):
+    y = ops.fused(bins, x.requires_grad_())
+    y.backward(torch.arange(7.0))
+    assert torch.equal(y, summed(bins, x * x)) and torch.equal(x.grad, 2 * x * bins)
 
 
 def test_a_maximum_with_a_hand_written_derivative(ops, bins):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import takewhile
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.effects import Effects
@@ -133,20 +134,19 @@ class _Finder:
         return found
 
     def _update_by(self, store: Op, place: Place) -> ElementUpdate | None:
-        """The update that ends with the store, or else with the nearest branch around it that tests the element."""
+        """The update that ends with the nearest branch around the store that tests the element, or else with it."""
 
         def loads_among(candidates: Iterable[Op]) -> list[Op]:
             return [each for each in candidates if not _is_store(each) and are_alike(_place_of(each), place, [])]
 
-        # An element that is copied to an `inout` parameter and back is loaded and stored under the span of that call.
-        if loads := loads_among([*_makers(store.operands[1:2]), *self.loads.get(store.span, ())]):
-            return self._update_from(loads, store, store)
-        for holder in reversed(self.sites[store].around):
-            if holder.kind is not ops.IF:
-                break
+        for holder in takewhile(lambda op: op.kind is ops.IF, reversed(self.sites[store].around)):
             if loads := loads_among(_makers(holder.operands)):
-                return self._update_from(loads, store, holder)
-        return None
+                if update := self._update_from(loads, store, holder):
+                    return update
+                break
+        # An element that is copied to an `inout` parameter and back is loaded and stored under the span of that call.
+        loads = loads_among([*_makers(store.operands[1:2]), *self.loads.get(store.span, ())])
+        return self._update_from(loads, store, store) if loads else None
 
     def _update_from(self, loads: list[Op], store: Op, last: Op) -> ElementUpdate | None:
         first = min(loads, key=lambda each: self.sites[each].position)

@@ -13,6 +13,7 @@ from kbuild.compiler.ir.types import BOOL, Scalar
 
 _WRAPPING = (ops.ADD, ops.MUL, ops.AND, ops.OR, ops.XOR)  # which give the same low bits in a wider integer
 _COMBINERS = (*_WRAPPING, ops.MIN, ops.MAX)
+_ADDENDS = {ops.SUB: 0, ops.FMA: 2}  # the operand that these only add to
 _ABSORBING = {ops.OR: TRUE, ops.AND: FALSE}
 
 
@@ -65,8 +66,8 @@ class OldValue:
         if op.kind is ops.CAST:
             return [*op.operands] if combiner in _WRAPPING and self._keeps_bits(value) else None
         dependent = [each for each in op.operands if each in self.reached]
-        subtracts_term = op.kind is ops.SUB and combiner is ops.ADD and dependent == [op.operands[0]]
-        return dependent if subtracts_term or (op.kind is combiner and len(dependent) == 1) else None
+        is_addend = combiner is ops.ADD and op.kind in _ADDENDS and dependent == [op.operands[_ADDENDS[op.kind]]]
+        return dependent if is_addend or (op.kind is combiner and len(dependent) == 1) else None
 
     def _choices(self, branch: Op, arms: list[Value], combiner: OpKind) -> list[Value] | None:
         condition, absorbing = branch.operands[0], _ABSORBING.get(combiner)

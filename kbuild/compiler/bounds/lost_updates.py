@@ -39,6 +39,7 @@ class Scatter:
     name: str  # of the first
     paths: set[TensorPath] = field(default_factory=set)
     reads: set[Span | None] = field(default_factory=set)  # all the places where the kernel reads those tensors
+    tests: set[Span | None] = field(default_factory=set)  # those where it reads the element to decide whether to store
     is_chosen_by_data: bool = False
     depends_on_data: bool = False  # for its element or its guard, so that no check before a launch can see it
 
@@ -69,8 +70,11 @@ def find_scatters(facts: Facts) -> dict[Span | None, Scatter]:
         if positions.is_shared(store.path) if positions else is_scatter:
             scatter = found.setdefault(store.op.span, Scatter(name))
             sources = all_sources([*store.atoms, *_conditions(facts, store)], facts.sites)
+            reads = [each for each in uses[store.path].accesses if each.kind == "read"]
+            tests = [each for each in reads if each.op.result in sources and _is_same_place(facts, each, store)]
             scatter.paths.add(store.path)
-            scatter.reads |= {each.op.span for each in uses[store.path].accesses if each.kind == "read"}
+            scatter.reads |= {each.op.span for each in reads}
+            scatter.tests |= {each.op.span for each in tests}
             scatter.is_chosen_by_data |= is_chosen_by_data
             scatter.depends_on_data |= any(each.made_by(ops.LOAD) for each in sources)
     return found
@@ -108,7 +112,7 @@ def _conditions(facts: Facts, store: Access) -> list[Value]:
 
 
 def _examined(facts: Facts, update: Update, conditions: list[Value]) -> Update:
-    """Threads that all add one value, such as their warp's sum, may well mean it to count once."""
+    """Threads that all add one value, such as their warp's sum, may well mean it to count once. A leader does not."""
     store, threads = update.store, Uniformity(facts.function, lambda op: op.kind is ops.LOAD)
     has_lanes = any(kind is not ops.BLOCK_INDEX for kind, _ in facts.indices)
 
@@ -124,9 +128,10 @@ def _examined(facts: Facts, update: Update, conditions: list[Value]) -> Update:
 
     own, value = Varies.THREAD if has_lanes else Varies.BLOCK, store.op.operands[1]
     has_own_term = has_data([value, *conditions], own) and not any(map(is_shared, makers([value])))
+    is_by_leader = any(threads.of(*pair) & Varies.THREAD for pair in facts.paths[store.op].equalities)
     return update._replace(
         is_chosen_by_data=has_data(store.atoms, Varies.THREAD | Varies.BLOCK),
-        is_scatter=has_own_term or has_data(store.atoms, own),
+        is_scatter=has_own_term or is_by_leader or has_data(store.atoms, own),
     )
 
 

@@ -15,7 +15,6 @@ from kbuild.compiler.indices.affine import Affine
 from kbuild.compiler.indices.bands import Bands, bands_of
 from kbuild.compiler.indices.digits import Digit, digit_of, lowest_digits
 from kbuild.compiler.indices.facts import Facts, Scaled
-from kbuild.compiler.indices.guards import Less
 from kbuild.compiler.indices.launch import AXES, SMALL_LAUNCH, Index, extent_of, launch_index, parts_of
 from kbuild.compiler.indices.terms import FALSE, MAX_INDEX, ONE, TRUE, ZERO, Product, Term, all_of, least, number
 from kbuild.compiler.ir import ops
@@ -109,9 +108,9 @@ class Dependence:
 
     def _pinned(self) -> list[Value]:
         """The values that equal one invariant value at every access, as under `if (thread == 0)`."""
-        first, *others = (self._facts.paths[site.op].orderings for site in self._sites)
-        shared = [less for less in first if less.slack and all(less in known for known in others)]
-        return [left for left, right, _ in shared if Less(right, left, 1) in shared and self._is_invariant(right)]
+        first, *others = (self._facts.paths[site.op].equalities for site in self._sites)
+        shared = [pair for pair in first if all(pair in known for known in others)]
+        return [left for left, right in shared if self._is_invariant(right)]
 
     def _unknown(self, form: Affine) -> list[Scaled]:
         """Its variables that are not yet known, with the signs of their strides dropped."""

@@ -83,6 +83,11 @@ class Path(NamedTuple):
     orderings: tuple[Less, ...] = ()
     is_whole: bool = True  # a thread that passes the guards is sure to get there, in an iteration that it starts
 
+    @property
+    def equalities(self) -> list[tuple[Value, Value]]:
+        """Each both ways round."""
+        return [(one, other) for one, other, slack in self.orderings if slack and Less(other, one, 1) in self.orderings]
+
     def under(self, guard: Guard) -> Path:
         if len(self.guards) > _MAX_GUARDS:
             return self._replace(is_whole=False)

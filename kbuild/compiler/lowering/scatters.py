@@ -24,10 +24,11 @@ from kbuild.compiler.passes.element_copies import CopyElements
 from kbuild.compiler.passes.inline import MAX_INLINED_OPS, Inliner, inlined_sizes
 from kbuild.compiler.passes.separate_stores import SeparateStores
 from kbuild.compiler.passes.tidy import tidy
-from kbuild.diagnostics import Span, error
+from kbuild.diagnostics import Diagnostic, Span, error
 
 _Updates = dict[Function, list[ElementUpdate]]  # callees first
 _Scatters = dict[Span | None, Scatter]
+_TEST_CURE = "test the old value that an atomic operation such as `InterlockedAdd` gives"
 _DERIVATIVE_CURE = (
     "only add to the element, or write a `[BackwardDerivative]`. If the subscripts never repeat, load the old value "
     "into a variable first"
@@ -47,7 +48,7 @@ def make_scatters_atomic(program: Program) -> None:
             continue
         updates = _updates_of([kernel])
         if scatters := _scatters_in(program, kernel, updates):
-            done = _make_atomic(kernel, updates, scatters, _has_derivative, awaits_derivatives=True)
+            done = _make_atomic(program, kernel, updates, scatters, _has_derivative, awaits_derivatives=True)
             program.open_updates |= (scatters.keys() & _spans_of(updates)) - done
     program.open_updates |= _spans_of(_updates_of(unexamined))
     if program.open_updates:
@@ -85,7 +86,7 @@ def _retry_scatters_of(program: Program, kernel: Function) -> None:
         """What is left out here is refused, when building or at a launch that would get it wrong."""
         return update.span not in ordered and (scatters[update.span].depends_on_data or combiner is not None)
 
-    _make_atomic(kernel, updates, scatters, allows, awaits_derivatives=False)
+    _make_atomic(program, kernel, updates, scatters, allows, awaits_derivatives=False)
 
 
 def _has_derivative(update: ElementUpdate, combiner: OpKind | None) -> bool:
@@ -151,7 +152,7 @@ def _scatters_in(program: Program, kernel: Function, updates: _Updates) -> _Scat
 
 
 def _make_atomic(
-    kernel: Function, updates: _Updates, scatters: _Scatters, allows: Allows, awaits_derivatives: bool
+    program: Program, kernel: Function, updates: _Updates, scatters: _Scatters, allows: Allows, awaits_derivatives: bool
 ) -> set[Span | None]:
     """Returns where it has made an update atomic."""
     possible = {
@@ -171,4 +172,8 @@ def _make_atomic(
         wanted = AtomicUpdates(function, list(filter(is_wanted, each.updates)), allows, awaits_derivatives)
         wanted.apply()
         done |= {update.span for update in wanted.updates}
+    for span, scatter in scatters.items():
+        if span in done and not scatter.tests <= reads:
+            message = f"this update of `{scatter.name}` is atomic, but the element may change after its test"
+            program.warnings.append(Diagnostic(message, span, _TEST_CURE, severity="warning"))
     return done

@@ -13,10 +13,10 @@ from kbuild.compiler.indices.facts import Facts
 from kbuild.compiler.indices.terms import HostTerms, Term, in_order
 from kbuild.compiler.ir import ops, types
 from kbuild.compiler.ir.builder import Builder
-from kbuild.compiler.ir.nodes import Constant, Function, Op, Value, constant
+from kbuild.compiler.ir.nodes import Constant, Function, Op, Region, Value, constant
 from kbuild.compiler.ir.positions import MULTIPLIERS, SHIFTS, SIZES, Positions
 from kbuild.compiler.ir.rewriter import Rewriter
-from kbuild.compiler.ir.types import UINT, UINT64
+from kbuild.compiler.ir.types import INT, UINT, UINT64
 from kbuild.compiler.passes.tidy import tidy
 
 MAX_DIVISORS = 8  # `kb::host::most_divisors`
@@ -77,15 +77,25 @@ class _Divider(Rewriter):
     def rewrite(self, op: Op) -> tuple[Value, ...]:
         if op not in self.divisions:
             return super().rewrite(op)
+        builder, dividend = self.builder, self.get(op.operands[0])
+        if dividend.type in (INT, UINT):
+            return (self._multiplied(op, self.facts.is_natural(op.operands[0], op)),)
+        # A reciprocal serves only 32 bits, which hold most 64-bit indices, but not a hash.
+        with builder.inside(Region()) as short:
+            builder.op(ops.YIELD, self._multiplied(op, is_natural=True))
+        with builder.inside(Region()) as long:
+            builder.op(ops.YIELD, *super().rewrite(op))
+        return builder.if_(builder.lt(builder.cast(dividend, UINT64), 1 << 32), short, long)
+
+    def _multiplied(self, op: Op, is_natural: bool) -> Value:
         builder, (dividend, divisor) = self.builder, self.operands(op)
         at, table = 2 * self.divisors.index(self.divisions[op]), builder.function.parameters[-1]
-        is_natural = self.facts.is_natural(op.operands[0], op)
         magnitude = builder.cast(dividend if is_natural else builder.value(ops.ABS, dividend), UINT)
         reciprocal = builder.extract(table, at), builder.extract(table, at + 1)
         quotient = builder.cast(_quotient(builder, magnitude, *reciprocal), dividend.type)
         if not is_natural:
             quotient = builder.select(builder.lt(dividend, 0), builder.value(ops.NEG, quotient), quotient)
-        return (quotient if op.kind is ops.DIV else builder.sub(dividend, builder.mul(quotient, divisor)),)
+        return quotient if op.kind is ops.DIV else builder.sub(dividend, builder.mul(quotient, divisor))
 
 
 def _quotient(builder: Builder, dividend: Value, multiplier: Value, shift: Value) -> Value:

@@ -124,10 +124,13 @@ template <class Combiner, class T, class V>
 KB_NOINLINE V atomic(bool alone, T* base, int32s offsets, bools mask, V values) {
     V results = {};
     each_active(mask, [&](int lane) {
-        T *address = base + offsets[lane], value = bit_cast<T>(values[lane]);
+        T *address = base + offsets[lane], value;
+        if constexpr (is_same<T, bool>) value = values[lane];  // a lane of a mask has all of its bits set
+        else value = bit_cast<T>(values[lane]);
         T old = alone ? *address : kb::atomic<Combiner>(address, value);
         if (alone) *address = combine<Combiner>(old, value);
-        results[lane] = bit_cast<Element<V>>(old);
+        if constexpr (is_same<T, bool>) results[lane] = -old;
+        else results[lane] = bit_cast<Element<V>>(old);
     });
     return results;
 }

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
-from kbuild.compiler.analysis.sites import Site
 from kbuild.compiler.ir.nodes import Op, Value
 
 
@@ -26,14 +25,3 @@ def backward_slice(values: Iterable[Value], run: Sequence[Op]) -> list[Op]:
             found.append(op)
             needed |= operands_in([op])
     return found[::-1]
-
-
-def all_sources(values: Iterable[Value], sites: Mapping[Op, Site]) -> set[Value]:
-    """All that the values may depend on. What a branch or a loop gives may depend on whatever it uses."""
-    owners = {argument: op for op in sites for region in op.regions for argument in region.arguments}
-    pending, seen = list(values), set[Op]()
-    for value in pending:
-        if (op := value.op or owners.get(value)) and op not in seen:
-            seen.add(op)
-            pending += operands_in([op])
-    return set(pending)

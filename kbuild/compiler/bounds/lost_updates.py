@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from kbuild.compiler.analysis.element_updates import are_alike, split_members
 from kbuild.compiler.analysis.paths import TensorPath
 from kbuild.compiler.analysis.pointers import base_of, origin_of
-from kbuild.compiler.analysis.slices import all_sources
+from kbuild.compiler.analysis.slices import operands_in
 from kbuild.compiler.analysis.uniformity import Uniformity, Varies, inputs_of
 from kbuild.compiler.indices.accesses import Access, Uses, tensor_uses
 from kbuild.compiler.indices.dependence import Dependence
@@ -48,7 +51,7 @@ def find_updates(facts: Facts, uses: Uses) -> list[Update]:
     """A kernel that may hold a lock has none."""
     used = {operand for op in facts.sites for operand in op.operands}
     locks = (op for op in facts.sites if op.kind in (*ops.ATOMICS, ops.TEXT) and op.attribute != ops.RETRIED)
-    return [] if any(not used.isdisjoint(op.results) for op in locks) else _updates(facts, uses)
+    return [] if any(not used.isdisjoint(op.results) for op in locks) else list(_Finder(facts, uses).updates())
 
 
 def warn_of_updates(facts: Facts, uses: Uses, updates: list[Update], warnings: list[Diagnostic]) -> None:
@@ -66,80 +69,92 @@ def warn_of_updates(facts: Facts, uses: Uses, updates: list[Update], warnings: l
 def find_scatters(facts: Facts) -> dict[Span | None, Scatter]:
     """By where each stores. In a plain function, they are the updates of the views that all positions share."""
     uses, positions, found = tensor_uses(facts) or {}, positions_of(facts.function), dict[Span | None, Scatter]()
-    for store, name, _, is_chosen_by_data, is_scatter in _updates(facts, uses):
+    finder = _Finder(facts, uses)
+    reads = {path: {each.span for each in loads} for path, loads in finder.loads.items()}
+    for store, name, _, is_chosen_by_data, is_scatter in finder.updates():
         if positions.is_shared(store.path) if positions else is_scatter:
             scatter = found.setdefault(store.op.span, Scatter(name))
-            sources = all_sources([*store.atoms, *_conditions(facts, store)], facts.sites)
-            reads = [each for each in uses[store.path].accesses if each.kind == "read"]
-            tests = [each for each in reads if each.op.result in sources and _is_same_place(facts, each, store)]
+            deciding = finder.makers([*store.atoms, *finder.conditions(store)])
             scatter.paths.add(store.path)
-            scatter.reads |= {each.op.span for each in reads}
-            scatter.tests |= {each.op.span for each in tests}
+            scatter.reads |= reads[store.path]
+            scatter.tests |= {each.span for each in finder.loads_of(store, deciding)}
             scatter.is_chosen_by_data |= is_chosen_by_data
-            scatter.depends_on_data |= any(each.made_by(ops.LOAD) for each in sources)
+            scatter.depends_on_data |= any(each.kind is ops.LOAD for each in deciding)
     return found
 
 
-def _updates(facts: Facts, uses: Uses) -> list[Update]:
-    updates = []
-    for use in uses.values():
-        loads = [access for access in use.accesses if access.kind == "read"]
-        for store in (access for access in use.accesses if access.kind == "write"):
-            olds = {each.op.result for each in loads if _is_same_place(facts, each, store)}
-            if not olds:
-                continue
-            value, conditions = store.op.operands[1], _conditions(facts, store)
-            is_sure = not olds.isdisjoint(inputs_of([value]))
+class _Finder:
+    def __init__(self, facts: Facts, uses: Uses) -> None:
+        self.facts, self.uses, sites = facts, uses, facts.sites
+        self.loads = {
+            path: {each.op: each for each in use.accesses if each.kind == "read"} for path, use in uses.items()
+        }
+        self.meetings = [site.position for op, site in sites.items() if op.kind.cooperates]
+        self.owners = {argument: op for op in sites for region in op.regions for argument in region.arguments}
+        self.stored: defaultdict[Value, list[Value]] = defaultdict(list)  # in each variable that stays in memory
+        for op in (op for op in sites if op.kind is ops.STORE and origin_of(op.operands[0]) is ops.VARIABLE):
+            self.stored[base_of(op.operands[0])].append(op.operands[1])
+
+    @cached_property
+    def threads(self) -> Uniformity:
+        return Uniformity(self.facts.function, lambda op: op.kind is ops.LOAD)
+
+    def updates(self) -> Iterator[Update]:
+        for use in (use for use in self.uses.values() if self.loads[use.path]):
             # A flag that every thread may set, as in `if (!seen[k]) seen[k] = true`, comes out right.
-            if is_sure or not (is_constant(value) or olds.isdisjoint(_sources(facts, [value, *conditions]))):
-                dependence = Dependence(facts, [store])
-                update = Update(store, use.name, dependence.threads_never_meet if is_sure else TRUE)
-                may_meet = bool(facts.indices) and not dependence.tells_threads_apart
-                updates.append(_examined(facts, update, conditions) if may_meet else update)
-    return updates
+            for store in (
+                each for each in use.accesses if each.kind == "write" and not is_constant(each.op.operands[1])
+            ):
+                value = store.op.operands[1]
+                makers = self.makers([value, *self.conditions(store)])
+                makers |= self.makers(
+                    each for op in makers if op.kind is ops.VARIABLE for each in self.stored[op.result]
+                )
+                if olds := {load.result for load in self.loads_of(store, makers)}:
+                    dependence, is_sure = Dependence(self.facts, [store]), not olds.isdisjoint(inputs_of([value]))
+                    update = Update(store, use.name, dependence.threads_never_meet if is_sure else TRUE)
+                    may_meet = bool(self.facts.indices) and not dependence.tells_threads_apart
+                    yield self._examined(update) if may_meet else update
 
+    def conditions(self, store: Access) -> list[Value]:
+        return [guard.condition for guard in self.facts.paths[store.op].guards]
 
-def _sources(facts: Facts, values: list[Value]) -> set[Value]:
-    """All that the values may depend on, also by way of a variable that stays in memory."""
-    found = all_sources(values, facts.sites)
-    stores = [op for op in facts.sites if op.kind is ops.STORE and origin_of(op.operands[0]) is ops.VARIABLE]
-    stored = [op.operands[1] for op in stores if base_of(op.operands[0]) in found]
-    return found | all_sources(stored, facts.sites) if stored else found
+    def makers(self, values: Iterable[Value]) -> set[Op]:
+        """The ops that the values may depend on. What a branch or a loop gives may depend on whatever it uses."""
+        pending, found = list(values), set[Op]()
+        for value in pending:
+            if (op := value.op or self.owners.get(value)) and op not in found:
+                found.add(op)
+                pending += operands_in([op])
+        return found
 
+    def loads_of(self, store: Access, among: set[Op]) -> list[Op]:
+        """Those that load the stored scalar, but for one that all threads make before a barrier."""
+        loads, element = self.loads[store.path], split_members(store.op.operands[0])[0]
 
-def _conditions(facts: Facts, store: Access) -> list[Value]:
-    return [guard.condition for guard in facts.paths[store.op].guards]
+        def stretch(op: Op) -> int:
+            return bisect(self.meetings, self.facts.sites[op].position)
 
+        def is_same(load: Access) -> bool:
+            own = split_members(load.op.operands[0])[0]
+            is_same_element = load.subscripts == store.subscripts or are_alike([own], [element], [])
+            return is_same_element and load.component in (None, store.component)
 
-def _examined(facts: Facts, update: Update, conditions: list[Value]) -> Update:
-    """Threads that all add one value, such as their warp's sum, may well mean it to count once. A leader does not."""
-    store, threads = update.store, Uniformity(facts.function, lambda op: op.kind is ops.LOAD)
-    has_lanes = any(kind is not ops.BLOCK_INDEX for kind, _ in facts.indices)
+        return [op for op in among if op in loads and is_same(loads[op]) and stretch(op) >= stretch(store.op)]
 
-    def makers(values: Iterable[Value]) -> list[Op]:
-        return [each.op for each in all_sources(values, facts.sites) if each.op]
+    def _examined(self, update: Update) -> Update:
+        """Threads that all add one value, such as their warp's sum, may mean it to count once. A leader does not."""
+        store, facts, threads = update.store, self.facts, self.threads
 
-    def has_data(values: Iterable[Value], differs: Varies) -> bool:
-        loads = (op for op in makers(values) if op.kind is ops.LOAD)
-        return any(threads.of(op.result) & differs for op in loads)
+        def has_data(values: Iterable[Value], differs: Varies) -> bool:
+            return any(op.kind is ops.LOAD and threads.of(op.result) & differs for op in self.makers(values))
 
-    def is_shared(op: Op) -> bool:
-        return op.kind.cooperates or op.kind is ops.SHARED
-
-    own, value = Varies.THREAD if has_lanes else Varies.BLOCK, store.op.operands[1]
-    has_own_term = has_data([value, *conditions], own) and not any(map(is_shared, makers([value])))
-    is_by_leader = any(threads.of(*pair) & Varies.THREAD for pair in facts.paths[store.op].equalities)
-    return update._replace(
-        is_chosen_by_data=has_data(store.atoms, Varies.THREAD | Varies.BLOCK),
-        is_scatter=has_own_term or is_by_leader or has_data(store.atoms, own),
-    )
-
-
-def _is_same_place(facts: Facts, load: Access, store: Access) -> bool:
-    """Whether the load is of the stored scalar, and not a value that all threads read before a barrier."""
-    elements = [split_members(each.op.operands[0])[0] for each in (load, store)]
-    is_same_element = load.subscripts == store.subscripts or are_alike(elements[:1], elements[1:], [])
-    if not is_same_element or load.component not in (None, store.component):
-        return False
-    first, last = facts.sites[load.op].position, facts.sites[store.op].position
-    return not any(op.kind.cooperates and first < site.position < last for op, site in facts.sites.items())
+        has_lanes = any(kind is not ops.BLOCK_INDEX for kind, _ in facts.indices)
+        own, value = Varies.THREAD if has_lanes else Varies.BLOCK, store.op.operands[1]
+        is_shared = any(op.kind.cooperates or op.kind is ops.SHARED for op in self.makers([value]))
+        has_own_term = has_data([value, *self.conditions(store)], own) and not is_shared
+        is_by_leader = any(threads.of(*pair) & Varies.THREAD for pair in facts.paths[store.op].equalities)
+        return update._replace(
+            is_chosen_by_data=has_data(store.atoms, Varies.THREAD | Varies.BLOCK),
+            is_scatter=has_own_term or is_by_leader or has_data(store.atoms, own),
+        )

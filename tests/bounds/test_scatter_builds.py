@@ -83,12 +83,19 @@ def test_a_test_that_cannot_join_its_update_gets_a_warning(compiled):
     assert not compiled(kernel("if (y[k] < 3) y[k] += 1;")).warnings
 
 
+def test_a_ragged_row_may_be_scaled_in_place(compiled):
+    unit = compiled(kernel("for (int j = k; j < bins[i + 1]; j++) y[j] *= x[i];", is_differentiable=True))
+    assert "lose each other's updates" in unit.warnings[0].message
+
+
 def test_a_retried_update_hides_no_other(compiled):
     (warning,) = compiled(kernel("y[k] *= x[i]; float old = z[k]; z[k] = old + x[i];")).warnings
     assert "`z`" in warning.message
 
 
-@pytest.mark.parametrize("body", ["y[k] *= x[i];", "y[k] = max(y[k], x[i]);", "z[i] = bumped(y[k], x[i]);"])
+@pytest.mark.parametrize(
+    "body", ["y[k] *= x[i];", "y[k] = max(y[k], x[i]);", "z[i] = bumped(y[k], x[i]);", "if (k > 0) y[0] *= x[i];"]
+)
 def test_a_derivative_that_needs_distinct_subscripts_is_refused(compiled, body):
     with pytest.raises(UserError, match="no derivative where threads choose the same element of `y`"):
         compiled(kernel(body, is_differentiable=True))

@@ -17,6 +17,7 @@ from kbuild.compiler.analysis.uniformity import Uniformity, Varies, inputs_of
 from kbuild.compiler.indices.accesses import Access, Uses, tensor_uses
 from kbuild.compiler.indices.dependence import Dependence
 from kbuild.compiler.indices.facts import Facts
+from kbuild.compiler.indices.launch import launch_index
 from kbuild.compiler.indices.terms import TRUE, Term
 from kbuild.compiler.ir import ops
 from kbuild.compiler.ir.nodes import Op, Value, is_constant
@@ -44,6 +45,7 @@ class Scatter:
     reads: set[Span | None] = field(default_factory=set)  # all the places where the kernel reads those tensors
     tests: set[Span | None] = field(default_factory=set)  # those where it reads the element to decide whether to store
     is_chosen_by_data: bool = False
+    is_likely_shared: bool = False  # its element is looked up, or is the same for all of a block's threads
     depends_on_data: bool = False  # for its element or its guard, so that no check before a launch can see it
 
 
@@ -79,6 +81,10 @@ def find_scatters(facts: Facts) -> dict[Span | None, Scatter]:
             scatter.reads |= reads[store.path]
             scatter.tests |= {each.span for each in finder.loads_of(store, deciding)}
             scatter.is_chosen_by_data |= is_chosen_by_data
+            is_looked_up = is_chosen_by_data and any(
+                each.op and not launch_index(each) for each in inputs_of(store.atoms)
+            )
+            scatter.is_likely_shared |= is_looked_up or not finder.threads.of(*store.atoms) & Varies.THREAD
             scatter.depends_on_data |= any(each.kind is ops.LOAD for each in deciding)
     return found
 

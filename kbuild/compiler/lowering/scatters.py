@@ -7,6 +7,7 @@ rest change afterwards, since a derivative cannot pass through a loop that retri
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from kbuild.compiler.analysis.element_updates import ElementUpdate, are_alike, is_whole, updates_in
 from kbuild.compiler.analysis.slices import operands_in
@@ -78,7 +79,8 @@ def _retry_scatters_of(program: Program, kernel: Function) -> None:
         if span in program.derived_updates or (backward and not each.paths.isdisjoint(backward.first_values))
     }
     for span, each in scatters.items():
-        if span in ordered and each.depends_on_data and not positions_of(kernel):
+        # Other elements, such as those of a ragged row, are mostly a thread's own, even where that is not proved.
+        if span in ordered and each.depends_on_data and each.is_likely_shared and not positions_of(kernel):
             message = f"this update has no derivative where threads choose the same element of `{each.name}`"
             raise error(message, span, _DERIVATIVE_CURE)
 
@@ -138,6 +140,7 @@ def _scatters_in(program: Program, kernel: Function, updates: _Updates) -> _Scat
         calls = [each for each in own if each.is_call]
         is_changed = calls or any(copies[callee] is not callee for callee in callees(function))
         copies[function] = CopyElements(function, copies, calls).run() if is_changed else function
+    copies[kernel] = replace(copies[kernel], exported=True)  # or one that only host code launches would be dropped
     copy = Program(Module(list(copies.values())), program.options)
     for simplify in (common.localise_statics, common.keep_primal, common.promote_variables):
         simplify(copy)

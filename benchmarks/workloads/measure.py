@@ -203,6 +203,8 @@ def keep_freed_memory() -> None:
     trim_threshold, mmap_threshold = -1, -3
     ctypes.CDLL(None).mallopt(trim_threshold, (1 << 31) - 1)
     ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+    touched = [torch.ones(1 << 22, device="cpu") for _ in range(32)]  # or the first row pays for the heap's growth
+    del touched
 
 
 def main() -> int:

@@ -10,6 +10,7 @@ EXPRESSIONS = [
     "(j * s + 3) / n",
     "((j * 73856093 ^ s) - j) % n",
     "T(j < s)",
+    "T(float(x[j]) == INFINITY)",
     "T(j + s >= 8)",
     "(j + s) / 8",
 ]

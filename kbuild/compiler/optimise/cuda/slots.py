@@ -20,7 +20,7 @@ from kbuild.compiler.indices.terms import FALSE, ONE, TRUE, ZERO, Term
 from kbuild.compiler.ir import ops, rules
 from kbuild.compiler.ir.control import loop_exits
 from kbuild.compiler.ir.nodes import Constant, Function, Op, OpKind, Region, Value
-from kbuild.compiler.ir.types import INT, UINT
+from kbuild.compiler.ir.types import INT64, UINT, UINT64
 from kbuild.compiler.optimise.canonical import CanonicalSums
 from kbuild.compiler.optimise.cuda.batches import Batch
 from kbuild.compiler.passes.tidy import tidy
@@ -112,9 +112,8 @@ class Splitter(CanonicalSums):
 
     def _pair(self, slotted: Value, whole: Value) -> tuple[Value, Value] | None:
         """The first's value in slot zero, and the second, if that is a multiple of their number."""
-        if slotted.type not in (INT, UINT) and not all(
-            self.facts.ranges.of(each).fits(UINT) for each in (slotted, whole)
-        ):
+        is_wide = slotted.type in (INT64, UINT64)
+        if is_wide and not all(self.facts.ranges.of(each).fits(UINT) for each in (slotted, whole)):
             return None  # a split keeps only the low 32 bits
         one = self._split(slotted)
         other = self._split(whole) if one and one.slots == 1 else None

@@ -50,13 +50,13 @@ def time_kernels(folder: Path, device: str) -> None:
 
 
 def time_call(scratch: Path, device: str) -> None:
-    peers.write_project(scratch)
+    source = peers.write_project(scratch)
     a, b, result = torch.randn(3, calls.SIZE, device=device).unbind()
 
     def call(kernel):
         kernel(a=a, b=b, result=result).launchRaw(**calls.SHAPE)
 
-    pair = both_builds(next(scratch.rglob("*.slang")), device)
+    pair = both_builds(source, device)
     times = calls.microseconds({str(at): partial(call, module.add) for at, module in enumerate(pair)}, device)
     report("a raw call, us", *times.values())
 
